@@ -1,0 +1,108 @@
+"""How much tensor memory a call uses, counted at the allocator."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch._C._profiler import _ExtraFields_Allocation
+
+_PROFILER_CHATTER = re.compile(rb"(Profiler\w*|DeviceProperties|CPUAllocator)\.cpp:\d+\]")
+
+
+class Usage(NamedTuple):
+    """Bytes above the level at entry."""
+
+    peak: int
+    live: int  # still alive once the call has returned and its result is dropped
+
+
+def measure(fn: Callable[[], object], device: torch.device | str = "cpu") -> Usage:
+    """Call ``fn`` once and count the tensor memory that it uses on ``device``.
+
+    The result of ``fn`` is dropped: to count a tensor as live, have ``fn`` store it somewhere.
+    The garbage collector is not run, so memory held by a reference cycle counts as live.
+
+    The devices differ in two ways. CUDA rounds each block up to 512 bytes. And on the CPU, freeing
+    a tensor that is older than the call does not lower the count, since its size is not known.
+    """
+    device = torch.device(device)
+    if device.type == "cuda":
+        return _measure_cuda(fn, device)
+    if device.type == "cpu":
+        return _measure_cpu(fn)
+    raise ValueError(f"Memory can be measured on 'cpu' or 'cuda', not on {device.type!r}.")
+
+
+def _measure_cuda(fn: Callable[[], object], device: torch.device) -> Usage:
+    torch.cuda.synchronize(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    entry = torch.cuda.memory_allocated(device)
+    fn()
+    torch.cuda.synchronize(device)
+    peak, live = torch.cuda.max_memory_allocated(device), torch.cuda.memory_allocated(device)
+    return Usage(peak - entry, live - entry)
+
+
+def _measure_cpu(fn: Callable[[], object]) -> Usage:
+    # The profiler hears from the allocator itself, so it also sees what no operator returns:
+    # the workspaces of kernels and the buffers of compiled code.
+    profiler = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True)
+    with _without_profiler_chatter(), profiler:
+        # An event for every operator would cost more than the allocations that we came for.
+        torch.autograd._enable_record_function(False)
+        try:
+            fn()
+        finally:
+            torch.autograd._enable_record_function(True)
+    assert profiler.kineto_results is not None
+    return _tally(_allocations(profiler.kineto_results.experimental_event_tree()))
+
+
+def _allocations(roots: Iterable[Any]) -> list[tuple[int, int]]:
+    """The address and size of each allocation in order of time. A release has a negative size."""
+    found = []
+    pending = list(roots)
+    for event in pending:
+        fields = event.extra_fields
+        if not isinstance(fields, _ExtraFields_Allocation):
+            pending.extend(event.children)
+        elif fields.device.type == "cpu":
+            found.append((event.start_time_ns, fields.ptr, fields.alloc_size))
+    found.sort(key=lambda allocation: allocation[0])
+    return [(address, size) for _, address, size in found]
+
+
+def _tally(allocations: Iterable[tuple[int, int]]) -> Usage:
+    # Releases are matched by address. The allocator remembers sizes from earlier measurements,
+    # and reports them for whichever block has since taken that address.
+    sizes: dict[int, int] = {}
+    peak = live = 0
+    for address, size in allocations:
+        live -= sizes.pop(address, 0)
+        if size > 0:
+            sizes[address] = size
+            live += size
+            peak = max(peak, live)
+    return Usage(peak, live)
+
+
+@contextmanager
+def _without_profiler_chatter() -> Iterator[None]:
+    """Hold back stderr, then pass on all but the lines that the profiler logs from C++."""
+    sys.stderr.flush()
+    with tempfile.TemporaryFile() as held, open(os.dup(2), "wb") as stderr:
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        finally:
+            sys.stderr.flush()
+            os.dup2(stderr.fileno(), 2)
+            held.seek(0)
+            stderr.writelines(line for line in held if not _PROFILER_CHATTER.search(line))
