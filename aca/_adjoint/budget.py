@@ -1,0 +1,115 @@
+"""Choosing the pullback and the number of checkpoints that fit `memory_budget` and are fastest."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from aca._errors import OptionError
+from aca._options import budget_bytes
+from aca._problem import Problem
+from aca._replay.graph import Survey
+from aca._replay.world import World
+from aca._schedules import best_positions, reversal_advances, thinned
+from aca._torch import result_types, saved_by
+
+_SCRATCH_TENSORS = 4  # a kernel's operands, result and workspace, in units of the largest tensor
+_GRADIENT_COPIES = 3  # the total, one step's part, and one evaluation's
+_SWEEP_STATES = 5  # the result, its cotangent, a step's two ends, and the running cotangent
+_SMALL_CHANGE = 16 * 1024  # times, norms and generator states
+_STEP_COST = {"aca": 3, "stagewise": 4}  # in graph-free steps
+
+
+@dataclass
+class Footprint:
+    """The bytes that one evaluation needs, read from the graph of the first."""
+
+    graph: int = 0
+    largest: int = 0
+
+    def read_graph(self, found: Survey, existing: Sequence[Tensor]) -> None:
+        saved = [x for node in found.nodes for x in saved_by(node)]
+        storages = dict(map(_storage, saved))
+        for tensor in [*existing, *found.tensors]:
+            storages.pop(_storage(tensor)[0], None)
+        sizes = [
+            dtype.itemsize * math.prod(shape)
+            for node in found.nodes
+            for dtype, shape in result_types(node)
+        ]
+        self.graph = sum(storages.values())
+        self.largest = max([*sizes, *storages.values()], default=0)
+
+
+class Budget:
+    """How many checkpoints each pullback can afford."""
+
+    def __init__(
+        self, problem: Problem, footprint: Footprint, world: World, used: list[Tensor]
+    ) -> None:
+        given = problem.options.memory_budget
+        total = budget_bytes(given) or 0
+        state = sum(member.nbytes for member in problem.z0)
+        per_checkpoint = state * (1 + problem.stepper.carries_state) + 2 * world.snapshot_bytes
+        fixed = {mode: _working_bytes(problem, footprint, world, used, mode) for mode in _STEP_COST}
+        self.slots = {
+            mode: (total - size) // max(per_checkpoint, 1)
+            for mode, size in fixed.items()
+            if total - size >= per_checkpoint
+        }
+        if not self.slots:
+            least = min(fixed.values()) + per_checkpoint
+            raise OptionError(
+                f"memory_budget must be at least {least} bytes ({least / 2**20:.3g} MiB) for this "
+                f"solve, but is {given!r}."
+            )
+
+    def roomiest(self) -> str:
+        return max(self.slots, key=self.slots.__getitem__)
+
+    def fastest(self, steps: int, stored: Sequence[int] | None = None) -> str:
+        """The mode for this many steps, given what the forward pass stored, if it is over."""
+
+        def cost(mode: str) -> int:
+            slots = self.slots[mode]
+            kept = best_positions(steps, slots) if stored is None else thinned(stored, steps, slots)
+            return _STEP_COST[mode] * steps + reversal_advances(kept, steps - 1, slots)
+
+        return min(self.slots, key=cost)
+
+
+def _working_bytes(
+    problem: Problem, footprint: Footprint, world: World, used: list[Tensor], mode: str
+) -> int:
+    """The most that the backward pass holds apart from checkpoints; the forward pass holds less."""
+    stepper, clock, options = problem.stepper, problem.clock, problem.options
+    state = sum(member.nbytes for member in problem.z0)
+    interpolates = clock.samples is not None or options.dense_output or options.event is not None
+    stages = max(stepper.stage_count, stepper.dense_stages[-1] + 1 if interpolates else 0)
+    graphs, snapshots = (stages, 3) if mode == "aca" else (1, 3 + stages)
+    # Each stage has an input, and a value or a cotangent; a differentiable h keeps one sum more.
+    states = stages * (2 + (clock.shift is not None)) + _SWEEP_STATES * (1 + stepper.carries_state)
+    if options.event is not None:
+        states += 3 * (stages + 1)  # the last step's piece, a copy and its cotangent
+    tensors = sum(x.numel() * max(x.itemsize, 4) for x in used)
+    return (
+        graphs * footprint.graph
+        + _SCRATCH_TENSORS * max(footprint.largest, state)
+        + states * state
+        + _GRADIENT_COPIES * tensors
+        + snapshots * world.snapshot_bytes
+        + 2 * world.buffers.copied_bytes
+        + _SMALL_CHANGE
+    )
+
+
+def _storage(tensor: Tensor) -> tuple[int, int]:
+    """An identity for the memory that a tensor keeps alive, and its size."""
+    if type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided:
+        storage = tensor.untyped_storage()
+        return storage.data_ptr(), storage.nbytes()
+    return id(tensor), tensor.numel() * tensor.itemsize

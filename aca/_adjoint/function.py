@@ -1,0 +1,101 @@
+"""The one autograd Function: it joins a finished forward pass to the graph, and runs the sweep."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aca._adjoint.higher_order import differentiable_sweep
+from aca._adjoint.pullbacks import Pullback
+from aca._adjoint.stores import Held, Store
+from aca._adjoint.tape import Retrace, Seeds, Tape
+from aca._forward import Trajectory
+from aca._progress import time_bar
+from aca._replay.replayer import Cotangents, Replayer
+from aca._stats import Stats
+from aca._torch import graph_is_retained, release_saved_tensors, untraced
+from aca.solvers.linear import State
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One solve's backward pass."""
+
+    tape: Tape
+    store: Store
+    pullback: Callable[[Retrace], Pullback]
+    stats: Stats
+    progress: bool
+    zeros_for: list[Tensor]
+    """Tensors that the field did not use, and that are owed a gradient all the same."""
+
+
+def attach(
+    plan: Plan, trajectory: Trajectory, z0: State, tensors: Sequence[Tensor | None]
+) -> Trajectory:
+    """The trajectory as a function of `z0` and of the recording's tensors, where not None."""
+    results = _Adjoint.apply(plan, trajectory, *z0, *tensors, *plan.zeros_for)
+    return Trajectory(list(results[: len(z0)]), list(results[len(z0) :]), trajectory.crossing)
+
+
+class _Adjoint(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, plan: Plan, trajectory: Trajectory, *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.plan = plan
+        # Saved this way, checkpoints obey `save_on_cpu` and an outer `checkpoint`.
+        ctx.save_for_backward(*plan.store.lend())
+        ctx.set_materialize_grads(False)
+        return (*trajectory.values, *trajectory.pieces)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        return (None, None, *_backward(ctx, list(cotangents)))
+
+
+@untraced
+def _backward(ctx: Any, cotangents: Cotangents) -> Cotangents:
+    plan, held = _unpack(ctx)
+    tape, members, create_graph = plan.tape, plan.tape.members, torch.is_grad_enabled()
+    replayer = Replayer(tape.recording, ctx.needs_input_grad[2 + members :], create_graph)
+    retrace = Retrace(tape, replayer, Seeds(cotangents[:members], cotangents[members:]))
+    count_before = replayer.field.count
+    try:
+        with replayer.replaying():
+            of_z0 = (
+                differentiable_sweep(retrace, held) if create_graph else _sweep(plan, retrace, held)
+            )
+    finally:
+        held.clear()  # a traceback would keep it
+        plan.stats.nfe_backward = replayer.field.count - count_before
+    # The engine casts each total back to its tensor's dtype.
+    return [*of_z0, *replayer.totals, *map(torch.zeros_like, plan.zeros_for)]
+
+
+def _unpack(ctx: Any) -> tuple[Plan, Held]:
+    saved = ctx.saved_tensors  # on a freed graph, this raises PyTorch's usual error
+    plan: Plan = ctx.plan
+    if not graph_is_retained():
+        ctx.plan = None
+        release_saved_tensors(ctx)
+    return plan, plan.store.reclaim(saved)
+
+
+def _sweep(plan: Plan, retrace: Retrace, held: Held) -> Cotangents:
+    times, members = plan.tape.times, retrace.members
+    pullback = plan.pullback(retrace)
+    cotangent = retrace.final_cotangent
+    end = held[plan.tape.steps].state[:members]
+    with time_bar("backward", times[-1], times[0], plan.progress) as reach:
+        for rewound in plan.store.rewind(held, retrace):
+            if retrace.is_read(rewound.n) or any(part is not None for part in cotangent):
+                cotangent = pullback(rewound, end, cotangent)
+            end = rewound.checkpoint.state[:members]
+            reach(times[rewound.n])
+    pullback.finish()
+    return cotangent[:members]

@@ -1,0 +1,77 @@
+"""The solve functions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from aca._options import Options, OptionsLike, Overrides, merge
+from aca._problem import Habits
+from aca._run import run
+from aca._solution import Solution
+from aca._state import Layout, flatten
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_ADJOINT = Habits()
+_BACKPROP = Habits(default_gradient="backprop")
+
+
+def solve(
+    func: Callable[..., Any], z0: Any, options: OptionsLike = None, **overrides: Unpack[Overrides]
+) -> Solution:
+    """Solve dz/dt = func(t, z, *args), with backprop's gradient in the memory of one step.
+
+    Args:
+        func: Any callable. `t` is a 0-d tensor, and `z` and the result are nested like `z0`. Every
+            tensor that it uses gets its gradient, without being listed.
+        z0: A floating or complex tensor, or any nest of tuples, lists and dicts of them.
+        options: A mapping or an `aca.Options`, which describes each key. It is never modified.
+        **overrides: Options that take precedence over `options`.
+
+    Raises:
+        OptionError: For a bad call.
+        SolveError: If the forward pass cannot reach the end.
+        ReplayError: Mostly from the backward pass, if it cannot reproduce the forward pass.
+    """
+    return run(func, z0, merge(options, overrides), _ADJOINT)
+
+
+def odesolve_adjoint(
+    func: Callable[..., Any], z0: Any, options: OptionsLike = None, **overrides: Unpack[Overrides]
+) -> Any:
+    """Like `solve`, but return only the state: at `t1`, or at each of `t_eval`.
+
+    With `t_eval` each member has a leading time axis, unless `t_eval` holds just one time.
+    """
+    return _state_only(func, z0, merge(options, overrides), _ADJOINT)
+
+
+def odesolve(
+    func: Callable[..., Any], z0: Any, options: OptionsLike = None, **overrides: Unpack[Overrides]
+) -> Any:
+    """Like `odesolve_adjoint`, but `gradient` is "backprop" by default."""
+    return _state_only(func, z0, merge(options, overrides), _BACKPROP)
+
+
+odesolve_endtime = odesolve
+
+
+def odesolve_adjoint_sym12(
+    func: Callable[..., Any], z0: Any, options: OptionsLike = None, **overrides: Unpack[Overrides]
+) -> Any:
+    """Like `odesolve_adjoint`, but `gradient` is "reversible" and `method` is "alf" by default."""
+    defaults = {"method": "alf", "gradient": "reversible"}
+    return _state_only(func, z0, merge(options, overrides, defaults), _ADJOINT)
+
+
+def _state_only(func: Callable[..., Any], z0: Any, options: Options, habits: Habits) -> Any:
+    solution = run(func, z0, options, habits)
+    if solution.t.shape != (1,) or _count(options.t_eval) != 1:
+        return solution.z
+    return Layout(z0).nest([member[0] for member in flatten(solution.z)])
+
+
+def _count(times: Any) -> int:
+    return len(times) if isinstance(times, list | tuple | range) or getattr(times, "ndim", 0) else 1

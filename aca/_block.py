@@ -1,0 +1,96 @@
+"""A solve as a layer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from aca._api import solve
+from aca._options import DEFAULTS, Options, OptionsLike, Overrides, bad_value, changed, merge
+from aca._stats import Stats
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_FORMAT = 1
+
+
+class ODEBlock(nn.Module):
+    """A layer that solves dz/dt = func(t, z, *args), starting from its input.
+
+    It takes the options of `solve`. Any of them that is a parameter or a module, such as a learned
+    `t1` or `event`, is registered under the option's name; those in `args`, under `args`.
+
+    Attributes:
+        func: The field.
+        stats: The `stats` of the latest call, or None before the first.
+    """
+
+    def __init__(
+        self, func: Callable[..., Any], options: OptionsLike = None, **overrides: Unpack[Overrides]
+    ) -> None:
+        super().__init__()
+        if not callable(func):
+            raise bad_value("func", func, "callable as func(t, z)")
+        self.func = func
+        self.stats: Stats | None = None
+        checked = merge(options, overrides)
+        self._plain_options = {name: getattr(checked, name) for name in changed(checked, *DEFAULTS)}
+        self._learned_options: list[str] = []
+        for name, value in list(self._plain_options.items()):
+            if name == "args" and any(map(_is_learned, value)):
+                value = _registered(value)
+            if _is_learned(value):
+                setattr(self, name, value)
+                self._learned_options.append(name)
+                del self._plain_options[name]
+
+    @property
+    def options(self) -> Options:
+        """The options that a call starts from."""
+        return Options(**self._given())
+
+    def forward(self, z0: Any, *args: Any, **overrides: Unpack[Overrides]) -> Any:
+        """The state at `t1`, or at each of `t_eval`. Any `args` replace the option of that name."""
+        if args:
+            if overrides.get("args") is not None:
+                raise bad_value("args", overrides["args"], "given by position or by name, not both")
+            overrides["args"] = args
+        solution = solve(self.func, z0, self._given(), **overrides)
+        self.stats = solution.stats
+        return solution.z
+
+    def extra_repr(self) -> str:
+        simple = (int, float, str)
+        return ", ".join(
+            f"{k}={v!r}" for k, v in self._plain_options.items() if isinstance(v, simple)
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Only built-in types and public names are stored, so that later releases can read it.
+        return {**super().__getstate__(), "stats": None, "format": _FORMAT}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["format"] != _FORMAT:
+            raise ValueError(f"This ODEBlock has format {state['format']}; it needs a newer aca.")
+        super().__setstate__({name: value for name, value in state.items() if name != "format"})
+
+    def _given(self) -> dict[str, Any]:
+        # Read afresh each time: `functional_call` and `DataParallel` replace what is registered.
+        learned = {name: getattr(self, name) for name in self._learned_options}
+        if "args" in learned:
+            learned["args"] = tuple(learned["args"])
+        return {**self._plain_options, **learned}
+
+
+def _is_learned(value: Any) -> bool:
+    return isinstance(value, nn.Parameter | nn.Module)
+
+
+def _registered(args: Any) -> nn.ParameterList:
+    holder = nn.ParameterList([None] * len(args))
+    for index, item in enumerate(args):
+        setattr(holder, str(index), item)  # indexing would turn a plain tensor into a parameter
+    return holder

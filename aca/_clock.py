@@ -1,0 +1,113 @@
+"""The times of a solve. Control runs on floats; a time becomes a tensor only for its gradient."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aca._times import CONSTANT, Moment
+from aca.solvers.control import uniform_grid
+from aca.solvers.linear import Scalar
+from aca.solvers.stepper import Interval
+
+
+@dataclass(frozen=True)
+class Clock:
+    start: float
+    stops: list[float]
+    """The times after `start` that steps must land on, in order. The last is the end."""
+    sources: dict[float, int]
+    """Where in `shift` the start and each stop have their gradients."""
+    end_source: int
+    """The same for the end, which an empty span hides behind the start."""
+    samples: list[Moment] | None
+    """The output times."""
+    spacing: Moment | None
+    """The magnitude of the step of a uniform grid."""
+    jumps: frozenset[float]
+    shift: Tensor | None
+    """Zeros that carry the gradients of the given times; None if no time needs one."""
+    eps: float
+    time_dtype: torch.dtype
+    jumps_everywhere: bool = False
+    samples_follow_steps: bool = False
+    """Whether an output that falls on a step time is that step's result, gradient and all."""
+
+    @property
+    def end(self) -> float:
+        return self.stops[-1]
+
+    @property
+    def direction(self) -> float:
+        return math.copysign(1.0, self.end - self.start)
+
+    def fixed_steps(self) -> Iterator[float]:
+        """The end of each step of a solve without error control."""
+        if self.spacing is None:
+            return iter(self.stops)
+        return uniform_grid(self.start, self.direction * self.spacing.value, self.stops, self.eps)
+
+    def jumps_at(self, t: float) -> bool:
+        return self.jumps_everywhere or t in self.jumps
+
+    def interval(self, t0: float, t1: float) -> Interval:
+        if self.shift is None and not self.jumps and not self.jumps_everywhere:
+            return Interval(t0, t1 - t0, t0, t1)
+        start, end = self.lift(t0), self.lift(t1)
+        first, last = start + self._nudge(t0, 1), end + self._nudge(t1, -1)
+        return Interval(start, end - start, first, last)
+
+    def opening_time(self) -> Scalar:
+        """The time that the field sees first."""
+        return self.lift(self.start) + self._nudge(self.start, 1)
+
+    def lift(self, t: float) -> Scalar:
+        """A step time, as a tensor if it depends on a differentiable time."""
+        lifted: Scalar = t
+        if self.shift is not None:
+            for source, weight in self._dependence(t):
+                lifted = lifted + weight * self.shift[source]
+        return lifted
+
+    def lift_moments(self, moments: list[Moment]) -> Tensor | np.ndarray:
+        values = [moment.value for moment in moments]
+        sources = [moment.source for moment in moments]
+        if self.shift is None or not any(sources):
+            return np.array(values)
+        return self.shift.new_tensor(values) + self.shift[sources]
+
+    def samples_until(self, t: float) -> int:
+        """How many output times come no later than `t`."""
+        direction = self.direction
+        return bisect.bisect(self.samples or (), direction * t, key=lambda s: direction * s.value)
+
+    def coincides(self, sample: Moment, t: float) -> bool:
+        """Whether an output time is the step time `t`, in its gradient as well as its value."""
+        if sample.value != t:
+            return False
+        own = [(sample.source, 1.0)] if sample.source != CONSTANT else []
+        return self.samples_follow_steps or self._dependence(t) == own
+
+    def _dependence(self, t: float) -> list[tuple[int, float]]:
+        """The derivatives of a step time with respect to the entries of `shift`."""
+        if t in self.sources:
+            terms = [(self.sources[t], 1.0)]
+        elif self.spacing is not None:
+            steps = round((t - self.start) / self.spacing.value)
+            terms = [(self.sources[self.start], 1.0), (self.spacing.source, float(steps))]
+        else:
+            return []
+        return [term for term in terms if term[0] != CONSTANT]
+
+    def _nudge(self, t: float, side: int) -> float:
+        """The offset that puts the field's time, in its own dtype, on one side of a jump."""
+        if not self.jumps_at(t):
+            return 0.0
+        kind = np.float64 if self.time_dtype == torch.float64 else np.float32
+        return float(np.nextafter(kind(t), kind(side * self.direction * math.inf))) - t

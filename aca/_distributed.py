@@ -1,0 +1,71 @@
+"""One error norm over the ranks of a process group, so that all take the same steps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from aca._errors import Interrupted, SolveError
+from aca._state import Layout
+from aca.solvers.linear import State
+from aca.solvers.tolerance import Norm
+
+
+class SharedNorm:
+    """The default norm of the ranks' states joined, or the largest of their own `norm`s.
+
+    Every message has one length and ends in a failure flag. A rank that fails sends one too, so
+    the others find out at their next norm and do not wait for ever.
+    """
+
+    def __init__(self, group: Any, layout: Layout, norm: Norm | None) -> None:
+        self._group = group
+        self._norm = norm
+        self._device = layout.device
+        self._length = 2 * len(layout.shapes) if norm is None else dist.get_world_size(group)
+        self._peer_failed = False
+
+    def __call__(self, scaled: State) -> float:
+        message = self._blank()
+        if self._norm is not None:
+            message[dist.get_rank(self._group)] = self._norm(scaled)
+            return _largest(self._exchange(message))
+        for i, member in enumerate(scaled):
+            message[2 * i] = torch.linalg.vector_norm(member).double().square()
+            message[2 * i + 1] = member.numel()
+        totals = self._exchange(message)
+        pairs = zip(totals[::2], totals[1::2], strict=True)
+        return _largest([math.sqrt(squares / max(count, 1)) for squares, count in pairs])
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        message = self._blank()
+        try:
+            yield
+        except Exception:
+            if not self._peer_failed:
+                message[-1] = 1
+                dist.all_reduce(message, group=self._group)
+            raise
+        self._exchange(message)  # a peer may have failed after the last norm
+
+    def _blank(self) -> torch.Tensor:
+        return torch.zeros(self._length + 1, dtype=torch.float64, device=self._device)
+
+    def _exchange(self, message: torch.Tensor) -> list[float]:
+        dist.all_reduce(message, group=self._group)
+        *totals, failures = message.tolist()
+        if failures:
+            self._peer_failed = True
+            reason = "another rank of process_group failed"
+            raise Interrupted(SolveError, reason, "That rank's error gives the cause.")
+        return totals
+
+
+def _largest(sizes: list[float]) -> float:
+    return math.nan if any(map(math.isnan, sizes)) else max(sizes)

@@ -1,0 +1,178 @@
+"""The user's function as a stepper sees it: flat, counted, checked, and safe to hold on to."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aca._errors import Interrupted, OptionError, SolveError, StepLimitError
+from aca._state import Layout, broadcasts, describe
+from aca._torch import transforms_active, versions
+from aca.solvers.linear import Scalar, State
+
+_GUARDED_CALLS = 2
+
+
+class Call:
+    """A function and its extra arguments: all that the field can reach starts here."""
+
+    def __init__(self, func: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        self.func = func
+        self.args = args
+
+
+class Field:
+    """Evaluates `func(t, z, *args)` on flat states.
+
+    A function may write into its input, or return a buffer that it reuses. The first calls are made
+    on copies and show whether it does; if so, all calls are. One that starts later is an error.
+    """
+
+    def __init__(self, call: Call, layout: Layout, limit: float, loose_shapes: bool) -> None:
+        self.call = call
+        self.layout = layout
+        self.count = 0
+        self._limit = limit
+        self._loose_shapes = loose_shapes
+        self._copies = True
+        self._guarded_calls = _GUARDED_CALLS
+        self._misbehaves = False
+        self._first_results: list[Tensor] = []
+        self._borrowed: list[tuple[State, list[int]]] | None = []
+
+    def __call__(self, t: Scalar, z: State) -> State:
+        # Flows call requires_grad_ on their input, which must not reach the caller's tensor.
+        slope = self.evaluate(t, [x if x.requires_grad else x.view_as(x) for x in z])
+        return slope if torch.is_grad_enabled() else without_graph(slope)
+
+    def evaluate(self, t: Scalar, z: State) -> State:
+        """Call the function on `z` itself, which the caller has made safe to flag."""
+        self.add_evaluations(1)
+        if self._copies or self.layout.is_promoted:
+            return self._evaluate_on_copies(t, z)
+        if self._borrowed is None:
+            return self._invoke(t, z)
+        before = versions(z)
+        slope = self._invoke(t, z)
+        if versions(z) != before:
+            advice = "Work on z.clone(), or use operations that are not in place."
+            raise Interrupted(SolveError, "func wrote into its input z", advice)
+        self._borrowed.append((without_graph(slope), versions(slope)))
+        return slope
+
+    def add_evaluations(self, count: int) -> None:
+        if self.count + count > self._limit:
+            raise Interrupted(
+                StepLimitError,
+                f"it needs more than neval_max={self._limit} evaluations",
+                "Raise neval_max, or take longer steps. If the steps are tiny the problem may be "
+                "stiff, and stiffness holds explicit methods to tiny steps at any tolerance.",
+            )
+        self.count += count
+
+    def check_results(self) -> None:
+        """Make sure that the slopes of the step just taken are still what the function returned."""
+        if not self._borrowed:
+            return
+        if any(versions(slope) != then for slope, then in self._borrowed):
+            reason = "func overwrote a tensor that it had returned earlier"
+            raise Interrupted(SolveError, reason, "Return a clone of it.")
+        del self._borrowed[:-1]  # the last may open the next step
+
+    def finish(self) -> None:
+        """End the forward pass. Later calls repeat its calls, and are neither limited nor watched."""
+        self._limit = math.inf
+        self._borrowed = None
+        self._guarded_calls = 0
+        self._first_results = []
+
+    def time(self, t: Scalar) -> Tensor:
+        layout = self.layout
+        if isinstance(t, float):
+            return torch.scalar_tensor(t, dtype=layout.time_dtype, device=layout.device)
+        return t.to(layout.time_dtype, copy=True)
+
+    def _invoke(self, t: Scalar, z: State) -> State:
+        layout, call = self.layout, self.call
+        try:
+            result = call.func(self.time(t), layout.nest(z), *call.args)
+        except RuntimeError as error:
+            if "does not require grad" in str(error):
+                raise RuntimeError(_NEEDS_ENABLE_GRAD) from error
+            raise
+        if (
+            layout.is_tensor
+            and isinstance(result, Tensor)
+            and result.shape == layout.shapes[0]
+            and result.dtype == layout.carried_dtypes[0]
+        ):
+            return [result]
+        return _conform(result, layout, self._loose_shapes)
+
+    def _evaluate_on_copies(self, t: Scalar, z: State) -> State:
+        with torch.enable_grad():  # so that the copies require grad wherever z does
+            inputs = [x.to(kind, copy=True) for x, kind in zip(z, self.layout.dtypes, strict=True)]
+        before = versions(inputs)
+        slope = self._invoke(t, inputs)
+        if self._guarded_calls:
+            self._observe(slope, wrote_input=versions(inputs) != before)
+        return [part.clone() for part in slope]
+
+    def _observe(self, slope: State, *, wrote_input: bool) -> None:
+        reused = any(_share_memory(old, new) for old in self._first_results for new in slope)
+        self._misbehaves |= wrote_input or reused
+        self._guarded_calls -= 1
+        # Held so that their memory cannot be handed out again, and look reused.
+        self._first_results = without_graph(slope) if self._guarded_calls else []
+        self._copies = self._misbehaves or self._guarded_calls > 0
+
+
+def without_graph(tensors: State) -> State:
+    return [tensor.detach() if tensor.requires_grad else tensor for tensor in tensors]
+
+
+def _share_memory(a: Tensor, b: Tensor) -> bool:
+    return a is b if transforms_active() else a.data_ptr() == b.data_ptr()
+
+
+def _conform(result: Any, layout: Layout, loose_shapes: bool) -> State:
+    is_stacked = loose_shapes and not layout.is_tensor and isinstance(result, Tensor)
+    parts = layout.align(result.unbind() if is_stacked and result.dim() else result)
+    if loose_shapes and parts is not None:
+        parts = [_fitted(part, shape) for part, shape in zip(parts, layout.shapes, strict=True)]
+    if parts is None or [getattr(part, "shape", None) for part in parts] != layout.shapes:
+        raise _wrong_result(layout, result)
+    slope = []
+    for part, dtype in zip(parts, layout.carried_dtypes, strict=True):
+        if not isinstance(part, Tensor):
+            raise _wrong_result(layout, result)
+        if part.is_complex() and not dtype.is_complex:
+            raise OptionError(f"func returned {part.dtype} for a real state. Make z0 complex.")
+        slope.append(part if part.dtype == dtype else part.to(dtype))
+    return slope
+
+
+def _fitted(part: Any, shape: torch.Size) -> Any:
+    if not isinstance(part, Tensor) or part.shape == shape:
+        return part
+    if part.numel() == shape.numel():
+        return part.reshape(shape)
+    return part.expand(shape) if broadcasts(part.shape, shape) else part
+
+
+def _wrong_result(layout: Layout, result: Any) -> OptionError:
+    return OptionError(
+        f"func must return dz/dt with the nesting and shapes of z0: expected {layout}, "
+        f"but got {describe(result)}."
+    )
+
+
+_NEEDS_ENABLE_GRAD = (
+    "func differentiates a tensor that does not require grad. The solver evaluates func without "
+    "recording a graph, so put that part inside `with torch.enable_grad():`, and call "
+    "z.requires_grad_() there first."
+)

@@ -1,0 +1,94 @@
+"""The forward pass: run the loop, watch for the event, and collect what was asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from aca._dense import Dense, time_tensor
+from aca._events import Crossing, Event
+from aca._loop import Accepted, Loop
+from aca._progress import time_bar
+from aca._readout import concatenate, read_piece, read_samples
+from aca._torch import transforms_active
+from aca.solvers.linear import State
+
+
+@dataclass
+class Trajectory:
+    values: State
+    """The state at each output time, stacked; without output times, the last step's result."""
+    pieces: State
+    """The pieces of all steps for dense output, or of the step in which the event fell, or none."""
+    crossing: Crossing | None
+
+
+def integrate(
+    loop: Loop, event: Event | None, on_step: Callable[[Accepted], None] | None = None
+) -> Trajectory:
+    problem, clock = loop.problem, loop.problem.clock
+    samples = _Samples(loop)
+    pieces: list[State] = []
+    crossing, z = None, problem.z0
+    with time_bar("forward", clock.start, clock.end, problem.options.progress) as reach:
+        for accepted in loop.steps():
+            if on_step is not None:
+                on_step(accepted)
+            z = accepted.step.z1
+            stops_here = event is not None and _ends_past(event, loop, accepted)
+            if stops_here or problem.options.dense_output:
+                pieces.append(read_piece(loop.stepper, loop.field, accepted.step))
+            if event is not None and stops_here:
+                crossing = _locate(event, loop, accepted, pieces[-1])
+            samples.read(accepted, crossing.time if crossing else accepted.t1)
+            reach(accepted.t1)
+            if stops_here:
+                break
+            del accepted  # or its stages would live through the next step
+    values = z if clock.samples is None else samples.stacked()
+    return Trajectory(values, concatenate(pieces), crossing)
+
+
+def _ends_past(event: Event, loop: Loop, accepted: Accepted) -> bool:
+    loop.bookmark()  # so that the next one can tell what the event function changed
+    return event.has_happened(accepted.t1, accepted.step.z1)
+
+
+@torch.no_grad()
+def _locate(event: Event, loop: Loop, accepted: Accepted, piece: State) -> Crossing:
+    knots = [accepted.t0, accepted.t1]
+    lifted = time_tensor(knots, piece[0].device)
+    return event.locate(Dense(knots, lifted, piece, loop.stepper.dense_weights))
+
+
+class _Samples:
+    """The outputs so far. Without a graph they go straight into their final place."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._count = 0
+        self._in_place = not (torch.is_grad_enabled() or transforms_active())
+        z0, times = loop.problem.z0, loop.problem.clock.samples
+        rows = len(times or ()) if self._in_place else 0
+        self._blocks = [[x.new_empty(rows, *x.shape) for x in z0]] if times else []
+
+    def read(self, accepted: Accepted, until: float) -> None:
+        loop, clock = self._loop, self._loop.problem.clock
+        if clock.samples is None or (stop := clock.samples_until(until)) == self._count:
+            return
+        ends, times = (accepted.t0, accepted.t1), clock.samples[self._count : stop]
+        block = read_samples(loop.stepper, loop.field, clock, accepted.step, ends, times)
+        if self._in_place:
+            for rows, part in zip(self._blocks[0], block, strict=True):
+                rows[self._count : stop] = part
+        else:
+            self._blocks.append(block)
+        self._count = stop
+
+    def stacked(self) -> State:
+        if not self._in_place:
+            return concatenate(self._blocks)
+        count = self._count
+        return [rows if len(rows) == count else rows[:count].clone() for rows in self._blocks[0]]

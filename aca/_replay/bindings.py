@@ -1,0 +1,173 @@
+"""What each reached slot held during the solve, and putting that back for a replay."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from operator import is_
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from aca._replay.places import MISSING, Hooks, Items, Place, Slot, same, substitute, tensors_in
+from aca._replay.reach import Reach
+
+Values = dict[Slot, Any]
+
+
+class Change(NamedTuple):
+    slot: Slot
+    old: Any
+    new: Any
+
+
+class Bindings:
+    """The slots of a field, sorted by what the field does to them.
+
+    Most never change during a solve, and only get their values back before a replay. Of the rest:
+
+    - An integer that rises at each call is a counter, and a list that keeps growing is a log.
+      These are left alone, and go on in the backward pass.
+    - A slot that a `scan` finds changed is state: snapshots hold its value.
+    - Any other slot that the field writes starts each replayed step at its initial value, so that
+      the field works it out again, this time with a graph.
+    """
+
+    def __init__(self, reach: Reach) -> None:
+        self._reach = reach
+        self._latest: dict[Place, dict[Any, Any]] = {}
+        self._scans = 0
+        self._rises: Counter[Slot] = Counter()
+        self._logs: set[Place] = set()
+        self._written: dict[Slot, None] = {}
+        self._state: dict[Slot, None] = {}
+        self._values: Values = {}
+        self._swaps: dict[int, Tensor] = {}
+
+    @property
+    def any_written(self) -> bool:
+        return bool(self._written or self._logs)
+
+    @property
+    def snapshot_bytes(self) -> int:
+        return sum(t.nbytes for value in self._values.values() for t in tensors_in(value))
+
+    def scan(self) -> list[Change]:
+        """Find what the field has rebound since the last scan, and follow it from now on."""
+        changes = self._changes()
+        for slot, old, new in changes:
+            if slot not in self._written:
+                self._state[slot] = None
+                self._reach.extend(new, slot)
+            self._written[slot] = None
+            if self._scans < 2 and type(new) is int and (old is MISSING or _is_below(old, new)):
+                self._rises[slot] += 1
+        self._scans += 1
+        if self._scans == 2:
+            self._state = {slot: None for slot in self._state if not self._is_counter(slot)}
+        return changes
+
+    def treat_as_scratch(self, slot: Slot) -> None:
+        """Leave out of snapshots a slot that the field fills afresh at each call."""
+        self._state.pop(slot, None)
+
+    def close(self, retired: dict[int, Tensor]) -> None:
+        """End the forward pass, and let go of the tensors that `retired` has replacements for."""
+        self._written.update({change.slot: None for change in self._changes()})
+        self._latest.clear()
+        for identity in retired:
+            for place, key in self._reach.slots.pop(identity, ()):
+                if key in place.initial:
+                    place.initial[key] = substitute(place.initial[key], retired)
+
+    def snapshot(self) -> Values:
+        """The values of the state slots: the same dict as last time, if they are the same."""
+        if self._state:
+            values = {slot: slot.place.read().get(slot.key, MISSING) for slot in self._state}
+            if _differing(values, self._values):
+                self._values = values
+        return self._values
+
+    @contextmanager
+    def rewound(self, swaps: dict[int, Tensor]) -> Iterator[None]:
+        """Give each slot its initial value, and its present one back afterwards."""
+        present = self._present_values()
+        self._swaps = {}
+        try:
+            self._reset(present, {})
+            self.swap(swaps)
+            yield
+        finally:
+            self._reset_to(present)
+            self._swaps, self._values = {}, {}
+
+    def swap(self, swaps: dict[int, Tensor]) -> None:
+        """Put other tensors in the slots of those with these ids."""
+        self._swaps.update(swaps)
+        for identity in swaps:
+            self._reset(dict.fromkeys(self._reach.slots.get(identity, ())), {})
+
+    def restore(self, values: Values) -> None:
+        self._reset(self._written, values)
+        self._values = values
+
+    def _changes(self) -> list[Change]:
+        changes = []
+        for place in self._reach.places:
+            if place in self._logs:
+                continue
+            before, now = self._latest.get(place, place.initial), place.read()
+            if not (keys := _differing(now, before)):
+                continue
+            if isinstance(place, Hooks):
+                place.initial = now
+            elif isinstance(place, Items) and len(now) != len(before) and self._scans:
+                self._logs.add(place)
+                self._state = {slot: None for slot in self._state if slot.place is not place}
+            else:
+                self._latest[place] = now
+                changes += [
+                    Change(Slot(place, key), before.get(key, MISSING), now.get(key, MISSING))
+                    for key in keys
+                ]
+        return changes
+
+    def _present_values(self) -> Values:
+        """The present value of every slot that a replay may write."""
+        contents = {place: place.read() for place in self._reach.places if place not in self._logs}
+        moved = [Slot(p, key) for p, now in contents.items() for key in _differing(now, p.initial)]
+        return {
+            slot: contents[slot.place].get(slot.key, MISSING)
+            for slot in [*moved, *self._written]
+            if self._is_rewound(slot)
+        }
+
+    def _reset(self, slots: Values | dict[Slot, None], values: Values) -> None:
+        for slot in slots:
+            if self._is_rewound(slot):
+                place, key = slot
+                value = values[slot] if slot in values else place.initial.get(key, MISSING)
+                place.write(key, substitute(value, self._swaps))
+
+    def _reset_to(self, present: Values) -> None:
+        swapped, self._swaps = self._swaps, {}
+        slots = [slot for identity in swapped for slot in self._reach.slots.get(identity, ())]
+        self._reset({**dict.fromkeys(slots), **present}, present)
+
+    def _is_rewound(self, slot: Slot) -> bool:
+        return slot.place not in self._logs and not self._is_counter(slot)
+
+    def _is_counter(self, slot: Slot) -> bool:
+        return slot in self._rises and self._rises[slot] == min(self._scans, 2)
+
+
+def _is_below(old: Any, new: int) -> bool:
+    return type(old) is int and old < new
+
+
+def _differing(a: dict[Any, Any], b: dict[Any, Any]) -> list[Any]:
+    """The keys whose values are not the same in both."""
+    if len(a) == len(b) and all(map(is_, a.values(), b.values())) and a.keys() == b.keys():
+        return []
+    return [key for key in {**a, **b} if not same(a.get(key, MISSING), b.get(key, MISSING))]

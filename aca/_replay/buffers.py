@@ -1,0 +1,135 @@
+"""Tensors that a field writes in place, such as BatchNorm's statistics, and their past values.
+
+A replay works on clones, so the real tensors are never written.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from aca._replay.reach import Reach
+from aca._torch import is_view, versions
+
+# A tensor's first value is lost unless it is copied before the field runs. That is worth doing for
+# small ones only: a large one may be a data set.
+_LARGEST_COPY = 256 * 1024
+_MOST_LOOSE_BYTES = 1024 * 1024
+_MOST_LOOSE_TENSORS = 64
+
+Values = dict[int, Tensor]
+"""By the id of the real tensor."""
+
+
+class Buffers:
+    def __init__(self, reach: Reach) -> None:
+        self._real = _watched(reach)
+        self._live = dict(self._real)
+        self._initial = _copies(self._real, reach.buffers)
+        self._versions = versions(list(self._live.values()))
+        self._advancing: set[int] = set()
+        self._unversioned: set[int] = set()
+        self._values: Values = {}
+
+    @property
+    def any_written(self) -> bool:
+        return bool(self._advancing)
+
+    @property
+    def copied_bytes(self) -> int:
+        return sum(copy.nbytes for copy in self._initial.values())
+
+    @property
+    def snapshot_bytes(self) -> int:
+        return sum(self._real[identity].nbytes for identity in self._advancing)
+
+    def after_first_call(self) -> None:
+        """Find the tensors that changed with no sign in their version, as BatchNorm's do."""
+        by_version = self._moved()
+        self._unversioned = {i for i in self._differing() if i not in by_version}
+        self._advancing |= self._unversioned | set(by_version)
+
+    def detach(self) -> list[Tensor]:
+        """Cut off the graphs that buffers gained by being written in a probe; return those."""
+        attached = [t for t in self._real.values() if t.grad_fn is not None and not is_view(t)]
+        return [tensor.detach_() for tensor in attached]
+
+    def snapshot(self, field_ran: bool) -> Values:
+        """The values that differ from the initial ones: the same dict as last time, if unchanged."""
+        if not self._live:
+            return self._values
+        stale = [*self._moved(), *(self._unversioned if field_ran else ())]
+        if stale:
+            self._advancing.update(stale)
+            fresh = {identity: self._live[identity].detach().clone() for identity in stale}
+            self._values = {**self._values, **fresh}
+            self._versions = versions(list(self._live.values()))
+            for identity, value in fresh.items():
+                self._initial.setdefault(identity, value)  # too large to copy; the check decides
+        return self._values
+
+    def begin_replay(self) -> Values:
+        """Clones to stand in for whatever has changed since the solve began, by whoever's hand."""
+        return {i: self._initial[i].clone() for i in self._differing() if i not in self._advancing}
+
+    def restore(self, values: Values) -> Values:
+        """Clones to stand in for the tensors that the field advances."""
+        if not self._advancing:
+            return {}
+        clones = {i: values.get(i, self._initial[i]).clone() for i in self._advancing}
+        self._live, self._values = clones, values
+        self._versions = versions(list(clones.values()))
+        return clones
+
+    def finish(self) -> None:
+        """End a pass. From now on only what `restore` hands out is watched."""
+        self._live, self._values = {}, {}
+
+    def _moved(self) -> list[int]:
+        now = versions(list(self._live.values()))
+        if now == self._versions:
+            return []
+        return [i for i, a, b in zip(self._live, now, self._versions, strict=True) if a != b]
+
+    def _differing(self) -> list[int]:
+        pairs = {i: (self._real[i], copy) for i, copy in self._initial.items()}
+        verdicts = {i: _differ(*pair) for i, pair in pairs.items()}
+        pending = {i: verdict for i, verdict in verdicts.items() if isinstance(verdict, Tensor)}
+        if pending:  # wait for the accelerator once, not once per tensor
+            device = next(iter(pending.values())).device
+            flags = torch.stack([verdict.to(device) for verdict in pending.values()]).tolist()
+            verdicts.update(zip(pending, flags, strict=True))
+        return [identity for identity, differs in verdicts.items() if differs]
+
+
+def _watched(reach: Reach) -> Values:
+    constant = {
+        identity: tensor
+        for identity, tensor in reach.tensors.items()
+        if type(tensor) in (Tensor, nn.Parameter)
+        and not tensor.requires_grad
+        and tensor.layout == torch.strided
+        and not (tensor.is_meta or tensor.is_nested)
+    }
+    loose = [identity for identity in constant if identity not in reach.buffers]
+    for identity in loose[_MOST_LOOSE_TENSORS:]:
+        del constant[identity]
+    return constant
+
+
+def _copies(watched: Values, registered: set[int]) -> Values:
+    copies, room = {}, _MOST_LOOSE_BYTES
+    for identity, tensor in watched.items():
+        cost = 0 if identity in registered else tensor.nbytes
+        if tensor.nbytes <= _LARGEST_COPY and cost <= room:
+            copies[identity], room = tensor.clone(), room - cost
+    return copies
+
+
+def _differ(a: Tensor, b: Tensor) -> bool | Tensor:
+    if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
+        return True
+    if a.is_cpu and torch.equal(a, b):
+        return False
+    differs = ((a != b) & ((a == a) | (b == b))).any()  # NaN is the same as NaN
+    return bool(differs) if a.is_cpu else differs

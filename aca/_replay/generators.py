@@ -1,0 +1,63 @@
+"""The random number generators that a field may draw from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+States = list[Tensor]
+
+
+class Generators:
+    """The default generators of the CPU and of `devices`, and the field's own."""
+
+    def __init__(self, devices: Iterable[torch.device], own: Iterable[torch.Generator]) -> None:
+        self._getters: list[Callable[[], Tensor]] = []
+        self._setters: list[Callable[[Tensor], Any]] = []
+        for generator in dict.fromkeys([torch.default_generator, *own]):
+            self._getters.append(generator.get_state)
+            self._setters.append(generator.set_state)
+        for device in devices:
+            if device.type not in ("cpu", "meta"):
+                backend = torch.get_device_module(device)
+                self._getters.append(partial(backend.get_rng_state, device=device))
+                self._setters.append(partial(backend.set_rng_state, device=device))
+        self._states = [get() for get in self._getters]
+        self.any_drawn = False
+
+    @property
+    def snapshot_bytes(self) -> int:
+        return sum(state.nbytes for state in self._states)
+
+    def snapshot(self) -> States:
+        """The generators' states: the same list as last time, if nothing was drawn."""
+        for index, get in enumerate(self._getters):
+            state = get()
+            if not _equal(state, self._states[index]):
+                self._states = [*self._states[:index], state, *self._states[index + 1 :]]
+                self.any_drawn = True
+        return self._states
+
+    def restore(self, states: States) -> None:
+        if self.any_drawn:  # otherwise leave them to other threads
+            for set_state, state in zip(self._setters, states, strict=True):
+                set_state(state)
+            self._states = states
+
+    @contextmanager
+    def preserved(self) -> Iterator[None]:
+        present = [get() for get in self._getters] if self.any_drawn else None
+        try:
+            yield
+        finally:
+            if present is not None:
+                self.restore(present)
+
+
+def _equal(a: Tensor, b: Tensor) -> bool:
+    return a.numpy().tobytes() == b.numpy().tobytes()  # twice as fast as torch.equal on bytes

@@ -1,0 +1,71 @@
+"""Reading an autograd graph, to learn which tensors a result depends on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from aca._torch import AccumulateGrad, node_number
+
+Edge = tuple[Any, int]
+"""A node and the index of one of its results: how a graph refers to a tensor that is no leaf."""
+
+
+class Survey(NamedTuple):
+    tensors: list[Tensor]
+    """The leaves, and the known non-leaves, at which the graph begins."""
+    nodes: list[Node]
+    """The nodes that the evaluation made itself."""
+    meets_older_graph: bool
+    """Whether it also used a non-leaf that is not known. Its leaves are then among `tensors`."""
+
+
+def edge_of(tensor: Tensor) -> Edge:
+    return tensor.grad_fn, tensor.output_nr
+
+
+def leaves_of(results: Iterable[Tensor]) -> list[Tensor]:
+    """The leaves that require grad, on which the results depend."""
+    results = list(results)
+    leaves = [result for result in results if result.requires_grad and result.grad_fn is None]
+    nodes = nodes_behind([result.grad_fn for result in results])
+    return leaves + [node.variable for node in nodes if type(node) is AccumulateGrad]
+
+
+def nodes_behind(roots: list[Any]) -> list[Any]:
+    """The roots and all the nodes that they depend on."""
+    nodes = [node for node in dict.fromkeys(roots) if node is not None]
+    seen = {None, *nodes}
+    for node in nodes:  # which grows as we go
+        for earlier, _ in node.next_functions:
+            if earlier not in seen:
+                seen.add(earlier)
+                nodes.append(earlier)
+    return nodes
+
+
+def survey(results: list[Tensor], known: Mapping[Edge, Tensor], first_node: int) -> Survey:
+    """Follow the graph of an evaluation, whose own nodes are numbered from `first_node`."""
+    tensors = [result for result in results if result.requires_grad and result.grad_fn is None]
+    edges = [edge_of(result) for result in results]
+    own: list[Node] = []
+    older: list[Node] = []
+    seen = {None}
+    for edge in edges:  # which grows as we go
+        node = edge[0]
+        if edge in known:
+            tensors.append(known[edge])
+        elif node not in seen:
+            seen.add(node)
+            if type(node) is AccumulateGrad:
+                tensors.append(node.variable)
+            elif node_number(node) < first_node:
+                older.append(node)
+            else:
+                own.append(node)
+                edges += node.next_functions
+    tensors += [node.variable for node in nodes_behind(older) if type(node) is AccumulateGrad]
+    return Survey(tensors, own, bool(older))

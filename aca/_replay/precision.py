@@ -1,0 +1,72 @@
+"""The precision that a field ran in: to run in it again, and to know what rounding to expect."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from aca._replay.graph import Survey
+from aca._state import Layout
+from aca._torch import result_types
+
+_TF32_EPS = 2.0**-10
+
+
+class Precision:
+    def __init__(self, layout: Layout) -> None:
+        self._device_types = [
+            kind for kind in {"cpu", layout.device.type} if torch.amp.is_autocast_available(kind)
+        ]
+        self._autocast = self._autocast_now()
+        self.eps = _coarsest(layout.carried_dtypes)
+        """The precision of the solver's own arithmetic."""
+        self.low_eps = _coarsest([*layout.dtypes, *self._autocast.values()])
+        """The coarsest precision in use."""
+        if layout.device.type == "cuda" and layout.time_dtype == torch.float32:
+            self.low_eps = max(self.low_eps, _TF32_EPS)  # convolutions use it by default
+
+    @property
+    def allowance(self) -> float:
+        """By what fraction of a step two evaluations of it may differ."""
+        return max(math.sqrt(self.eps), 2 * self.low_eps)
+
+    def read_graph(self, found: Survey) -> None:
+        """Notice a lower precision that the field chose for itself."""
+        dtypes = {dtype for node in found.nodes for dtype, _ in result_types(node)}
+        self.low_eps = max(self.low_eps, _coarsest(dtypes))
+
+    def autocast_differs(self) -> bool:
+        return self._autocast_now() != self._autocast
+
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        """Autocast as it was in the forward pass."""
+        with ExitStack() as stack:
+            for kind in self._device_types:
+                dtype = self._autocast.get(kind)
+                if dtype is not None or torch.is_autocast_enabled(kind):
+                    stack.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None))
+            yield
+
+    def _autocast_now(self) -> dict[str, torch.dtype]:
+        enabled = filter(torch.is_autocast_enabled, self._device_types)
+        return {kind: torch.get_autocast_dtype(kind) for kind in enabled}
+
+
+@contextmanager
+def uncached_casts() -> Iterator[None]:
+    """Autocast's cache would hand a cast made without grad to code that needs its gradient."""
+    was_enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)
+
+
+def _coarsest(dtypes: Iterable[torch.dtype | None]) -> float:
+    inexact = (d for d in dtypes if d is not None and (d.is_floating_point or d.is_complex))
+    return max((torch.finfo(dtype).eps for dtype in inexact), default=0.0)

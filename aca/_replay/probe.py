@@ -1,0 +1,154 @@
+"""Which tensors need gradients: found by evaluating with grad, and reading the graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from aca._errors import ReplayError
+from aca._field import Field, without_graph
+from aca._replay.bindings import Change
+from aca._replay.graph import Edge, Survey, edge_of, leaves_of, survey
+from aca._replay.places import tensors_in
+from aca._replay.reach import Reach
+from aca._replay.world import World
+from aca._torch import next_node_number, versions
+from aca.solvers.linear import Scalar, State
+
+_LEAST_PROBES = 2  # the second shows what the field kept from the first
+
+
+class Probe:
+    """Evaluates the field with grad for as long as that may turn up something new."""
+
+    def __init__(self, reach: Reach, world: World) -> None:
+        self.is_needed = True
+        self.shares_graphs = False
+        """Whether an evaluation used a graph that is not its own, such as a cached value's."""
+        self.first_graph_readers: list[Callable[[Survey], None]] = []
+        self._reach, self._world = reach, world
+        self._count = 0
+        differentiable = [tensor for tensor in reach.tensors.values() if tensor.requires_grad]
+        self._unseen = set(map(id, differentiable))
+        self._non_leaves: dict[Edge, Tensor] = {
+            edge_of(tensor): tensor for tensor in differentiable if tensor.grad_fn is not None
+        }
+        self._made_by_field: set[int] = set()
+        self._keeps_caches = False
+        self._markers: list[Tensor] = []
+        self._used: dict[int, Tensor] = {}
+        self._first_versions: dict[int, int] = {}
+        # Held weakly, since leaves that the field makes for its own use die with their graph.
+        self._unreached: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        self._past_inputs: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+
+    @property
+    def expects_gradients(self) -> bool:
+        return bool(self._used or self._unseen or self._unreached)
+
+    def used(self) -> list[Tensor]:
+        """The tensors that require grad and that some evaluation used."""
+        return [*self._used.values(), *self._unreached.values()]
+
+    def unused_non_leaves(self) -> list[Tensor]:
+        return [tensor for tensor in self._non_leaves.values() if id(tensor) not in self._used]
+
+    def is_written_by_field(self, tensor: Tensor) -> bool:
+        return versions([tensor])[0] != self._first_versions.get(id(tensor))
+
+    def evaluate(self, field: Field, t: Scalar, inputs: State) -> State:
+        first_node = next_node_number()
+        with torch.enable_grad():
+            slope = field.evaluate(t, inputs)
+        found = survey(slope, self._non_leaves, first_node)
+        own = set(map(id, [*inputs, *self._markers]))
+        tensors = [tensor for tensor in found.tensors if id(tensor) not in own]
+        _refuse_sharding(found)
+        self._refuse_recurrence(slope, tensors)
+        if self._count == 0:
+            self._world.buffers.after_first_call()
+            while self.first_graph_readers:
+                self.first_graph_readers.pop()(found)
+        self._learn(tensors, found.meets_older_graph)
+        self._past_inputs.update({id(tensor): tensor for tensor in inputs})
+        written = self._world.buffers.detach()
+        self._markers = [_mark(buffer) for buffer in written] if self._count == 1 else []
+        return without_graph(slope)
+
+    def _learn(self, tensors: list[Tensor], meets_older_graph: bool) -> None:
+        new = [t for t in tensors if id(t) not in self._used]
+        for tensor in new:
+            is_held = id(tensor) in self._reach.tensors or tensor.grad_fn is not None
+            (self._used if is_held else self._unreached)[id(tensor)] = tensor
+            self._first_versions.setdefault(id(tensor), versions([tensor])[0])
+            self._unseen.discard(id(tensor))
+            self._keeps_caches |= id(tensor) in self._made_by_field
+        self.shares_graphs |= meets_older_graph or self._keeps_caches
+        self._count += 1
+        if self._count <= _LEAST_PROBES or new or self._made_by_field:
+            for change in self._world.bindings.scan():
+                self._follow(change)
+        # A field that caches may do so again at any call, and its cache must have a graph.
+        self.is_needed = self._count < _LEAST_PROBES or bool(self._unseen) or self._keeps_caches
+
+    def _follow(self, change: Change) -> None:
+        """Take note of the tensors that the field has put in a slot, or dropped from one."""
+        dropped = [tensor for tensor in tensors_in(change.old) if id(tensor) not in self._used]
+        is_scratch = any(id(tensor) in self._made_by_field for tensor in dropped)
+        for tensor in dropped:
+            self._unseen.discard(id(tensor))
+            if id(tensor) in self._made_by_field:
+                self._made_by_field.remove(id(tensor))
+                self._non_leaves.pop(edge_of(tensor), None)
+                self._reach.forget(tensor)
+        if is_scratch:
+            self._world.bindings.treat_as_scratch(change.slot)
+        for tensor in tensors_in(change.new):
+            if tensor.requires_grad and id(tensor) not in self._used:
+                self._made_by_field.add(id(tensor))
+                if tensor.grad_fn is not None:
+                    self._non_leaves[edge_of(tensor)] = tensor
+                if not is_scratch:
+                    self._unseen.add(id(tensor))
+
+    def _refuse_recurrence(self, slope: State, tensors: list[Tensor]) -> None:
+        """A slope that depends on an earlier call's input has a gradient that no step contains."""
+        kept = [t for t in tensors if id(t) in self._made_by_field and id(t) not in self._used]
+        recurs = any(id(tensor) in self._past_inputs for tensor in [*tensors, *leaves_of(kept)])
+        if recurs or _depends_on(slope, self._markers):
+            raise ReplayError(
+                "func uses a differentiable value from one of its earlier calls, and no single step "
+                "holds that part of the gradient. Detach the value, make it a member of the state, "
+                'or pass gradient="backprop".'
+            )
+
+
+def _mark(buffer: Tensor) -> Tensor:
+    """A leaf whose gradient shows whether a call reads the buffer's value, or just overwrites it."""
+    marker = torch.zeros_like(buffer, requires_grad=True)
+    with torch.enable_grad():
+        buffer.add_(marker)
+    return marker
+
+
+def _depends_on(slope: State, leaves: list[Tensor]) -> bool:
+    results = [part for part in slope if part.requires_grad]
+    if not (results and leaves):
+        return False
+    # Uneven weights, since a plain sum is blind behind a normalisation.
+    weights = [torch.arange(1, x.numel() + 1).to(x).sin().view(x.shape) for x in results]
+    gradients = torch.autograd.grad(results, leaves, weights, retain_graph=True, allow_unused=True)
+    return any(gradient is not None and bool(gradient.any()) for gradient in gradients)
+
+
+def _refuse_sharding(found: Survey) -> None:
+    is_flat = any(type(tensor).__name__ == "FlatParameter" for tensor in found.tensors)
+    names = {type(node).__name__ for node in found.nodes}
+    if is_flat or "RegisterPostBackwardFunctionBackward" in names:
+        raise ReplayError(
+            "FSDP shards func on its own, so its parameters are gone by the time of the backward "
+            'pass. Shard a module around the whole solve, or pass gradient="backprop".'
+        )

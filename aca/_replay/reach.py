@@ -1,0 +1,253 @@
+"""What a field can reach: a bounded, breadth-first walk from its function and arguments.
+
+The walk need not be complete. A tensor that it misses is still found in the graph of an
+evaluation, and a value that it misses and that changes is caught by the check.
+"""
+
+from __future__ import annotations
+
+import dis
+import sys
+from collections import deque
+from functools import lru_cache, partial
+from types import (
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from aca._replay.places import (
+    LONGEST_CONTAINER,
+    PLAIN_TYPES,
+    Attributes,
+    BoundArguments,
+    Cells,
+    Hooks,
+    Items,
+    Names,
+    Place,
+    ScriptAttributes,
+    Slot,
+)
+from aca._torch import MODULE_CONTENTS, MODULE_FORWARD_HOOKS, script_attribute_names
+
+# A field may hold a whole data set. Modules and their parameters have a bound of their own, so
+# that data cannot crowd them out.
+_MOST_VALUES = 1000
+_MOST_OTHER_PLACES = 200
+_MOST_MODULES = 1000
+
+# Their objects hold the state of the process, not of a field, and must not be rewound.
+_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "tqdm", "_pytest", "hypothesis"}
+_MODULE_BOOKKEEPING = frozenset(vars(nn.Module()))
+
+
+class Reach:
+    def __init__(self, root: Any) -> None:
+        self.places: list[Place] = []
+        self.tensors: dict[int, Tensor] = {}
+        """By id, nearest first."""
+        self.slots: dict[int, list[Slot]] = {}
+        """For each tensor's id, the slots that hold it."""
+        self.buffers: set[int] = set()
+        """The ids of the tensors that are registered buffers."""
+        self.generators: list[torch.Generator] = []
+        self._seen: set[Any] = set()
+        self._queue: deque[Any] = deque()
+        self._values_left, self._modules_left = _MOST_VALUES, _MOST_MODULES
+        self._places_left = _MOST_OTHER_PLACES
+        self._add(Place(vars(root)))
+        self._walk()
+
+    def extend(self, value: Any, slot: Slot) -> None:
+        """Take in a value that the field has put in a slot."""
+        self._note(value, slot.place, slot.key)
+        self._walk()
+
+    def forget(self, tensor: Tensor) -> None:
+        self.tensors.pop(id(tensor), None)
+        self.slots.pop(id(tensor), None)
+
+    def release(self) -> None:
+        """Let go of the tensors. The places and slots are all that a replay needs."""
+        self.tensors = {}
+
+    def _walk(self) -> None:
+        while self._queue:
+            value = self._queue.popleft()
+            if isinstance(value, nn.Module):
+                self._enter_module(value)
+            elif isinstance(value, torch.Generator):
+                self.generators.append(value)
+            elif self._places_left > 0 and self._values_left > 0:
+                self._enter(value)
+
+    def _add(self, place: Place) -> None:
+        self._places_left -= 1
+        self._values_left -= len(place.initial)
+        self._add_free(place)
+
+    def _add_free(self, place: Place, skipped: frozenset[str] = frozenset()) -> None:
+        self.places.append(place)
+        for key, value in place.initial.items():
+            if key not in skipped and type(value) not in PLAIN_TYPES:
+                self._note(value, place, key)
+
+    def _note(self, value: Any, place: Place, key: Any) -> None:
+        if isinstance(value, Tensor):
+            self.tensors[id(value)] = value
+            self.slots.setdefault(id(value), []).append(Slot(place, key))
+        elif not isinstance(value, tuple):
+            self._visit(value)
+        elif len(value) <= min(LONGEST_CONTAINER, self._values_left):
+            self._values_left -= len(value)
+            for item in value:
+                self._note(item, place, key)
+
+    def _visit(self, value: Any) -> None:
+        if type(value) not in PLAIN_TYPES and self._is_new(id(value)):
+            self._queue.append(value)
+
+    def _is_new(self, identity: Any) -> bool:
+        is_new = identity not in self._seen
+        self._seen.add(identity)
+        return is_new
+
+    def _enter(self, value: Any) -> None:
+        if isinstance(value, dict | list):
+            if len(value) <= LONGEST_CONTAINER:
+                self._add(Place(value) if isinstance(value, dict) else Items(value))
+        elif isinstance(value, FunctionType):
+            self._enter_function(value)
+        elif isinstance(value, MethodType):
+            self._visit(value.__self__)
+            self._visit(value.__func__)
+        elif isinstance(value, partial):
+            self._add(BoundArguments(value))
+            self._visit(value.func)
+            self._visit(value.keywords)
+        elif isinstance(value, type):
+            self._enter_class(value)
+        elif not isinstance(value, ModuleType) and _holds_field_state(type(value)):
+            self._enter_object(value)
+
+    def _enter_module(self, module: nn.Module) -> None:
+        self._modules_left -= 1
+        if self._modules_left < 0:
+            return
+        if isinstance(module, torch.jit.ScriptModule):
+            self._enter_script_module(module)
+            return
+        attributes = vars(module)
+        self._add_free(Place(attributes), _MODULE_BOOKKEEPING)
+        for name in MODULE_CONTENTS:
+            if 0 < len(attributes[name]) <= _MOST_MODULES:
+                self._add_free(Place(attributes[name]))
+        for name in MODULE_FORWARD_HOOKS:
+            if attributes[name]:
+                self._add_free(Hooks(attributes[name]))
+        self.buffers.update(map(id, attributes["_buffers"].values()))
+        self._visit(type(module))
+
+    def _enter_script_module(self, module: torch.jit.ScriptModule) -> None:
+        # Containers are copied on each read, so no change could be told from their identity.
+        values = {name: getattr(module, name) for name in script_attribute_names(module)}
+        names = [k for k, v in values.items() if isinstance(v, Tensor) or type(v) in PLAIN_TYPES]
+        self._add_free(ScriptAttributes(module, names))
+        self.buffers.update(map(id, module.buffers(recurse=False)))
+        for child in module.children():
+            self._visit(child)
+
+    def _enter_object(self, value: Any) -> None:
+        attributes = getattr(value, "__dict__", None)
+        if isinstance(attributes, dict):
+            self._visit(attributes)
+        if names := _slot_names(type(value)):
+            self._add(Attributes(value, names))
+        self._visit(type(value))
+
+    def _enter_class(self, kind: type) -> None:
+        if _is_library(kind.__module__):
+            return
+        constants = []
+        for name, member in vars(kind).items():
+            if name.startswith("__") and name != "__call__":
+                continue
+            if hasattr(type(member), "__get__"):  # a method or a property: follow what it names
+                self._visit(getattr(member, "fget", None) or getattr(member, "__func__", member))
+            else:
+                constants.append(name)
+        if constants:
+            self._add(Attributes(kind, constants))
+        for base in kind.__bases__:
+            self._visit(base)
+
+    def _enter_function(self, function: FunctionType) -> None:
+        if _is_library(function.__globals__.get("__name__")):
+            self._enter_wrapper(function)
+            return
+        if function.__closure__:
+            self._add(Cells(function.__closure__))
+        if function.__defaults__:
+            self._add(Attributes(function, ["__defaults__"]))
+        for table in (function.__kwdefaults__, vars(function)):
+            if table:
+                self._visit(table)
+        global_names, all_names = _names_in(function.__code__)
+        for value in self._enter_globals(function.__globals__, global_names):
+            if isinstance(value, ModuleType) and not _is_library(value.__name__):
+                self._enter_globals(vars(value), all_names)
+
+    def _enter_wrapper(self, function: FunctionType) -> None:
+        """A library's decorator or transform: look only for the function inside."""
+        self._visit(getattr(function, "__wrapped__", None))
+        for value in Cells(function.__closure__ or ()).initial.values():
+            if isinstance(value, FunctionType | MethodType | partial | nn.Module):
+                self._visit(value)
+
+    def _enter_globals(self, namespace: dict[str, Any], names: tuple[str, ...]) -> list[Any]:
+        present = [name for name in names if name in namespace]
+        if fresh := [name for name in present if self._is_new((id(namespace), name))]:
+            self._add(Names(namespace, fresh))
+        return [namespace[name] for name in present]
+
+
+def _is_library(module_name: str | None) -> bool:
+    return isinstance(module_name, str) and module_name.partition(".")[0] in _LIBRARIES
+
+
+def _holds_field_state(kind: type) -> bool:
+    module_name = str(kind.__module__)
+    return (
+        not _is_library(module_name)
+        or kind is SimpleNamespace
+        or module_name == "argparse"
+        or module_name.startswith(("torch.distributions", "torch.nn.utils"))
+    )
+
+
+def _slot_names(kind: type) -> list[str]:
+    slotted = (base for base in kind.__mro__ if "__slots__" in vars(base))
+    members = (item for base in slotted for item in vars(base).items())
+    return [name for name, member in members if isinstance(member, MemberDescriptorType)]
+
+
+@lru_cache(maxsize=1024)
+def _names_in(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The globals that the code uses, and those together with the attributes that it uses."""
+    instructions = dis.get_instructions(code)
+    global_names = [i.argval for i in instructions if i.opname in ("LOAD_GLOBAL", "STORE_GLOBAL")]
+    all_names = list(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            inner_globals, inner_names = _names_in(constant)
+            global_names += inner_globals
+            all_names += inner_names
+    return tuple(dict.fromkeys(global_names)), tuple(dict.fromkeys(all_names))

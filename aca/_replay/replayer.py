@@ -1,0 +1,143 @@
+"""The field of the backward pass: it evaluates as the forward pass did, and sums the gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from weakref import ref
+
+import torch
+from torch import Tensor
+
+from aca._errors import ReplayError
+from aca._field import without_graph
+from aca._replay.graph import leaves_of
+from aca._replay.precision import uncached_casts
+from aca._replay.recorder import Recording
+from aca._torch import hooks_muted, versions
+from aca.solvers.linear import Scalar, State
+
+Cotangents = list[Tensor | None]
+"""One per tensor. None stands for zero, and costs nothing."""
+
+
+class Replayer:
+    """Usable inside `replaying`.
+
+    A non-leaf gets a stand-in, or the gradient would run on through its history and be counted
+    again by the caller's backward pass. Under `create_graph` the state keeps its history too, so
+    every tensor gets one, and they stay attached to the real ones.
+    """
+
+    def __init__(self, recording: Recording, wanted: Sequence[bool], create_graph: bool) -> None:
+        self.recording = recording
+        self.world = recording.world
+        self.field = recording.field
+        self.targets = [_target(tensor, create_graph) for tensor in recording.tensors]
+        """What the replayed graphs hold in place of each of `recording.tensors`."""
+        self.totals: Cotangents = [None] * len(self.targets)
+        self.wanted = [i for i, x in enumerate(self.targets) if wanted[i] and x.requires_grad]
+        self._known = recording.constants | set(map(id, [*self.targets, *recording.tensors]))
+        self._strangers: list[tuple[int, ref[Tensor]]] = []
+        self._recasts = recording.precision.autocast_differs()
+
+    @contextmanager
+    def replaying(self) -> Iterator[None]:
+        _check_versions(self.recording)
+        pairs = zip(self.recording.tensors, self.targets, strict=True)
+        stand_ins = {id(real): target for real, target in pairs if real is not target}
+        leaves = [tensor for tensor in self.recording.tensors if tensor.grad_fn is None]
+        with self.world.rewound(stand_ins), hooks_muted(leaves), uncached_casts():
+            yield
+        self._refuse_strangers()
+
+    def __call__(self, t: Scalar, z: State) -> State:
+        """Evaluate in the grad mode of the caller, on members that require grad."""
+        if not self._recasts:
+            return self.field.evaluate(t, z)
+        with self.recording.precision.autocast():
+            return self.field.evaluate(t, z)
+
+    def values(self, t: Scalar, z: State) -> State:
+        """Evaluate for the value alone. What the field caches on the way must have its graph."""
+        with torch.set_grad_enabled(self.recording.shares_graphs):
+            return without_graph(self(t, fresh_leaves(z)))
+
+    def pull(self, results: State, cotangents: Cotangents, inputs: State, step: int) -> Cotangents:
+        """Pull cotangents back to `inputs`, and add the field's own gradients to `totals`."""
+        results, weights = with_weights(results, cotangents)
+        if not results:
+            return [None] * len(inputs)
+        self._note_strangers(results, inputs, step)
+        gradients = torch.autograd.grad(
+            results,
+            [*inputs, *(self.targets[i] for i in self.wanted)],
+            weights,
+            retain_graph=self.recording.shares_graphs,
+            allow_unused=True,
+        )
+        for i, gradient in zip(self.wanted, gradients[len(inputs) :], strict=True):
+            self.totals[i] = accumulate(self.totals[i], gradient)
+        return list(gradients[: len(inputs)])
+
+    def note_leaves(self, leaves: list[Tensor], step: int) -> None:
+        """Remember those that the forward pass did not see."""
+        if strangers := [(step, ref(leaf)) for leaf in leaves if id(leaf) not in self._known]:
+            self._strangers = [*(s for s in self._strangers if s[1]() is not None), *strangers]
+
+    def _note_strangers(self, results: State, inputs: State, step: int) -> None:
+        own = set(map(id, inputs))
+        self.note_leaves([leaf for leaf in leaves_of(results) if id(leaf) not in own], step)
+
+    def _refuse_strangers(self) -> None:
+        """A leaf that a call made for itself has died by now. Any other is owed a gradient."""
+        for step, stranger in self._strangers:
+            if (leaf := stranger()) is not None:
+                raise ReplayError(
+                    f"Step {step} used a tensor of shape {list(leaf.shape)} that requires grad and "
+                    "that the forward pass did not find, so its gradient would be lost. It is "
+                    "probably deep in a large container, and not used by func's first calls. Pass "
+                    'it in args, register it in a module, or pass gradient="backprop".'
+                )
+
+
+def fresh_leaves(tensors: Sequence[Tensor]) -> State:
+    return [tensor.detach().requires_grad_() for tensor in tensors]
+
+
+def with_weights(results: State, cotangents: Cotangents) -> tuple[State, State]:
+    """Those results that have both a graph and a cotangent, and their cotangents."""
+    pairs = [
+        (result, weight)
+        for result, weight in zip(results, cotangents, strict=True)
+        if weight is not None and result.requires_grad
+    ]
+    return [result for result, _ in pairs], [weight for _, weight in pairs]
+
+
+def accumulate(total: Tensor | None, part: Tensor | None) -> Tensor | None:
+    """Add in place into a total of our own, which has at least single precision."""
+    if part is None:
+        return total
+    if total is None:
+        return part.to(torch.promote_types(part.dtype, torch.float32), copy=True)
+    if total.layout == torch.strided:
+        return total.add_(part)
+    return part.to(total.dtype) + total
+
+
+def _target(tensor: Tensor, create_graph: bool) -> Tensor:
+    if create_graph:
+        return tensor.view_as(tensor) if tensor.layout == torch.strided else tensor.clone()
+    return tensor if tensor.grad_fn is None else tensor.detach().requires_grad_()
+
+
+def _check_versions(recording: Recording) -> None:
+    tensors = recording.tensors
+    for tensor, then, now in zip(tensors, recording.versions, versions(tensors), strict=True):
+        if then is not None and then != now:
+            raise ReplayError(
+                f"No step can be replayed: a tensor of shape {list(tensor.shape)} that func uses "
+                "was modified by an inplace operation after the forward pass, most likely by "
+                "optimizer.step(). Call backward() before changing it."
+            )

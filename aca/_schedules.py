@@ -1,0 +1,145 @@
+"""Which step inputs to keep, when only some fit. Integers only.
+
+Steps are numbered from 0, and position n is the input of step n. A slot holds one position. The
+input of the step being worked on takes no slot.
+
+For a known number of steps this is the binomial schedule of Griewank and Walther (2000). For an
+unknown one it is placed online, the problem of Stumm and Walther (2010).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from math import comb
+from typing import NamedTuple, Protocol
+
+
+def _repetitions(steps: int, slots: int) -> int:
+    """The least r with C(slots + r, slots) ≥ steps: how often any step must be taken."""
+    if slots == 1:
+        return steps - 1
+    r, reach = 0, 1
+    while reach < steps:
+        r += 1
+        reach = reach * (slots + r) // r
+    return r
+
+
+def least_advances(steps: int, slots: int) -> int:
+    """The fewest graph-free steps that reverse `steps` steps from their stored start."""
+    r = _repetitions(steps, slots)
+    return r * steps - comb(slots + r, slots + 1)
+
+
+def best_advance(steps: int, slots: int) -> int:
+    """How far beyond the stored start to put the next checkpoint. Needs at least two steps."""
+    if slots == 1 or steps <= slots + 1:
+        return steps - 1 if slots == 1 else 1
+    r = _repetitions(steps, slots)
+    # What lies before the checkpoint is taken once more, what lies after it has one slot fewer.
+    return min(comb(slots + r - 1, slots), steps - comb(slots + r - 2, slots - 1))
+
+
+def best_positions(steps: int, slots: int) -> list[int]:
+    """What an optimal forward pass stores."""
+    positions = [0]
+    while len(positions) < slots and (left := steps - positions[-1]) > 1:
+        positions.append(positions[-1] + best_advance(left, slots - len(positions) + 1))
+    return positions
+
+
+class Placement(Protocol):
+    def admit(self, position: int) -> int | None:
+        """Offered each position in turn; returns the one to drop, which may be this one."""
+
+
+class Offline:
+    def __init__(self, steps: int, slots: int) -> None:
+        self._kept = set(best_positions(steps, slots))
+
+    def admit(self, position: int) -> int | None:
+        return None if position in self._kept else position
+
+
+class Online:
+    """Keeps the gaps between checkpoints near those of the best schedule for the steps so far.
+
+    A gap with c slots for its reversal costs r repetitions per step while its length lies between
+    C(c+r-1, r-1) and C(c+r, r), and a schedule is optimal when all gaps do so for one r. A new
+    checkpoint is due when the last gap is full. To make room, two neighbours merge: of those that
+    stay within their bound, the ones that are shortest for their place. When none can, r goes up.
+    """
+
+    def __init__(self, slots: int) -> None:
+        self._slots = slots
+        self._positions: list[int] = []
+        self._repetitions = 0
+        self._shortest: list[int] = []
+        self._longest: list[int] = []
+
+    def admit(self, position: int) -> int | None:
+        positions = self._positions
+        if len(positions) < self._slots:
+            positions.append(position)
+            return None
+        if not self._longest:  # only now, since there may be far more slots than steps
+            self._longest = [1] * self._slots
+            self._allow_another_repetition()
+        if position - positions[-1] < self._longest[-1]:
+            return position
+        positions.append(position)
+        gaps = zip(positions, positions[2:], self._shortest, self._longest, strict=False)
+        merges = [
+            ((end - start) / shortest, index)
+            for index, (start, end, shortest, longest) in enumerate(gaps, 1)
+            if end - start <= longest
+        ]
+        if not merges:
+            self._allow_another_repetition()
+            return positions.pop()
+        return positions.pop(min(merges)[1])
+
+    def _allow_another_repetition(self) -> None:
+        self._repetitions = r = self._repetitions + 1
+        self._shortest = self._longest
+        self._longest = [comb(slots + r, r) for slots in range(self._slots, 0, -1)]
+
+
+class Move(NamedTuple):
+    """Advance from the stored position `start` through `stops`, and reverse the step at the last.
+
+    Each stop but the last is stored. With no stops, the step at `start` is reversed and its slot
+    freed.
+    """
+
+    start: int
+    stops: list[int]
+
+
+def reversal(stored: Sequence[int], steps: int, slots: int) -> Iterator[Move]:
+    """One move for each of the steps from `steps - 1` down to 0, binomial between `stored`."""
+    stack = sorted(position for position in stored if position < steps)
+    for step in reversed(range(steps)):
+        start = position = stack[-1]
+        stops = []
+        while position < step:
+            position += best_advance(step - position + 1, slots - len(stack) + 1)
+            stops.append(position)
+            stack.append(position)
+        stack.pop()
+        yield Move(start, stops)
+
+
+def reversal_advances(stored: Sequence[int], steps: int, slots: int) -> int:
+    """How many graph-free steps `reversal` takes."""
+    bounds = [*sorted(position for position in stored if position < steps), steps]
+    return sum(least_advances(b - a, slots - i) for i, (a, b) in enumerate(pairwise(bounds)))
+
+
+def thinned(stored: Sequence[int], steps: int, slots: int) -> list[int]:
+    """At most `slots` of the stored positions, as near as may be to the best ones."""
+    if len(stored) <= slots:
+        return sorted(stored)
+    ideal = best_positions(steps, slots)
+    return sorted({min(stored, key=lambda position: abs(position - goal)) for goal in ideal})

@@ -1,0 +1,112 @@
+"""From the time options to a clock: where the solve starts and ends, and what lies between."""
+
+from __future__ import annotations
+
+import math
+from itertools import pairwise
+
+from aca._clock import Clock
+from aca._errors import OptionError
+from aca._options import Options, bad_value
+from aca._state import Layout
+from aca._times import CONSTANT, Moment, TimeReader
+
+
+def build_clock(options: Options, layout: Layout, *, adaptive: bool) -> Clock:
+    reader = TimeReader(layout.device)
+    grid = _read_grid(reader, options)
+    samples = None if options.t_eval is None else reader.many("t_eval", options.t_eval)
+    if samples == []:
+        raise bad_value("t_eval", options.t_eval, "at least one time")
+    start, end = _read_ends(reader, options, grid, samples)
+    if samples is not None:
+        samples, end = _fit_samples(samples, start, end, reader.eps, options)
+    landings, jumps = (
+        [] if value is None else _within(reader.many(name, value), start, end, reader.eps)
+        for name, value in (("step_t", options.step_t), ("jump_t", options.jump_t))
+    )
+    inner = sorted([*grid[1:-1], *landings, *jumps], key=lambda moment: moment.source != CONSTANT)
+    sources = dict([*inner, end, start])  # of equal times, the last listed gets the gradient
+    stops = sorted(sources.keys() - {start.value}, reverse=end.value < start.value)
+    has_spacing = options.h is not None and not adaptive
+    return Clock(
+        start=start.value,
+        stops=stops or [end.value],
+        sources=sources,
+        end_source=end.source,
+        samples=samples,
+        spacing=reader.one("h", abs(options.h)) if has_spacing else None,  # type: ignore[arg-type]
+        jumps=frozenset(jump.value for jump in jumps),
+        shift=reader.shift(),
+        eps=reader.eps,
+        time_dtype=layout.time_dtype,
+    )
+
+
+def _read_grid(reader: TimeReader, options: Options) -> list[Moment]:
+    if options.grid is None:
+        return []
+    grid = reader.many("grid", options.grid)
+    gaps = [b.value - a.value for a, b in pairwise(grid)]
+    if not grid or not (all(gap > 0 for gap in gaps) or all(gap < 0 for gap in gaps)):
+        raise bad_value("grid", options.grid, "strictly increasing or strictly decreasing times")
+    return grid
+
+
+def _read_ends(
+    reader: TimeReader, options: Options, grid: list[Moment], samples: list[Moment] | None
+) -> tuple[Moment, Moment]:
+    open_ended = options.event is not None
+    t0 = None if options.t0 is None else reader.one("t0", options.t0)
+    t1 = None if options.t1 is None else reader.one("t1", options.t1, finite=not open_ended)
+    if grid:
+        return _agree("t0", t0, grid[0], reader.eps), _agree("t1", t1, grid[-1], reader.eps)
+    return t0 or Moment(0.0), t1 or (samples[-1] if samples else Moment(1.0))
+
+
+def _agree(name: str, given: Moment | None, of_grid: Moment, eps: float) -> Moment:
+    if given is None:
+        return of_grid
+    if not _near(given.value, of_grid.value, eps):
+        raise OptionError(
+            f"{name}={given.value} and grid cannot be combined: that end of grid is "
+            f"{of_grid.value}. Leave {name} out, or make them agree."
+        )
+    return Moment(of_grid.value, given.source or of_grid.source)
+
+
+def _fit_samples(
+    samples: list[Moment], start: Moment, end: Moment, eps: float, options: Options
+) -> tuple[list[Moment], Moment]:
+    """Check the output times against the span, and move its end out to the last of them."""
+    direction = math.copysign(1, (end.value - start.value) or (samples[-1].value - start.value))
+
+    def snap(sample: Moment) -> Moment:  # a float32 time may fall just outside a float64 span
+        for edge, outwards in ((start.value, -direction), (end.value, direction)):
+            if (sample.value - edge) * outwards > 0 and _near(sample.value, edge, eps):
+                return Moment(edge, sample.source)
+        return sample
+
+    samples = [snap(sample) for sample in samples]
+    if any((b.value - a.value) * direction < 0 for a, b in pairwise([start, *samples])):
+        way = "increasing" if direction > 0 else "decreasing"
+        raise bad_value("t_eval", options.t_eval, f"{way} times from t0={start.value} on")
+    if (samples[-1].value - end.value) * direction <= 0:
+        return samples, end
+    if options.grid is not None:
+        raise bad_value("t_eval", options.t_eval, f"within grid, which ends at {end.value}")
+    return samples, samples[-1]
+
+
+def _within(moments: list[Moment], start: Moment, end: Moment, eps: float) -> list[Moment]:
+    """Those moments that the solve passes. One within rounding of an end is that end."""
+    low, high = sorted((start.value, end.value))
+    snapped = [
+        next((edge for edge in (start, end) if _near(moment.value, edge.value, eps)), moment)
+        for moment in moments
+    ]
+    return [moment for moment in snapped if low <= moment.value <= high]
+
+
+def _near(a: float, b: float, eps: float) -> bool:
+    return math.isclose(a, b, rel_tol=eps)

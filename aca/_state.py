@@ -1,0 +1,125 @@
+"""Nested states: flattened once at the API's edge, and nested again for the user's functions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aca._errors import OptionError
+from aca.solvers.linear import State
+
+
+class Layout:
+    """The nesting, shapes and dtypes of a state. It holds none of the tensors."""
+
+    def __init__(self, z0: Any) -> None:
+        members = flatten(z0)
+        _check_members(members)
+        self.is_tensor = isinstance(z0, Tensor)
+        self.shapes = [member.shape for member in members]
+        self.dtypes = [member.dtype for member in members]
+        self.carried_dtypes = [torch.promote_types(dtype, torch.float32) for dtype in self.dtypes]
+        """Half precision would swallow small steps, so it is carried in float32."""
+        self.is_promoted = self.dtypes != self.carried_dtypes
+        self.device = members[0].device
+        double = any(dtype.to_real() == torch.float64 for dtype in self.dtypes)
+        self.time_dtype = torch.float64 if double else torch.float32
+        self._skeleton = _fill(z0, iter(self.shapes))
+
+    def nest(self, members: Sequence[Any]) -> Any:
+        return members[0] if self.is_tensor else _fill(self._skeleton, iter(members))
+
+    def carry(self, members: State) -> State:
+        """Members in the dtypes that the solver computes in."""
+        return _cast(members, self.carried_dtypes) if self.is_promoted else members
+
+    def uncarry(self, members: State) -> State:
+        """Members in the user's dtypes."""
+        return _cast(members, self.dtypes) if self.is_promoted else members
+
+    def present(self, members: State) -> Any:
+        return self.nest(self.uncarry(members))
+
+    def align(self, value: Any) -> list[Any] | None:
+        """The parts of `value` in member order, or None if it is nested differently."""
+        parts: list[Any] = []
+        return parts if _align(self._skeleton, value, parts) else None
+
+    def __str__(self) -> str:
+        return describe(self._skeleton)
+
+
+def flatten(value: Any) -> list[Any]:
+    if not _is_nest(value):
+        return [value]
+    children = value.values() if isinstance(value, Mapping) else value
+    return [member for child in children for member in flatten(child)]
+
+
+def describe(value: Any) -> str:
+    """The nesting and shapes of a value, for a message."""
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{key!r}: {describe(item)}" for key, item in value.items()) + "}"
+    if _is_nest(value):
+        return "(" + ", ".join(map(describe, value)) + ")"
+    if isinstance(value, Tensor | torch.Size):
+        return f"Tensor{list(value.shape if isinstance(value, Tensor) else value)}"
+    return "None" if value is None else type(value).__name__
+
+
+def broadcasts(shape: torch.Size, to: torch.Size) -> bool:
+    sizes = zip(reversed(shape), reversed(to), strict=False)
+    return len(shape) <= len(to) and all(own in (1, full) for own, full in sizes)
+
+
+def rebuild_sequence(like: Any, items: list[Any]) -> Any:
+    return like._make(items) if hasattr(like, "_make") else type(like)(items)
+
+
+def _is_nest(value: Any) -> bool:
+    return isinstance(value, tuple | list | dict) and not isinstance(value, torch.Size)
+
+
+def _fill(skeleton: Any, members: Iterator[Any]) -> Any:
+    if not _is_nest(skeleton):
+        return next(members)
+    if isinstance(skeleton, dict):
+        filled = skeleton.copy()
+        filled.update({key: _fill(child, members) for key, child in skeleton.items()})
+        return filled
+    return rebuild_sequence(skeleton, [_fill(child, members) for child in skeleton])
+
+
+def _align(skeleton: Any, value: Any, parts: list[Any]) -> bool:
+    if not _is_nest(skeleton):
+        parts.append(value)
+        return True
+    if isinstance(skeleton, dict):
+        same_keys = isinstance(value, Mapping) and value.keys() == skeleton.keys()
+        return same_keys and all(_align(skeleton[key], value[key], parts) for key in skeleton)
+    if not isinstance(value, tuple | list) or len(value) != len(skeleton):
+        return False
+    return all(_align(child, part, parts) for child, part in zip(skeleton, value, strict=True))
+
+
+def _cast(members: State, dtypes: list[torch.dtype]) -> State:
+    return [member.to(dtype) for member, dtype in zip(members, dtypes, strict=True)]
+
+
+def _check_members(members: list[Any]) -> None:
+    allowed = "z0 must be a floating or complex tensor, or tuples, lists and dicts of them"
+    if not members:
+        raise OptionError(f"{allowed}, but it is empty.")
+    for member in members:
+        if not isinstance(member, Tensor):
+            raise OptionError(f"{allowed}, but it holds {describe(member)}.")
+        if not (member.is_floating_point() or member.is_complex()):
+            raise OptionError(f"{allowed}, but it has dtype {member.dtype}. Try z0.float().")
+        if member.layout != torch.strided:
+            raise OptionError(f"z0 must be dense, but has layout {member.layout}.")
+        if member.device != members[0].device:
+            devices = f"{members[0].device} and {member.device}"
+            raise OptionError(f"z0 must be on one device, but has members on {devices}.")

@@ -1,0 +1,95 @@
+"""Reading the times that a user gives: their values as floats, and their gradients kept apart."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aca._options import bad_value
+from aca._torch import transforms_active
+
+CONSTANT = 0
+"""The source of every time that needs no gradient."""
+
+_SINGLE_EPS = torch.finfo(torch.float32).eps
+
+
+class Moment(NamedTuple):
+    value: float
+    source: int = CONSTANT
+    """Its index in `TimeReader.shift()`."""
+
+
+def as_float(time: float | Tensor) -> float:
+    return float(time.detach() if isinstance(time, Tensor) else time)
+
+
+def precise_dtype(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+class TimeReader:
+    """Turns numbers, sequences and tensors into moments, and collects the differentiable ones."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.eps = math.ulp(1.0)
+        """The precision of the coarsest time read so far."""
+        self._device = device
+        self._differentiable: list[Tensor] = []
+        self._sources = 1
+
+    def one(self, name: str, value: Any, *, finite: bool = True) -> Moment:
+        moments = self.many(name, value, finite=finite)
+        if len(moments) != 1:
+            raise bad_value(name, value, "a number or a one-element tensor")
+        return moments[0]
+
+    def many(self, name: str, value: Any, *, finite: bool = True) -> list[Moment]:
+        moments = self._read(value)
+        if moments is None:
+            raise bad_value(name, value, "real numbers, in at most one dimension")
+        if any(math.isnan(t) or (finite and math.isinf(t)) for t, _ in moments):
+            raise bad_value(name, value, "finite")
+        return moments
+
+    def shift(self) -> Tensor | None:
+        """Zeros that carry the gradients: a time is its float plus its entry here."""
+        if not self._differentiable:
+            return None
+        dtype = precise_dtype(self._device)
+        parts = [part.to(dtype).to(self._device) for part in self._differentiable]
+        joined = torch.cat([parts[0].new_zeros(1), *parts])
+        return joined - joined.detach()
+
+    def _read(self, value: Any) -> list[Moment] | None:
+        if isinstance(value, Tensor):
+            return self._read_tensor(value)
+        if isinstance(value, np.ndarray | np.generic):
+            is_numeric = value.dtype.kind in "fiu"
+            return self._read_tensor(torch.from_numpy(np.array(value))) if is_numeric else None
+        if isinstance(value, numbers.Real) and not isinstance(value, bool):
+            return [Moment(float(value))]
+        if not isinstance(value, list | tuple | range):
+            return None
+        items = [self._read(item) or [] for item in value]
+        return [item[0] for item in items] if all(len(item) == 1 for item in items) else None
+
+    def _read_tensor(self, times: Tensor) -> list[Moment] | None:
+        if times.is_complex() or (times.dim() > 1 and times.numel() != 1):
+            return None
+        if times.is_floating_point() and times.dtype != torch.float64:
+            self.eps = _SINGLE_EPS
+        flat = times.reshape(-1)
+        transformed = transforms_active()
+        values = [float(t) for t in (flat.detach() if transformed else flat.tolist())]
+        tracked = transformed or (times.requires_grad and torch.is_grad_enabled())
+        if not tracked or not all(map(math.isfinite, values)):
+            return [Moment(t) for t in values]
+        first, self._sources = self._sources, self._sources + len(values)
+        self._differentiable.append(flat)
+        return [Moment(t, first + i) for i, t in enumerate(values)]

@@ -1,0 +1,126 @@
+"""Every private torch API that the package uses, each with the reason. All are tested."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+AccumulateGrad: type = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+"""The graph node of a leaf. Comparing types is several times faster than comparing names."""
+
+MODULE_CONTENTS = ("_parameters", "_buffers", "_modules")
+"""Where a module keeps what its attributes resolve to; `functional_call` swaps entries here."""
+
+MODULE_FORWARD_HOOKS = (
+    "_forward_hooks",
+    "_forward_hooks_with_kwargs",
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+)
+"""Forward hooks can change a module's result, and there is no public way to list them."""
+
+
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    """How often each tensor was written in place. Inference tensors do not count, and give 0."""
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:
+        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def is_view(tensor: Tensor) -> bool:
+    """Views cannot be detached in place."""
+    return tensor._is_view()
+
+
+def transforms_active() -> bool:
+    """Whether a `torch.func` transform or forward-mode AD encloses the caller."""
+    in_dual_level = torch.autograd.forward_ad._current_level >= 0
+    return in_dual_level or torch._C._are_functorch_transforms_active()
+
+
+def saved_tensor_hooks_active() -> bool:
+    """Whether the caller is inside non-reentrant checkpointing, `save_on_cpu` or the like."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def graph_is_retained() -> bool:
+    """Whether the running backward pass has `retain_graph`; a Function is not told."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def release_saved_tensors(ctx: Any) -> None:
+    """Unpin what `ctx` saved, unless the graph is retained. The engine does it only afterwards."""
+    ctx.maybe_clear_saved_tensors()
+
+
+def next_node_number() -> int:
+    """Nodes are numbered as they are made, which tells an evaluation's own from older ones."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def node_number(node: Node) -> int:
+    return node._sequence_nr()
+
+
+def result_types(node: Any) -> list[tuple[torch.dtype, Sequence[int]]]:
+    """The dtypes and shapes that the node's operation produced; the values may be long gone."""
+    return [(m.dtype, m.shape) for m in node._input_metadata if not m.is_nested_tensor]
+
+
+def saved_by(node: Any) -> list[Tensor]:
+    """The tensors that a node keeps for its backward. Saved-tensor hooks would break `jacrev`."""
+    names = [name for name in dir(node) if name.startswith("_saved_") or name == "saved_tensors"]
+    values = list(getattr(node, "__dict__", {}).values())
+    for name in names:
+        try:
+            values.append(getattr(node, name))
+        except RuntimeError:  # freed by a backward pass inside the field
+            continue
+    groups = (value if isinstance(value, tuple | list) else [value] for value in values)
+    return [item for group in groups for item in group if isinstance(item, Tensor)]
+
+
+@contextmanager
+def hooks_muted(leaves: Iterable[Tensor]) -> Iterator[None]:
+    """Keep `register_hook` hooks from firing; `autograd.grad` would run them on each part."""
+    tables: list[Any] = [leaf._backward_hooks for leaf in leaves if leaf._backward_hooks]
+    contents = [dict(table) for table in tables]
+    for table in tables:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in zip(tables, contents, strict=True):
+            table.update(hooks)
+
+
+def script_attribute_names(module: Any) -> list[str]:
+    """A TorchScript module keeps its attributes in C++, out of `vars` and `dir`."""
+    names = list(module._concrete_type.get_attributes())
+    return [name for name in names if module._c.hasattr(name)]
+
+
+def untraced(function: Callable[P, R]) -> Callable[P, R]:
+    """`torch.compiler.disable`, without the seconds it takes to import the compiler for it."""
+    disabled: list[Callable[P, R]] = []
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        if "torch._dynamo" not in sys.modules:
+            return function(*args, **kwargs)
+        if not disabled:
+            disabled.append(torch.compiler.disable(function))
+        return disabled[0](*args, **kwargs)
+
+    return call

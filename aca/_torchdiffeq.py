@@ -1,0 +1,310 @@
+"""torchdiffeq's functions, as a translation onto the one solver. There are no numerics here."""
+
+from __future__ import annotations
+
+import bisect
+import math
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aca._dense import time_tensor
+from aca._errors import (
+    Interrupted,
+    OptionError,
+    SolveError,
+    StepLimitError,
+    as_assertion,
+    suggestion,
+    warn,
+)
+from aca._options import Options, bad_value, stepper_for
+from aca._problem import Habits
+from aca._run import run
+from aca._solution import Solution
+from aca._state import Layout, flatten
+from aca._times import TimeReader
+from aca.solvers.control import StepLimits
+from aca.solvers.tableau import ButcherTableau, with_hermite_interpolant, with_linear_interpolant
+
+Field = Callable[..., Any]
+
+_SUBSTITUTES = {
+    "explicit_adams": "'rk4' with a step_size",
+    "implicit_adams": "'rk4' with a step_size, or 'dopri5'",
+    "fixed_adams": "'rk4' with a step_size, or 'dopri5'",
+    "scipy_solver": "'dopri5' (SciPy's RK45), 'bosh3' (RK23) or 'dopri8' (DOP853)",
+}
+_INTERPOLANTS = {"linear": with_linear_interpolant, "cubic": with_hermite_interpolant}
+_CALLBACKS = ("callback_step", "callback_accept_step", "callback_reject_step")
+# Options that mean the same in both libraries, and those that only this one has.
+_ADAPTIVE = ("safety", "min_step", "max_step", "norm", "step_t", "jump_t")
+_OWN = (
+    *("gradient", "checkpoints", "memory_budget", "compile", "process_group", "neval_max"),
+    *("args", "callback", "progress", "print_neval"),
+)
+_KNOWN = (
+    *(*_ADAPTIVE, *_OWN, "first_step", "ifactor", "dfactor", "max_num_steps", "dtype"),
+    *("step_size", "grid_constructor", "interp", "perturb"),
+)
+_HORIZON = 1e15  # stands for never; steps that grow without bound get there before overflowing
+
+
+def odeint(
+    func: Field,
+    y0: Any,
+    t: Tensor,
+    *,
+    rtol: Any = 1e-7,
+    atol: Any = 1e-9,
+    method: str | ButcherTableau | None = None,
+    options: Mapping[str, Any] | None = None,
+    event_fn: Callable[[Tensor, Any], Tensor] | None = None,
+) -> Any:
+    """Solve from `t[0]` and return the state at each of `t`, differentiable by backpropagation.
+
+    With `event_fn`, `t` gives only the start and the direction, and the result is the event's time
+    and the states at the start and at the event.
+    """
+    call = _Call(func, y0, rtol, atol, method, options, Habits(default_gradient="backprop"))
+    return call.integrate(t) if event_fn is None else call.until_event(t, event_fn)
+
+
+def odeint_adjoint(
+    func: Field,
+    y0: Any,
+    t: Tensor,
+    *,
+    rtol: Any = 1e-7,
+    atol: Any = 1e-9,
+    method: str | ButcherTableau | None = None,
+    options: Mapping[str, Any] | None = None,
+    event_fn: Callable[[Tensor, Any], Tensor] | None = None,
+    adjoint_rtol: Any = None,
+    adjoint_atol: Any = None,
+    adjoint_method: str | None = None,
+    adjoint_options: Mapping[str, Any] | None = None,
+    adjoint_params: Iterable[Tensor] | None = None,
+) -> Any:
+    """Like `odeint`, with the same gradient, in the memory of one step.
+
+    `adjoint_params`, if given, limits which of the field's tensors get gradients. The other
+    `adjoint_*` arguments have no effect, since there is no second solve.
+    """
+    listed = None if adjoint_params is None else tuple(adjoint_params)
+    if not all(isinstance(tensor, Tensor) for tensor in listed or ()):
+        raise bad_value("adjoint_params", listed, "tensors")
+    call = _Call(func, y0, rtol, atol, method, options, Habits(gradients_for=listed))
+    return call.integrate(t) if event_fn is None else call.until_event(t, event_fn)
+
+
+def odeint_event(
+    func: Field,
+    y0: Any,
+    t0: Tensor,
+    *,
+    event_fn: Callable[[Tensor, Any], Tensor],
+    reverse_time: bool = False,
+    odeint_interface: Callable[..., Any] = odeint,
+    **kwargs: Any,
+) -> tuple[Tensor, Any]:
+    """Solve from `t0` until `event_fn` is zero; return that time, and the states at both ends."""
+    if getattr(odeint_interface, "__module__", "").startswith("torchdiffeq"):
+        allowed = "aca.odeint or aca.odeint_adjoint, which differentiate the event's time"
+        raise bad_value("odeint_interface", odeint_interface, allowed)
+    start = (t0 if isinstance(t0, Tensor) else torch.tensor(t0, dtype=torch.float64)).reshape(-1)
+    later = start.detach() + (-1 if reverse_time else 1) * (1 + start.detach().abs())
+    return odeint_interface(func, y0, torch.cat([start, later]), event_fn=event_fn, **kwargs)
+
+
+def odeint_dense(
+    func: Field,
+    y0: Any,
+    t0: Tensor | float,
+    t1: Tensor | float,
+    *,
+    rtol: Any = 1e-7,
+    atol: Any = 1e-9,
+    method: str | ButcherTableau | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[[Any], Any]:
+    """Solve from `t0` to `t1`; return a differentiable function from times to states."""
+    call = _Call(func, y0, rtol, atol, method, options, Habits(default_gradient="backprop"))
+    t = torch.stack(
+        [torch.as_tensor(end, dtype=torch.float64).cpu().reshape(()) for end in (t0, t1)]
+    )
+    return call.solve(t, t1=t[1], dense_output=True).evaluate
+
+
+class _Call:
+    """One call. Each option is taken out of `_given` as it is translated."""
+
+    def __init__(
+        self,
+        func: Field,
+        y0: Any,
+        rtol: Any,
+        atol: Any,
+        method: str | ButcherTableau | None,
+        options: Mapping[str, Any] | None,
+        habits: Habits,
+    ) -> None:
+        self._func, self._y0, self._tolerances = func, y0, {"rtol": rtol, "atol": atol}
+        self._method = _our_method(method)
+        self._given = {name: value for name, value in (options or {}).items() if value is not None}
+        self._habits = replace(habits, loose_shapes=True)
+
+    def integrate(self, t: Tensor) -> Any:
+        return self.solve(t, t_eval=t, neval_max=sys.maxsize).z
+
+    def until_event(self, t: Tensor, event_fn: Callable[..., Tensor]) -> tuple[Tensor, Any]:
+        times = _values(t)
+        if len(times) != 2 or times[0] == times[1]:
+            raise bad_value("t", t, "two times with event_fn: the start, and one for the direction")
+        horizon = math.copysign(_HORIZON, times[1] - times[0])
+        solution = self.solve(t, t1=horizon, event=event_fn)
+        if solution.event_t is None:
+            message = (
+                f"event_fn did not reach zero by t={horizon:g}. Check its sign and reverse_time."
+            )
+            raise as_assertion(StepLimitError(message, horizon, math.inf, solution.stats))
+        ends = zip(flatten(self._y0), flatten(solution.z), strict=True)
+        event_t = (
+            solution.event_t.to(t)
+            if isinstance(t, Tensor) and t.is_floating_point()
+            else solution.event_t
+        )
+        return event_t, Layout(self._y0).nest([torch.stack(pair) for pair in ends])
+
+    def solve(self, t: Tensor, **ours: Any) -> Solution:
+        times = _values(t)
+        is_adaptive = stepper_for(self._method).error_order is not None
+        ours.update(self._adaptive(times) if is_adaptive else self._fixed(t, "event" in ours))
+        ours.update({name: self._given.pop(name) for name in _OWN if name in self._given})
+        self._add_callbacks(ours, is_adaptive)
+        for name in self._given:
+            reason = "does not apply to this method" if name in _KNOWN else "is unknown"
+            hint = "" if name in _KNOWN else suggestion(name, _KNOWN)
+            warn(f"The option {name!r} {reason}, and has no effect.{hint}")
+        try:
+            return run(self._func, self._y0, Options(t0=t[0], **ours), self._habits)
+        except SolveError as error:
+            raise as_assertion(error) from None
+
+    def _adaptive(self, times: list[float]) -> dict[str, Any]:
+        given = self._given
+        given.pop("dtype", None)  # times are always kept in double precision
+        growth, shrinkage = float(given.pop("ifactor", 10)), float(given.pop("dfactor", 0.2))
+        if not (growth >= 1 and 0 < shrinkage <= 1):
+            raise OptionError(
+                f"Need ifactor ≥ 1 and 0 < dfactor ≤ 1, not {growth} and {shrinkage}."
+            )
+        limits = StepLimits(most_growth=growth, most_shrinkage=shrinkage, accept_at_min_step=True)
+        most = given.pop("max_num_steps", None)
+        counter = None if most is None else _attempt_counter(int(most), times)
+        self._habits = replace(self._habits, limits=limits, before_attempt=counter)
+        same = {name: given.pop(name) for name in _ADAPTIVE if name in given}
+        return {
+            "method": self._method,
+            "h": given.pop("first_step", None),
+            **self._tolerances,
+            **same,
+        }
+
+    def _fixed(self, t: Tensor, has_event: bool) -> dict[str, Any]:
+        given = self._given
+        given.pop("norm", None)  # a tolerance of sorts, and as silent
+        interp = given.pop("interp", "linear")
+        if interp not in _INTERPOLANTS:
+            raise bad_value("interp", interp, "'linear' or 'cubic'")
+        self._habits = replace(
+            self._habits,
+            jumps_everywhere=bool(given.pop("perturb", False)),
+            samples_follow_steps=interp == "linear",
+        )
+        h, make_grid = given.pop("step_size", None), given.pop("grid_constructor", None)
+        if h is not None and make_grid is not None:
+            raise OptionError(
+                "step_size and grid_constructor cannot be combined: each sets the steps."
+            )
+        if h is None and has_event:
+            raise OptionError("With event_fn, a fixed-step method needs the option step_size.")
+        grid = (
+            None
+            if h is not None
+            else t
+            if make_grid is None
+            else make_grid(self._func, self._y0, t)
+        )
+        return {"method": _interpolating(self._method, interp), "h": h, "grid": grid}
+
+    def _add_callbacks(self, ours: dict[str, Any], is_adaptive: bool) -> None:
+        before, accept, reject = (getattr(self._func, name, None) for name in _CALLBACKS)
+        for name in _CALLBACKS:
+            if hasattr(self._func, f"{name}_adjoint"):
+                warn(f"{name}_adjoint is never called, as there is no adjoint solve. Use {name}.")
+        if not is_adaptive and (accept or reject):
+            warn("A fixed-step method calls only callback_step: it neither accepts nor rejects.")
+            accept = reject = None
+        counter, own = self._habits.before_attempt, ours.get("callback")
+
+        def before_attempt(t: float, h: float, y: Any) -> None:
+            if counter is not None:
+                counter(t, h, y)
+            _notify(before, t, h, y)
+
+        def after_attempt(t: float, h: float, y: Any, accepted: bool) -> None:
+            _notify(accept if accepted else reject, t, h, y)
+            if own is not None:
+                own(t, h, y, accepted)
+
+        if before:
+            self._habits = replace(self._habits, before_attempt=before_attempt)
+        if accept or reject:
+            ours["callback"] = after_attempt
+
+
+def _our_method(method: str | ButcherTableau | None) -> str | ButcherTableau:
+    name = method.lower() if isinstance(method, str) else None
+    if name in _SUBSTITUTES:
+        raise OptionError(f"aca has no method {method!r}. The nearest is {_SUBSTITUTES[name]}.")
+    return "rk38" if name == "rk4" else method or "dopri5"
+
+
+@cache
+def _interpolating(method: str | ButcherTableau, interp: str) -> str | ButcherTableau:
+    stepper = stepper_for(method)
+    return method if stepper.carries_state else _INTERPOLANTS[interp](stepper.tableau)
+
+
+def _values(t: Tensor) -> list[float]:
+    if getattr(t, "ndim", 1) != 1 or not (times := TimeReader(torch.device("cpu")).many("t", t)):
+        raise bad_value("t", t, "a one-dimensional tensor of at least one time")
+    return [moment.value for moment in times]
+
+
+def _notify(callback: Callable[..., object] | None, t: float, h: float, y: Any) -> None:
+    if callback is not None:
+        device = flatten(y)[0].device
+        t0, dt = (time_tensor([value], device)[0] for value in (t, abs(h)))
+        callback(t0, y, dt)
+
+
+def _attempt_counter(most: int, times: list[float]) -> Callable[[float, float, Any], None]:
+    """Enforces `max_num_steps`, which counts the attempts between one output time and the next."""
+    direction = math.copysign(1, times[-1] - times[0])
+    attempts: dict[int, int] = {}
+
+    def count(t: float, h: float, y: Any) -> None:
+        gap = min(bisect.bisect(times, direction * t, key=lambda x: direction * x), len(times) - 1)
+        attempts[gap] = attempts.get(gap, 0) + 1
+        if attempts[gap] > most:
+            advice = "Raise it, or loosen rtol and atol; the problem may be stiff."
+            raise Interrupted(StepLimitError, f"max_num_steps={most} was exceeded", advice)
+
+    return count

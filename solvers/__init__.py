@@ -1,0 +1,4 @@
+"""Tableaux, steppers, interpolants and step control. Nothing here knows of gradients.
+
+These modules are internal; `aca.ButcherTableau` is the one public name among them.
+"""

@@ -1,0 +1,34 @@
+"""Values inside a step: z(θ) = z0 + h·Σ b_i(θ)·k_i, for many θ at once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aca.solvers.linear import Scalar
+from aca.solvers.order import Array
+
+
+def stage_weights(coefficients: Array, theta: Array | Tensor, h: Scalar) -> Tensor:
+    """h·b_i(θ), shaped (times, stages). `h` is a scalar, or a column with a row per time."""
+    rows: Any = theta.new_tensor(coefficients) if isinstance(theta, Tensor) else coefficients
+    column: Any = theta[:, None]
+    weights = column * rows[-1]
+    for power in reversed(range(len(rows) - 1)):
+        weights = column * (weights + rows[power])
+    return torch.as_tensor(weights * h)
+
+
+def interpolate(z0: Tensor, stages: Sequence[Tensor], weights: Tensor) -> Tensor:
+    """One member at each row of `weights`. The inputs have a time axis, of length one if shared.
+
+    This is a matrix product written as multiply-adds, which neither autocast nor TF32 rounds.
+    """
+    weights = weights.to(z0.dtype.to_real()).to(z0.device)
+    columns = weights.reshape(*weights.shape, *[1] * (z0.dim() - 1)).unbind(1)
+    for stage, column in zip(stages, columns, strict=True):
+        z0 = torch.addcmul(z0, stage, column)
+    return z0

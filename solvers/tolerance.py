@@ -1,0 +1,59 @@
+"""How large an error is, in units of what the user tolerates."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from aca.solvers.linear import State
+
+Norm = Callable[[State], float]
+
+
+def largest_rms(scaled: State) -> Tensor:
+    """The largest root mean square among the members. NaN wins, so that it is never missed."""
+    sizes = [torch.linalg.vector_norm(x) / math.sqrt(max(x.numel(), 1)) for x in scaled]
+    return sizes[0] if len(sizes) == 1 else torch.stack(sizes).max()
+
+
+def default_norm(scaled: State) -> float:
+    if len(scaled) == 1:  # the common case, with one operation fewer
+        return float(torch.linalg.vector_norm(scaled[0])) / math.sqrt(max(scaled[0].numel(), 1))
+    return float(largest_rms(scaled))
+
+
+def blend(sizes: Sequence[float]) -> float:
+    """One size from a method's error estimates (Hairer, Nørsett and Wanner, section II.10)."""
+    if len(sizes) == 1 or sizes[0] == 0:
+        return sizes[0]
+    fine, coarse = sizes
+    return fine * (fine / math.hypot(fine, 0.1 * coarse)) if math.isfinite(coarse) else coarse
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    rtol: Sequence[Tensor]
+    """One tensor per member, which broadcasts to it; likewise `atol`."""
+    atol: Sequence[Tensor]
+    norm: Norm = default_norm
+
+    def scale(self, z0: State, z1: State) -> State:
+        """The error allowed in each element, on a step from `z0` to `z1`."""
+        return [
+            torch.addcmul(atol, torch.maximum(start.abs(), end.abs()), rtol)
+            for start, end, rtol, atol in zip(z0, z1, self.rtol, self.atol, strict=True)
+        ]
+
+    def size(self, x: State, scale: State) -> float:
+        return self.norm([part / unit for part, unit in zip(x, scale, strict=True)])
+
+    def judge(self, errors: Sequence[State], z0: State, z1: State) -> float:
+        if torch.is_grad_enabled():
+            with torch.no_grad():
+                return self.judge(errors, z0, z1)
+        scale = self.scale(z0, z1)
+        return blend([self.size(error, scale) for error in errors])
