@@ -1,0 +1,1 @@
+"""Image classification with an ODE-ResNet. `train.py` and `evaluate.py` are the commands."""
