@@ -1,0 +1,1 @@
+"""How accurate the gradients are, beside those of torchdiffeq's two modes."""

@@ -1,0 +1,74 @@
+"""Everything that can be entered in a comparison, by the name that the command line uses."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torchdiffeq
+
+import aca
+from benchmarks.gradients import Solver
+from benchmarks.peers import odeint_solver, solve_with_torchode
+from benchmarks.workloads import State, Workload
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    label: str
+    solver: Solver
+    only_on: str | None = None  # the one workload that its settings are meant for
+    compiled: bool = False
+
+
+def aca_solution(workload: Workload, **options: Any) -> aca.Solution:
+    later = workload.times[1:]
+    span: dict[str, Any] = {"t_eval": later} if len(later) > 1 else {"t1": float(later)}
+    tolerances = {} if "h" in options else {"rtol": workload.rtol, "atol": workload.atol}
+    return aca.solve(workload.func, workload.z0, {**span, **tolerances, **options})
+
+
+def aca_solver(**options: Any) -> Solver:
+    def solve(workload: Workload) -> State:
+        return aca_solution(workload, **options).z
+
+    return solve
+
+
+CONTENDERS = {
+    contender.name: contender
+    for contender in (
+        Contender("torchdiffeq", "torchdiffeq.odeint", odeint_solver()),
+        Contender(
+            "torchdiffeq-adjoint",
+            "torchdiffeq.odeint_adjoint",
+            odeint_solver(torchdiffeq.odeint_adjoint, adjoint_options={"norm": "seminorm"}),
+        ),
+        Contender("torchode", "torchode", solve_with_torchode),
+        Contender("aca", "aca", aca_solver()),
+        Contender("aca-odeint-adjoint", "aca.odeint_adjoint", odeint_solver(aca.odeint_adjoint)),
+        Contender("backprop", "aca, backprop", aca_solver(gradient="backprop")),
+        Contender("stagewise", "aca, stagewise", aca_solver(gradient="stagewise")),
+        Contender("checkpoints", "aca, checkpoints=8", aca_solver(checkpoints=8)),
+        Contender(
+            "stagewise-checkpoints",
+            "aca, stagewise, checkpoints=8",
+            aca_solver(gradient="stagewise", checkpoints=8),
+        ),
+        Contender(
+            "budget", "aca, memory_budget=12MiB", aca_solver(memory_budget="12MiB"), only_on="pde"
+        ),
+        Contender(
+            "reversible",
+            "aca, reversible (method alf)",
+            aca_solver(gradient="reversible", method="alf"),
+        ),
+        Contender("compiled", "aca, compile=True", aca_solver(compile=True), compiled=True),
+    )
+}
+
+
+def entered(names: list[str], workload_name: str) -> list[Contender]:
+    chosen = [CONTENDERS[name] for name in names]
+    return [contender for contender in chosen if contender.only_on in (None, workload_name)]

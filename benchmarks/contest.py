@@ -1,0 +1,130 @@
+"""Runs contenders on one problem and records time, memory, evaluations and error, or a failure."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from torch import Tensor, nn
+
+import aca
+from benchmarks.contenders import Contender
+from benchmarks.gradients import Gradient, GradientError, differentiate, gradient_error
+from benchmarks.memory import measure
+from benchmarks.timing import TURN_SECONDS, Stopwatch, best_times, stopwatch
+from benchmarks.workloads import State, Workload
+
+EVALUATION_LIMIT = 20_000
+"""Ends a hopeless solve. Unlike a time limit, it gives the same verdict on every machine."""
+
+# How a solver says that it cannot solve a problem; torchdiffeq asserts. Anything else is a bug.
+_FAILURES = (RuntimeError, AssertionError, ModuleNotFoundError, aca.OptionError)
+
+
+@dataclass
+class Result:
+    """What was not measured is ``None``."""
+
+    label: str
+    failure: str | None = None
+    error: GradientError | None = None
+    evaluations: tuple[int, int] | None = None  # forward, backward
+    seconds: float | None = None
+    peak_bytes: int | None = None
+    warnings: list[str] = field(default_factory=list)
+
+
+class _Counted(nn.Module):
+    def __init__(self, func: nn.Module, limit: int) -> None:
+        super().__init__()
+        self.func = func
+        self.limit = limit
+        self.calls = 0
+
+    def forward(self, t: Tensor, z: State) -> State:
+        if self.calls >= self.limit:
+            raise RuntimeError(f"stopped after {self.limit:,} evaluations")
+        self.calls += 1
+        return self.func(t, z)
+
+
+def check(
+    contender: Contender, workload: Workload, reference: Gradient, limit: int = EVALUATION_LIMIT
+) -> Result:
+    """One untimed pass, for the gradient error and the evaluations. It also warms up."""
+    result = Result(contender.label)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        try:
+            if contender.compiled:  # counting is a side effect, which would stop the compiler
+                gradient = differentiate(contender.solver, workload)
+            else:
+                gradient, result.evaluations = _count(contender, workload, limit)
+        except _FAILURES as failure:
+            return Result(contender.label, failure=describe(failure))
+    result.warnings = sorted({describe(w.message) for w in caught if _is_for_users(w.category)})
+    result.error = gradient_error(gradient, reference)
+    if not math.isfinite(sum(result.error)):
+        return Result(contender.label, failure="the gradient is not finite")
+    return result
+
+
+def _count(
+    contender: Contender, workload: Workload, limit: int
+) -> tuple[Gradient, tuple[int, int]]:
+    counted = _Counted(workload.func, limit)
+    forward_calls = 0
+
+    def solve(problem: Workload) -> State:
+        nonlocal forward_calls
+        outputs = contender.solver(problem)
+        forward_calls = counted.calls
+        return outputs
+
+    gradient = differentiate(solve, replace(workload, func=counted))
+    return gradient, (forward_calls, counted.calls - forward_calls)
+
+
+def _is_for_users(category: type[Warning]) -> bool:
+    return issubclass(category, (UserWarning, RuntimeWarning))
+
+
+def describe(problem: Exception | str) -> str:
+    """The kind of exception and its first sentence, which is all that fits under a table."""
+    sentence = str(problem).split("\n")[0].split(". ")[0].rstrip(".")
+    return f"{type(problem).__name__}: {sentence[:120]}"
+
+
+def peak_bytes(contender: Contender, workload: Workload) -> int:
+    return measure(partial(differentiate, contender.solver, workload), workload.times.device).peak
+
+
+def pass_stopwatch(contender: Contender, workload: Workload) -> Stopwatch:
+    return stopwatch(partial(differentiate, contender.solver, workload), workload.times.device)
+
+
+def compete(
+    contenders: Sequence[Contender],
+    workload: Workload,
+    reference: Gradient,
+    rounds: int,
+    *,
+    with_memory: bool = True,
+    turn_seconds: float = TURN_SECONDS,
+    guests: dict[str, tuple[Result, Stopwatch]] | None = None,
+) -> dict[str, Result]:
+    """Results by contender name. ``guests`` were checked elsewhere, and only join the timing."""
+    results, stopwatches = {}, {}
+    for contender in contenders:
+        result = results[contender.name] = check(contender, workload, reference)
+        if result.failure is None:
+            stopwatches[contender.name] = pass_stopwatch(contender, workload)
+            result.peak_bytes = peak_bytes(contender, workload) if with_memory else None
+    for name, guest in (guests or {}).items():
+        results[name], stopwatches[name] = guest
+    for name, seconds in best_times(stopwatches, rounds, turn_seconds).items():
+        results[name].seconds = seconds
+    return results

@@ -1,0 +1,132 @@
+"""The workloads in JAX, differentiated by jitted diffrax. Only the worker process imports this."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import diffrax
+import jax
+import jax.numpy as jnp
+
+from benchmarks.diffrax_process import Outcome, Problem, Settings
+
+Array = Any
+Weights = list[Array]  # in the order of the PyTorch module's parameters()
+
+_ROOMY_MAX_STEPS = 256
+_TUNING_SECONDS = 0.5
+
+
+def _mlp(weights: Weights, z: Array) -> Array:
+    for index in range(0, len(weights), 2):
+        z = (jnp.tanh(z) if index else z) @ weights[index].T + weights[index + 1]
+    return z
+
+
+def _autonomous(t: Array, state: list[Array], args: tuple[Weights, list[Array]]) -> list[Array]:
+    return [_mlp(args[0], state[0])]
+
+
+def _flow(t: Array, state: list[Array], args: tuple[Weights, list[Array]]) -> list[Array]:
+    weights, (noise,) = args
+    dz, pullback = jax.vjp(partial(_mlp, weights), state[0])
+    (pulled,) = pullback(noise)
+    return [dz, -(pulled * noise).sum(1)]
+
+
+def _normalised_convolution(z: Array, kernel: Array, scale: Array, shift: Array) -> Array:
+    z = jax.lax.conv(z, kernel, window_strides=(1, 1), padding="SAME")
+    groups = jax.nn.standardize(z.reshape(len(z), 8, -1), epsilon=1e-5)
+    return groups.reshape(z.shape) * scale[:, None, None] + shift[:, None, None]
+
+
+def _conv(t: Array, state: list[Array], args: tuple[Weights, list[Array]]) -> list[Array]:
+    hidden = jax.nn.silu(_normalised_convolution(state[0], *args[0][:3]))
+    return [_normalised_convolution(hidden, *args[0][3:])]
+
+
+def _allen_cahn(t: Array, state: list[Array], args: tuple[Weights, list[Array]]) -> list[Array]:
+    (u,), (diffusion, reaction) = state, args[0]
+    neighbours = sum(jnp.roll(u, shift, axis) for axis in (0, 1) for shift in (1, -1))
+    return [diffusion * (neighbours - 4 * u) + reaction * u * (1 - u * u)]
+
+
+FIELDS: dict[str, Callable[..., list[Array]]] = {
+    "tiny": _autonomous,
+    "series": _autonomous,
+    "flow": _flow,
+    "conv": _conv,
+    "pde": _allen_cahn,
+}
+
+
+def _largest_rms(state: list[Array]) -> Array:
+    return reduce(jnp.maximum, [jnp.sqrt(jnp.mean(part * part)) for part in state])
+
+
+def _loss(
+    problem: Problem, settings: Settings, z0: list[Array], weights: Weights, buffers: list[Array]
+) -> tuple[Array, tuple[Array, Array, Array]]:
+    later = problem.times[1:]
+    solution = diffrax.diffeqsolve(
+        diffrax.ODETerm(FIELDS[problem.name]),
+        diffrax.Dopri5(scan_kind=settings.scan_kind),
+        t0=problem.times[0],
+        t1=later[-1],
+        dt0=None,
+        y0=z0,
+        args=(weights, buffers),
+        saveat=diffrax.SaveAt(ts=jnp.array(later)) if len(later) > 1 else diffrax.SaveAt(t1=True),
+        stepsize_controller=diffrax.PIDController(problem.rtol, problem.atol, norm=_largest_rms),
+        adjoint=diffrax.RecursiveCheckpointAdjoint(checkpoints=settings.max_steps),
+        max_steps=settings.max_steps,
+        throw=False,  # raising from compiled code costs time; the status is read afterwards
+    )
+    succeeded = solution.result == diffrax.RESULTS.successful
+    steps = solution.stats["num_accepted_steps"], solution.stats["num_rejected_steps"]
+    return sum(jnp.mean(part * part) for part in solution.ys), (succeeded, *steps)
+
+
+class JittedPass:
+    """One forward and backward pass, compiled, with a checkpoint for every step."""
+
+    def __init__(self, problem: Problem, settings: Settings) -> None:
+        device = jax.devices(problem.platform)[problem.device_index]
+        self._inputs = jax.device_put((problem.z0, problem.parameters, problem.buffers), device)
+        loss = partial(_loss, problem, settings)
+        self._run = jax.jit(jax.value_and_grad(loss, argnums=(0, 1), has_aux=True))
+        first_call = self.seconds()
+        (value, (succeeded, accepted, rejected)), gradients = jax.device_get(
+            self._run(*self._inputs)
+        )
+        if not succeeded:
+            raise RuntimeError(f"diffrax did not finish in {settings.max_steps} steps")
+        z0, parameters = gradients
+        self.outcome = Outcome(
+            float(value), z0, parameters, int(accepted), int(rejected), settings, first_call
+        )
+
+    def seconds(self) -> float:
+        start = time.perf_counter()
+        jax.block_until_ready(self._run(*self._inputs))
+        return time.perf_counter() - start
+
+
+def fastest_pass(problem: Problem, tune: bool) -> JittedPass:
+    """Tuning tells diffrax its own step count, which sizes its buffers and which no user knows."""
+    roomy = JittedPass(problem, Settings(_ROOMY_MAX_STEPS))
+    if not tune:
+        return roomy
+    snug = roomy.outcome.accepted + roomy.outcome.rejected + 1
+    passes = [roomy, *(JittedPass(problem, Settings(snug, kind)) for kind in (None, "bounded"))]
+    return min(passes, key=_least_seconds)
+
+
+def _least_seconds(jitted: JittedPass) -> float:
+    times = [jitted.seconds()]
+    while sum(times) < _TUNING_SECONDS:
+        times.append(jitted.seconds())
+    return min(times)

@@ -1,0 +1,74 @@
+"""The other PyTorch solvers, each set up to solve the same problem under the same error norm."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torchdiffeq
+from torch import Tensor
+
+from benchmarks.gradients import Solver, members, nest_like
+from benchmarks.workloads import State, Workload
+
+
+def odeint_solver(odeint: Callable[..., State] = torchdiffeq.odeint, **keywords: Any) -> Solver:
+    """For any function that has the signature of ``torchdiffeq.odeint``."""
+
+    def solve(workload: Workload) -> State:
+        tolerances = {"rtol": workload.rtol, "atol": workload.atol}
+        paths = odeint(workload.func, workload.z0, workload.times, **tolerances, **keywords)
+        return nest_like(workload.z0, [path[1:] for path in members(paths)])
+
+    return solve
+
+
+class _Row:
+    """A state as the single row of a matrix, which is one system to torchode.
+
+    With a row for each sample torchode would control each sample's error on its own. That is a
+    stricter demand than the other solvers meet, and would count against it.
+    """
+
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self.sizes = [part.numel() for part in members(state)]
+
+    def pack(self, state: State) -> Tensor:
+        rows = [part.reshape(1, -1) for part in members(state)]
+        return rows[0] if len(rows) == 1 else torch.cat(rows, dim=1)
+
+    def split(self, row: Tensor) -> tuple[Tensor, ...]:
+        return (row,) if len(self.sizes) == 1 else row.split(self.sizes, dim=-1)
+
+    def unpack(self, row: Tensor) -> State:
+        pairs = zip(self.split(row), members(self.state), strict=True)
+        return nest_like(self.state, [part.view_as(like) for part, like in pairs])
+
+    def largest_rms(self, row: Tensor) -> Tensor:
+        norms = [part.norm(dim=1) / part.shape[1] ** 0.5 for part in self.split(row)]
+        return norms[0] if len(norms) == 1 else torch.stack(norms).amax(dim=0)
+
+
+def solve_with_torchode(workload: Workload) -> State:
+    """Eager backpropagation with the step sizes held constant, as in the other solvers."""
+    import torchode  # here, so that the other contenders run without it
+
+    row = _Row(workload.z0)
+    term = torchode.ODETerm(lambda t, y: row.pack(workload.func(t[0], row.unpack(y))))
+    controller = torchode.IntegralController(
+        workload.atol, workload.rtol, term=term, norm=row.largest_rms
+    )
+    solver = torchode.AutoDiffAdjoint(
+        torchode.Dopri5(term=term), controller, backprop_through_step_size_control=False
+    ).to(workload.times.device)
+    times = workload.times
+    t_eval = times[None, 1:] if len(times) > 2 else None
+    solution = solver.solve(
+        torchode.InitialValueProblem(row.pack(workload.z0), times[:1], times[-1:], t_eval)
+    )
+    status = torchode.Status(int(solution.status))
+    if status != torchode.Status.SUCCESS:
+        raise RuntimeError(status.name)
+    return nest_like(workload.z0, row.split(solution.ys[0]))

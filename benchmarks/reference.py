@@ -1,0 +1,67 @@
+"""The float64 gradient that errors are measured against. It does not use ``aca``."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+import torchdiffeq
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from benchmarks.gradients import Gradient, converted, differentiate, members, nest_like
+from benchmarks.workloads import State, Workload
+
+TIGHTENING = 1e-3
+"""The reference's tolerances, as a fraction of the workload's."""
+
+_LEAST_SEGMENTS = 8
+
+
+def reference_gradient(workload: Workload, cache: Path | None = None) -> Gradient:
+    """Backpropagate through torchdiffeq in float64. ``cache`` is a folder for the result."""
+    exact = converted(workload, dtype=torch.float64)
+    exact = replace(exact, rtol=exact.rtol * TIGHTENING, atol=exact.atol * TIGHTENING)
+    if cache is None:
+        return differentiate(_solve_in_segments, exact)
+    path = cache / f"{_fingerprint(exact)}.pt"
+    if not path.exists():
+        cache.mkdir(parents=True, exist_ok=True)
+        unfinished = path.with_suffix(".tmp")
+        torch.save(tuple(differentiate(_solve_in_segments, exact)), unfinished)
+        unfinished.replace(path)
+    return Gradient(*torch.load(path, map_location="cpu", weights_only=True))
+
+
+def _solve_in_segments(workload: Workload) -> State:
+    """The whole graph would take many gigabytes, so it is rebuilt a segment at a time."""
+    per_interval = max(1, _LEAST_SEGMENTS // (len(workload.times) - 1))
+    parts, outputs = members(workload.z0), []
+    for start, end in pairwise(workload.times.tolist()):
+        edges = torch.linspace(start, end, per_interval + 1, dtype=torch.float64)
+        for span in edges.to(workload.times.device).unfold(0, 2, 1):
+            # The other kind of checkpoint would rerun whenever a field calls autograd itself.
+            parts = checkpoint(partial(_advance, workload, span), *parts, use_reentrant=True)
+        outputs.append(parts)
+    return nest_like(workload.z0, [torch.stack(path) for path in zip(*outputs, strict=True)])
+
+
+def _advance(workload: Workload, span: Tensor, *parts: Tensor) -> tuple[Tensor, ...]:
+    z = nest_like(workload.z0, parts)
+    paths = torchdiffeq.odeint(workload.func, z, span, rtol=workload.rtol, atol=workload.atol)
+    return tuple(path[-1] for path in members(paths))
+
+
+def _fingerprint(workload: Workload) -> str:
+    """Changes with the problem's numbers, its field's code and the code of the reference."""
+    sources = [Path(inspect.getfile(code)) for code in (type(workload.func), Workload, _advance)]
+    digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources))
+    digest.update(repr((workload.func, workload.rtol, workload.atol)).encode())
+    for tensor in (*workload.func.state_dict().values(), *members(workload.z0), workload.times):
+        digest.update(tensor.cpu().numpy().tobytes())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,91 @@
+"""The speed and memory that the project holds itself to, and whether a run reached them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from benchmarks.contest import Result
+from benchmarks.report import MIB, table
+from benchmarks.workloads import WORKLOADS
+
+
+@dataclass(frozen=True)
+class Target:
+    """Upper limits by workload on a ratio to ``baseline``, or without one on seconds or MiB."""
+
+    contender: str
+    quantity: Literal["time", "peak memory"]
+    baseline: str | None
+    limits: Mapping[str, float]
+
+    def measured(self, results: Mapping[str, Result]) -> float | None:
+        """``None`` if a solver that the target needs has failed."""
+        value = self._read(results[self.contender])
+        unit = 1.0 if self.baseline is None else self._read(results[self.baseline])
+        return None if value is None or unit is None else value / unit
+
+    def _read(self, result: Result) -> float | None:
+        if self.quantity == "time":
+            return result.seconds
+        return None if result.peak_bytes is None else result.peak_bytes / MIB
+
+    def applies(self, workload: str, results: Mapping[str, Result]) -> bool:
+        needed = {self.contender, self.baseline or self.contender}
+        return workload in self.limits and needed <= results.keys()
+
+    def describe(self, results: Mapping[str, Result]) -> str:
+        unit = "s" if self.quantity == "time" else "MiB"
+        scale = f"in {unit}" if self.baseline is None else f"÷ {results[self.baseline].label}"
+        return f"{results[self.contender].label}: {self.quantity} {scale}"
+
+
+TARGETS = (
+    Target(
+        "aca",
+        "time",
+        "torchdiffeq",
+        {"tiny": 0.70, "series": 0.75, "flow": 1.0, "conv": 1.0, "pde": 0.55},
+    ),
+    Target(
+        "aca",
+        "peak memory",
+        "torchdiffeq",
+        {"series": 0.25, "flow": 0.15, "conv": 0.35, "pde": 0.07},
+    ),
+    Target("stagewise", "peak memory", "torchdiffeq-adjoint", {"conv": 0.5}),
+    Target("budget", "peak memory", None, {"pde": 12}),
+    Target("compiled", "time", "diffrax", {"tiny": 1.0, "series": 0.7, "flow": 0.8, "pde": 0.3}),
+    Target("compiled", "time", "aca", {"conv": 1.0}),
+    Target("compiled", "peak memory", "aca", dict.fromkeys(WORKLOADS, 1.25)),
+    Target("cold-cache", "time", None, dict.fromkeys(WORKLOADS, 60)),
+    Target("warm-cache", "time", None, dict.fromkeys(WORKLOADS, 10)),
+)
+
+
+def verdict(measured: float | None, limit: float) -> str:
+    if measured is None:
+        return "not shown: a solver failed"
+    return "met" if measured <= limit else "MISSED"
+
+
+def targets_table(
+    runs: Mapping[str, Mapping[str, Result]], targets: Iterable[Target] = TARGETS
+) -> str:
+    """A row for each target that ``runs``, the results by workload and contender, can decide."""
+    rows = [
+        _row(target, workload, results)
+        for target in targets
+        for workload, results in runs.items()
+        if target.applies(workload, results)
+    ]
+    if not rows:
+        return "No target applies to this selection."
+    return table(["target", "workload", "measured", "at most", "verdict"], rows)
+
+
+def _row(target: Target, workload: str, results: Mapping[str, Result]) -> list[str]:
+    measured, limit = target.measured(results), target.limits[workload]
+    shown = "" if measured is None else f"{measured:.3f}"
+    return [target.describe(results), workload, shown, f"{limit:g}", verdict(measured, limit)]
