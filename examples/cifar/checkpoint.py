@@ -54,7 +54,8 @@ def load(path: Path) -> Checkpoint:
         )
     try:
         entries = {field.name: plain[field.name] for field in fields(Checkpoint)}
-        return Checkpoint(**entries | {"config": Config(**plain["config"])})
+        entries["config"] = Config(**plain["config"])
+        return Checkpoint(**entries)
     except (KeyError, TypeError) as error:
         raise RunError(f"{path} has a missing or unknown entry: {error}") from error
 

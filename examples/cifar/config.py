@@ -119,7 +119,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def from_flags(flags: argparse.Namespace, saved: Config | None = None) -> Config:
     """The flags, laid over the preset if one is named, or else over a resumed run's settings."""
     base = PRESETS[flags.preset] if flags.preset else saved or PRESETS["paper"]
-    given = {
+    given: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value
         for name in vars(base)
         if (value := getattr(flags, name)) is not None

@@ -46,7 +46,7 @@ class Dataset:
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("data", "A checkpoint remembers where its data came from.")
+    group = parser.add_argument_group("data", "A checkpoint remembers --dataset or --data.")
     source = group.add_mutually_exclusive_group()
     source.add_argument("--dataset", choices=DATASETS, help="from torchvision; default: cifar10")
     source.add_argument("--data", type=Path, metavar="FILE.npz", help=f"holds {', '.join(KEYS)}")
@@ -81,7 +81,7 @@ def read_torchvision(name: str, root: Path) -> dict[str, np.ndarray]:
     except ImportError as error:
         raise RunError(f"{name} needs `pip install torchvision`; or use --data FILE.npz") from error
     reader = getattr(datasets, DATASETS[name])
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for split in ("train", "test"):
         try:
             part = reader(root, train=split == "train", download=True)

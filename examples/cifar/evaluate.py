@@ -67,12 +67,12 @@ def variants(trained: Config, flags: argparse.Namespace) -> Iterator[tuple[str, 
 def _check_sweep(methods: list[str], h: list[float] | None, tol: list[float] | None) -> None:
     check_range("tol", tol)
     fixed = [method for method in methods if method in FIXED_STEP_METHODS]
+    if tol and fixed == methods:
+        raise RunError("--tol is for adaptive methods; name one with --method")
     if fixed and not h:
         raise RunError(f"--method {fixed[0]} takes fixed steps; give their size with --h")
     if h and not fixed:
         raise RunError("--h is for fixed-step methods; name one with --method")
-    if tol and fixed == methods:
-        raise RunError("--tol is for adaptive methods; name one with --method")
 
 
 def evaluate(

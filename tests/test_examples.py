@@ -1,0 +1,108 @@
+"""The short examples: each learns, its mathematics is right, and its command draws a plot."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from examples import bouncing_ball, demo, latent_ode, normalising_flow, three_body
+
+
+@pytest.fixture(autouse=True)
+def seeded_on_one_thread():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    yield
+    torch.set_num_threads(threads)
+
+
+def is_png(path):
+    return path.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("example", [demo, three_body, normalising_flow, latent_ode])
+def test_the_command_saves_a_plot(example, tmp_path):
+    example.main(["--iterations", "1", "--out", str(tmp_path / "new")])
+    assert is_png(tmp_path / "new" / f"{example.__name__.removeprefix('examples.')}.png")
+
+
+def test_an_example_runs_as_a_script_from_anywhere(tmp_path):
+    command = [sys.executable, bouncing_ball.__file__, "--iterations", "1"]
+    subprocess.run(command, cwd=tmp_path, check=True, timeout=120)
+    assert is_png(tmp_path / "results" / "bouncing_ball.png")
+
+
+def test_bad_flags_are_named(tmp_path, capsys):
+    (tmp_path / "file").touch()
+    for flags in (["--iterations", "0"], ["--out", str(tmp_path / "file")]):
+        with pytest.raises(SystemExit):
+            demo.main(flags)
+    errors = capsys.readouterr().err
+    assert "--iterations must be at least 1" in errors
+    assert "as the output folder" in errors
+
+
+def test_the_demo_learns_and_aca_is_exact_in_less_memory():
+    swings = demo.simulate(demo.SWINGS)
+    field = demo.fit(swings, iterations=100)
+    rates = demo.pendulum(None, swings)
+    assert (field(None, swings) - rates).norm() < 0.2 * rates.norm()
+
+    ours, backprop = demo.compare_gradients(field, swings).values()
+    assert demo.distance(ours.flat, backprop.flat) < 1e-11
+    assert 0 < ours.error < 1e-3
+    assert ours.peak_bytes < backprop.peak_bytes / 10
+
+
+def test_three_masses_are_recovered_to_one_percent():
+    masses = three_body.fit(three_body.observe(), iterations=25)
+    torch.testing.assert_close(masses, three_body.MASSES, rtol=0.01, atol=0)
+
+
+def test_gravity_is_the_slope_of_the_potential():
+    masses, positions = three_body.MASSES, three_body.POSITIONS.clone().requires_grad_()
+    potential = -(torch.combinations(masses).prod(1) / torch.pdist(positions)).sum()
+    (slope,) = torch.autograd.grad(potential, positions)
+    _, acceleration = three_body.gravity(None, (positions, three_body.VELOCITIES), masses)
+    torch.testing.assert_close(masses[:, None] * acceleration, -slope)
+
+
+def test_the_restitution_is_learned():
+    learned = bouncing_ball.fit(bouncing_ball.observe(), iterations=20)
+    assert learned.item() == pytest.approx(bouncing_ball.RESTITUTION, rel=0.01)
+
+
+def test_bounce_times_and_gradient_match_the_closed_form_without_drag(monkeypatch):
+    monkeypatch.setattr(bouncing_ball, "DRAG", 0.0)
+    restitution = torch.tensor(0.7, dtype=torch.float64, requires_grad=True)
+    drop = (2 * bouncing_ball.DROP_HEIGHT / bouncing_ball.GRAVITY) ** 0.5
+    exact = drop * (2 * (restitution ** torch.arange(bouncing_ball.BOUNCES)).cumsum(0) - 1)
+    solved = bouncing_ball.bounce_times(restitution)
+    torch.testing.assert_close(solved, exact)
+    slopes = [torch.autograd.grad(times[-1], restitution) for times in (solved, exact)]
+    torch.testing.assert_close(*slopes, rtol=1e-6, atol=0)
+
+
+def test_the_flow_beats_a_gaussian_with_a_density_that_sums_to_one():
+    flow, unseen = normalising_flow.fit(iterations=80), normalising_flow.arcs(1000)
+    ticks = torch.linspace(-4, 4, 61)
+    with torch.no_grad():
+        loss = -flow.log_density(unseen).mean()
+        density = flow.log_density(torch.cartesian_prod(ticks, ticks)).exp()
+    assert loss < normalising_flow.gaussian_entropy(unseen) - 0.1
+    assert float(density.sum() * (ticks[1] - ticks[0]) ** 2) == pytest.approx(1, abs=0.02)
+    torch.testing.assert_close(flow.sample(1000).std(0), unseen.std(0), rtol=0.25, atol=0)
+
+
+def test_the_latent_ode_learns():
+    error, signal = latent_ode.rms_errors(latent_ode.fit(iterations=120), 0, latent_ode.SPAN)
+    assert error < signal / 2
+
+
+def test_each_series_is_decoded_at_its_own_times():
+    model, z0 = latent_ode.LatentODE(), torch.randn(3, latent_ode.LATENT)
+    times = torch.tensor([[0.0, 1.0], [0.3, 1.0], [0.1, 0.6]])
+    alone = torch.cat([model.decode(z0[[row]], times[[row]]) for row in range(3)])
+    torch.testing.assert_close(model.decode(z0, times), alone, rtol=0, atol=2e-3)
