@@ -36,6 +36,8 @@ class Field:
         self.call = call
         self.layout = layout
         self.count = 0
+        self.intercept_next_call: Callable[[Tensor, State], State] | None = None
+        """Set before the first call, it is called in place of `invoke`, once."""
         self._limit = limit
         self._loose_shapes = loose_shapes
         self._copies = True
@@ -55,9 +57,9 @@ class Field:
         if self._copies or self.layout.is_promoted:
             return self._evaluate_on_copies(t, z)
         if self._borrowed is None:
-            return self._invoke(t, z)
+            return self.invoke(self.time(t), z)
         before = versions(z)
-        slope = self._invoke(t, z)
+        slope = self.invoke(self.time(t), z)
         if versions(z) != before:
             advice = "Work on z.clone(), or use operations that are not in place."
             raise Interrupted(SolveError, "func wrote into its input z", advice)
@@ -84,7 +86,7 @@ class Field:
         del self._borrowed[:-1]  # the last may open the next step
 
     def finish(self) -> None:
-        """End the forward pass. Later calls repeat its calls, and are neither limited nor watched."""
+        """End the forward pass. Later calls repeat its own, and are not limited or watched."""
         self._limit = math.inf
         self._borrowed = None
         self._guarded_calls = 0
@@ -96,10 +98,11 @@ class Field:
             return torch.scalar_tensor(t, dtype=layout.time_dtype, device=layout.device)
         return t.to(layout.time_dtype, copy=True)
 
-    def _invoke(self, t: Scalar, z: State) -> State:
+    def invoke(self, t: Tensor, z: State) -> State:
+        """The bare call: nested, checked, and not counted."""
         layout, call = self.layout, self.call
         try:
-            result = call.func(self.time(t), layout.nest(z), *call.args)
+            result = call.func(t, layout.nest(z), *call.args)
         except RuntimeError as error:
             if "does not require grad" in str(error):
                 raise RuntimeError(_NEEDS_ENABLE_GRAD) from error
@@ -113,11 +116,15 @@ class Field:
             return [result]
         return _conform(result, layout, self._loose_shapes)
 
-    def _evaluate_on_copies(self, t: Scalar, z: State) -> State:
+    def copy_inputs(self, z: State) -> State:
         with torch.enable_grad():  # so that the copies require grad wherever z does
-            inputs = [x.to(kind, copy=True) for x, kind in zip(z, self.layout.dtypes, strict=True)]
+            return [x.to(kind, copy=True) for x, kind in zip(z, self.layout.dtypes, strict=True)]
+
+    def _evaluate_on_copies(self, t: Scalar, z: State) -> State:
+        inputs = self.copy_inputs(z)
         before = versions(inputs)
-        slope = self._invoke(t, inputs)
+        invoke, self.intercept_next_call = self.intercept_next_call or self.invoke, None
+        slope = invoke(self.time(t), inputs)
         if self._guarded_calls:
             self._observe(slope, wrote_input=versions(inputs) != before)
         return [part.clone() for part in slope]

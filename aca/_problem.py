@@ -52,6 +52,13 @@ class Problem:
     stats: Stats
 
     @property
+    def interpolates(self) -> bool:
+        """Whether anything may be read from between the ends of a step."""
+        clock = self.clock
+        between = any(sample.value not in clock.sources for sample in clock.samples or ())
+        return between or self.options.dense_output or self.options.event is not None
+
+    @property
     def limits(self) -> StepLimits:
         given = {name: float(getattr(self.options, name)) for name in _STEP_CONTROL[3:]}
         return replace(self.habits.limits, **given)  # type: ignore[arg-type]

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
+from torch.utils import _python_dispatch
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-AccumulateGrad: type = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 """The graph node of a leaf. Comparing types is several times faster than comparing names."""
+
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+"""Sees every operation, those of TorchScript and of a backward pass included."""
 
 MODULE_CONTENTS = ("_parameters", "_buffers", "_modules")
 """Where a module keeps what its attributes resolve to; `functional_call` swaps entries here."""
@@ -124,3 +128,57 @@ def untraced(function: Callable[P, R]) -> Callable[P, R]:
         return disabled[0](*args, **kwargs)
 
     return call
+
+
+# The compiler is imported only when it is used: that takes seconds.
+
+
+def materialized(matrix: Tensor) -> Tensor:
+    """Makes Inductor store the matrix row by row. It is free to ignore `contiguous`."""
+    from torch._inductor.inductor_prims import force_stride_order
+
+    return force_stride_order(matrix, (matrix.shape[1], 1))
+
+
+def trace_graph(
+    function: Callable[..., list[Tensor]],
+    inputs: list[Tensor],
+    rewrites: Mapping[Any, Callable[..., Any]],
+) -> torch.fx.GraphModule:
+    """The operations that `function` dispatches, its calls of autograd included."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    graph = make_fx(function, decomposition_table=rewrites)(*inputs)
+    for node in graph.graph.nodes:
+        node.meta.clear()  # each holds a fake tensor of its own mode, which Inductor refuses
+    return graph
+
+
+def compile_graph(
+    graph: torch.fx.GraphModule, inputs: list[Tensor], least_parallel_size: int
+) -> Callable[[list[Tensor]], list[Tensor]]:
+    """Inductor's own result, without the guards and wrappers that cost as much as a small step.
+
+    The graph must not write into its inputs or return views of them.
+    """
+    from torch._functorch import config as autograd_config
+    from torch._functorch.compile_utils import fx_graph_cse
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+
+    compiled: list[Any] = []
+
+    def keep(functional: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        compiled.append(compile_fx_inner(functional, *args, **kwargs))
+        return compiled[-1]
+
+    settings = {
+        "size_asserts": False,
+        "cpp.min_chunk_size": least_parallel_size,
+        "triton.cudagraphs": False,
+    }
+    import os
+
+    settings.update(eval(os.environ.get("CFG", "{}")))
+    with torch.no_grad(), autograd_config.patch(enable_autograd_cache=False):
+        compile_fx(graph, inputs, inner_compile=keep, config_patches=settings)
+    return compiled[0].current_callable

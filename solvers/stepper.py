@@ -57,6 +57,10 @@ class RungeKutta:
         self._solution = nonzero_terms(tableau.b)
         self._errors = [nonzero_terms(e) for e in (tableau.b_error, tableau.b_error_coarse) if e]
         self._end_stage = self.stage_count if has_end_stage(tableau) else None
+        self.error_stage_count = max([self.stage_count, *(e[-1][0] + 1 for e in self._errors)])
+        self.estimates_with_end_stage = (
+            self._end_stage is not None and self._end_stage < self.error_stage_count
+        )
         dense = np.array(tableau.b_dense)
         self.dense_stages: list[int] = np.flatnonzero(np.abs(dense).max(0) > 1e-14).tolist()
         self.dense_weights = dense[:, self.dense_stages]
@@ -74,7 +78,7 @@ class RungeKutta:
 
     def errors(self, field: VectorField, step: Step) -> list[State]:
         """The embedded error estimates, the finest first."""
-        self._extend(field, step, max(terms[-1][0] for terms in self._errors) + 1)
+        self._extend(field, step, self.error_stage_count)
         return [weighted_sum(step.interval.h, terms, step.stages) for terms in self._errors]
 
     def interpolation_stages(self, field: VectorField, step: Step) -> list[State]:

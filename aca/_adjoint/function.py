@@ -92,7 +92,7 @@ def _sweep(plan: Plan, retrace: Retrace, held: Held) -> Cotangents:
     cotangent = retrace.final_cotangent
     end = held[plan.tape.steps].state[:members]
     with time_bar("backward", times[-1], times[0], plan.progress) as reach:
-        for rewound in plan.store.rewind(held, retrace):
+        for rewound in plan.store.rewind(held, retrace, pullback.advance):
             if retrace.is_read(rewound.n) or any(part is not None for part in cotangent):
                 cotangent = pullback(rewound, end, cotangent)
             end = rewound.checkpoint.state[:members]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from aca._adjoint.stores import Rewound
-from aca._adjoint.tape import Retrace
+from aca._adjoint.tape import Checkpoint, Retrace
 from aca._field import without_graph
 from aca._replay.check import Check
 from aca._replay.replayer import Cotangents, Replayer, fresh_leaves
@@ -21,6 +21,9 @@ class Pullback(Protocol):
 
         The gradients of the field's tensors go to the replayer's totals.
         """
+
+    def advance(self, checkpoint: Checkpoint, start: int, stop: int) -> Checkpoint:
+        """Take steps again without a graph, in the same arithmetic as the forward pass."""
 
     def finish(self) -> None:
         """Called after the first step's turn."""
@@ -36,6 +39,9 @@ class WholeStep:
         with torch.enable_grad():
             results, weights = self._rebuild(rewound, state, recorded_end, cotangent)
         return self._retrace.replayer.pull(results, weights, state, rewound.n)
+
+    def advance(self, checkpoint: Checkpoint, start: int, stop: int) -> Checkpoint:
+        return self._retrace.advance(checkpoint, start, stop)
 
     def finish(self) -> None:
         self._check.finish()

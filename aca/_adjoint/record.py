@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from aca._adjoint.budget import Budget, Footprint
+from aca._adjoint.compiled import Compilation
 from aca._adjoint.function import Plan, attach
 from aca._adjoint.pullbacks import Pullback, StageByStage, WholeStep
 from aca._adjoint.stores import Invert, KeepAll, KeepSome, Store
@@ -26,26 +27,45 @@ from aca.solvers.stepper import Leapfrog
 
 
 def integrate_with_adjoint(loop: Loop, event: Event | None) -> Trajectory:
-    problem = loop.problem
+    problem, grad_enabled = loop.problem, torch.is_grad_enabled()
     recorder = Recorder(problem.field, problem.z0)
     loop.field, loop.bookmark = recorder, recorder.bookmark
+    compilation = Compilation(loop, recorder) if problem.options.compile else None
     with recorder.recording():
         budget = _open(loop, recorder)
-    if not (recorder.probe.expects_gradients or _has_differentiable_inputs(problem)):
-        # Nothing to record. Should a tensor that needs a gradient turn up, autograd will see it.
+        records = grad_enabled and _needs_gradient(problem, recorder)
+        is_compiled = compilation is not None and compilation.adopt(differentiates=records)
+    if records:
+        trajectory = _record(loop, event, recorder, budget, compilation and compilation.pullback)
+    else:
+        # Should a tensor that needs a gradient turn up after all, autograd will see it.
         loop.field, loop.bookmark = problem.field, no_bookmark
-        return integrate(loop, event)
+        with torch.set_grad_enabled(grad_enabled and not is_compiled):
+            trajectory = integrate(loop, event)
+    if compilation is not None:
+        compilation.finish()
+    return trajectory
+
+
+def _record(
+    loop: Loop,
+    event: Event | None,
+    recorder: Recorder,
+    budget: Budget | None,
+    compiled: Callable[[Retrace], Pullback] | None,
+) -> Trajectory:
+    problem = loop.problem
     writer = TapeWriter(problem, _store(problem, budget))
     try:
         with recorder.recording():
             trajectory = integrate(loop, event, writer.add)
-        if budget is not None:
-            _settle(problem, budget, writer.store)
-        pullback = StageByStage if problem.stats.gradient == "stagewise" else WholeStep
-        return writer.attach(trajectory, recorder.finish(), pullback)
     except BaseException:
         writer.store.held.clear()  # a traceback would keep it
         raise
+    if budget is not None:
+        _settle(problem, budget, writer.store)
+    eager = StageByStage if problem.stats.gradient == "stagewise" else WholeStep
+    return writer.attach(trajectory, recorder.finish(), compiled or eager)
 
 
 class TapeWriter:
@@ -114,7 +134,9 @@ def _open(loop: Loop, recorder: Recorder) -> Budget | None:
     return Budget(problem, footprint, recorder.world, recorder.probe.used())
 
 
-def _has_differentiable_inputs(problem: Problem) -> bool:
+def _needs_gradient(problem: Problem, recorder: Recorder) -> bool:
+    if recorder.probe.expects_gradients:
+        return True
     inputs = [*problem.z0, *(problem.habits.gradients_for or ())]
     return problem.clock.shift is not None or any(tensor.requires_grad for tensor in inputs)
 

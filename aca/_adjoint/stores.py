@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -24,6 +24,9 @@ from aca.solvers.stepper import Leapfrog, Step
 
 Held = dict[int, Checkpoint]
 """By step number. The entry after the last step holds the result, for the check."""
+
+Advance = Callable[[Checkpoint, int, int], Checkpoint]
+"""From the checkpoint of one step to that of a later one."""
 
 
 class Rewound(NamedTuple):
@@ -45,7 +48,7 @@ class Store(ABC):
         """Offered the input of each step of the forward pass."""
 
     @abstractmethod
-    def rewind(self, held: Held, retrace: Retrace) -> Iterator[Rewound]:
+    def rewind(self, held: Held, retrace: Retrace, advance: Advance) -> Iterator[Rewound]:
         """Each step's input, from the last step to the first. It uses up `held`."""
 
     def finish(self, steps: int, result: State) -> None:
@@ -79,7 +82,7 @@ class KeepAll(Store):
         self.held[n] = checkpoint
         self._stats.checkpoint_bytes += sum(member.nbytes for member in checkpoint.state)
 
-    def rewind(self, held: Held, retrace: Retrace) -> Iterator[Rewound]:
+    def rewind(self, held: Held, retrace: Retrace, advance: Advance) -> Iterator[Rewound]:
         del held[retrace.tape.steps]
         for n in reversed(range(retrace.tape.steps)):
             yield Rewound(n, held.pop(n))
@@ -110,7 +113,7 @@ class KeepSome(Store):
             del self.held[n]
         self._slots = slots
 
-    def rewind(self, held: Held, retrace: Retrace) -> Iterator[Rewound]:
+    def rewind(self, held: Held, retrace: Retrace, advance: Advance) -> Iterator[Rewound]:
         steps = retrace.tape.steps
         del held[steps]
         if steps - 1 in held:
@@ -120,7 +123,7 @@ class KeepSome(Store):
             n = start
             for stop in stops:
                 self._count(len(held), held[n])
-                held[stop], n = retrace.advance(held[n], n, stop), stop
+                held[stop], n = advance(held[n], n, stop), stop
             # Kernels that are not deterministic make a recomputed state drift like a random walk.
             yield Rewound(n, held.pop(n), math.sqrt(n + 2))
 
@@ -155,7 +158,7 @@ class Invert(Store):
         super().finish(steps, [*result, *self._arriving()])
         self._latest = None
 
-    def rewind(self, held: Held, retrace: Retrace) -> Iterator[Rewound]:
+    def rewind(self, held: Held, retrace: Retrace, advance: Advance) -> Iterator[Rewound]:
         members, drift = retrace.members, _Drift(retrace)
         state = held.pop(retrace.tape.steps).state
         for n in reversed(range(retrace.tape.steps)):
@@ -207,9 +210,9 @@ class _Drift:
         if not bool(((miss <= allowed) & miss.isfinite()).all()):
             raise ReplayError(
                 f"Inverting the steps back to step {n} (t={self._tape.times[n]:.6g}) missed the "
-                f"state there by {float(miss.max()):.3g}, so the gradient would be wrong. Inversion "
-                "drifts on dissipative problems; it also fails if func or its tensors changed after "
-                'the forward pass. Use gradient="aca" or "stagewise" with checkpoints, or float64.'
+                f"state there by {float(miss.max()):.3g}, so the gradient would be wrong. "
+                "Inversion drifts on dissipative problems; it also fails if func or its tensors "
+                'changed after the forward pass. Use gradient="aca" with checkpoints, or float64.'
             )
 
 

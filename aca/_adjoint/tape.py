@@ -64,12 +64,12 @@ class Retrace:
         self.clock = tape.clock
         if tape.clock.shift is not None:
             self.clock = replace(tape.clock, shift=replayer.targets[-1])
-        self._seeds = seeds
+        self.seeds = seeds
         self._reads_samples = self.clock.samples is not None and _any(seeds.values)
 
     @property
     def final_cotangent(self) -> Cotangents:
-        return self._seeds.values if self.clock.samples is None else [None] * self.members
+        return self.seeds.values if self.clock.samples is None else [None] * self.members
 
     def interval(self, n: int) -> Interval:
         return self.clock.interval(self.tape.times[n], self.tape.times[n + 1])
@@ -114,7 +114,7 @@ class Retrace:
 
     def piece_row(self, n: int) -> int | None:
         row = n - (self.tape.steps - self.tape.piece_count)
-        return row if row >= 0 and _any(self._seeds.pieces) else None
+        return row if row >= 0 and _any(self.seeds.pieces) else None
 
     def readings(self, field: VectorField, n: int, step: Step) -> tuple[State, Cotangents]:
         """What the forward pass read from step n, and the cotangents of that."""
@@ -122,12 +122,12 @@ class Retrace:
         cotangents: Cotangents = []
         if (row := self.piece_row(n)) is not None:
             results += read_piece(self.stepper, field, step)
-            cotangents += _rows(self._seeds.pieces, row, row + 1)
+            cotangents += _rows(self.seeds.pieces, row, row + 1)
         if (rows := self.sample_rows(n)) and self.clock.samples is not None:
             ends = (self.tape.times[n], self.tape.times[n + 1])
             samples = self.clock.samples[rows.start : rows.stop]
             results += read_samples(self.stepper, field, self.clock, step, ends, samples)
-            cotangents += _rows(self._seeds.values, rows.start, rows.stop)
+            cotangents += _rows(self.seeds.values, rows.start, rows.stop)
         return results, cotangents
 
 

@@ -1,0 +1,216 @@
+"""`compile=True`: switching a solve to compiled steps, and the compiled pullback."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from weakref import WeakSet
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aca._adjoint.stores import Rewound
+from aca._adjoint.tape import Checkpoint, Retrace
+from aca._compile.cache import Graph, NotCompilable
+from aca._compile.graphs import Backward, Forward
+from aca._compile.program import Program, Tensors
+from aca._compile.signature import Signature, record
+from aca._compile.stepper import CompiledStepper
+from aca._errors import warn
+from aca._loop import Loop
+from aca._problem import Problem
+from aca._readout import sample_weights
+from aca._replay.recorder import Recorder
+from aca._replay.replayer import Cotangents
+from aca.solvers.linear import State
+
+_WARNED: WeakSet[Any] = WeakSet()
+
+
+@dataclass(frozen=True)
+class BackwardGraphs:
+    tensors: Tensors
+    function: Backward
+    pull: Graph
+    advance: Graph | None
+    """A step without error estimate, for recomputing between checkpoints."""
+
+
+class Compilation:
+    """Made before the first evaluation, which it records; `adopt` then compiles, or warns."""
+
+    def __init__(self, loop: Loop, recorder: Recorder) -> None:
+        self.pullback: Callable[[Retrace], CompiledPullback] | None = None
+        self._loop, self._recorder = loop, recorder
+        self._signature = Signature()
+        self._program: Program | None = None
+        recorder.flag_all_inputs()
+        loop.problem.field.intercept_next_call = self._record
+
+    def adopt(self, *, differentiates: bool) -> bool:
+        loop, problem, recorder = self._loop, self._loop.problem, self._recorder
+        bookmark = recorder.bookmark()
+        try:
+            self._require_compilable()
+            program = Program(problem, recorder, self._signature)
+            stepper = CompiledStepper(problem, program)
+            if differentiates:
+                graphs = _backward_graphs(problem, program, recorder)
+                self.pullback = partial(CompiledPullback, graphs)
+        except NotCompilable as reason:
+            _warn_once(problem.field.call.func, reason)
+            return False
+        # A field without branches or side effects has nothing more to show.
+        recorder.probe.is_needed = False
+        loop.stepper, loop.bookmark, self._program = stepper, lambda: bookmark, program
+        return True
+
+    def finish(self) -> None:
+        problem = self._loop.problem
+        hooks = (problem.options.callback, problem.options.event, problem.habits.before_attempt)
+        if self._program is not None and any(hook is not None for hook in hooks):
+            self._program.require_unchanged()
+
+    def _record(self, t: Tensor, z: State) -> State:
+        slope, self._signature = record(self._loop.problem.field.invoke, t, z)
+        return slope
+
+    def _require_compilable(self) -> None:
+        problem, world = self._loop.problem, self._recorder.world
+        obstacles = {
+            self._signature.obstacle: self._signature.obstacle is not None,
+            "it draws random numbers": world.generators.any_drawn,
+            "it updates a buffer, as BatchNorm does in training": world.buffers.any_written,
+            "it sets an attribute or a variable, such as a counter": world.bindings.any_written,
+            "it uses a computed tensor that is out of reach": self._recorder.probe.shares_graphs,
+            "the times of the solve require grad": problem.clock.shift is not None,
+            "the leapfrog methods have no compiled form": problem.stepper.carries_state,
+            "the state is on the meta device": problem.z0[0].is_meta,
+        }
+        for reason, applies in obstacles.items():
+            if applies:
+                raise NotCompilable(reason)
+
+
+def _backward_graphs(problem: Problem, program: Program, recorder: Recorder) -> BackwardGraphs:
+    tensors, stepper, z0 = program.tensors, problem.stepper, problem.z0
+    used = set(map(id, recorder.probe.used()))
+    wanted = tuple(i for i, tensor in enumerate(tensors.values) if id(tensor) in used)
+    function = Backward(stepper, len(z0), problem.interpolates, wanted)
+
+    def examples() -> list[Tensor]:
+        pieces = _zero_pieces(function, z0) if function.reads_piece else []
+        return [*(x.new_zeros(x.shape) for x in z0), *pieces, *_zero_totals(function, tensors)]
+
+    recomputes = problem.stats.checkpoints is not None
+    advance = program.graph(Forward(stepper, len(z0)), list) if recomputes else None
+    tensors.remember()
+    return BackwardGraphs(tensors, function, program.graph(function, examples), advance)
+
+
+class CompiledPullback:
+    """Each step is one call, which recomputes it, differentiates it and adds to the totals."""
+
+    def __init__(self, graphs: BackwardGraphs, retrace: Retrace) -> None:
+        graphs.tensors.require_unchanged()
+        self._graphs, self._retrace = graphs, retrace
+        self._totals = _zero_totals(graphs.function, graphs.tensors)
+        self._count = retrace.replayer.field.add_evaluations
+        self._evaluations = graphs.function.evaluations
+
+    def __call__(self, rewound: Rewound, recorded_end: State, cotangent: Cotangents) -> Cotangents:
+        graphs, retrace, n, z = self._graphs, self._retrace, rewound.n, rewound.checkpoint.state
+        inputs = [graphs.tensors.times(retrace.interval(n)), *(x.contiguous() for x in z)]
+        at_start: Cotangents = []
+        if graphs.function.reads_piece:
+            inputs += [*_dense(cotangent, z), *self._piece_cotangent(n, z)]
+        elif retrace.is_read(n):
+            at_start, at_end = self._seeds_at_ends(n)
+            inputs += _dense(_add(cotangent, at_end), z)
+        else:
+            inputs += _dense(cotangent, z)
+        self._count(self._evaluations)
+        inputs += [*self._totals, *graphs.tensors.values]
+        self._totals = []  # the call frees the old ones as it goes
+        results = list(graphs.pull(inputs))
+        self._totals = results[len(z) :]
+        pulled: Cotangents = [*results[: len(z)]]
+        return _add(pulled, at_start) if at_start else pulled
+
+    def advance(self, checkpoint: Checkpoint, start: int, stop: int) -> Checkpoint:
+        graph, tensors = self._graphs.advance, self._graphs.tensors
+        assert graph is not None  # a store that recomputes comes with `checkpoints`
+        z = [member.contiguous() for member in checkpoint.state]
+        for n in range(start, stop):
+            z = list(graph([tensors.times(self._retrace.interval(n)), *z, *tensors.values]))
+        self._count((stop - start) * self._retrace.stepper.stage_count)
+        return Checkpoint(z, checkpoint.world)
+
+    def finish(self) -> None:
+        values, replayer = self._graphs.tensors.values, self._retrace.replayer
+        wanted = self._graphs.function.wanted
+        totals = {id(values[i]): total for i, total in zip(wanted, self._totals, strict=True)}
+        for i in replayer.wanted:
+            replayer.totals[i] = totals.get(id(replayer.recording.tensors[i]))
+
+    def _seeds_at_ends(self, n: int) -> tuple[Cotangents, Cotangents]:
+        """Without interpolation, an output is either z0 or the result of a step."""
+        retrace, rows = self._retrace, self._retrace.sample_rows(n)
+        split = max(rows.start, retrace.clock.samples_until(retrace.tape.times[n]))
+        start, end = (
+            [None if seed is None or a == b else seed[a:b].sum(0) for seed in retrace.seeds.values]
+            for a, b in ((rows.start, split), (split, rows.stop))
+        )
+        return start, end
+
+    def _piece_cotangent(self, n: int, z: State) -> State:
+        """Outputs are linear in the step's piece, so their cotangents become one of fixed shape."""
+        retrace, pieces = self._retrace, _zero_pieces(self._graphs.function, z)
+        if (row := retrace.piece_row(n)) is not None:
+            for piece, seed in zip(pieces, retrace.seeds.pieces, strict=True):
+                if seed is not None:
+                    piece += seed[row]
+        if (rows := retrace.sample_rows(n)) and retrace.clock.samples is not None:
+            times = np.array([t for t, _ in retrace.clock.samples[rows.start : rows.stop]])
+            start, h, *_ = retrace.interval(n)
+            weights = torch.nn.functional.pad(
+                sample_weights(retrace.stepper, start, h, times), (1, 0), value=1.0
+            )
+            for piece, seed in zip(pieces, retrace.seeds.values, strict=True):
+                if seed is not None:
+                    block = seed[rows.start : rows.stop].reshape(len(rows), -1)
+                    piece.view(weights.shape[1], -1).addmm_(weights.t().to(block), block)
+        return pieces
+
+
+def _zero_totals(function: Backward, tensors: Tensors) -> State:
+    likes = (tensors.values[i] for i in function.wanted)
+    return [x.new_zeros(x.shape, dtype=torch.promote_types(x.dtype, torch.float32)) for x in likes]
+
+
+def _zero_pieces(function: Backward, z: State) -> State:
+    return [x.new_zeros(1, 1 + len(function.stepper.dense_stages), *x.shape) for x in z]
+
+
+def _dense(cotangent: Cotangents, like: State) -> State:
+    return [
+        x.new_zeros(x.shape) if part is None else part.resolve_conj().contiguous()
+        for part, x in zip(cotangent, like, strict=True)
+    ]
+
+
+def _add(a: Cotangents, b: Cotangents) -> Cotangents:
+    return [y if x is None else x if y is None else x + y for x, y in zip(a, b, strict=True)]
+
+
+def _warn_once(func: Any, reason: NotCompilable) -> None:
+    owner = getattr(func, "__self__", func)  # each look-up makes a new bound method
+    with suppress(TypeError):  # not every callable can be hashed and weakly held
+        if owner in _WARNED:
+            return
+        _WARNED.add(owner)
+    warn(f"func runs eagerly in spite of compile=True, because {reason}.")

@@ -1,0 +1,61 @@
+"""Compiled graphs by signature. The cache is bounded, and holds no tensor of any model."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+
+from torch import Tensor
+
+Graph = Callable[[list[Tensor]], list[Tensor]]
+"""It empties the list that it is given."""
+
+_CAPACITY = 64
+_MOST_VARIANTS = 8
+
+
+class NotCompilable(Exception):
+    """The message completes "func cannot be compiled, because ..."."""
+
+
+class GraphCache:
+    def __init__(self, capacity: int = _CAPACITY) -> None:
+        self.compilations = 0
+        self._capacity = capacity
+        self._entries: OrderedDict[tuple[Hashable, Hashable], Graph | str] = OrderedDict()
+        self._lock = threading.RLock()  # tracing is not safe across threads
+
+    def get(self, family: Hashable, constants: Hashable, build: Callable[[], Graph]) -> Graph:
+        """The graph for this key. A failure is remembered too, so that it is paid for once."""
+        key = (family, constants)
+        with self._lock:
+            entry = self._entries.pop(key, None) or self._build(family, build)
+            self._entries[key] = entry
+            if len(self._entries) > self._capacity:
+                self._entries.popitem(last=False)
+        if isinstance(entry, str):
+            raise NotCompilable(entry)
+        return entry
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def _build(self, family: Hashable, build: Callable[[], Graph]) -> Graph | str:
+        if sum(other == family for other, _ in self._entries) >= _MOST_VARIANTS:
+            raise NotCompilable(
+                f"a Python number in it has taken {_MOST_VARIANTS} values, and each needs a graph "
+                "of its own (keep it in a tensor)"
+            )
+        try:
+            graph = build()
+        except NotCompilable as error:
+            return str(error)
+        except Exception as error:  # the tracer and the compiler raise every kind
+            first_line = str(error).strip().partition("\n")[0]
+            return f"compiling failed with {type(error).__name__}: {first_line}"
+        self.compilations += 1
+        return graph
+
+
+CACHE = GraphCache()

@@ -1,0 +1,101 @@
+"""The functions that become graphs. They take and return flat lists of tensors.
+
+Times come in as one tensor, so that no step, solve or update needs a new graph. The field's own
+tensors are passed last; the tracer recognises them when the field reaches for them itself.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from aca._readout import read_piece
+from aca._replay.replayer import fresh_leaves, with_weights
+from aca.solvers.linear import State, VectorField
+from aca.solvers.stepper import Interval, RungeKutta
+from aca.solvers.tolerance import Tolerance, largest_rms
+
+
+@dataclass(frozen=True)
+class Forward:
+    """(times, z, [first stage], [rtol, atol], tensors) → (z1, stages, errors)."""
+
+    stepper: RungeKutta
+    members: int
+    adaptive: bool = False
+    own_norm: bool = False
+    """Whether to return the scaled errors for the user's norm, rather than their sizes."""
+    all_stages: bool = False
+    """Whether to return every stage that it evaluates, rather than just the one to be reused."""
+    tolerance_shapes: tuple[torch.Size, ...] = ()
+
+    @property
+    def reuses_stage(self) -> bool:
+        return self.adaptive and self.stepper.estimates_with_end_stage
+
+    @property
+    def evaluations(self) -> int:
+        stages = self.stepper.error_stage_count if self.adaptive else self.stepper.stage_count
+        return stages - self.reuses_stage
+
+    @property
+    def returned_stages(self) -> int:
+        return self.evaluations if self.all_stages else int(self.reuses_stage)
+
+    def __call__(self, field: VectorField, inputs: Iterator[Tensor]) -> list[Tensor]:
+        interval, z = Interval(*next(inputs).unbind()), _take(inputs, self.members)
+        slope = _take(inputs, self.members) if self.reuses_stage else field(interval.first, z)
+        step = self.stepper.advance(field, interval, z, slope)
+        errors: State = []
+        if self.adaptive:
+            tolerance = Tolerance(_take(inputs, self.members), _take(inputs, self.members))
+            scale = tolerance.scale(z, step.z1)
+            for error in self.stepper.errors(field, step):
+                scaled = [part / unit for part, unit in zip(error, scale, strict=True)]
+                errors += scaled if self.own_norm else [largest_rms(scaled)]
+        if self.all_stages:
+            stages = step.stages[self.reuses_stage :]
+        else:
+            stages = [self.stepper.carry(step) or []] if self.reuses_stage else []
+        return [*step.z1, *(part for stage in stages for part in stage), *errors]
+
+
+@dataclass(frozen=True)
+class Backward:
+    """(times, z, cotangent of z1, [of the piece], totals, tensors) → (cotangent of z, totals)."""
+
+    stepper: RungeKutta
+    members: int
+    reads_piece: bool
+    wanted: tuple[int, ...]
+    """Which of the field's tensors have totals."""
+
+    @property
+    def evaluations(self) -> int:
+        stepper = self.stepper
+        return max(stepper.stage_count, stepper.dense_stages[-1] + 1 if self.reads_piece else 0)
+
+    def __call__(self, field: VectorField, inputs: Iterator[Tensor]) -> list[Tensor]:
+        interval = Interval(*next(inputs).unbind())
+        z = fresh_leaves(_take(inputs, self.members))
+        cotangents = _take(inputs, self.members * (1 + self.reads_piece))
+        totals, tensors = _take(inputs, len(self.wanted)), list(inputs)
+        with torch.enable_grad():
+            step = self.stepper.advance(field, interval, z, field(interval.first, z))
+            results = [
+                *step.z1,
+                *(read_piece(self.stepper, field, step) if self.reads_piece else ()),
+            ]
+        results, weights = with_weights(results, list(cotangents))
+        targets = [*z, *(tensors[i] for i in self.wanted)]
+        gradients = torch.autograd.grad(results, targets, weights, materialize_grads=True)
+        parts = gradients[self.members :]
+        return [*gradients[: self.members], *(a + b for a, b in zip(totals, parts, strict=True))]
+
+
+def _take(inputs: Iterator[Tensor], count: int) -> list[Tensor]:
+    return list(islice(inputs, count))

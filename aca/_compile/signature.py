@@ -1,0 +1,131 @@
+"""What one evaluation of a field did, operation by operation.
+
+Each solve records its first evaluation. Whatever Python state the field reads can act only through
+the operations and constants that it dispatches, so two evaluations with equal records are the same
+function of their tensors. That makes the record an exact key for compiled graphs, and it names
+every tensor that the graphs must take as an input.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from aca._replay.graph import Edge, edge_of, survey
+from aca._torch import TorchDispatchMode, hooks_muted, next_node_number, versions
+from aca.solvers.linear import State
+
+Invoke = Callable[[Tensor, State], State]
+
+_LITERAL = torch.ops.aten.lift_fresh.default  # how `torch.tensor(...)` enters a computation
+_INDEXING = (torch.ops.aten.index.Tensor, torch.ops.aten.index_put.default)
+
+
+@dataclass
+class Signature:
+    operations: list[Any] = field(default_factory=list)
+    arguments: list[Any] = field(default_factory=list)
+    """Per operation: its constants, and which tensor went where."""
+    layouts: list[Any] = field(default_factory=list)
+    """Those of the inputs, and then of `tensors`."""
+    tensors: list[Tensor] = field(default_factory=list)
+    """Those that it used and did not make, in order of first use."""
+    obstacle: str | None = None
+    """Why no graph can stand for this field, if that is so."""
+
+    def family(self) -> tuple[Any, ...]:
+        """What is left of the key without the constants."""
+        return (*map(id, self.operations), *self.layouts)
+
+    def key(self) -> tuple[Any, ...]:
+        return self.family(), repr(self.arguments)  # repr tells 1 from 1.0, and NaN equals NaN
+
+
+def record(invoke: Invoke, t: Tensor, z: State) -> tuple[State, Signature]:
+    """Evaluate, and say what the evaluation did."""
+    log, first_node = _Log([t, *z]), next_node_number()
+    with log:
+        slope = invoke(t, z)
+    log.signature.arguments.append(log.describe(slope))
+    _record_custom_backward(log, slope, z, first_node)
+    if versions(log.signature.tensors) != log.first_versions:
+        log.signature.obstacle = "it writes into a tensor that it keeps"
+    return slope, log.signature
+
+
+def _record_custom_backward(log: _Log, slope: State, z: State, first_node: int) -> None:
+    """The backward of a custom Function is Python code too, and may read anything."""
+    inputs = [x for x in [*z, *log.signature.tensors] if x.requires_grad]
+    known: dict[Edge, Tensor] = {edge_of(x): x for x in inputs if x.grad_fn is not None}
+    nodes = survey(slope, known, first_node).nodes
+    if not any(isinstance(node, BackwardCFunction) for node in nodes):
+        return
+    results = [part for part in slope if part.requires_grad]
+    with hooks_muted(inputs), log:
+        torch.autograd.grad(
+            results, inputs, [x.detach() for x in results], retain_graph=True, allow_unused=True
+        )
+
+
+class _Log(TorchDispatchMode):
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.signature = Signature(layouts=[(x.shape, x.dtype, x.device) for x in inputs])
+        self.first_versions: list[int] = []
+        self._alive = list(inputs)  # so that no id is used twice
+        self._numbers = {id(tensor): number for number, tensor in enumerate(inputs)}
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        signature, kwargs = self.signature, kwargs or {}
+        signature.operations.append(op)
+        if op is _LITERAL:
+            signature.arguments.append((args[0].dtype, args[0].shape, args[0].tolist()))
+        else:
+            named = kwargs and {name: self.describe(value) for name, value in kwargs.items()}
+            signature.arguments.append((self.describe(args), named, torch.is_grad_enabled()))
+        signature.obstacle = signature.obstacle or _obstacle(op, args)
+        result = op(*args, **kwargs)
+        for made in result if isinstance(result, tuple | list) else (result,):
+            if isinstance(made, Tensor):
+                self._number(made)
+        return result
+
+    def describe(self, value: Any) -> Any:
+        if isinstance(value, tuple | list):
+            return [self.describe(item) for item in value]
+        if not isinstance(value, Tensor):
+            return value
+        if id(value) not in self._numbers:
+            self._admit(value)
+        return self._numbers[id(value)], value.requires_grad
+
+    def _number(self, tensor: Tensor) -> None:
+        self._numbers[id(tensor)] = len(self._alive)
+        self._alive.append(tensor)
+
+    def _admit(self, tensor: Tensor) -> None:
+        self._number(tensor)
+        self.signature.tensors.append(tensor)
+        self.first_versions += versions([tensor])
+        if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+            self.signature.obstacle = "it uses a sparse tensor or a tensor subclass"
+            return
+        layout = (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_conj())
+        self.signature.layouts.append(layout)
+
+
+def _obstacle(op: Any, args: Any) -> str | None:
+    tags = op.tags
+    if torch.Tag.data_dependent_output in tags:
+        return "it branches on the value of a tensor, or reads one as a number"
+    if op in _INDEXING:
+        has_mask = any(index is not None and index.dtype == torch.bool for index in args[1])
+        return "it indexes with a mask" if has_mask else None
+    if torch.Tag.dynamic_output_shape in tags:
+        return f"the shape that {op} gives depends on data"
+    return "it communicates with other processes" if "c10d" in op.namespace else None
