@@ -12,6 +12,8 @@ from benchmarks.gradients import Solver
 from benchmarks.peers import odeint_solver, solve_with_torchode
 from benchmarks.workloads import State, Workload
 
+BUDGET = "12MiB"
+
 
 @dataclass(frozen=True)
 class Contender:
@@ -57,7 +59,10 @@ CONTENDERS = {
             aca_solver(gradient="stagewise", checkpoints=8),
         ),
         Contender(
-            "budget", "aca, memory_budget=12MiB", aca_solver(memory_budget="12MiB"), only_on="pde"
+            "budget",
+            f"aca, memory_budget={BUDGET}",
+            aca_solver(memory_budget=BUDGET),
+            only_on="pde",
         ),
         Contender(
             "reversible",

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import re
+import textwrap
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -94,8 +96,8 @@ def _is_for_users(category: type[Warning]) -> bool:
 
 def describe(problem: Exception | str) -> str:
     """The kind of exception and its first sentence, which is all that fits under a table."""
-    sentence = str(problem).split("\n")[0].split(". ")[0].rstrip(".")
-    return f"{type(problem).__name__}: {sentence[:120]}"
+    sentence = re.split(r"\n|\.\s|\.$|: tensor\(", str(problem))[0]
+    return f"{type(problem).__name__}: {textwrap.shorten(sentence, 200)}"
 
 
 def peak_bytes(contender: Contender, workload: Workload) -> int:

@@ -12,12 +12,13 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks.diffrax_process import Outcome, Problem, Settings
+from benchmarks.timing import best_times
 
 Array = Any
 Weights = list[Array]  # in the order of the PyTorch module's parameters()
 
 _ROOMY_MAX_STEPS = 256
-_TUNING_SECONDS = 0.5
+_TUNING_ROUNDS = 4
 
 
 def _mlp(weights: Weights, z: Array) -> Array:
@@ -122,11 +123,6 @@ def fastest_pass(problem: Problem, tune: bool) -> JittedPass:
         return roomy
     snug = roomy.outcome.accepted + roomy.outcome.rejected + 1
     passes = [roomy, *(JittedPass(problem, Settings(snug, kind)) for kind in (None, "bounded"))]
-    return min(passes, key=_least_seconds)
-
-
-def _least_seconds(jitted: JittedPass) -> float:
-    times = [jitted.seconds()]
-    while sum(times) < _TUNING_SECONDS:
-        times.append(jitted.seconds())
-    return min(times)
+    named = {str(jitted.outcome.settings): jitted for jitted in passes}
+    seconds = best_times({name: jitted.seconds for name, jitted in named.items()}, _TUNING_ROUNDS)
+    return named[min(seconds, key=seconds.__getitem__)]

@@ -8,6 +8,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
@@ -19,7 +20,8 @@ BLUE, SKY, GREEN, ORANGE, RED = "#0072b2", "#56b4e9", "#009e73", "#e69f00", "#d5
 
 _PANEL_INCHES = (4.0, 3.2)
 _DIRECTIONS = ((1, 0), (-1, 0), (0, 1), (0, -1), (1, 1), (1, -1), (-1, 1), (-1, -1))
-_DISTANCES = (7, 18, 30, 44)  # in points
+_ADJACENT = 7  # in points; a label that is further away gets a line to its point
+_PLACES = (*product([_ADJACENT], _DIRECTIONS[:4]), *product((16, 28, 42), _DIRECTIONS))
 
 
 class Point(NamedTuple):
@@ -53,7 +55,7 @@ def label_points(axes: Axes, points: Sequence[Point]) -> None:
     """Write each text at the nearest free place by its point. The layout must be final."""
     centres = axes.transData.transform([(point.x, point.y) for point in points])
     taken = [Bbox.from_bounds(x - 7, y - 7, 14, 14) for x, y in centres]
-    for point in points:
+    for index, point in enumerate(points):
         label = axes.annotate(
             point.text,
             (point.x, point.y),
@@ -64,11 +66,11 @@ def label_points(axes: Axes, points: Sequence[Point]) -> None:
             in_layout=False,
         )
         distance, direction = min(
-            product(_DISTANCES, _DIRECTIONS),
-            key=lambda place: _crowding(_move(label, *place), taken, axes.bbox),
+            _PLACES,
+            key=lambda place: _badness(_move(label, *place), taken, axes.bbox, centres, index),
         )
         taken.append(_move(label, distance, direction))
-        if distance > _DISTANCES[0]:
+        if distance > _ADJACENT:
             _draw_leader(axes, point, label.xyann)
 
 
@@ -80,9 +82,13 @@ def _move(label: Annotation, distance: float, direction: tuple[int, int]) -> Bbo
     return label.get_window_extent().padded(2)
 
 
-def _crowding(box: Bbox, taken: Sequence[Bbox], frame: Bbox) -> int:
+def _badness(box: Bbox, taken: Sequence[Bbox], frame: Bbox, centres: np.ndarray, own: int) -> float:
+    """A label should cover nothing, stay in the frame, and be nearest to its own point."""
+    middle = (box.y0 + box.y1) / 2
+    gaps = np.linalg.norm(centres.clip((box.x0, middle), (box.x1, middle)) - centres, axis=1)
+    misleading = gaps[own] > gaps.min() + 1
     outside = not (frame.contains(box.x0, box.y0) and frame.contains(box.x1, box.y1))
-    return sum(box.overlaps(other) for other in taken) + 2 * outside
+    return sum(box.overlaps(other) for other in taken) + 2 * outside + 0.5 * misleading
 
 
 def _draw_leader(axes: Axes, point: Point, offset: tuple[float, float]) -> None:

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from benchmarks.cli import add_selection, make_parser
-from benchmarks.contenders import CONTENDERS, entered
+from benchmarks.contenders import BUDGET, CONTENDERS, aca_solution, entered
 from benchmarks.contest import Result, compete
 from benchmarks.gradients import converted
 from benchmarks.reference import reference_gradient
 from benchmarks.report import Report, legend, results_table
 from benchmarks.targets import targets_table
-from benchmarks.workloads import WORKLOADS, make
+from benchmarks.workloads import WORKLOADS, Workload, make
 
 DEFAULT_CONTENDERS = (
     "torchdiffeq",
@@ -23,6 +23,11 @@ DEFAULT_CONTENDERS = (
     "checkpoints",
     "budget",
 )
+
+
+def _budget_choice(workload: Workload) -> str:
+    stats = aca_solution(workload, memory_budget=BUDGET).stats
+    return f"The budget chose `gradient={stats.gradient!r}` and `checkpoints={stats.checkpoints}`."
 
 
 def main(argv: Sequence[str] | None = None) -> dict[str, dict[str, Result]]:
@@ -43,6 +48,8 @@ def main(argv: Sequence[str] | None = None) -> dict[str, dict[str, Result]]:
         reference = reference_gradient(workload, args.out / "references")
         runs[name] = compete(entered(args.contenders, name), workload, reference, args.repeats)
         report.add(f"## {name}", results_table(runs[name], "torchdiffeq"))
+        if "budget" in runs[name] and not runs[name]["budget"].failure:
+            report.add(_budget_choice(workload))
     report.add("## Targets", targets_table(runs))
     return runs
 

@@ -11,7 +11,7 @@ from matplotlib.ticker import LogLocator, NullFormatter
 from benchmarks import plotting
 from benchmarks.cli import add_selection, make_parser
 from benchmarks.contenders import CONTENDERS, entered
-from benchmarks.contest import Result, compete
+from benchmarks.contest import EVALUATION_LIMIT, Result, compete
 from benchmarks.gradients import converted
 from benchmarks.plotting import Point
 from benchmarks.reference import reference_gradient
@@ -60,12 +60,13 @@ def _draw_panel(axes: Axes, workload: str, results: Mapping[str, Result]) -> Non
     axes.set_title(_TITLES.get(workload, workload), loc="left", fontweight="bold")
     axes.set(xlabel="peak memory, MiB (log scale)", ylabel="forward + backward, seconds")
     if failed := [result.label for result in results.values() if result.failure]:
-        note = "No gradient on this problem:\n" + "\n".join(failed)
-        axes.text(0.98, 0.02, note, transform=axes.transAxes, ha="right", size=8.5, color="0.3")
+        note = f"Failed, or stopped at {EVALUATION_LIMIT:,} evaluations:\n" + "; ".join(failed)
+        below_the_label = axes.annotate(note, (0.5, -0.3), xycoords=axes.xaxis.label)
+        below_the_label.set(ha="center", va="top", size=8.5, color="0.3")
 
 
 def draw(runs: Mapping[str, Mapping[str, Result]], hardware: str) -> Figure:
-    figure, panels = plotting.panels(len(runs), columns=2, inches=(5.6, 4.5))
+    figure, panels = plotting.panels(len(runs), columns=2, inches=(5.6, 4.8))
     for axes, (workload, results) in zip(panels, runs.items(), strict=True):
         _draw_panel(axes, workload, results)
     figure.supxlabel(
@@ -84,7 +85,7 @@ def draw(runs: Mapping[str, Mapping[str, Result]], hardware: str) -> Figure:
 
 
 def main(argv: Sequence[str] | None = None) -> dict[str, dict[str, Result]]:
-    parser = make_parser("tradeoff", __doc__, repeats=3)
+    parser = make_parser("tradeoff", __doc__, repeats=5)
     add_selection(parser, "--workloads", WORKLOADS, ["conv", "pde"])
     add_selection(parser, "--contenders", CONTENDERS, DEFAULT_CONTENDERS)
     args = parser.parse_args(argv)

@@ -243,7 +243,7 @@ def test_tradeoff_labels_every_mode(run, tmp_path):
     runs["tiny"]["backprop"] = Result("the loser", failure="no")
     texts = [text.get_text() for text in tradeoff.draw(runs, "").axes[0].texts]
     assert {"aca, default", "torchdiffeq.odeint_adjoint", "reversible (method alf)"} < set(texts)
-    assert any(text.startswith("No gradient") and "the loser" in text for text in texts)
+    assert any(text.startswith("Failed") and "the loser" in text for text in texts)
 
 
 def test_overhead_covers_every_shape(run, monkeypatch):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, NullFormatter
+from matplotlib.ticker import NullFormatter
 
 from benchmarks import plotting
 from benchmarks.accuracy.problems import ATOL_PER_RTOL
@@ -57,6 +58,17 @@ def run_methods(rtols: Mapping[str, Sequence[float]], settings: Settings) -> Run
     }
 
 
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """More threads gain nothing on forty numbers, and make the times depend on other load."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 def _evaluations(result: Result) -> float:
     return sum(result.evaluations or ())
 
@@ -92,22 +104,27 @@ def _draw(runs: Runs, cost: Callable[[Result], float], unit: str) -> Figure:
             if points := [(cost(r), max(r.error)) for r in results if r.error]:
                 axes.loglog(*zip(*points, strict=True), label=name, **style)
         axes.set(title=method, xlabel=unit)
-        axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+        if axes is not panels[0]:  # so that the methods can be compared too
+            axes.sharex(panels[0])
+            axes.sharey(panels[0])
         axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_formatter(NullFormatter())
+    panels[0].autoscale()
     figure.supylabel("relative gradient error", fontsize="medium")
     return figure
 
 
 def methods(settings: Settings) -> list[str]:
-    runs = run_methods(RTOLS, settings)
+    with _one_thread():
+        runs = run_methods(RTOLS, settings)
     results = [r for by_rtol in runs.values() for row in by_rtol.values() for r in row.values()]
     by_evaluations = _draw(runs, _evaluations, "evaluations, both passes")
     by_time = _draw(runs, _milliseconds, "ms, both passes")
     return [
         "## Error against cost, by method",
-        "The tiny workload in float64. Each cell is the larger of the errors in dL/dz0 and dL/dθ"
-        " / evaluations / milliseconds. An empty cell is a method that torchdiffeq lacks.",
+        "The tiny workload in float64, on one thread. Each cell is the larger of the errors in"
+        " dL/dz0 and dL/dθ / evaluations / milliseconds. An empty cell is a method that"
+        " torchdiffeq lacks.",
         _table(runs),
         notes(results),
         settings.save(by_evaluations, "evaluations", "Gradient error against evaluations"),

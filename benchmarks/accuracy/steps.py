@@ -48,7 +48,7 @@ def run_steps(counts: Sequence[int], settings: Settings) -> dict[str, list[int]]
 
 def memory(settings: Settings) -> list[str]:
     peaks = run_steps(STEP_COUNTS, settings)
-    figure, (axes,) = plotting.panels(1, columns=1, inches=(7.0, 4.0))
+    figure, (axes,) = plotting.panels(1, columns=1, inches=(8.0, 4.0))
     for name, sizes in peaks.items():
         axes.loglog(STEP_COUNTS, [size / MIB for size in sizes], label=name, **_STYLES[name])
     axes.set(xlabel="steps", ylabel="peak memory, MiB")

@@ -49,7 +49,7 @@ class Settings:
         for axes in figure.axes:
             handles, labels = axes.get_legend_handles_labels()
             entries.update(zip(labels, handles, strict=True))
-        figure.legend(entries.values(), entries, loc="outside upper center", ncols=3, frameon=False)
+        figure.legend(entries.values(), entries, loc="outside upper center", ncols=4, frameon=False)
         plotting.save(figure, self.out / f"accuracy-{name}.png")
         return f"![{description}](accuracy-{name}.png)"
 
