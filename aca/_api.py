@@ -10,6 +10,7 @@ from aca._problem import Habits
 from aca._run import run
 from aca._solution import Solution
 from aca._state import Layout, flatten
+from aca._torch import untraced
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -18,6 +19,7 @@ _ADJOINT = Habits()
 _BACKPROP = Habits(default_gradient="backprop")
 
 
+@untraced
 def solve(
     func: Callable[..., Any], z0: Any, options: OptionsLike = None, **overrides: Unpack[Overrides]
 ) -> Solution:
@@ -38,6 +40,7 @@ def solve(
     return run(func, z0, merge(options, overrides), _ADJOINT)
 
 
+@untraced
 def odesolve_adjoint(
     func: Callable[..., Any], z0: Any, options: OptionsLike = None, **overrides: Unpack[Overrides]
 ) -> Any:
@@ -48,6 +51,7 @@ def odesolve_adjoint(
     return _state_only(func, z0, merge(options, overrides), _ADJOINT)
 
 
+@untraced
 def odesolve(
     func: Callable[..., Any], z0: Any, options: OptionsLike = None, **overrides: Unpack[Overrides]
 ) -> Any:
@@ -58,6 +62,7 @@ def odesolve(
 odesolve_endtime = odesolve
 
 
+@untraced
 def odesolve_adjoint_sym12(
     func: Callable[..., Any], z0: Any, options: OptionsLike = None, **overrides: Unpack[Overrides]
 ) -> Any:
@@ -74,4 +79,4 @@ def _state_only(func: Callable[..., Any], z0: Any, options: Options, habits: Hab
 
 
 def _count(times: Any) -> int:
-    return len(times) if isinstance(times, list | tuple | range) or getattr(times, "ndim", 0) else 1
+    return 1 if getattr(times, "ndim", None) == 0 or not hasattr(times, "__len__") else len(times)

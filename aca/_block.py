@@ -10,6 +10,7 @@ from torch import nn
 from aca._api import solve
 from aca._options import DEFAULTS, Options, OptionsLike, Overrides, bad_value, changed, merge
 from aca._stats import Stats
+from aca._torch import untraced
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -52,12 +53,13 @@ class ODEBlock(nn.Module):
         """The options that a call starts from."""
         return Options(**self._given())
 
-    def forward(self, z0: Any, *args: Any, **overrides: Unpack[Overrides]) -> Any:
-        """The state at `t1`, or at each of `t_eval`. Any `args` replace the option of that name."""
-        if args:
+    @untraced
+    def forward(self, z0: Any, *extra: Any, **overrides: Unpack[Overrides]) -> Any:
+        """The state at `t1`, or at each of `t_eval`. Any `extra` arguments replace `args`."""
+        if extra:
             if overrides.get("args") is not None:
                 raise bad_value("args", overrides["args"], "given by position or by name, not both")
-            overrides["args"] = args
+            overrides["args"] = extra
         solution = solve(self.func, z0, self._given(), **overrides)
         self.stats = solution.stats
         return solution.z

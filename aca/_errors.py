@@ -57,7 +57,7 @@ class Interrupted(Exception):
 
 
 @cache
-def _asserting(kind: type[SolveError]) -> type[SolveError]:
+def _asserting(kind: Any) -> type[SolveError]:
     def reduce(error: SolveError) -> tuple[Any, ...]:
         return as_assertion, (kind(str(error), error.t, error.h, error.stats),)
 
@@ -68,7 +68,8 @@ def as_assertion(error: SolveError) -> SolveError:
     """The same error as an AssertionError too, which is what scripts for torchdiffeq catch."""
     if isinstance(error, AssertionError):
         return error
-    return _asserting(type(error))(str(error), error.t, error.h, error.stats)
+    kind: Any = type(error)
+    return _asserting(kind)(str(error), error.t, error.h, error.stats)
 
 
 def suggestion(word: object, known: Iterable[str]) -> str:

@@ -44,7 +44,8 @@ class Field:
         self._guarded_calls = _GUARDED_CALLS
         self._misbehaves = False
         self._first_results: list[Tensor] = []
-        self._borrowed: list[tuple[State, list[int]]] | None = []
+        self._borrowed: State | None = []
+        self._borrowed_versions: list[int] = []
 
     def __call__(self, t: Scalar, z: State) -> State:
         # Flows call requires_grad_ on their input, which must not reach the caller's tensor.
@@ -63,7 +64,8 @@ class Field:
         if versions(z) != before:
             advice = "Work on z.clone(), or use operations that are not in place."
             raise Interrupted(SolveError, "func wrote into its input z", advice)
-        self._borrowed.append((without_graph(slope), versions(slope)))
+        self._borrowed += without_graph(slope)
+        self._borrowed_versions += versions(slope)
         return slope
 
     def add_evaluations(self, count: int) -> None:
@@ -80,10 +82,11 @@ class Field:
         """Make sure that the slopes of the step just taken are still what the function returned."""
         if not self._borrowed:
             return
-        if any(versions(slope) != then for slope, then in self._borrowed):
+        if versions(self._borrowed) != self._borrowed_versions:
             reason = "func overwrote a tensor that it had returned earlier"
             raise Interrupted(SolveError, reason, "Return a clone of it.")
-        del self._borrowed[:-1]  # the last may open the next step
+        members = len(self.layout.shapes)  # the last slope may open the next step
+        del self._borrowed[:-members], self._borrowed_versions[:-members]
 
     def finish(self) -> None:
         """End the forward pass. Later calls repeat its own, and are not limited or watched."""

@@ -76,14 +76,15 @@ class _Samples:
 
     def read(self, accepted: Accepted, until: float) -> None:
         loop, clock = self._loop, self._loop.problem.clock
-        if clock.samples is None or (stop := clock.samples_until(until)) == self._count:
+        if clock.samples is None or self._count == len(clock.samples):
             return
+        if (clock.samples[self._count].value - until) * (accepted.t1 - accepted.t0) > 0:
+            return
+        stop = clock.samples_until(until)
         ends, times = (accepted.t0, accepted.t1), clock.samples[self._count : stop]
-        block = read_samples(loop.stepper, loop.field, clock, accepted.step, ends, times)
-        if self._in_place:
-            for rows, part in zip(self._blocks[0], block, strict=True):
-                rows[self._count : stop] = part
-        else:
+        out = [rows[self._count : stop] for rows in self._blocks[0]] if self._in_place else None
+        block = read_samples(loop.stepper, loop.field, clock, accepted.step, ends, times, out)
+        if out is None:
             self._blocks.append(block)
         self._count = stop
 

@@ -163,5 +163,5 @@ def _why_stalled(stalled: Stalled, min_step: float) -> Interrupted:
     return Interrupted(
         StepSizeError,
         "the tolerance needs a step below the resolution of time",
-        "The solution may blow up here. If func jumps here, pass jump_t; else loosen rtol and atol.",
+        "The solution may blow up here. If func jumps here, pass jump_t; or loosen the tolerance.",
     )

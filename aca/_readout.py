@@ -17,6 +17,18 @@ from aca.solvers.linear import State, VectorField
 from aca.solvers.stepper import RungeKutta, Step
 
 
+def split_at_ends(
+    clock: Clock, ends: tuple[float, float], samples: list[Moment]
+) -> tuple[int, int]:
+    """The range of a step's outputs that need its interpolant. Those at its ends cost no stage."""
+    first, last = 0, len(samples)
+    while first < last and clock.coincides(samples[first], ends[0]):
+        first += 1
+    while first < last and clock.coincides(samples[last - 1], ends[1]):
+        last -= 1
+    return first, last
+
+
 def read_samples(
     stepper: RungeKutta,
     field: VectorField,
@@ -24,19 +36,28 @@ def read_samples(
     step: Step,
     ends: tuple[float, float],
     samples: list[Moment],
+    out: State | None = None,
 ) -> State:
-    """The state at the output times within a step, stacked. Its two ends cost no stage."""
-    first, last = 0, len(samples)
-    while first < last and clock.coincides(samples[first], ends[0]):
-        first += 1
-    while first < last and clock.coincides(samples[last - 1], ends[1]):
-        last -= 1
-    blocks = [_repeat(step.z0, first)] if first else []
+    """The state at the output times within a step, stacked; in `out`, if that is given."""
+    first, last = split_at_ends(clock, ends, samples)
+    inner: State = []
     if first < last:
-        blocks.append(_interpolate(stepper, field, step, clock.lift_moments(samples[first:last])))
-    if last < len(samples):
-        blocks.append(_repeat(step.z1, len(samples) - last))
-    return blocks[0] if len(blocks) == 1 else concatenate(blocks)
+        times = clock.lift_moments(samples[first:last])
+        weights = sample_weights(stepper, step.interval.start, step.interval.h, times)
+        stages = stepper.interpolation_stages(field, step)
+        inner = [
+            interpolate(
+                z[None], [k[m] for k in stages], weights, out[m][first:last] if out else None
+            )
+            for m, z in enumerate(step.z0)
+        ]
+    if out is None:
+        at_start, at_end = _repeat(step.z0, first), _repeat(step.z1, len(samples) - last)
+        return concatenate([block for block in (at_start, inner, at_end) if block])
+    for rows, z in ((slice(0, first), step.z0), (slice(last, len(samples)), step.z1)):
+        for block, member in zip(out, z if rows.start < rows.stop else (), strict=False):
+            block[rows] = member
+    return out
 
 
 def read_piece(stepper: RungeKutta, field: VectorField, step: Step) -> State:
@@ -55,14 +76,5 @@ def sample_weights(stepper: RungeKutta, start: Any, h: Any, times: Any) -> Tenso
     return stage_weights(stepper.dense_weights, (times - start) / h, h)
 
 
-def _interpolate(stepper: RungeKutta, field: VectorField, step: Step, times: Any) -> State:
-    weights = sample_weights(stepper, step.interval.start, step.interval.h, times)
-    stages = stepper.interpolation_stages(field, step)
-    return [
-        interpolate(member.unsqueeze(0), [stage[m] for stage in stages], weights)
-        for m, member in enumerate(step.z0)
-    ]
-
-
 def _repeat(z: State, count: int) -> State:
-    return [member.expand(count, *member.shape) for member in z]
+    return [member.expand(count, *member.shape) for member in z] if count else []

@@ -20,12 +20,11 @@ from aca._options import Options
 from aca._problem import Habits, Problem, pose
 from aca._solution import Evaluator, Solution
 from aca._times import Moment
-from aca._torch import transforms_active, untraced
+from aca._torch import transforms_active
 from aca.solvers.control import Stalled
 from aca.solvers.linear import State
 
 
-@untraced
 def run(func: Callable[..., Any], z0: Any, options: Options, habits: Habits) -> Solution:
     problem = pose(func, z0, options, habits)
     loop = Loop(problem, problem.field)
@@ -143,7 +142,7 @@ def _solution(
         t = moment_tensor(clock, [end], layout.device)[0]
     else:
         t = problem.field.time(end.value)
-    evaluator = dense and Evaluator(dense, layout, dense.knots[0], end.value, options.dense_output)
+    evaluator = None if dense is None else Evaluator(dense, layout, end.value, options.dense_output)
     event_t = None if event_t is None else event_t.to(dtype)
     return Solution(t.to(dtype), layout.present(values), problem.stats, event_t, evaluator)
 

@@ -15,6 +15,7 @@ from aca._options import Time, Times
 from aca._state import Layout
 from aca._stats import Stats
 from aca._times import TimeReader
+from aca._torch import untraced
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +31,7 @@ class Solution:
     """When the event happened, differentiably; None if it did not."""
     _evaluate: Callable[[Any], Any] | None = field(default=None, repr=False)
 
+    @untraced
     def evaluate(self, t: Time | Times) -> Any:
         """The state at one time, or at many in any order under a leading time axis.
 
@@ -43,11 +45,10 @@ class Solution:
 
 @dataclass(frozen=True)
 class Evaluator:
-    """`Solution.evaluate` for the times from `start` to `end`."""
+    """`Solution.evaluate` for the times from the first piece's start to `end`."""
 
     dense: Dense
     layout: Layout
-    start: float
     end: float
     is_whole: bool
 
@@ -64,7 +65,7 @@ class Evaluator:
         return self.layout.present([member[0] for member in members] if is_one_time else members)
 
     def _check_range(self, values: list[float], eps: float) -> None:
-        low, high = sorted((self.start, self.end))
+        low, high = sorted((self.dense.knots[0], self.end))
         for value in values:
             if not low - eps * abs(low) <= value <= high + eps * abs(high):
                 hint = "" if self.is_whole else " For earlier times, pass dense_output=True."

@@ -75,6 +75,6 @@ def _flat_norm(norm: Callable[[Any], Any], layout: Layout) -> Norm:
         size = norm(layout.nest(scaled))
         if not (isinstance(size, numbers.Real) or (isinstance(size, Tensor) and size.numel() == 1)):
             raise OptionError(f"norm must return one number, but returned {describe(size)}.")
-        return float(abs(size))
+        return abs(float(size))
 
     return flat

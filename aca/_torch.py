@@ -68,6 +68,19 @@ def release_saved_tensors(ctx: Any) -> None:
     ctx.maybe_clear_saved_tensors()
 
 
+def pull_back(
+    results: Sequence[Tensor], cotangents: Sequence[Tensor], inputs: Sequence[Tensor], retain: bool
+) -> Sequence[Tensor | None]:
+    """`autograd.grad` with `allow_unused`. Its argument checks take 8% of a small step's time."""
+    tensors = (*results, *inputs)
+    if torch.overrides.has_torch_function(tensors):
+        return torch.autograd.grad(results, inputs, cotangents, retain, allow_unused=True)
+    engine = torch.autograd.Variable._execution_engine
+    return engine.run_backward(
+        tuple(results), tuple(cotangents), retain, False, tuple(inputs), True, False
+    )
+
+
 def next_node_number() -> int:
     """Nodes are numbered as they are made, which tells an evaluation's own from older ones."""
     return torch._C._autograd._get_sequence_nr()
@@ -168,6 +181,7 @@ def compile_graph(
     compiled: list[Any] = []
 
     def keep(functional: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        functional.graph = fx_graph_cse(functional.graph)  # each stage repeats the weights' views
         compiled.append(compile_fx_inner(functional, *args, **kwargs))
         return compiled[-1]
 

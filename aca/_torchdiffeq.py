@@ -29,6 +29,7 @@ from aca._run import run
 from aca._solution import Solution
 from aca._state import Layout, flatten
 from aca._times import TimeReader
+from aca._torch import untraced
 from aca.solvers.control import StepLimits
 from aca.solvers.tableau import ButcherTableau, with_hermite_interpolant, with_linear_interpolant
 
@@ -55,6 +56,7 @@ _KNOWN = (
 _HORIZON = 1e15  # stands for never; steps that grow without bound get there before overflowing
 
 
+@untraced
 def odeint(
     func: Field,
     y0: Any,
@@ -75,6 +77,7 @@ def odeint(
     return call.integrate(t) if event_fn is None else call.until_event(t, event_fn)
 
 
+@untraced
 def odeint_adjoint(
     func: Field,
     y0: Any,
@@ -103,6 +106,7 @@ def odeint_adjoint(
     return call.integrate(t) if event_fn is None else call.until_event(t, event_fn)
 
 
+@untraced
 def odeint_event(
     func: Field,
     y0: Any,
@@ -122,6 +126,7 @@ def odeint_event(
     return odeint_interface(func, y0, torch.cat([start, later]), event_fn=event_fn, **kwargs)
 
 
+@untraced
 def odeint_dense(
     func: Field,
     y0: Any,

@@ -136,7 +136,6 @@ def _resolution(t: float) -> float:
     return max(4 * math.ulp(t), 1e-300)
 
 
-@torch.no_grad()
 def initial_step(
     field: VectorField,
     t0: float,
@@ -150,13 +149,15 @@ def initial_step(
 
     `room` is the signed distance to the first stop, beyond which the field is not evaluated.
     """
-    scale = tolerance.scale(z0, z0)
-    d0, d1 = tolerance.size(z0, scale), tolerance.size(slope, scale)
+    with torch.no_grad():
+        scale = tolerance.scale(z0, z0)
+        d0, d1 = tolerance.size(z0, scale), tolerance.size(slope, scale)
     informative = 1e-5 < d0 < math.inf and 1e-5 < d1 < math.inf
     h0 = min(0.01 * d0 / d1 if informative else _CAUTIOUS_STEP, abs(room) / 2)
     signed = math.copysign(h0, room)
     ahead = field(t0 + signed, combine(z0, signed, ((0, 1.0),), [slope]))
-    change = tolerance.size([b - a for a, b in zip(slope, ahead, strict=True)], scale)
+    with torch.no_grad():
+        change = tolerance.size([b - a for a, b in zip(slope, ahead, strict=True)], scale)
     if not math.isfinite(d1 + change) or h0 == 0:
         return h0
     rate = max(d1, change / h0)

@@ -22,13 +22,16 @@ def stage_weights(coefficients: Array, theta: Array | Tensor, h: Scalar) -> Tens
     return torch.as_tensor(weights * h)
 
 
-def interpolate(z0: Tensor, stages: Sequence[Tensor], weights: Tensor) -> Tensor:
-    """One member at each row of `weights`. The inputs have a time axis, of length one if shared.
+def interpolate(
+    z0: Tensor, stages: Sequence[Tensor], weights: Tensor, out: Tensor | None = None
+) -> Tensor:
+    """One member at each row of `weights`. `z0` has a time axis, of length one if it is shared.
 
-    This is a matrix product written as multiply-adds, which neither autocast nor TF32 rounds.
+    This is a matrix product written as multiply-adds, which neither autocast nor TF32 rounds, and
+    which needs no temporary when there is an `out`.
     """
     weights = weights.to(z0.dtype.to_real()).to(z0.device)
     columns = weights.reshape(*weights.shape, *[1] * (z0.dim() - 1)).unbind(1)
     for stage, column in zip(stages, columns, strict=True):
-        z0 = torch.addcmul(z0, stage, column)
+        z0 = torch.addcmul(z0, stage, column, out=out)
     return z0

@@ -93,8 +93,8 @@ TABLEAUX = {
     "dopri8": DOP853,
 }
 
-# The error of an adaptive leapfrog step is its distance from the straight line z + h·v.
-_LEAPFROGS = {"alf": replace(_MIDPOINT, b_error=[-1, 1]), "alf_fixed": _MIDPOINT}
+# The error of an adaptive leapfrog step is half its distance from the line z + h·v, as in MALI.
+_LEAPFROGS = {"alf": replace(_MIDPOINT, b_error=[-1 / 2, 1 / 2]), "alf_fixed": _MIDPOINT}
 
 _ALIASES = {
     "rk2": "midpoint",

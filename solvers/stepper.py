@@ -56,10 +56,10 @@ class RungeKutta:
         self._rows = [nonzero_terms(row) for row in tableau.a]
         self._solution = nonzero_terms(tableau.b)
         self._errors = [nonzero_terms(e) for e in (tableau.b_error, tableau.b_error_coarse) if e]
-        self._end_stage = self.stage_count if has_end_stage(tableau) else None
+        self.end_stage = self.stage_count if has_end_stage(tableau) else None
         self.error_stage_count = max([self.stage_count, *(e[-1][0] + 1 for e in self._errors)])
         self.estimates_with_end_stage = (
-            self._end_stage is not None and self._end_stage < self.error_stage_count
+            self.end_stage is not None and self.end_stage < self.error_stage_count
         )
         dense = np.array(tableau.b_dense)
         self.dense_stages: list[int] = np.flatnonzero(np.abs(dense).max(0) > 1e-14).tolist()
@@ -81,20 +81,23 @@ class RungeKutta:
         self._extend(field, step, self.error_stage_count)
         return [weighted_sum(step.interval.h, terms, step.stages) for terms in self._errors]
 
+    def stage(self, field: VectorField, step: Step, index: int) -> State:
+        self._extend(field, step, index + 1)
+        return step.stages[index]
+
     def interpolation_stages(self, field: VectorField, step: Step) -> list[State]:
         """The stages that the columns of `dense_weights` refer to."""
-        self._extend(field, step, self.dense_stages[-1] + 1)
-        return [step.stages[i] for i in self.dense_stages]
+        return [self.stage(field, step, i) for i in self.dense_stages]
 
     def carry(self, step: Step) -> State | None:
         """The next step's first stage, if this step has it."""
-        end = self._end_stage
+        end = self.end_stage
         return step.stages[end] if end is not None and end < len(step.stages) else None
 
     def _extend(self, field: VectorField, step: Step, count: int) -> None:
         stages, interval = step.stages, step.interval
         for i in range(len(stages), count):
-            if i == self._end_stage:
+            if i == self.end_stage:
                 point = step.z1
             else:
                 point = combine(step.z0, interval.h, self._rows[i], stages)

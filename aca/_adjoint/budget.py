@@ -19,7 +19,7 @@ from aca._torch import result_types, saved_by
 
 _SCRATCH_TENSORS = 4  # a kernel's operands, result and workspace, in units of the largest tensor
 _GRADIENT_COPIES = 3  # the total, one step's part, and one evaluation's
-_SWEEP_STATES = 5  # the result, its cotangent, a step's two ends, and the running cotangent
+_SWEEP_STATES = 5  # a step's two ends, its replayed end, and their cotangents
 _SMALL_CHANGE = 16 * 1024  # times, norms and generator states
 _STEP_COST = {"aca": 3, "stagewise": 4}  # in graph-free steps
 
@@ -88,13 +88,15 @@ def _working_bytes(
     """The most that the backward pass holds apart from checkpoints; the forward pass holds less."""
     stepper, clock, options = problem.stepper, problem.clock, problem.options
     state = sum(member.nbytes for member in problem.z0)
-    interpolates = clock.samples is not None or options.dense_output or options.event is not None
-    stages = max(stepper.stage_count, stepper.dense_stages[-1] + 1 if interpolates else 0)
+    stages = max(stepper.stage_count, stepper.dense_stages[-1] + 1 if problem.interpolates else 0)
     graphs, snapshots = (stages, 3) if mode == "aca" else (1, 3 + stages)
-    # Each stage has an input, and a value or a cotangent; a differentiable h keeps one sum more.
-    states = stages * (2 + (clock.shift is not None)) + _SWEEP_STATES * (1 + stepper.carries_state)
+    # A stage has a value, which makes way for its cotangent. Stage by stage it keeps its input too.
+    per_stage = 1 + (mode == "stagewise") + problem.interpolates + (clock.shift is not None)
+    states = per_stage * stages + _SWEEP_STATES * (1 + stepper.carries_state)
     if options.event is not None:
         states += 3 * (stages + 1)  # the last step's piece, a copy and its cotangent
+    if clock.shift is not None or problem.field.layout.is_promoted:
+        states += 3 * len(clock.samples or ())  # outputs with a graph, or in a wider dtype
     tensors = sum(x.numel() * max(x.itemsize, 4) for x in used)
     return (
         graphs * footprint.graph

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 from weakref import WeakSet
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from aca._adjoint.seeds import Seeds, add
 from aca._adjoint.stores import Rewound
 from aca._adjoint.tape import Checkpoint, Retrace
 from aca._compile.cache import Graph, NotCompilable
@@ -23,10 +23,10 @@ from aca._compile.stepper import CompiledStepper
 from aca._errors import warn
 from aca._loop import Loop
 from aca._problem import Problem
-from aca._readout import sample_weights
 from aca._replay.recorder import Recorder
 from aca._replay.replayer import Cotangents
 from aca.solvers.linear import State
+from aca.solvers.stepper import Interval
 
 _WARNED: WeakSet[Any] = WeakSet()
 
@@ -44,7 +44,7 @@ class Compilation:
     """Made before the first evaluation, which it records; `adopt` then compiles, or warns."""
 
     def __init__(self, loop: Loop, recorder: Recorder) -> None:
-        self.pullback: Callable[[Retrace], CompiledPullback] | None = None
+        self.pullback: Callable[[Retrace, Seeds], CompiledPullback] | None = None
         self._loop, self._recorder = loop, recorder
         self._signature = Signature()
         self._program: Program | None = None
@@ -100,11 +100,13 @@ def _backward_graphs(problem: Problem, program: Program, recorder: Recorder) -> 
     tensors, stepper, z0 = program.tensors, problem.stepper, problem.z0
     used = set(map(id, recorder.probe.used()))
     wanted = tuple(i for i, tensor in enumerate(tensors.values) if id(tensor) in used)
-    function = Backward(stepper, len(z0), problem.interpolates, wanted)
+    # A last stage that is the next step's first is left to that step.
+    stages = stepper.dense_stages[: -1 if stepper.end_stage == stepper.dense_stages[-1] else None]
+    function = Backward(stepper, len(z0), tuple(stages if problem.interpolates else ()), wanted)
 
     def examples() -> list[Tensor]:
-        pieces = _zero_pieces(function, z0) if function.reads_piece else []
-        return [*(x.new_zeros(x.shape) for x in z0), *pieces, *_zero_totals(function, tensors)]
+        cotangents = [x.new_zeros(x.shape) for x in z0 * (1 + len(function.seeded_stages))]
+        return [*cotangents, *_zero_totals(function, tensors)]
 
     recomputes = problem.stats.checkpoints is not None
     advance = program.graph(Forward(stepper, len(z0)), list) if recomputes else None
@@ -115,31 +117,37 @@ def _backward_graphs(problem: Problem, program: Program, recorder: Recorder) -> 
 class CompiledPullback:
     """Each step is one call, which recomputes it, differentiates it and adds to the totals."""
 
-    def __init__(self, graphs: BackwardGraphs, retrace: Retrace) -> None:
+    def __init__(self, graphs: BackwardGraphs, retrace: Retrace, seeds: Seeds) -> None:
         graphs.tensors.require_unchanged()
-        self._graphs, self._retrace = graphs, retrace
+        self._graphs, self._retrace, self._seeds = graphs, retrace, seeds
         self._totals = _zero_totals(graphs.function, graphs.tensors)
         self._count = retrace.replayer.field.add_evaluations
         self._evaluations = graphs.function.evaluations
 
     def __call__(self, rewound: Rewound, recorded_end: State, cotangent: Cotangents) -> Cotangents:
-        graphs, retrace, n, z = self._graphs, self._retrace, rewound.n, rewound.checkpoint.state
-        inputs = [graphs.tensors.times(retrace.interval(n)), *(x.contiguous() for x in z)]
-        at_start: Cotangents = []
-        if graphs.function.reads_piece:
-            inputs += [*_dense(cotangent, z), *self._piece_cotangent(n, z)]
-        elif retrace.is_read(n):
-            at_start, at_end = self._seeds_at_ends(n)
-            inputs += _dense(_add(cotangent, at_end), z)
-        else:
-            inputs += _dense(cotangent, z)
+        interval, seeds = self._retrace.interval(rewound.n), self._seeds.linear(rewound.n)
+        cotangent, end_stage = add(cotangent, seeds.z1), self._retrace.stepper.end_stage
+        if end_stage in seeds.stages and end_stage not in self._graphs.function.seeded_stages:
+            # No later step has this stage as its first, so let a step of length zero do so.
+            still = Interval(interval.last, 0.0, interval.last, interval.last)
+            cotangent = self._pull(still, recorded_end, cotangent, {0: seeds.stages[end_stage]})
+        return add(
+            self._pull(interval, rewound.checkpoint.state, cotangent, seeds.stages), seeds.z0
+        )
+
+    def _pull(
+        self, interval: Interval, z: State, cotangent: Cotangents, stages: dict[int, Cotangents]
+    ) -> Cotangents:
+        graphs = self._graphs
         self._count(self._evaluations)
+        inputs = [graphs.tensors.times(interval), *_dense(z, z), *_dense(cotangent, z)]
+        for stage in graphs.function.seeded_stages:
+            inputs += _dense(stages.get(stage) or [None] * len(z), z)
         inputs += [*self._totals, *graphs.tensors.values]
-        self._totals = []  # the call frees the old ones as it goes
-        results = list(graphs.pull(inputs))
-        self._totals = results[len(z) :]
-        pulled: Cotangents = [*results[: len(z)]]
-        return _add(pulled, at_start) if at_start else pulled
+        self._totals = []  # so that the call can free them as it goes
+        results = graphs.pull(inputs)
+        self._totals = list(results[len(z) :])
+        return list(results[: len(z)])
 
     def advance(self, checkpoint: Checkpoint, start: int, stop: int) -> Checkpoint:
         graph, tensors = self._graphs.advance, self._graphs.tensors
@@ -157,54 +165,17 @@ class CompiledPullback:
         for i in replayer.wanted:
             replayer.totals[i] = totals.get(id(replayer.recording.tensors[i]))
 
-    def _seeds_at_ends(self, n: int) -> tuple[Cotangents, Cotangents]:
-        """Without interpolation, an output is either z0 or the result of a step."""
-        retrace, rows = self._retrace, self._retrace.sample_rows(n)
-        split = max(rows.start, retrace.clock.samples_until(retrace.tape.times[n]))
-        start, end = (
-            [None if seed is None or a == b else seed[a:b].sum(0) for seed in retrace.seeds.values]
-            for a, b in ((rows.start, split), (split, rows.stop))
-        )
-        return start, end
-
-    def _piece_cotangent(self, n: int, z: State) -> State:
-        """Outputs are linear in the step's piece, so their cotangents become one of fixed shape."""
-        retrace, pieces = self._retrace, _zero_pieces(self._graphs.function, z)
-        if (row := retrace.piece_row(n)) is not None:
-            for piece, seed in zip(pieces, retrace.seeds.pieces, strict=True):
-                if seed is not None:
-                    piece += seed[row]
-        if (rows := retrace.sample_rows(n)) and retrace.clock.samples is not None:
-            times = np.array([t for t, _ in retrace.clock.samples[rows.start : rows.stop]])
-            start, h, *_ = retrace.interval(n)
-            weights = torch.nn.functional.pad(
-                sample_weights(retrace.stepper, start, h, times), (1, 0), value=1.0
-            )
-            for piece, seed in zip(pieces, retrace.seeds.values, strict=True):
-                if seed is not None:
-                    block = seed[rows.start : rows.stop].reshape(len(rows), -1)
-                    piece.view(weights.shape[1], -1).addmm_(weights.t().to(block), block)
-        return pieces
-
 
 def _zero_totals(function: Backward, tensors: Tensors) -> State:
     likes = (tensors.values[i] for i in function.wanted)
     return [x.new_zeros(x.shape, dtype=torch.promote_types(x.dtype, torch.float32)) for x in likes]
 
 
-def _zero_pieces(function: Backward, z: State) -> State:
-    return [x.new_zeros(1, 1 + len(function.stepper.dense_stages), *x.shape) for x in z]
-
-
-def _dense(cotangent: Cotangents, like: State) -> State:
+def _dense(cotangent: Sequence[Tensor | None], like: State) -> State:
     return [
         x.new_zeros(x.shape) if part is None else part.resolve_conj().contiguous()
         for part, x in zip(cotangent, like, strict=True)
     ]
-
-
-def _add(a: Cotangents, b: Cotangents) -> Cotangents:
-    return [y if x is None else x if y is None else x + y for x, y in zip(a, b, strict=True)]
 
 
 def _warn_once(func: Any, reason: NotCompilable) -> None:

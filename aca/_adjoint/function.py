@@ -11,8 +11,9 @@ from torch import Tensor
 
 from aca._adjoint.higher_order import differentiable_sweep
 from aca._adjoint.pullbacks import Pullback
+from aca._adjoint.seeds import Seeds, any_given
 from aca._adjoint.stores import Held, Store
-from aca._adjoint.tape import Retrace, Seeds, Tape
+from aca._adjoint.tape import Retrace, Tape
 from aca._forward import Trajectory
 from aca._progress import time_bar
 from aca._replay.replayer import Cotangents, Replayer
@@ -27,7 +28,7 @@ class Plan:
 
     tape: Tape
     store: Store
-    pullback: Callable[[Retrace], Pullback]
+    pullback: Callable[[Retrace, Seeds], Pullback]
     stats: Stats
     progress: bool
     zeros_for: list[Tensor]
@@ -63,13 +64,15 @@ def _backward(ctx: Any, cotangents: Cotangents) -> Cotangents:
     plan, held = _unpack(ctx)
     tape, members, create_graph = plan.tape, plan.tape.members, torch.is_grad_enabled()
     replayer = Replayer(tape.recording, ctx.needs_input_grad[2 + members :], create_graph)
-    retrace = Retrace(tape, replayer, Seeds(cotangents[:members], cotangents[members:]))
+    retrace = Retrace(tape, replayer)
+    seeds = Seeds(tape, cotangents[:members], cotangents[members:])
     count_before = replayer.field.count
     try:
         with replayer.replaying():
-            of_z0 = (
-                differentiable_sweep(retrace, held) if create_graph else _sweep(plan, retrace, held)
-            )
+            if create_graph:
+                of_z0 = differentiable_sweep(retrace, seeds, held)
+            else:
+                of_z0 = _sweep(plan, retrace, seeds, held)
     finally:
         held.clear()  # a traceback would keep it
         plan.stats.nfe_backward = replayer.field.count - count_before
@@ -86,14 +89,14 @@ def _unpack(ctx: Any) -> tuple[Plan, Held]:
     return plan, plan.store.reclaim(saved)
 
 
-def _sweep(plan: Plan, retrace: Retrace, held: Held) -> Cotangents:
+def _sweep(plan: Plan, retrace: Retrace, seeds: Seeds, held: Held) -> Cotangents:
     times, members = plan.tape.times, retrace.members
-    pullback = plan.pullback(retrace)
-    cotangent = retrace.final_cotangent
+    pullback = plan.pullback(retrace, seeds)
+    cotangent = seeds.of_result
     end = held[plan.tape.steps].state[:members]
     with time_bar("backward", times[-1], times[0], plan.progress) as reach:
         for rewound in plan.store.rewind(held, retrace, pullback.advance):
-            if retrace.is_read(rewound.n) or any(part is not None for part in cotangent):
+            if any_given(cotangent) or seeds.enter(rewound.n):
                 cotangent = pullback(rewound, end, cotangent)
             end = rewound.checkpoint.state[:members]
             reach(times[rewound.n])

@@ -7,6 +7,7 @@ import math
 import torch
 from torch import Tensor
 
+from aca._adjoint.seeds import Seeds
 from aca._adjoint.stores import Held
 from aca._adjoint.tape import Retrace
 from aca._errors import ReplayError
@@ -16,14 +17,14 @@ from aca._replay.replayer import Cotangents, fresh_leaves, with_weights
 from aca.solvers.linear import State
 
 
-def differentiable_sweep(retrace: Retrace, held: Held) -> Cotangents:
+def differentiable_sweep(retrace: Retrace, seeds: Seeds, held: Held) -> Cotangents:
     """Take all the steps again as one graph, and differentiate that.
 
     Returns the gradient of z0, and leaves the others in the replayer's totals.
     """
     replayer, real_z0 = retrace.replayer, held[0].state[: retrace.members]
     z0 = [x.view_as(x) if x.requires_grad else fresh_leaves([x])[0] for x in real_z0]
-    results, weights = with_weights(*_rebuild(retrace, held, z0))
+    results, weights = with_weights(*_rebuild(retrace, seeds, held, z0))
     if not results:
         return [None] * len(z0)
     targets = _targets(retrace, results, z0, real_z0)
@@ -35,7 +36,7 @@ def differentiable_sweep(retrace: Retrace, held: Held) -> Cotangents:
     return list(gradients[: len(z0)])
 
 
-def _rebuild(retrace: Retrace, held: Held, z0: State) -> tuple[State, Cotangents]:
+def _rebuild(retrace: Retrace, seeds: Seeds, held: Held, z0: State) -> tuple[State, Cotangents]:
     tape, field = retrace.tape, retrace.replayer
     check = Check(tape.recording.precision, tape.times)
     results: State = []
@@ -48,11 +49,11 @@ def _rebuild(retrace: Retrace, held: Held, z0: State) -> tuple[State, Cotangents
         if n + 1 in held:
             recorded = held[n + 1].state[: retrace.members]
             check.compare(n, step.z0, step.z1, recorded, math.sqrt(n + 1))
-        readings, seeds = retrace.readings(field, n, step)
+        readings, cotangents = seeds.with_graph(field, retrace.clock, n, step)
         results += readings
-        weights += seeds
+        weights += cotangents
     check.finish()
-    return [*results, *state[: retrace.members]], [*weights, *retrace.final_cotangent]
+    return [*results, *state[: retrace.members]], [*weights, *seeds.of_result]
 
 
 def _targets(retrace: Retrace, results: State, z0: State, real_z0: State) -> list[Tensor]:
@@ -60,8 +61,7 @@ def _targets(retrace: Retrace, results: State, z0: State, real_z0: State) -> lis
     replayer, tensors = retrace.replayer, retrace.tape.recording.tensors
     aliases = {edge_of(x): x for x in [*z0, *replayer.targets] if x.grad_fn is not None}
     found = survey(results, aliases, first_node=0).tensors
-    own = set(map(id, z0))
-    replayer.note_leaves([x for x in found if id(x) not in own], step=0)
+    replayer.note_leaves(found, z0, step=0)
     direct = set(map(id, found)) & set(map(id, tensors))
     if direct:
         others = [x for x in [*real_z0, *tensors] if id(x) not in direct or x.grad_fn is not None]

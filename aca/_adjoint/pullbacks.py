@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from aca._adjoint.seeds import Seeds, add
 from aca._adjoint.stores import Rewound
 from aca._adjoint.tape import Checkpoint, Retrace
 from aca._field import without_graph
@@ -30,8 +31,8 @@ class Pullback(Protocol):
 
 
 class WholeStep:
-    def __init__(self, retrace: Retrace) -> None:
-        self._retrace = retrace
+    def __init__(self, retrace: Retrace, seeds: Seeds) -> None:
+        self._retrace, self._seeds = retrace, seeds
         self._check = Check(retrace.tape.recording.precision, retrace.tape.times)
 
     def __call__(self, rewound: Rewound, recorded_end: State, cotangent: Cotangents) -> Cotangents:
@@ -58,8 +59,15 @@ class WholeStep:
         step = retrace.step(field, n, state)
         self._check.compare(n, step.z0, step.z1, recorded_end, rewound.slack)
         results = retrace.next_state(n, step) if len(cotangent) > len(step.z1) else step.z1
-        readings, seeds = retrace.readings(field, n, step)
-        return [*results, *readings], [*cotangent, *seeds]
+        if retrace.clock.shift is not None:
+            readings, weights = self._seeds.with_graph(field, retrace.clock, n, step)
+            return [*results, *readings], [*cotangent, *weights]
+        seeds = self._seeds.linear(n)
+        results, weights = [*results], [*add(cotangent, seeds.z1)]
+        for index, seed in seeds.stages.items():
+            results += retrace.stepper.stage(field, step, index)
+            weights += seed
+        return ([*results, *step.z0], [*weights, *seeds.z0]) if seeds.z0 else (results, weights)
 
 
 class StageByStage(WholeStep):

@@ -13,6 +13,7 @@ from aca._adjoint.budget import Budget, Footprint
 from aca._adjoint.compiled import Compilation
 from aca._adjoint.function import Plan, attach
 from aca._adjoint.pullbacks import Pullback, StageByStage, WholeStep
+from aca._adjoint.seeds import Seeds
 from aca._adjoint.stores import Invert, KeepAll, KeepSome, Store
 from aca._adjoint.tape import Checkpoint, Retrace, Tape
 from aca._events import Event
@@ -52,7 +53,7 @@ def _record(
     event: Event | None,
     recorder: Recorder,
     budget: Budget | None,
-    compiled: Callable[[Retrace], Pullback] | None,
+    compiled: Callable[[Retrace, Seeds], Pullback] | None,
 ) -> Trajectory:
     problem = loop.problem
     writer = TapeWriter(problem, _store(problem, budget))
@@ -91,7 +92,10 @@ class TapeWriter:
         self._steps, self._result = n + 1, step.z1
 
     def attach(
-        self, trajectory: Trajectory, recording: Recording, pullback: Callable[[Retrace], Pullback]
+        self,
+        trajectory: Trajectory,
+        recording: Recording,
+        pullback: Callable[[Retrace, Seeds], Pullback],
     ) -> Trajectory:
         problem, clock = self._problem, self._problem.clock
         self.store.finish(self._steps, self._result)

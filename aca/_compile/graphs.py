@@ -8,12 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 
 import torch
 from torch import Tensor
 
-from aca._readout import read_piece
 from aca._replay.replayer import fresh_leaves, with_weights
 from aca.solvers.linear import State, VectorField
 from aca.solvers.stepper import Interval, RungeKutta
@@ -61,36 +60,32 @@ class Forward:
             stages = step.stages[self.reuses_stage :]
         else:
             stages = [self.stepper.carry(step) or []] if self.reuses_stage else []
-        return [*step.z1, *(part for stage in stages for part in stage), *errors]
+        return [*step.z1, *chain(*stages), *errors]
 
 
 @dataclass(frozen=True)
 class Backward:
-    """(times, z, cotangent of z1, [of the piece], totals, tensors) → (cotangent of z, totals)."""
+    """(times, z, cotangents of z1 and of stages, totals, tensors) → (cotangent of z, totals)."""
 
     stepper: RungeKutta
     members: int
-    reads_piece: bool
+    seeded_stages: tuple[int, ...]
     wanted: tuple[int, ...]
     """Which of the field's tensors have totals."""
 
     @property
     def evaluations(self) -> int:
-        stepper = self.stepper
-        return max(stepper.stage_count, stepper.dense_stages[-1] + 1 if self.reads_piece else 0)
+        return max([self.stepper.stage_count, *(stage + 1 for stage in self.seeded_stages)])
 
     def __call__(self, field: VectorField, inputs: Iterator[Tensor]) -> list[Tensor]:
         interval = Interval(*next(inputs).unbind())
         z = fresh_leaves(_take(inputs, self.members))
-        cotangents = _take(inputs, self.members * (1 + self.reads_piece))
+        cotangents = _take(inputs, self.members * (1 + len(self.seeded_stages)))
         totals, tensors = _take(inputs, len(self.wanted)), list(inputs)
         with torch.enable_grad():
             step = self.stepper.advance(field, interval, z, field(interval.first, z))
-            results = [
-                *step.z1,
-                *(read_piece(self.stepper, field, step) if self.reads_piece else ()),
-            ]
-        results, weights = with_weights(results, list(cotangents))
+            stages = [self.stepper.stage(field, step, index) for index in self.seeded_stages]
+        results, weights = with_weights([*step.z1, *chain(*stages)], list(cotangents))
         targets = [*z, *(tensors[i] for i in self.wanted)]
         gradients = torch.autograd.grad(results, targets, weights, materialize_grads=True)
         parts = gradients[self.members :]

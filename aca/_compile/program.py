@@ -124,8 +124,8 @@ class Tensors:
             now = _fingerprint(tensor)
             if not (torch.equal(now, then) or torch.equal(now.nan_to_num(), then.nan_to_num())):
                 raise ReplayError(
-                    f"No step can be replayed: a tensor of shape {list(tensor.shape)} that func uses "
-                    "has changed since the solve began, most likely by optimizer.step(). Call "
+                    f"No step can be replayed: a tensor of shape {list(tensor.shape)} that func "
+                    "uses has changed since the solve began, most likely by optimizer.step(). Call "
                     "backward() before changing it."
                 )
 

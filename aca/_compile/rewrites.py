@@ -39,7 +39,8 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
         return (materialized(a).unsqueeze(1) * materialized(b.t()).unsqueeze(0)).sum(2)
     if rows > columns:
         return _product(b.t(), a.t()).t()
-    return (materialized(a).unsqueeze(2) * materialized(b).unsqueeze(0)).sum(1)
+    stored = materialized(a) if a.stride(0) >= a.stride(1) else materialized(a.t()).t()
+    return (stored.unsqueeze(2) * materialized(b).unsqueeze(0)).sum(1)
 
 
 def _lambert_fraction(terms: int) -> tuple[list[float], list[float]]:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from aca._replay.reach import Reach
 from aca._torch import is_view, versions
@@ -27,6 +28,11 @@ class Buffers:
         self._live = dict(self._real)
         self._initial = _copies(self._real, reach.buffers)
         self._versions = versions(list(self._live.values()))
+        self._lazy = {
+            i: tensor
+            for i, tensor in reach.tensors.items()
+            if i in reach.buffers and is_lazy(tensor)
+        }
         self._advancing: set[int] = set()
         self._unversioned: set[int] = set()
         self._values: Values = {}
@@ -47,6 +53,13 @@ class Buffers:
         """Find the tensors that changed with no sign in their version, as BatchNorm's do."""
         by_version = self._moved()
         self._unversioned = {i for i in self._differing() if i not in by_version}
+        if born := {i: tensor for i, tensor in self._lazy.items() if not is_lazy(tensor)}:
+            # A lazy module's buffers had no value to compare with, so assume that they move.
+            self._real.update(born)
+            self._live.update(born)
+            self._initial.update({i: tensor.clone() for i, tensor in born.items()})
+            self._versions += versions(list(born.values()))
+            self._unversioned.update(born)
         self._advancing |= self._unversioned | set(by_version)
 
     def detach(self) -> list[Tensor]:
@@ -55,7 +68,7 @@ class Buffers:
         return [tensor.detach_() for tensor in attached]
 
     def snapshot(self, field_ran: bool) -> Values:
-        """The values that differ from the initial ones: the same dict as last time, if unchanged."""
+        """The values that have moved: the same dict as last time, if none has since."""
         if not self._live:
             return self._values
         stale = [*self._moved(), *(self._unversioned if field_ran else ())]

@@ -50,8 +50,8 @@ class Check:
         t0, t1 = self._step_times[step : step + 2]
         return ReplayError(
             f"Step {step}, from t={t0:.6g} to {t1:.6g}, gave another result when the backward pass "
-            "replayed it, so the gradient would be wrong. Likely causes: a tensor was changed after "
-            "the forward pass (call backward() before optimizer.step()); func draws from Python's "
+            "replayed it, so the gradient would be wrong. Likely causes: a tensor was changed "
+            "after the forward pass (call backward() before optimizer.step()); func draws Python's "
             "or NumPy's random numbers (use torch's); or its result depends on a counter, or on "
             'state in a large container (pass that in args). gradient="backprop" replays nothing.'
         )

@@ -28,7 +28,9 @@ class Generators:
                 self._getters.append(partial(backend.get_rng_state, device=device))
                 self._setters.append(partial(backend.set_rng_state, device=device))
         self._states = [get() for get in self._getters]
+        self._contents = list(map(_contents, self._states))
         self.any_drawn = False
+        self._is_closed = False
 
     @property
     def snapshot_bytes(self) -> int:
@@ -36,18 +38,25 @@ class Generators:
 
     def snapshot(self) -> States:
         """The generators' states: the same list as last time, if nothing was drawn."""
+        if self._is_closed and not self.any_drawn:
+            return self._states
         for index, get in enumerate(self._getters):
             state = get()
-            if not _equal(state, self._states[index]):
+            if (contents := _contents(state)) != self._contents[index]:
+                self._contents[index] = contents
                 self._states = [*self._states[:index], state, *self._states[index + 1 :]]
                 self.any_drawn = True
         return self._states
+
+    def close(self) -> None:
+        """End the forward pass. If it drew nothing, no replay looks at the generators."""
+        self._is_closed = True
 
     def restore(self, states: States) -> None:
         if self.any_drawn:  # otherwise leave them to other threads
             for set_state, state in zip(self._setters, states, strict=True):
                 set_state(state)
-            self._states = states
+            self._states, self._contents = states, list(map(_contents, states))
 
     @contextmanager
     def preserved(self) -> Iterator[None]:
@@ -59,5 +68,5 @@ class Generators:
                 self.restore(present)
 
 
-def _equal(a: Tensor, b: Tensor) -> bool:
-    return a.numpy().tobytes() == b.numpy().tobytes()  # twice as fast as torch.equal on bytes
+def _contents(state: Tensor) -> bytes:
+    return state.numpy().tobytes()  # which compare several times faster than tensors do

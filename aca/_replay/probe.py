@@ -97,7 +97,8 @@ class Probe:
     def _follow(self, change: Change) -> None:
         """Take note of the tensors that the field has put in a slot, or dropped from one."""
         dropped = [tensor for tensor in tensors_in(change.old) if id(tensor) not in self._used]
-        is_scratch = any(id(tensor) in self._made_by_field for tensor in dropped)
+        was_wasted = any(id(tensor) in self._made_by_field for tensor in dropped)
+        is_scratch = was_wasted and not self._keeps_caches
         for tensor in dropped:
             self._unseen.discard(id(tensor))
             if id(tensor) in self._made_by_field:
@@ -120,14 +121,14 @@ class Probe:
         recurs = any(id(tensor) in self._past_inputs for tensor in [*tensors, *leaves_of(kept)])
         if recurs or _depends_on(slope, self._markers):
             raise ReplayError(
-                "func uses a differentiable value from one of its earlier calls, and no single step "
-                "holds that part of the gradient. Detach the value, make it a member of the state, "
-                'or pass gradient="backprop".'
+                "func uses a differentiable value from one of its earlier calls, and no single "
+                "step holds that part of the gradient. Detach the value, make it a member of the "
+                'state, or pass gradient="backprop".'
             )
 
 
 def _mark(buffer: Tensor) -> Tensor:
-    """A leaf whose gradient shows whether a call reads the buffer's value, or just overwrites it."""
+    """A leaf whose gradient shows whether a call reads the buffer, or just overwrites it."""
     marker = torch.zeros_like(buffer, requires_grad=True)
     with torch.enable_grad():
         buffer.add_(marker)

@@ -21,7 +21,7 @@ from aca.solvers.linear import Scalar, State
 
 class Bookmark(NamedTuple):
     serial: int
-    """How many evaluations came before, plus one for each time that other code changed the world."""
+    """The evaluations so far, plus one for each time that other code changed the world."""
     snapshot: Snapshot
 
 
@@ -91,8 +91,9 @@ class Recorder:
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _same))
             try:
                 yield
-            finally:
+            except BaseException:
                 self.world.buffers.detach()
+                raise
 
     def finish(self) -> Recording:
         probe, tensors = self.probe, self.probe.used()

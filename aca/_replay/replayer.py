@@ -14,7 +14,8 @@ from aca._field import without_graph
 from aca._replay.graph import leaves_of
 from aca._replay.precision import uncached_casts
 from aca._replay.recorder import Recording
-from aca._torch import hooks_muted, versions
+from aca._times import as_float
+from aca._torch import hooks_muted, pull_back, versions
 from aca.solvers.linear import Scalar, State
 
 Cotangents = list[Tensor | None]
@@ -37,6 +38,7 @@ class Replayer:
         """What the replayed graphs hold in place of each of `recording.tensors`."""
         self.totals: Cotangents = [None] * len(self.targets)
         self.wanted = [i for i, x in enumerate(self.targets) if wanted[i] and x.requires_grad]
+        self._wanted_targets = [self.targets[i] for i in self.wanted]
         self._known = recording.constants | set(map(id, [*self.targets, *recording.tensors]))
         self._strangers: list[tuple[int, ref[Tensor]]] = []
         self._recasts = recording.precision.autocast_differs()
@@ -53,10 +55,17 @@ class Replayer:
 
     def __call__(self, t: Scalar, z: State) -> State:
         """Evaluate in the grad mode of the caller, on members that require grad."""
-        if not self._recasts:
-            return self.field.evaluate(t, z)
-        with self.recording.precision.autocast():
-            return self.field.evaluate(t, z)
+        try:
+            if not self._recasts:
+                return self.field.evaluate(t, z)
+            with self.recording.precision.autocast():
+                return self.field.evaluate(t, z)
+        except (AttributeError, LookupError, StopIteration, TypeError) as error:
+            raise ReplayError(
+                f"Replaying the step at t={as_float(t):.6g}, func raised {error!r}, which it did "
+                "not in the forward pass. It probably relies on something that its calls use up or "
+                'replace. Make it independent of earlier calls, or pass gradient="backprop".'
+            ) from error
 
     def values(self, t: Scalar, z: State) -> State:
         """Evaluate for the value alone. What the field caches on the way must have its graph."""
@@ -68,26 +77,18 @@ class Replayer:
         results, weights = with_weights(results, cotangents)
         if not results:
             return [None] * len(inputs)
-        self._note_strangers(results, inputs, step)
-        gradients = torch.autograd.grad(
-            results,
-            [*inputs, *(self.targets[i] for i in self.wanted)],
-            weights,
-            retain_graph=self.recording.shares_graphs,
-            allow_unused=True,
-        )
+        self.note_leaves(leaves_of(results), inputs, step)
+        targets = [*inputs, *self._wanted_targets]
+        gradients = pull_back(results, weights, targets, self.recording.shares_graphs)
         for i, gradient in zip(self.wanted, gradients[len(inputs) :], strict=True):
             self.totals[i] = accumulate(self.totals[i], gradient)
         return list(gradients[: len(inputs)])
 
-    def note_leaves(self, leaves: list[Tensor], step: int) -> None:
-        """Remember those that the forward pass did not see."""
-        if strangers := [(step, ref(leaf)) for leaf in leaves if id(leaf) not in self._known]:
-            self._strangers = [*(s for s in self._strangers if s[1]() is not None), *strangers]
-
-    def _note_strangers(self, results: State, inputs: State, step: int) -> None:
-        own = set(map(id, inputs))
-        self.note_leaves([leaf for leaf in leaves_of(results) if id(leaf) not in own], step)
+    def note_leaves(self, leaves: list[Tensor], inputs: State, step: int) -> None:
+        """Remember those that are not inputs, and that the forward pass did not see."""
+        if unknown := set(map(id, leaves)).difference(self._known, map(id, inputs)):
+            self._strangers = [entry for entry in self._strangers if entry[1]() is not None]
+            self._strangers += [(step, ref(leaf)) for leaf in leaves if id(leaf) in unknown]
 
     def _refuse_strangers(self) -> None:
         """A leaf that a call made for itself has died by now. Any other is owed a gradient."""

@@ -56,7 +56,9 @@ class World:
     def close(self, retired: dict[int, Tensor]) -> None:
         """End the forward pass."""
         self.snapshot()
+        self.generators.close()
         self.bindings.close(retired)
+        self.buffers.detach()
         self.buffers.finish()
         self._latest = None
 
@@ -72,6 +74,8 @@ class World:
             self._latest = None
 
     def restore(self, snapshot: Snapshot) -> None:
+        if self.is_static:
+            return
         self.generators.restore(snapshot.generators)
         self.bindings.swap(self.buffers.restore(snapshot.buffers))
         self.bindings.restore(snapshot.bindings)

@@ -1,0 +1,118 @@
+"""Fields, method lists and comparisons that several test modules share."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+
+import aca
+
+FIXED = {"euler": 1, "midpoint": 2, "heun2": 2, "heun3": 3, "rk38": 4, "rk4": 4, "alf_fixed": 2}
+ADAPTIVE = {
+    "heun_euler": 2,
+    "fehlberg2": 2,
+    "bosh3": 3,
+    "dopri5": 5,
+    "tsit5": 5,
+    "dopri8": 8,
+    "alf": 2,
+}
+ORDERS = FIXED | ADAPTIVE
+TIGHT = {"rtol": 1e-10, "atol": 1e-12}
+INV_E = math.exp(-1)
+
+_ADAPTIVE = {"rtol": 1e-2, "atol": 1e-2}
+_FIXED = {"method": "rk4", "h": 0.15}
+
+# Each way to a gradient, on fixed and on adaptive steps, with steps few enough to be quick.
+MODES = {
+    "aca-fixed": _FIXED,
+    "aca-adaptive": _ADAPTIVE,
+    "stagewise-fixed": _FIXED | {"gradient": "stagewise"},
+    "stagewise-adaptive": _ADAPTIVE | {"gradient": "stagewise", "checkpoints": 2},
+    "checkpoints-fixed": _FIXED | {"checkpoints": 2},
+    "checkpoints-adaptive": _ADAPTIVE | {"method": "bosh3", "checkpoints": 2, "max_step": 0.2},
+    "budget": _ADAPTIVE | {"memory_budget": "8MB"},
+    "reversible-fixed": {"method": "alf_fixed", "h": 0.15, "gradient": "reversible"},
+    "reversible-adaptive": {"method": "alf", "rtol": 0.05, "atol": 0.05, "gradient": "reversible"},
+}
+every_mode = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
+
+# The same, accurate enough to compare with closed forms to 1e-5.
+PRECISE_MODES = {
+    "backprop": TIGHT | {"gradient": "backprop"},
+    "aca": TIGHT,
+    "stagewise": TIGHT | {"gradient": "stagewise"},
+    "checkpoints": TIGHT | {"checkpoints": 3},
+    "budget": TIGHT | {"memory_budget": "1MB"},
+    "reversible": {"method": "alf_fixed", "h": 2e-3, "gradient": "reversible"},
+}
+every_precise_mode = pytest.mark.parametrize("mode", PRECISE_MODES.values(), ids=PRECISE_MODES)
+
+
+def by_backprop(options):
+    dropped = ("checkpoints", "memory_budget", "compile")
+    return {k: v for k, v in options.items() if k not in dropped} | {"gradient": "backprop"}
+
+
+def steps_for(method):
+    return {"method": method, **({"h": 0.13} if method in FIXED else {"rtol": 1e-3, "atol": 1e-3})}
+
+
+def leaf(value):
+    return torch.tensor(value, requires_grad=True)
+
+
+class Decay(nn.Module):
+    def __init__(self, a=-1.0):
+        super().__init__()
+        self.a = nn.Parameter(torch.tensor(a))
+
+    def forward(self, t, z):
+        return self.a * z
+
+
+class Net(nn.Module):
+    """Nonlinear and time-dependent, with any layers in the middle."""
+
+    def __init__(self, *middle, size=3, width=8):
+        super().__init__()
+        self.layers = nn.Sequential(
+            nn.Linear(size, width), *middle, nn.Tanh(), nn.Linear(width, size)
+        )
+
+    def forward(self, t, z):
+        return self.layers(z) * (1 + torch.sin(2 * t))
+
+
+def gradients(tensors):
+    return [tensor.grad for tensor in tensors]
+
+
+def assert_same(actual, expected, tolerance=1e-11):
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def assert_matches_backprop(scenario, options, tolerance=1e-11):
+    """`scenario(solve)` builds a model, trains it through `solve`, and returns what it observed."""
+
+    def observe(options):
+        torch.manual_seed(1)
+        seen = scenario(lambda func, z0, **more: aca.solve(func, z0, options, **more).z)
+        return seen, torch.get_rng_state()
+
+    actual, expected = observe(options), observe(by_backprop(options))
+    assert_same(actual, expected, tolerance)
+    return actual[0]
+
+
+class TimesTime(nn.Module):
+    """The field of the block in `saved/`, which refers to it by this name."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.tensor(1.0))
+
+    def forward(self, t, z):
+        return self.weight * t * z

@@ -1,0 +1,532 @@
+"""Any field gets backprop's gradient in every mode, whatever it uses and whatever it changes."""
+
+import dataclasses
+import functools
+import math
+import types
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations, parametrize
+
+import aca
+from tests.helpers import (
+    INV_E,
+    MODES,
+    Decay,
+    Net,
+    assert_matches_backprop,
+    assert_same,
+    by_backprop,
+    every_mode,
+    every_precise_mode,
+    gradients,
+    leaf,
+)
+
+pytestmark = [
+    pytest.mark.usefixtures("float64"),
+    pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning"),
+]
+
+SCENARIOS = {}
+GLOBAL_WEIGHT = None
+
+
+def scenario(function):
+    SCENARIOS[function.__name__] = function
+    return function
+
+
+def train(solve, func, tensors, z0=None, between=lambda: None, **options):
+    """Two solves and one backward pass; `between` runs after each solve."""
+    z0 = torch.randn(4, 3, requires_grad=True) if z0 is None else z0
+    middle = solve(func, z0, t1=0.6, **options)
+    between()
+    z = solve(func, middle, t0=0.6, t_eval=[0.8, 1], **options)
+    between()
+    z.square().sum().backward()
+    found = gradients([z0, *tensors])
+    assert all(gradient is not None for gradient in found)
+    return z, found, func.state_dict() if isinstance(func, nn.Module) else None
+
+
+def module_scenario(name, make):
+    def run(solve):
+        func = make()
+        return train(solve, func, [p for p in func.parameters() if p.requires_grad])
+
+    SCENARIOS[name] = run
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn = nn.GRU(3, 3)
+
+    def forward(self, t, z):
+        return self.rnn(z)[0]
+
+
+class Scriptable(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(3, 3, bias=False), nn.BatchNorm1d(3), nn.Dropout(0.1))
+
+    def forward(self, t: torch.Tensor, z: torch.Tensor) -> torch.Tensor:
+        return self.layers(z).tanh() * t
+
+
+def tied():
+    first, second = nn.Linear(8, 8), nn.Linear(8, 8)
+    second.weight = first.weight
+    return Net(first, second)
+
+
+module_scenario("dropout", lambda: Net(nn.Dropout(0.3)))
+module_scenario("batch_norm", lambda: Net(nn.BatchNorm1d(8)))
+module_scenario("spectral_norm", lambda: Net(parametrizations.spectral_norm(nn.Linear(8, 8))))
+module_scenario("hooked_spectral_norm", lambda: Net(nn.utils.spectral_norm(nn.Linear(8, 8))))
+module_scenario("hooked_weight_norm", lambda: Net(nn.utils.weight_norm(nn.Linear(8, 8))))
+module_scenario("in_place_activation", lambda: Net(nn.ReLU(inplace=True)))
+module_scenario("tied_weights", tied)
+module_scenario("recurrent", Recurrent)
+module_scenario("torchscript", lambda: torch.jit.script(Scriptable()))
+module_scenario("traced", lambda: torch.jit.trace(Net(), (torch.tensor(0.0), torch.ones(4, 3))))
+module_scenario("compiled", lambda: torch.compile(Net(), backend="aot_eager"))
+
+
+@scenario
+def lazy_module(solve):
+    func = Net(nn.LazyLinear(8), nn.LazyBatchNorm1d())
+    return train(solve, func, func.parameters())
+
+
+@scenario
+def leaf_and_its_exponential(solve):
+    w = torch.randn(3, requires_grad=True)
+    scale = w.exp()
+    return train(solve, lambda t, z: torch.sin(z * w) * scale, [w])
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Slotted:
+    value: torch.Tensor
+
+    def __call__(self, t, z):
+        return torch.sin(z * self.value)
+
+
+def with_argument(value, t, z):
+    return torch.sin(z * value)
+
+
+def from_global(t, z):
+    return torch.sin(z * GLOBAL_WEIGHT)
+
+
+def held_globally(value):
+    globals()["GLOBAL_WEIGHT"] = value
+    return from_global
+
+
+def held_by_class(value):
+    return type("Holder", (), {"value": value, "__call__": Slotted.__call__})()
+
+
+def hidden(value):
+    haystack = [None] * 5000 + [value]
+    return lambda t, z: torch.sin(z * haystack[-1])
+
+
+HOLDERS = {
+    "slots": Slotted,
+    "bound_method": lambda value: Slotted(value).__call__,
+    "partial": lambda value: functools.partial(with_argument, value),
+    "default": lambda value: lambda t, z, value=value: torch.sin(z * value),
+    "global": held_globally,
+    "class": held_by_class,
+    "containers": lambda value: functools.partial(
+        lambda t, z, box: torch.sin(z * box.items[0]["pair"][1]),
+        box=types.SimpleNamespace(items=[{"pair": (None, value)}]),
+    ),
+    "decorated": lambda value: torch.enable_grad()(lambda t, z: torch.sin(z * value)),
+    "large_container": hidden,
+}
+
+
+def holder_scenario(name, hold):
+    def run(solve):
+        w = torch.randn(3, requires_grad=True)
+        return train(solve, hold(w.exp()), [w])
+
+    SCENARIOS[f"non_leaf_in_{name}"] = run
+
+
+for _name, _hold in HOLDERS.items():
+    holder_scenario(_name, _hold)
+
+
+@scenario
+def arguments(solve):
+    w = torch.randn(3, requires_grad=True)
+    field = lambda t, z, a, more: torch.sin(z * a) * more["b"] * more["n"]  # noqa: E731
+    return train(solve, field, [w], args=(w, {"b": w.cos(), "n": 2}))
+
+
+@scenario
+def start_computed_from_a_weight(solve):
+    w = torch.randn(3, requires_grad=True)
+    z0 = w.sin()
+    solve(lambda t, z: torch.cos(z * w) + z0, z0).sum().backward()
+    return w.grad
+
+
+@scenario
+def attributes_reassigned(solve):
+    func, w = Net(nn.Dropout(0.3), nn.BatchNorm1d(8)), torch.randn(3, requires_grad=True)
+    func.context, func.rate = w.sin(), 1.0
+    func.register_forward_hook(lambda self, _, out: out * self.rate + self.context)
+
+    def between():
+        func.context, func.rate = func.context.cos(), func.rate + 1
+        func.train(not func.training)
+
+    seen = train(solve, func, [w, *func.parameters()], between=between)
+    return seen, func.rate, func.context
+
+
+@scenario
+def loop_variable(solve):
+    weights, z = [torch.randn(3, requires_grad=True) for _ in range(3)], torch.ones(3)
+    for weight in weights:
+        z = solve(lambda t, z: torch.sin(z * weight), z)  # noqa: B023
+    z.sum().backward()
+    return gradients(weights)
+
+
+@scenario
+def hook_removed_before_backward(solve):
+    func = Net()
+    handle = func.register_forward_hook(lambda module, args, out: 2 * out)
+    return train(solve, func, func.parameters(), between=handle.remove)
+
+
+@scenario
+def constant_changed_in_place(solve):
+    w, offset = torch.randn(3, requires_grad=True), torch.ones(3)
+    return train(solve, lambda t, z: torch.sin(z * w + offset), [w], between=offset.normal_), offset
+
+
+@scenario
+def own_generator(solve):
+    func, generator = Net(), torch.Generator().manual_seed(3)
+    field = lambda t, z: func(t, z) * (1 + 0.1 * torch.rand(3, generator=generator))  # noqa: E731
+    return train(solve, field, func.parameters()), generator.get_state()
+
+
+@scenario
+def callback_that_draws(solve):
+    func = Net(nn.Dropout(0.3))
+    return train(solve, func, func.parameters(), callback=lambda *_: torch.rand(1))
+
+
+@scenario
+def branch_on_time(solve):
+    early, late = Net(), Net(nn.BatchNorm1d(8), nn.Dropout(0.1))
+    field = lambda t, z: early(t, z) if t < 0.3 else late(t, z)  # noqa: E731
+    return train(solve, field, [*early.parameters(), *late.parameters()]), late.state_dict()
+
+
+@scenario
+def running_average_by_rebinding(solve):
+    func = Net()
+    func.average = torch.zeros(3)
+
+    def field(t, z):
+        func.average = 0.9 * func.average + 0.1 * z.detach().mean(0)
+        return func(t, z - func.average)
+
+    return train(solve, field, func.parameters()), func.average
+
+
+class Flow(nn.Module):
+    """In the manner of FFJORD."""
+
+    def __init__(self):
+        super().__init__()
+        self.net, self.noise = Net(nn.Dropout(0.1)), None
+        self.register_buffer("calls", torch.tensor(0.0))
+
+    def reset(self):
+        self.noise = None
+        self.calls.fill_(0)
+
+    def forward(self, t, state):
+        self.calls += 1
+        if self.noise is None:
+            self.noise = torch.randn_like(state[0])
+        with torch.enable_grad():
+            z = state[0].requires_grad_(True)
+            dz = self.net(t.requires_grad_(True), z)
+            (pulled,) = torch.autograd.grad(dz, z, self.noise, create_graph=True)
+        return dz, -(pulled * self.noise).sum(1)
+
+
+@scenario
+def flow(solve):
+    func, z0 = Flow(), (torch.randn(4, 3), torch.zeros(4))
+    middle = solve(func, z0)
+    func.reset()
+    z, logp = solve(func, middle)
+    (z.square().sum() + logp.sum()).backward()
+    assert not z0[0].requires_grad
+    return gradients(func.parameters()), func.calls, func.noise
+
+
+def cache_scenario(name, key, first_use=0.0):
+    def run(solve):
+        w, kept = torch.randn(3, requires_grad=True), types.SimpleNamespace(key=None, value=None)
+
+        def field(t, z):
+            if t < first_use:
+                return torch.sin(z * w)
+            if kept.key != key(t):
+                kept.key, kept.value = key(t), w.exp() * (1 + key(t))
+            return torch.sin(z * kept.value)
+
+        solve(field, torch.ones(3)).sum().backward()
+        return w.grad
+
+    SCENARIOS[name] = run
+
+
+cache_scenario("cache_at_first_call", lambda t: 0)
+cache_scenario("cache_at_a_later_call", lambda t: 0, first_use=0.5)
+cache_scenario("cache_per_interval", lambda t: int(3 * t))
+
+
+@scenario
+def parametrization_cached(solve):
+    func = Net(parametrizations.orthogonal(nn.Linear(8, 8)))
+    with parametrize.cached():
+        z = solve(func, torch.randn(4, 3))
+    z.sum().backward()
+    return gradients(func.parameters())
+
+
+@scenario
+def parametrization_cached_through_backward(solve):
+    func = Net(parametrizations.orthogonal(nn.Linear(8, 8)))
+    with parametrize.cached():
+        return train(solve, func, func.parameters())
+
+
+@scenario
+def hamiltonian_by_torch_func(solve):
+    w = torch.randn(3, requires_grad=True)
+    energy = lambda z: torch.cos(z * w).sum()  # noqa: E731
+    field = lambda t, z: torch.func.grad(energy)(z) + torch.func.vmap(torch.func.jacrev(energy))(z)  # noqa: E731
+    return train(solve, field, [w])
+
+
+@scenario
+def leaf_made_inside(solve):
+    w = torch.randn(3, requires_grad=True)
+
+    def field(t, z):
+        with torch.enable_grad():
+            x = z.detach().requires_grad_()
+            return torch.autograd.grad(torch.cos(x * w).sum(), x, create_graph=True)[0] - z
+
+    return train(solve, field, [w])
+
+
+@scenario
+def field_that_solves(solve):
+    inner = Net(nn.Dropout(0.1))
+    field = lambda t, z: aca.solve(inner, z, method="midpoint", h=0.5).z - z  # noqa: E731
+    return train(solve, field, inner.parameters())
+
+
+@scenario
+def field_that_reads_a_dense_solution(solve):
+    first = Net()
+    control = aca.solve(first, torch.randn(4, 3), dense_output=True)
+    return train(solve, lambda t, z: torch.sin(z * control.evaluate(t)), first.parameters())
+
+
+@scenario
+def sparse_gradient(solve):
+    table = nn.Embedding(10, 3, sparse=True)
+    _, (_, gradient), _ = train(
+        solve, lambda t, z: torch.sin(z * table((5 * t).long())), [table.weight]
+    )
+    assert gradient.is_sparse
+    return gradient.to_dense()
+
+
+@scenario
+def hooks_fire_once(solve):
+    w, calls = torch.randn(3, requires_grad=True), []
+    scale = w.exp()
+    scale.retain_grad()
+    for tensor in (w, scale):
+        tensor.register_hook(lambda gradient: calls.append(1) or gradient.clamp(-1, 1))
+    w.register_post_accumulate_grad_hook(lambda _: calls.append(1))
+    return train(solve, lambda t, z: torch.sin(z * w) * scale, [w, scale]), len(calls)
+
+
+@scenario
+def gradient_penalty(solve):
+    func, w = Net(nn.Dropout(0.2), nn.BatchNorm1d(8)), torch.randn(3, requires_grad=True)
+    scale, z0 = w.exp(), torch.randn(4, 3) * w
+    z = solve(lambda t, z: func(t, z * w) * scale, z0, t_eval=[0.5, 1])
+    (sensitivity,) = torch.autograd.grad(z.square().sum(), z0, create_graph=True)
+    (z.sum() + sensitivity.square().mean()).backward()
+    return gradients([w, *func.parameters()]), func.state_dict()
+
+
+@scenario
+def frozen_between_the_passes(solve):
+    a, b, c = torch.randn(3, requires_grad=True), torch.randn(3, requires_grad=True), torch.randn(3)
+    z = solve(lambda t, z: torch.sin(z * a + b * c), torch.ones(3))
+    a.requires_grad_(False)
+    c.requires_grad_(True)
+    z.sum().backward()
+    return gradients([a, b, c])
+
+
+@every_mode
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_matches_backprop(name, mode):
+    assert_matches_backprop(SCENARIOS[name], mode, 1e-9)
+
+
+@every_precise_mode
+class TestClosedForms:
+    def test_plain_tensor(self, mode):
+        func, c = Decay(), leaf(1.0)
+        aca.solve(lambda t, z: c * func(t, z), torch.tensor(1.0), mode).z.backward()
+        assert c.grad == pytest.approx(-INV_E, abs=1e-5)
+
+    def test_reassigned_attribute(self, mode):
+        func = Decay(1.0)
+        func.r, z = 1, torch.tensor(1.0)
+        for func.r in (1, 2):
+            z = aca.solve(lambda t, z: -func(t, z) * func.r, z, mode).z
+        z.backward()
+        assert func.a.grad == pytest.approx(-0.149361, abs=1e-5)
+        assert func.r == 2
+
+    def test_functional_call(self, mode):
+        block, a = aca.ODEBlock(Decay(), mode), leaf(-2.0)
+        torch.func.functional_call(block, {"func.a": a}, torch.tensor(1.0)).backward()
+        assert a.grad == pytest.approx(0.135335, abs=1e-5)
+        assert block.func.a.grad is None
+
+    def test_hook(self, mode):
+        func, calls = Decay(), []
+        func.a.register_hook(lambda gradient: calls.append(1) or 2 * gradient)
+        aca.solve(func, torch.tensor(1.0), mode).z.backward()
+        assert (len(calls), func.a.grad.item()) == pytest.approx((1, 0.735759), abs=1e-5)
+
+    def test_penalty(self, mode):
+        func, z0 = Decay(), leaf(1.0)
+        z = aca.solve(func, z0, mode).z
+        (z + torch.autograd.grad(z, z0, create_graph=True)[0] ** 2).backward()
+        assert func.a.grad == pytest.approx(0.638550, abs=1e-5)
+
+    def test_gradient_field(self, mode):
+        @torch.enable_grad()
+        def field(t, z):
+            return -torch.autograd.grad(z * z / 2, z, create_graph=True)[0]
+
+        z0 = leaf(1.0)
+        z = aca.solve(field, z0, mode).z
+        z.backward()
+        assert (z.item(), z0.grad.item()) == pytest.approx((INV_E, INV_E), abs=1e-5)
+
+
+@every_mode
+def test_counters_and_logs_go_on(mode):
+    func, times = Net(), []
+    func.nfe = 0
+
+    def field(t, z):
+        func.nfe += 1
+        times.append(float(t))
+        return func(t, z)
+
+    solution = aca.solve(field, torch.randn(3), mode)
+    assert func.nfe == solution.stats.nfe_forward
+    func.nfe = 0
+    solution.z.sum().backward()
+    assert func.nfe == solution.stats.nfe_backward > 0
+    assert len(times) == solution.stats.nfe_forward + func.nfe
+
+
+@pytest.mark.parametrize("more", [{}, {"gradient": "stagewise"}, {"checkpoints": 1}])
+def test_batch_norm_counts_forward_evaluations_only(more):
+    norm = nn.BatchNorm1d(8)
+    z = aca.solve(Net(norm), torch.randn(4, 3), more, method="rk4", h=0.25).z
+    assert norm.num_batches_tracked == 16
+    z.sum().backward()
+    assert norm.num_batches_tracked == 16
+
+
+def test_500_adam_steps_stay_with_backprop():
+    def trained(solve):
+        layers = nn.Sequential(
+            nn.Conv2d(2, 2, 3, padding=1, bias=False), nn.BatchNorm2d(2), nn.Tanh()
+        )
+        optimizer = torch.optim.Adam(layers.parameters())
+        for _ in range(500):
+            optimizer.zero_grad()
+            solve(lambda t, z: layers(z), torch.randn(3, 2, 4, 4)).square().mean().backward()
+            optimizer.step()
+        return layers.state_dict()
+
+    assert_matches_backprop(trained, {"method": "midpoint", "h": 0.5}, 1e-8)
+
+
+@every_mode
+@pytest.mark.parametrize("forward_is_cast", [True, False])
+def test_autocast_is_as_in_the_forward_pass(mode, forward_is_cast, device):
+    func, z0, seen = Net().float().to(device), torch.randn(4, 3).float().to(device), set()
+    func.layers[0].register_forward_hook(lambda module, args, out: seen.add(out.dtype))
+
+    def gradient(options):
+        with torch.autocast(device.type, torch.bfloat16, enabled=forward_is_cast):
+            z = aca.solve(func, z0, options, t_eval=[0.5, 1]).z
+        assert z.dtype == torch.float32
+        with torch.autocast(device.type, torch.bfloat16, enabled=not forward_is_cast):
+            return torch.autograd.grad(z.sum(), func.layers[0].weight)[0]
+
+    actual, expected = gradient(mode), gradient(by_backprop(mode))
+    assert seen == {torch.bfloat16 if forward_is_cast else torch.float32}
+    assert (actual - expected).norm() < 0.03 * expected.norm()
+
+
+def test_weights_used_after_a_solve_under_autocast_keep_their_gradient():
+    func = Net().float()
+    with torch.autocast("cpu", torch.bfloat16):
+        aca.solve(func, torch.randn(4, 3).float())
+        loss = func.layers[0](torch.ones(3).float()).sum()
+    loss.backward()
+    assert_same(func.layers[0].weight.grad, torch.ones(8, 3).float())
+
+
+def test_third_derivative():
+    a = leaf(-1.0)
+    value = aca.solve(lambda t, z: a * z, torch.tensor(1.0), rtol=1e-10, atol=1e-10, t1=2).z
+    for _ in range(3):
+        (value,) = torch.autograd.grad(value, a, create_graph=True)
+    assert value.item() == pytest.approx(8 * math.exp(-2))
+
+
+@pytest.mark.parametrize("name", ["dropout", "batch_norm", "flow"])
+def test_on_the_device(name, device):
+    with device:
+        assert_matches_backprop(SCENARIOS[name], MODES["checkpoints-adaptive"], 1e-9)

@@ -1,0 +1,184 @@
+"""What cannot be replayed is an error, and what can be raises no false alarm."""
+
+import collections
+import copy
+import os
+import random
+import types
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import aca
+from aca._replay.reach import Reach
+from tests.helpers import Decay, Net, assert_same, every_mode, gradients, leaf
+
+pytestmark = pytest.mark.usefixtures("float64")
+
+
+@every_mode
+@pytest.mark.parametrize("fused", [False, True])
+def test_optimizer_step_between_the_passes(mode, fused, device):
+    func = Net().to(device)
+    for parameter in func.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    z = aca.solve(func, torch.randn(4, 3, device=device), mode).z
+    torch.optim.Adam(func.parameters(), fused=fused).step()
+    with pytest.raises(aca.ReplayError, match=r"optimizer\.step|changed after the forward pass"):
+        z.sum().backward()
+
+
+@every_mode
+@pytest.mark.parametrize("draw", [random.random, np.random.rand])
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_random_numbers_that_are_not_torchs(mode, draw, create_graph):
+    func = Decay()
+    z = aca.solve(lambda t, z: func(t, z) * (1 + 0.01 * draw()), torch.tensor(1.0), mode).z
+    with pytest.raises(aca.ReplayError, match=r"[Ss]tep \d+.*t=.*gradient="):
+        torch.autograd.grad(z, func.a, create_graph=create_graph)
+
+
+def test_start_changed_in_place():
+    z0 = torch.ones(3)
+    z = aca.odesolve_adjoint(Decay(), z0)
+    z0 += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        z.sum().backward()
+
+
+def test_large_constant_changed_in_place():
+    func, table = Decay(), torch.ones(100_000)
+    z = aca.odesolve_adjoint(lambda t, z: func(t, z) + table[0], torch.tensor(2.0))
+    table += 1
+    with pytest.raises(aca.ReplayError, match="changed after"):
+        z.backward()
+
+
+def test_state_beyond_reach(monkeypatch):
+    func = Decay()
+    monkeypatch.setenv("RATE", "1")
+    z = aca.odesolve_adjoint(lambda t, z: func(t, z) * float(os.environ["RATE"]), torch.tensor(1.0))
+    monkeypatch.setenv("RATE", "2")
+    with pytest.raises(aca.ReplayError):
+        z.backward()
+
+
+@every_mode
+def test_tensor_that_is_both_beyond_reach_and_used_late(mode):
+    weights = [leaf(1.0) for _ in range(1000)]
+    z = aca.solve(lambda t, z: -z * weights[int(t > 0.5)], torch.tensor(1.0), mode).z
+    with pytest.raises(aca.ReplayError, match="Pass it in args"):
+        z.backward()
+
+
+def test_such_a_tensor_is_found_when_nothing_else_needs_a_gradient():
+    weights = [leaf(1.0) for _ in range(1000)]
+    field = lambda t, z: -z * weights[-1] if t > 0.5 else -z  # noqa: E731
+    aca.odesolve_adjoint(field, torch.tensor(1.0), jump_t=[0.5], rtol=1e-8).backward()
+    assert weights[-1].grad == pytest.approx(-0.5 / np.e, abs=1e-5)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_differentiable_memory_of_earlier_calls(in_place):
+    func = Decay()
+    func.memory = torch.zeros(())
+
+    def field(t, z):
+        func.memory = func.memory.add_(z) if in_place else func.memory + z
+        return func(t, z) + 0.01 * func.memory
+
+    with pytest.raises(aca.ReplayError, match="earlier calls"):
+        aca.solve(field, leaf(1.0), method="euler", h=0.1).z.backward()
+
+
+def test_second_derivative_that_would_count_twice():
+    weights = [leaf(1.0) for _ in range(1000)]
+    z = aca.odesolve_adjoint(lambda t, z: -z * weights[0], weights[0].exp())
+    with pytest.raises(aca.ReplayError, match="count twice"):
+        torch.autograd.grad(z, weights[0], create_graph=True)
+
+
+def test_autograd_in_the_field_without_enable_grad():
+    def field(t, z):
+        return -torch.autograd.grad(z.requires_grad_() ** 2 / 2, z, create_graph=True)[0]
+
+    with pytest.raises(RuntimeError, match="enable_grad"):
+        aca.solve(field, leaf(1.0))
+
+
+@pytest.mark.parametrize("rate", [-40.0, 40.0])
+def test_inversion_that_drifts(rate):
+    z = aca.odesolve_adjoint_sym12(Decay(rate), torch.tensor(1.0), method="alf_fixed", h=0.002)
+    with pytest.raises(aca.ReplayError, match="drifts"):
+        z.backward()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_inversion_back_to_zero_is_no_alarm(dtype):
+    func, z0 = Net().to(dtype), torch.zeros(4, 3, dtype=dtype)
+    actual, expected = (
+        torch.autograd.grad(solve(func, z0, method="alf_fixed", h=0.002).sum(), func.parameters())
+        for solve in (aca.odesolve_adjoint_sym12, aca.odesolve)
+    )
+    assert_same(actual, expected, 1e-4)
+
+
+@every_mode
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_kernels_that_round_differently_each_time_are_no_alarm(mode, dtype, device):
+    func, noise = Net().to(device, dtype), random.Random(0)
+
+    def field(t, z):
+        return func(t, z) * (1 + noise.choice([-1, 0, 1]) * torch.finfo(dtype).eps)
+
+    aca.solve(field, torch.randn(16, 3).to(device, dtype), mode).z.sum().backward()
+    assert all(gradient.isfinite().all() for gradient in gradients(func.parameters()))
+
+
+@every_mode
+def test_infinite_cotangent_flows_through(mode):
+    func = Decay()
+    (aca.solve(func, torch.tensor(1.0), mode).z * float("inf")).backward()
+    assert not func.a.grad.isfinite()
+
+
+@every_mode
+def test_failed_backward_leaves_the_field_as_it_was(mode):
+    func, w, fuse = Net(nn.Dropout(0.2), nn.BatchNorm1d(8)), leaf(1.0), collections.deque()
+    func.scale = w.exp()
+    w.register_hook(lambda gradient: 2 * gradient)
+
+    def field(t, z):
+        if fuse and fuse.pop():
+            raise MemoryError
+        return func(t, z) * func.scale * w
+
+    z = aca.solve(field, torch.randn(4, 3), mode).z
+    func.eval()
+    objects, values = [func.scale, *func.buffers()], copy.deepcopy(func.state_dict())
+    generator = torch.get_rng_state()
+    fuse.extend([True, False, False, False])
+    with pytest.raises(MemoryError):
+        z.sum().backward()
+    assert list(map(id, objects)) == list(map(id, [func.scale, *func.buffers()]))
+    assert_same((func.state_dict(), torch.get_rng_state()), (values, generator), 0)
+    assert not any(module.training for module in func.modules())
+    assert torch.autograd.grad(w * 1, w)[0] == 2
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: list(range(1000, 101_000)),
+        lambda: [[{"x": [i]} for i in range(200)] for _ in range(250)],
+        lambda: {i: tuple((j, [j]) for j in range(200)) for i in range(250)},
+    ],
+)
+def test_walk_is_bounded_and_finds_the_parameters_first(make):
+    func = Net()
+    func.data = make()
+    reach = Reach(types.SimpleNamespace(func=func))
+    assert sum(len(place.initial) for place in reach.places) < 1500
+    assert set(reach.tensors) == set(map(id, func.parameters()))
