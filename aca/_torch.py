@@ -153,15 +153,23 @@ def materialized(matrix: Tensor) -> Tensor:
     return force_stride_order(matrix, (matrix.shape[1], 1))
 
 
+def onednn_product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b through oneDNN, for which there is no public call on ordinary tensors."""
+    return torch.ops.mkldnn._linear_pointwise(a, b.t(), None, "none", [], "")
+
+
 def trace_graph(
     function: Callable[..., list[Tensor]],
     inputs: list[Tensor],
     rewrites: Mapping[Any, Callable[..., Any]],
 ) -> torch.fx.GraphModule:
     """The operations that `function` dispatches, its calls of autograd included."""
+    from torch._dynamo import config as dynamo_config
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    graph = make_fx(function, decomposition_table=rewrites)(*inputs)
+    # A field that is itself compiled runs eagerly here, so tracing through it is safe.
+    with dynamo_config.patch(error_on_nested_fx_trace=False):
+        graph = make_fx(function, decomposition_table=rewrites)(*inputs)
     for node in graph.graph.nodes:
         node.meta.clear()  # each holds a fake tensor of its own mode, which Inductor refuses
     return graph

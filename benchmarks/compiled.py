@@ -46,6 +46,8 @@ def _enter_diffrax(
     """Its result so far, and a paragraph on how it ran."""
     if not diffrax_process.is_installed():
         return Result("diffrax", failure="It is not installed; the `jax` extra has it"), ""
+    if name == "conv" and workload.times.device.type == "cpu":
+        return Result("diffrax", failure="Not run: on a CPU it takes minutes on this workload"), ""
     try:
         outcome = process.load(name, workload)
     except RuntimeError as failure:

@@ -114,9 +114,14 @@ def test_ball_never_sinks_below_the_floor(dtype):
 def test_event_against_finite_differences(check):
     def solve(z0, a, c, t0):
         solution = aca.solve(
-            lambda t, z: a * torch.sin(z + t), z0, method="rk4", h=0.13, t0=t0, t1=5,
+            lambda t, z: a * torch.sin(z + t),
+            z0,
+            method="rk4",
+            h=0.13,
+            t0=t0,
+            t1=5,
             event=lambda t, z: (z * z).sum() + c * t * t - 3,
-        )  # fmt: skip
+        )
         return solution.event_t, solution.z
 
     assert check(solve, [leaf(x) for x in ([0.3, 0.5], 1.2, 0.7, 0.1)], rtol=1e-6, atol=1e-7)
@@ -136,9 +141,13 @@ def test_learned_event_with_a_noisy_nested_field(mode):
         torch.manual_seed(0)
         net, judge = Net(nn.Dropout(0.1)), nn.Linear(3, 1)
         solution = aca.solve(
-            lambda t, z: {"x": net(t, z["x"])}, {"x": torch.randn(3)}, options, t_eval=[0.2, 0.4, 2],
-            event=lambda t, z: 0.01 * judge(z["x"]) + 0.6 - t, dense_output=True,
-        )  # fmt: skip
+            lambda t, z: {"x": net(t, z["x"])},
+            {"x": torch.randn(3)},
+            options,
+            t_eval=[0.2, 0.4, 2],
+            event=lambda t, z: 0.01 * judge(z["x"]) + 0.6 - t,
+            dense_output=True,
+        )
         (solution.event_t + solution.z["x"].sum() + solution.evaluate(0.3)["x"].sum()).backward()
         return solution.z, gradients([*net.parameters(), *judge.parameters()])
 
@@ -147,9 +156,12 @@ def test_learned_event_with_a_noisy_nested_field(mode):
 
 @pytest.mark.parametrize(
     ("event", "error"),
-    [(lambda t, z: z > 0, aca.OptionError), (lambda t, z: None, aca.OptionError),
-     (lambda t, z: z * math.nan, aca.NonFiniteError)],
-)  # fmt: skip
+    [
+        (lambda t, z: z > 0, aca.OptionError),
+        (lambda t, z: None, aca.OptionError),
+        (lambda t, z: z * math.nan, aca.NonFiniteError),
+    ],
+)
 def test_bad_event(event, error):
     with pytest.raises(error, match="event"):
         aca.solve(Decay(), one(), event=event)

@@ -1,4 +1,4 @@
-"""Memory, in exact bytes, on each device. The garbage collector is off, so cycles count as leaks."""
+"""Memory, in exact bytes, on each device. The garbage collector is off, so a cycle is a leak."""
 
 import collections
 import contextlib
@@ -243,12 +243,11 @@ def test_budget_is_kept(field, steps, device):
     least = least_budget(func, z0, STEPS[steps])
     with pytest.raises(aca.OptionError):
         aca.solve(func, z0, STEPS[steps], memory_budget=least - 1)
+    kept = []
     for budget in (least, int(1.5 * least), 3 * least):
-        kept = []
-        usage = measure(
-            lambda: kept.append(train(func, z0, STEPS[steps], memory_budget=budget)), device
-        )  # noqa: B023
-        assert usage.peak - kept[0].z.nbytes <= budget
+        options = STEPS[steps] | {"memory_budget": budget}
+        usage = measure(lambda options=options: kept.append(train(func, z0, options)), device)
+        assert usage.peak - kept[-1].z.nbytes <= budget
 
 
 @pytest.mark.parametrize("steps", ["fixed", "adaptive"])

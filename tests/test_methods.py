@@ -85,10 +85,18 @@ def test_dopri8_is_as_good_between_steps_as_at_the_end():
 
 @pytest.mark.parametrize(
     ("alias", "name"),
-    [("RK2", "midpoint"), ("RK12", "heun_euler"), ("adaptive_heun", "heun_euler"), ("RK23", "bosh3"),
-     ("RK45", "dopri5"), ("Dopri5", "dopri5"), ("DOP853", "dopri8"), ("Sym12Async", "alf"),
-     ("fixedstep_sym12async", "alf_fixed")],
-)  # fmt: skip
+    [
+        ("RK2", "midpoint"),
+        ("RK12", "heun_euler"),
+        ("adaptive_heun", "heun_euler"),
+        ("RK23", "bosh3"),
+        ("RK45", "dopri5"),
+        ("Dopri5", "dopri5"),
+        ("DOP853", "dopri8"),
+        ("Sym12Async", "alf"),
+        ("fixedstep_sym12async", "alf_fixed"),
+    ],
+)
 def test_aliases(alias, name):
     a, b = (aca.solve(field, torch.tensor(1.0), method=m, h=0.1).z for m in (alias, name))
     assert a == b

@@ -59,11 +59,18 @@ def fixed_arguments(rng, t):
 
 def adaptive_arguments(rng, t):
     choices = {
-        "first_step": 0.01, "safety": 0.8, "ifactor": 4.0, "dfactor": 0.4, "min_step": 1e-9,
-        "max_step": 0.2, "max_num_steps": 10**5, "step_t": (t[:1] + 2 * t[1:2]) / 3,
-        "jump_t": (t[:1] + t[1:2]) / 2, "dtype": torch.float64,
+        "first_step": 0.01,
+        "safety": 0.8,
+        "ifactor": 4.0,
+        "dfactor": 0.4,
+        "min_step": 1e-9,
+        "max_step": 0.2,
+        "max_num_steps": 10**5,
+        "step_t": (t[:1] + 2 * t[1:2]) / 3,
+        "jump_t": (t[:1] + t[1:2]) / 2,
+        "dtype": torch.float64,
         "norm": lambda y: max(x.abs().max() for x in (y if isinstance(y, tuple) else [y])),
-    }  # fmt: skip
+    }
     method = rng.choice(ADAPTIVE)
     tolerance = {"adaptive_heun": 1e-5, "bosh3": 1e-6}.get(method, 1e-7)
     options = {name: choices[name] for name in rng.sample(sorted(choices), 3)}
@@ -150,9 +157,14 @@ def test_odeint_event(odeint, reverse_time, method):
     def run(library, interface):
         g, y0, t0 = leaf(9.8), (leaf([10.0]), leaf([1.0])), leaf(0.5)
         event_t, y = library.odeint_event(
-            lambda t, y: (y[1], -g - 0.1 * y[1]), y0, t0, event_fn=lambda t, y: y[0],
-            reverse_time=reverse_time, odeint_interface=interface, **method,
-        )  # fmt: skip
+            lambda t, y: (y[1], -g - 0.1 * y[1]),
+            y0,
+            t0,
+            event_fn=lambda t, y: y[0],
+            reverse_time=reverse_time,
+            odeint_interface=interface,
+            **method,
+        )
         return event_t, y, torch.autograd.grad(event_t + y[1][-1].sum(), [g, *y0])
 
     assert_same(run(aca, odeint), run(torchdiffeq, torchdiffeq.odeint), 1e-5)
@@ -182,9 +194,11 @@ def test_adjoint_params_limit_the_gradients():
     listed, behind, omitted, unused = (leaf(1.0) for _ in range(4))
     derived = behind * 1
     y = aca.odeint_adjoint(
-        lambda t, y: -listed * derived * omitted * y, torch.tensor(1.0), torch.tensor([0.0, 1.0]),
+        lambda t, y: -listed * derived * omitted * y,
+        torch.tensor(1.0),
+        torch.tensor([0.0, 1.0]),
         adjoint_params=iter([listed, behind, unused, torch.ones(1)]),
-    )  # fmt: skip
+    )
     y[-1].backward()
     assert gradients([listed, behind, unused]) == pytest.approx([-INV_E, -INV_E, 0])
     assert omitted.grad is None
@@ -221,9 +235,15 @@ def test_what_libraries_always_send_passes_in_silence():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         y = solve_decay(
-            method="euler", rtol=1e-3, atol=[1e-3], options={"step_size": 0.5}, adjoint_rtol=1, adjoint_atol=1,
-            adjoint_method="scipy_solver", adjoint_options={"norm": "seminorm"},
-        )  # fmt: skip
+            method="euler",
+            rtol=1e-3,
+            atol=[1e-3],
+            options={"step_size": 0.5},
+            adjoint_rtol=1,
+            adjoint_atol=1,
+            adjoint_method="scipy_solver",
+            adjoint_options={"norm": "seminorm"},
+        )
     assert y[-1] == 0.25
 
 

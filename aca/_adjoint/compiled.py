@@ -118,7 +118,7 @@ class CompiledPullback:
     """Each step is one call, which recomputes it, differentiates it and adds to the totals."""
 
     def __init__(self, graphs: BackwardGraphs, retrace: Retrace, seeds: Seeds) -> None:
-        graphs.tensors.require_unchanged()
+        self._tensors = graphs.tensors.as_remembered()
         self._graphs, self._retrace, self._seeds = graphs, retrace, seeds
         self._totals = _zero_totals(graphs.function, graphs.tensors)
         self._count = retrace.replayer.field.add_evaluations
@@ -143,7 +143,7 @@ class CompiledPullback:
         inputs = [graphs.tensors.times(interval), *_dense(z, z), *_dense(cotangent, z)]
         for stage in graphs.function.seeded_stages:
             inputs += _dense(stages.get(stage) or [None] * len(z), z)
-        inputs += [*self._totals, *graphs.tensors.values]
+        inputs += [*self._totals, *self._tensors]
         self._totals = []  # so that the call can free them as it goes
         results = graphs.pull(inputs)
         self._totals = list(results[len(z) :])
@@ -154,7 +154,7 @@ class CompiledPullback:
         assert graph is not None  # a store that recomputes comes with `checkpoints`
         z = [member.contiguous() for member in checkpoint.state]
         for n in range(start, stop):
-            z = list(graph([tensors.times(self._retrace.interval(n)), *z, *tensors.values]))
+            z = list(graph([tensors.times(self._retrace.interval(n)), *z, *self._tensors]))
         self._count((stop - start) * self._retrace.stepper.stage_count)
         return Checkpoint(z, checkpoint.world)
 

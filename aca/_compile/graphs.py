@@ -13,6 +13,7 @@ from itertools import chain, islice
 import torch
 from torch import Tensor
 
+from aca._compile.cache import NotCompilable
 from aca._replay.replayer import fresh_leaves, with_weights
 from aca.solvers.linear import State, VectorField
 from aca.solvers.stepper import Interval, RungeKutta
@@ -89,6 +90,8 @@ class Backward:
         targets = [*z, *(tensors[i] for i in self.wanted)]
         gradients = torch.autograd.grad(results, targets, weights, materialize_grads=True)
         parts = gradients[self.members :]
+        if any(part.is_sparse for part in parts):
+            raise NotCompilable("it has a sparse gradient")
         return [*gradients[: self.members], *(a + b for a, b in zip(totals, parts, strict=True))]
 
 

@@ -118,16 +118,9 @@ class Tensors:
     def remember(self) -> None:
         self._fingerprints = [_fingerprint(tensor) for tensor in self.values]
 
-    def require_unchanged(self) -> None:
-        """The graphs read nothing else, so this stands in for checking each replayed step."""
-        for tensor, then in zip(self.values, self._fingerprints, strict=True):
-            now = _fingerprint(tensor)
-            if not (torch.equal(now, then) or torch.equal(now.nan_to_num(), then.nan_to_num())):
-                raise ReplayError(
-                    f"No step can be replayed: a tensor of shape {list(tensor.shape)} that func "
-                    "uses has changed since the solve began, most likely by optimizer.step(). Call "
-                    "backward() before changing it."
-                )
+    def as_remembered(self) -> list[Tensor]:
+        """The tensors as they were. The graphs read nothing else, so no step needs checking."""
+        return list(map(_as_before, self.values, self._fingerprints))
 
 
 class _NoPeeking(TorchFunctionMode):
@@ -152,3 +145,19 @@ def _fingerprint(tensor: Tensor) -> Tensor:
     flat = tensor.resolve_conj().reshape(-1)
     kind = {1: torch.uint8, 2: torch.int16, 4: torch.int32}.get(tensor.itemsize, torch.int64)
     return flat.view(kind).sum(dtype=kind)
+
+
+def _as_before(tensor: Tensor, fingerprint: Tensor) -> Tensor:
+    is_copy = (tensor.shape, tensor.stride()) == (fingerprint.shape, fingerprint.stride())
+    if is_copy and not tensor.requires_grad:
+        return fingerprint
+    now = _fingerprint(tensor)
+    if now.dtype == fingerprint.dtype and (
+        torch.equal(now, fingerprint) or torch.equal(now.nan_to_num(), fingerprint.nan_to_num())
+    ):
+        return tensor
+    raise ReplayError(
+        f"No step can be replayed: a tensor of shape {list(tensor.shape)} that func uses has "
+        "changed since the solve began, most likely by optimizer.step(). Call backward() before "
+        "changing it."
+    )

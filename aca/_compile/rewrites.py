@@ -12,19 +12,34 @@ import torch
 from numpy.polynomial import Polynomial
 from torch import Tensor
 
-from aca._torch import materialized
+from aca._torch import materialized, onednn_product
 
 _LARGEST_FUSED_PRODUCT = 2**14  # multiplications; above this a BLAS call earns its overhead
+# MKL, which `mm` calls, leaves AVX-512 unused on processors that are not Intel's.
+_ONEDNN_IS_FASTER = (
+    torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+)
+_LEAST_ONEDNN_PRODUCT = 2 ** int(__import__("os").environ.get("DNN", 21))
 _TANH_SATURATES = 9.0  # beyond which tanh rounds to 1 in float32
 _TANH_TERMS = 16
 
+# An operator of our own, since Inductor lowers oneDNN's only for weights that never change.
+_LIBRARY = torch.library.Library("aca", "DEF")
+_LIBRARY.define("product(Tensor a, Tensor b) -> Tensor")
+_LIBRARY.impl("product", onednn_product, "CPU")
+_LIBRARY.impl("product", lambda a, b: a.new_empty(a.shape[0], b.shape[1]), "Meta")
+
 
 def _mm(a: Tensor, b: Tensor) -> Any:
-    """A small product as multiply and sum, which fuses with its neighbours into one kernel."""
-    fits = 0 < a.shape[0] * a.shape[1] * b.shape[1] <= _LARGEST_FUSED_PRODUCT
-    if not (fits and a.is_cpu and a.dtype in (torch.float32, torch.float64)):
+    if not a.is_cpu or a.dtype not in (torch.float32, torch.float64) or 0 in (*a.shape, *b.shape):
         return NotImplemented
-    return _product(a, b).contiguous()
+    multiplications = a.numel() * b.shape[1]
+    if multiplications <= _LARGEST_FUSED_PRODUCT:
+        return _product(a, b).contiguous()
+    suits_onednn = a.dtype == torch.float32 and a.is_contiguous()  # else it would copy `a`
+    if _ONEDNN_IS_FASTER and suits_onednn and multiplications >= _LEAST_ONEDNN_PRODUCT:
+        return torch.ops.aca.product(a, b)
+    return NotImplemented
 
 
 def _addmm(bias: Tensor, a: Tensor, b: Tensor, **scales: float) -> Any:
@@ -33,7 +48,10 @@ def _addmm(bias: Tensor, a: Tensor, b: Tensor, **scales: float) -> Any:
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
-    """Lay the operands out so that the longest of the three loops runs over adjacent elements."""
+    """A small product as multiply and sum, which fuses with its neighbours into one kernel.
+
+    The operands are laid out so that the longest of the three loops runs over adjacent elements.
+    """
     (rows, inner), columns = a.shape, b.shape[1]
     if inner > max(rows, columns):
         return (materialized(a).unsqueeze(1) * materialized(b.t()).unsqueeze(0)).sum(2)

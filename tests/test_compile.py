@@ -1,0 +1,354 @@
+"""compile=True.
+
+Most tests run the traced graphs as they are, without Inductor: that covers the signature, the
+cache, the graphs and the pullback in a fraction of the time. `inductor` marks those that compile.
+"""
+
+import gc
+import random
+import warnings
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+import aca
+from aca._compile import cache, program, rewrites
+from benchmarks import workloads
+from tests.helpers import (
+    INV_E,
+    ORDERS,
+    TIGHT,
+    Decay,
+    Net,
+    assert_matches_backprop,
+    assert_same,
+    gradients,
+    leaf,
+    steps_for,
+)
+from tests.test_replay import SCENARIOS
+
+pytestmark = [
+    pytest.mark.usefixtures("float64"),
+    pytest.mark.filterwarnings("error:func runs eagerly"),
+    pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning"),
+]
+
+EULER = {"method": "euler", "h": 0.3, "compile": True}
+inductor = pytest.mark.parametrize("graphs", ["inductor"], indirect=True)
+with_and_without_inductor = pytest.mark.parametrize(
+    "graphs", ["traced", pytest.param("inductor", marks=pytest.mark.slow)], indirect=True
+)
+
+
+@pytest.fixture(autouse=True)
+def graphs(request, monkeypatch):
+    monkeypatch.setattr(program, "CACHE", cache.GraphCache())
+    if getattr(request, "param", "traced") == "traced":
+        monkeypatch.setattr(
+            program, "compile_graph", lambda graph, *_: torch.no_grad()(lambda x: graph(*x))
+        )
+    return program.CACHE
+
+
+def training(func, z0=None, **options):
+    def scenario(solve):
+        start = torch.linspace(-1, 1, 12).view(4, 3) if z0 is None else z0
+        start = start.detach().requires_grad_()
+        z = solve(func, start, **options)
+        return z, torch.autograd.grad(z.abs().square().sum(), [start, *func.parameters()])
+
+    return scenario
+
+
+def assert_matches_on_its_own_steps(func, options, tolerance=1e-11, **more):
+    def run(options):
+        def solve(func, z0, **more):
+            solutions.append(aca.solve(func, z0, options, **more))
+            return solutions[-1].z
+
+        return training(func, **more)(solve)
+
+    solutions = []
+    actual = run(options | {"compile": True})
+    grid = solutions[0].stats.step_times
+    assert_same(
+        actual, run({"method": options["method"], "grid": grid, "gradient": "backprop"}), tolerance
+    )
+    return solutions[0].stats
+
+
+@inductor
+def test_compiled_for_real_and_only_once(graphs, device):
+    func = Net(width=20).float().to(device)
+    optimizer = torch.optim.SGD(func.parameters(), 0.1)
+    for round_ in range(3):
+        z0 = torch.randn(4, 3, device=device).float()
+        options = {"method": "bosh3", "rtol": 10.0 ** -(3 + round_), "checkpoints": 2}
+        times = [0, 0.4, 1 + round_]
+        assert_matches_on_its_own_steps(func, options, 1e-4, z0=z0, t_eval=times)
+        func(torch.tensor(0.0), z0).sum().backward()
+        optimizer.step()
+    assert graphs.compilations == 3  # the step, its pullback, and the step that recomputes
+
+
+@inductor
+def test_cache_keeps_no_model_alive():
+    func = Decay()
+    aca.solve(func, torch.ones(2), EULER).z.sum().backward()
+    alive = [weakref.ref(func), weakref.ref(func.a)]
+    del func
+    gc.collect()
+    assert [reference() for reference in alive] == [None, None]
+
+
+@inductor
+@pytest.mark.slow
+@pytest.mark.parametrize("name", workloads.WORKLOADS)
+def test_workloads(name, device):
+    torch.set_default_dtype(torch.float32)
+    try:
+        with device:
+            w = workloads.make(name)
+        found = [
+            torch.autograd.grad(
+                workloads.loss(
+                    aca.solve(
+                        w.func, w.z0, t_eval=w.times, rtol=w.rtol, atol=w.atol, compile=flag
+                    ).z
+                ),
+                list(w.func.parameters()),
+            )
+            for flag in (True, False)
+        ]
+    finally:
+        torch.set_default_dtype(torch.float64)
+    assert all((a - b).norm() < 1e-2 * b.norm() for a, b in zip(*found, strict=True))
+
+
+@with_and_without_inductor
+@pytest.mark.parametrize("method", [name for name in ORDERS if "alf" not in name])
+def test_every_method(method):
+    times = [0, -0.1, -0.5, -0.5, -0.99, -1]
+    assert_matches_on_its_own_steps(Net(), steps_for(method), 1e-10, t_eval=times, jump_t=[-0.3])
+
+
+@pytest.mark.parametrize("t_eval", [None, [0, 0, 1], [0.3, 0.5]])
+@pytest.mark.parametrize(
+    "more", [{}, {"checkpoints": 1}, {"norm": lambda error: error.abs().max()}]
+)
+def test_takes_the_steps_that_eager_does(t_eval, more):
+    func, z0 = Net(), torch.randn(3, 4).t()
+    options = {"method": "bosh3", "h": 1, "t1": 1, "t_eval": t_eval} | more
+    compiled, eager = (aca.solve(func, z0, options, compile=flag) for flag in (True, False))
+    found = [
+        torch.autograd.grad(s.z.sin().sum(), list(func.parameters())) for s in (compiled, eager)
+    ]
+    assert_same(*found, 1e-9)
+    assert compiled.stats.rejected == eager.stats.rejected > 0
+    assert compiled.stats.nfe_forward == eager.stats.nfe_forward
+
+
+@with_and_without_inductor
+def test_nested_complex_state_and_a_field_that_calls_autograd():
+    def scenario(solve):
+        a, flow = (
+            leaf(0.7),
+            workloads.Flow(nn.Sequential(nn.Linear(3, 3), nn.Tanh()), torch.randn(4, 3)),
+        )
+        z0 = {"flow": (torch.randn(4, 3), torch.zeros(4)), "wave": torch.ones(2) + 0j}
+        z = solve(lambda t, z: {"flow": flow(t, z["flow"]), "wave": 1j * a * z["wave"]}, z0)
+        (z["flow"][1].sum() + z["wave"].real.sum()).backward()
+        return gradients([a, *flow.parameters()])
+
+    assert_matches_backprop(scenario, EULER | {"method": "midpoint"})
+
+
+def test_events_dense_output_and_torchdiffeq_names():
+    func, c = Decay(), leaf(0.5)
+    solution = aca.solve(
+        func, torch.tensor(1.0), TIGHT, event=lambda t, z: z - c, dense_output=True, compile=True
+    )
+    (solution.event_t + solution.evaluate(0.5)).backward()
+    assert gradients([c, func.a]) == pytest.approx([-2, 0.693147 + 0.5 * INV_E**0.5])
+    for odeint in (aca.odeint, aca.odeint_adjoint):
+        y = odeint(func, torch.tensor(1.0), torch.tensor([0.0, 1.0]), options={"compile": True})
+        assert torch.autograd.grad(y[-1], func.a)[0] == pytest.approx(INV_E)
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+def test_without_gradients_only_the_step_is_compiled(context, graphs):
+    func = Decay()
+    with context():
+        z = aca.solve(func, torch.ones(2), EULER).z
+    assert_same(z, torch.full((2,), 0.7**3 * 0.9))
+    assert graphs.compilations == 1
+
+
+def test_autocast():
+    func, z0 = Net().float(), torch.randn(4, 3).float()
+    found = []
+    for options in (EULER, EULER | {"compile": False}):
+        with torch.autocast("cpu", torch.bfloat16):
+            z = aca.solve(func, z0, options).z
+        found.append((z, torch.autograd.grad(z.sum(), list(func.parameters()))))
+    assert_same(*found, 1e-5)
+
+
+@with_and_without_inductor
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_replay_scenarios(name):
+    warnings.filterwarnings("ignore", "func runs eagerly")
+    assert_matches_backprop(SCENARIOS[name], EULER, 1e-9)
+
+
+class Scaled(torch.autograd.Function):
+    factor = 1.0
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * Scaled.factor
+
+
+HAYSTACK = [1.0] * 1000
+
+
+class Changeable(Net):
+    def __init__(self):
+        super().__init__(nn.BatchNorm1d(8, track_running_stats=True))
+        self.eval()
+        self.rate, self.detaches, self.constant = 1.0, False, [1.0, 2.0, 3.0]
+
+    def forward(self, t, z):
+        slope = super().forward(t, Scaled.apply(z)) * (self.rate + t * HAYSTACK[0])
+        slope = slope + (self.training * z.detach() if self.detaches else self.training * z + 1)
+        return slope * torch.tensor(self.constant, dtype=z.dtype)
+
+
+CHANGES = {
+    "attribute": lambda f, patch: setattr(f, "rate", 2.0),
+    "mode": lambda f, patch: setattr(f, "training", True),
+    "branch": lambda f, patch: setattr(f, "detaches", True),
+    "literal": lambda f, patch: f.constant.reverse(),
+    "parameter": lambda f, patch: setattr(
+        f.layers[0], "weight", nn.Parameter(torch.randn(3, 8).t())
+    ),
+    "layer": lambda f, patch: f.layers.__setitem__(2, nn.Sigmoid()),
+    "buffer": lambda f, patch: f.layers[1].running_mean.add_(1),
+    "out of reach": lambda f, patch: patch.setitem(globals(), "HAYSTACK", [2.0] * 1000),
+    "custom backward": lambda f, patch: patch.setattr(Scaled, "factor", 2.0),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_no_graph_goes_stale(change, monkeypatch):
+    func = Changeable()
+    before = assert_matches_backprop(training(func), EULER)
+    CHANGES[change](func, monkeypatch)
+    after = assert_matches_backprop(training(func), EULER)
+    assert not torch.allclose(before[1][0], after[1][0])
+
+
+def test_new_batch_size_and_dtype(graphs):
+    func = Net()
+    for z0 in (torch.randn(4, 3), torch.randn(5, 3), torch.randn(5, 3).float()):
+        assert_matches_backprop(training(func.to(z0.dtype), z0), EULER, 1e-5)
+    assert graphs.compilations == 6
+
+
+@pytest.mark.parametrize("width", [8, 4096])
+@pytest.mark.parametrize("fused", [False, True])
+def test_optimizer_step_between_the_passes(width, fused):
+    func = Net(width=width)
+    func.layers[0].weight.grad = torch.ones(width, 3)
+    z = aca.solve(func, torch.ones(3), EULER).z
+    torch.optim.Adam(func.parameters(), fused=fused).step()
+    with pytest.raises(aca.ReplayError, match=r"optimizer\.step"):
+        z.sum().backward()
+
+
+def test_callback_that_changes_the_field():
+    func = Changeable()
+    with pytest.raises(aca.ReplayError, match="changed during the solve"):
+        aca.solve(func, torch.ones(4, 3), EULER, callback=lambda *_: setattr(func, "rate", 2.0))
+
+
+def counting(t, z):
+    counting.calls += 1
+    return -z
+
+
+counting.calls = 0
+
+
+@pytest.mark.parametrize(
+    ("field", "reason"),
+    [
+        (lambda t, z: -z if t < 0.5 else z, "branches on the value"),
+        (lambda t, z: -z * t.tolist(), "into Python or NumPy"),
+        (lambda t, z: -z * z[z > 0].sum(), "mask"),
+        (lambda t, z: -z * torch.rand(()), "random numbers"),
+        (lambda t, z: -z * (1 + 1e-15 * random.randint(0, 100)), "same thing each time"),
+        (counting, "counter"),
+    ],
+)
+def test_what_cannot_be_compiled_warns_once_and_runs_eagerly(field, reason):
+    def scenario(solve):
+        z0 = leaf([1.0, 2.0])
+        return torch.autograd.grad(solve(field, z0).sum(), z0)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            assert_matches_backprop(scenario, EULER)
+    assert len(caught) == 1
+    assert reason in str(caught[0].message)
+
+
+@inductor
+def test_no_compiler_on_the_machine(monkeypatch):
+    monkeypatch.setattr("torch._inductor.config.cpp.cxx", (None, "no-such-compiler"))
+    monkeypatch.setattr("torch._inductor.config.fx_graph_cache", False)
+    with pytest.warns(UserWarning, match="compiler"):
+        assert_matches_backprop(training(Decay(), torch.ones(7)), EULER)
+
+
+def test_number_that_keeps_changing_is_given_up_on():
+    def solve(rate):
+        return aca.solve(lambda t, z: rate * z, torch.ones(()), EULER, h=1).z
+
+    assert [solve(rate) for rate in range(8)] == list(range(1, 9))
+    with pytest.warns(UserWarning, match="keep it in a tensor"):
+        assert solve(8) == 9
+
+
+def test_cache_is_bounded_and_keeps_what_is_in_use():
+    small = cache.GraphCache(capacity=2)
+    for family in "abaca":
+        small.get(family, "", lambda: list)
+    assert (len(small), small.compilations) == (2, 3)
+
+
+def test_tanh_is_within_a_few_roundings():
+    x = torch.cat([torch.linspace(-12, 12, 200_001), torch.logspace(-30, 30, 1000)]).float()
+    fast, exact = rewrites._tanh(x), x.double().tanh()
+    assert ((fast - exact).abs() <= 4 * torch.finfo(torch.float32).eps * exact.abs()).all()
+    assert rewrites._tanh(torch.tensor(float("nan")).float()).isnan()
+
+
+@pytest.mark.parametrize(
+    "sizes", [(20, 2, 50), (20, 50, 2), (50, 20, 2), (1, 1, 1), (256, 128, 128)]
+)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_products(sizes, transposed):
+    rows, inner, columns = sizes
+    a, b = torch.randn(rows, inner).float(), torch.randn(inner, columns).float()
+    b = b.t().contiguous().t() if transposed else b
+    product = rewrites._mm(a, b)
+    assert_same(a @ b if product is NotImplemented and rows > 100 else product, a @ b, 1e-4)
