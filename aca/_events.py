@@ -16,13 +16,16 @@ from aca._field import Field
 from aca._state import describe
 from aca._torch import transforms_active
 from aca.solvers.linear import Scalar, State
-from aca.solvers.roots import last_positive
+from aca.solvers.roots import bracket_zero
 
 _EXACT_DERIVATIVES = 3
 
 
 class Crossing(NamedTuple):
     time: float
+    """The last time before the zero, so that a restart from there begins on the same side."""
+    reached: float
+    """The first time at or past it, one rounding later."""
     component: int
 
 
@@ -46,14 +49,14 @@ class Event:
             size = self._distance(t, step.at_one(t))[0]
             return min(size, 0.0) if t == t1 else size  # the step's own end said so
 
-        time = last_positive(distance, t0, t1)
+        time, reached = bracket_zero(distance, t0, t1)
         # Ask just past the root: before it, a component of smaller scale may be nearer to zero.
-        for fraction in (1e-12, 1e-9, 1e-6, 1e-3, 1.0):
-            past = time + fraction * (t1 - time)
+        for fraction in (0.0, 1e-9, 1e-6, 1e-3, 1.0):
+            past = reached + fraction * (t1 - reached)
             size, component = self._distance(past, step.at_one(past))
             if size <= 0:
                 break
-        return Crossing(time, component)
+        return Crossing(time, reached, component)
 
     def differentiable_time(self, crossing: Crossing, dense: Dense) -> Tensor:
         """The crossing's time, with the gradient that the implicit function theorem gives it.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -107,7 +107,7 @@ class Field:
         try:
             result = call.func(t, layout.nest(z), *call.args)
         except RuntimeError as error:
-            if "does not require grad" in str(error):
+            if "does not require grad" in str(error) or "cannot register a hook" in str(error):
                 raise RuntimeError(_NEEDS_ENABLE_GRAD) from error
             raise
         if (
@@ -150,10 +150,13 @@ def _share_memory(a: Tensor, b: Tensor) -> bool:
 
 
 def _conform(result: Any, layout: Layout, loose_shapes: bool) -> State:
-    is_stacked = loose_shapes and not layout.is_tensor and isinstance(result, Tensor)
-    parts = layout.align(result.unbind() if is_stacked and result.dim() else result)
+    is_other_iterable = isinstance(result, Iterator) or getattr(result, "ndim", 0) > 0
+    unpacks = loose_shapes and not layout.is_tensor and is_other_iterable
+    parts = layout.align(tuple(result) if unpacks else result)
     if loose_shapes and parts is not None:
-        parts = [_fitted(part, shape) for part, shape in zip(parts, layout.shapes, strict=True)]
+        parts = [
+            _fitted(part, shape, layout) for part, shape in zip(parts, layout.shapes, strict=True)
+        ]
     if parts is None or [getattr(part, "shape", None) for part in parts] != layout.shapes:
         raise _wrong_result(layout, result)
     slope = []
@@ -166,11 +169,15 @@ def _conform(result: Any, layout: Layout, loose_shapes: bool) -> State:
     return slope
 
 
-def _fitted(part: Any, shape: torch.Size) -> Any:
+def _fitted(part: Any, shape: torch.Size, layout: Layout) -> Any:
+    if isinstance(part, int | float):
+        return torch.full(shape, part, dtype=layout.time_dtype, device=layout.device)
     if not isinstance(part, Tensor) or part.shape == shape:
         return part
-    if part.numel() == shape.numel():
+    if part.numel() == shape.numel() and not layout.is_tensor:
         return part.reshape(shape)
+    while part.dim() > len(shape) and len(part) == 1:
+        part = part[0]
     return part.expand(shape) if broadcasts(part.shape, shape) else part
 
 
@@ -182,7 +189,7 @@ def _wrong_result(layout: Layout, result: Any) -> OptionError:
 
 
 _NEEDS_ENABLE_GRAD = (
-    "func differentiates a tensor that does not require grad. The solver evaluates func without "
-    "recording a graph, so put that part inside `with torch.enable_grad():`, and call "
+    "func differentiates or hooks a tensor that does not require grad. The solver evaluates func "
+    "without recording a graph, so put that part inside `with torch.enable_grad():`, and call "
     "z.requires_grad_() there first."
 )

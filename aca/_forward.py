@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
 from aca._dense import Dense, time_tensor
+from aca._errors import Interrupted, StepLimitError
 from aca._events import Crossing, Event
 from aca._loop import Accepted, Loop
 from aca._progress import time_bar
 from aca._readout import concatenate, read_piece, read_samples
 from aca._torch import transforms_active
 from aca.solvers.linear import State
+
+_HORIZON = 1e15  # steps that grow without bound get this far before anything overflows
 
 
 @dataclass
@@ -42,7 +46,7 @@ def integrate(
                 pieces.append(read_piece(loop.stepper, loop.field, accepted.step))
             if event is not None and stops_here:
                 crossing = _locate(event, loop, accepted, pieces[-1])
-            samples.read(accepted, crossing.time if crossing else accepted.t1)
+            samples.read(accepted, crossing.reached if crossing else accepted.t1)
             reach(accepted.t1)
             if stops_here:
                 break
@@ -53,7 +57,12 @@ def integrate(
 
 def _ends_past(event: Event, loop: Loop, accepted: Accepted) -> bool:
     loop.bookmark()  # so that the next one can tell what the event function changed
-    return event.has_happened(accepted.t1, accepted.step.z1)
+    if event.has_happened(accepted.t1, accepted.step.z1):
+        return True
+    clock = loop.problem.clock
+    if math.isinf(clock.end) and abs(accepted.t1) > _HORIZON * max(1, abs(clock.start)):
+        raise Interrupted(StepLimitError, "the event has not happened", "It probably never will.")
+    return False
 
 
 @torch.no_grad()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from aca._errors import Interrupted, NonFiniteError, SolveError, StepSizeError, warn
+from aca._errors import Interrupted, NonFiniteError, SolveError, StepLimitError, StepSizeError, warn
 from aca._problem import Problem
 from aca._times import as_float
 from aca.solvers.control import (
@@ -98,6 +98,10 @@ class Loop:
             f"The solve from {clock.start:.6g} to {clock.end:.6g} stopped at t={t:.9g}, after "
             f"{stats.accepted} steps and with h={abs(self._h):.3g}: {cause.reason}. {cause.advice}"
         )
+        if cause.kind is StepLimitError and problem.options.event is not None:
+            message += " Check that event can reach zero in this direction of time."
+        if cause.kind is StepLimitError and problem.stepper.carries_state:
+            message += " The leapfrog methods are unstable where solutions decay: try another."
         return cause.kind(message, t, abs(self._h), stats)
 
     def _attempt(self, controller: Controller, t0: float, z: State) -> Accepted | None:

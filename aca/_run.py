@@ -19,7 +19,8 @@ from aca._loop import Loop
 from aca._options import Options
 from aca._problem import Habits, Problem, pose
 from aca._solution import Evaluator, Solution
-from aca._times import Moment
+from aca._state import Layout
+from aca._times import Moment, precise_dtype
 from aca._torch import transforms_active
 from aca.solvers.control import Stalled
 from aca.solvers.linear import State
@@ -133,7 +134,7 @@ def _solution(
     problem: Problem, values: State, dense: Dense | None, end: Moment, event_t: Tensor | None
 ) -> Solution:
     clock, layout, options = problem.clock, problem.field.layout, problem.options
-    dtype = _reported_dtype(options, layout.time_dtype)
+    dtype = _reported_dtype(options, layout)
     if clock.samples is not None:
         t = moment_tensor(clock, clock.samples[: len(values[0])], layout.device)
     elif event_t is not None:
@@ -142,16 +143,19 @@ def _solution(
         t = moment_tensor(clock, [end], layout.device)[0]
     else:
         t = problem.field.time(end.value)
-    evaluator = None if dense is None else Evaluator(dense, layout, end.value, options.dense_output)
+    eps = max(clock.eps, 4 * torch.finfo(layout.time_dtype).eps)
+    evaluator = (
+        None if dense is None else Evaluator(dense, layout, end.value, eps, options.dense_output)
+    )
     event_t = None if event_t is None else event_t.to(dtype)
     return Solution(t.to(dtype), layout.present(values), problem.stats, event_t, evaluator)
 
 
-def _reported_dtype(options: Options, of_field: torch.dtype) -> torch.dtype:
+def _reported_dtype(options: Options, layout: Layout) -> torch.dtype:
     """Times come back in the field's dtype, or in float64 if they were given so as tensors."""
     given = (options.t0, options.t1, options.t_eval)
     double = any(isinstance(t, Tensor) and t.dtype == torch.float64 for t in given)
-    return torch.float64 if double else of_field
+    return precise_dtype(layout.device) if double else layout.time_dtype
 
 
 _NO_ADAPTIVE_VMAP = (

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from aca._dense import Dense, time_tensor
@@ -14,7 +13,7 @@ from aca._errors import OptionError
 from aca._options import Time, Times
 from aca._state import Layout
 from aca._stats import Stats
-from aca._times import TimeReader
+from aca._times import TimeReader, is_near
 from aca._torch import untraced
 
 
@@ -50,13 +49,14 @@ class Evaluator:
     dense: Dense
     layout: Layout
     end: float
+    eps: float
     is_whole: bool
 
     def __call__(self, t: Any) -> Any:
         reader = TimeReader(self.layout.device)
         moments = reader.many("t", t)
         values = [moment.value for moment in moments]
-        self._check_range(values, max(reader.eps, torch.finfo(self.layout.time_dtype).eps))
+        self._check_range(values, max(reader.eps, self.eps))
         times = time_tensor(values, self.layout.device)
         if (shift := reader.shift()) is not None:
             times = times + shift[[moment.source for moment in moments]]
@@ -67,6 +67,7 @@ class Evaluator:
     def _check_range(self, values: list[float], eps: float) -> None:
         low, high = sorted((self.dense.knots[0], self.end))
         for value in values:
-            if not low - eps * abs(low) <= value <= high + eps * abs(high):
+            span = self.dense.knots[-1] - self.dense.knots[0]
+            if not is_near(value, min(max(value, low), high), eps, span):
                 hint = "" if self.is_whole else " For earlier times, pass dense_output=True."
                 raise OptionError(f"t must be within [{low}, {high}], but is {value}.{hint}")

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 from itertools import pairwise
+from typing import Any
+
+import torch
 
 from aca._clock import Clock
-from aca._errors import OptionError
+from aca._errors import OptionError, warn
 from aca._options import Options, bad_value
 from aca._state import Layout
-from aca._times import CONSTANT, Moment, TimeReader
+from aca._times import CONSTANT, Moment, TimeReader, as_float, is_near
 
 
 def build_clock(options: Options, layout: Layout, *, adaptive: bool) -> Clock:
@@ -29,6 +32,10 @@ def build_clock(options: Options, layout: Layout, *, adaptive: bool) -> Clock:
     sources = dict([*inner, end, start])  # of equal times, the last listed gets the gradient
     stops = sorted(sources.keys() - {start.value}, reverse=end.value < start.value)
     has_spacing = options.h is not None and not adaptive
+    _check_resolution(start.value, end.value, layout)
+    if has_spacing:
+        _check_step("h", options.h, start.value, end.value)
+    _check_step("max_step", options.max_step, start.value, end.value)
     return Clock(
         start=start.value,
         stops=stops or [end.value],
@@ -60,14 +67,15 @@ def _read_ends(
     t0 = None if options.t0 is None else reader.one("t0", options.t0)
     t1 = None if options.t1 is None else reader.one("t1", options.t1, finite=not open_ended)
     if grid:
-        return _agree("t0", t0, grid[0], reader.eps), _agree("t1", t1, grid[-1], reader.eps)
+        slack = reader.eps, grid[-1].value - grid[0].value
+        return _agree("t0", t0, grid[0], *slack), _agree("t1", t1, grid[-1], *slack)
     return t0 or Moment(0.0), t1 or (samples[-1] if samples else Moment(1.0))
 
 
-def _agree(name: str, given: Moment | None, of_grid: Moment, eps: float) -> Moment:
+def _agree(name: str, given: Moment | None, of_grid: Moment, eps: float, span: float) -> Moment:
     if given is None:
         return of_grid
-    if not _near(given.value, of_grid.value, eps):
+    if not is_near(given.value, of_grid.value, eps, span):
         raise OptionError(
             f"{name}={given.value} and grid cannot be combined: that end of grid is "
             f"{of_grid.value}. Leave {name} out, or make them agree."
@@ -83,7 +91,9 @@ def _fit_samples(
 
     def snap(sample: Moment) -> Moment:  # a float32 time may fall just outside a float64 span
         for edge, outwards in ((start.value, -direction), (end.value, direction)):
-            if (sample.value - edge) * outwards > 0 and _near(sample.value, edge, eps):
+            if (sample.value - edge) * outwards > 0 and is_near(
+                sample.value, edge, eps, end.value - start.value
+            ):
                 return Moment(edge, sample.source)
         return sample
 
@@ -102,11 +112,23 @@ def _within(moments: list[Moment], start: Moment, end: Moment, eps: float) -> li
     """Those moments that the solve passes. One within rounding of an end is that end."""
     low, high = sorted((start.value, end.value))
     snapped = [
-        next((edge for edge in (start, end) if _near(moment.value, edge.value, eps)), moment)
+        next(
+            (edge for edge in (start, end) if is_near(moment.value, edge.value, eps, high - low)),
+            moment,
+        )
         for moment in moments
     ]
     return [moment for moment in snapped if low <= moment.value <= high]
 
 
-def _near(a: float, b: float, eps: float) -> bool:
-    return math.isclose(a, b, rel_tol=eps)
+def _check_step(name: str, step: Any, start: float, end: float) -> None:
+    farthest = max(abs(t) for t in (start, end) if math.isfinite(t))
+    if abs(as_float(step)) < 2 * math.ulp(farthest):
+        raise bad_value(name, step, f"large enough to move a time of {farthest:g}")
+
+
+def _check_resolution(start: float, end: float, layout: Layout) -> None:
+    farthest = max(abs(t) for t in (start, end) if math.isfinite(t))
+    resolution = farthest * torch.finfo(layout.time_dtype).eps
+    if resolution > max(0.01, 1e-3 * abs(end - start)):
+        warn(f"func sees t in {layout.time_dtype}, so only to {resolution:.2g}. Start nearer to 0.")

@@ -29,6 +29,11 @@ def as_float(time: float | Tensor) -> float:
     return float(time.detach() if isinstance(time, Tensor) else time)
 
 
+def is_near(a: float, b: float, eps: float, span: float) -> bool:
+    """Whether two times differ by no more than rounding, and that is little beside the span."""
+    return math.isclose(a, b, rel_tol=eps) and (not span or abs(a - b) <= 0.01 * abs(span))
+
+
 def precise_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 

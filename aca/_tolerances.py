@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -38,7 +37,7 @@ def _per_member(name: str, value: Any, layout: Layout) -> list[float | Tensor]:
 
 
 def _checked(name: str, value: Any, shape: torch.Size) -> float | Tensor:
-    if isinstance(value, numbers.Real) and 0 <= float(value) < math.inf:
+    if isinstance(value, numbers.Real) and float(value) >= 0:
         return float(value)
     if isinstance(value, Tensor | np.ndarray):
         tensor = torch.as_tensor(value).detach()
@@ -48,9 +47,9 @@ def _checked(name: str, value: Any, shape: torch.Size) -> float | Tensor:
                 f"{name} must broadcast to the state's {list(shape)}, "
                 f"but has shape {list(tensor.shape)}."
             )
-        if not tensor.is_complex() and bool((tensor.isfinite() & (tensor >= 0)).all()):
+        if not tensor.is_complex() and bool((tensor >= 0).all()):
             return tensor
-    raise bad_value(name, value, "a finite number or tensor, at least 0")
+    raise bad_value(name, value, "a number or a tensor, at least 0")
 
 
 def _is_zero(value: float | Tensor) -> bool:

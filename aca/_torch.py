@@ -58,6 +58,16 @@ def saved_tensor_hooks_active() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
+def parametrizations_cached() -> bool:
+    """Whether the caller is inside `parametrize.cached()`."""
+    return bool(torch.nn.utils.parametrize._cache_enabled)
+
+
+def has_hooks(tensor: Tensor) -> bool:
+    """Whether `register_hook` was called on it."""
+    return bool(tensor._backward_hooks)
+
+
 def graph_is_retained() -> bool:
     """Whether the running backward pass has `retain_graph`; a Function is not told."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
@@ -111,7 +121,7 @@ def saved_by(node: Any) -> list[Tensor]:
 @contextmanager
 def hooks_muted(leaves: Iterable[Tensor]) -> Iterator[None]:
     """Keep `register_hook` hooks from firing; `autograd.grad` would run them on each part."""
-    tables: list[Any] = [leaf._backward_hooks for leaf in leaves if leaf._backward_hooks]
+    tables: list[Any] = [leaf._backward_hooks for leaf in leaves if has_hooks(leaf)]
     contents = [dict(table) for table in tables]
     for table in tables:
         table.clear()
@@ -187,6 +197,7 @@ def compile_graph(
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
     compiled: list[Any] = []
+    has_constants = any(node.op == "get_attr" for node in graph.graph.nodes)
 
     def keep(functional: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         functional.graph = fx_graph_cse(functional.graph)  # each stage repeats the weights' views
@@ -202,5 +213,7 @@ def compile_graph(
 
     settings.update(eval(os.environ.get("CFG", "{}")))
     with torch.no_grad(), autograd_config.patch(enable_autograd_cache=False):
-        compile_fx(graph, inputs, inner_compile=keep, config_patches=settings)
+        wrapped: Any = compile_fx(graph, inputs, inner_compile=keep, config_patches=settings)
+    if has_constants:  # they have become inputs, which only the wrappers supply
+        return torch.no_grad()(lambda tensors: wrapped(*tensors))
     return compiled[0].current_callable

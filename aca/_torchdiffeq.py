@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -53,7 +54,6 @@ _KNOWN = (
     *(*_ADAPTIVE, *_OWN, "first_step", "ifactor", "dfactor", "max_num_steps", "dtype"),
     *("step_size", "grid_constructor", "interp", "perturb"),
 )
-_HORIZON = 1e15  # stands for never; steps that grow without bound get there before overflowing
 
 
 @untraced
@@ -94,7 +94,7 @@ def odeint_adjoint(
     adjoint_options: Mapping[str, Any] | None = None,
     adjoint_params: Iterable[Tensor] | None = None,
 ) -> Any:
-    """Like `odeint`, with the same gradient, in the memory of one step.
+    """Like `odeint`, with backpropagation's gradient in the memory of one step.
 
     `adjoint_params`, if given, limits which of the field's tensors get gradients. The other
     `adjoint_*` arguments have no effect, since there is no second solve.
@@ -103,6 +103,8 @@ def odeint_adjoint(
     if not all(isinstance(tensor, Tensor) for tensor in listed or ()):
         raise bad_value("adjoint_params", listed, "tensors")
     call = _Call(func, y0, rtol, atol, method, options, Habits(gradients_for=listed))
+    if listed is not None and (options or {}).get("gradient") == "backprop":
+        raise OptionError("adjoint_params and gradient='backprop' cannot be combined.")
     return call.integrate(t) if event_fn is None else call.until_event(t, event_fn)
 
 
@@ -121,7 +123,7 @@ def odeint_event(
     if getattr(odeint_interface, "__module__", "").startswith("torchdiffeq"):
         allowed = "aca.odeint or aca.odeint_adjoint, which differentiate the event's time"
         raise bad_value("odeint_interface", odeint_interface, allowed)
-    start = (t0 if isinstance(t0, Tensor) else torch.tensor(t0, dtype=torch.float64)).reshape(-1)
+    start = _as_time(t0).reshape(-1)
     later = start.detach() + (-1 if reverse_time else 1) * (1 + start.detach().abs())
     return odeint_interface(func, y0, torch.cat([start, later]), event_fn=event_fn, **kwargs)
 
@@ -140,9 +142,7 @@ def odeint_dense(
 ) -> Callable[[Any], Any]:
     """Solve from `t0` to `t1`; return a differentiable function from times to states."""
     call = _Call(func, y0, rtol, atol, method, options, Habits(default_gradient="backprop"))
-    t = torch.stack(
-        [torch.as_tensor(end, dtype=torch.float64).cpu().reshape(()) for end in (t0, t1)]
-    )
+    t = torch.stack([_as_time(end).cpu().reshape(()) for end in (t0, t1)])
     return call.solve(t, t1=t[1], dense_output=True).evaluate
 
 
@@ -159,7 +159,10 @@ class _Call:
         options: Mapping[str, Any] | None,
         habits: Habits,
     ) -> None:
-        self._func, self._y0, self._tolerances = func, y0, {"rtol": rtol, "atol": atol}
+        if not isinstance(options, Mapping | None):
+            raise bad_value("options", options, "a dict")
+        self._func, self._y0 = func, y0
+        self._tolerances = {"rtol": _our_tolerance(rtol, y0), "atol": _our_tolerance(atol, y0)}
         self._method = _our_method(method)
         self._given = {name: value for name, value in (options or {}).items() if value is not None}
         self._habits = replace(habits, loose_shapes=True)
@@ -171,19 +174,12 @@ class _Call:
         times = _values(t)
         if len(times) != 2 or times[0] == times[1]:
             raise bad_value("t", t, "two times with event_fn: the start, and one for the direction")
-        horizon = math.copysign(_HORIZON, times[1] - times[0])
-        solution = self.solve(t, t1=horizon, event=event_fn)
-        if solution.event_t is None:
-            message = (
-                f"event_fn did not reach zero by t={horizon:g}. Check its sign and reverse_time."
-            )
-            raise as_assertion(StepLimitError(message, horizon, math.inf, solution.stats))
+        never = math.copysign(math.inf, times[1] - times[0])
+        solution = self.solve(t, t1=never, event=event_fn)
+        event_t = solution.t
         ends = zip(flatten(self._y0), flatten(solution.z), strict=True)
-        event_t = (
-            solution.event_t.to(t)
-            if isinstance(t, Tensor) and t.is_floating_point()
-            else solution.event_t
-        )
+        if isinstance(t, Tensor) and t.is_floating_point():
+            event_t = event_t.to(t)
         return event_t, Layout(self._y0).nest([torch.stack(pair) for pair in ends])
 
     def solve(self, t: Tensor, **ours: Any) -> Solution:
@@ -200,6 +196,12 @@ class _Call:
             return run(self._func, self._y0, Options(t0=t[0], **ours), self._habits)
         except SolveError as error:
             raise as_assertion(error) from None
+        except OptionError as error:
+            step = "first_step" if is_adaptive else "step_size"
+            theirs = {"h": step, "t_eval": "t", "grid": "t, or what grid_constructor returns,"}
+            name, _, rest = str(error).partition(" ")
+            error.args = (f"{theirs.get(name, name)} {rest}",)
+            raise
 
     def _adaptive(self, times: list[float]) -> dict[str, Any]:
         given = self._given
@@ -211,7 +213,7 @@ class _Call:
             )
         limits = StepLimits(most_growth=growth, most_shrinkage=shrinkage, accept_at_min_step=True)
         most = given.pop("max_num_steps", None)
-        counter = None if most is None else _attempt_counter(int(most), times)
+        counter = None if most is None else _attempt_counter(float(most), times)
         self._habits = replace(self._habits, limits=limits, before_attempt=counter)
         same = {name: given.pop(name) for name in _ADAPTIVE if name in given}
         return {
@@ -230,7 +232,7 @@ class _Call:
         self._habits = replace(
             self._habits,
             jumps_everywhere=bool(given.pop("perturb", False)),
-            samples_follow_steps=interp == "linear",
+            samples_follow_steps=interp == "linear" and self._habits.default_gradient == "backprop",
         )
         h, make_grid = given.pop("step_size", None), given.pop("grid_constructor", None)
         if h is not None and make_grid is not None:
@@ -281,6 +283,17 @@ def _our_method(method: str | ButcherTableau | None) -> str | ButcherTableau:
     return "rk38" if name == "rk4" else method or "dopri5"
 
 
+def _our_tolerance(value: Any, y0: Any) -> Any:
+    """There, anything iterable is per member of a tuple, and per element of a tensor."""
+    if isinstance(y0, Tensor):
+        return np.array(value) if isinstance(value, list | tuple) else value
+    return tuple(value) if isinstance(value, Tensor) and value.dim() else value
+
+
+def _as_time(t: Tensor | float) -> Tensor:
+    return t if isinstance(t, Tensor) else torch.tensor(t, dtype=torch.float64)
+
+
 @cache
 def _interpolating(method: str | ButcherTableau, interp: str) -> str | ButcherTableau:
     stepper = stepper_for(method)
@@ -288,7 +301,8 @@ def _interpolating(method: str | ButcherTableau, interp: str) -> str | ButcherTa
 
 
 def _values(t: Tensor) -> list[float]:
-    if getattr(t, "ndim", 1) != 1 or not (times := TimeReader(torch.device("cpu")).many("t", t)):
+    is_sequence = isinstance(t, list | tuple) or getattr(t, "ndim", 0) == 1
+    if not is_sequence or not (times := TimeReader(torch.device("cpu")).many("t", t)):
         raise bad_value("t", t, "a one-dimensional tensor of at least one time")
     return [moment.value for moment in times]
 
@@ -300,7 +314,7 @@ def _notify(callback: Callable[..., object] | None, t: float, h: float, y: Any) 
         callback(t0, y, dt)
 
 
-def _attempt_counter(most: int, times: list[float]) -> Callable[[float, float, Any], None]:
+def _attempt_counter(most: float, times: list[float]) -> Callable[[float, float, Any], None]:
     """Enforces `max_num_steps`, which counts the attempts between one output time and the next."""
     direction = math.copysign(1, times[-1] - times[0])
     attempts: dict[int, int] = {}
@@ -310,6 +324,6 @@ def _attempt_counter(most: int, times: list[float]) -> Callable[[float, float, A
         attempts[gap] = attempts.get(gap, 0) + 1
         if attempts[gap] > most:
             advice = "Raise it, or loosen rtol and atol; the problem may be stiff."
-            raise Interrupted(StepLimitError, f"max_num_steps={most} was exceeded", advice)
+            raise Interrupted(StepLimitError, f"max_num_steps={most:g} was exceeded", advice)
 
     return count

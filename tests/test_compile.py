@@ -4,7 +4,9 @@ Most tests run the traced graphs as they are, without Inductor: that covers the 
 cache, the graphs and the pullback in a fraction of the time. `inductor` marks those that compile.
 """
 
+import functools
 import gc
+import itertools
 import random
 import warnings
 import weakref
@@ -255,6 +257,25 @@ def test_no_graph_goes_stale(change, monkeypatch):
     assert not torch.allclose(before[1][0], after[1][0])
 
 
+def test_hook_inside_the_field_does_not_go_stale():
+    for factor in (1.0, -2.0):
+        func = Decay()
+        func.register_forward_hook(functools.partial(scale_gradient, factor))
+        assert_matches_backprop(training(func), EULER)
+
+
+def scale_gradient(factor, module, args, out):
+    if out.requires_grad:
+        out.register_hook(lambda gradient: factor * gradient)
+
+
+@inductor
+def test_literal_tensor_in_the_field():
+    func = Decay()
+    func.register_forward_hook(lambda module, args, out: out * torch.tensor([1.0, 2.0, 3.0]))
+    assert_matches_backprop(training(func), EULER)
+
+
 def test_new_batch_size_and_dtype(graphs):
     func = Net()
     for z0 in (torch.randn(4, 3), torch.randn(5, 3), torch.randn(5, 3).float()):
@@ -285,6 +306,7 @@ def counting(t, z):
 
 
 counting.calls = 0
+TICKS = itertools.count()
 
 
 @pytest.mark.parametrize(
@@ -294,7 +316,9 @@ counting.calls = 0
         (lambda t, z: -z * t.tolist(), "into Python or NumPy"),
         (lambda t, z: -z * z[z > 0].sum(), "mask"),
         (lambda t, z: -z * torch.rand(()), "random numbers"),
-        (lambda t, z: -z * (1 + 1e-15 * random.randint(0, 100)), "same thing each time"),
+        (lambda t, z: -z * (1 + 0 * random.random()), "Python's or NumPy's random"),
+        (lambda t, z: -z + 1e-20 * next(TICKS), "same thing each time"),
+        (lambda t, z: -z * torch.tensor([t, 1.0]), "into Python or NumPy"),
         (counting, "counter"),
     ],
 )

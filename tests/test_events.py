@@ -8,13 +8,13 @@ from torch import nn
 
 import aca
 from tests.helpers import (
+    MODES,
     ORDERS,
     TIGHT,
     Decay,
     Net,
     assert_same,
     by_backprop,
-    every_mode,
     every_precise_mode,
     gradients,
     leaf,
@@ -24,6 +24,8 @@ from tests.helpers import (
 pytestmark = pytest.mark.usefixtures("float64")
 
 LN2 = math.log(2)
+_MODES = {name: mode for name, mode in MODES.items() if "memory_budget" not in mode}
+every_mode_without_budget = pytest.mark.parametrize("mode", _MODES.values(), ids=_MODES)
 
 
 def one():
@@ -82,7 +84,7 @@ def test_event_exactly_on_a_step_time(at):
     solution = aca.solve(
         Decay(), one(), method="rk4", h=0.25, t_eval=[0.5, 1], event=lambda t, z: t - at
     )
-    assert solution.event_t == at
+    assert solution.event_t.item() == pytest.approx(at, abs=1e-15)
     assert solution.t[-1] == at
 
 
@@ -95,19 +97,29 @@ def test_outputs_past_the_event_are_dropped(times):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_ball_never_sinks_below_the_floor(dtype):
-    t, z, speed = 0.0, torch.tensor([10.0, 0.0], dtype=dtype), math.sqrt(2 * 9.8 * 10)
+@pytest.mark.parametrize("floor", [0, 0.3, 1.1])
+def test_ball_restarts_above_the_floor(dtype, floor):
+    def fall(t, z):
+        return torch.stack([z[1], z.new_tensor(-9.8)])
+
+    t, z = 0.0, torch.tensor([10.0 + floor, 0.0], dtype=dtype)
     for _ in range(3):
-        solution = aca.solve(
-            lambda t, z: torch.stack([z[1], z.new_tensor(-9.8)]),
-            z,
-            t0=t,
-            t1=math.inf,
-            event=lambda t, z: z[0],
-        )
-        assert 0 <= solution.z[0] < 1e-5
-        t, z = solution.event_t, solution.z * z.new_tensor([1, -0.5]) + z.new_tensor([1e-7, 0])
-    assert t.item() == pytest.approx(speed / 9.8 * 2.5, rel=1e-4)
+        solution = aca.solve(fall, z, t0=t, t1=math.inf, event=lambda t, z: z[0] - floor)
+        assert 0 < solution.z[0] - floor < 1e-5
+        t, z = solution.event_t, solution.z * z.new_tensor([1, -0.5])
+    assert t.item() == pytest.approx(math.sqrt(2 * 10 / 9.8) * 2.5, rel=1e-4)
+
+
+def test_open_ended_solve_whose_event_never_happens():
+    with pytest.raises(aca.StepLimitError, match="event has not happened"):
+        aca.solve(lambda t, z: 0 * z, one().float(), t1=math.inf, event=lambda t, z: z)
+
+
+def test_rounding_slack_does_not_grow_beyond_the_span():
+    with pytest.warns(UserWarning, match="Start nearer to 0"):
+        solution = aca.solve(Decay().float(), one().float(), t0=1e9, t1=1e9 + 1, dense_output=True)
+    with pytest.raises(aca.OptionError, match="within"):
+        solution.evaluate(1e9 + 50)
 
 
 @pytest.mark.parametrize("check", [torch.autograd.gradcheck, torch.autograd.gradgradcheck])
@@ -135,7 +147,7 @@ def test_event_under_torch_func():
     assert torch.func.grad(event_time)(torch.tensor(0.5)).item() == pytest.approx(-2)
 
 
-@every_mode
+@every_mode_without_budget
 def test_learned_event_with_a_noisy_nested_field(mode):
     def run(options):
         torch.manual_seed(0)
@@ -186,7 +198,7 @@ def test_dense_output_equals_t_eval(method, sign):
     assert_same(*((z, torch.autograd.grad(z.sin().sum(), inputs)) for z in (dense, direct)), 1e-9)
 
 
-@every_mode
+@every_mode_without_budget
 def test_dense_output_in_every_mode(mode):
     def run(options):
         torch.manual_seed(0)

@@ -71,6 +71,13 @@ def test_constant_memory_with_adaptive_steps_dropout_and_batch_norm(device):
     assert many <= 1.01 * some
 
 
+def test_value_that_the_field_only_writes_is_not_kept_for_each_step(problem):
+    func, z0 = problem
+    func.register_forward_hook(lambda module, args, out: setattr(module, "shown", out.detach()))
+    _, few, some = (peak(func, z0, steps) for steps in (1, 10, 100))
+    assert some - few == 90 * STATE
+
+
 def test_stagewise_holds_one_evaluations_graph(device):
     func = Net(*[nn.Tanh()] * 20, size=SIZE, width=128).to(device)
     z0 = torch.randn(BATCH, SIZE, device=device)
@@ -207,8 +214,15 @@ class Cheap(nn.Module):
         return self.drift - z
 
 
+class Neighbours(Cheap):
+    def forward(self, t, z):
+        nearest = (z.detach()[:, None] - z.detach()).abs().sum(2).topk(2, largest=False).indices
+        return self.drift * z[nearest[:, 1]] - z
+
+
 FIELDS = {
     "cheap": lambda: (Cheap(), torch.randn(64, 256)),
+    "temporaries": lambda: (Neighbours(), torch.randn(256, 2)),
     "wide": lambda: (Net(nn.Tanh(), size=16, width=256), torch.randn(128, 16)),
     "heavy": lambda: (Net(nn.Linear(256, 256), size=16, width=256), torch.randn(4, 16)),
     "noisy": lambda: (

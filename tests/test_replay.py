@@ -308,6 +308,36 @@ cache_scenario("cache_per_interval", lambda t: int(3 * t))
 
 
 @scenario
+def lru_cache(solve):
+    w = torch.randn(3, requires_grad=True)
+    embedding = functools.lru_cache(lambda t: torch.sin(w * t))
+    return train(solve, lambda t, z: torch.sin(z * w) + embedding(float(t)), [w])
+
+
+@scenario
+def many_knots(solve):
+    context = torch.randn(300, 3, requires_grad=True).exp()
+    knots = context.unbind()
+    z = solve(lambda t, z: torch.sin(z + knots[int(299 * t)]), torch.ones(3))
+    return torch.autograd.grad(z.sum() + context.sum(), context)
+
+
+@scenario
+def transformer_in_eval_mode(solve):
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    encoder, padding = nn.TransformerEncoder(layer, 1).eval(), torch.tensor([[False, False, True]])
+    field = lambda t, z: encoder(z, src_key_padding_mask=padding)  # noqa: E731
+    return train(solve, field, encoder.parameters(), z0=torch.randn(1, 3, 4, requires_grad=True))
+
+
+@scenario
+def hook_added_before_backward(solve):
+    func = Net()
+    between = lambda: func.register_forward_hook(lambda module, args, out: 0.5 * out)  # noqa: E731
+    return train(solve, func, func.parameters(), between=between)
+
+
+@scenario
 def parametrization_cached(solve):
     func = Net(parametrizations.orthogonal(nn.Linear(8, 8)))
     with parametrize.cached():

@@ -67,14 +67,14 @@ def test_state_beyond_reach(monkeypatch):
 
 @every_mode
 def test_tensor_that_is_both_beyond_reach_and_used_late(mode):
-    weights = [leaf(1.0) for _ in range(1000)]
+    weights = [leaf(1.0) for _ in range(5000)]
     z = aca.solve(lambda t, z: -z * weights[int(t > 0.5)], torch.tensor(1.0), mode).z
     with pytest.raises(aca.ReplayError, match="Pass it in args"):
         z.backward()
 
 
 def test_such_a_tensor_is_found_when_nothing_else_needs_a_gradient():
-    weights = [leaf(1.0) for _ in range(1000)]
+    weights = [leaf(1.0) for _ in range(5000)]
     field = lambda t, z: -z * weights[-1] if t > 0.5 else -z  # noqa: E731
     aca.odesolve_adjoint(field, torch.tensor(1.0), jump_t=[0.5], rtol=1e-8).backward()
     assert weights[-1].grad == pytest.approx(-0.5 / np.e, abs=1e-5)
@@ -94,7 +94,7 @@ def test_differentiable_memory_of_earlier_calls(in_place):
 
 
 def test_second_derivative_that_would_count_twice():
-    weights = [leaf(1.0) for _ in range(1000)]
+    weights = [leaf(1.0) for _ in range(5000)]
     z = aca.odesolve_adjoint(lambda t, z: -z * weights[0], weights[0].exp())
     with pytest.raises(aca.ReplayError, match="count twice"):
         torch.autograd.grad(z, weights[0], create_graph=True)
@@ -106,6 +106,33 @@ def test_autograd_in_the_field_without_enable_grad():
 
     with pytest.raises(RuntimeError, match="enable_grad"):
         aca.solve(field, leaf(1.0))
+
+
+STORES = {
+    "sum": lambda func, slope: setattr(func, "kept", func.kept + slope),
+    "sum in place": lambda func, slope: func.kept.add_(slope),
+    "last": lambda func, slope: setattr(func, "kept", slope),
+    "log": lambda func, slope: func.log.append(slope),
+}
+
+
+@pytest.mark.parametrize("store", STORES)
+def test_value_that_the_field_leaves_behind_refuses_to_be_differentiated(store):
+    func = Decay()
+    func.kept, func.log = torch.zeros(()), []
+
+    def field(t, z):
+        STORES[store](func, func(t, z))
+        return func(t, z)
+
+    def solve():
+        return aca.solve(field, leaf(1.0), method="euler", h=0.25).z
+
+    (solve() + solve()).backward()  # harmless while no loss uses it
+    assert func.a.grad == pytest.approx(2 * 0.75**3)
+    z = solve()
+    with pytest.raises(aca.ReplayError, match="stored during a solve"):
+        (z + (func.log[-1] if func.log else func.kept)).backward()
 
 
 @pytest.mark.parametrize("rate", [-40.0, 40.0])

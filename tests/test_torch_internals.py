@@ -85,6 +85,12 @@ def test_pull_back_and_muted_hooks():
     assert x.grad is None
 
 
+def test_parametrizations_cached():
+    with nn.utils.parametrize.cached():
+        assert _torch.parametrizations_cached()
+    assert not _torch.parametrizations_cached()
+
+
 def test_module_internals():
     module = nn.BatchNorm1d(2)
     assert {*_torch.MODULE_CONTENTS, *_torch.MODULE_FORWARD_HOOKS} < set(vars(module))

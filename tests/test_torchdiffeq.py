@@ -183,6 +183,38 @@ def test_event_that_never_happens(field):
     assert isinstance(caught.value, AssertionError)
 
 
+def test_output_on_a_grid_point_has_its_time_gradient():
+    t = leaf([0.0, 0.5, 1.0])
+    y = aca.odeint_adjoint(Decay(), torch.tensor(1.0), t, method="rk4", options={"step_size": 0.01})
+    assert_same(torch.autograd.grad(y[1], t)[0], INV_E**0.5 * torch.tensor([1.0, -1, 0]), 0.01)
+
+
+@pytest.mark.parametrize(
+    ("field", "y0", "atol"),
+    [
+        (lambda t, y: -y, torch.ones(2), [1e-8, 1e-9]),
+        (
+            lambda t, y: (-part for part in y),
+            (torch.ones(3), torch.ones(1)),
+            torch.tensor([1e-8, math.inf]),
+        ),
+        (lambda t, y: -torch.stack(y), (torch.ones(2), torch.ones(2)), 1e-8),
+        (lambda t, y: -y[None], torch.ones(2), 1e-8),
+    ],
+)
+def test_loose_forms(field, y0, atol):
+    y0, t = (
+        (y0.double() if isinstance(y0, torch.Tensor) else tuple(x.double() for x in y0)),
+        torch.tensor([0.0, 1]),
+    )
+    assert_same(*(f(field, y0, t, atol=atol) for f in (aca.odeint, torchdiffeq.odeint)), 1e-6)
+
+
+def test_transposed_result_is_refused():
+    with pytest.raises(aca.OptionError, match="shapes of z0"):
+        aca.odeint(lambda t, y: y.T, torch.ones(2, 3), torch.tensor([0.0, 1.0]))
+
+
 def test_odeint_dense():
     func, y0, ends = Net(), torch.randn(3), (torch.tensor(0.0), torch.tensor(2.0))
     ours, theirs = (library.odeint_dense(func, y0, *ends) for library in (aca, torchdiffeq))
@@ -279,6 +311,11 @@ def test_adjoint_callbacks_warn():
             "step_size and grid_constructor",
         ),
         ({"method": "rk4", "event_fn": lambda t, y: y}, "needs the option step_size"),
+        ({"method": "rk4", "options": {"step_size": 0}}, "step_size must be"),
+        (
+            {"options": {"gradient": "backprop"}, "adjoint_params": ()},
+            "adjoint_params and gradient",
+        ),
         ({"options": {"ifactor": 0.5}}, "ifactor"),
     ],
 )

@@ -2,47 +2,22 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
+from aca._adjoint.footprint import Footprint
 from aca._errors import OptionError
 from aca._options import budget_bytes
 from aca._problem import Problem
-from aca._replay.graph import Survey
 from aca._replay.world import World
 from aca._schedules import best_positions, reversal_advances, thinned
-from aca._torch import result_types, saved_by
 
 _SCRATCH_TENSORS = 4  # a kernel's operands, result and workspace, in units of the largest tensor
 _GRADIENT_COPIES = 3  # the total, one step's part, and one evaluation's
 _SWEEP_STATES = 5  # a step's two ends, its replayed end, and their cotangents
 _SMALL_CHANGE = 16 * 1024  # times, norms and generator states
 _STEP_COST = {"aca": 3, "stagewise": 4}  # in graph-free steps
-
-
-@dataclass
-class Footprint:
-    """The bytes that one evaluation needs, read from the graph of the first."""
-
-    graph: int = 0
-    largest: int = 0
-
-    def read_graph(self, found: Survey, existing: Sequence[Tensor]) -> None:
-        saved = [x for node in found.nodes for x in saved_by(node)]
-        storages = dict(map(_storage, saved))
-        for tensor in [*existing, *found.tensors]:
-            storages.pop(_storage(tensor)[0], None)
-        sizes = [
-            dtype.itemsize * math.prod(shape)
-            for node in found.nodes
-            for dtype, shape in result_types(node)
-        ]
-        self.graph = sum(storages.values())
-        self.largest = max([*sizes, *storages.values()], default=0)
 
 
 class Budget:
@@ -98,20 +73,13 @@ def _working_bytes(
     if clock.shift is not None or problem.field.layout.is_promoted:
         states += 3 * len(clock.samples or ())  # outputs with a graph, or in a wider dtype
     tensors = sum(x.numel() * max(x.itemsize, 4) for x in used)
+    largest = max(footprint.largest, state)
     return (
         graphs * footprint.graph
-        + _SCRATCH_TENSORS * max(footprint.largest, state)
+        + max(_SCRATCH_TENSORS * largest, footprint.peak - footprint.graph + 2 * largest)
         + states * state
         + _GRADIENT_COPIES * tensors
         + snapshots * world.snapshot_bytes
         + 2 * world.buffers.copied_bytes
         + _SMALL_CHANGE
     )
-
-
-def _storage(tensor: Tensor) -> tuple[int, int]:
-    """An identity for the memory that a tensor keeps alive, and its size."""
-    if type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided:
-        storage = tensor.untyped_storage()
-        return storage.data_ptr(), storage.nbytes()
-    return id(tensor), tensor.numel() * tensor.itemsize

@@ -80,13 +80,13 @@ class Compilation:
         return slope
 
     def _require_compilable(self) -> None:
-        problem, world = self._loop.problem, self._recorder.world
+        problem, world, probe = self._loop.problem, self._recorder.world, self._recorder.probe
         obstacles = {
             self._signature.obstacle: self._signature.obstacle is not None,
             "it draws random numbers": world.generators.any_drawn,
             "it updates a buffer, as BatchNorm does in training": world.buffers.any_written,
             "it sets an attribute or a variable, such as a counter": world.bindings.any_written,
-            "it uses a computed tensor that is out of reach": self._recorder.probe.shares_graphs,
+            "it uses a computed tensor that is out of reach": probe.uses_hidden_graph,
             "the times of the solve require grad": problem.clock.shift is not None,
             "the leapfrog methods have no compiled form": problem.stepper.carries_state,
             "the state is on the meta device": problem.z0[0].is_meta,

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 import torch
 from torch import Tensor
 
-from aca._adjoint.budget import Budget, Footprint
+from aca._adjoint.budget import Budget
 from aca._adjoint.compiled import Compilation
+from aca._adjoint.footprint import Footprint
 from aca._adjoint.function import Plan, attach
 from aca._adjoint.pullbacks import Pullback, StageByStage, WholeStep
 from aca._adjoint.seeds import Seeds
@@ -128,9 +130,9 @@ def _open(loop: Loop, recorder: Recorder) -> Budget | None:
     if problem.options.memory_budget is None:
         loop.open()
         return None
-    footprint = Footprint()
-    existing = list(recorder.reach.tensors.values())
-    recorder.probe.first_graph_readers.append(lambda found: footprint.read_graph(found, existing))
+    footprint = Footprint(recorder.reach.tensors.values())
+    problem.field.intercept_next_call = partial(footprint.watch, problem.field.invoke)
+    recorder.probe.first_graph_readers.append(footprint.read_graph)
     recorder.flag_all_inputs()
     with torch.jit.optimized_execution(False):  # a fused TorchScript graph hides what it saves
         loop.open()

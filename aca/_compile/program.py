@@ -19,11 +19,14 @@ from aca._field import without_graph
 from aca._problem import Problem
 from aca._replay.recorder import Recorder
 from aca._replay.replayer import fresh_leaves
+from aca._state import flatten
 from aca._times import as_float, precise_dtype
 from aca._torch import compile_graph, hooks_muted, trace_graph
 from aca.solvers.linear import Scalar, State
 from aca.solvers.stepper import Interval
 
+_EXPORTS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
+_CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 _LARGEST_COPY = 64 * 1024
 _FAST_LOOPS = 2**13  # elements; below this, waking a second thread costs more than it saves
 
@@ -127,7 +130,9 @@ class _NoPeeking(TorchFunctionMode):
     """These read a tensor's memory without dispatching anything, so a trace would freeze them."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__):
+        lists = [x for x in (*args, *(kwargs or {}).values()) if isinstance(x, list | tuple)]
+        copies_values = func in _CONSTRUCTORS and any(isinstance(x, Tensor) for x in flatten(lists))
+        if copies_values or func in _EXPORTS:
             raise NotCompilable("it reads the values of a tensor into Python or NumPy")
         return func(*args, **(kwargs or {}))
 

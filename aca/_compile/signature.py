@@ -8,16 +8,18 @@ every tensor that the graphs must take as an input.
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from aca._replay.graph import Edge, edge_of, survey
-from aca._torch import TorchDispatchMode, hooks_muted, next_node_number, versions
+from aca._torch import TorchDispatchMode, has_hooks, hooks_muted, next_node_number, versions
 from aca.solvers.linear import State
 
 Invoke = Callable[[Tensor, State], State]
@@ -49,8 +51,11 @@ class Signature:
 def record(invoke: Invoke, t: Tensor, z: State) -> tuple[State, Signature]:
     """Evaluate, and say what the evaluation did."""
     log, first_node = _Log([t, *z]), next_node_number()
+    before = _foreign_generators()
     with log:
         slope = invoke(t, z)
+    if _foreign_generators() != before:
+        log.signature.obstacle = "it draws Python's or NumPy's random numbers"
     log.signature.arguments.append(log.describe(slope))
     _record_custom_backward(log, slope, z, first_node)
     if versions(log.signature.tensors) != log.first_versions:
@@ -58,15 +63,20 @@ def record(invoke: Invoke, t: Tensor, z: State) -> tuple[State, Signature]:
     return slope, log.signature
 
 
+def _foreign_generators() -> tuple[Any, ...]:
+    numpy_state: Any = np.random.get_state()
+    return random.getstate(), numpy_state[1].tobytes(), *numpy_state[2:]
+
+
 def _record_custom_backward(log: _Log, slope: State, z: State, first_node: int) -> None:
-    """The backward of a custom Function is Python code too, and may read anything."""
+    """A hook, or the backward of a custom Function, is Python code too, and may read anything."""
     inputs = [x for x in [*z, *log.signature.tensors] if x.requires_grad]
     known: dict[Edge, Tensor] = {edge_of(x): x for x in inputs if x.grad_fn is not None}
     nodes = survey(slope, known, first_node).nodes
-    if not any(isinstance(node, BackwardCFunction) for node in nodes):
+    if not (log.made_hooked_tensor() or any(isinstance(x, BackwardCFunction) for x in nodes)):
         return
     results = [part for part in slope if part.requires_grad]
-    with hooks_muted(inputs), log:
+    with hooks_muted(log.signature.tensors), log:
         torch.autograd.grad(
             results, inputs, [x.detach() for x in results], retain_graph=True, allow_unused=True
         )
@@ -94,6 +104,10 @@ class _Log(TorchDispatchMode):
             if isinstance(made, Tensor):
                 self._number(made)
         return result
+
+    def made_hooked_tensor(self) -> bool:
+        kept = set(map(id, self.signature.tensors))
+        return any(has_hooks(tensor) for tensor in self._alive if id(tensor) not in kept)
 
     def describe(self, value: Any) -> Any:
         if isinstance(value, tuple | list):

@@ -8,6 +8,7 @@ generators  the same for random number generators
 world       those three together: snapshot and restore
 graph       reading an evaluation's autograd graph
 probe       which tensors need gradients
+leftovers   what the field stores for other code, which has no gradient
 precision   autocast, and how closely a replay can be expected to match
 recorder    the field of the forward pass
 replayer    the field of the backward pass

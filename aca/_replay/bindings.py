@@ -39,7 +39,7 @@ class Bindings:
         self._latest: dict[Place, dict[Any, Any]] = {}
         self._scans = 0
         self._rises: Counter[Slot] = Counter()
-        self._logs: set[Place] = set()
+        self.logs: set[Place] = set()
         self._written: dict[Slot, None] = {}
         self._state: dict[Slot, None] = {}
         self._values: Values = {}
@@ -47,7 +47,7 @@ class Bindings:
 
     @property
     def any_written(self) -> bool:
-        return bool(self._written or self._logs)
+        return bool(self._written or self.logs)
 
     @property
     def snapshot_bytes(self) -> int:
@@ -76,10 +76,11 @@ class Bindings:
         """End the forward pass, and let go of the tensors that `retired` has replacements for."""
         self._written.update({change.slot: None for change in self._changes()})
         self._latest.clear()
+        for place, key in self._slots_of(retired):
+            if key in place.initial:
+                place.initial[key] = substitute(place.initial[key], retired)
         for identity in retired:
-            for place, key in self._reach.slots.pop(identity, ()):
-                if key in place.initial:
-                    place.initial[key] = substitute(place.initial[key], retired)
+            self._reach.slots.pop(identity, None)
 
     def snapshot(self) -> Values:
         """The values of the state slots: the same dict as last time, if they are the same."""
@@ -105,8 +106,7 @@ class Bindings:
     def swap(self, swaps: dict[int, Tensor]) -> None:
         """Put other tensors in the slots of those with these ids."""
         self._swaps.update(swaps)
-        for identity in swaps:
-            self._reset(dict.fromkeys(self._reach.slots.get(identity, ())), {})
+        self._reset(self._slots_of(swaps), {})
 
     def restore(self, values: Values) -> None:
         self._reset(self._written, values)
@@ -115,7 +115,7 @@ class Bindings:
     def _changes(self) -> list[Change]:
         changes = []
         for place in self._reach.places:
-            if place in self._logs:
+            if place in self.logs:
                 continue
             before, now = self._latest.get(place, place.initial), place.read()
             if not (keys := _differing(now, before)):
@@ -123,7 +123,7 @@ class Bindings:
             if isinstance(place, Hooks):
                 place.initial = now
             elif isinstance(place, Items) and len(now) != len(before) and self._scans:
-                self._logs.add(place)
+                self.logs.add(place)
                 self._state = {slot: None for slot in self._state if slot.place is not place}
             else:
                 self._latest[place] = now
@@ -135,7 +135,7 @@ class Bindings:
 
     def _present_values(self) -> Values:
         """The present value of every slot that a replay may write."""
-        contents = {place: place.read() for place in self._reach.places if place not in self._logs}
+        contents = {place: place.read() for place in self._reach.places if place not in self.logs}
         moved = [Slot(p, key) for p, now in contents.items() for key in _differing(now, p.initial)]
         return {
             slot: contents[slot.place].get(slot.key, MISSING)
@@ -152,11 +152,13 @@ class Bindings:
 
     def _reset_to(self, present: Values) -> None:
         swapped, self._swaps = self._swaps, {}
-        slots = [slot for identity in swapped for slot in self._reach.slots.get(identity, ())]
-        self._reset({**dict.fromkeys(slots), **present}, present)
+        self._reset({**self._slots_of(swapped), **present}, present)
+
+    def _slots_of(self, tensors: dict[int, Tensor]) -> dict[Slot, None]:
+        return {slot: None for identity in tensors for slot in self._reach.slots.get(identity, ())}
 
     def _is_rewound(self, slot: Slot) -> bool:
-        return slot.place not in self._logs and not self._is_counter(slot)
+        return slot.place not in self.logs and not self._is_counter(slot)
 
     def _is_counter(self, slot: Slot) -> bool:
         return slot in self._rises and self._rises[slot] == min(self._scans, 2)

@@ -62,10 +62,12 @@ class Buffers:
             self._unversioned.update(born)
         self._advancing |= self._unversioned | set(by_version)
 
+    def with_graphs(self) -> list[Tensor]:
+        """Those that gained a graph by being written in a probe."""
+        return [x for x in self._real.values() if x.grad_fn is not None and not is_view(x)]
+
     def detach(self) -> list[Tensor]:
-        """Cut off the graphs that buffers gained by being written in a probe; return those."""
-        attached = [t for t in self._real.values() if t.grad_fn is not None and not is_view(t)]
-        return [tensor.detach_() for tensor in attached]
+        return [tensor.detach_() for tensor in self.with_graphs()]
 
     def snapshot(self, field_ran: bool) -> Values:
         """The values that have moved: the same dict as last time, if none has since."""

@@ -15,13 +15,16 @@ MISSING: Any = object()
 """The value of a key that is absent. Writing it deletes the key."""
 
 PLAIN_TYPES = frozenset({bool, int, float, complex, str, bytes, type(None)})
-LONGEST_CONTAINER = 256
+_LONGEST_CONTAINER = 256
+_LONGEST_DIFFERENTIABLE_CONTAINER = 4096
 
 
 class Place:
     """A dict, such as an object's `__dict__`. Subclasses adapt the other containers."""
 
     __slots__ = ("initial", "owner")
+    is_python = True
+    """Whether the code that reads it is Python, so that its reads can be watched."""
 
     def __init__(self, owner: Any) -> None:
         self.owner = owner
@@ -98,6 +101,7 @@ class ScriptAttributes(Attributes):
     """The attributes of a TorchScript module, whose own `__setattr__` leads to where they are."""
 
     __slots__ = ()
+    is_python = False
 
     def write(self, key: Any, value: Any) -> None:
         setattr(self.owner, key, value)
@@ -135,20 +139,29 @@ class BoundArguments(Place):
         bound.__setstate__((bound.func, value, bound.keywords, vars(bound)))  # type: ignore[attr-defined]
 
 
+def is_worth_entering(container: Any) -> bool:
+    """A long container is taken for data, unless it starts with a tensor that requires grad."""
+    if len(container) <= _LONGEST_CONTAINER:
+        return True
+    first = next(iter(container.values() if isinstance(container, dict) else container))
+    is_differentiable = isinstance(first, Tensor) and first.requires_grad
+    return is_differentiable and len(container) <= _LONGEST_DIFFERENTIABLE_CONTAINER
+
+
 def same(a: Any, b: Any) -> bool:
     return a is b or (type(a) is type(b) and type(a) in PLAIN_TYPES and a == b)
 
 
 def tensors_in(value: Any) -> list[Tensor]:
     """The tensors that a slot's value is, or holds in tuples, which have no slots of their own."""
-    if isinstance(value, tuple) and len(value) <= LONGEST_CONTAINER:
+    if isinstance(value, tuple) and is_worth_entering(value):
         return [tensor for item in value for tensor in tensors_in(item)]
     return [value] if isinstance(value, Tensor) else []
 
 
 def substitute(value: Any, swaps: dict[int, Tensor]) -> Any:
     """The value with tensors replaced, by their ids. Tuples that hold any are rebuilt."""
-    if not isinstance(value, tuple) or len(value) > LONGEST_CONTAINER:
+    if not isinstance(value, tuple) or not is_worth_entering(value):
         return swaps.get(id(value), value)
     items = [substitute(item, swaps) for item in value]
     unchanged = all(new is old for new, old in zip(items, value, strict=True))

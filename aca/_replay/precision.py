@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from aca._replay.graph import Survey
 from aca._state import Layout
@@ -21,6 +22,7 @@ class Precision:
             kind for kind in {"cpu", layout.device.type} if torch.amp.is_autocast_available(kind)
         ]
         self._autocast = self._autocast_now()
+        self._attention = _attention_backends()
         self.eps = _coarsest(layout.carried_dtypes)
         """The precision of the solver's own arithmetic."""
         self.low_eps = _coarsest([*layout.dtypes, *self._autocast.values()])
@@ -37,6 +39,11 @@ class Precision:
         """Notice a lower precision that the field chose for itself."""
         dtypes = {dtype for node in found.nodes for dtype, _ in result_types(node)}
         self.low_eps = max(self.low_eps, _coarsest(dtypes))
+
+    def attention(self) -> AbstractContextManager[object]:
+        """The choice of attention kernels as it was: only one has a second derivative."""
+        is_same = _attention_backends() == self._attention
+        return nullcontext() if is_same else sdpa_kernel(self._attention)
 
     def autocast_differs(self) -> bool:
         return self._autocast_now() != self._autocast
@@ -65,6 +72,29 @@ def uncached_casts() -> Iterator[None]:
         yield
     finally:
         torch.set_autocast_cache_enabled(was_enabled)
+
+
+@contextmanager
+def without_inference_kernels() -> Iterator[None]:
+    """Without grad, attention layers switch to kernels that treat padding differently."""
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        if was_enabled:  # else it is for the thread that turned it off to turn it on
+            torch.backends.mha.set_fastpath_enabled(True)
+
+
+def _attention_backends() -> list[SDPBackend]:
+    flags = torch.backends.cuda  # they hold for the CPU too
+    enabled = {
+        SDPBackend.MATH: flags.math_sdp_enabled(),
+        SDPBackend.FLASH_ATTENTION: flags.flash_sdp_enabled(),
+        SDPBackend.EFFICIENT_ATTENTION: flags.mem_efficient_sdp_enabled(),
+        SDPBackend.CUDNN_ATTENTION: flags.cudnn_sdp_enabled(),
+    }
+    return [backend for backend, is_enabled in enabled.items() if is_enabled]
 
 
 def _coarsest(dtypes: Iterable[torch.dtype | None]) -> float:

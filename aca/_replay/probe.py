@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from weakref import WeakValueDictionary
 
 import torch
@@ -12,7 +13,8 @@ from aca._errors import ReplayError
 from aca._field import Field, without_graph
 from aca._replay.bindings import Change
 from aca._replay.graph import Edge, Survey, edge_of, leaves_of, survey
-from aca._replay.places import tensors_in
+from aca._replay.leftovers import Readers, guard
+from aca._replay.places import Slot, tensors_in
 from aca._replay.reach import Reach
 from aca._replay.world import World
 from aca._torch import next_node_number, versions
@@ -26,8 +28,8 @@ class Probe:
 
     def __init__(self, reach: Reach, world: World) -> None:
         self.is_needed = True
-        self.shares_graphs = False
-        """Whether an evaluation used a graph that is not its own, such as a cached value's."""
+        self.uses_hidden_graph = False
+        """Whether an evaluation used a non-leaf that no reached slot holds."""
         self.first_graph_readers: list[Callable[[Survey], None]] = []
         self._reach, self._world = reach, world
         self._count = 0
@@ -37,8 +39,11 @@ class Probe:
             edge_of(tensor): tensor for tensor in differentiable if tensor.grad_fn is not None
         }
         self._made_by_field: set[int] = set()
-        self._keeps_caches = False
+        self._keeps_caches = reach.has_hidden_caches
         self._markers: list[Tensor] = []
+        self._leftovers: dict[Slot, None] = {}
+        self._stored: dict[int, Tensor] = {}  # what the first call stored that needs no gradient
+        self._unread: set[int] = set()
         self._used: dict[int, Tensor] = {}
         self._first_versions: dict[int, int] = {}
         # Held weakly, since leaves that the field makes for its own use die with their graph.
@@ -48,6 +53,11 @@ class Probe:
     @property
     def expects_gradients(self) -> bool:
         return bool(self._used or self._unseen or self._unreached)
+
+    @property
+    def shares_graphs(self) -> bool:
+        """Whether an evaluation may use a graph that is not its own, such as a cached value's."""
+        return self.uses_hidden_graph or self._keeps_caches
 
     def used(self) -> list[Tensor]:
         """The tensors that require grad and that some evaluation used."""
@@ -61,8 +71,10 @@ class Probe:
 
     def evaluate(self, field: Field, t: Scalar, inputs: State) -> State:
         first_node = next_node_number()
-        with torch.enable_grad():
+        readers = Readers(self._stored) if self._stored and self._count == 1 else None
+        with torch.enable_grad(), readers or nullcontext():
             slope = field.evaluate(t, inputs)
+        self._unread = readers.unread if readers else set()
         found = survey(slope, self._non_leaves, first_node)
         own = set(map(id, [*inputs, *self._markers]))
         tensors = [tensor for tensor in found.tensors if id(tensor) not in own]
@@ -74,9 +86,30 @@ class Probe:
                 self.first_graph_readers.pop()(found)
         self._learn(tensors, found.meets_older_graph)
         self._past_inputs.update({id(tensor): tensor for tensor in inputs})
+        self._follow_buffers()
+        return without_graph(slope)
+
+    def guard_leftovers(self) -> None:
+        """For the end of the forward pass."""
+        slots = list(self._leftovers)
+        for log in self._world.bindings.logs:
+            added = [(key, value) for key, value in log.read().items() if key >= len(log.initial)]
+            if any(tensor.requires_grad for _, value in added for tensor in tensors_in(value)):
+                slots += [Slot(log, key) for key, _ in added]
+
+        def is_sound(tensor: Tensor) -> bool:
+            leaves = leaves_of([tensor])
+            return bool(leaves) and not any(id(leaf) in self._past_inputs for leaf in leaves)
+
+        guard(slots, is_sound)
+
+    def _follow_buffers(self) -> None:
+        """Mark those that the first call gave a graph; the second shows which accumulate."""
+        for buffer in self._world.buffers.with_graphs():
+            if _depends_on([buffer], self._markers):
+                self._leftovers.update(dict.fromkeys(self._reach.slots[id(buffer)]))
         written = self._world.buffers.detach()
         self._markers = [_mark(buffer) for buffer in written] if self._count == 1 else []
-        return without_graph(slope)
 
     def _learn(self, tensors: list[Tensor], meets_older_graph: bool) -> None:
         new = [t for t in tensors if id(t) not in self._used]
@@ -86,7 +119,7 @@ class Probe:
             self._first_versions.setdefault(id(tensor), versions([tensor])[0])
             self._unseen.discard(id(tensor))
             self._keeps_caches |= id(tensor) in self._made_by_field
-        self.shares_graphs |= meets_older_graph or self._keeps_caches
+        self.uses_hidden_graph |= meets_older_graph
         self._count += 1
         if self._count <= _LEAST_PROBES or new or self._made_by_field:
             for change in self._world.bindings.scan():
@@ -105,10 +138,14 @@ class Probe:
                 self._made_by_field.remove(id(tensor))
                 self._non_leaves.pop(edge_of(tensor), None)
                 self._reach.forget(tensor)
-        if is_scratch:
+        old = tensors_in(change.old)
+        if is_scratch or (old and self._unread.issuperset(map(id, old))):
             self._world.bindings.treat_as_scratch(change.slot)
         for tensor in tensors_in(change.new):
+            if not tensor.requires_grad and self._count == 1 and change.slot.place.is_python:
+                self._stored[id(tensor)] = tensor
             if tensor.requires_grad and id(tensor) not in self._used:
+                self._leftovers[change.slot] = None
                 self._made_by_field.add(id(tensor))
                 if tensor.grad_fn is not None:
                     self._non_leaves[edge_of(tensor)] = tensor

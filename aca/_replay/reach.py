@@ -24,7 +24,6 @@ import torch
 from torch import Tensor, nn
 
 from aca._replay.places import (
-    LONGEST_CONTAINER,
     PLAIN_TYPES,
     Attributes,
     BoundArguments,
@@ -35,8 +34,14 @@ from aca._replay.places import (
     Place,
     ScriptAttributes,
     Slot,
+    is_worth_entering,
 )
-from aca._torch import MODULE_CONTENTS, MODULE_FORWARD_HOOKS, script_attribute_names
+from aca._torch import (
+    MODULE_CONTENTS,
+    MODULE_FORWARD_HOOKS,
+    parametrizations_cached,
+    script_attribute_names,
+)
 
 # A field may hold a whole data set. Modules and their parameters have a bound of their own, so
 # that data cannot crowd them out.
@@ -46,6 +51,7 @@ _MOST_MODULES = 1000
 
 # Their objects hold the state of the process, not of a field, and must not be rewound.
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "tqdm", "_pytest", "hypothesis"}
+_LRU_CACHE = type(lru_cache(len))
 _MODULE_BOOKKEEPING = frozenset(vars(nn.Module()))
 
 
@@ -59,6 +65,8 @@ class Reach:
         self.buffers: set[int] = set()
         """The ids of the tensors that are registered buffers."""
         self.generators: list[torch.Generator] = []
+        self.has_hidden_caches = parametrizations_cached()
+        """Whether the field may fill a cache that has no slots."""
         self._seen: set[Any] = set()
         self._queue: deque[Any] = deque()
         self._values_left, self._modules_left = _MOST_VALUES, _MOST_MODULES
@@ -106,7 +114,7 @@ class Reach:
             self.slots.setdefault(id(value), []).append(Slot(place, key))
         elif not isinstance(value, tuple):
             self._visit(value)
-        elif len(value) <= min(LONGEST_CONTAINER, self._values_left):
+        elif self._values_left > 0 and is_worth_entering(value):
             self._values_left -= len(value)
             for item in value:
                 self._note(item, place, key)
@@ -122,7 +130,7 @@ class Reach:
 
     def _enter(self, value: Any) -> None:
         if isinstance(value, dict | list):
-            if len(value) <= LONGEST_CONTAINER:
+            if is_worth_entering(value):
                 self._add(Place(value) if isinstance(value, dict) else Items(value))
         elif isinstance(value, FunctionType):
             self._enter_function(value)
@@ -133,6 +141,9 @@ class Reach:
             self._add(BoundArguments(value))
             self._visit(value.func)
             self._visit(value.keywords)
+        elif isinstance(value, _LRU_CACHE):
+            self.has_hidden_caches = True
+            self._visit(getattr(value, "__wrapped__", None))
         elif isinstance(value, type):
             self._enter_class(value)
         elif not isinstance(value, ModuleType) and _holds_field_state(type(value)):
@@ -151,7 +162,7 @@ class Reach:
             if 0 < len(attributes[name]) <= _MOST_MODULES:
                 self._add_free(Place(attributes[name]))
         for name in MODULE_FORWARD_HOOKS:
-            if attributes[name]:
+            if attributes[name] or name.endswith("hooks"):  # one may be added before the replay
                 self._add_free(Hooks(attributes[name]))
         self.buffers.update(map(id, attributes["_buffers"].values()))
         self._visit(type(module))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from aca._field import Field, without_graph
-from aca._replay.precision import Precision, uncached_casts
+from aca._replay.precision import Precision, uncached_casts, without_inference_kernels
 from aca._replay.probe import Probe
 from aca._replay.reach import Reach
 from aca._replay.world import Snapshot, World
@@ -85,6 +85,7 @@ class Recorder:
         with ExitStack() as stack:
             stack.enter_context(torch.no_grad())
             stack.enter_context(uncached_casts())
+            stack.enter_context(without_inference_kernels())
             if saved_tensor_hooks_active():
                 # Graphs made in here are dropped at once; an outer checkpoint must not count them.
                 # These hooks break `jacrev` in a field, so they come only where others have.
@@ -99,7 +100,9 @@ class Recorder:
         probe, tensors = self.probe, self.probe.used()
         # An unused non-leaf may be the last solve's result, which would chain all solves together.
         unused = probe.unused_non_leaves()
-        self.world.close({id(tensor): tensor.detach().requires_grad_() for tensor in unused})
+        with torch.enable_grad():  # no leaves, since the field may write into them
+            self.world.close({id(x): x.detach().requires_grad_().clone() for x in unused})
+        probe.guard_leftovers()
         self.reach.release()
         self._field.finish()
         final = [

@@ -12,7 +12,7 @@ from torch import Tensor
 from aca._errors import ReplayError
 from aca._field import without_graph
 from aca._replay.graph import leaves_of
-from aca._replay.precision import uncached_casts
+from aca._replay.precision import uncached_casts, without_inference_kernels
 from aca._replay.recorder import Recording
 from aca._times import as_float
 from aca._torch import hooks_muted, pull_back, versions
@@ -49,7 +49,13 @@ class Replayer:
         pairs = zip(self.recording.tensors, self.targets, strict=True)
         stand_ins = {id(real): target for real, target in pairs if real is not target}
         leaves = [tensor for tensor in self.recording.tensors if tensor.grad_fn is None]
-        with self.world.rewound(stand_ins), hooks_muted(leaves), uncached_casts():
+        with (
+            self.world.rewound(stand_ins),
+            self.recording.precision.attention(),
+            hooks_muted(leaves),
+            uncached_casts(),
+            without_inference_kernels(),
+        ):
             yield
         self._refuse_strangers()
 
@@ -79,7 +85,16 @@ class Replayer:
             return [None] * len(inputs)
         self.note_leaves(leaves_of(results), inputs, step)
         targets = [*inputs, *self._wanted_targets]
-        gradients = pull_back(results, weights, targets, self.recording.shares_graphs)
+        try:
+            gradients = pull_back(results, weights, targets, self.recording.shares_graphs)
+        except RuntimeError as error:
+            if "a second time" not in str(error):
+                raise
+            raise ReplayError(
+                f"Step {step} used a computed tensor whose graph is already freed. It is probably "
+                "deep in a large container or a cache, and not used by func's first calls. Pass it "
+                'in args, or pass gradient="backprop".'
+            ) from error
         for i, gradient in zip(self.wanted, gradients[len(inputs) :], strict=True):
             self.totals[i] = accumulate(self.totals[i], gradient)
         return list(gradients[: len(inputs)])

@@ -1,0 +1,68 @@
+"""The memory that one evaluation of the field needs, measured on the first."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from aca._replay.graph import Survey
+from aca._state import flatten
+from aca._torch import TorchDispatchMode, result_types, saved_by
+from aca.solvers.linear import State
+
+
+class Footprint:
+    def __init__(self, existing: Iterable[Tensor]) -> None:
+        self.graph = 0
+        """The bytes that the evaluation's graph keeps."""
+        self.largest = 0
+        """The largest tensor that it makes, or whose gradient it needs."""
+        self.peak = 0
+        """The most that it holds at once, with or without a graph."""
+        self._existing = {_storage(tensor)[0] for tensor in filter(_is_plain, existing)}
+
+    def watch(self, invoke: Callable[[Tensor, State], State], t: Tensor, z: State) -> State:
+        with _Allocations(self):
+            return invoke(t, z)
+
+    def read_graph(self, found: Survey) -> None:
+        saved = dict(_storage(tensor) for node in found.nodes for tensor in saved_by(node))
+        existing = self._existing | {_storage(tensor)[0] for tensor in found.tensors}
+        self.graph = sum(size for address, size in saved.items() if address not in existing)
+        results = (result for node in found.nodes for result in result_types(node))
+        self.largest = max([self.largest, *(d.itemsize * math.prod(shape) for d, shape in results)])
+
+
+class _Allocations(TorchDispatchMode):
+    def __init__(self, footprint: Footprint) -> None:
+        super().__init__()
+        self._footprint = footprint
+        self._live: list[tuple[StorageWeakRef, int]] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        given = {_storage(x)[0] for x in flatten([args, kwargs]) if isinstance(x, Tensor)}
+        made = [x for x in flatten(result) if _is_plain(x) and _storage(x)[0] not in given]
+        self._live = [entry for entry in self._live if not entry[0].expired()]
+        self._live += [(StorageWeakRef(x.untyped_storage()), _storage(x)[1]) for x in made]
+        sizes, footprint = [size for _, size in self._live], self._footprint
+        footprint.peak = max(footprint.peak, sum(sizes))
+        footprint.largest = max([footprint.largest, *sizes])
+        return result
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in (Tensor, torch.nn.Parameter) and value.layout == torch.strided
+
+
+def _storage(tensor: Tensor) -> tuple[int, int]:
+    """An identity for the memory that a tensor keeps alive, and its size."""
+    if not _is_plain(tensor):
+        return id(tensor), tensor.numel() * tensor.itemsize
+    storage = tensor.untyped_storage()
+    return StorageWeakRef(storage).cdata, storage.nbytes()
