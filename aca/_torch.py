@@ -163,11 +163,6 @@ def materialized(matrix: Tensor) -> Tensor:
     return force_stride_order(matrix, (matrix.shape[1], 1))
 
 
-def onednn_product(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b through oneDNN, for which there is no public call on ordinary tensors."""
-    return torch.ops.mkldnn._linear_pointwise(a, b.t(), None, "none", [], "")
-
-
 def trace_graph(
     function: Callable[..., list[Tensor]],
     inputs: list[Tensor],
@@ -209,9 +204,6 @@ def compile_graph(
         "cpp.min_chunk_size": least_parallel_size,
         "triton.cudagraphs": False,
     }
-    import os
-
-    settings.update(eval(os.environ.get("CFG", "{}")))
     with torch.no_grad(), autograd_config.patch(enable_autograd_cache=False):
         wrapped: Any = compile_fx(graph, inputs, inner_compile=keep, config_patches=settings)
     if has_constants:  # they have become inputs, which only the wrappers supply

@@ -366,13 +366,10 @@ def test_tanh_is_within_a_few_roundings():
     assert rewrites._tanh(torch.tensor(float("nan")).float()).isnan()
 
 
-@pytest.mark.parametrize(
-    "sizes", [(20, 2, 50), (20, 50, 2), (50, 20, 2), (1, 1, 1), (256, 128, 128)]
-)
+@pytest.mark.parametrize("sizes", [(20, 2, 50), (20, 50, 2), (50, 20, 2), (1, 1, 1)])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_products(sizes, transposed):
     rows, inner, columns = sizes
     a, b = torch.randn(rows, inner).float(), torch.randn(inner, columns).float()
     b = b.t().contiguous().t() if transposed else b
-    product = rewrites._mm(a, b)
-    assert_same(a @ b if product is NotImplemented and rows > 100 else product, a @ b, 1e-4)
+    assert_same(rewrites._mm(a, b), a @ b, 1e-4)

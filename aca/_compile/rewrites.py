@@ -12,34 +12,18 @@ import torch
 from numpy.polynomial import Polynomial
 from torch import Tensor
 
-from aca._torch import materialized, onednn_product
+from aca._torch import materialized
 
 _LARGEST_FUSED_PRODUCT = 2**14  # multiplications; above this a BLAS call earns its overhead
-# MKL, which `mm` calls, leaves AVX-512 unused on processors that are not Intel's.
-_ONEDNN_IS_FASTER = (
-    torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-)
-_LEAST_ONEDNN_PRODUCT = 2 ** int(__import__("os").environ.get("DNN", 21))
 _TANH_SATURATES = 9.0  # beyond which tanh rounds to 1 in float32
 _TANH_TERMS = 16
 
-# An operator of our own, since Inductor lowers oneDNN's only for weights that never change.
-_LIBRARY = torch.library.Library("aca", "DEF")
-_LIBRARY.define("product(Tensor a, Tensor b) -> Tensor")
-_LIBRARY.impl("product", onednn_product, "CPU")
-_LIBRARY.impl("product", lambda a, b: a.new_empty(a.shape[0], b.shape[1]), "Meta")
-
 
 def _mm(a: Tensor, b: Tensor) -> Any:
-    if not a.is_cpu or a.dtype not in (torch.float32, torch.float64) or 0 in (*a.shape, *b.shape):
+    is_small = 0 < a.numel() * b.shape[1] <= _LARGEST_FUSED_PRODUCT
+    if not (is_small and a.is_cpu and a.dtype in (torch.float32, torch.float64)):
         return NotImplemented
-    multiplications = a.numel() * b.shape[1]
-    if multiplications <= _LARGEST_FUSED_PRODUCT:
-        return _product(a, b).contiguous()
-    suits_onednn = a.dtype == torch.float32 and a.is_contiguous()  # else it would copy `a`
-    if _ONEDNN_IS_FASTER and suits_onednn and multiplications >= _LEAST_ONEDNN_PRODUCT:
-        return torch.ops.aca.product(a, b)
-    return NotImplemented
+    return _product(a, b).contiguous()
 
 
 def _addmm(bias: Tensor, a: Tensor, b: Tensor, **scales: float) -> Any:
