@@ -232,6 +232,7 @@ class _Call:
         self._habits = replace(
             self._habits,
             jumps_everywhere=bool(given.pop("perturb", False)),
+            # There, only `odeint` gives no gradient to the time of an output on the grid.
             samples_follow_steps=interp == "linear" and self._habits.default_gradient == "backprop",
         )
         h, make_grid = given.pop("step_size", None), given.pop("grid_constructor", None)
@@ -241,13 +242,9 @@ class _Call:
             )
         if h is None and has_event:
             raise OptionError("With event_fn, a fixed-step method needs the option step_size.")
-        grid = (
-            None
-            if h is not None
-            else t
-            if make_grid is None
-            else make_grid(self._func, self._y0, t)
-        )
+        grid = None
+        if h is None:
+            grid = t if make_grid is None else make_grid(self._func, self._y0, t)
         return {"method": _interpolating(self._method, interp), "h": h, "grid": grid}
 
     def _add_callbacks(self, ours: dict[str, Any], is_adaptive: bool) -> None:

@@ -16,7 +16,7 @@ def make_parser(command: str, description: str | None, repeats: int) -> argparse
         "--repeats",
         type=_positive,
         default=repeats,
-        help=f"rounds of timing, of which the best counts (default {repeats})",
+        help=f"rounds of timing, of which the median counts (default {repeats})",
     )
     parser.add_argument(
         "--out", type=Path, default="results", help="folder for the output (default results)"

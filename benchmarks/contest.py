@@ -16,7 +16,7 @@ import aca
 from benchmarks.contenders import Contender
 from benchmarks.gradients import Gradient, GradientError, differentiate, gradient_error
 from benchmarks.memory import measure
-from benchmarks.timing import TURN_SECONDS, Stopwatch, best_times, stopwatch
+from benchmarks.timing import TURN_SECONDS, Stopwatch, stopwatch, typical_times
 from benchmarks.workloads import State, Workload
 
 EVALUATION_LIMIT = 20_000
@@ -127,6 +127,6 @@ def compete(
             result.peak_bytes = peak_bytes(contender, workload) if with_memory else None
     for name, guest in (guests or {}).items():
         results[name], stopwatches[name] = guest
-    for name, seconds in best_times(stopwatches, rounds, turn_seconds).items():
+    for name, seconds in typical_times(stopwatches, rounds, turn_seconds).items():
         results[name].seconds = seconds
     return results

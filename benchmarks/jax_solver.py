@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks.diffrax_process import Outcome, Problem, Settings
-from benchmarks.timing import best_times
+from benchmarks.timing import typical_times
 
 Array = Any
 Weights = list[Array]  # in the order of the PyTorch module's parameters()
@@ -124,5 +124,7 @@ def fastest_pass(problem: Problem, tune: bool) -> JittedPass:
     snug = roomy.outcome.accepted + roomy.outcome.rejected + 1
     passes = [roomy, *(JittedPass(problem, Settings(snug, kind)) for kind in (None, "bounded"))]
     named = {str(jitted.outcome.settings): jitted for jitted in passes}
-    seconds = best_times({name: jitted.seconds for name, jitted in named.items()}, _TUNING_ROUNDS)
+    seconds = typical_times(
+        {name: jitted.seconds for name, jitted in named.items()}, _TUNING_ROUNDS
+    )
     return named[min(seconds, key=seconds.__getitem__)]

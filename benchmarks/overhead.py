@@ -18,7 +18,7 @@ from benchmarks.reference import reference_gradient
 from benchmarks.report import Report, results_table, table
 from benchmarks.targets import Target, targets_table, verdict
 from benchmarks.textbook import solve_by_the_book
-from benchmarks.timing import best_times, stopwatch
+from benchmarks.timing import stopwatch, typical_times
 from benchmarks.workloads import Workload, make
 
 OBJECTS = 100_000
@@ -69,7 +69,7 @@ def extra_milliseconds(workload: Workload, cargo: object, rounds: int) -> float:
         problem = replace(workload, func=Laden(workload.func, load))
         run = partial(differentiate, one_step, problem)
         stopwatches[name] = stopwatch(run, workload.times.device)
-    seconds = best_times(stopwatches, rounds, turn_seconds=0.02)
+    seconds = typical_times(stopwatches, rounds, turn_seconds=0.02)
     return 1e3 * (seconds["laden"] - seconds["empty"])
 
 

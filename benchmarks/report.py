@@ -94,7 +94,7 @@ def _ratio(value: float | None, baseline: float | None) -> str:
 def legend(repeats: int, baseline: str) -> str:
     """How to read ``results_table``."""
     return (
-        "One forward and backward pass in float32, with dopri5 unless noted. Times are the best of "
+        "One forward and backward pass in float32, with dopri5 unless noted. Times are medians of "
         f"{repeats} rounds in which the solvers take turns. Ratios are to {baseline}. Evaluations "
         "are those of the field, forward + backward. Errors are relative, against a float64 "
         f"gradient at tolerances {1 / TIGHTENING:,.0f} times tighter."

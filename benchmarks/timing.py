@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import gc
-import math
 import time
 from collections.abc import Callable, Mapping
+from statistics import geometric_mean, median
 
 import torch
 
@@ -31,20 +31,25 @@ def _wait_for(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def best_times(
+def typical_times(
     stopwatches: Mapping[str, Stopwatch], rounds: int, turn_seconds: float = TURN_SECONDS
 ) -> dict[str, float]:
-    """The least time of each, over rounds in which they take turns.
+    """The time of each, over rounds in which they take turns.
 
-    Taking turns exposes all of them to the same slow spells. Other load can only add time, so the
-    least is the steadiest estimate.
+    Taking turns exposes all of them to the same spells. A shared machine has fast spells as well as
+    slow ones, and the least time would go to whoever met one. So each time is taken as a share of
+    its round's geometric mean, and the median share is scaled by the median round.
     """
-    best = dict.fromkeys(stopwatches, math.inf)
+    times: list[dict[str, float]] = []
     for _ in range(rounds):
         gc.collect()
-        for name, run in stopwatches.items():
-            best[name] = min(best[name], _take_turn(run, turn_seconds))
-    return best
+        times.append({name: _take_turn(run, turn_seconds) for name, run in stopwatches.items()})
+    paces = [geometric_mean(turns.values()) for turns in times if turns]
+    return {
+        name: median(turns[name] / pace for turns, pace in zip(times, paces, strict=True))
+        * median(paces)
+        for name in stopwatches
+    }
 
 
 def _take_turn(run: Stopwatch, seconds: float) -> float:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,12 +14,15 @@ from aca.solvers.order import Array
 
 def stage_weights(coefficients: Array, theta: Array | Tensor, h: Scalar) -> Tensor:
     """h·b_i(θ), shaped (times, stages). `h` is a scalar, or a column with a row per time."""
-    rows: Any = theta.new_tensor(coefficients) if isinstance(theta, Tensor) else coefficients
-    column: Any = theta[:, None]
+    if not isinstance(theta, Tensor):
+        return torch.from_numpy(
+            theta[:, None] ** np.arange(1, len(coefficients) + 1) @ coefficients * h
+        )
+    rows, column = theta.new_tensor(coefficients), theta[:, None]
     weights = column * rows[-1]
     for power in reversed(range(len(rows) - 1)):
         weights = column * (weights + rows[power])
-    return torch.as_tensor(weights * h)
+    return weights * h
 
 
 def interpolate(

@@ -20,7 +20,7 @@ from benchmarks.memory import Usage, measure
 from benchmarks.reference import reference_gradient
 from benchmarks.report import MIB
 from benchmarks.targets import targets_table
-from benchmarks.timing import best_times
+from benchmarks.timing import typical_times
 from benchmarks.workloads import WORKLOADS, make
 
 CPU = torch.device("cpu")
@@ -103,15 +103,15 @@ def test_measure_passes_on_stderr_and_errors_and_adds_nothing(capfd):
 # The harness
 
 
-def test_contenders_take_turns_and_their_best_time_counts():
+def test_contenders_take_turns_and_one_lucky_spell_decides_nothing():
     order = []
 
     def scripted(name, seconds):
-        return lambda: (order.append(name), seconds.pop(0))[1]
+        return lambda: order.append(name) or seconds.pop(0)
 
-    stopwatches = {"a": scripted("a", [3, 2]), "b": scripted("b", [0.6, 0.5, 4])}
-    assert best_times(stopwatches, rounds=2, turn_seconds=1) == {"a": 2, "b": 0.5}
-    assert order == ["a", "b", "b", "a", "b"]
+    stopwatches = {"a": scripted("a", [4, 8, 4]), "b": scripted("b", [2, 4, 0.5, 0.7])}
+    assert typical_times(stopwatches, rounds=3, turn_seconds=1) == pytest.approx({"a": 4, "b": 2})
+    assert order == ["a", "b", "a", "b", "a", "b", "b"]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The Adaptive Checkpoint Adjoint (Zhuang et al., ICML 2020).
 
-record        the forward pass: run the loop without a graph, and write a tape
+record        the forward pass: run the loop without a graph
+writer        writing the tape
 footprint     the memory of one evaluation
 budget        which store and pullback fit a memory budget
 tape          what the backward pass needs, and taking a step again from it
