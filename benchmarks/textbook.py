@@ -68,7 +68,7 @@ def _first_step(workload: Workload, z: Tensor, slope: Tensor) -> float:
     trial = 0.01 * _rms(z / scale) / speed
     ahead = _evaluate(workload.func, trial, z.add(slope, alpha=trial))
     rate = max(speed, _rms((ahead - slope) / scale) / trial)
-    return min(100 * trial, (0.01 / rate) ** 0.2)
+    return min(100 * trial, (10 / rate) ** 0.2)
 
 
 @torch.no_grad()

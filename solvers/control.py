@@ -163,4 +163,7 @@ def initial_step(
     rate = max(d1, change / h0)
     if rate <= 1e-15:
         return max(_CAUTIOUS_STEP, 1e-3 * h0)
-    return min(100 * h0, (0.01 / rate) ** (1 / error_order))
+    # The book aims at 0.01. High-order methods have error constants near 1e-3, and would spend
+    # whole steps on growing out of that; a first step that is too long costs only one attempt.
+    aim = 10 if error_order >= 5 else 0.01
+    return min(100 * h0, (aim / rate) ** (1 / error_order))
