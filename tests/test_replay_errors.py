@@ -109,10 +109,11 @@ def test_autograd_in_the_field_without_enable_grad():
 
 
 STORES = {
-    "sum": lambda func, slope: setattr(func, "kept", func.kept + slope),
-    "sum in place": lambda func, slope: func.kept.add_(slope),
-    "last": lambda func, slope: setattr(func, "kept", slope),
-    "log": lambda func, slope: func.log.append(slope),
+    "sum": lambda func, z, slope: setattr(func, "kept", func.kept + slope),
+    "sum in place": lambda func, z, slope: func.kept.add_(slope),
+    "last": lambda func, z, slope: setattr(func, "kept", slope),
+    "input": lambda func, z, slope: setattr(func, "kept", z),
+    "log": lambda func, z, slope: func.log.append(slope),
 }
 
 
@@ -122,7 +123,7 @@ def test_value_that_the_field_leaves_behind_refuses_to_be_differentiated(store):
     func.kept, func.log = torch.zeros(()), []
 
     def field(t, z):
-        STORES[store](func, func(t, z))
+        STORES[store](func, z, func(t, z))
         return func(t, z)
 
     def solve():

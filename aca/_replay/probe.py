@@ -98,7 +98,7 @@ class Probe:
                 slots += [Slot(log, key) for key, _ in added]
 
         def is_sound(tensor: Tensor) -> bool:
-            leaves = leaves_of([tensor])
+            leaves = leaves_of([tensor]) if self.is_needed else []  # else some call had no graph
             return bool(leaves) and not any(id(leaf) in self._past_inputs for leaf in leaves)
 
         guard(slots, is_sound)

@@ -46,7 +46,7 @@ from aca._torch import (
 # A field may hold a whole data set. Modules and their parameters have a bound of their own, so
 # that data cannot crowd them out.
 _MOST_VALUES = 1000
-_MOST_OTHER_PLACES = 200
+_MOST_OTHER_PLACES = 128
 _MOST_MODULES = 1000
 
 # Their objects hold the state of the process, not of a field, and must not be rewound.
@@ -180,7 +180,7 @@ class Reach:
         attributes = getattr(value, "__dict__", None)
         if isinstance(attributes, dict):
             self._visit(attributes)
-        if names := _slot_names(type(value)):
+        if hasattr(type(value), "__slots__") and (names := _slot_names(type(value))):
             self._add(Attributes(value, names))
         self._visit(type(value))
 
