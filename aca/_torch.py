@@ -190,6 +190,8 @@ def compile_graph(
     from torch._functorch import config as autograd_config
     from torch._functorch.compile_utils import fx_graph_cse
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     compiled: list[Any] = []
     has_constants = any(node.op == "get_attr" for node in graph.graph.nodes)
@@ -204,8 +206,12 @@ def compile_graph(
         "cpp.min_chunk_size": least_parallel_size,
         "triton.cudagraphs": False,
     }
-    with torch.no_grad(), autograd_config.patch(enable_autograd_cache=False):
-        wrapped: Any = compile_fx(graph, inputs, inner_compile=keep, config_patches=settings)
+    # Inductor's cache on disk works only under a shape environment, though no shape here varies.
+    mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
+    fakes = [mode.from_tensor(tensor) for tensor in inputs]
+    context = torch._guards.tracing(torch._guards.TracingContext(mode))
+    with context, torch.no_grad(), autograd_config.patch(enable_autograd_cache=False):
+        wrapped: Any = compile_fx(graph, fakes, inner_compile=keep, config_patches=settings)
     if has_constants:  # they have become inputs, which only the wrappers supply
         return torch.no_grad()(lambda tensors: wrapped(*tensors))
     return compiled[0].current_callable

@@ -113,7 +113,6 @@ def test_no_more_evaluations_at_equal_accuracy():
             error = max((a - b).abs().max().item() for a, b in zip(y, exact, strict=True))
             costs.append(nfe * error ** (1 / orders[method]))  # evaluations for an error of 1
         log_ratios.append(math.log(costs[0] / costs[1]))
-    print([round(math.exp(sum(log_ratios[i::5]) / 5), 2) for i in range(5)])
     assert math.exp(sum(log_ratios) / len(log_ratios)) <= 1.15
 
 
