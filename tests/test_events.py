@@ -8,13 +8,13 @@ from torch import nn
 
 import aca
 from tests.helpers import (
-    MODES,
     ORDERS,
     TIGHT,
     Decay,
     Net,
     assert_same,
     by_backprop,
+    every_mode,
     every_precise_mode,
     gradients,
     leaf,
@@ -24,8 +24,6 @@ from tests.helpers import (
 pytestmark = pytest.mark.usefixtures("float64")
 
 LN2 = math.log(2)
-_MODES = {name: mode for name, mode in MODES.items() if "memory_budget" not in mode}
-every_mode_without_budget = pytest.mark.parametrize("mode", _MODES.values(), ids=_MODES)
 
 
 def one():
@@ -147,7 +145,7 @@ def test_event_under_torch_func():
     assert torch.func.grad(event_time)(torch.tensor(0.5)).item() == pytest.approx(-2)
 
 
-@every_mode_without_budget
+@every_mode
 def test_learned_event_with_a_noisy_nested_field(mode):
     def run(options):
         torch.manual_seed(0)
@@ -198,7 +196,7 @@ def test_dense_output_equals_t_eval(method, sign):
     assert_same(*((z, torch.autograd.grad(z.sin().sum(), inputs)) for z in (dense, direct)), 1e-9)
 
 
-@every_mode_without_budget
+@every_mode
 def test_dense_output_in_every_mode(mode):
     def run(options):
         torch.manual_seed(0)

@@ -25,7 +25,6 @@ def never(t, z):
         ({"method": "rk4"}, "needs h or grid"),
         ({"h": 0}, "h must be .* but is 0"),
         ({"method": "euler", "h": 1e-3, "t0": 1e16, "t1": 2e16}, "h must be large enough"),
-        ({"memory_budget": "1GB", "dense_output": True}, "memory_budget and dense_output"),
         ({"h": math.nan}, "h must be"),
         ({"rtol": -1}, "rtol must be .* but is -1"),
         ({"rtol": "1e-3"}, "rtol must be"),
