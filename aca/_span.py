@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from itertools import pairwise
-from typing import Any
 
 import torch
 
@@ -32,10 +31,7 @@ def build_clock(options: Options, layout: Layout, *, adaptive: bool) -> Clock:
     sources = dict([*inner, end, start])  # of equal times, the last listed gets the gradient
     stops = sorted(sources.keys() - {start.value}, reverse=end.value < start.value)
     has_spacing = options.h is not None and not adaptive
-    _check_resolution(start.value, end.value, layout)
-    if has_spacing:
-        _check_step("h", options.h, start.value, end.value)
-    _check_step("max_step", options.max_step, start.value, end.value)
+    _check_resolution(options, start.value, end.value, layout, has_spacing)
     return Clock(
         start=start.value,
         stops=stops or [end.value],
@@ -121,14 +117,15 @@ def _within(moments: list[Moment], start: Moment, end: Moment, eps: float) -> li
     return [moment for moment in snapped if low <= moment.value <= high]
 
 
-def _check_step(name: str, step: Any, start: float, end: float) -> None:
-    farthest = max(abs(t) for t in (start, end) if math.isfinite(t))
-    if abs(as_float(step)) < 2 * math.ulp(farthest):
-        raise bad_value(name, step, f"large enough to move a time of {farthest:g}")
-
-
-def _check_resolution(start: float, end: float, layout: Layout) -> None:
+def _check_resolution(
+    options: Options, start: float, end: float, layout: Layout, has_spacing: bool
+) -> None:
+    """Far from 0, the field's time may be coarse, and a short step may not move time at all."""
     farthest = max(abs(t) for t in (start, end) if math.isfinite(t))
     resolution = farthest * torch.finfo(layout.time_dtype).eps
     if resolution > max(0.01, 1e-3 * abs(end - start)):
         warn(f"func sees t in {layout.time_dtype}, so only to {resolution:.2g}. Start nearer to 0.")
+    for name in ("h", "max_step") if has_spacing else ("max_step",):
+        step = getattr(options, name)
+        if abs(as_float(step)) < 2 * math.ulp(farthest):
+            raise bad_value(name, step, f"large enough to move a time of {farthest:g}")

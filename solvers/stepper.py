@@ -64,6 +64,8 @@ class RungeKutta:
         dense = np.array(tableau.b_dense)
         self.dense_stages: list[int] = np.flatnonzero(np.abs(dense).max(0) > 1e-14).tolist()
         self.dense_weights = dense[:, self.dense_stages]
+        self.shares_last_dense_stage = self.end_stage == self.dense_stages[-1]
+        """Whether the interpolant's last stage is also the next step's first."""
 
     def advance(self, field: VectorField, interval: Interval, z: State, slope: State) -> Step:
         """Take a step from `z`, whose first stage is `slope`."""

@@ -101,7 +101,7 @@ def _backward_graphs(problem: Problem, program: Program, recorder: Recorder) -> 
     used = set(map(id, recorder.probe.used()))
     wanted = tuple(i for i, tensor in enumerate(tensors.values) if id(tensor) in used)
     # A last stage that is the next step's first is left to that step.
-    stages = stepper.dense_stages[: -1 if stepper.end_stage == stepper.dense_stages[-1] else None]
+    stages = stepper.dense_stages[:-1] if stepper.shares_last_dense_stage else stepper.dense_stages
     function = Backward(stepper, len(z0), tuple(stages if problem.interpolates else ()), wanted)
 
     def examples() -> list[Tensor]:

@@ -36,8 +36,6 @@ class Seeds:
         self._samples = tape.clock.samples if any_given(values) else None
         self._first_piece = tape.steps - (tape.piece_count if any_given(pieces) else 0)
         self._step_rows = _rows_by_step(tape) if self._samples else {}
-        stepper = tape.stepper
-        self._defers = stepper.end_stage == stepper.dense_stages[-1]
 
     @property
     def of_result(self) -> Cotangents:
@@ -82,7 +80,8 @@ class Seeds:
 
     def _is_deferred(self, n: int) -> bool:
         tape = self._tape
-        return self._defers and n + 1 < tape.steps and not tape.clock.jumps_at(tape.times[n + 1])
+        goes_on = n + 1 < tape.steps and not tape.clock.jumps_at(tape.times[n + 1])
+        return goes_on and tape.stepper.shares_last_dense_stage
 
     def _add_own(self, seeds: StepSeeds, n: int, columns: range, *, with_ends: bool) -> None:
         """Add the cotangents of what was read from step n, for these of its dense stages."""
