@@ -1,6 +1,7 @@
 """Two gloo processes on loopback. One pair runs all the jobs, since starting it takes seconds."""
 
 import datetime
+import gc
 import os
 
 import pytest
@@ -119,6 +120,8 @@ def work(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=2, rank=rank)
     jobs = (data_parallel, shared_steps, failures, sharded)
     torch.save({job.__name__: job(rank) for job in jobs}, folder / f"{rank}.pt")
+    dist.barrier()  # with the next line, keeps gloo's threads from aborting the exit
+    gc.collect()
     dist.destroy_process_group()
 
 

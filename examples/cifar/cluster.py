@@ -1,5 +1,6 @@
 """The processes that share a run: one, or the several that torchrun started."""
 
+import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -82,5 +83,9 @@ def join(device_name: str) -> Iterator[Cluster]:
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
         yield Cluster(device, dist.get_rank(), dist.get_world_size())
+        # A process aborts if it exits while one of gloo's threads still holds a Python tensor. So
+        # end on a collective that has none, and free whatever would keep those threads running.
+        dist.barrier()
+        gc.collect()
     finally:
         dist.destroy_process_group()
