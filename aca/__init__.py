@@ -1,7 +1,9 @@
 """Neural ODEs for PyTorch: backprop's gradient, in the adjoint's memory."""
 
-from aca._api import odesolve, odesolve_adjoint, odesolve_adjoint_sym12, odesolve_endtime, solve
+from aca._api import odesolve, odesolve_adjoint, solve
 from aca._block import ODEBlock
+from aca._compat.torch_aca import odesolve_adjoint_sym12, odesolve_endtime
+from aca._compat.torchdiffeq import odeint, odeint_adjoint, odeint_dense, odeint_event
 from aca._errors import (
     NonFiniteError,
     OptionError,
@@ -10,9 +12,8 @@ from aca._errors import (
     StepLimitError,
     StepSizeError,
 )
-from aca._options import Options
+from aca._problem.options import Options
 from aca._solution import Solution
-from aca._torchdiffeq import odeint, odeint_adjoint, odeint_dense, odeint_event
 from aca.solvers.tableau import ButcherTableau
 
 __version__ = "0.1.0"

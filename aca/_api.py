@@ -5,18 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from aca._options import Options, OptionsLike, Overrides, merge
-from aca._problem import Habits
-from aca._run import run
+from aca._problem.options import Options, OptionsLike, Overrides, merge
+from aca._problem.problem import Habits
+from aca._problem.state import Layout, flatten
 from aca._solution import Solution
-from aca._state import Layout, flatten
+from aca._solve import run
 from aca._torch import untraced
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-_ADJOINT = Habits()
-_BACKPROP = Habits(default_gradient="backprop")
 
 
 @untraced
@@ -37,7 +34,7 @@ def solve(
         SolveError: If the forward pass cannot reach the end.
         ReplayError: Mostly from the backward pass, if it cannot reproduce the forward pass.
     """
-    return run(func, z0, merge(options, overrides), _ADJOINT)
+    return run(func, z0, merge(options, overrides), Habits())
 
 
 @untraced
@@ -48,7 +45,7 @@ def odesolve_adjoint(
 
     With `t_eval` each member has a leading time axis, unless `t_eval` holds just one time.
     """
-    return _state_only(func, z0, merge(options, overrides), _ADJOINT)
+    return solve_for_state(func, z0, merge(options, overrides), Habits())
 
 
 @untraced
@@ -56,22 +53,10 @@ def odesolve(
     func: Callable[..., Any], z0: Any, options: OptionsLike = None, **overrides: Unpack[Overrides]
 ) -> Any:
     """Like `odesolve_adjoint`, but `gradient` is "backprop" by default."""
-    return _state_only(func, z0, merge(options, overrides), _BACKPROP)
+    return solve_for_state(func, z0, merge(options, overrides), Habits(default_gradient="backprop"))
 
 
-odesolve_endtime = odesolve
-
-
-@untraced
-def odesolve_adjoint_sym12(
-    func: Callable[..., Any], z0: Any, options: OptionsLike = None, **overrides: Unpack[Overrides]
-) -> Any:
-    """Like `odesolve_adjoint`, but `gradient` is "reversible" and `method` is "alf" by default."""
-    defaults = {"method": "alf", "gradient": "reversible"}
-    return _state_only(func, z0, merge(options, overrides, defaults), _ADJOINT)
-
-
-def _state_only(func: Callable[..., Any], z0: Any, options: Options, habits: Habits) -> Any:
+def solve_for_state(func: Callable[..., Any], z0: Any, options: Options, habits: Habits) -> Any:
     solution = run(func, z0, options, habits)
     if solution.t.shape != (1,) or _count(options.t_eval) != 1:
         return solution.z

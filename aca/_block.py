@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from aca._api import solve
-from aca._options import DEFAULTS, Options, OptionsLike, Overrides, bad_value, changed, merge
+from aca._problem.options import (
+    DEFAULTS,
+    Options,
+    OptionsLike,
+    Overrides,
+    bad_value,
+    changed,
+    merge,
+)
 from aca._stats import Stats
 from aca._torch import untraced
 

@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import Tensor
 
-from aca._dense import Dense, time_tensor
 from aca._errors import OptionError
-from aca._options import Time, Times
-from aca._state import Layout
+from aca._forward.dense import Dense, time_tensor
+from aca._problem.options import Time, Times
+from aca._problem.state import Layout
+from aca._problem.times import TimeReader, is_near
 from aca._stats import Stats
-from aca._times import TimeReader, is_near
 from aca._torch import untraced
 
 

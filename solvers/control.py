@@ -9,7 +9,7 @@ from typing import Protocol
 
 import torch
 
-from aca.solvers.linear import State, VectorField, combine
+from aca.solvers.combine import State, VectorField, combine
 from aca.solvers.tolerance import Tolerance
 
 _CAUTIOUS_STEP = 1e-6

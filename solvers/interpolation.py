@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aca.solvers.linear import Scalar
+from aca.solvers.combine import Scalar
 from aca.solvers.order import Array
 
 

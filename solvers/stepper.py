@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from aca.solvers.linear import Scalar, State, VectorField, combine, nonzero_terms, weighted_sum
+from aca.solvers.combine import Scalar, State, VectorField, combine, nonzero_terms, weighted_sum
 from aca.solvers.tableau import (
     ButcherTableau,
     error_order,

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from aca.solvers.linear import State
+from aca.solvers.combine import State
 
 Norm = Callable[[State], float]
 

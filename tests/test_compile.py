@@ -30,7 +30,7 @@ from tests.helpers import (
     leaf,
     steps_for,
 )
-from tests.test_replay import SCENARIOS
+from tests.scenarios import SCENARIOS
 
 pytestmark = [
     pytest.mark.usefixtures("float64"),

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import aca
-from aca._options import Overrides, budget_bytes
+from aca._problem.options import Overrides, budget_bytes
 
 
 def never(t, z):

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import aca
-from aca._replay.reach import Reach
+from aca._replay.captured import Captured
 from tests.helpers import Decay, Net, assert_same, every_mode, gradients, leaf
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -207,6 +207,6 @@ def test_failed_backward_leaves_the_field_as_it_was(mode):
 def test_walk_is_bounded_and_finds_the_parameters_first(make):
     func = Net()
     func.data = make()
-    reach = Reach(types.SimpleNamespace(func=func))
+    reach = Captured(types.SimpleNamespace(func=func))
     assert sum(len(place.initial) for place in reach.places) < 1500
     assert set(reach.tensors) == set(map(id, func.parameters()))

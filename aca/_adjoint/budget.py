@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from aca._adjoint.footprint import Footprint
+from aca._adjoint.schedules import best_positions, reversal_advances, thinned
 from aca._errors import OptionError
-from aca._options import budget_bytes
-from aca._problem import Problem
-from aca._replay.world import World
-from aca._schedules import best_positions, reversal_advances, thinned
+from aca._problem.options import budget_bytes
+from aca._problem.problem import Problem
+from aca._replay.effects import SideEffects
 
 _SCRATCH_TENSORS = 4  # a kernel's operands, result and workspace, in units of the largest tensor
 _GRADIENT_COPIES = 3  # the total, one step's part, and one evaluation's
@@ -24,13 +24,15 @@ class Budget:
     """How many checkpoints each pullback can afford."""
 
     def __init__(
-        self, problem: Problem, footprint: Footprint, world: World, used: list[Tensor]
+        self, problem: Problem, footprint: Footprint, effects: SideEffects, used: list[Tensor]
     ) -> None:
         given = problem.options.memory_budget
         total = budget_bytes(given) or 0
         state = sum(member.nbytes for member in problem.z0)
-        per_checkpoint = state * (1 + problem.stepper.carries_state) + 2 * world.snapshot_bytes
-        fixed = {mode: _working_bytes(problem, footprint, world, used, mode) for mode in _STEP_COST}
+        per_checkpoint = state * (1 + problem.stepper.carries_state) + 2 * effects.snapshot_bytes
+        fixed = {
+            mode: _working_bytes(problem, footprint, effects, used, mode) for mode in _STEP_COST
+        }
         self.slots = {
             mode: (total - size) // max(per_checkpoint, 1)
             for mode, size in fixed.items()
@@ -58,20 +60,20 @@ class Budget:
 
 
 def _working_bytes(
-    problem: Problem, footprint: Footprint, world: World, used: list[Tensor], mode: str
+    problem: Problem, footprint: Footprint, effects: SideEffects, used: list[Tensor], mode: str
 ) -> int:
     """The most that the backward pass holds apart from checkpoints; the forward pass holds less."""
-    stepper, clock, options = problem.stepper, problem.clock, problem.options
+    stepper, timeline, options = problem.stepper, problem.timeline, problem.options
     state = sum(member.nbytes for member in problem.z0)
     stages = max(stepper.stage_count, stepper.dense_stages[-1] + 1 if problem.interpolates else 0)
     graphs, snapshots = (stages, 3) if mode == "aca" else (1, 3 + stages)
     # A stage has a value, which makes way for its cotangent. Stage by stage it keeps its input too.
-    per_stage = 1 + (mode == "stagewise") + problem.interpolates + (clock.shift is not None)
+    per_stage = 1 + (mode == "stagewise") + problem.interpolates + (timeline.shift is not None)
     states = per_stage * stages + _SWEEP_STATES * (1 + stepper.carries_state)
     if options.event is not None:
         states += 3 * (stages + 1)  # the last step's piece, a copy and its cotangent
-    if clock.shift is not None or problem.field.layout.is_promoted:
-        states += 3 * len(clock.samples or ())  # outputs with a graph, or in a wider dtype
+    if timeline.shift is not None or problem.field.layout.is_promoted:
+        states += 3 * len(timeline.outputs or ())  # outputs with a graph, or in a wider dtype
     tensors = sum(x.numel() * max(x.itemsize, 4) for x in used)
     largest = max(footprint.largest, state)
     return (
@@ -79,7 +81,7 @@ def _working_bytes(
         + max(_SCRATCH_TENSORS * largest, footprint.peak - footprint.graph + 2 * largest)
         + states * state
         + _GRADIENT_COPIES * tensors
-        + snapshots * world.snapshot_bytes
-        + 2 * world.buffers.copied_bytes
+        + snapshots * effects.snapshot_bytes
+        + 2 * effects.buffers.copied_bytes
         + _SMALL_CHANGE
     )

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from aca._problem.state import flatten
 from aca._replay.graph import Survey
-from aca._state import flatten
 from aca._torch import TorchDispatchMode, result_types, saved_by
-from aca.solvers.linear import State
+from aca.solvers.combine import State
 
 
 class Footprint:

@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from aca._adjoint.cotangents import OutputCotangents, any_given
 from aca._adjoint.higher_order import differentiable_sweep
 from aca._adjoint.pullbacks import Pullback
-from aca._adjoint.seeds import Seeds, any_given
-from aca._adjoint.stores import Held, Store
+from aca._adjoint.stores import Checkpoints, Store
 from aca._adjoint.tape import Retrace, Tape
-from aca._forward import Trajectory
-from aca._progress import time_bar
+from aca._forward.integrate import Trajectory
+from aca._forward.progress import time_bar
 from aca._replay.replayer import Cotangents, Replayer
 from aca._stats import Stats
 from aca._torch import graph_is_retained, release_saved_tensors, untraced
-from aca.solvers.linear import State
+from aca.solvers.combine import State
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Plan:
 
     tape: Tape
     store: Store
-    pullback: Callable[[Retrace, Seeds], Pullback]
+    pullback: Callable[[Retrace, OutputCotangents], Pullback]
     stats: Stats
     progress: bool
     zeros_for: list[Tensor]
@@ -65,7 +65,7 @@ def _backward(ctx: Any, cotangents: Cotangents) -> Cotangents:
     tape, members, create_graph = plan.tape, plan.tape.members, torch.is_grad_enabled()
     replayer = Replayer(tape.recording, ctx.needs_input_grad[2 + members :], create_graph)
     retrace = Retrace(tape, replayer)
-    seeds = Seeds(tape, cotangents[:members], cotangents[members:])
+    seeds = OutputCotangents(tape, cotangents[:members], cotangents[members:])
     count_before = replayer.field.count
     try:
         with replayer.replaying():
@@ -80,7 +80,7 @@ def _backward(ctx: Any, cotangents: Cotangents) -> Cotangents:
     return [*of_z0, *replayer.totals, *map(torch.zeros_like, plan.zeros_for)]
 
 
-def _unpack(ctx: Any) -> tuple[Plan, Held]:
+def _unpack(ctx: Any) -> tuple[Plan, Checkpoints]:
     saved = ctx.saved_tensors  # on a freed graph, this raises PyTorch's usual error
     plan: Plan = ctx.plan
     if not graph_is_retained():
@@ -89,7 +89,7 @@ def _unpack(ctx: Any) -> tuple[Plan, Held]:
     return plan, plan.store.reclaim(saved)
 
 
-def _sweep(plan: Plan, retrace: Retrace, seeds: Seeds, held: Held) -> Cotangents:
+def _sweep(plan: Plan, retrace: Retrace, seeds: OutputCotangents, held: Checkpoints) -> Cotangents:
     times, members = plan.tape.times, retrace.members
     pullback = plan.pullback(retrace, seeds)
     cotangent = seeds.of_result

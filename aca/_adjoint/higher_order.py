@@ -7,17 +7,19 @@ import math
 import torch
 from torch import Tensor
 
-from aca._adjoint.seeds import Seeds
-from aca._adjoint.stores import Held
+from aca._adjoint.cotangents import OutputCotangents
+from aca._adjoint.stores import Checkpoints
 from aca._adjoint.tape import Retrace
 from aca._errors import ReplayError
 from aca._replay.check import Check
 from aca._replay.graph import edge_of, leaves_of, survey
 from aca._replay.replayer import Cotangents, fresh_leaves, with_weights
-from aca.solvers.linear import State
+from aca.solvers.combine import State
 
 
-def differentiable_sweep(retrace: Retrace, seeds: Seeds, held: Held) -> Cotangents:
+def differentiable_sweep(
+    retrace: Retrace, seeds: OutputCotangents, held: Checkpoints
+) -> Cotangents:
     """Take all the steps again as one graph, and differentiate that.
 
     Returns the gradient of z0, and leaves the others in the replayer's totals.
@@ -36,20 +38,22 @@ def differentiable_sweep(retrace: Retrace, seeds: Seeds, held: Held) -> Cotangen
     return list(gradients[: len(z0)])
 
 
-def _rebuild(retrace: Retrace, seeds: Seeds, held: Held, z0: State) -> tuple[State, Cotangents]:
+def _rebuild(
+    retrace: Retrace, seeds: OutputCotangents, held: Checkpoints, z0: State
+) -> tuple[State, Cotangents]:
     tape, field = retrace.tape, retrace.replayer
     check = Check(tape.recording.precision, tape.times)
     results: State = []
     weights: Cotangents = []
-    state, world = z0, held[0].world
+    state, effects = z0, held[0].effects
     for n in range(tape.steps):
-        field.world.restore(world)
+        field.effects.restore(effects)
         step = retrace.step(field, n, state)
-        state, world = retrace.next_state(n, step), retrace.next_world(n)
+        state, effects = retrace.next_state(n, step), retrace.next_world(n)
         if n + 1 in held:
             recorded = held[n + 1].state[: retrace.members]
             check.compare(n, step.z0, step.z1, recorded, math.sqrt(n + 1))
-        readings, cotangents = seeds.with_graph(field, retrace.clock, n, step)
+        readings, cotangents = seeds.with_graph(field, retrace.timeline, n, step)
         results += readings
         weights += cotangents
     check.finish()

@@ -7,17 +7,19 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from aca._adjoint.seeds import Seeds, add
-from aca._adjoint.stores import Rewound
+from aca._adjoint.cotangents import OutputCotangents, add
+from aca._adjoint.stores import StepInput
 from aca._adjoint.tape import Checkpoint, Retrace
-from aca._field import without_graph
+from aca._problem.field import without_graph
 from aca._replay.check import Check
 from aca._replay.replayer import Cotangents, Replayer, fresh_leaves
-from aca.solvers.linear import Scalar, State, VectorField
+from aca.solvers.combine import Scalar, State, VectorField
 
 
 class Pullback(Protocol):
-    def __call__(self, rewound: Rewound, recorded_end: State, cotangent: Cotangents) -> Cotangents:
+    def __call__(
+        self, rewound: StepInput, recorded_end: State, cotangent: Cotangents
+    ) -> Cotangents:
         """The cotangent of the step's input, from that of its result and of what was read from it.
 
         The gradients of the field's tensors go to the replayer's totals.
@@ -31,11 +33,13 @@ class Pullback(Protocol):
 
 
 class WholeStep:
-    def __init__(self, retrace: Retrace, seeds: Seeds) -> None:
+    def __init__(self, retrace: Retrace, seeds: OutputCotangents) -> None:
         self._retrace, self._seeds = retrace, seeds
         self._check = Check(retrace.tape.recording.precision, retrace.tape.times)
 
-    def __call__(self, rewound: Rewound, recorded_end: State, cotangent: Cotangents) -> Cotangents:
+    def __call__(
+        self, rewound: StepInput, recorded_end: State, cotangent: Cotangents
+    ) -> Cotangents:
         state = fresh_leaves(rewound.checkpoint.state)
         with torch.enable_grad():
             results, weights = self._rebuild(rewound, state, recorded_end, cotangent)
@@ -51,16 +55,16 @@ class WholeStep:
         return self._retrace.replayer
 
     def _rebuild(
-        self, rewound: Rewound, state: State, recorded_end: State, cotangent: Cotangents
+        self, rewound: StepInput, state: State, recorded_end: State, cotangent: Cotangents
     ) -> tuple[State, Cotangents]:
         """The step's graph. Its stages die on return, unless the graph itself needs them."""
         retrace, n, field = self._retrace, rewound.n, self._field(rewound.n)
-        retrace.replayer.world.restore(rewound.checkpoint.world)
+        retrace.replayer.effects.restore(rewound.checkpoint.effects)
         step = retrace.step(field, n, state)
         self._check.compare(n, step.z0, step.z1, recorded_end, rewound.slack)
         results = retrace.next_state(n, step) if len(cotangent) > len(step.z1) else step.z1
-        if retrace.clock.shift is not None:
-            readings, weights = self._seeds.with_graph(field, retrace.clock, n, step)
+        if retrace.timeline.shift is not None:
+            readings, weights = self._seeds.with_graph(field, retrace.timeline, n, step)
             return [*results, *readings], [*cotangent, *weights]
         seeds = self._seeds.linear(n)
         results, weights = [*results], [*add(cotangent, seeds.z1)]
@@ -85,7 +89,7 @@ class StageByStage(WholeStep):
 class _Evaluation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, replayer: Replayer, n: int, t: Scalar, *z: Tensor) -> tuple[Tensor, ...]:
-        ctx.replayer, ctx.n, ctx.world = replayer, n, replayer.world.snapshot()
+        ctx.replayer, ctx.n, ctx.effects = replayer, n, replayer.effects.snapshot()
         ctx.t = t.detach() if isinstance(t, Tensor) else t
         ctx.save_for_backward(*z)
         ctx.set_materialize_grads(False)
@@ -98,7 +102,7 @@ class _Evaluation(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         times = fresh_leaves([ctx.t]) if isinstance(ctx.t, Tensor) else []
         z = fresh_leaves(ctx.saved_tensors)
-        ctx.replayer.world.restore(ctx.world)
+        ctx.replayer.effects.restore(ctx.effects)
         with torch.enable_grad():
             slope = ctx.replayer(times[0] if times else ctx.t, z)
         gradients = ctx.replayer.pull(slope, list(cotangents), [*times, *z], ctx.n)

@@ -12,24 +12,24 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from aca._adjoint.schedules import Placement, reversal, thinned
 from aca._adjoint.tape import Checkpoint, Retrace
-from aca._clock import Clock
 from aca._errors import ReplayError
-from aca._loop import Accepted
-from aca._replay.world import Snapshot
-from aca._schedules import Placement, reversal, thinned
+from aca._forward.loop import Accepted
+from aca._problem.timeline import Timeline
+from aca._replay.effects import Snapshot
 from aca._stats import Stats
-from aca.solvers.linear import State
+from aca.solvers.combine import State
 from aca.solvers.stepper import Leapfrog, Step
 
-Held = dict[int, Checkpoint]
+Checkpoints = dict[int, Checkpoint]
 """By step number. The entry after the last step holds the result, for the check."""
 
 Advance = Callable[[Checkpoint, int, int], Checkpoint]
 """From the checkpoint of one step to that of a later one."""
 
 
-class Rewound(NamedTuple):
+class StepInput(NamedTuple):
     n: int
     checkpoint: Checkpoint
     slack: float = 1.0
@@ -38,7 +38,7 @@ class Rewound(NamedTuple):
 
 class Store(ABC):
     def __init__(self, stats: Stats) -> None:
-        self.held: Held = {}
+        self.held: Checkpoints = {}
         self._stats = stats
         self._lent: list[tuple[int, int, Snapshot]] = []
         self._checkpoint_bytes = 0
@@ -48,19 +48,19 @@ class Store(ABC):
         """Offered the input of each step of the forward pass."""
 
     @abstractmethod
-    def rewind(self, held: Held, retrace: Retrace, advance: Advance) -> Iterator[Rewound]:
+    def rewind(self, held: Checkpoints, retrace: Retrace, advance: Advance) -> Iterator[StepInput]:
         """Each step's input, from the last step to the first. It uses up `held`."""
 
     def finish(self, steps: int, result: State) -> None:
-        self.held[steps] = Checkpoint(result, self.held[0].world)
+        self.held[steps] = Checkpoint(result, self.held[0].effects)
 
     def lend(self) -> list[Tensor]:
         """Hand over, for `save_for_backward`, what every backward pass will need."""
         lent = {n: self.held.pop(n) for n in self._lasting()}
-        self._lent = [(n, len(state), world) for n, (state, world) in lent.items()]
+        self._lent = [(n, len(state), effects) for n, (state, effects) in lent.items()]
         return [tensor for checkpoint in lent.values() for tensor in checkpoint.state]
 
-    def reclaim(self, saved: Sequence[Tensor]) -> Held:
+    def reclaim(self, saved: Sequence[Tensor]) -> Checkpoints:
         """All that one backward pass starts with."""
         tensors = iter(saved)
         held, self.held = self.held, {}
@@ -82,10 +82,10 @@ class KeepAll(Store):
         self.held[n] = checkpoint
         self._stats.checkpoint_bytes += sum(member.nbytes for member in checkpoint.state)
 
-    def rewind(self, held: Held, retrace: Retrace, advance: Advance) -> Iterator[Rewound]:
+    def rewind(self, held: Checkpoints, retrace: Retrace, advance: Advance) -> Iterator[StepInput]:
         del held[retrace.tape.steps]
         for n in reversed(range(retrace.tape.steps)):
-            yield Rewound(n, held.pop(n))
+            yield StepInput(n, held.pop(n))
 
 
 class KeepSome(Store):
@@ -113,19 +113,19 @@ class KeepSome(Store):
             del self.held[n]
         self._slots = slots
 
-    def rewind(self, held: Held, retrace: Retrace, advance: Advance) -> Iterator[Rewound]:
+    def rewind(self, held: Checkpoints, retrace: Retrace, advance: Advance) -> Iterator[StepInput]:
         steps = retrace.tape.steps
         del held[steps]
         if steps - 1 in held:
             steps -= 1
-            yield Rewound(steps, held.pop(steps))
+            yield StepInput(steps, held.pop(steps))
         for start, stops in reversal(list(held), steps, self._slots):
             n = start
             for stop in stops:
                 self._count(len(held), held[n])
                 held[stop], n = advance(held[n], n, stop), stop
             # Kernels that are not deterministic make a recomputed state drift like a random walk.
-            yield Rewound(n, held.pop(n), math.sqrt(n + 2))
+            yield StepInput(n, held.pop(n), math.sqrt(n + 2))
 
     def _lasting(self) -> list[int]:
         # The rest are used up by the first backward pass, so that a retained graph does not pin
@@ -140,17 +140,17 @@ class Invert(Store):
     there, if any, and then the velocity that leaves, if any.
     """
 
-    def __init__(self, stats: Stats, stepper: Leapfrog, clock: Clock) -> None:
+    def __init__(self, stats: Stats, stepper: Leapfrog, timeline: Timeline) -> None:
         super().__init__(stats)
-        self._stepper, self._clock = stepper, clock
-        self._worlds: list[Snapshot] = []
+        self._stepper, self._timeline = stepper, timeline
+        self._effects: list[Snapshot] = []
         self._latest: Step | None = None
 
     def add(self, n: int, checkpoint: Checkpoint, accepted: Accepted) -> None:
-        self._worlds.append(accepted.attempt.snapshot)
-        if n == 0 or self._clock.jumps_at(accepted.t0):
+        self._effects.append(accepted.attempt.snapshot)
+        if n == 0 or self._timeline.jumps_at(accepted.t0):
             state = [*checkpoint.state, *self._arriving(), *accepted.step.stages[0]]
-            self.held[n] = Checkpoint(state, checkpoint.world)
+            self.held[n] = Checkpoint(state, checkpoint.effects)
             self._count(len(self.held), self.held[n])
         self._latest = accepted.step
 
@@ -158,24 +158,24 @@ class Invert(Store):
         super().finish(steps, [*result, *self._arriving()])
         self._latest = None
 
-    def rewind(self, held: Held, retrace: Retrace, advance: Advance) -> Iterator[Rewound]:
+    def rewind(self, held: Checkpoints, retrace: Retrace, advance: Advance) -> Iterator[StepInput]:
         members, drift = retrace.members, _Drift(retrace)
         state = held.pop(retrace.tape.steps).state
         for n in reversed(range(retrace.tape.steps)):
             drift.observe(state[:members])
-            retrace.replayer.world.restore(self._worlds[n])
+            retrace.replayer.effects.restore(self._effects[n])
             with torch.no_grad():
                 z, v = self._stepper.invert(
                     retrace.replayer.values, retrace.interval(n), state[:members], state[members:]
                 )
             if n not in held:
                 state = [*z, *v]
-                yield Rewound(n, Checkpoint(state, self._worlds[n]), math.inf)
+                yield StepInput(n, Checkpoint(state, self._effects[n]), math.inf)
                 continue
-            kept, world = held.pop(n)
+            kept, effects = held.pop(n)
             drift.check(n, z, v, kept[:members], kept[-members:])
             state = kept[: 2 * members]
-            yield Rewound(n, Checkpoint(kept[:members], world), math.inf)
+            yield StepInput(n, Checkpoint(kept[:members], effects), math.inf)
 
     def _arriving(self) -> State:
         return [] if self._latest is None else self._stepper.carry(self._latest)

@@ -7,17 +7,17 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from aca._adjoint.cotangents import OutputCotangents
 from aca._adjoint.function import Plan, attach
 from aca._adjoint.pullbacks import Pullback
-from aca._adjoint.seeds import Seeds
 from aca._adjoint.stores import Store
 from aca._adjoint.tape import Checkpoint, Retrace, Tape
-from aca._forward import Trajectory
-from aca._loop import Accepted
-from aca._problem import Problem
+from aca._forward.integrate import Trajectory
+from aca._forward.loop import Accepted
+from aca._problem.problem import Problem
+from aca._replay.effects import Snapshot
 from aca._replay.graph import edge_of, leaves_of, nodes_behind
 from aca._replay.recorder import Recording
-from aca._replay.world import Snapshot
 
 
 class TapeWriter:
@@ -32,7 +32,9 @@ class TapeWriter:
     def add(self, accepted: Accepted) -> None:
         n, step, opening, attempt = self._steps, accepted.step, accepted.opening, accepted.attempt
         stepper = self._problem.stepper
-        carried = stepper.carries_state and n > 0 and not self._problem.clock.jumps_at(accepted.t0)
+        carried = (
+            stepper.carries_state and n > 0 and not self._problem.timeline.jumps_at(accepted.t0)
+        )
         # A replay runs straight on from one evaluation to the next. Where the forward pass did
         # anything else in between, the serial numbers show a gap, and the snapshot is needed.
         if opening.serial != self._serial:
@@ -48,25 +50,25 @@ class TapeWriter:
         self,
         trajectory: Trajectory,
         recording: Recording,
-        pullback: Callable[[Retrace, Seeds], Pullback],
+        pullback: Callable[[Retrace, OutputCotangents], Pullback],
     ) -> Trajectory:
-        problem, clock = self._problem, self._problem.clock
+        problem, timeline = self._problem, self._problem.timeline
         self.store.finish(self._steps, self._result)
-        if clock.samples is None:  # the caller may write into it, and the check needs it
+        if timeline.outputs is None:  # the caller may write into it, and the check needs it
             trajectory.values = [member.clone() for member in trajectory.values]
         inputs = _selected(recording, problem.habits.gradients_for)
-        if clock.shift is not None:
-            inputs.append(clock.shift)
-            tensors, versions = [*recording.tensors, clock.shift], [*recording.versions, None]
+        if timeline.shift is not None:
+            inputs.append(timeline.shift)
+            tensors, versions = [*recording.tensors, timeline.shift], [*recording.versions, None]
             recording = replace(recording, tensors=tensors, versions=versions)
         tape = Tape(
             recording=recording,
-            clock=clock,
+            timeline=timeline,
             stepper=problem.stepper,
             times=list(problem.stats.step_times),
             reopenings=self._reopenings,
             resumptions=self._resumptions,
-            sample_count=0 if clock.samples is None else len(trajectory.values[0]),
+            output_count=0 if timeline.outputs is None else len(trajectory.values[0]),
             piece_count=len(trajectory.pieces[0]) if trajectory.pieces else 0,
         )
         used = set(map(id, recording.tensors))

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from aca._compile.cache import NotCompilable
 from aca._replay.replayer import fresh_leaves, with_weights
-from aca.solvers.linear import State, VectorField
+from aca.solvers.combine import State, VectorField
 from aca.solvers.stepper import Interval, RungeKutta
 from aca.solvers.tolerance import Tolerance, largest_rms
 

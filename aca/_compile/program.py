@@ -15,14 +15,14 @@ from aca._compile.graphs import Backward, Forward
 from aca._compile.rewrites import REWRITES
 from aca._compile.signature import Signature, record
 from aca._errors import ReplayError
-from aca._field import without_graph
-from aca._problem import Problem
+from aca._problem.field import without_graph
+from aca._problem.problem import Problem
+from aca._problem.state import flatten
+from aca._problem.times import as_float, precise_dtype
 from aca._replay.recorder import Recorder
 from aca._replay.replayer import fresh_leaves
-from aca._state import flatten
-from aca._times import as_float, precise_dtype
 from aca._torch import compile_graph, hooks_muted, trace_graph
-from aca.solvers.linear import Scalar, State
+from aca.solvers.combine import Scalar, State
 from aca.solvers.stepper import Interval
 
 _EXPORTS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
@@ -37,7 +37,7 @@ class Program:
     def __init__(self, problem: Problem, recorder: Recorder, signature: Signature) -> None:
         self.tensors = Tensors(signature.tensors, problem.field.layout.device)
         self._field, self._recorder, self._z0 = problem.field, recorder, problem.z0
-        self._start = as_float(problem.clock.opening_time())
+        self._start = as_float(problem.timeline.opening_time())
         self._key = signature.key()
 
     def graph(self, function: Forward | Backward, examples: Callable[[], list[Tensor]]) -> Graph:
@@ -83,7 +83,7 @@ class Program:
         """Non-leaves become leaves, as in a replay, so that no gradient is traced through them."""
         real = self.tensors.values
         swaps = {id(x): fresh_leaves([x])[0] for x in real if x.grad_fn is not None}
-        with self._recorder.world.bindings.rewound(swaps), hooks_muted(real):
+        with self._recorder.effects.bindings.rewound(swaps), hooks_muted(real):
             yield [swaps.get(id(x), x) for x in real]
 
     def _signature_now(self) -> Signature:

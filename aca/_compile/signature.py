@@ -20,7 +20,7 @@ from torch.autograd.function import BackwardCFunction
 
 from aca._replay.graph import Edge, edge_of, survey
 from aca._torch import TorchDispatchMode, has_hooks, hooks_muted, next_node_number, versions
-from aca.solvers.linear import State
+from aca.solvers.combine import State
 
 Invoke = Callable[[Tensor, State], State]
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from aca._compile.graphs import Forward
 from aca._compile.program import Program
-from aca._problem import Problem
-from aca.solvers.linear import State, VectorField
+from aca._problem.problem import Problem
+from aca.solvers.combine import State, VectorField
 from aca.solvers.stepper import Interval, RungeKutta, Step
 from aca.solvers.tolerance import Tolerance, blend, default_norm
 

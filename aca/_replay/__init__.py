@@ -5,7 +5,7 @@ reach       the walk that finds them
 bindings    what each slot held, and putting that back
 buffers     the same for tensors that are written in place
 generators  the same for random number generators
-world       those three together: snapshot and restore
+effects       those three together: snapshot and restore
 graph       reading an evaluation's autograd graph
 probe       which tensors need gradients
 leftovers   what the field stores for other code, which has no gradient

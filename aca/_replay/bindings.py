@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from aca._replay.captured import Captured
 from aca._replay.places import MISSING, Hooks, Items, Place, Slot, same, substitute, tensors_in
-from aca._replay.reach import Reach
 
 Values = dict[Slot, Any]
 
@@ -34,8 +34,8 @@ class Bindings:
       the field works it out again, this time with a graph.
     """
 
-    def __init__(self, reach: Reach) -> None:
-        self._reach = reach
+    def __init__(self, captured: Captured) -> None:
+        self._captured = captured
         self._latest: dict[Place, dict[Any, Any]] = {}
         self._scans = 0
         self._rises: Counter[Slot] = Counter()
@@ -59,7 +59,7 @@ class Bindings:
         for slot, old, new in changes:
             if slot not in self._written:
                 self._state[slot] = None
-                self._reach.extend(new, slot)
+                self._captured.extend(new, slot)
             self._written[slot] = None
             if self._scans < 2 and type(new) is int and (old is MISSING or _is_below(old, new)):
                 self._rises[slot] += 1
@@ -80,7 +80,7 @@ class Bindings:
             if key in place.initial:
                 place.initial[key] = substitute(place.initial[key], retired)
         for identity in retired:
-            self._reach.slots.pop(identity, None)
+            self._captured.slots.pop(identity, None)
 
     def snapshot(self) -> Values:
         """The values of the state slots: the same dict as last time, if they are the same."""
@@ -114,7 +114,7 @@ class Bindings:
 
     def _changes(self) -> list[Change]:
         changes = []
-        for place in self._reach.places:
+        for place in self._captured.places:
             if place in self.logs:
                 continue
             before, now = self._latest.get(place, place.initial), place.read()
@@ -135,7 +135,9 @@ class Bindings:
 
     def _present_values(self) -> Values:
         """The present value of every slot that a replay may write."""
-        contents = {place: place.read() for place in self._reach.places if place not in self.logs}
+        contents = {
+            place: place.read() for place in self._captured.places if place not in self.logs
+        }
         moved = [Slot(p, key) for p, now in contents.items() for key in _differing(now, p.initial)]
         return {
             slot: contents[slot.place].get(slot.key, MISSING)
@@ -155,7 +157,9 @@ class Bindings:
         self._reset({**self._slots_of(swapped), **present}, present)
 
     def _slots_of(self, tensors: dict[int, Tensor]) -> dict[Slot, None]:
-        return {slot: None for identity in tensors for slot in self._reach.slots.get(identity, ())}
+        return {
+            slot: None for identity in tensors for slot in self._captured.slots.get(identity, ())
+        }
 
     def _is_rewound(self, slot: Slot) -> bool:
         return slot.place not in self.logs and not self._is_counter(slot)

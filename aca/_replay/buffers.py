@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from aca._replay.reach import Reach
+from aca._replay.captured import Captured
 from aca._torch import is_view, versions
 
 # A tensor's first value is lost unless it is copied before the field runs. That is worth doing for
@@ -23,15 +23,15 @@ Values = dict[int, Tensor]
 
 
 class Buffers:
-    def __init__(self, reach: Reach) -> None:
-        self._real = _watched(reach)
+    def __init__(self, captured: Captured) -> None:
+        self._real = _watched(captured)
         self._live = dict(self._real)
-        self._initial = _copies(self._real, reach.buffers)
+        self._initial = _copies(self._real, captured.buffers)
         self._versions = versions(list(self._live.values()))
         self._lazy = {
             i: tensor
-            for i, tensor in reach.tensors.items()
-            if i in reach.buffers and is_lazy(tensor)
+            for i, tensor in captured.tensors.items()
+            if i in captured.buffers and is_lazy(tensor)
         }
         self._advancing: set[int] = set()
         self._unversioned: set[int] = set()
@@ -117,16 +117,16 @@ class Buffers:
         return [identity for identity, differs in verdicts.items() if differs]
 
 
-def _watched(reach: Reach) -> Values:
+def _watched(captured: Captured) -> Values:
     constant = {
         identity: tensor
-        for identity, tensor in reach.tensors.items()
+        for identity, tensor in captured.tensors.items()
         if type(tensor) in (Tensor, nn.Parameter)
         and not tensor.requires_grad
         and tensor.layout == torch.strided
         and not (tensor.is_meta or tensor.is_nested)
     }
-    loose = [identity for identity in constant if identity not in reach.buffers]
+    loose = [identity for identity in constant if identity not in captured.buffers]
     for identity in loose[_MOST_LOOSE_TENSORS:]:
         del constant[identity]
     return constant

@@ -10,7 +10,7 @@ from torch.linalg import vector_norm
 
 from aca._errors import ReplayError
 from aca._replay.precision import Precision
-from aca.solvers.linear import State
+from aca.solvers.combine import State
 
 
 class Check:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from aca._state import rebuild_sequence
+from aca._problem.state import rebuild_sequence
 
 MISSING: Any = object()
 """The value of a key that is absent. Writing it deletes the key."""

@@ -9,8 +9,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from aca._problem.state import Layout
 from aca._replay.graph import Survey
-from aca._state import Layout
 from aca._torch import result_types
 
 _TF32_EPS = 2.0**-10
@@ -23,7 +23,7 @@ class Precision:
         ]
         self._autocast = self._autocast_now()
         self._attention = _attention_backends()
-        self.eps = _coarsest(layout.carried_dtypes)
+        self.eps = _coarsest(layout.working_dtypes)
         """The precision of the solver's own arithmetic."""
         self.low_eps = _coarsest([*layout.dtypes, *self._autocast.values()])
         """The coarsest precision in use."""

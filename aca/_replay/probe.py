@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from aca._errors import ReplayError
-from aca._field import Field, without_graph
+from aca._problem.field import Field, without_graph
 from aca._replay.bindings import Change
+from aca._replay.captured import Captured
+from aca._replay.effects import SideEffects
 from aca._replay.graph import Edge, Survey, edge_of, leaves_of, survey
-from aca._replay.leftovers import Readers, guard
 from aca._replay.places import Slot, tensors_in
-from aca._replay.reach import Reach
-from aca._replay.world import World
+from aca._replay.stored_values import Readers, guard
 from aca._torch import next_node_number, versions
-from aca.solvers.linear import Scalar, State
+from aca.solvers.combine import Scalar, State
 
 _LEAST_PROBES = 2  # the second shows what the field kept from the first
 
@@ -26,33 +26,33 @@ _LEAST_PROBES = 2  # the second shows what the field kept from the first
 class Probe:
     """Evaluates the field with grad for as long as that may turn up something new."""
 
-    def __init__(self, reach: Reach, world: World) -> None:
+    def __init__(self, captured: Captured, effects: SideEffects) -> None:
         self.is_needed = True
         self.uses_hidden_graph = False
         """Whether an evaluation used a non-leaf that no reached slot holds."""
         self.first_graph_readers: list[Callable[[Survey], None]] = []
-        self._reach, self._world = reach, world
+        self._captured, self._effects = captured, effects
         self._count = 0
-        differentiable = [tensor for tensor in reach.tensors.values() if tensor.requires_grad]
+        differentiable = [tensor for tensor in captured.tensors.values() if tensor.requires_grad]
         self._unseen = set(map(id, differentiable))
         self._non_leaves: dict[Edge, Tensor] = {
             edge_of(tensor): tensor for tensor in differentiable if tensor.grad_fn is not None
         }
         self._made_by_field: set[int] = set()
-        self._keeps_caches = reach.has_hidden_caches
+        self._keeps_caches = captured.has_hidden_caches
         self._markers: list[Tensor] = []
-        self._leftovers: dict[Slot, None] = {}
+        self._stored_values: dict[Slot, None] = {}
         self._stored: dict[int, Tensor] = {}  # what the first call stored that needs no gradient
         self._unread: set[int] = set()
         self._used: dict[int, Tensor] = {}
         self._first_versions: dict[int, int] = {}
         # Held weakly, since leaves that the field makes for its own use die with their graph.
-        self._unreached: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        self._uncaptured: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         self._past_inputs: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
     @property
     def expects_gradients(self) -> bool:
-        return bool(self._used or self._unseen or self._unreached)
+        return bool(self._used or self._unseen or self._uncaptured)
 
     @property
     def shares_graphs(self) -> bool:
@@ -61,7 +61,7 @@ class Probe:
 
     def used(self) -> list[Tensor]:
         """The tensors that require grad and that some evaluation used."""
-        return [*self._used.values(), *self._unreached.values()]
+        return [*self._used.values(), *self._uncaptured.values()]
 
     def unused_non_leaves(self) -> list[Tensor]:
         return [tensor for tensor in self._non_leaves.values() if id(tensor) not in self._used]
@@ -81,7 +81,7 @@ class Probe:
         _refuse_sharding(found)
         self._refuse_recurrence(slope, tensors)
         if self._count == 0:
-            self._world.buffers.after_first_call()
+            self._effects.buffers.after_first_call()
             while self.first_graph_readers:
                 self.first_graph_readers.pop()(found)
         self._learn(tensors, found.meets_older_graph)
@@ -89,10 +89,10 @@ class Probe:
         self._follow_buffers()
         return without_graph(slope)
 
-    def guard_leftovers(self) -> None:
+    def guard_stored_values(self) -> None:
         """For the end of the forward pass."""
-        slots = list(self._leftovers)
-        for log in self._world.bindings.logs:
+        slots = list(self._stored_values)
+        for log in self._effects.bindings.logs:
             added = [(key, value) for key, value in log.read().items() if key >= len(log.initial)]
             if any(tensor.requires_grad for _, value in added for tensor in tensors_in(value)):
                 slots += [Slot(log, key) for key, _ in added]
@@ -105,24 +105,24 @@ class Probe:
 
     def _follow_buffers(self) -> None:
         """Mark those that the first call gave a graph; the second shows which accumulate."""
-        for buffer in self._world.buffers.with_graphs():
+        for buffer in self._effects.buffers.with_graphs():
             if _depends_on([buffer], self._markers):
-                self._leftovers.update(dict.fromkeys(self._reach.slots[id(buffer)]))
-        written = self._world.buffers.detach()
+                self._stored_values.update(dict.fromkeys(self._captured.slots[id(buffer)]))
+        written = self._effects.buffers.detach()
         self._markers = [_mark(buffer) for buffer in written] if self._count == 1 else []
 
     def _learn(self, tensors: list[Tensor], meets_older_graph: bool) -> None:
         new = [t for t in tensors if id(t) not in self._used]
         for tensor in new:
-            is_held = id(tensor) in self._reach.tensors or tensor.grad_fn is not None
-            (self._used if is_held else self._unreached)[id(tensor)] = tensor
+            is_held = id(tensor) in self._captured.tensors or tensor.grad_fn is not None
+            (self._used if is_held else self._uncaptured)[id(tensor)] = tensor
             self._first_versions.setdefault(id(tensor), versions([tensor])[0])
             self._unseen.discard(id(tensor))
             self._keeps_caches |= id(tensor) in self._made_by_field
         self.uses_hidden_graph |= meets_older_graph
         self._count += 1
         if self._count <= _LEAST_PROBES or new or self._made_by_field:
-            for change in self._world.bindings.scan():
+            for change in self._effects.bindings.scan():
                 self._follow(change)
         # A field that caches may do so again at any call, and its cache must have a graph.
         self.is_needed = self._count < _LEAST_PROBES or bool(self._unseen) or self._keeps_caches
@@ -137,15 +137,15 @@ class Probe:
             if id(tensor) in self._made_by_field:
                 self._made_by_field.remove(id(tensor))
                 self._non_leaves.pop(edge_of(tensor), None)
-                self._reach.forget(tensor)
+                self._captured.forget(tensor)
         old = tensors_in(change.old)
         if is_scratch or (old and self._unread.issuperset(map(id, old))):
-            self._world.bindings.treat_as_scratch(change.slot)
+            self._effects.bindings.treat_as_scratch(change.slot)
         for tensor in tensors_in(change.new):
             if not tensor.requires_grad and self._count == 1 and change.slot.place.is_python:
                 self._stored[id(tensor)] = tensor
             if tensor.requires_grad and id(tensor) not in self._used:
-                self._leftovers[change.slot] = None
+                self._stored_values[change.slot] = None
                 self._made_by_field.add(id(tensor))
                 if tensor.grad_fn is not None:
                     self._non_leaves[edge_of(tensor)] = tensor

@@ -10,18 +10,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from aca._field import Field, without_graph
+from aca._problem.field import Field, without_graph
+from aca._replay.captured import Captured
+from aca._replay.effects import SideEffects, Snapshot
 from aca._replay.precision import Precision, uncached_casts, without_inference_kernels
 from aca._replay.probe import Probe
-from aca._replay.reach import Reach
-from aca._replay.world import Snapshot, World
 from aca._torch import saved_tensor_hooks_active, versions
-from aca.solvers.linear import Scalar, State
+from aca.solvers.combine import Scalar, State
 
 
-class Bookmark(NamedTuple):
+class Mark(NamedTuple):
     serial: int
-    """The evaluations so far, plus one for each time that other code changed the world."""
+    """The evaluations so far, plus one for each time that other code changed the effects."""
     snapshot: Snapshot
 
 
@@ -30,7 +30,7 @@ class Recording:
     """All that it takes to call a field again."""
 
     field: Field
-    world: World
+    effects: SideEffects
     precision: Precision
     tensors: list[Tensor]
     """The tensors that the field used and that require grad."""
@@ -44,15 +44,15 @@ class Recording:
 class Recorder:
     def __init__(self, field: Field, z0: State) -> None:
         self._field = field
-        self.reach = Reach(field.call)
-        self._constants = {i for i, t in self.reach.tensors.items() if not t.requires_grad}
-        self.world = World(self.reach, field.layout.device)
+        self.captured = Captured(field.call)
+        self._constants = {i for i, t in self.captured.tensors.items() if not t.requires_grad}
+        self.effects = SideEffects(self.captured, field.layout.device)
         self.precision = Precision(field.layout)
-        self.probe = Probe(self.reach, self.world)
+        self.probe = Probe(self.captured, self.effects)
         self.probe.first_graph_readers.append(self.precision.read_graph)
         self._first_flags = [member.requires_grad for member in z0]
         self._serial = 0
-        self._bookmark: Bookmark | None = None
+        self._latest_mark: Mark | None = None
 
     def __call__(self, t: Scalar, z: State) -> State:
         # Aliases, since flows flag their input; flagged, as they would be under backpropagation.
@@ -71,14 +71,14 @@ class Recorder:
         """Make the first evaluation's graph as large as those of the backward pass."""
         self._first_flags = [True] * len(self._first_flags)
 
-    def bookmark(self) -> Bookmark:
-        last = self._bookmark
+    def mark(self) -> Mark:
+        last = self._latest_mark
         field_ran = last is not None and last.serial != self._serial
-        snapshot = self.world.snapshot(field_ran=field_ran)
+        snapshot = self.effects.snapshot(field_ran=field_ran)
         if last is not None and not field_ran and snapshot is not last.snapshot and self._serial:
             self._serial += 1
-        self._bookmark = Bookmark(self._serial, snapshot)
-        return self._bookmark
+        self._latest_mark = Mark(self._serial, snapshot)
+        return self._latest_mark
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -93,7 +93,7 @@ class Recorder:
             try:
                 yield
             except BaseException:
-                self.world.buffers.detach()
+                self.effects.buffers.detach()
                 raise
 
     def finish(self) -> Recording:
@@ -101,9 +101,9 @@ class Recorder:
         # An unused non-leaf may be the last solve's result, which would chain all solves together.
         unused = probe.unused_non_leaves()
         with torch.enable_grad():  # no leaves, since the field may write into them
-            self.world.close({id(x): x.detach().requires_grad_().clone() for x in unused})
-        probe.guard_leftovers()
-        self.reach.release()
+            self.effects.close({id(x): x.detach().requires_grad_().clone() for x in unused})
+        probe.guard_stored_values()
+        self.captured.release()
         self._field.finish()
         final = [
             None if probe.is_written_by_field(tensor) else version
@@ -111,7 +111,7 @@ class Recorder:
         ]
         return Recording(
             self._field,
-            self.world,
+            self.effects,
             self.precision,
             tensors,
             final,

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from aca._errors import ReplayError
-from aca._field import without_graph
+from aca._problem.field import without_graph
+from aca._problem.times import as_float
 from aca._replay.graph import leaves_of
 from aca._replay.precision import uncached_casts, without_inference_kernels
 from aca._replay.recorder import Recording
-from aca._times import as_float
 from aca._torch import hooks_muted, pull_back, versions
-from aca.solvers.linear import Scalar, State
+from aca.solvers.combine import Scalar, State
 
 Cotangents = list[Tensor | None]
 """One per tensor. None stands for zero, and costs nothing."""
@@ -32,7 +32,7 @@ class Replayer:
 
     def __init__(self, recording: Recording, wanted: Sequence[bool], create_graph: bool) -> None:
         self.recording = recording
-        self.world = recording.world
+        self.effects = recording.effects
         self.field = recording.field
         self.targets = [_target(tensor, create_graph) for tensor in recording.tensors]
         """What the replayed graphs hold in place of each of `recording.tensors`."""
@@ -40,7 +40,7 @@ class Replayer:
         self.wanted = [i for i, x in enumerate(self.targets) if wanted[i] and x.requires_grad]
         self._wanted_targets = [self.targets[i] for i in self.wanted]
         self._known = recording.constants | set(map(id, [*self.targets, *recording.tensors]))
-        self._strangers: list[tuple[int, ref[Tensor]]] = []
+        self._unknown_leaves: list[tuple[int, ref[Tensor]]] = []
         self._recasts = recording.precision.autocast_differs()
 
     @contextmanager
@@ -50,14 +50,14 @@ class Replayer:
         stand_ins = {id(real): target for real, target in pairs if real is not target}
         leaves = [tensor for tensor in self.recording.tensors if tensor.grad_fn is None]
         with (
-            self.world.rewound(stand_ins),
+            self.effects.rewound(stand_ins),
             self.recording.precision.attention(),
             hooks_muted(leaves),
             uncached_casts(),
             without_inference_kernels(),
         ):
             yield
-        self._refuse_strangers()
+        self._refuse_unknown_leaves()
 
     def __call__(self, t: Scalar, z: State) -> State:
         """Evaluate in the grad mode of the caller, on members that require grad."""
@@ -102,13 +102,15 @@ class Replayer:
     def note_leaves(self, leaves: list[Tensor], inputs: State, step: int) -> None:
         """Remember those that are not inputs, and that the forward pass did not see."""
         if unknown := set(map(id, leaves)).difference(self._known, map(id, inputs)):
-            self._strangers = [entry for entry in self._strangers if entry[1]() is not None]
-            self._strangers += [(step, ref(leaf)) for leaf in leaves if id(leaf) in unknown]
+            self._unknown_leaves = [
+                entry for entry in self._unknown_leaves if entry[1]() is not None
+            ]
+            self._unknown_leaves += [(step, ref(leaf)) for leaf in leaves if id(leaf) in unknown]
 
-    def _refuse_strangers(self) -> None:
+    def _refuse_unknown_leaves(self) -> None:
         """A leaf that a call made for itself has died by now. Any other is owed a gradient."""
-        for step, stranger in self._strangers:
-            if (leaf := stranger()) is not None:
+        for step, reference in self._unknown_leaves:
+            if (leaf := reference()) is not None:
                 raise ReplayError(
                     f"Step {step} used a tensor of shape {list(leaf.shape)} that requires grad and "
                     "that the forward pass did not find, so its gradient would be lost. It is "

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import aca
-from aca import _schedules as schedules
+from aca._adjoint import schedules
 from tests.helpers import Decay
 
 

@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aca._times import CONSTANT, Moment
+from aca._problem.times import CONSTANT, Moment
+from aca.solvers.combine import Scalar
 from aca.solvers.control import uniform_grid
-from aca.solvers.linear import Scalar
 from aca.solvers.stepper import Interval
 
 
 @dataclass(frozen=True)
-class Clock:
+class Timeline:
     start: float
     stops: list[float]
     """The times after `start` that steps must land on, in order. The last is the end."""
@@ -26,7 +26,7 @@ class Clock:
     """Where in `shift` the start and each stop have their gradients."""
     end_source: int
     """The same for the end, which an empty span hides behind the start."""
-    samples: list[Moment] | None
+    outputs: list[Moment] | None
     """The output times."""
     spacing: Moment | None
     """The magnitude of the step of a uniform grid."""
@@ -36,7 +36,7 @@ class Clock:
     eps: float
     time_dtype: torch.dtype
     jumps_everywhere: bool = False
-    samples_follow_steps: bool = False
+    outputs_follow_steps: bool = False
     """Whether an output that falls on a step time is that step's result, gradient and all."""
 
     @property
@@ -59,40 +59,40 @@ class Clock:
     def interval(self, t0: float, t1: float) -> Interval:
         if self.shift is None and not self.jumps and not self.jumps_everywhere:
             return Interval(t0, t1 - t0, t0, t1)
-        start, end = self.lift(t0), self.lift(t1)
+        start, end = self.with_grad(t0), self.with_grad(t1)
         first, last = start + self._nudge(t0, 1), end + self._nudge(t1, -1)
         return Interval(start, end - start, first, last)
 
     def opening_time(self) -> Scalar:
         """The time that the field sees first."""
-        return self.lift(self.start) + self._nudge(self.start, 1)
+        return self.with_grad(self.start) + self._nudge(self.start, 1)
 
-    def lift(self, t: float) -> Scalar:
+    def with_grad(self, t: float) -> Scalar:
         """A step time, as a tensor if it depends on a differentiable time."""
-        lifted: Scalar = t
+        time: Scalar = t
         if self.shift is not None:
             for source, weight in self._dependence(t):
-                lifted = lifted + weight * self.shift[source]
-        return lifted
+                time = time + weight * self.shift[source]
+        return time
 
-    def lift_moments(self, moments: list[Moment]) -> Tensor | np.ndarray:
+    def moments_with_grad(self, moments: list[Moment]) -> Tensor | np.ndarray:
         values = [moment.value for moment in moments]
         sources = [moment.source for moment in moments]
         if self.shift is None or not any(sources):
             return np.array(values)
         return self.shift.new_tensor(values) + self.shift[sources]
 
-    def samples_until(self, t: float) -> int:
+    def outputs_until(self, t: float) -> int:
         """How many output times come no later than `t`."""
         direction = self.direction
-        return bisect.bisect(self.samples or (), direction * t, key=lambda s: direction * s.value)
+        return bisect.bisect(self.outputs or (), direction * t, key=lambda s: direction * s.value)
 
-    def coincides(self, sample: Moment, t: float) -> bool:
+    def coincides(self, output: Moment, t: float) -> bool:
         """Whether an output time is the step time `t`, in its gradient as well as its value."""
-        if sample.value != t:
+        if output.value != t:
             return False
-        own = [(sample.source, 1.0)] if sample.source != CONSTANT else []
-        return self.samples_follow_steps or self._dependence(t) == own
+        own = [(output.source, 1.0)] if output.source != CONSTANT else []
+        return self.outputs_follow_steps or self._dependence(t) == own
 
     def _dependence(self, t: float) -> list[tuple[int, float]]:
         """The derivatives of a step time with respect to the entries of `shift`."""

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from aca._errors import Interrupted, OptionError, SolveError, StepLimitError
-from aca._state import Layout, broadcasts, describe
+from aca._problem.state import Layout, broadcasts, describe
 from aca._torch import transforms_active, versions
-from aca.solvers.linear import Scalar, State
+from aca.solvers.combine import Scalar, State
 
 _GUARDED_CALLS = 2
 
@@ -114,7 +114,7 @@ class Field:
             layout.is_tensor
             and isinstance(result, Tensor)
             and result.shape == layout.shapes[0]
-            and result.dtype == layout.carried_dtypes[0]
+            and result.dtype == layout.working_dtypes[0]
         ):
             return [result]
         return _conform(result, layout, self._loose_shapes)
@@ -136,7 +136,7 @@ class Field:
         reused = any(_share_memory(old, new) for old in self._first_results for new in slope)
         self._misbehaves |= wrote_input or reused
         self._guarded_calls -= 1
-        # Held so that their memory cannot be handed out again, and look reused.
+        # Checkpoints so that their memory cannot be handed out again, and look reused.
         self._first_results = without_graph(slope) if self._guarded_calls else []
         self._copies = self._misbehaves or self._guarded_calls > 0
 
@@ -160,7 +160,7 @@ def _conform(result: Any, layout: Layout, loose_shapes: bool) -> State:
     if parts is None or [getattr(part, "shape", None) for part in parts] != layout.shapes:
         raise _wrong_result(layout, result)
     slope = []
-    for part, dtype in zip(parts, layout.carried_dtypes, strict=True):
+    for part, dtype in zip(parts, layout.working_dtypes, strict=True):
         if not isinstance(part, Tensor):
             raise _wrong_result(layout, result)
         if part.is_complex() and not dtype.is_complex:

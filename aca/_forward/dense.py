@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aca._clock import Clock
-from aca._times import Moment, precise_dtype
+from aca._problem.timeline import Timeline
+from aca._problem.times import Moment, precise_dtype
+from aca.solvers.combine import Scalar, State
 from aca.solvers.interpolation import interpolate, stage_weights
-from aca.solvers.linear import Scalar, State
 from aca.solvers.order import Array
 
 
@@ -20,7 +20,7 @@ from aca.solvers.order import Array
 class Dense:
     knots: Sequence[float]
     """Where the pieces begin and end."""
-    lifted: Tensor
+    knot_tensor: Tensor
     """The same times as a tensor, with their gradients."""
     pieces: State
     """Per member: (step, the step's input and then its stages, *shape)."""
@@ -31,13 +31,13 @@ class Dense:
         direction = np.sign(self.knots[-1] - self.knots[0])
         inner = direction * np.array(self.knots[1:-1])
         index = np.searchsorted(inner, direction * np.array(values)).tolist()
-        start, h = self.lifted[index], self.lifted.diff()[index]
+        start, h = self.knot_tensor[index], self.knot_tensor.diff()[index]
         weights = stage_weights(self.coefficients, (times - start) / h, h[:, None])
         rows = [(piece if len(piece) == 1 else piece[index]).unbind(1) for piece in self.pieces]
         return [interpolate(z0, stages, weights) for z0, *stages in rows]
 
     def at_one(self, value: float, time: Tensor | None = None) -> State:
-        times = self.lifted.new_tensor([value]) if time is None else time.reshape(1)
+        times = self.knot_tensor.new_tensor([value]) if time is None else time.reshape(1)
         return [member[0] for member in self.at([value], times)]
 
 
@@ -48,13 +48,15 @@ def time_tensor(times: Sequence[Scalar], device: torch.device) -> Tensor:
     return torch.stack([torch.as_tensor(t, dtype=dtype, device=device) for t in times])
 
 
-def moment_tensor(clock: Clock, moments: list[Moment], device: torch.device) -> Tensor:
-    return torch.as_tensor(clock.lift_moments(moments), dtype=precise_dtype(device), device=device)
+def moment_tensor(timeline: Timeline, moments: list[Moment], device: torch.device) -> Tensor:
+    return torch.as_tensor(
+        timeline.moments_with_grad(moments), dtype=precise_dtype(device), device=device
+    )
 
 
-def tangent_line(clock: Clock, z0: State, slope: State) -> Dense:
+def tangent_line(timeline: Timeline, z0: State, slope: State) -> Dense:
     """The dense output of a solve that never left its start: right there in value and slope."""
-    start, length = clock.lift(clock.start), max(1.0, abs(clock.start))
-    lifted = time_tensor([start, start + length], z0[0].device)
+    start, length = timeline.with_grad(timeline.start), max(1.0, abs(timeline.start))
+    knot_tensor = time_tensor([start, start + length], z0[0].device)
     pieces = [torch.stack(rows).unsqueeze(0) for rows in zip(z0, slope, strict=True)]
-    return Dense([clock.start, clock.start + length], lifted, pieces, np.ones((1, 1)))
+    return Dense([timeline.start, timeline.start + length], knot_tensor, pieces, np.ones((1, 1)))

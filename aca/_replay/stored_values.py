@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from aca._errors import ReplayError
+from aca._problem.state import flatten
 from aca._replay.places import MISSING, Slot, substitute, tensors_in
-from aca._state import flatten
 
 
 def guard(slots: Iterable[Slot], is_sound: Callable[[Tensor], bool]) -> None:

@@ -10,40 +10,40 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aca._clock import Clock
-from aca._times import Moment
+from aca._problem.timeline import Timeline
+from aca._problem.times import Moment
+from aca.solvers.combine import State, VectorField
 from aca.solvers.interpolation import interpolate, stage_weights
-from aca.solvers.linear import State, VectorField
 from aca.solvers.stepper import RungeKutta, Step
 
 
 def split_at_ends(
-    clock: Clock, ends: tuple[float, float], samples: list[Moment]
+    timeline: Timeline, ends: tuple[float, float], outputs: list[Moment]
 ) -> tuple[int, int]:
     """The range of a step's outputs that need its interpolant. Those at its ends cost no stage."""
-    first, last = 0, len(samples)
-    while first < last and clock.coincides(samples[first], ends[0]):
+    first, last = 0, len(outputs)
+    while first < last and timeline.coincides(outputs[first], ends[0]):
         first += 1
-    while first < last and clock.coincides(samples[last - 1], ends[1]):
+    while first < last and timeline.coincides(outputs[last - 1], ends[1]):
         last -= 1
     return first, last
 
 
-def read_samples(
+def read_outputs(
     stepper: RungeKutta,
     field: VectorField,
-    clock: Clock,
+    timeline: Timeline,
     step: Step,
     ends: tuple[float, float],
-    samples: list[Moment],
+    outputs: list[Moment],
     out: State | None = None,
 ) -> State:
     """The state at the output times within a step, stacked; in `out`, if that is given."""
-    first, last = split_at_ends(clock, ends, samples)
+    first, last = split_at_ends(timeline, ends, outputs)
     inner: State = []
     if first < last:
-        times = clock.lift_moments(samples[first:last])
-        weights = sample_weights(stepper, step.interval.start, step.interval.h, times)
+        times = timeline.moments_with_grad(outputs[first:last])
+        weights = output_weights(stepper, step.interval.start, step.interval.h, times)
         stages = stepper.interpolation_stages(field, step)
         inner = [
             interpolate(
@@ -52,9 +52,9 @@ def read_samples(
             for m, z in enumerate(step.z0)
         ]
     if out is None:
-        at_start, at_end = _repeat(step.z0, first), _repeat(step.z1, len(samples) - last)
+        at_start, at_end = _repeat(step.z0, first), _repeat(step.z1, len(outputs) - last)
         return concatenate([block for block in (at_start, inner, at_end) if block])
-    for rows, z in ((slice(0, first), step.z0), (slice(last, len(samples)), step.z1)):
+    for rows, z in ((slice(0, first), step.z0), (slice(last, len(outputs)), step.z1)):
         for block, member in zip(out, z if rows.start < rows.stop else (), strict=False):
             block[rows] = member
     return out
@@ -70,7 +70,7 @@ def concatenate(blocks: list[State]) -> State:
     return [torch.cat(member) for member in zip(*blocks, strict=True)]
 
 
-def sample_weights(stepper: RungeKutta, start: Any, h: Any, times: Any) -> Tensor:
+def output_weights(stepper: RungeKutta, start: Any, h: Any, times: Any) -> Tensor:
     if isinstance(h, Tensor) and not isinstance(times, Tensor):
         times = h.new_tensor(times)
     return stage_weights(stepper.dense_weights, (times - start) / h, h)

@@ -12,8 +12,8 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from aca._adjoint.seeds import Seeds, add
-from aca._adjoint.stores import Rewound
+from aca._adjoint.cotangents import OutputCotangents, add
+from aca._adjoint.stores import StepInput
 from aca._adjoint.tape import Checkpoint, Retrace
 from aca._compile.cache import Graph, NotCompilable
 from aca._compile.graphs import Backward, Forward
@@ -21,11 +21,11 @@ from aca._compile.program import Program, Tensors
 from aca._compile.signature import Signature, record
 from aca._compile.stepper import CompiledStepper
 from aca._errors import warn
-from aca._loop import Loop
-from aca._problem import Problem
+from aca._forward.loop import Loop
+from aca._problem.problem import Problem
 from aca._replay.recorder import Recorder
 from aca._replay.replayer import Cotangents
-from aca.solvers.linear import State
+from aca.solvers.combine import State
 from aca.solvers.stepper import Interval
 
 _WARNED: WeakSet[Any] = WeakSet()
@@ -44,7 +44,7 @@ class Compilation:
     """Made before the first evaluation, which it records; `adopt` then compiles, or warns."""
 
     def __init__(self, loop: Loop, recorder: Recorder) -> None:
-        self.pullback: Callable[[Retrace, Seeds], CompiledPullback] | None = None
+        self.pullback: Callable[[Retrace, OutputCotangents], CompiledPullback] | None = None
         self._loop, self._recorder = loop, recorder
         self._signature = Signature()
         self._program: Program | None = None
@@ -53,7 +53,7 @@ class Compilation:
 
     def adopt(self, *, differentiates: bool) -> bool:
         loop, problem, recorder = self._loop, self._loop.problem, self._recorder
-        bookmark = recorder.bookmark()
+        mark = recorder.mark()
         try:
             self._require_compilable()
             program = Program(problem, recorder, self._signature)
@@ -66,7 +66,7 @@ class Compilation:
             return False
         # A field without branches or side effects has nothing more to show.
         recorder.probe.is_needed = False
-        loop.stepper, loop.bookmark, self._program = stepper, lambda: bookmark, program
+        loop.stepper, loop.mark, self._program = stepper, lambda: mark, program
         return True
 
     def finish(self) -> None:
@@ -80,14 +80,14 @@ class Compilation:
         return slope
 
     def _require_compilable(self) -> None:
-        problem, world, probe = self._loop.problem, self._recorder.world, self._recorder.probe
+        problem, effects, probe = self._loop.problem, self._recorder.effects, self._recorder.probe
         obstacles = {
             self._signature.obstacle: self._signature.obstacle is not None,
-            "it draws random numbers": world.generators.any_drawn,
-            "it updates a buffer, as BatchNorm does in training": world.buffers.any_written,
-            "it sets an attribute or a variable, such as a counter": world.bindings.any_written,
+            "it draws random numbers": effects.generators.any_drawn,
+            "it updates a buffer, as BatchNorm does in training": effects.buffers.any_written,
+            "it sets an attribute or a variable, such as a counter": effects.bindings.any_written,
             "it uses a computed tensor that is out of reach": probe.uses_hidden_graph,
-            "the times of the solve require grad": problem.clock.shift is not None,
+            "the times of the solve require grad": problem.timeline.shift is not None,
             "the leapfrog methods have no compiled form": problem.stepper.carries_state,
             "the state is on the meta device": problem.z0[0].is_meta,
         }
@@ -117,14 +117,16 @@ def _backward_graphs(problem: Problem, program: Program, recorder: Recorder) -> 
 class CompiledPullback:
     """Each step is one call, which recomputes it, differentiates it and adds to the totals."""
 
-    def __init__(self, graphs: BackwardGraphs, retrace: Retrace, seeds: Seeds) -> None:
+    def __init__(self, graphs: BackwardGraphs, retrace: Retrace, seeds: OutputCotangents) -> None:
         self._tensors = graphs.tensors.as_remembered()
         self._graphs, self._retrace, self._seeds = graphs, retrace, seeds
         self._totals = _zero_totals(graphs.function, graphs.tensors)
         self._count = retrace.replayer.field.add_evaluations
         self._evaluations = graphs.function.evaluations
 
-    def __call__(self, rewound: Rewound, recorded_end: State, cotangent: Cotangents) -> Cotangents:
+    def __call__(
+        self, rewound: StepInput, recorded_end: State, cotangent: Cotangents
+    ) -> Cotangents:
         interval, seeds = self._retrace.interval(rewound.n), self._seeds.linear(rewound.n)
         cotangent, end_stage = add(cotangent, seeds.z1), self._retrace.stepper.end_stage
         if end_stage in seeds.stages and end_stage not in self._graphs.function.seeded_stages:
@@ -156,7 +158,7 @@ class CompiledPullback:
         for n in range(start, stop):
             z = list(graph([tensors.times(self._retrace.interval(n)), *z, *self._tensors]))
         self._count((stop - start) * self._retrace.stepper.stage_count)
-        return Checkpoint(z, checkpoint.world)
+        return Checkpoint(z, checkpoint.effects)
 
     def finish(self) -> None:
         values, replayer = self._graphs.tensors.values, self._retrace.replayer

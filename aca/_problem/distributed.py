@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 from aca._errors import Interrupted, SolveError
-from aca._state import Layout
-from aca.solvers.linear import State
+from aca._problem.state import Layout
+from aca.solvers.combine import State
 from aca.solvers.tolerance import Norm
 
 

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 import torch
 
-from aca._dense import Dense, time_tensor
 from aca._errors import Interrupted, StepLimitError
-from aca._events import Crossing, Event
-from aca._loop import Accepted, Loop
-from aca._progress import time_bar
-from aca._readout import concatenate, read_piece, read_samples
+from aca._forward.dense import Dense, time_tensor
+from aca._forward.events import Crossing, Event
+from aca._forward.loop import Accepted, Loop
+from aca._forward.outputs import concatenate, read_outputs, read_piece
+from aca._forward.progress import time_bar
 from aca._torch import transforms_active
-from aca.solvers.linear import State
+from aca.solvers.combine import State
 
 _HORIZON = 1e15  # steps that grow without bound get this far before anything overflows
 
@@ -32,11 +32,11 @@ class Trajectory:
 def integrate(
     loop: Loop, event: Event | None, on_step: Callable[[Accepted], None] | None = None
 ) -> Trajectory:
-    problem, clock = loop.problem, loop.problem.clock
-    samples = _Samples(loop)
+    problem, timeline = loop.problem, loop.problem.timeline
+    outputs = _Outputs(loop)
     pieces: list[State] = []
     crossing, z = None, problem.z0
-    with time_bar("forward", clock.start, clock.end, problem.options.progress) as reach:
+    with time_bar("forward", timeline.start, timeline.end, problem.options.progress) as reach:
         for accepted in loop.steps():
             if on_step is not None:
                 on_step(accepted)
@@ -46,21 +46,21 @@ def integrate(
                 pieces.append(read_piece(loop.stepper, loop.field, accepted.step))
             if event is not None and stops_here:
                 crossing = _locate(event, loop, accepted, pieces[-1])
-            samples.read(accepted, crossing.reached if crossing else accepted.t1)
+            outputs.read(accepted, crossing.reached if crossing else accepted.t1)
             reach(accepted.t1)
             if stops_here:
                 break
             del accepted  # or its stages would live through the next step
-    values = z if clock.samples is None else samples.stacked()
+    values = z if timeline.outputs is None else outputs.stacked()
     return Trajectory(values, concatenate(pieces), crossing)
 
 
 def _ends_past(event: Event, loop: Loop, accepted: Accepted) -> bool:
-    loop.bookmark()  # so that the next one can tell what the event function changed
+    loop.mark()  # so that the next one can tell what the event function changed
     if event.has_happened(accepted.t1, accepted.step.z1):
         return True
-    clock = loop.problem.clock
-    if math.isinf(clock.end) and abs(accepted.t1) > _HORIZON * max(1, abs(clock.start)):
+    timeline = loop.problem.timeline
+    if math.isinf(timeline.end) and abs(accepted.t1) > _HORIZON * max(1, abs(timeline.start)):
         raise Interrupted(StepLimitError, "the event has not happened", "It probably never will.")
     return False
 
@@ -68,31 +68,31 @@ def _ends_past(event: Event, loop: Loop, accepted: Accepted) -> bool:
 @torch.no_grad()
 def _locate(event: Event, loop: Loop, accepted: Accepted, piece: State) -> Crossing:
     knots = [accepted.t0, accepted.t1]
-    lifted = time_tensor(knots, piece[0].device)
-    return event.locate(Dense(knots, lifted, piece, loop.stepper.dense_weights))
+    knot_tensor = time_tensor(knots, piece[0].device)
+    return event.locate(Dense(knots, knot_tensor, piece, loop.stepper.dense_weights))
 
 
-class _Samples:
+class _Outputs:
     """The outputs so far. Without a graph they go straight into their final place."""
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
         self._count = 0
         self._in_place = not (torch.is_grad_enabled() or transforms_active())
-        z0, times = loop.problem.z0, loop.problem.clock.samples
+        z0, times = loop.problem.z0, loop.problem.timeline.outputs
         rows = len(times or ()) if self._in_place else 0
         self._blocks = [[x.new_empty(rows, *x.shape) for x in z0]] if times else []
 
     def read(self, accepted: Accepted, until: float) -> None:
-        loop, clock = self._loop, self._loop.problem.clock
-        if clock.samples is None or self._count == len(clock.samples):
+        loop, timeline = self._loop, self._loop.problem.timeline
+        if timeline.outputs is None or self._count == len(timeline.outputs):
             return
-        if (clock.samples[self._count].value - until) * (accepted.t1 - accepted.t0) > 0:
+        if (timeline.outputs[self._count].value - until) * (accepted.t1 - accepted.t0) > 0:
             return
-        stop = clock.samples_until(until)
-        ends, times = (accepted.t0, accepted.t1), clock.samples[self._count : stop]
+        stop = timeline.outputs_until(until)
+        ends, times = (accepted.t0, accepted.t1), timeline.outputs[self._count : stop]
         out = [rows[self._count : stop] for rows in self._blocks[0]] if self._in_place else None
-        block = read_samples(loop.stepper, loop.field, clock, accepted.step, ends, times, out)
+        block = read_outputs(loop.stepper, loop.field, timeline, accepted.step, ends, times, out)
         if out is None:
             self._blocks.append(block)
         self._count = stop

@@ -1,4 +1,4 @@
-"""From the time options to a clock: where the solve starts and ends, and what lies between."""
+"""From the time options to a timeline: where the solve starts and ends, and what lies between."""
 
 from __future__ import annotations
 
@@ -7,22 +7,22 @@ from itertools import pairwise
 
 import torch
 
-from aca._clock import Clock
 from aca._errors import OptionError, warn
-from aca._options import Options, bad_value
-from aca._state import Layout
-from aca._times import CONSTANT, Moment, TimeReader, as_float, is_near
+from aca._problem.options import Options, bad_value
+from aca._problem.state import Layout
+from aca._problem.timeline import Timeline
+from aca._problem.times import CONSTANT, Moment, TimeReader, as_float, is_near
 
 
-def build_clock(options: Options, layout: Layout, *, adaptive: bool) -> Clock:
+def build_timeline(options: Options, layout: Layout, *, adaptive: bool) -> Timeline:
     reader = TimeReader(layout.device)
     grid = _read_grid(reader, options)
-    samples = None if options.t_eval is None else reader.many("t_eval", options.t_eval)
-    if samples == []:
+    outputs = None if options.t_eval is None else reader.many("t_eval", options.t_eval)
+    if outputs == []:
         raise bad_value("t_eval", options.t_eval, "at least one time")
-    start, end = _read_ends(reader, options, grid, samples)
-    if samples is not None:
-        samples, end = _fit_samples(samples, start, end, reader.eps, options)
+    start, end = _read_ends(reader, options, grid, outputs)
+    if outputs is not None:
+        outputs, end = _fit_outputs(outputs, start, end, reader.eps, options)
     landings, jumps = (
         [] if value is None else _within(reader.many(name, value), start, end, reader.eps)
         for name, value in (("step_t", options.step_t), ("jump_t", options.jump_t))
@@ -32,12 +32,12 @@ def build_clock(options: Options, layout: Layout, *, adaptive: bool) -> Clock:
     stops = sorted(sources.keys() - {start.value}, reverse=end.value < start.value)
     has_spacing = options.h is not None and not adaptive
     _check_resolution(options, start.value, end.value, layout, has_spacing)
-    return Clock(
+    return Timeline(
         start=start.value,
         stops=stops or [end.value],
         sources=sources,
         end_source=end.source,
-        samples=samples,
+        outputs=outputs,
         spacing=reader.one("h", abs(options.h)) if has_spacing else None,  # type: ignore[arg-type]
         jumps=frozenset(jump.value for jump in jumps),
         shift=reader.shift(),
@@ -57,7 +57,7 @@ def _read_grid(reader: TimeReader, options: Options) -> list[Moment]:
 
 
 def _read_ends(
-    reader: TimeReader, options: Options, grid: list[Moment], samples: list[Moment] | None
+    reader: TimeReader, options: Options, grid: list[Moment], outputs: list[Moment] | None
 ) -> tuple[Moment, Moment]:
     open_ended = options.event is not None
     t0 = None if options.t0 is None else reader.one("t0", options.t0)
@@ -65,7 +65,7 @@ def _read_ends(
     if grid:
         slack = reader.eps, grid[-1].value - grid[0].value
         return _agree("t0", t0, grid[0], *slack), _agree("t1", t1, grid[-1], *slack)
-    return t0 or Moment(0.0), t1 or (samples[-1] if samples else Moment(1.0))
+    return t0 or Moment(0.0), t1 or (outputs[-1] if outputs else Moment(1.0))
 
 
 def _agree(name: str, given: Moment | None, of_grid: Moment, eps: float, span: float) -> Moment:
@@ -79,29 +79,29 @@ def _agree(name: str, given: Moment | None, of_grid: Moment, eps: float, span: f
     return Moment(of_grid.value, given.source or of_grid.source)
 
 
-def _fit_samples(
-    samples: list[Moment], start: Moment, end: Moment, eps: float, options: Options
+def _fit_outputs(
+    outputs: list[Moment], start: Moment, end: Moment, eps: float, options: Options
 ) -> tuple[list[Moment], Moment]:
     """Check the output times against the span, and move its end out to the last of them."""
-    direction = math.copysign(1, (end.value - start.value) or (samples[-1].value - start.value))
+    direction = math.copysign(1, (end.value - start.value) or (outputs[-1].value - start.value))
 
-    def snap(sample: Moment) -> Moment:  # a float32 time may fall just outside a float64 span
+    def snap(output: Moment) -> Moment:  # a float32 time may fall just outside a float64 span
         for edge, outwards in ((start.value, -direction), (end.value, direction)):
-            if (sample.value - edge) * outwards > 0 and is_near(
-                sample.value, edge, eps, end.value - start.value
+            if (output.value - edge) * outwards > 0 and is_near(
+                output.value, edge, eps, end.value - start.value
             ):
-                return Moment(edge, sample.source)
-        return sample
+                return Moment(edge, output.source)
+        return output
 
-    samples = [snap(sample) for sample in samples]
-    if any((b.value - a.value) * direction < 0 for a, b in pairwise([start, *samples])):
+    outputs = [snap(output) for output in outputs]
+    if any((b.value - a.value) * direction < 0 for a, b in pairwise([start, *outputs])):
         way = "increasing" if direction > 0 else "decreasing"
         raise bad_value("t_eval", options.t_eval, f"{way} times from t0={start.value} on")
-    if (samples[-1].value - end.value) * direction <= 0:
-        return samples, end
+    if (outputs[-1].value - end.value) * direction <= 0:
+        return outputs, end
     if options.grid is not None:
         raise bad_value("t_eval", options.t_eval, f"within grid, which ends at {end.value}")
-    return samples, samples[-1]
+    return outputs, outputs[-1]
 
 
 def _within(moments: list[Moment], start: Moment, end: Moment, eps: float) -> list[Moment]:

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from aca._dense import Dense
 from aca._errors import Interrupted, NonFiniteError, OptionError, warn
-from aca._field import Field
-from aca._state import describe
+from aca._forward.dense import Dense
+from aca._problem.field import Field
+from aca._problem.state import describe
 from aca._torch import transforms_active
-from aca.solvers.linear import Scalar, State
+from aca.solvers.combine import Scalar, State
 from aca.solvers.roots import bracket_zero
 
 _EXACT_DERIVATIVES = 3
@@ -68,12 +68,12 @@ class Event:
         def residual(curve: Dense, time: Tensor) -> Tensor:
             return self._values(time, curve.at_one(crossing.time, time))[crossing.component]
 
-        time = dense.lifted.new_tensor(crossing.time)
+        time = dense.knot_tensor.new_tensor(crossing.time)
         value = residual(dense, time)
         if not (value.requires_grad or transforms_active()):
             return time
         frozen = [piece.detach() for piece in dense.pieces]
-        curve = replace(dense, lifted=dense.lifted.detach(), pieces=frozen)
+        curve = replace(dense, knot_tensor=dense.knot_tensor.detach(), pieces=frozen)
         rate = _derivative(lambda t: residual(curve, t), time)
         if rate == 0 or not math.isfinite(rate):
             warn(f"event changes at rate {rate} where it fires, so event_t has no gradient.")

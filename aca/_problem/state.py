@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from aca._errors import OptionError
-from aca.solvers.linear import State
+from aca.solvers.combine import State
 
 
 class Layout:
@@ -21,9 +21,9 @@ class Layout:
         self.is_tensor = isinstance(z0, Tensor)
         self.shapes = [member.shape for member in members]
         self.dtypes = [member.dtype for member in members]
-        self.carried_dtypes = [torch.promote_types(dtype, torch.float32) for dtype in self.dtypes]
+        self.working_dtypes = [torch.promote_types(dtype, torch.float32) for dtype in self.dtypes]
         """Half precision would swallow small steps, so it is carried in float32."""
-        self.is_promoted = self.dtypes != self.carried_dtypes
+        self.is_promoted = self.dtypes != self.working_dtypes
         self.device = members[0].device
         double = any(dtype.to_real() == torch.float64 for dtype in self.dtypes)
         self.time_dtype = torch.float64 if double else torch.float32
@@ -32,16 +32,16 @@ class Layout:
     def nest(self, members: Sequence[Any]) -> Any:
         return members[0] if self.is_tensor else _fill(self._skeleton, iter(members))
 
-    def carry(self, members: State) -> State:
+    def promote(self, members: State) -> State:
         """Members in the dtypes that the solver computes in."""
-        return _cast(members, self.carried_dtypes) if self.is_promoted else members
+        return _cast(members, self.working_dtypes) if self.is_promoted else members
 
-    def uncarry(self, members: State) -> State:
+    def demote(self, members: State) -> State:
         """Members in the user's dtypes."""
         return _cast(members, self.dtypes) if self.is_promoted else members
 
     def present(self, members: State) -> Any:
-        return self.nest(self.uncarry(members))
+        return self.nest(self.demote(members))
 
     def align(self, value: Any) -> list[Any] | None:
         """The parts of `value` in member order, or None if it is nested differently."""

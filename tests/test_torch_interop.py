@@ -26,7 +26,7 @@ from tests.helpers import (
     gradients,
     leaf,
 )
-from tests.test_replay import Flow
+from tests.scenarios import Flow
 
 pytestmark = pytest.mark.usefixtures("float64")
 

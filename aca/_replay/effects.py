@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from aca._replay import bindings, buffers, generators
-from aca._replay.reach import Reach
+from aca._replay.captured import Captured
 
 
 class Snapshot(NamedTuple):
@@ -22,11 +22,11 @@ class Snapshot(NamedTuple):
     bindings: bindings.Values
 
 
-class World:
-    def __init__(self, reach: Reach, device: torch.device) -> None:
-        self.bindings = bindings.Bindings(reach)
-        self.buffers = buffers.Buffers(reach)
-        self.generators = generators.Generators([device], reach.generators)
+class SideEffects:
+    def __init__(self, captured: Captured, device: torch.device) -> None:
+        self.bindings = bindings.Bindings(captured)
+        self.buffers = buffers.Buffers(captured)
+        self.generators = generators.Generators([device], captured.generators)
         self._latest: Snapshot | None = None
 
     @property
@@ -43,7 +43,7 @@ class World:
         return drawn + self.buffers.snapshot_bytes + self.bindings.snapshot_bytes
 
     def snapshot(self, *, field_ran: bool = True) -> Snapshot:
-        """The world as it is now: the same object as last time, if nothing has changed."""
+        """The effects as it is now: the same object as last time, if nothing has changed."""
         parts = (
             self.generators.snapshot(),
             self.buffers.snapshot(field_ran),
@@ -64,7 +64,7 @@ class World:
 
     @contextmanager
     def rewound(self, stand_ins: dict[int, Tensor]) -> Iterator[None]:
-        """Inside, the world is as at the start of the solve. Afterwards it is as it is now."""
+        """Inside, the effects is as at the start of the solve. Afterwards it is as it is now."""
         swaps = {**stand_ins, **self.buffers.begin_replay()}
         try:
             with self.generators.preserved(), self.bindings.rewound(swaps):

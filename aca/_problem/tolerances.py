@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aca._distributed import SharedNorm
 from aca._errors import OptionError
-from aca._options import Options, bad_value
-from aca._state import Layout, broadcasts, describe
-from aca.solvers.linear import State
+from aca._problem.distributed import SharedNorm
+from aca._problem.options import Options, bad_value
+from aca._problem.state import Layout, broadcasts, describe
+from aca.solvers.combine import State
 from aca.solvers.tolerance import Norm, Tolerance, default_norm
 
 
@@ -58,7 +58,7 @@ def _is_zero(value: float | Tensor) -> bool:
 
 def _tensors(values: list[float | Tensor], layout: Layout) -> list[Tensor]:
     tensors = []
-    for value, carried in zip(values, layout.carried_dtypes, strict=True):
+    for value, carried in zip(values, layout.working_dtypes, strict=True):
         dtype = carried.to_real()
         least = torch.finfo(dtype).tiny  # so that no error in an element that is 0 is not 0/0
         if isinstance(value, float):

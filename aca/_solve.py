@@ -10,24 +10,24 @@ import torch
 from torch import Tensor
 
 from aca._adjoint.record import integrate_with_adjoint
-from aca._dense import Dense, moment_tensor, tangent_line, time_tensor
-from aca._distributed import SharedNorm
 from aca._errors import Interrupted, OptionError, ReplayError
-from aca._events import Event
-from aca._forward import Trajectory, integrate
-from aca._loop import Loop
-from aca._options import Options
-from aca._problem import Habits, Problem, pose
+from aca._forward.dense import Dense, moment_tensor, tangent_line, time_tensor
+from aca._forward.events import Event
+from aca._forward.integrate import Trajectory, integrate
+from aca._forward.loop import Loop
+from aca._problem.distributed import SharedNorm
+from aca._problem.options import Options
+from aca._problem.problem import Habits, Problem, build_problem
+from aca._problem.state import Layout
+from aca._problem.times import Moment, precise_dtype
 from aca._solution import Evaluator, Solution
-from aca._state import Layout
-from aca._times import Moment, precise_dtype
 from aca._torch import transforms_active
+from aca.solvers.combine import State
 from aca.solvers.control import Stalled
-from aca.solvers.linear import State
 
 
 def run(func: Callable[..., Any], z0: Any, options: Options, habits: Habits) -> Solution:
-    problem = pose(func, z0, options, habits)
+    problem = build_problem(func, z0, options, habits)
     loop = Loop(problem, problem.field)
     try:
         with _together(problem):
@@ -57,10 +57,10 @@ def _together(problem: Problem) -> AbstractContextManager[None]:
 
 
 def _solve(loop: Loop) -> Solution:
-    problem, clock = loop.problem, loop.problem.clock
+    problem, timeline = loop.problem, loop.problem.timeline
     event = None if problem.options.event is None else Event(problem.options.event, problem.field)
-    fires_at_start = event is not None and event.has_happened(clock.start, problem.z0)
-    if fires_at_start or clock.start == clock.end:
+    fires_at_start = event is not None and event.has_happened(timeline.start, problem.z0)
+    if fires_at_start or timeline.start == timeline.end:
         return _stay_at_start(loop, fires_at_start)
     if _backpropagates(problem):
         problem.z0[:] = [_own_node(member) for member in problem.z0]
@@ -95,37 +95,41 @@ def _own_node(member: Tensor) -> Tensor:
 
 
 def _assemble(problem: Problem, trajectory: Trajectory, event: Event | None) -> Solution:
-    clock, crossing = problem.clock, trajectory.crossing
+    timeline, crossing = problem.timeline, trajectory.crossing
     dense = _dense(problem, trajectory.pieces) if trajectory.pieces else None
-    values, end, event_t = trajectory.values, Moment(clock.end, clock.end_source), None
+    values, end, event_t = trajectory.values, Moment(timeline.end, timeline.end_source), None
     if event is not None and crossing is not None and dense is not None:
         end, event_t = Moment(crossing.time), event.differentiable_time(crossing, dense)
-        if clock.samples is None:
+        if timeline.outputs is None:
             values = dense.at_one(crossing.time, event_t)
     return _solution(problem, values, dense, end, event_t)
 
 
 def _dense(problem: Problem, pieces: State) -> Dense:
     knots = problem.stats.step_times[-len(pieces[0]) - 1 :]
-    lifted = time_tensor([problem.clock.lift(t) for t in knots], pieces[0].device)
-    return Dense(knots, lifted, pieces, problem.stepper.dense_weights)
+    knot_tensor = time_tensor([problem.timeline.with_grad(t) for t in knots], pieces[0].device)
+    return Dense(knots, knot_tensor, pieces, problem.stepper.dense_weights)
 
 
 def _stay_at_start(loop: Loop, fired: bool) -> Solution:
     """A solve that takes no step. The field matters only for the gradients of times."""
-    problem, clock, device = loop.problem, loop.problem.clock, loop.problem.z0[0].device
-    needs_slope = clock.shift is not None or problem.options.dense_output
+    problem, timeline, device = loop.problem, loop.problem.timeline, loop.problem.z0[0].device
+    needs_slope = timeline.shift is not None or problem.options.dense_output
     if needs_slope:
-        slope = problem.field(clock.opening_time(), problem.z0)
+        slope = problem.field(timeline.opening_time(), problem.z0)
     else:
         slope = [torch.zeros_like(member) for member in problem.z0]
-    line = tangent_line(clock, problem.z0, slope)
-    end = Moment(clock.start, clock.sources[clock.start] if fired else clock.end_source)
-    moments = [end] if clock.samples is None else clock.samples[: clock.samples_until(clock.start)]
-    values = line.at([t for t, _ in moments], moment_tensor(clock, moments, device))
-    if clock.samples is None:
+    line = tangent_line(timeline, problem.z0, slope)
+    end = Moment(timeline.start, timeline.sources[timeline.start] if fired else timeline.end_source)
+    moments = (
+        [end]
+        if timeline.outputs is None
+        else timeline.outputs[: timeline.outputs_until(timeline.start)]
+    )
+    values = line.at([t for t, _ in moments], moment_tensor(timeline, moments, device))
+    if timeline.outputs is None:
         values = [member[0] for member in values]
-    event_t = moment_tensor(clock, [end], device)[0] if fired else None
+    event_t = moment_tensor(timeline, [end], device)[0] if fired else None
     dense = line if fired or problem.options.dense_output else None
     return _solution(problem, values, dense, end, event_t)
 
@@ -133,17 +137,17 @@ def _stay_at_start(loop: Loop, fired: bool) -> Solution:
 def _solution(
     problem: Problem, values: State, dense: Dense | None, end: Moment, event_t: Tensor | None
 ) -> Solution:
-    clock, layout, options = problem.clock, problem.field.layout, problem.options
+    timeline, layout, options = problem.timeline, problem.field.layout, problem.options
     dtype = _reported_dtype(options, layout)
-    if clock.samples is not None:
-        t = moment_tensor(clock, clock.samples[: len(values[0])], layout.device)
+    if timeline.outputs is not None:
+        t = moment_tensor(timeline, timeline.outputs[: len(values[0])], layout.device)
     elif event_t is not None:
         t = event_t
     elif end.source:
-        t = moment_tensor(clock, [end], layout.device)[0]
+        t = moment_tensor(timeline, [end], layout.device)[0]
     else:
         t = problem.field.time(end.value)
-    eps = max(clock.eps, 4 * torch.finfo(layout.time_dtype).eps)
+    eps = max(timeline.eps, 4 * torch.finfo(layout.time_dtype).eps)
     evaluator = (
         None if dense is None else Evaluator(dense, layout, end.value, eps, options.dense_output)
     )

@@ -8,16 +8,16 @@ from typing import Any
 
 from torch import Tensor
 
-from aca._clock import Clock
 from aca._errors import OptionError, warn
-from aca._field import Call, Field
-from aca._options import Options, bad_value, changed, stepper_for
-from aca._span import build_clock
-from aca._state import Layout, flatten
+from aca._problem.field import Call, Field
+from aca._problem.options import Options, bad_value, changed, stepper_for
+from aca._problem.span import build_timeline
+from aca._problem.state import Layout, flatten
+from aca._problem.timeline import Timeline
+from aca._problem.tolerances import build_tolerance
 from aca._stats import Stats
-from aca._tolerances import build_tolerance
+from aca.solvers.combine import State
 from aca.solvers.control import StepLimits
-from aca.solvers.linear import State
 from aca.solvers.stepper import RungeKutta
 from aca.solvers.tolerance import Tolerance
 
@@ -31,7 +31,7 @@ class Habits:
     default_gradient: str = "aca"
     limits: StepLimits = StepLimits()  # noqa: RUF009 - frozen, so safe to share
     jumps_everywhere: bool = False
-    samples_follow_steps: bool = False
+    outputs_follow_steps: bool = False
     loose_shapes: bool = False
     """Whether the field may return what reshapes or broadcasts to the state."""
     before_attempt: Callable[[float, float, Any], object] | None = None
@@ -43,7 +43,7 @@ class Habits:
 class Problem:
     field: Field
     z0: State
-    clock: Clock
+    timeline: Timeline
     stepper: RungeKutta
     tolerance: Tolerance | None
     """None where the steps are fixed."""
@@ -54,8 +54,8 @@ class Problem:
     @property
     def interpolates(self) -> bool:
         """Whether anything may be read from between the ends of a step."""
-        clock = self.clock
-        between = any(sample.value not in clock.sources for sample in clock.samples or ())
+        timeline = self.timeline
+        between = any(output.value not in timeline.sources for output in timeline.outputs or ())
         return between or self.options.dense_output or self.options.event is not None
 
     @property
@@ -64,7 +64,7 @@ class Problem:
         return replace(self.habits.limits, **given)  # type: ignore[arg-type]
 
 
-def pose(func: Callable[..., Any], z0: Any, options: Options, habits: Habits) -> Problem:
+def build_problem(func: Callable[..., Any], z0: Any, options: Options, habits: Habits) -> Problem:
     if not callable(func):
         raise bad_value("func", func, "callable as func(t, z)")
     layout = Layout(z0)
@@ -73,23 +73,23 @@ def pose(func: Callable[..., Any], z0: Any, options: Options, habits: Habits) ->
     tolerance = build_tolerance(options, layout) if adaptive else None
     if not adaptive:
         _check_fixed_steps(options, layout)
-    clock = build_clock(options, layout, adaptive=adaptive)
-    if habits.jumps_everywhere or habits.samples_follow_steps:
-        clock = replace(
-            clock,
+    timeline = build_timeline(options, layout, adaptive=adaptive)
+    if habits.jumps_everywhere or habits.outputs_follow_steps:
+        timeline = replace(
+            timeline,
             jumps_everywhere=habits.jumps_everywhere,
-            samples_follow_steps=habits.samples_follow_steps,
+            outputs_follow_steps=habits.outputs_follow_steps,
         )
     field = Field(
         Call(func, tuple(options.args)), layout, int(options.neval_max), habits.loose_shapes
     )
     stats = Stats(
-        step_times=[clock.start],
+        step_times=[timeline.start],
         gradient=_gradient_mode(options, habits),
         checkpoints=None if options.checkpoints is None else int(options.checkpoints),
     )
-    members = layout.carry(flatten(z0))
-    return Problem(field, members, clock, stepper, tolerance, options, habits, stats)
+    members = layout.promote(flatten(z0))
+    return Problem(field, members, timeline, stepper, tolerance, options, habits, stats)
 
 
 def _gradient_mode(options: Options, habits: Habits) -> str:

@@ -55,7 +55,7 @@ _LRU_CACHE = type(lru_cache(len))
 _MODULE_BOOKKEEPING = frozenset(vars(nn.Module()))
 
 
-class Reach:
+class Captured:
     def __init__(self, root: Any) -> None:
         self.places: list[Place] = []
         self.tensors: dict[int, Tensor] = {}

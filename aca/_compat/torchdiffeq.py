@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aca._dense import time_tensor
 from aca._errors import (
     Interrupted,
     OptionError,
@@ -24,12 +23,13 @@ from aca._errors import (
     suggestion,
     warn,
 )
-from aca._options import Options, bad_value, stepper_for
-from aca._problem import Habits
-from aca._run import run
+from aca._forward.dense import time_tensor
+from aca._problem.options import Options, bad_value, stepper_for
+from aca._problem.problem import Habits
+from aca._problem.state import Layout, flatten
+from aca._problem.times import TimeReader
 from aca._solution import Solution
-from aca._state import Layout, flatten
-from aca._times import TimeReader
+from aca._solve import run
 from aca._torch import untraced
 from aca.solvers.control import StepLimits
 from aca.solvers.tableau import ButcherTableau, with_hermite_interpolant, with_linear_interpolant
@@ -233,7 +233,7 @@ class _Call:
             self._habits,
             jumps_everywhere=bool(given.pop("perturb", False)),
             # There, only `odeint` gives no gradient to the time of an output on the grid.
-            samples_follow_steps=interp == "linear" and self._habits.default_gradient == "backprop",
+            outputs_follow_steps=interp == "linear" and self._habits.default_gradient == "backprop",
         )
         h, make_grid = given.pop("step_size", None), given.pop("grid_constructor", None)
         if h is not None and make_grid is not None:

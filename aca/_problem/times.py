@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aca._options import bad_value
+from aca._problem.options import bad_value
 from aca._torch import transforms_active
 
 CONSTANT = 0
