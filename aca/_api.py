@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from aca._problem.options import Options, OptionsLike, Overrides, merge
-from aca._problem.problem import Habits
+from aca._problem.options import Gradient, Options, OptionsLike, Overrides, merge
+from aca._problem.problem import build_problem
 from aca._problem.state import Layout, flatten
 from aca._solution import Solution
 from aca._solve import run
@@ -34,7 +34,7 @@ def solve(
         SolveError: If the forward pass cannot reach the end.
         ReplayError: Mostly from the backward pass, if it cannot reproduce the forward pass.
     """
-    return run(func, z0, merge(options, overrides), Habits())
+    return run(build_problem(func, z0, merge(options, overrides)))
 
 
 @untraced
@@ -45,7 +45,7 @@ def odesolve_adjoint(
 
     With `t_eval` each member has a leading time axis, unless `t_eval` holds just one time.
     """
-    return solve_for_state(func, z0, merge(options, overrides), Habits())
+    return solve_for_state(func, z0, merge(options, overrides))
 
 
 @untraced
@@ -53,11 +53,13 @@ def odesolve(
     func: Callable[..., Any], z0: Any, options: OptionsLike = None, **overrides: Unpack[Overrides]
 ) -> Any:
     """Like `odesolve_adjoint`, but `gradient` is "backprop" by default."""
-    return solve_for_state(func, z0, merge(options, overrides), Habits(default_gradient="backprop"))
+    return solve_for_state(func, z0, merge(options, overrides), "backprop")
 
 
-def solve_for_state(func: Callable[..., Any], z0: Any, options: Options, habits: Habits) -> Any:
-    solution = run(func, z0, options, habits)
+def solve_for_state(
+    func: Callable[..., Any], z0: Any, options: Options, default_gradient: Gradient = "aca"
+) -> Any:
+    solution = run(build_problem(func, z0, options, default_gradient))
     if solution.t.shape != (1,) or _count(options.t_eval) != 1:
         return solution.z
     return Layout(z0).nest([member[0] for member in flatten(solution.z)])

@@ -6,7 +6,6 @@ import difflib
 import sys
 import warnings
 from collections.abc import Iterable
-from functools import cache
 from types import FrameType
 from typing import Any
 
@@ -47,29 +46,14 @@ class ReplayError(RuntimeError):
 
 
 class Interrupted(Exception):
-    """Raised where the time and step are not known. The forward loop makes it a `kind`."""
+    """Raised where the time and step are not known. `run` adds them, and raises a `kind`."""
 
     def __init__(self, kind: type[SolveError], reason: str, advice: str) -> None:
         super().__init__(reason)
         self.kind = kind
         self.reason = reason
         self.advice = advice
-
-
-@cache
-def _asserting(kind: Any) -> type[SolveError]:
-    def reduce(error: SolveError) -> tuple[Any, ...]:
-        return as_assertion, (kind(str(error), error.t, error.h, error.stats),)
-
-    return type(kind.__name__, (kind, AssertionError), {"__module__": "aca", "__reduce__": reduce})
-
-
-def as_assertion(error: SolveError) -> SolveError:
-    """The same error as an AssertionError too, which is what scripts for torchdiffeq catch."""
-    if isinstance(error, AssertionError):
-        return error
-    kind: Any = type(error)
-    return _asserting(kind)(str(error), error.t, error.h, error.stats)
+        self.h = 0.0
 
 
 def suggestion(word: object, known: Iterable[str]) -> str:

@@ -1,39 +1,46 @@
-"""One solve, from a posed problem to its Solution. Every public entry point comes through here."""
+"""One solve, from a checked problem to its Solution. Every public function comes through here."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from aca._adjoint.record import integrate_with_adjoint
-from aca._errors import Interrupted, OptionError, ReplayError
+from aca._adjoint.function import Targets
+from aca._errors import Interrupted, OptionError, SolveError, StepLimitError
 from aca._forward.dense import Dense, moment_tensor, tangent_line, time_tensor
 from aca._forward.events import Event
 from aca._forward.integrate import Trajectory, integrate
-from aca._forward.loop import Loop
+from aca._forward.loop import Callback, Observer
+from aca._plan import choose_plan
 from aca._problem.distributed import SharedNorm
 from aca._problem.options import Options
-from aca._problem.problem import Habits, Problem, build_problem
+from aca._problem.problem import Problem
 from aca._problem.state import Layout
 from aca._problem.times import Moment, precise_dtype
 from aca._solution import Evaluator, Solution
+from aca._stats import Stats
 from aca._torch import transforms_active
 from aca.solvers.combine import State
-from aca.solvers.control import Stalled
 
 
-def run(func: Callable[..., Any], z0: Any, options: Options, habits: Habits) -> Solution:
-    problem = build_problem(func, z0, options, habits)
-    loop = Loop(problem, problem.field)
+def run(
+    problem: Problem, observers: Sequence[Observer] = (), targets: Targets | None = None
+) -> Solution:
+    options = problem.options
+    checkpoints = None if options.checkpoints is None else int(options.checkpoints)
+    stats = Stats(
+        step_times=[problem.timeline.start], gradient=problem.gradient, checkpoints=checkpoints
+    )
+    if options.callback is not None:
+        observers = [*observers, Callback(options.callback, problem.field.layout)]
     try:
         with _together(problem):
-            solution = _solve(loop)
-    except (Interrupted, Stalled) as cause:
-        failure = loop.explain(cause)
+            solution = _solve(problem, observers, targets or Targets(), stats)
+    except Interrupted as cause:
+        failure = _explain(cause, problem, stats)
     except RuntimeError as error:
         if problem.tolerance and transforms_active() and "vmap" in str(error):
             raise OptionError(_NO_ADAPTIVE_VMAP) from error
@@ -43,12 +50,25 @@ def run(func: Callable[..., Any], z0: Any, options: Options, habits: Habits) -> 
             print(f"Number of evaluations: {problem.field.count}")
         return solution
     finally:
-        problem.stats.nfe_forward = problem.field.count
-    # Raised out here so that its traceback holds no step, and no name holds it in a cycle.
+        stats.nfe_forward = problem.field.count
+    # Raised outside the handler, so that its traceback keeps no step alive.
     try:
         raise failure
     finally:
-        del failure, loop, problem
+        del failure  # or the error and this frame would form a cycle
+
+
+def _explain(cause: Interrupted, problem: Problem, stats: Stats) -> SolveError:
+    t, timeline = stats.step_times[-1], problem.timeline
+    message = (
+        f"The solve from {timeline.start:.6g} to {timeline.end:.6g} stopped at t={t:.9g}, after "
+        f"{stats.accepted} steps and with h={cause.h:.3g}: {cause.reason}. {cause.advice}"
+    )
+    if cause.kind is StepLimitError and problem.options.event is not None:
+        message += " Check that event can reach zero in this direction of time."
+    if cause.kind is StepLimitError and problem.stepper.advice:
+        message += f" {problem.stepper.advice}"
+    return cause.kind(message, t, cause.h, stats)
 
 
 def _together(problem: Problem) -> AbstractContextManager[None]:
@@ -56,86 +76,68 @@ def _together(problem: Problem) -> AbstractContextManager[None]:
     return norm.failing_together() if isinstance(norm, SharedNorm) else nullcontext()
 
 
-def _solve(loop: Loop) -> Solution:
-    problem, timeline = loop.problem, loop.problem.timeline
+def _solve(
+    problem: Problem, observers: Sequence[Observer], targets: Targets, stats: Stats
+) -> Solution:
+    timeline = problem.timeline
     event = None if problem.options.event is None else Event(problem.options.event, problem.field)
     fires_at_start = event is not None and event.has_happened(timeline.start, problem.z0)
     if fires_at_start or timeline.start == timeline.end:
-        return _stay_at_start(loop, fires_at_start)
-    if _backpropagates(problem):
-        problem.z0[:] = [_own_node(member) for member in problem.z0]
-        return _assemble(problem, integrate(loop, event), event)
-    return _assemble(problem, integrate_with_adjoint(loop, event), event)
+        return _stay_at_start(problem, stats, fires_at_start)
+    for observer in observers:
+        observer.before_solve(problem)
+    plan = choose_plan(problem, observers, targets, stats)
+    try:
+        with plan.context:
+            trajectory = integrate(plan.loop, event, stats)
+        return _assemble(problem, stats, plan.finish(trajectory), event)
+    except Interrupted as cause:
+        cause.h = abs(plan.loop.h)
+        raise
 
 
-def _backpropagates(problem: Problem) -> bool:
-    """Whether the solve is left to autograd as it stands. Under `no_grad` that records nothing."""
-    mode, compiles = problem.stats.gradient, problem.options.compile
-    if not transforms_active():
-        return not compiles and (mode == "backprop" or not torch.is_grad_enabled())
-    if mode != "backprop" and torch.is_grad_enabled():
-        raise ReplayError(
-            f"gradient={mode!r} cannot run under torch.func transforms or forward-mode AD. "
-            'Pass gradient="backprop", which can.'
-        )
-    if compiles:
-        raise OptionError(
-            "compile cannot be combined with torch.func transforms or forward-mode AD."
-        )
-    return True
-
-
-def _own_node(member: Tensor) -> Tensor:
-    """Keeps a field that differentiates with respect to z from seeing what else z0 led to."""
-    return (
-        member.view_as(member)
-        if torch.is_grad_enabled() or transforms_active()
-        else member.detach()
-    )
-
-
-def _assemble(problem: Problem, trajectory: Trajectory, event: Event | None) -> Solution:
-    timeline, crossing = problem.timeline, trajectory.crossing
-    dense = _dense(problem, trajectory.pieces) if trajectory.pieces else None
+def _assemble(
+    problem: Problem, stats: Stats, trajectory: Trajectory, event: Event | None
+) -> Solution:
+    timeline, (_, pieces, knots, crossing), dense = problem.timeline, trajectory, None
+    if pieces:
+        knot_tensor = time_tensor([timeline.with_grad(t) for t in knots], pieces[0].device)
+        dense = Dense(knots, knot_tensor, pieces, problem.stepper.interpolant.weights)
     values, end, event_t = trajectory.values, Moment(timeline.end, timeline.end_source), None
     if event is not None and crossing is not None and dense is not None:
         end, event_t = Moment(crossing.time), event.differentiable_time(crossing, dense)
         if timeline.outputs is None:
             values = dense.at_one(crossing.time, event_t)
-    return _solution(problem, values, dense, end, event_t)
+    return _solution(problem, stats, values, dense, end, event_t)
 
 
-def _dense(problem: Problem, pieces: State) -> Dense:
-    knots = problem.stats.step_times[-len(pieces[0]) - 1 :]
-    knot_tensor = time_tensor([problem.timeline.with_grad(t) for t in knots], pieces[0].device)
-    return Dense(knots, knot_tensor, pieces, problem.stepper.dense_weights)
-
-
-def _stay_at_start(loop: Loop, fired: bool) -> Solution:
+def _stay_at_start(problem: Problem, stats: Stats, fired: bool) -> Solution:
     """A solve that takes no step. The field matters only for the gradients of times."""
-    problem, timeline, device = loop.problem, loop.problem.timeline, loop.problem.z0[0].device
+    timeline, device = problem.timeline, problem.z0[0].device
     needs_slope = timeline.shift is not None or problem.options.dense_output
     if needs_slope:
-        slope = problem.field(timeline.opening_time(), problem.z0)
+        slope = problem.field(timeline.first_time(), problem.z0)
     else:
         slope = [torch.zeros_like(member) for member in problem.z0]
     line = tangent_line(timeline, problem.z0, slope)
     end = Moment(timeline.start, timeline.sources[timeline.start] if fired else timeline.end_source)
-    moments = (
-        [end]
-        if timeline.outputs is None
-        else timeline.outputs[: timeline.outputs_until(timeline.start)]
-    )
+    reached = timeline.outputs_until(timeline.start)
+    moments = [end] if timeline.outputs is None else timeline.outputs[:reached]
     values = line.at([t for t, _ in moments], moment_tensor(timeline, moments, device))
     if timeline.outputs is None:
         values = [member[0] for member in values]
     event_t = moment_tensor(timeline, [end], device)[0] if fired else None
     dense = line if fired or problem.options.dense_output else None
-    return _solution(problem, values, dense, end, event_t)
+    return _solution(problem, stats, values, dense, end, event_t)
 
 
 def _solution(
-    problem: Problem, values: State, dense: Dense | None, end: Moment, event_t: Tensor | None
+    problem: Problem,
+    stats: Stats,
+    values: State,
+    dense: Dense | None,
+    end: Moment,
+    event_t: Tensor | None,
 ) -> Solution:
     timeline, layout, options = problem.timeline, problem.field.layout, problem.options
     dtype = _reported_dtype(options, layout)
@@ -152,7 +154,7 @@ def _solution(
         None if dense is None else Evaluator(dense, layout, end.value, eps, options.dense_output)
     )
     event_t = None if event_t is None else event_t.to(dtype)
-    return Solution(t.to(dtype), layout.present(values), problem.stats, event_t, evaluator)
+    return Solution(t.to(dtype), layout.present(values), stats, event_t, evaluator)
 
 
 def _reported_dtype(options: Options, layout: Layout) -> torch.dtype:

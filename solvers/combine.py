@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -11,8 +11,6 @@ State = list[Tensor]
 
 Scalar = float | Tensor
 """A time or a step size: a float, or a 0-d tensor where it must be part of a graph."""
-
-VectorField = Callable[[Scalar, State], State]
 
 Terms = tuple[tuple[int, float], ...]
 """The non-zero weights of a row of a tableau, as (stage, weight) pairs."""

@@ -9,7 +9,8 @@ from typing import Protocol
 
 import torch
 
-from aca.solvers.combine import State, VectorField, combine
+from aca.solvers.combine import State, combine
+from aca.solvers.stepper import VectorField
 from aca.solvers.tolerance import Tolerance
 
 _CAUTIOUS_STEP = 1e-6
@@ -18,6 +19,11 @@ _STRETCH = 1.01  # a step may grow by this much to reach a stop, rather than lea
 
 
 class Controller(Protocol):
+    """Proposes the end of each attempt, and accepts or rejects it. One serves one solve."""
+
+    forced_steps: int = 0
+    """How many steps were accepted at `min_step` although they missed the tolerance."""
+
     def propose(self, t: float) -> float:
         """The end of the next attempt from `t`."""
 
@@ -25,7 +31,7 @@ class Controller(Protocol):
         """Whether to accept the attempt, whose error is given in units of the tolerance."""
 
 
-class GridController:
+class GridController(Controller):
     """Steps through given times and accepts every step."""
 
     def __init__(self, ends: Iterable[float]) -> None:
@@ -55,6 +61,8 @@ def uniform_grid(t0: float, h: float, stops: Sequence[float], eps: float) -> Ite
 
 @dataclass(frozen=True)
 class StepLimits:
+    """Bounds on the size of an adaptive step, and on its ratio to the step before."""
+
     safety: float = 0.9
     min_step: float = 0.0
     max_step: float = math.inf
@@ -71,12 +79,10 @@ class Stalled(Exception):
         self.at_min_step = at_min_step
 
 
-class AdaptiveController:
+class AdaptiveController(Controller):
     """The elementary controller of Hairer, Nørsett and Wanner, section II.4."""
 
     def __init__(self, h: float, error_order: int, stops: Sequence[float], limits: StepLimits):
-        self.forced_steps = 0
-        """How many steps were accepted at `min_step` although they missed the tolerance."""
         self._limits = limits
         self._h = self._clamp(h)
         self._exponent = -1 / error_order
@@ -86,8 +92,8 @@ class AdaptiveController:
     def propose(self, t: float) -> float:
         stop = self._stops[-1]
         h = max(self._h, _resolution(t))
-        reach = h if self._rejections else min(_STRETCH * h, self._limits.max_step)
-        if abs(stop - t) <= reach + _resolution(t):
+        longest = h if self._rejections else min(_STRETCH * h, self._limits.max_step)
+        if abs(stop - t) <= longest + _resolution(t):
             return stop
         return t + math.copysign(h, stop - t)
 

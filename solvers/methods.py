@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 
 import numpy as np
 
 from aca.solvers.dop853 import DOP853
-from aca.solvers.stepper import Leapfrog, RungeKutta
+from aca.solvers.leapfrog import Leapfrog
+from aca.solvers.runge_kutta import RungeKutta
+from aca.solvers.stepper import Stepper
 from aca.solvers.tableau import ButcherTableau, with_hermite_interpolant
 
 
@@ -93,8 +95,13 @@ TABLEAUX = {
     "dopri8": DOP853,
 }
 
-# The error of an adaptive leapfrog step is half its distance from the line z + h·v, as in MALI.
-_LEAPFROGS = {"alf": replace(_MIDPOINT, b_error=[-1 / 2, 1 / 2]), "alf_fixed": _MIDPOINT}
+STEPPERS: dict[str, Callable[[], Stepper]] = {
+    **{name: partial(RungeKutta, tableau) for name, tableau in TABLEAUX.items()},
+    # An adaptive leapfrog step's error is half its distance from the line z + h·v, as in MALI.
+    "alf": partial(Leapfrog, replace(_MIDPOINT, b_error=[-1 / 2, 1 / 2])),
+    "alf_fixed": partial(Leapfrog, _MIDPOINT),
+}
+"""Each is made at its first use, since checking a tableau's order conditions takes time."""
 
 _ALIASES = {
     "rk2": "midpoint",
@@ -107,14 +114,13 @@ _ALIASES = {
     "fixedstep_sym12async": "alf_fixed",
 }
 
-NAMES = (*TABLEAUX, *_LEAPFROGS, *_ALIASES)
+NAMES = (*STEPPERS, *_ALIASES)
 
 
 @cache
-def named_stepper(name: str) -> RungeKutta:
+def named_stepper(name: str) -> Stepper:
     """The stepper for one of `NAMES`."""
-    name = _ALIASES.get(name, name)
-    return Leapfrog(_LEAPFROGS[name]) if name in _LEAPFROGS else tableau_stepper(TABLEAUX[name])
+    return named_stepper(_ALIASES[name]) if name in _ALIASES else STEPPERS[name]()
 
 
 @lru_cache(maxsize=64)

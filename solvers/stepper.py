@@ -1,21 +1,35 @@
-"""How one step is taken. A stepper holds coefficients only, so any step can be taken again."""
+"""What a method must offer to be run, replayed and differentiated.
+
+A new method is a new file with a `Stepper` in it, and an entry in `methods.STEPPERS`.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-import numpy as np
+from torch import Tensor
 
-from aca.solvers.combine import Scalar, State, VectorField, combine, nonzero_terms, weighted_sum
-from aca.solvers.tableau import (
-    ButcherTableau,
-    error_order,
-    has_end_stage,
-    solution_stages,
-    with_interpolant,
-)
+from aca.solvers.combine import Scalar, State
+from aca.solvers.order import Array
 from aca.solvers.tolerance import Tolerance
+
+Invoke = Callable[[Tensor, State], State]
+"""The user's function on flat states, as plain differentiable code."""
+
+Transform = Callable[[Invoke, Tensor, State], list[Tensor]]
+"""Computes tensors from the user's function at (t, z), such as its value and its Jacobian."""
+
+
+class VectorField(Protocol):
+    def __call__(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
+        """The slope f(t, z), or `transform(f, t, z)`. Either counts as one evaluation.
+
+        The result has a graph only if the solve needs one at this point. So a stepper that wants
+        derivatives of f takes them inside a transform, with `create_graph` set to the grad mode in
+        which the transform is called.
+        """
 
 
 class Interval(NamedTuple):
@@ -34,97 +48,98 @@ class Interval(NamedTuple):
         return self.start + fraction * self.h if fraction else self.first
 
 
+class Carry(NamedTuple):
+    """What a step needs besides z. All attempts from the same point share it."""
+
+    slope: State = []  # noqa: RUF012 - never written
+    """f(t, z). It is not stored, because `Stepper.start` gives it again."""
+    state: State = []  # noqa: RUF012
+    """Values that z does not determine, such as a velocity. They are stored and differentiated."""
+    cache: Any = None
+    """Anything else that `start` computes, such as a Jacobian."""
+
+
 @dataclass(slots=True)
 class Step:
+    """One attempt to step from `z0` to `z1`."""
+
     interval: Interval
     z0: State
     z1: State
     stages: list[State]
     """The slopes evaluated so far. Those that only an error or an output needs come on demand."""
+    choices: Any = None
+    """Decisions that a replay must be told, such as a number of stages. It holds no tensor."""
 
 
-class RungeKutta:
-    """An explicit Runge-Kutta method (Hairer, Nørsett and Wanner, section II.1)."""
+class Interpolant(NamedTuple):
+    """The solution inside a step: z(θ) = z0 + h·Σ b_i(θ)·k_i."""
 
-    carries_state = False
-    """Whether `carry` is part of the state, rather than a cache of f(t1, z1)."""
+    stages: list[int]
+    """Which stages the k_i are, as indices for `Stepper.stage`."""
+    weights: Array
+    """Row p holds the coefficients of θ^(p+1) in each b_i."""
+    ends_with_slope: bool = False
+    """Whether the last k_i is f(t1, z1), and the next step's stage 0 is the same value."""
 
-    def __init__(self, tableau: ButcherTableau) -> None:
-        self.tableau = tableau = with_interpolant(tableau)
-        self.stage_count = solution_stages(tableau)
-        self.error_order = None if tableau.b_error is None else error_order(tableau)
-        self._rows = [nonzero_terms(row) for row in tableau.a]
-        self._solution = nonzero_terms(tableau.b)
-        self._errors = [nonzero_terms(e) for e in (tableau.b_error, tableau.b_error_coarse) if e]
-        self.end_stage = self.stage_count if has_end_stage(tableau) else None
-        self.error_stage_count = max([self.stage_count, *(e[-1][0] + 1 for e in self._errors)])
-        self.estimates_with_end_stage = (
-            self.end_stage is not None and self.end_stage < self.error_stage_count
-        )
-        dense = np.array(tableau.b_dense)
-        self.dense_stages: list[int] = np.flatnonzero(np.abs(dense).max(0) > 1e-14).tolist()
-        self.dense_weights = dense[:, self.dense_stages]
-        self.shares_last_dense_stage = self.end_stage == self.dense_stages[-1]
-        """Whether the interpolant's last stage is also the next step's first."""
 
-    def advance(self, field: VectorField, interval: Interval, z: State, slope: State) -> Step:
-        """Take a step from `z`, whose first stage is `slope`."""
-        step = Step(interval, z, z, [slope])
-        self._extend(field, step, self.stage_count)
-        step.z1 = combine(z, interval.h, self._solution, step.stages)
-        return step
+class Stepping(Protocol):
+    """The part of a stepper that the loop drives. Compiling and taping each wrap this part."""
+
+    def start(self, field: VectorField, t: Scalar, z: State) -> Carry:
+        """The carry at a point where no earlier step has handed one on."""
+        return Carry(field(t, z))
+
+    def step(
+        self, field: VectorField, interval: Interval, z: State, carry: Carry, choices: Any = None
+    ) -> Step:
+        """Take a step. In a replay, `choices` are those that the step made the first time."""
 
     def error_size(self, field: VectorField, step: Step, tolerance: Tolerance) -> float:
         """The step's error in units of the tolerance: at most 1 is good enough."""
-        return tolerance.judge(self.errors(field, step), step.z0, step.z1)
+
+    def next_carry(self, step: Step) -> Carry | None:
+        """The next step's carry, or None if that step must call `start`.
+
+        A slope that is handed on must be the first evaluation made after `step` returned.
+        """
+        return None
+
+
+class Stepper(Stepping, Protocol):
+    """A method. It holds only coefficients, so any step can be taken again at any time.
+
+    A replay calls `start` and `step` with the inputs and choices of the forward pass. They must
+    then evaluate the field at the same points, in the same order.
+    """
+
+    error_order: int | None
+    """The power of h by which the error estimate shrinks. None for a method with fixed steps."""
+    interpolant: Interpolant
+    carried_states: int = 0
+    """The size of `Carry.state`, in states."""
+    advice: str = ""
+    """A sentence for the error message of a solve that takes too many steps."""
 
     def errors(self, field: VectorField, step: Step) -> list[State]:
         """The embedded error estimates, the finest first."""
-        self._extend(field, step, self.error_stage_count)
-        return [weighted_sum(step.interval.h, terms, step.stages) for terms in self._errors]
+
+    def error_size(self, field: VectorField, step: Step, tolerance: Tolerance) -> float:
+        return tolerance.judge(self.errors(field, step), step.z0, step.z1)
 
     def stage(self, field: VectorField, step: Step, index: int) -> State:
-        self._extend(field, step, index + 1)
+        """One of the step's stages, evaluated now if it has not been yet."""
         return step.stages[index]
 
-    def interpolation_stages(self, field: VectorField, step: Step) -> list[State]:
-        """The stages that the columns of `dense_weights` refer to."""
-        return [self.stage(field, step, i) for i in self.dense_stages]
-
-    def carry(self, step: Step) -> State | None:
-        """The next step's first stage, if this step has it."""
-        end = self.end_stage
-        return step.stages[end] if end is not None and end < len(step.stages) else None
-
-    def _extend(self, field: VectorField, step: Step, count: int) -> None:
-        stages, interval = step.stages, step.interval
-        for i in range(len(stages), count):
-            if i == self.end_stage:
-                point = step.z1
-            else:
-                point = combine(step.z0, interval.h, self._rows[i], stages)
-            stages.append(field(interval.time(self.tableau.c[i]), point))
+    def stages_held(self, interpolated: bool) -> int:
+        """The most stages that a replayed step holds, for `memory_budget`."""
 
 
-class Leapfrog(RungeKutta):
-    """The asynchronous leapfrog method (Zhuang et al., *MALI*, ICLR 2021).
-
-    It is the midpoint rule whose first stage is a carried velocity v in place of f(t0, z0).
-    Reflecting v in the midpoint slope makes the step its own inverse under h → -h.
-    """
-
-    carries_state = True
-
-    def carry(self, step: Step) -> State:
-        velocity, slope = step.stages
-        return [2 * k - v for k, v in zip(slope, velocity, strict=True)]
+@runtime_checkable
+class Invertible(Protocol):
+    """A stepper whose steps can be undone. Its carried state begins as the slope."""
 
     def invert(
-        self, field: VectorField, interval: Interval, z1: State, v1: State
+        self, field: VectorField, interval: Interval, z1: State, carried: State
     ) -> tuple[State, State]:
-        """The state and velocity from which a step over `interval` arrives at `z1` and `v1`."""
-        backwards = interval._replace(h=-interval.h)
-        midpoint = combine(z1, backwards.h, self._rows[1], [v1])
-        stages = [v1, field(interval.time(0.5), midpoint)]
-        z0 = combine(z1, backwards.h, self._solution, stages)
-        return z0, self.carry(Step(backwards, z1, z0, stages))
+        """The z and carried state from which a step over `interval` arrives at the given ones."""

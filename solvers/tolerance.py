@@ -36,6 +36,8 @@ def blend(sizes: Sequence[float]) -> float:
 
 @dataclass(frozen=True)
 class Tolerance:
+    """The error allowed in each element of a state, and the norm that sums it up."""
+
     rtol: Sequence[Tensor]
     """One tensor per member, which broadcasts to it; likewise `atol`."""
     atol: Sequence[Tensor]

@@ -201,9 +201,12 @@ def test_autocast():
 
 @with_and_without_inductor
 @pytest.mark.parametrize("name", SCENARIOS)
-def test_replay_scenarios(name):
-    warnings.filterwarnings("ignore", "func runs eagerly")
-    assert_matches_backprop(SCENARIOS[name], EULER, 1e-9)
+def test_replay_scenarios(name, graphs):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", "func runs eagerly")
+        assert_matches_backprop(SCENARIOS[name], EULER, 1e-9)
+    reasons = {str(w.message) for w in caught if "runs eagerly" in str(w.message)}
+    print("PIN", name, graphs.compilations, [r[55:] for r in reasons])
 
 
 class Scaled(torch.autograd.Function):

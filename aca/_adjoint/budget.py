@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from torch import Tensor
-
 from aca._adjoint.footprint import Footprint
 from aca._adjoint.schedules import best_positions, reversal_advances, thinned
+from aca._adjoint.stores import KeepSome
 from aca._errors import OptionError
 from aca._problem.options import budget_bytes
 from aca._problem.problem import Problem
-from aca._replay.effects import SideEffects
+from aca._replay.recorder import Recorder
+from aca._stats import Stats
 
 _SCRATCH_TENSORS = 4  # a kernel's operands, result and workspace, in units of the largest tensor
 _GRADIENT_COPIES = 3  # the total, one step's part, and one evaluation's
@@ -21,18 +21,17 @@ _STEP_COST = {"aca": 3, "stagewise": 4}  # in graph-free steps
 
 
 class Budget:
-    """How many checkpoints each pullback can afford."""
+    """Works out how many checkpoints each gradient mode can afford, and picks the fastest mode."""
 
-    def __init__(
-        self, problem: Problem, footprint: Footprint, effects: SideEffects, used: list[Tensor]
-    ) -> None:
+    def __init__(self, problem: Problem, footprint: Footprint, recorder: Recorder) -> None:
         given = problem.options.memory_budget
         total = budget_bytes(given) or 0
         state = sum(member.nbytes for member in problem.z0)
-        per_checkpoint = state * (1 + problem.stepper.carries_state) + 2 * effects.snapshot_bytes
-        fixed = {
-            mode: _working_bytes(problem, footprint, effects, used, mode) for mode in _STEP_COST
-        }
+        per_checkpoint = (
+            state * (1 + problem.stepper.carried_states) + 2 * recorder.snapshot_bytes()
+        )
+        fixed = {mode: _working_bytes(problem, footprint, recorder, mode) for mode in _STEP_COST}
+        self._problem = problem
         self.slots = {
             mode: (total - size) // max(per_checkpoint, 1)
             for mode, size in fixed.items()
@@ -45,11 +44,25 @@ class Budget:
                 f"solve, but is {given!r}."
             )
 
-    def roomiest(self) -> str:
-        return max(self.slots, key=self.slots.__getitem__)
+    def open_store(self, stats: Stats) -> KeepSome:
+        self._steps = steps = self._problem.count_steps()
+        # Without a count, store for the mode with the most slots; `close_store` can drop some.
+        mode = (
+            max(self.slots, key=self.slots.__getitem__) if steps is None else self._fastest(steps)
+        )
+        stats.gradient, stats.checkpoints = mode, self.slots[mode]
+        self._store = KeepSome(stats, self.slots[mode], steps)
+        return self._store
 
-    def fastest(self, steps: int, stored: Sequence[int] | None = None) -> str:
-        """The mode for this many steps, given what the forward pass stored, if it is over."""
+    def close_store(self, steps: int, stats: Stats) -> str:
+        """Choose the mode for good, now that the forward pass has taken `steps` steps."""
+        mode = self._fastest(steps, self._store.stored(steps) if self._steps is None else None)
+        stats.gradient, stats.checkpoints = mode, self.slots[mode]
+        self._store.shrink(self.slots[mode], steps)
+        return mode
+
+    def _fastest(self, steps: int, stored: Sequence[int] | None = None) -> str:
+        """The fastest mode for this many steps. `stored` is what a finished forward pass kept."""
 
         def cost(mode: str) -> int:
             slots = self.slots[mode]
@@ -59,29 +72,27 @@ class Budget:
         return min(self.slots, key=cost)
 
 
-def _working_bytes(
-    problem: Problem, footprint: Footprint, effects: SideEffects, used: list[Tensor], mode: str
-) -> int:
+def _working_bytes(problem: Problem, footprint: Footprint, recorder: Recorder, mode: str) -> int:
     """The most that the backward pass holds apart from checkpoints; the forward pass holds less."""
     stepper, timeline, options = problem.stepper, problem.timeline, problem.options
     state = sum(member.nbytes for member in problem.z0)
-    stages = max(stepper.stage_count, stepper.dense_stages[-1] + 1 if problem.interpolates else 0)
+    stages = stepper.stages_held(problem.interpolates)
     graphs, snapshots = (stages, 3) if mode == "aca" else (1, 3 + stages)
-    # A stage has a value, which makes way for its cotangent. Stage by stage it keeps its input too.
+    # A stage's value is freed as its cotangent is made. "stagewise" also keeps the stage's input.
     per_stage = 1 + (mode == "stagewise") + problem.interpolates + (timeline.shift is not None)
-    states = per_stage * stages + _SWEEP_STATES * (1 + stepper.carries_state)
+    states = per_stage * stages + _SWEEP_STATES * (1 + stepper.carried_states)
     if options.event is not None:
         states += 3 * (stages + 1)  # the last step's piece, a copy and its cotangent
     if timeline.shift is not None or problem.field.layout.is_promoted:
         states += 3 * len(timeline.outputs or ())  # outputs with a graph, or in a wider dtype
-    tensors = sum(x.numel() * max(x.itemsize, 4) for x in used)
+    tensors = sum(x.numel() * max(x.itemsize, 4) for x in recorder.used())
     largest = max(footprint.largest, state)
     return (
         graphs * footprint.graph
         + max(_SCRATCH_TENSORS * largest, footprint.peak - footprint.graph + 2 * largest)
         + states * state
         + _GRADIENT_COPIES * tensors
-        + snapshots * effects.snapshot_bytes
-        + 2 * effects.buffers.copied_bytes
+        + snapshots * recorder.snapshot_bytes()
+        + 2 * recorder.copied_bytes()
         + _SMALL_CHANGE
     )

@@ -13,12 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aca._adjoint.tape import Tape
+from aca._adjoint.log import StepLog
 from aca._forward.outputs import output_weights, read_outputs, read_piece, split_at_ends
 from aca._problem.timeline import Timeline
+from aca._problem.times import Moment
 from aca._replay.replayer import Cotangents
-from aca.solvers.combine import State, VectorField
-from aca.solvers.stepper import Step
+from aca.solvers.combine import State
+from aca.solvers.stepper import Step, VectorField
 
 
 @dataclass
@@ -31,97 +32,97 @@ class StepCotangents:
 
 
 class OutputCotangents:
-    def __init__(self, tape: Tape, values: Cotangents, pieces: Cotangents) -> None:
-        self._tape, self._values, self._pieces = tape, values, pieces
-        self._outputs = tape.timeline.outputs if any_given(values) else None
-        self._first_piece = tape.steps - (tape.piece_count if any_given(pieces) else 0)
-        self._step_rows = _rows_by_step(tape) if self._outputs else {}
+    """The cotangents of a trajectory's values and pieces, sorted by the step that they enter."""
 
-    @property
-    def of_result(self) -> Cotangents:
-        """The cotangent of the last step's result, where that is the output."""
-        return self._values if self._tape.timeline.outputs is None else [None] * len(self._values)
+    def __init__(self, log: StepLog, values: Cotangents, pieces: Cotangents) -> None:
+        self._log, self._values, self._pieces = log, values, pieces
+        self._first_piece = log.steps - _count_rows(pieces)
+        times = log.timeline.outputs
+        self._outputs = times[: _count_rows(values)] if times else []
+        self._step_rows = _rows_by_step(log, self._outputs)
+        self.of_last_state: Cotangents = [None] * len(values) if times else values
+        """The cotangent of the last step's result. That is the output if there is no `t_eval`."""
 
-    def with_graph(
+    def touches(self, n: int) -> bool:
+        """Whether step n may have any cotangent besides that of its result."""
+        return n >= self._first_piece or n in self._step_rows or n - 1 in self._step_rows
+
+    def read_again(
         self, field: VectorField, timeline: Timeline, n: int, step: Step
     ) -> tuple[State, Cotangents]:
-        """What was read from step n, read again, and its cotangents: for differentiable times."""
-        stepper, results, cotangents = self._tape.stepper, [], []
+        """The piece and outputs of step n with their graphs, and their cotangents.
+
+        This is slower than `of_step`, and also gives the gradients of times.
+        """
+        stepper, results, cotangents = self._log.stepper, [], []
         if n >= self._first_piece:
             row = n - self._first_piece
             results += read_piece(stepper, field, step)
             cotangents += _rows(self._pieces, slice(row, row + 1))
-        if self._outputs and (rows := self._step_rows.get(n)):
+        if rows := self._step_rows.get(n):
             results += read_outputs(
-                stepper, field, timeline, step, self._ends(n), self._outputs[rows]
+                stepper, field, timeline, step, self._log.ends(n), self._outputs[rows]
             )
             cotangents += _rows(self._values, rows)
         return results, cotangents
 
-    def linear(self, n: int) -> StepCotangents:
-        """The cotangents that enter step n directly.
+    def of_step(self, n: int) -> StepCotangents:
+        """The cotangents that enter the input, result and stages of step n directly.
 
-        A step's last stage may be the next one's first. It is then left to that step, which saves
-        evaluating it twice.
+        If a step's last stage is also the next step's first, its cotangent is deferred to that next
+        step, which saves evaluating the stage twice.
         """
-        seeds, end_stage = StepCotangents(), self._tape.stepper.end_stage
-        if not self.enter(n):
-            return seeds
-        columns = len(self._tape.stepper.dense_stages)
-        self._add_own(seeds, n, range(columns - self._is_deferred(n)), with_ends=True)
-        if n and self._is_deferred(n - 1) and end_stage is not None:
+        found, stages = StepCotangents(), self._log.stepper.interpolant.stages
+        if not self.touches(n):
+            return found
+        self._add_own(found, n, range(len(stages) - self._defers(n)), with_ends=True)
+        if n and self._defers(n - 1):
             earlier = StepCotangents()
-            self._add_own(earlier, n - 1, range(columns - 1, columns), with_ends=False)
-            if end_stage in earlier.stages:
-                seeds.stages[0] = add(seeds.stages.get(0, []), earlier.stages[end_stage])
-        return seeds
+            self._add_own(earlier, n - 1, range(len(stages) - 1, len(stages)), with_ends=False)
+            if stages[-1] in earlier.stages:
+                found.stages[0] = add(found.stages.get(0, []), earlier.stages[stages[-1]])
+        return found
 
-    def enter(self, n: int) -> bool:
-        """Whether step n may have any cotangent but that of its result."""
-        return n >= self._first_piece or n in self._step_rows or n - 1 in self._step_rows
+    def _defers(self, n: int) -> bool:
+        return self._log.stepper.interpolant.ends_with_slope and self._log.hands_on(n)
 
-    def _is_deferred(self, n: int) -> bool:
-        tape = self._tape
-        goes_on = n + 1 < tape.steps and not tape.timeline.jumps_at(tape.times[n + 1])
-        return goes_on and tape.stepper.shares_last_dense_stage
-
-    def _add_own(self, seeds: StepCotangents, n: int, columns: range, *, with_ends: bool) -> None:
-        """Add the cotangents of what was read from step n, for these of its dense stages."""
-        tape, stages = self._tape, self._tape.stepper.dense_stages
+    def _add_own(self, found: StepCotangents, n: int, columns: range, *, with_ends: bool) -> None:
+        """Add the cotangents of step n's piece and outputs, for these interpolant stages."""
+        log, stages = self._log, self._log.stepper.interpolant.stages
         if n >= self._first_piece:
             piece = _rows(self._pieces, n - self._first_piece)
-            seeds.z0 = _rows(piece, 0)
-            seeds.stages = {stages[c]: _rows(piece, 1 + c) for c in columns}
-        if not self._outputs or not (rows := self._step_rows.get(n)):
+            found.z0 = _rows(piece, 0)
+            found.stages = {stages[c]: _rows(piece, 1 + c) for c in columns}
+        if not (rows := self._step_rows.get(n)):
             return
-        (t0, t1), outputs = self._ends(n), self._outputs[rows]
-        first, last = split_at_ends(tape.timeline, (t0, t1), outputs)
+        (t0, t1), outputs = self._log.ends(n), self._outputs[rows]
+        first, last = split_at_ends(log.timeline, (t0, t1), outputs)
         values = _rows(self._values, rows)
         if with_ends:
-            seeds.z0 = add(seeds.z0, _sum(values, slice(0, last)))
-            seeds.z1 = _sum(values, slice(last, len(outputs)))
+            found.z0 = add(found.z0, _sum(values, slice(0, last)))
+            found.z1 = _sum(values, slice(last, len(outputs)))
         if first < last:
             times = np.array([output.value for output in outputs[first:last]])
-            weights = output_weights(tape.stepper, t0, t1 - t0, times)[
-                :, columns.start : columns.stop
-            ]
+            weights = output_weights(log.stepper, t0, t1 - t0, times)
+            weights = weights[:, columns.start : columns.stop]
             parts = [None if x is None else _weighted(weights, x[first:last]) for x in values]
             for i, column in enumerate(columns):
                 stage = stages[column]
-                seeds.stages[stage] = add(seeds.stages.get(stage, []), _rows(parts, i))
-
-    def _ends(self, n: int) -> tuple[float, float]:
-        return self._tape.times[n], self._tape.times[n + 1]
+                found.stages[stage] = add(found.stages.get(stage, []), _rows(parts, i))
 
 
-def _rows_by_step(tape: Tape) -> dict[int, slice]:
-    """For each step that has outputs, which they are. One on a step time belongs to the earlier."""
-    outputs, direction = (tape.timeline.outputs or [])[: tape.output_count], tape.timeline.direction
+def _rows_by_step(log: StepLog, outputs: list[Moment]) -> dict[int, slice]:
+    """The outputs of each step that has any. An output on a step time is the earlier step's."""
+    direction = log.timeline.direction
     rows: dict[int, slice] = {}
     for row, output in enumerate(outputs):
-        n = bisect_left(tape.times, direction * output.value, 1, key=lambda t: direction * t) - 1
+        n = bisect_left(log.times, direction * output.value, 1, key=lambda t: direction * t) - 1
         rows[n] = slice(rows[n].start if n in rows else row, row + 1)
     return rows
+
+
+def _count_rows(cotangents: Cotangents) -> int:
+    return next((len(cotangent) for cotangent in cotangents if cotangent is not None), 0)
 
 
 def any_given(cotangents: Cotangents) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,27 +12,33 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from aca._problem.state import flatten
 from aca._replay.graph import Survey
+from aca._replay.recorder import Watcher
 from aca._torch import TorchDispatchMode, result_types, saved_by
 from aca.solvers.combine import State
+from aca.solvers.stepper import Invoke
 
 
-class Footprint:
-    def __init__(self, existing: Iterable[Tensor]) -> None:
+class Footprint(Watcher):
+    """Watches the first evaluation, and measures its memory in bytes."""
+
+    def __init__(self) -> None:
         self.graph = 0
         """The bytes that the evaluation's graph keeps."""
         self.largest = 0
         """The largest tensor that it makes, or whose gradient it needs."""
         self.peak = 0
         """The most that it holds at once, with or without a graph."""
-        self._existing = {_storage(tensor)[0] for tensor in filter(_is_plain, existing)}
 
-    def watch(self, invoke: Callable[[Tensor, State], State], t: Tensor, z: State) -> State:
-        with _Allocations(self):
+    def watch(self, invoke: Invoke, t: Tensor, z: State) -> State:
+        # A fused TorchScript graph would hide the tensors that it saves.
+        with torch.jit.optimized_execution(False), _Allocations(self):
             return invoke(t, z)
 
-    def read_graph(self, found: Survey) -> None:
+    def read_graph(self, found: Survey, captured: Iterable[Tensor]) -> None:
         saved = dict(_storage(tensor) for node in found.nodes for tensor in saved_by(node))
-        existing = self._existing | {_storage(tensor)[0] for tensor in found.tensors}
+        existing = {
+            _storage(tensor)[0] for tensor in [*filter(_is_plain, captured), *found.tensors]
+        }
         self.graph = sum(size for address, size in saved.items() if address not in existing)
         results = (result for node in found.nodes for result in result_types(node))
         self.largest = max([self.largest, *(d.itemsize * math.prod(shape) for d, shape in results)])

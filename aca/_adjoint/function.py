@@ -3,56 +3,77 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from aca._adjoint.cotangents import OutputCotangents, any_given
+from aca._adjoint.cotangents import OutputCotangents
 from aca._adjoint.higher_order import differentiable_sweep
-from aca._adjoint.pullbacks import Pullback
-from aca._adjoint.stores import Checkpoints, Store
-from aca._adjoint.tape import Retrace, Tape
+from aca._adjoint.log import StepLog
+from aca._adjoint.stores import Store
+from aca._adjoint.sweep import Pullback, sweep
+from aca._adjoint.tape import Checkpoints, Tape
 from aca._forward.integrate import Trajectory
 from aca._forward.progress import time_bar
+from aca._replay.recorder import Recording
 from aca._replay.replayer import Cotangents, Replayer
 from aca._stats import Stats
 from aca._torch import graph_is_retained, release_saved_tensors, untraced
 from aca.solvers.combine import State
 
 
-@dataclass(frozen=True)
-class Plan:
-    """One solve's backward pass."""
+class Targets:
+    """Which of the field's tensors get gradients. By default, all that it used."""
 
-    tape: Tape
+    required: tuple[Tensor, ...] = ()
+    """Tensors that get a gradient of zeros if the field did not use them."""
+
+    def select(self, recording: Recording) -> list[Tensor | None]:
+        """`recording.tensors`, with None in place of those that get no gradient."""
+        return list(recording.tensors)
+
+
+@dataclass(frozen=True)
+class Adjoint:
+    """All that a solve keeps for its backward pass."""
+
+    log: StepLog
     store: Store
-    pullback: Callable[[Retrace, OutputCotangents], Pullback]
+    recording: Recording
+    """Its last tensor is the timeline's shift, if there is one."""
+    make_tape: Callable[..., Tape]
+    pullback: Pullback
     stats: Stats
     progress: bool
-    zeros_for: list[Tensor]
-    """Tensors that the field did not use, and that are owed a gradient all the same."""
+    unused: Sequence[Tensor] = ()
+    """Required targets that the field did not use."""
+
+    def attach(self, trajectory: Trajectory, z0: State, targets: Targets) -> Trajectory:
+        """The trajectory as a function of `z0`, of the targets and of differentiable times."""
+        recording, timeline, values = self.recording, self.log.timeline, trajectory.values
+        if timeline.outputs is None:  # the caller may write into it, and the replay check needs it
+            values = [member.clone() for member in values]
+        inputs = targets.select(recording)
+        if timeline.shift is not None:
+            inputs.append(timeline.shift)
+            recording = recording.with_tensor(timeline.shift)
+        used = set(map(id, recording.tensors))
+        unused = [tensor for tensor in targets.required if id(tensor) not in used]
+        adjoint = replace(self, recording=recording, unused=unused)
+        results = _Attach.apply(adjoint, values + trajectory.pieces, *z0, *inputs, *unused)
+        return trajectory._replace(values=list(results[: len(z0)]), pieces=list(results[len(z0) :]))
 
 
-def attach(
-    plan: Plan, trajectory: Trajectory, z0: State, tensors: Sequence[Tensor | None]
-) -> Trajectory:
-    """The trajectory as a function of `z0` and of the recording's tensors, where not None."""
-    results = _Adjoint.apply(plan, trajectory, *z0, *tensors, *plan.zeros_for)
-    return Trajectory(list(results[: len(z0)]), list(results[len(z0) :]), trajectory.crossing)
-
-
-class _Adjoint(torch.autograd.Function):
+class _Attach(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, plan: Plan, trajectory: Trajectory, *inputs: Tensor
-    ) -> tuple[Tensor, ...]:
-        ctx.plan = plan
+    def forward(ctx: Any, adjoint: Adjoint, results: State, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.adjoint = adjoint
         # Saved this way, checkpoints obey `save_on_cpu` and an outer `checkpoint`.
-        ctx.save_for_backward(*plan.store.lend())
+        ctx.save_for_backward(*adjoint.store.lend())
         ctx.set_materialize_grads(False)
-        return (*trajectory.values, *trajectory.pieces)
+        return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -61,44 +82,30 @@ class _Adjoint(torch.autograd.Function):
 
 @untraced
 def _backward(ctx: Any, cotangents: Cotangents) -> Cotangents:
-    plan, held = _unpack(ctx)
-    tape, members, create_graph = plan.tape, plan.tape.members, torch.is_grad_enabled()
-    replayer = Replayer(tape.recording, ctx.needs_input_grad[2 + members :], create_graph)
-    retrace = Retrace(tape, replayer)
-    seeds = OutputCotangents(tape, cotangents[:members], cotangents[members:])
+    adjoint, checkpoints = _unpack(ctx)
+    log, members, create_graph = adjoint.log, len(checkpoints[0].z), torch.is_grad_enabled()
+    replayer = Replayer(adjoint.recording, ctx.needs_input_grad[2 + members :], create_graph)
+    outputs = OutputCotangents(log, cotangents[:members], cotangents[members:])
+    bar = time_bar("backward", log.times[-1], log.times[0], adjoint.progress and not create_graph)
     count_before = replayer.field.count
     try:
-        with replayer.replaying():
+        with replayer.replaying(), bar as show:
+            parts = log, adjoint.store, checkpoints, replayer, outputs, show
             if create_graph:
-                of_z0 = differentiable_sweep(retrace, seeds, held)
+                of_z0 = differentiable_sweep(Tape(*parts))
             else:
-                of_z0 = _sweep(plan, retrace, seeds, held)
+                of_z0 = sweep(adjoint.make_tape(*parts), adjoint.pullback)
     finally:
-        held.clear()  # a traceback would keep it
-        plan.stats.nfe_backward = replayer.field.count - count_before
+        checkpoints.clear()  # a traceback would keep them alive
+        adjoint.stats.nfe_backward = replayer.field.count - count_before
     # The engine casts each total back to its tensor's dtype.
-    return [*of_z0, *replayer.totals, *map(torch.zeros_like, plan.zeros_for)]
+    return [*of_z0[:members], *replayer.totals, *map(torch.zeros_like, adjoint.unused)]
 
 
-def _unpack(ctx: Any) -> tuple[Plan, Checkpoints]:
+def _unpack(ctx: Any) -> tuple[Adjoint, Checkpoints]:
     saved = ctx.saved_tensors  # on a freed graph, this raises PyTorch's usual error
-    plan: Plan = ctx.plan
+    adjoint: Adjoint = ctx.adjoint
     if not graph_is_retained():
-        ctx.plan = None
+        ctx.adjoint = None
         release_saved_tensors(ctx)
-    return plan, plan.store.reclaim(saved)
-
-
-def _sweep(plan: Plan, retrace: Retrace, seeds: OutputCotangents, held: Checkpoints) -> Cotangents:
-    times, members = plan.tape.times, retrace.members
-    pullback = plan.pullback(retrace, seeds)
-    cotangent = seeds.of_result
-    end = held[plan.tape.steps].state[:members]
-    with time_bar("backward", times[-1], times[0], plan.progress) as reach:
-        for rewound in plan.store.rewind(held, retrace, pullback.advance):
-            if any_given(cotangent) or seeds.enter(rewound.n):
-                cotangent = pullback(rewound, end, cotangent)
-            end = rewound.checkpoint.state[:members]
-            reach(times[rewound.n])
-    pullback.finish()
-    return cotangent[:members]
+    return adjoint, adjoint.store.reclaim(saved)

@@ -7,29 +7,24 @@ import math
 import torch
 from torch import Tensor
 
-from aca._adjoint.cotangents import OutputCotangents
-from aca._adjoint.stores import Checkpoints
-from aca._adjoint.tape import Retrace
+from aca._adjoint.tape import Tape
 from aca._errors import ReplayError
-from aca._replay.check import Check
 from aca._replay.graph import edge_of, leaves_of, survey
-from aca._replay.replayer import Cotangents, fresh_leaves, with_weights
+from aca._replay.replayer import Cotangents, Replayer, fresh_leaves, with_weights
 from aca.solvers.combine import State
 
 
-def differentiable_sweep(
-    retrace: Retrace, seeds: OutputCotangents, held: Checkpoints
-) -> Cotangents:
+def differentiable_sweep(tape: Tape) -> Cotangents:
     """Take all the steps again as one graph, and differentiate that.
 
     Returns the gradient of z0, and leaves the others in the replayer's totals.
     """
-    replayer, real_z0 = retrace.replayer, held[0].state[: retrace.members]
+    replayer, real_z0 = tape.replayer, tape.checkpoints[0].z
     z0 = [x.view_as(x) if x.requires_grad else fresh_leaves([x])[0] for x in real_z0]
-    results, weights = with_weights(*_rebuild(retrace, seeds, held, z0))
+    results, weights = with_weights(*_rebuild(tape, z0))
     if not results:
         return [None] * len(z0)
-    targets = _targets(retrace, results, z0, real_z0)
+    targets = _targets(replayer, results, z0, real_z0)
     gradients = torch.autograd.grad(
         results, [*z0, *targets], weights, create_graph=True, allow_unused=True
     )
@@ -38,31 +33,26 @@ def differentiable_sweep(
     return list(gradients[: len(z0)])
 
 
-def _rebuild(
-    retrace: Retrace, seeds: OutputCotangents, held: Checkpoints, z0: State
-) -> tuple[State, Cotangents]:
-    tape, field = retrace.tape, retrace.replayer
-    check = Check(tape.recording.precision, tape.times)
+def _rebuild(tape: Tape, z0: State) -> tuple[State, Cotangents]:
     results: State = []
     weights: Cotangents = []
-    state, effects = z0, held[0].effects
-    for n in range(tape.steps):
-        field.effects.restore(effects)
-        step = retrace.step(field, n, state)
-        state, effects = retrace.next_state(n, step), retrace.next_world(n)
+    field, held = tape.replayer, tape.checkpoints
+    checkpoint = held[0]._replace(z=z0, carried=[])
+    for n in range(tape.log.steps):
+        step = tape.take(field, n, checkpoint.state, checkpoint.effects)
+        checkpoint = tape.after(n, step)
         if n + 1 in held:
-            recorded = held[n + 1].state[: retrace.members]
-            check.compare(n, step.z0, step.z1, recorded, math.sqrt(n + 1))
-        readings, cotangents = seeds.with_graph(field, retrace.timeline, n, step)
+            tape.check.compare(n, step.z0, step.z1, held[n + 1].z, math.sqrt(n + 1))
+        readings, cotangents = tape.outputs.read_again(field, tape.timeline, n, step)
         results += readings
         weights += cotangents
-    check.finish()
-    return [*results, *state[: retrace.members]], [*weights, *seeds.of_result]
+    tape.finish()
+    return results + checkpoint.z, weights + tape.outputs.of_last_state
 
 
-def _targets(retrace: Retrace, results: State, z0: State, real_z0: State) -> list[Tensor]:
-    """What to differentiate for: the stand-ins, or the real leaf where func has got hold of it."""
-    replayer, tensors = retrace.replayer, retrace.tape.recording.tensors
+def _targets(replayer: Replayer, results: State, z0: State, real_z0: State) -> list[Tensor]:
+    """The tensors to differentiate for: each stand-in, or its real leaf if func used that."""
+    tensors = replayer.recording.tensors
     aliases = {edge_of(x): x for x in [*z0, *replayer.targets] if x.grad_fn is not None}
     found = survey(results, aliases, first_node=0).tensors
     replayer.note_leaves(found, z0, step=0)

@@ -1,88 +1,128 @@
-"""What the forward pass leaves for the backward pass, and taking a step again from it."""
+"""What the forward pass leaves for the backward pass, and taking its steps again."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from aca._problem.timeline import Timeline
+from aca._adjoint.cotangents import OutputCotangents, add
+from aca._adjoint.log import StepLog
+from aca._replay.check import Check
 from aca._replay.effects import Snapshot
-from aca._replay.recorder import Recording
-from aca._replay.replayer import Replayer
-from aca.solvers.combine import State, VectorField
-from aca.solvers.stepper import Interval, RungeKutta, Step
+from aca._replay.replayer import Cotangents, Replayer
+from aca.solvers.combine import State
+from aca.solvers.stepper import Carry, Interval, Step, VectorField
+
+if TYPE_CHECKING:
+    from aca._adjoint.stores import Store
 
 
 class Checkpoint(NamedTuple):
-    state: State
-    """A step's input: the members of z, then those of the velocity if the stepper carries one."""
+    """All that it takes to start a step again."""
+
+    z: State
+    carried: State
+    """The stepper's `Carry.state`, which most methods leave empty."""
     effects: Snapshot
-    """From before the step's first stage."""
+    """The field's side effects before the step's first evaluation."""
+
+    @property
+    def state(self) -> State:
+        return self.z + self.carried
 
 
-@dataclass(frozen=True)
+Checkpoints = dict[int, Checkpoint]
+"""By step number. The entry after the last step holds the result, to check the replay against."""
+
+
+class StepInput(NamedTuple):
+    n: int
+    checkpoint: Checkpoint
+    end: State
+    """Where the step ended in the forward pass."""
+    slack: float
+    """By what factor rounding may make the replay miss `end` further than usual."""
+
+
+@dataclass
 class Tape:
-    recording: Recording
-    """Its last tensor is the timeline's shift, if there is one."""
-    timeline: Timeline
-    stepper: RungeKutta
-    times: list[float]
-    reopenings: dict[int, Snapshot]
-    """The effects before a step's first stage, where the previous step did not leave it so."""
-    resumptions: dict[int, Snapshot]
-    """The effects before its other stages, where the first did not leave it so: after a rejection."""
-    output_count: int
-    piece_count: int
+    """The recorded steps during one backward pass, which uses up `checkpoints`."""
 
-    @property
-    def steps(self) -> int:
-        return len(self.times) - 1
+    log: StepLog
+    store: Store
+    checkpoints: Checkpoints
+    replayer: Replayer
+    outputs: OutputCotangents
+    show_progress: Callable[[float], None]
 
-    @property
-    def members(self) -> int:
-        return len(self.recording.field.layout.shapes)
+    def __post_init__(self) -> None:
+        self.stepper, self.timeline = self.log.stepper, self.log.timeline
+        if self.timeline.shift is not None:
+            self.timeline = replace(self.timeline, shift=self.replayer.targets[-1])
+        self.check = Check(self.replayer.recording.precision, self.log.times)
 
+    def rewind(self) -> Iterator[StepInput]:
+        """The input of each step, from the last step to the first."""
+        end = self.checkpoints[self.log.steps].z
+        for n, checkpoint, slack in self.store.rewind(self):
+            yield StepInput(n, checkpoint, end, slack)
+            end = checkpoint.z
+            self.show_progress(self.log.times[n])
 
-class Retrace:
-    """Takes the steps of a tape again."""
+    def replay(self, field: VectorField, step_input: StepInput, state: State) -> Step:
+        """Take the step again from `state`, and check that it ends where it did before."""
+        n, checkpoint, end, slack = step_input
+        step = self.take(field, n, state, checkpoint.effects)
+        self.check.compare(n, step.z0, step.z1, end, slack)
+        return step
 
-    def __init__(self, tape: Tape, replayer: Replayer) -> None:
-        self.tape = tape
-        self.replayer = replayer
-        self.stepper = tape.stepper
-        self.members = tape.members
-        self.timeline = tape.timeline
-        if tape.timeline.shift is not None:
-            self.timeline = replace(tape.timeline, shift=replayer.targets[-1])
+    def results(
+        self, field: VectorField, n: int, step: Step, cotangent: Cotangents
+    ) -> tuple[State, Cotangents]:
+        """All that later steps and the user took from step n, and the cotangent of each."""
+        results = step.z1 + self._carried(n, step) if len(cotangent) > len(step.z1) else step.z1
+        if self.timeline.shift is not None:
+            readings, weights = self.outputs.read_again(field, self.timeline, n, step)
+            return results + readings, cotangent + weights
+        direct = self.outputs.of_step(n)
+        results, weights = [*results], [*add(cotangent, direct.z1)]
+        for index, weight in direct.stages.items():
+            results += self.stepper.stage(field, step, index)
+            weights += weight
+        return (results + step.z0, weights + direct.z0) if direct.z0 else (results, weights)
+
+    def finish(self) -> None:
+        self.check.finish()
 
     def interval(self, n: int) -> Interval:
-        return self.timeline.interval(self.tape.times[n], self.tape.times[n + 1])
+        return self.timeline.interval(*self.log.ends(n))
 
-    def step(self, field: VectorField, n: int, state: State) -> Step:
-        """Take step n, in a effects that is as it was before the step's first stage."""
-        interval, z = self.interval(n), state[: self.members]
-        slope = state[self.members :] or field(interval.first, z)
-        if n in self.tape.resumptions:
-            self.replayer.effects.restore(self.tape.resumptions[n])
-        return self.stepper.advance(field, interval, z, slope)
+    def take(self, field: VectorField, n: int, state: State, effects: Snapshot) -> Step:
+        """Take step n, with the field's side effects put back as the forward pass had them."""
+        interval, members = self.interval(n), len(self.replayer.field.layout.shapes)
+        z, carried = state[:members], state[members:]
+        self.replayer.effects.restore(effects)
+        carry = Carry(state=carried) if carried else self.stepper.start(field, interval.first, z)
+        if n in self.log.before_step:
+            self.replayer.effects.restore(self.log.before_step[n])
+        return self.stepper.step(field, interval, z, carry, self.log.choices.get(n))
 
-    def next_state(self, n: int, step: Step) -> State:
-        """The input of step n + 1."""
-        carries = self.stepper.carries_state and not self.timeline.jumps_at(self.tape.times[n + 1])
-        return [*step.z1, *(self.stepper.carry(step) or ())] if carries else step.z1
-
-    def next_world(self, n: int) -> Snapshot:
-        """The effects before step n + 1. Call it straight after taking step n."""
-        return self.tape.reopenings.get(n + 1) or self.replayer.effects.snapshot()
+    def after(self, n: int, step: Step) -> Checkpoint:
+        """The checkpoint of step n + 1. Call this straight after taking step n."""
+        effects = self.log.before_start.get(n + 1) or self.replayer.effects.snapshot()
+        return Checkpoint(step.z1, self._carried(n, step), effects)
 
     @torch.no_grad()
     def advance(self, checkpoint: Checkpoint, start: int, stop: int) -> Checkpoint:
-        """The checkpoint of step `stop`, from that of step `start`."""
-        state, effects = checkpoint
+        """The checkpoint of step `stop`, recomputed without a graph from that of step `start`."""
+        field = self.replayer.values
         for n in range(start, stop):
-            self.replayer.effects.restore(effects)
-            state = self.next_state(n, self.step(self.replayer.values, n, state))
-            effects = self.next_world(n)
-        return Checkpoint(state, effects)
+            checkpoint = self.after(n, self.take(field, n, checkpoint.state, checkpoint.effects))
+        return checkpoint
+
+    def _carried(self, n: int, step: Step) -> State:
+        carry = self.stepper.next_carry(step) if self.log.hands_on(n) else None
+        return carry.state if carry else []

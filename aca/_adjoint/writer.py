@@ -1,95 +1,90 @@
-"""Writing the tape, step by step, and joining the finished forward pass to the graph."""
+"""Recording the accepted steps while the loop runs.
+
+A replay makes only the evaluations that accepted steps need, one straight after the other. The
+forward pass also made others, and each may have drawn random numbers or updated a buffer:
+
+    forward pass   start  guess  step(rejected)  step  estimate  start  step
+    replay         start ----------------------> step ---------> start  step
+                                  before_step[0]       before_start[1]
+
+The recorder numbers the evaluations. Where the numbers show such a gap, the log keeps a snapshot of
+the side effects after it. Elsewhere the replay reproduces them by itself, which saves the memory.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import replace
+from typing import Any
 
-from torch import Tensor
-
-from aca._adjoint.cotangents import OutputCotangents
-from aca._adjoint.function import Plan, attach
-from aca._adjoint.pullbacks import Pullback
+from aca._adjoint.log import StepLog
 from aca._adjoint.stores import Store
-from aca._adjoint.tape import Checkpoint, Retrace, Tape
-from aca._forward.integrate import Trajectory
-from aca._forward.loop import Accepted
+from aca._adjoint.tape import Checkpoint
+from aca._forward.loop import Attempt, Observer
 from aca._problem.problem import Problem
-from aca._replay.effects import Snapshot
-from aca._replay.graph import edge_of, leaves_of, nodes_behind
-from aca._replay.recorder import Recording
+from aca._replay.recorder import Recorder
+from aca.solvers.combine import Scalar, State
+from aca.solvers.stepper import Carry, Interval, Step, Stepping, VectorField
 
 
-class TapeWriter:
-    def __init__(self, problem: Problem, store: Store) -> None:
-        self.store = store
-        self._problem = problem
-        self._reopenings: dict[int, Snapshot] = {}
-        self._resumptions: dict[int, Snapshot] = {}
-        self._steps = self._serial = 0
-        self._result = problem.z0
+class TapeWriter(Observer):
+    """Stands between the loop and its stepper, and fills a log and a store.
 
-    def add(self, accepted: Accepted) -> None:
-        n, step, opening, attempt = self._steps, accepted.step, accepted.opening, accepted.attempt
-        stepper = self._problem.stepper
-        carried = (
-            stepper.carries_state and n > 0 and not self._problem.timeline.jumps_at(accepted.t0)
-        )
-        # A replay runs straight on from one evaluation to the next. Where the forward pass did
-        # anything else in between, the serial numbers show a gap, and the snapshot is needed.
-        if opening.serial != self._serial:
-            self._reopenings[n] = opening.snapshot
-        if attempt.serial != opening.serial + (not carried):
-            self._resumptions[n] = attempt.snapshot
-        self._serial = attempt.serial + stepper.stage_count - 1
-        state = [*step.z0, *step.stages[0]] if carried else step.z0
-        self.store.add(n, Checkpoint(state, opening.snapshot), accepted)
-        self._steps, self._result = n + 1, step.z1
+    It must be made straight after the solve's first `start`.
+    """
 
-    def attach(
-        self,
-        trajectory: Trajectory,
-        recording: Recording,
-        pullback: Callable[[Retrace, OutputCotangents], Pullback],
-    ) -> Trajectory:
-        problem, timeline = self._problem, self._problem.timeline
-        self.store.finish(self._steps, self._result)
-        if timeline.outputs is None:  # the caller may write into it, and the check needs it
-            trajectory.values = [member.clone() for member in trajectory.values]
-        inputs = _selected(recording, problem.habits.gradients_for)
-        if timeline.shift is not None:
-            inputs.append(timeline.shift)
-            tensors, versions = [*recording.tensors, timeline.shift], [*recording.versions, None]
-            recording = replace(recording, tensors=tensors, versions=versions)
-        tape = Tape(
-            recording=recording,
-            timeline=timeline,
-            stepper=problem.stepper,
-            times=list(problem.stats.step_times),
-            reopenings=self._reopenings,
-            resumptions=self._resumptions,
-            output_count=0 if timeline.outputs is None else len(trajectory.values[0]),
-            piece_count=len(trajectory.pieces[0]) if trajectory.pieces else 0,
-        )
-        used = set(map(id, recording.tensors))
-        unused = [x for x in problem.habits.gradients_for or () if id(x) not in used]
-        plan = Plan(tape, self.store, pullback, problem.stats, problem.options.progress, unused)
-        return attach(plan, trajectory, problem.z0, inputs)
+    def __init__(self, problem: Problem, stepper: Stepping, recorder: Recorder, store: Store):
+        self.log = StepLog(problem.timeline, problem.stepper, [problem.timeline.start])
+        self.error_size = stepper.error_size
+        self._stepper, self._recorder, self._store = stepper, recorder, store
+        self._before_start = self._before_step = self._after_step = recorder.first_mark
+        self._after_start = recorder.serial
+        self._after_accepted = 0
+
+    def start(self, field: VectorField, t: Scalar, z: State) -> Carry:
+        self._before_start = self._recorder.mark()
+        carry = self._stepper.start(field, t, z)
+        self._after_start = self._recorder.serial
+        return carry
+
+    def step(
+        self, field: VectorField, interval: Interval, z: State, carry: Carry, choices: Any = None
+    ) -> Step:
+        self._before_step = self._recorder.mark()
+        step = self._stepper.step(field, interval, z, carry)
+        self._after_step = self._recorder.mark()
+        return step
+
+    def next_carry(self, step: Step) -> Carry | None:
+        if carry := self._stepper.next_carry(step):
+            # A slope that is handed on was the next evaluation; a replay's `start` repeats it.
+            self._before_start = self._after_step
+            self._after_start = self._after_step.serial + (not carry.state)
+        return carry
+
+    def after_attempt(self, attempt: Attempt) -> None:
+        if not attempt.is_accepted:
+            return
+        log, n, step = self.log, self.log.steps, attempt.step
+        if self._before_start.serial != self._after_accepted:
+            log.before_start[n] = self._before_start.snapshot
+        if self._before_step.serial != self._after_start:
+            log.before_step[n] = self._before_step.snapshot
+        if step.choices is not None:
+            log.choices[n] = step.choices
+        log.times.append(attempt.t1)
+        self._after_accepted = self._after_step.serial
+        checkpoint = Checkpoint(step.z0, attempt.carry.state, self._before_start.snapshot)
+        self._store.add(n, checkpoint, attempt, self._before_step.snapshot)
+        self.result = step.z1
 
 
-def _selected(recording: Recording, listed: tuple[Tensor, ...] | None) -> list[Tensor | None]:
-    """The recording's tensors, with None for those through which no listed tensor is reached."""
-    if listed is None:
-        return list(recording.tensors)
-    ids = set(map(id, listed))
-    nodes = {edge_of(tensor)[0] for tensor in listed} - {None}
-    if recording.shares_graphs:  # a listed non-leaf that is out of reach stands for its leaves
-        held = set(map(id, recording.tensors))
-        ids.update(map(id, leaves_of(tensor for tensor in listed if id(tensor) not in held)))
+class MarkBeforeHooks(Observer):
+    """Marks the side effects before callbacks and event functions run, so their changes show."""
 
-    def leads_to_listed(tensor: Tensor) -> bool:
-        if id(tensor) in ids or not nodes.isdisjoint(nodes_behind([tensor.grad_fn])):
-            return True
-        return not ids.isdisjoint(map(id, leaves_of([tensor])))
+    def __init__(self, recorder: Recorder) -> None:
+        self._mark = recorder.mark
 
-    return [tensor if leads_to_listed(tensor) else None for tensor in recording.tensors]
+    def before_attempt(self, t: float, h: float, z: State) -> None:
+        self._mark()
+
+    def after_attempt(self, attempt: Attempt) -> None:
+        self._mark()

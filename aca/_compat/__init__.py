@@ -1,0 +1,6 @@
+"""Other libraries' names and conventions, translated. Nothing outside this package knows them.
+
+torchdiffeq  odeint and its relatives
+conventions  where torchdiffeq's behaviour differs from that of `solve`
+torch_aca    the names of torch_ACA
+"""

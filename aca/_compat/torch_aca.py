@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from aca._api import odesolve, solve_for_state
 from aca._problem.options import OptionsLike, Overrides, merge
-from aca._problem.problem import Habits
 from aca._torch import untraced
 
 if TYPE_CHECKING:
@@ -22,4 +21,4 @@ def odesolve_adjoint_sym12(
 ) -> Any:
     """Like `odesolve_adjoint`, but `gradient` is "reversible" and `method` is "alf" by default."""
     defaults = {"method": "alf", "gradient": "reversible"}
-    return solve_for_state(func, z0, merge(options, overrides, defaults), Habits())
+    return solve_for_state(func, z0, merge(options, overrides, defaults))

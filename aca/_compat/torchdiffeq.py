@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import math
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -14,27 +13,32 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from aca._compat.conventions import (
+    AdjointParams,
+    AttemptLimit,
+    Callback,
+    Callbacks,
+    EveryTime,
+    GridOutputs,
+    LooseField,
+    as_assertion,
+)
 from aca._errors import (
-    Interrupted,
     OptionError,
     SolveError,
-    StepLimitError,
-    as_assertion,
     suggestion,
     warn,
 )
-from aca._forward.dense import time_tensor
-from aca._problem.options import Options, bad_value, stepper_for
-from aca._problem.problem import Habits
+from aca._forward.loop import Observer
+from aca._problem.options import Gradient, Options, bad_value, stepper_for
+from aca._problem.problem import Problem, build_problem
 from aca._problem.state import Layout, flatten
 from aca._problem.times import TimeReader
 from aca._solution import Solution
 from aca._solve import run
 from aca._torch import untraced
-from aca.solvers.control import StepLimits
+from aca.solvers.runge_kutta import RungeKutta
 from aca.solvers.tableau import ButcherTableau, with_hermite_interpolant, with_linear_interpolant
-
-Field = Callable[..., Any]
 
 _SUBSTITUTES = {
     "explicit_adams": "'rk4' with a step_size",
@@ -58,7 +62,7 @@ _KNOWN = (
 
 @untraced
 def odeint(
-    func: Field,
+    func: Callable[..., Any],
     y0: Any,
     t: Tensor,
     *,
@@ -73,13 +77,13 @@ def odeint(
     With `event_fn`, `t` gives only the start and the direction, and the result is the event's time
     and the states at the start and at the event.
     """
-    call = _Call(func, y0, rtol, atol, method, options, Habits(default_gradient="backprop"))
+    call = _Call(func, y0, rtol, atol, method, options, "backprop")
     return call.integrate(t) if event_fn is None else call.until_event(t, event_fn)
 
 
 @untraced
 def odeint_adjoint(
-    func: Field,
+    func: Callable[..., Any],
     y0: Any,
     t: Tensor,
     *,
@@ -102,7 +106,16 @@ def odeint_adjoint(
     listed = None if adjoint_params is None else tuple(adjoint_params)
     if not all(isinstance(tensor, Tensor) for tensor in listed or ()):
         raise bad_value("adjoint_params", listed, "tensors")
-    call = _Call(func, y0, rtol, atol, method, options, Habits(gradients_for=listed))
+    call = _Call(
+        func,
+        y0,
+        rtol,
+        atol,
+        method,
+        options,
+        "aca",
+        None if listed is None else AdjointParams(listed),
+    )
     if listed is not None and (options or {}).get("gradient") == "backprop":
         raise OptionError("adjoint_params and gradient='backprop' cannot be combined.")
     return call.integrate(t) if event_fn is None else call.until_event(t, event_fn)
@@ -110,7 +123,7 @@ def odeint_adjoint(
 
 @untraced
 def odeint_event(
-    func: Field,
+    func: Callable[..., Any],
     y0: Any,
     t0: Tensor,
     *,
@@ -130,7 +143,7 @@ def odeint_event(
 
 @untraced
 def odeint_dense(
-    func: Field,
+    func: Callable[..., Any],
     y0: Any,
     t0: Tensor | float,
     t1: Tensor | float,
@@ -141,7 +154,7 @@ def odeint_dense(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[[Any], Any]:
     """Solve from `t0` to `t1`; return a differentiable function from times to states."""
-    call = _Call(func, y0, rtol, atol, method, options, Habits(default_gradient="backprop"))
+    call = _Call(func, y0, rtol, atol, method, options, "backprop")
     t = torch.stack([_as_time(end).cpu().reshape(()) for end in (t0, t1)])
     return call.solve(t, t1=t[1], dense_output=True).evaluate
 
@@ -151,13 +164,14 @@ class _Call:
 
     def __init__(
         self,
-        func: Field,
+        func: Callable[..., Any],
         y0: Any,
         rtol: Any,
         atol: Any,
         method: str | ButcherTableau | None,
         options: Mapping[str, Any] | None,
-        habits: Habits,
+        gradient: Gradient,
+        targets: AdjointParams | None = None,
     ) -> None:
         if not isinstance(options, Mapping | None):
             raise bad_value("options", options, "a dict")
@@ -165,7 +179,10 @@ class _Call:
         self._tolerances = {"rtol": _our_tolerance(rtol, y0), "atol": _our_tolerance(atol, y0)}
         self._method = _our_method(method)
         self._given = {name: value for name, value in (options or {}).items() if value is not None}
-        self._habits = replace(habits, loose_shapes=True)
+        self._gradient, self._targets = gradient, targets
+        self._observers: list[Observer] = []
+        self._limits: dict[str, Any] = {}
+        self._perturbs = self._outputs_follow_grid = False
 
     def integrate(self, t: Tensor) -> Any:
         return self.solve(t, t_eval=t, neval_max=sys.maxsize).z
@@ -187,13 +204,16 @@ class _Call:
         is_adaptive = stepper_for(self._method).error_order is not None
         ours.update(self._adaptive(times) if is_adaptive else self._fixed(t, "event" in ours))
         ours.update({name: self._given.pop(name) for name in _OWN if name in self._given})
-        self._add_callbacks(ours, is_adaptive)
+        callbacks = self._callbacks(is_adaptive)
         for name in self._given:
             reason = "does not apply to this method" if name in _KNOWN else "is unknown"
             hint = "" if name in _KNOWN else suggestion(name, _KNOWN)
             warn(f"The option {name!r} {reason}, and has no effect.{hint}")
         try:
-            return run(self._func, self._y0, Options(t0=t[0], **ours), self._habits)
+            problem = self._problem(Options(t0=t[0], **ours))
+            if any(callbacks):
+                self._observers.append(Callbacks(problem.field.layout, *callbacks))
+            return run(problem, self._observers, self._targets)
         except SolveError as error:
             raise as_assertion(error) from None
         except OptionError as error:
@@ -203,6 +223,18 @@ class _Call:
             error.args = (f"{theirs.get(name, name)} {rest}",)
             raise
 
+    def _problem(self, options: Options) -> Problem:
+        problem = build_problem(self._func, self._y0, options, self._gradient)
+        field, timeline = problem.field, problem.timeline
+        if self._perturbs:
+            timeline = replace(timeline, jumps=EveryTime())
+        return replace(
+            problem,
+            field=LooseField(field.call, field.layout, field.limit),
+            timeline=GridOutputs(**vars(timeline)) if self._outputs_follow_grid else timeline,
+            limits=replace(problem.limits, **self._limits),
+        )
+
     def _adaptive(self, times: list[float]) -> dict[str, Any]:
         given = self._given
         given.pop("dtype", None)  # times are always kept in double precision
@@ -211,10 +243,13 @@ class _Call:
             raise OptionError(
                 f"Need ifactor ≥ 1 and 0 < dfactor ≤ 1, not {growth} and {shrinkage}."
             )
-        limits = StepLimits(most_growth=growth, most_shrinkage=shrinkage, accept_at_min_step=True)
-        most = given.pop("max_num_steps", None)
-        counter = None if most is None else _attempt_counter(float(most), times)
-        self._habits = replace(self._habits, limits=limits, before_attempt=counter)
+        self._limits = {
+            "most_growth": growth,
+            "most_shrinkage": shrinkage,
+            "accept_at_min_step": True,
+        }
+        if "max_num_steps" in given:
+            self._observers.append(AttemptLimit(float(given.pop("max_num_steps")), times))
         same = {name: given.pop(name) for name in _ADAPTIVE if name in given}
         return {
             "method": self._method,
@@ -225,16 +260,14 @@ class _Call:
 
     def _fixed(self, t: Tensor, has_event: bool) -> dict[str, Any]:
         given = self._given
-        given.pop("norm", None)  # a tolerance of sorts, and as silent
+        given.pop("norm", None)  # ignored without a warning, as rtol and atol are
         interp = given.pop("interp", "linear")
         if interp not in _INTERPOLANTS:
             raise bad_value("interp", interp, "'linear' or 'cubic'")
-        self._habits = replace(
-            self._habits,
-            jumps_everywhere=bool(given.pop("perturb", False)),
-            # There, only `odeint` gives no gradient to the time of an output on the grid.
-            outputs_follow_steps=interp == "linear" and self._habits.default_gradient == "backprop",
-        )
+        self._perturbs = bool(given.pop("perturb", False))
+        # torchdiffeq's `odeint` gives no gradient to the time of an output on the grid. Its
+        # `odeint_adjoint` does.
+        self._outputs_follow_grid = interp == "linear" and self._gradient == "backprop"
         h, make_grid = given.pop("step_size", None), given.pop("grid_constructor", None)
         if h is not None and make_grid is not None:
             raise OptionError(
@@ -247,7 +280,9 @@ class _Call:
             grid = t if make_grid is None else make_grid(self._func, self._y0, t)
         return {"method": _interpolating(self._method, interp), "h": h, "grid": grid}
 
-    def _add_callbacks(self, ours: dict[str, Any], is_adaptive: bool) -> None:
+    def _callbacks(
+        self, is_adaptive: bool
+    ) -> tuple[Callback | None, Callback | None, Callback | None]:
         before, accept, reject = (getattr(self._func, name, None) for name in _CALLBACKS)
         for name in _CALLBACKS:
             if hasattr(self._func, f"{name}_adjoint"):
@@ -255,22 +290,7 @@ class _Call:
         if not is_adaptive and (accept or reject):
             warn("A fixed-step method calls only callback_step: it neither accepts nor rejects.")
             accept = reject = None
-        counter, own = self._habits.before_attempt, ours.get("callback")
-
-        def before_attempt(t: float, h: float, y: Any) -> None:
-            if counter is not None:
-                counter(t, h, y)
-            _notify(before, t, h, y)
-
-        def after_attempt(t: float, h: float, y: Any, accepted: bool) -> None:
-            _notify(accept if accepted else reject, t, h, y)
-            if own is not None:
-                own(t, h, y, accepted)
-
-        if before:
-            self._habits = replace(self._habits, before_attempt=before_attempt)
-        if accept or reject:
-            ours["callback"] = after_attempt
+        return before, accept, reject
 
 
 def _our_method(method: str | ButcherTableau | None) -> str | ButcherTableau:
@@ -281,7 +301,7 @@ def _our_method(method: str | ButcherTableau | None) -> str | ButcherTableau:
 
 
 def _our_tolerance(value: Any, y0: Any) -> Any:
-    """There, anything iterable is per member of a tuple, and per element of a tensor."""
+    """In torchdiffeq, an iterable is per member of a tuple, and per element of a tensor."""
     if isinstance(y0, Tensor):
         return np.array(value) if isinstance(value, list | tuple) else value
     return tuple(value) if isinstance(value, Tensor) and value.dim() else value
@@ -294,7 +314,7 @@ def _as_time(t: Tensor | float) -> Tensor:
 @cache
 def _interpolating(method: str | ButcherTableau, interp: str) -> str | ButcherTableau:
     stepper = stepper_for(method)
-    return method if stepper.carries_state else _INTERPOLANTS[interp](stepper.tableau)
+    return _INTERPOLANTS[interp](stepper.tableau) if type(stepper) is RungeKutta else method
 
 
 def _values(t: Tensor) -> list[float]:
@@ -302,25 +322,3 @@ def _values(t: Tensor) -> list[float]:
     if not is_sequence or not (times := TimeReader(torch.device("cpu")).many("t", t)):
         raise bad_value("t", t, "a one-dimensional tensor of at least one time")
     return [moment.value for moment in times]
-
-
-def _notify(callback: Callable[..., object] | None, t: float, h: float, y: Any) -> None:
-    if callback is not None:
-        device = flatten(y)[0].device
-        t0, dt = (time_tensor([value], device)[0] for value in (t, abs(h)))
-        callback(t0, y, dt)
-
-
-def _attempt_counter(most: float, times: list[float]) -> Callable[[float, float, Any], None]:
-    """Enforces `max_num_steps`, which counts the attempts between one output time and the next."""
-    direction = math.copysign(1, times[-1] - times[0])
-    attempts: dict[int, int] = {}
-
-    def count(t: float, h: float, y: Any) -> None:
-        gap = min(bisect.bisect(times, direction * t, key=lambda x: direction * x), len(times) - 1)
-        attempts[gap] = attempts.get(gap, 0) + 1
-        if attempts[gap] > most:
-            advice = "Raise it, or loosen rtol and atol; the problem may be stiff."
-            raise Interrupted(StepLimitError, f"max_num_steps={most:g} was exceeded", advice)
-
-    return count

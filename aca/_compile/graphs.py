@@ -15,8 +15,9 @@ from torch import Tensor
 
 from aca._compile.cache import NotCompilable
 from aca._replay.replayer import fresh_leaves, with_weights
-from aca.solvers.combine import State, VectorField
-from aca.solvers.stepper import Interval, RungeKutta
+from aca.solvers.combine import State
+from aca.solvers.runge_kutta import RungeKutta
+from aca.solvers.stepper import Carry, Interval, VectorField
 from aca.solvers.tolerance import Tolerance, largest_rms
 
 
@@ -35,7 +36,9 @@ class Forward:
 
     @property
     def reuses_stage(self) -> bool:
-        return self.adaptive and self.stepper.estimates_with_end_stage
+        """Whether the error estimate evaluates f(t1, z1), which the next step can then reuse."""
+        end = self.stepper.end_stage
+        return self.adaptive and end is not None and end < self.stepper.error_stage_count
 
     @property
     def evaluations(self) -> int:
@@ -49,7 +52,7 @@ class Forward:
     def __call__(self, field: VectorField, inputs: Iterator[Tensor]) -> list[Tensor]:
         interval, z = Interval(*next(inputs).unbind()), _take(inputs, self.members)
         slope = _take(inputs, self.members) if self.reuses_stage else field(interval.first, z)
-        step = self.stepper.advance(field, interval, z, slope)
+        step = self.stepper.step(field, interval, z, Carry(slope))
         errors: State = []
         if self.adaptive:
             tolerance = Tolerance(_take(inputs, self.members), _take(inputs, self.members))
@@ -60,7 +63,7 @@ class Forward:
         if self.all_stages:
             stages = step.stages[self.reuses_stage :]
         else:
-            stages = [self.stepper.carry(step) or []] if self.reuses_stage else []
+            stages = step.stages[self.stepper.stage_count :][:1] if self.reuses_stage else []
         return [*step.z1, *chain(*stages), *errors]
 
 
@@ -84,7 +87,7 @@ class Backward:
         cotangents = _take(inputs, self.members * (1 + len(self.seeded_stages)))
         totals, tensors = _take(inputs, len(self.wanted)), list(inputs)
         with torch.enable_grad():
-            step = self.stepper.advance(field, interval, z, field(interval.first, z))
+            step = self.stepper.step(field, interval, z, Carry(field(interval.first, z)))
             stages = [self.stepper.stage(field, step, index) for index in self.seeded_stages]
         results, weights = with_weights([*step.z1, *chain(*stages)], list(cotangents))
         targets = [*z, *(tensors[i] for i in self.wanted)]

@@ -37,7 +37,7 @@ class Program:
     def __init__(self, problem: Problem, recorder: Recorder, signature: Signature) -> None:
         self.tensors = Tensors(signature.tensors, problem.field.layout.device)
         self._field, self._recorder, self._z0 = problem.field, recorder, problem.z0
-        self._start = as_float(problem.timeline.opening_time())
+        self._start = as_float(problem.timeline.first_time())
         self._key = signature.key()
 
     def graph(self, function: Forward | Backward, examples: Callable[[], list[Tensor]]) -> Graph:
@@ -83,7 +83,7 @@ class Program:
         """Non-leaves become leaves, as in a replay, so that no gradient is traced through them."""
         real = self.tensors.values
         swaps = {id(x): fresh_leaves([x])[0] for x in real if x.grad_fn is not None}
-        with self._recorder.effects.bindings.rewound(swaps), hooks_muted(real):
+        with self._recorder.swapped(swaps), hooks_muted(real):
             yield [swaps.get(id(x), x) for x in real]
 
     def _signature_now(self) -> Signature:
@@ -91,10 +91,10 @@ class Program:
             inputs = self._field.copy_inputs(fresh_leaves(self._z0))
             return record(self._field.invoke, self._field.time(self._start), inputs)[1]
 
-    def _evaluate(self, t: Scalar, z: State) -> State:
+    def _evaluate(self, t: Scalar, z: State, transform: Any = None) -> State:
         """Evaluate as the recorded call did, whose inputs required grad."""
         keeps_graph = torch.is_grad_enabled()
-        with torch.enable_grad(), self._recorder.precision.autocast():
+        with torch.enable_grad(), self._recorder.autocast():
             inputs = self._field.copy_inputs(z if keeps_graph else fresh_leaves(z))
             slope = self._field.invoke(self._field.time(t), inputs)
         return slope if keeps_graph else without_graph(slope)

@@ -9,7 +9,7 @@ every tensor that the graphs must take as an input.
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,8 +21,7 @@ from torch.autograd.function import BackwardCFunction
 from aca._replay.graph import Edge, edge_of, survey
 from aca._torch import TorchDispatchMode, has_hooks, hooks_muted, next_node_number, versions
 from aca.solvers.combine import State
-
-Invoke = Callable[[Tensor, State], State]
+from aca.solvers.stepper import Invoke
 
 _LITERAL = torch.ops.aten.lift_fresh.default  # how `torch.tensor(...)` enters a computation
 _INDEXING = (torch.ops.aten.index.Tensor, torch.ops.aten.index_put.default)

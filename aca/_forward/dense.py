@@ -1,4 +1,4 @@
-"""The solution between steps, from their pieces. Autograd differentiates it as it stands."""
+"""The solution between step times. It is plain PyTorch code, which autograd differentiates."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ from aca.solvers.order import Array
 
 @dataclass(frozen=True)
 class Dense:
+    """The solution over a run of consecutive steps."""
+
     knots: Sequence[float]
     """Where the pieces begin and end."""
     knot_tensor: Tensor

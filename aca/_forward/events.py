@@ -96,8 +96,7 @@ class Event:
         return size, int(component)
 
     def _values(self, t: Scalar, z: State) -> Tensor:
-        copy = [member.clone() for member in z]
-        values = self._function(self._field.time(t), self._field.layout.present(copy))
+        values = self._function(self._field.time(t), self._field.layout.present_copy(z))
         if not (isinstance(values, Tensor) and values.is_floating_point() and values.numel()):
             came = (
                 values.dtype if isinstance(values, Tensor) and values.numel() else describe(values)

@@ -1,4 +1,4 @@
-"""What is read from a step: the outputs that fall in it, or the piece that interpolates it.
+"""Reading a step: the outputs that fall in it, or its piece, which is its input and stages.
 
 Both passes read through these functions, so the backward pass differentiates what was returned.
 """
@@ -10,11 +10,43 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from aca._problem.problem import Problem
 from aca._problem.timeline import Timeline
 from aca._problem.times import Moment
-from aca.solvers.combine import State, VectorField
+from aca._torch import transforms_active
+from aca.solvers.combine import State
 from aca.solvers.interpolation import interpolate, stage_weights
-from aca.solvers.stepper import RungeKutta, Step
+from aca.solvers.stepper import Step, Stepper, VectorField
+
+
+class OutputCollector:
+    """The outputs so far. Without a graph they go straight into their final place."""
+
+    def __init__(self, problem: Problem, field: VectorField) -> None:
+        self._stepper, self._field, self._timeline = problem.stepper, field, problem.timeline
+        self._times, self._count = problem.timeline.outputs or [], 0
+        self._in_place = not (torch.is_grad_enabled() or transforms_active())
+        rows = len(self._times) if self._in_place else 0
+        self._blocks = [[x.new_empty(rows, *x.shape) for x in problem.z0]] if self._times else []
+
+    def read(self, step: Step, ends: tuple[float, float], until: float) -> None:
+        """Collect the outputs of an accepted step, up to the time `until`."""
+        start, times = self._count, self._times
+        if start == len(times) or (times[start].value - until) * (ends[1] - ends[0]) > 0:
+            return
+        self._count = stop = self._timeline.outputs_until(until)
+        out = [rows[start:stop] for rows in self._blocks[0]] if self._in_place else None
+        block = read_outputs(
+            self._stepper, self._field, self._timeline, step, ends, times[start:stop], out
+        )
+        if out is None:
+            self._blocks.append(block)
+
+    def stacked(self) -> State:
+        if not self._in_place:
+            return concatenate(self._blocks)
+        count = self._count
+        return [rows if len(rows) == count else rows[:count].clone() for rows in self._blocks[0]]
 
 
 def split_at_ends(
@@ -30,7 +62,7 @@ def split_at_ends(
 
 
 def read_outputs(
-    stepper: RungeKutta,
+    stepper: Stepper,
     field: VectorField,
     timeline: Timeline,
     step: Step,
@@ -44,7 +76,7 @@ def read_outputs(
     if first < last:
         times = timeline.moments_with_grad(outputs[first:last])
         weights = output_weights(stepper, step.interval.start, step.interval.h, times)
-        stages = stepper.interpolation_stages(field, step)
+        stages = _interpolant_stages(stepper, field, step)
         inner = [
             interpolate(
                 z[None], [k[m] for k in stages], weights, out[m][first:last] if out else None
@@ -60,9 +92,9 @@ def read_outputs(
     return out
 
 
-def read_piece(stepper: RungeKutta, field: VectorField, step: Step) -> State:
+def read_piece(stepper: Stepper, field: VectorField, step: Step) -> State:
     """The step's input and the stages of its interpolant, stacked, under a step axis of one."""
-    rows = [step.z0, *stepper.interpolation_stages(field, step)]
+    rows = [step.z0, *_interpolant_stages(stepper, field, step)]
     return [torch.stack(member).unsqueeze(0) for member in zip(*rows, strict=True)]
 
 
@@ -70,10 +102,14 @@ def concatenate(blocks: list[State]) -> State:
     return [torch.cat(member) for member in zip(*blocks, strict=True)]
 
 
-def output_weights(stepper: RungeKutta, start: Any, h: Any, times: Any) -> Tensor:
+def output_weights(stepper: Stepper, start: Any, h: Any, times: Any) -> Tensor:
     if isinstance(h, Tensor) and not isinstance(times, Tensor):
         times = h.new_tensor(times)
-    return stage_weights(stepper.dense_weights, (times - start) / h, h)
+    return stage_weights(stepper.interpolant.weights, (times - start) / h, h)
+
+
+def _interpolant_stages(stepper: Stepper, field: VectorField, step: Step) -> list[State]:
+    return [stepper.stage(field, step, index) for index in stepper.interpolant.stages]
 
 
 def _repeat(z: State, count: int) -> State:

@@ -26,12 +26,12 @@ def time_bar(
     )
     with tqdm(desc=label, total=span if bounded else None, bar_format=form) as bar:
 
-        def reach(t: float) -> None:
+        def show(t: float) -> None:
             bar.set_postfix_str(f"t={t:.6g}", refresh=False)
             bar.n = abs(t - start)
             bar.update(0)
 
-        yield reach
+        yield show
 
 
 def _ignore(t: float) -> None:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from aca._errors import Interrupted, OptionError, SolveError, StepLimitError
-from aca._problem.state import Layout, broadcasts, describe
+from aca._problem.state import Layout, describe
 from aca._torch import transforms_active, versions
 from aca.solvers.combine import Scalar, State
+from aca.solvers.stepper import Invoke, Transform
 
 _GUARDED_CALLS = 2
 
@@ -32,14 +34,11 @@ class Field:
     on copies and show whether it does; if so, all calls are. One that starts later is an error.
     """
 
-    def __init__(self, call: Call, layout: Layout, limit: float, loose_shapes: bool) -> None:
+    def __init__(self, call: Call, layout: Layout, limit: float) -> None:
         self.call = call
         self.layout = layout
         self.count = 0
-        self.intercept_next_call: Callable[[Tensor, State], State] | None = None
-        """Set before the first call, it is called in place of `invoke`, once."""
-        self._limit = limit
-        self._loose_shapes = loose_shapes
+        self.limit = limit
         self._copies = True
         self._guarded_calls = _GUARDED_CALLS
         self._misbehaves = False
@@ -47,20 +46,21 @@ class Field:
         self._borrowed: State | None = []
         self._borrowed_versions: list[int] = []
 
-    def __call__(self, t: Scalar, z: State) -> State:
+    def __call__(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
         # Flows call requires_grad_ on their input, which must not reach the caller's tensor.
-        slope = self.evaluate(t, [x if x.requires_grad else x.view_as(x) for x in z])
+        slope = self.evaluate(t, [x if x.requires_grad else x.view_as(x) for x in z], transform)
         return slope if torch.is_grad_enabled() else without_graph(slope)
 
-    def evaluate(self, t: Scalar, z: State) -> State:
-        """Call the function on `z` itself, which the caller has made safe to flag."""
+    def evaluate(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
+        """Call the function on `z` itself. The function may call `requires_grad_` on it."""
         self.add_evaluations(1)
+        invoke = self.invoke if transform is None else partial(transform, self.invoke)
         if self._copies or self.layout.is_promoted:
-            return self._evaluate_on_copies(t, z)
+            return self._evaluate_on_copies(invoke, t, z)
         if self._borrowed is None:
-            return self.invoke(self.time(t), z)
+            return invoke(self.time(t), z)
         before = versions(z)
-        slope = self.invoke(self.time(t), z)
+        slope = invoke(self.time(t), z)
         if versions(z) != before:
             advice = "Work on z.clone(), or use operations that are not in place."
             raise Interrupted(SolveError, "func wrote into its input z", advice)
@@ -69,10 +69,10 @@ class Field:
         return slope
 
     def add_evaluations(self, count: int) -> None:
-        if self.count + count > self._limit:
+        if self.count + count > self.limit:
             raise Interrupted(
                 StepLimitError,
-                f"it needs more than neval_max={self._limit} evaluations",
+                f"it needs more than neval_max={self.limit} evaluations",
                 "Raise neval_max, or take longer steps. If the steps are tiny the problem may be "
                 "stiff, and stiffness holds explicit methods to tiny steps at any tolerance.",
             )
@@ -85,12 +85,12 @@ class Field:
         if versions(self._borrowed) != self._borrowed_versions:
             reason = "func overwrote a tensor that it had returned earlier"
             raise Interrupted(SolveError, reason, "Return a clone of it.")
-        members = len(self.layout.shapes)  # the last slope may open the next step
+        members = len(self.layout.shapes)  # the next step may reuse the last slope
         del self._borrowed[:-members], self._borrowed_versions[:-members]
 
     def finish(self) -> None:
         """End the forward pass. Later calls repeat its own, and are not limited or watched."""
-        self._limit = math.inf
+        self.limit = math.inf
         self._borrowed = None
         self._guarded_calls = 0
         self._first_results = []
@@ -117,16 +117,19 @@ class Field:
             and result.dtype == layout.working_dtypes[0]
         ):
             return [result]
-        return _conform(result, layout, self._loose_shapes)
+        return _conform(self.split(result), result, layout)
+
+    def split(self, result: Any) -> list[Any] | None:
+        """The members of the function's result, or None if it is not nested like the state."""
+        return self.layout.align(result)
 
     def copy_inputs(self, z: State) -> State:
         with torch.enable_grad():  # so that the copies require grad wherever z does
             return [x.to(kind, copy=True) for x, kind in zip(z, self.layout.dtypes, strict=True)]
 
-    def _evaluate_on_copies(self, t: Scalar, z: State) -> State:
+    def _evaluate_on_copies(self, invoke: Invoke, t: Scalar, z: State) -> State:
         inputs = self.copy_inputs(z)
         before = versions(inputs)
-        invoke, self.intercept_next_call = self.intercept_next_call or self.invoke, None
         slope = invoke(self.time(t), inputs)
         if self._guarded_calls:
             self._observe(slope, wrote_input=versions(inputs) != before)
@@ -136,7 +139,7 @@ class Field:
         reused = any(_share_memory(old, new) for old in self._first_results for new in slope)
         self._misbehaves |= wrote_input or reused
         self._guarded_calls -= 1
-        # Checkpoints so that their memory cannot be handed out again, and look reused.
+        # Kept alive, or the allocator could hand out their memory again, which looks like reuse.
         self._first_results = without_graph(slope) if self._guarded_calls else []
         self._copies = self._misbehaves or self._guarded_calls > 0
 
@@ -149,14 +152,7 @@ def _share_memory(a: Tensor, b: Tensor) -> bool:
     return a is b if transforms_active() else a.data_ptr() == b.data_ptr()
 
 
-def _conform(result: Any, layout: Layout, loose_shapes: bool) -> State:
-    is_other_iterable = isinstance(result, Iterator) or getattr(result, "ndim", 0) > 0
-    unpacks = loose_shapes and not layout.is_tensor and is_other_iterable
-    parts = layout.align(tuple(result) if unpacks else result)
-    if loose_shapes and parts is not None:
-        parts = [
-            _fitted(part, shape, layout) for part, shape in zip(parts, layout.shapes, strict=True)
-        ]
+def _conform(parts: list[Any] | None, result: Any, layout: Layout) -> State:
     if parts is None or [getattr(part, "shape", None) for part in parts] != layout.shapes:
         raise _wrong_result(layout, result)
     slope = []
@@ -167,18 +163,6 @@ def _conform(result: Any, layout: Layout, loose_shapes: bool) -> State:
             raise OptionError(f"func returned {part.dtype} for a real state. Make z0 complex.")
         slope.append(part if part.dtype == dtype else part.to(dtype))
     return slope
-
-
-def _fitted(part: Any, shape: torch.Size, layout: Layout) -> Any:
-    if isinstance(part, int | float):
-        return torch.full(shape, part, dtype=layout.time_dtype, device=layout.device)
-    if not isinstance(part, Tensor) or part.shape == shape:
-        return part
-    if part.numel() == shape.numel() and not layout.is_tensor:
-        return part.reshape(shape)
-    while part.dim() > len(shape) and len(part) == 1:
-        part = part[0]
-    return part.expand(shape) if broadcasts(part.shape, shape) else part
 
 
 def _wrong_result(layout: Layout, result: Any) -> OptionError:

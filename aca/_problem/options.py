@@ -15,7 +15,7 @@ from torch import Tensor
 
 from aca._errors import OptionError, suggestion
 from aca.solvers.methods import NAMES, named_stepper, tableau_stepper
-from aca.solvers.stepper import RungeKutta
+from aca.solvers.stepper import Invertible, Stepper
 from aca.solvers.tableau import ButcherTableau
 
 Time = float | Tensor
@@ -171,7 +171,7 @@ def changed(options: Options, *names: str) -> list[str]:
     ]
 
 
-def stepper_for(method: str | ButcherTableau) -> RungeKutta:
+def stepper_for(method: str | ButcherTableau) -> Stepper:
     if isinstance(method, ButcherTableau):
         return tableau_stepper(method)
     if isinstance(method, str) and method.lower() in NAMES:
@@ -251,7 +251,7 @@ _EXCLUDED_BY_GRADIENT = {
 }
 
 
-def _check_combinations(options: Options, stepper: RungeKutta) -> None:
+def _check_combinations(options: Options, stepper: Stepper) -> None:
     gradient, modes = options.gradient, get_args(Gradient)
     if gradient is not None and gradient not in modes:
         raise bad_value("gradient", gradient, f"one of {modes}", suggestion(gradient, modes))
@@ -262,7 +262,7 @@ def _check_combinations(options: Options, stepper: RungeKutta) -> None:
     for (mode, name), reason in _EXCLUDED_BY_GRADIENT.items():
         if gradient == mode and name in given:
             raise OptionError(f"gradient={mode!r} and {name} cannot be combined: {reason}.")
-    if gradient == "reversible" and not stepper.carries_state:
+    if gradient == "reversible" and not isinstance(stepper, Invertible):
         allowed = "'alf' or 'alf_fixed' with gradient='reversible', which inverts each step"
         raise bad_value("method", options.method, allowed)
     if options.min_step > options.max_step:

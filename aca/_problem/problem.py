@@ -1,55 +1,47 @@
-"""A call, checked and flattened: all that the forward loop needs."""
+"""A call, checked and flattened."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
-
-from torch import Tensor
 
 from aca._errors import OptionError, warn
 from aca._problem.field import Call, Field
-from aca._problem.options import Options, bad_value, changed, stepper_for
+from aca._problem.options import Gradient, Options, bad_value, changed, stepper_for
 from aca._problem.span import build_timeline
 from aca._problem.state import Layout, flatten
 from aca._problem.timeline import Timeline
+from aca._problem.times import as_float
 from aca._problem.tolerances import build_tolerance
-from aca._stats import Stats
 from aca.solvers.combine import State
-from aca.solvers.control import StepLimits
-from aca.solvers.stepper import RungeKutta
+from aca.solvers.control import (
+    AdaptiveController,
+    Controller,
+    GridController,
+    StepLimits,
+    initial_step,
+)
+from aca.solvers.stepper import Stepper, VectorField
 from aca.solvers.tolerance import Tolerance
 
 _STEP_CONTROL = ("rtol", "atol", "norm", "safety", "min_step", "max_step")
 
 
 @dataclass(frozen=True)
-class Habits:
-    """How an entry point differs from `solve`, in ways that no option offers."""
-
-    default_gradient: str = "aca"
-    limits: StepLimits = StepLimits()  # noqa: RUF009 - frozen, so safe to share
-    jumps_everywhere: bool = False
-    outputs_follow_steps: bool = False
-    loose_shapes: bool = False
-    """Whether the field may return what reshapes or broadcasts to the state."""
-    before_attempt: Callable[[float, float, Any], object] | None = None
-    gradients_for: tuple[Tensor, ...] | None = None
-    """If given, the only tensors of the field to get gradients."""
-
-
-@dataclass(frozen=True)
 class Problem:
+    """What to solve and by which method. How to run it is the plan's business."""
+
     field: Field
     z0: State
     timeline: Timeline
-    stepper: RungeKutta
+    stepper: Stepper
     tolerance: Tolerance | None
     """None where the steps are fixed."""
+    limits: StepLimits
+    gradient: Gradient
     options: Options
-    habits: Habits
-    stats: Stats
 
     @property
     def interpolates(self) -> bool:
@@ -58,13 +50,28 @@ class Problem:
         between = any(output.value not in timeline.sources for output in timeline.outputs or ())
         return between or self.options.dense_output or self.options.event is not None
 
-    @property
-    def limits(self) -> StepLimits:
-        given = {name: float(getattr(self.options, name)) for name in _STEP_CONTROL[3:]}
-        return replace(self.habits.limits, **given)  # type: ignore[arg-type]
+    def count_steps(self) -> int | None:
+        """The number of steps, if it is known before they are taken."""
+        if self.tolerance is not None or self.options.event is not None:
+            return None
+        return sum(1 for _ in islice(self.timeline.fixed_steps(), int(self.options.neval_max)))
+
+    def controller(self, field: VectorField, slope: State) -> Controller:
+        """A controller for one solve. Guessing the first step costs one evaluation of `field`."""
+        timeline, order = self.timeline, self.stepper.error_order
+        if self.tolerance is None or order is None:
+            return GridController(timeline.fixed_steps())
+        if self.options.h is not None:
+            h = abs(as_float(self.options.h))
+        else:
+            t0, room = as_float(timeline.first_time()), timeline.stops[0] - timeline.start
+            h = initial_step(field, t0, room, self.z0, slope, self.tolerance, order)
+        return AdaptiveController(h, order, timeline.stops, self.limits)
 
 
-def build_problem(func: Callable[..., Any], z0: Any, options: Options, habits: Habits) -> Problem:
+def build_problem(
+    func: Callable[..., Any], z0: Any, options: Options, default_gradient: Gradient = "aca"
+) -> Problem:
     if not callable(func):
         raise bad_value("func", func, "callable as func(t, z)")
     layout = Layout(z0)
@@ -73,28 +80,17 @@ def build_problem(func: Callable[..., Any], z0: Any, options: Options, habits: H
     tolerance = build_tolerance(options, layout) if adaptive else None
     if not adaptive:
         _check_fixed_steps(options, layout)
-    timeline = build_timeline(options, layout, adaptive=adaptive)
-    if habits.jumps_everywhere or habits.outputs_follow_steps:
-        timeline = replace(
-            timeline,
-            jumps_everywhere=habits.jumps_everywhere,
-            outputs_follow_steps=habits.outputs_follow_steps,
-        )
-    field = Field(
-        Call(func, tuple(options.args)), layout, int(options.neval_max), habits.loose_shapes
-    )
-    stats = Stats(
-        step_times=[timeline.start],
-        gradient=_gradient_mode(options, habits),
-        checkpoints=None if options.checkpoints is None else int(options.checkpoints),
-    )
-    members = layout.promote(flatten(z0))
-    return Problem(field, members, timeline, stepper, tolerance, options, habits, stats)
-
-
-def _gradient_mode(options: Options, habits: Habits) -> str:
     limits_memory = options.checkpoints is not None or options.memory_budget is not None
-    return options.gradient or ("aca" if limits_memory else habits.default_gradient)
+    return Problem(
+        field=Field(Call(func, tuple(options.args)), layout, int(options.neval_max)),
+        z0=layout.promote(flatten(z0)),
+        timeline=build_timeline(options, layout, adaptive=adaptive),
+        stepper=stepper,
+        tolerance=tolerance,
+        limits=StepLimits(float(options.safety), float(options.min_step), float(options.max_step)),
+        gradient=options.gradient or ("aca" if limits_memory else default_gradient),
+        options=options,
+    )
 
 
 def _check_fixed_steps(options: Options, layout: Layout) -> None:

@@ -22,7 +22,7 @@ class Layout:
         self.shapes = [member.shape for member in members]
         self.dtypes = [member.dtype for member in members]
         self.working_dtypes = [torch.promote_types(dtype, torch.float32) for dtype in self.dtypes]
-        """Half precision would swallow small steps, so it is carried in float32."""
+        """Half precision would swallow small steps, so the solver works in float32."""
         self.is_promoted = self.dtypes != self.working_dtypes
         self.device = members[0].device
         double = any(dtype.to_real() == torch.float64 for dtype in self.dtypes)
@@ -41,7 +41,12 @@ class Layout:
         return _cast(members, self.dtypes) if self.is_promoted else members
 
     def present(self, members: State) -> Any:
+        """The members nested like z0, in its dtypes."""
         return self.nest(self.demote(members))
+
+    def present_copy(self, members: State) -> Any:
+        """A copy for a callback or an event function, which may write into it."""
+        return self.present([member.clone() for member in members])
 
     def align(self, value: Any) -> list[Any] | None:
         """The parts of `value` in member order, or None if it is nested differently."""

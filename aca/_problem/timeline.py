@@ -19,25 +19,29 @@ from aca.solvers.stepper import Interval
 
 @dataclass(frozen=True)
 class Timeline:
+    """Where a solve starts and ends, and every time between that the user has named.
+
+    The times that require grad are gathered into `shift`, a tensor of zeros that carries their
+    graph. Such a time is its float plus its entry in `shift`, whose index is called its source.
+    """
+
     start: float
     stops: list[float]
     """The times after `start` that steps must land on, in order. The last is the end."""
     sources: dict[float, int]
-    """Where in `shift` the start and each stop have their gradients."""
+    """The source of the start and of each stop."""
     end_source: int
-    """The same for the end, which an empty span hides behind the start."""
+    """The source of the end. If the end equals the start, `sources` holds only the start's."""
     outputs: list[Moment] | None
     """The output times."""
     spacing: Moment | None
     """The magnitude of the step of a uniform grid."""
     jumps: frozenset[float]
     shift: Tensor | None
-    """Zeros that carry the gradients of the given times; None if no time needs one."""
+    """None if no time requires grad."""
     eps: float
+    """The precision of the coarsest time that the user gave."""
     time_dtype: torch.dtype
-    jumps_everywhere: bool = False
-    outputs_follow_steps: bool = False
-    """Whether an output that falls on a step time is that step's result, gradient and all."""
 
     @property
     def end(self) -> float:
@@ -54,16 +58,16 @@ class Timeline:
         return uniform_grid(self.start, self.direction * self.spacing.value, self.stops, self.eps)
 
     def jumps_at(self, t: float) -> bool:
-        return self.jumps_everywhere or t in self.jumps
+        return t in self.jumps
 
     def interval(self, t0: float, t1: float) -> Interval:
-        if self.shift is None and not self.jumps and not self.jumps_everywhere:
+        if self.shift is None and not self.jumps:
             return Interval(t0, t1 - t0, t0, t1)
         start, end = self.with_grad(t0), self.with_grad(t1)
         first, last = start + self._nudge(t0, 1), end + self._nudge(t1, -1)
         return Interval(start, end - start, first, last)
 
-    def opening_time(self) -> Scalar:
+    def first_time(self) -> Scalar:
         """The time that the field sees first."""
         return self.with_grad(self.start) + self._nudge(self.start, 1)
 
@@ -92,7 +96,7 @@ class Timeline:
         if output.value != t:
             return False
         own = [(output.source, 1.0)] if output.source != CONSTANT else []
-        return self.outputs_follow_steps or self._dependence(t) == own
+        return self._dependence(t) == own
 
     def _dependence(self, t: float) -> list[tuple[int, float]]:
         """The derivatives of a step time with respect to the entries of `shift`."""

@@ -20,6 +20,8 @@ _SINGLE_EPS = torch.finfo(torch.float32).eps
 
 
 class Moment(NamedTuple):
+    """A time that the user gave."""
+
     value: float
     source: int = CONSTANT
     """Its index in `TimeReader.shift()`."""

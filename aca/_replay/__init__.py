@@ -1,16 +1,16 @@
 """Calling the user's function again, later, exactly as it was called the first time.
 
-places      the mutable containers that hold a field's values
-reach       the walk that finds them
-bindings    what each slot held, and putting that back
-buffers     the same for tensors that are written in place
-generators  the same for random number generators
-effects       those three together: snapshot and restore
-graph       reading an evaluation's autograd graph
-probe       which tensors need gradients
-leftovers   what the field stores for other code, which has no gradient
-precision   autocast, and how closely a replay can be expected to match
-recorder    the field of the forward pass
-replayer    the field of the backward pass
-check       whether the replay matched
+recorder       the field of the forward pass
+replayer       the field of the backward pass
+check          whether a replayed step ended where it did before
+captured       the walk that finds the values that a field can reach
+places         the mutable containers that hold those values
+bindings       what each attribute or variable held, and putting that back
+buffers        the same for tensors that are written in place
+generators     the same for random number generators
+effects        those three together: a field's side effects
+probe          which tensors need gradients
+graph          reading an evaluation's autograd graph
+stored_values  values that the field stores for other code, which have no gradient
+precision      autocast, and how closely a replay can be expected to match
 """

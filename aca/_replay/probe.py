@@ -19,6 +19,7 @@ from aca._replay.places import Slot, tensors_in
 from aca._replay.stored_values import Readers, guard
 from aca._torch import next_node_number, versions
 from aca.solvers.combine import Scalar, State
+from aca.solvers.stepper import Transform
 
 _LEAST_PROBES = 2  # the second shows what the field kept from the first
 
@@ -30,7 +31,6 @@ class Probe:
         self.is_needed = True
         self.uses_hidden_graph = False
         """Whether an evaluation used a non-leaf that no reached slot holds."""
-        self.first_graph_readers: list[Callable[[Survey], None]] = []
         self._captured, self._effects = captured, effects
         self._count = 0
         differentiable = [tensor for tensor in captured.tensors.values() if tensor.requires_grad]
@@ -69,11 +69,18 @@ class Probe:
     def is_written_by_field(self, tensor: Tensor) -> bool:
         return versions([tensor])[0] != self._first_versions.get(id(tensor))
 
-    def evaluate(self, field: Field, t: Scalar, inputs: State) -> State:
+    def evaluate(
+        self,
+        field: Field,
+        t: Scalar,
+        inputs: State,
+        transform: Transform | None,
+        read_graph: Callable[[Survey], None] | None = None,
+    ) -> State:
         first_node = next_node_number()
         readers = Readers(self._stored) if self._stored and self._count == 1 else None
         with torch.enable_grad(), readers or nullcontext():
-            slope = field.evaluate(t, inputs)
+            slope = field.evaluate(t, inputs, transform)
         self._unread = readers.unread if readers else set()
         found = survey(slope, self._non_leaves, first_node)
         own = set(map(id, [*inputs, *self._markers]))
@@ -82,8 +89,8 @@ class Probe:
         self._refuse_recurrence(slope, tensors)
         if self._count == 0:
             self._effects.buffers.after_first_call()
-            while self.first_graph_readers:
-                self.first_graph_readers.pop()(found)
+        if read_graph is not None:
+            read_graph(found)
         self._learn(tensors, found.meets_older_graph)
         self._past_inputs.update({id(tensor): tensor for tensor in inputs})
         self._follow_buffers()

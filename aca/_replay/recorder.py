@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,16 +14,30 @@ from torch import Tensor
 from aca._problem.field import Field, without_graph
 from aca._replay.captured import Captured
 from aca._replay.effects import SideEffects, Snapshot
+from aca._replay.graph import Survey
 from aca._replay.precision import Precision, uncached_casts, without_inference_kernels
 from aca._replay.probe import Probe
 from aca._torch import saved_tensor_hooks_active, versions
 from aca.solvers.combine import Scalar, State
+from aca.solvers.stepper import Invoke, Transform
 
 
 class Mark(NamedTuple):
+    """The field's side effects at some point of the forward pass."""
+
     serial: int
-    """The evaluations so far, plus one for each time that other code changed the effects."""
+    """The evaluations so far, plus one for each time that other code changed the side effects."""
     snapshot: Snapshot
+
+
+class Watcher:
+    """Learns from a solve's first evaluation. All the inputs of that one then require grad."""
+
+    def watch(self, invoke: Invoke, t: Tensor, z: State) -> State:
+        return invoke(t, z)
+
+    def read_graph(self, found: Survey, captured: Iterable[Tensor]) -> None:
+        pass
 
 
 @dataclass(frozen=True)
@@ -35,50 +50,97 @@ class Recording:
     tensors: list[Tensor]
     """The tensors that the field used and that require grad."""
     versions: list[int | None]
-    """Theirs at the end of the forward pass; None for those that the field itself writes."""
+    """Their version counters after the forward pass; None for those that the field writes."""
     constants: set[int]
-    """The ids of the reached tensors that required no grad."""
+    """The ids of the captured tensors that required no grad."""
     shares_graphs: bool
+    """Whether an evaluation may use a graph that is not its own, such as a cached value's."""
+
+    def with_tensor(self, tensor: Tensor) -> Recording:
+        return replace(self, tensors=[*self.tensors, tensor], versions=[*self.versions, None])
 
 
 class Recorder:
-    def __init__(self, field: Field, z0: State) -> None:
-        self._field = field
-        self.captured = Captured(field.call)
-        self._constants = {i for i, t in self.captured.tensors.items() if not t.requires_grad}
-        self.effects = SideEffects(self.captured, field.layout.device)
-        self.precision = Precision(field.layout)
-        self.probe = Probe(self.captured, self.effects)
-        self.probe.first_graph_readers.append(self.precision.read_graph)
-        self._first_flags = [member.requires_grad for member in z0]
-        self._serial = 0
-        self._latest_mark: Mark | None = None
+    """The field of the forward pass, and all that the rest of the package sees of its workings."""
 
-    def __call__(self, t: Scalar, z: State) -> State:
-        # Aliases, since flows flag their input; flagged, as they would be under backpropagation.
-        if self._serial:
-            inputs = [member.detach().requires_grad_() for member in z]
-        else:
-            inputs = [
-                x.detach().requires_grad_(f) for x, f in zip(z, self._first_flags, strict=True)
-            ]
-        self._serial += 1
-        if self.probe.is_needed:
-            return self.probe.evaluate(self._field, t, inputs)
-        return without_graph(self._field.evaluate(t, inputs))
+    def __init__(self, field: Field, z0: State, watcher: Watcher | None = None) -> None:
+        self._field, self._watcher = field, watcher
+        self._captured = Captured(field.call)
+        self._constants = {i for i, t in self._captured.tensors.items() if not t.requires_grad}
+        self._effects = SideEffects(self._captured, field.layout.device)
+        self._precision = Precision(field.layout)
+        self._probe = Probe(self._captured, self._effects)
+        self._first_flags = [bool(watcher) or member.requires_grad for member in z0]
+        self._is_watching = True
+        self.used, self.autocast = self._probe.used, self._precision.autocast
+        self.swapped = self._effects.bindings.rewound
+        self.serial = 0
+        self.first_mark = self._mark = Mark(0, self._effects.snapshot(field_ran=False))
 
-    def flag_all_inputs(self) -> None:
-        """Make the first evaluation's graph as large as those of the backward pass."""
-        self._first_flags = [True] * len(self._first_flags)
+    def __call__(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
+        # The result has no graph, so a stepper that differentiated it would get zeros.
+        assert not torch.is_grad_enabled(), "differentiate the field inside a transform"
+        self.serial += 1
+        if self.serial == 1:
+            return self._first_call(t, z, transform)
+        # The inputs require grad, as they would under backpropagation. They are aliases, since
+        # flows call `requires_grad_` on them.
+        inputs = [member.detach().requires_grad_() for member in z]
+        if self._probe.is_needed:
+            return self._probe.evaluate(self._field, t, inputs, transform)
+        return without_graph(self._field.evaluate(t, inputs, transform))
+
+    def _first_call(self, t: Scalar, z: State, transform: Transform | None) -> State:
+        watcher = self._watcher or Watcher()
+
+        def watched(invoke: Invoke, t: Tensor, z: State) -> State:
+            return watcher.watch(partial(transform, invoke) if transform else invoke, t, z)
+
+        def read_graph(found: Survey) -> None:
+            self._precision.read_graph(found)
+            watcher.read_graph(found, self._captured.tensors.values())
+
+        inputs = [
+            x.detach().requires_grad_(flag) for x, flag in zip(z, self._first_flags, strict=True)
+        ]
+        return self._probe.evaluate(self._field, t, inputs, watched, read_graph)
+
+    @property
+    def expects_gradients(self) -> bool:
+        return self._probe.expects_gradients
 
     def mark(self) -> Mark:
-        last = self._latest_mark
-        field_ran = last is not None and last.serial != self._serial
-        snapshot = self.effects.snapshot(field_ran=field_ran)
-        if last is not None and not field_ran and snapshot is not last.snapshot and self._serial:
-            self._serial += 1
-        self._latest_mark = Mark(self._serial, snapshot)
-        return self._latest_mark
+        if self._is_watching:
+            field_ran = self._mark.serial != self.serial
+            snapshot = self._effects.snapshot(field_ran=field_ran)
+            if not field_ran and snapshot is not self._mark.snapshot:
+                self.serial += 1
+            self._mark = Mark(self.serial, snapshot)
+        return self._mark
+
+    def snapshot_bytes(self) -> int:
+        """The memory of each snapshot of the side effects that the field has shown so far."""
+        self.mark()
+        return self._effects.snapshot_bytes
+
+    def copied_bytes(self) -> int:
+        return self._effects.buffers.copied_bytes
+
+    def obstacle(self) -> str | None:
+        """Why the field is not a pure function of its tensors, if it has shown that so far."""
+        self.mark()
+        effects = self._effects
+        obstacles = {
+            "it draws random numbers": effects.generators.any_drawn,
+            "it updates a buffer, as BatchNorm does in training": effects.buffers.any_written,
+            "it sets an attribute or a variable, such as a counter": effects.bindings.any_written,
+            "it uses a computed tensor that is out of reach": self._probe.uses_hidden_graph,
+        }
+        return next((reason for reason, applies in obstacles.items() if applies), None)
+
+    def stop_watching(self) -> None:
+        """Look for no more tensors or side effects. Only for a field that is known to be pure."""
+        self._is_watching = self._probe.is_needed = False
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -93,17 +155,18 @@ class Recorder:
             try:
                 yield
             except BaseException:
-                self.effects.buffers.detach()
+                self._effects.buffers.detach()
                 raise
 
     def finish(self) -> Recording:
-        probe, tensors = self.probe, self.probe.used()
-        # An unused non-leaf may be the last solve's result, which would chain all solves together.
+        probe, tensors = self._probe, self._probe.used()
+        # An unused non-leaf may be the last solve's result, and holding it would chain all solves
+        # together. Its replacement is a clone, since the field may not write into a leaf.
         unused = probe.unused_non_leaves()
-        with torch.enable_grad():  # no leaves, since the field may write into them
-            self.effects.close({id(x): x.detach().requires_grad_().clone() for x in unused})
+        with torch.enable_grad():
+            self._effects.close({id(x): x.detach().requires_grad_().clone() for x in unused})
         probe.guard_stored_values()
-        self.captured.release()
+        self._captured.release()
         self._field.finish()
         final = [
             None if probe.is_written_by_field(tensor) else version
@@ -111,8 +174,8 @@ class Recorder:
         ]
         return Recording(
             self._field,
-            self.effects,
-            self.precision,
+            self._effects,
+            self._precision,
             tensors,
             final,
             self._constants,

@@ -17,17 +17,19 @@ from aca._replay.precision import uncached_casts, without_inference_kernels
 from aca._replay.recorder import Recording
 from aca._torch import hooks_muted, pull_back, versions
 from aca.solvers.combine import Scalar, State
+from aca.solvers.stepper import Transform
 
 Cotangents = list[Tensor | None]
 """One per tensor. None stands for zero, and costs nothing."""
 
 
 class Replayer:
-    """Usable inside `replaying`.
+    """The field of one backward pass, for use inside `replaying`.
 
-    A non-leaf gets a stand-in, or the gradient would run on through its history and be counted
-    again by the caller's backward pass. Under `create_graph` the state keeps its history too, so
-    every tensor gets one, and they stay attached to the real ones.
+    Each non-leaf tensor of the field is swapped for a detached stand-in. Otherwise the gradient
+    would run on through the tensor's history, and the caller's backward pass would count it again.
+    Under `create_graph` the state has a history too, so every tensor gets a stand-in, and the
+    stand-ins stay attached to the real tensors.
     """
 
     def __init__(self, recording: Recording, wanted: Sequence[bool], create_graph: bool) -> None:
@@ -59,13 +61,13 @@ class Replayer:
             yield
         self._refuse_unknown_leaves()
 
-    def __call__(self, t: Scalar, z: State) -> State:
+    def __call__(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
         """Evaluate in the grad mode of the caller, on members that require grad."""
         try:
             if not self._recasts:
-                return self.field.evaluate(t, z)
+                return self.field.evaluate(t, z, transform)
             with self.recording.precision.autocast():
-                return self.field.evaluate(t, z)
+                return self.field.evaluate(t, z, transform)
         except (AttributeError, LookupError, StopIteration, TypeError) as error:
             raise ReplayError(
                 f"Replaying the step at t={as_float(t):.6g}, func raised {error!r}, which it did "
@@ -73,10 +75,10 @@ class Replayer:
                 'replace. Make it independent of earlier calls, or pass gradient="backprop".'
             ) from error
 
-    def values(self, t: Scalar, z: State) -> State:
-        """Evaluate for the value alone. What the field caches on the way must have its graph."""
+    def values(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
+        """Evaluate for the value alone. Grad is on if the field may cache a value for later."""
         with torch.set_grad_enabled(self.recording.shares_graphs):
-            return without_graph(self(t, fresh_leaves(z)))
+            return without_graph(self(t, fresh_leaves(z), transform))
 
     def pull(self, results: State, cotangents: Cotangents, inputs: State, step: int) -> Cotangents:
         """Pull cotangents back to `inputs`, and add the field's own gradients to `totals`."""
@@ -100,7 +102,7 @@ class Replayer:
         return list(gradients[: len(inputs)])
 
     def note_leaves(self, leaves: list[Tensor], inputs: State, step: int) -> None:
-        """Remember those that are not inputs, and that the forward pass did not see."""
+        """Remember the leaves that are not inputs, and that the forward pass did not see."""
         if unknown := set(map(id, leaves)).difference(self._known, map(id, inputs)):
             self._unknown_leaves = [
                 entry for entry in self._unknown_leaves if entry[1]() is not None

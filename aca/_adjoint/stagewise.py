@@ -1,0 +1,53 @@
+"""A pullback that holds the graph of one evaluation at a time (Matsubara et al., NeurIPS 2021)."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aca._adjoint.sweep import whole_step
+from aca._adjoint.tape import StepInput, Tape
+from aca._problem.field import without_graph
+from aca._replay.replayer import Cotangents, Replayer, fresh_leaves
+from aca.solvers.combine import Scalar, State
+from aca.solvers.stepper import Transform
+
+
+def stage_by_stage(tape: Tape, step_input: StepInput, cotangent: Cotangents) -> Cotangents:
+    """Like `whole_step`, but each evaluation is one node of the graph, and keeps only its input.
+
+    That costs one more pass over the stages.
+    """
+
+    def field(t: Scalar, z: State, transform: Transform | None = None) -> State:
+        return list(_Evaluation.apply(tape.replayer, step_input.n, transform, t, *z))
+
+    return whole_step(tape, step_input, cotangent, field)
+
+
+class _Evaluation(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, replayer: Replayer, n: int, transform: Transform | None, t: Scalar, *z: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.call = replayer, n, transform, replayer.effects.snapshot()
+        ctx.t = t.detach() if isinstance(t, Tensor) else t
+        ctx.save_for_backward(*z)
+        ctx.set_materialize_grads(False)
+        # Grad is on although the graph is dropped. Some kernels differ without it, and the replay
+        # check must see the same computation that `backward` differentiates.
+        with torch.enable_grad():
+            return tuple(without_graph(replayer(ctx.t, fresh_leaves(z), transform)))
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        replayer, n, transform, effects = ctx.call
+        times = fresh_leaves([ctx.t]) if isinstance(ctx.t, Tensor) else []
+        z = fresh_leaves(ctx.saved_tensors)
+        replayer.effects.restore(effects)
+        with torch.enable_grad():
+            slope = replayer(times[0] if times else ctx.t, z, transform)
+        gradients = replayer.pull(slope, list(cotangents), [*times, *z], n)
+        return (*[None] * (4 - len(times)), *gradients)

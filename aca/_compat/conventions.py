@@ -1,0 +1,157 @@
+"""Where torchdiffeq behaves differently from `solve`. Each class replaces one part of a solve."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aca._adjoint.function import Targets
+from aca._errors import Interrupted, SolveError, StepLimitError
+from aca._forward.dense import time_tensor
+from aca._forward.loop import Attempt, Observer
+from aca._problem.field import Field
+from aca._problem.problem import Problem
+from aca._problem.state import Layout, broadcasts
+from aca._problem.timeline import Timeline
+from aca._problem.times import Moment
+from aca._replay.graph import edge_of, leaves_of, nodes_behind
+from aca._replay.recorder import Recording
+from aca.solvers.combine import State
+
+Callback = Callable[[Tensor, Any, Tensor], object]
+
+
+class LooseField(Field):
+    """A field whose result need only reshape or broadcast to the state."""
+
+    def split(self, result: Any) -> list[Any] | None:
+        layout = self.layout
+        is_other_iterable = isinstance(result, Iterator) or getattr(result, "ndim", 0) > 0
+        parts = layout.align(
+            tuple(result) if is_other_iterable and not layout.is_tensor else result
+        )
+        return parts and [
+            _fitted(x, shape, layout) for x, shape in zip(parts, layout.shapes, strict=True)
+        ]
+
+
+def _fitted(part: Any, shape: torch.Size, layout: Layout) -> Any:
+    if isinstance(part, int | float):
+        return torch.full(shape, part, dtype=layout.time_dtype, device=layout.device)
+    if not isinstance(part, Tensor) or part.shape == shape:
+        return part
+    if part.numel() == shape.numel() and not layout.is_tensor:
+        return part.reshape(shape)
+    while part.dim() > len(shape) and len(part) == 1:
+        part = part[0]
+    return part.expand(shape) if broadcasts(part.shape, shape) else part
+
+
+class EveryTime(frozenset[float]):
+    """The jumps of a solve with `perturb`, in which no step evaluates the field at its own ends."""
+
+    def __contains__(self, t: object) -> bool:
+        return True
+
+    def __bool__(self) -> bool:
+        return True
+
+
+class GridOutputs(Timeline):
+    """An output that falls on a step time is that step's result: its own time gets no gradient."""
+
+    def coincides(self, output: Moment, t: float) -> bool:
+        return output.value == t
+
+
+@dataclass
+class Callbacks(Observer):
+    """Calls `callback_step`, `callback_accept_step` and `callback_reject_step`."""
+
+    layout: Layout
+    before: Callback | None
+    accept: Callback | None
+    reject: Callback | None
+    _skips_next: bool = False
+
+    def before_solve(self, problem: Problem) -> None:
+        # With fixed steps, the first call must come before the first evaluation.
+        if problem.tolerance is None:
+            start = problem.timeline.start
+            self.before_attempt(start, next(problem.timeline.fixed_steps()) - start, problem.z0)
+            self._skips_next = True
+
+    def before_attempt(self, t: float, h: float, z: State) -> None:
+        if not self._skips_next:
+            self._call(self.before, t, h, z)
+        self._skips_next = False
+
+    def after_attempt(self, attempt: Attempt) -> None:
+        callback = self.accept if attempt.is_accepted else self.reject
+        self._call(callback, attempt.t0, attempt.t1 - attempt.t0, attempt.step.z0)
+
+    def _call(self, callback: Callback | None, t: float, h: float, z: State) -> None:
+        if callback is not None:
+            t0, dt = (time_tensor([value], self.layout.device)[0] for value in (t, abs(h)))
+            callback(t0, self.layout.present_copy(z), dt)
+
+
+class AttemptLimit(Observer):
+    """Enforces `max_num_steps`, which counts the attempts between one output time and the next."""
+
+    def __init__(self, most: float, times: list[float]) -> None:
+        self._most, self._sign = most, math.copysign(1, times[-1] - times[0])
+        self._inner_times = [self._sign * t for t in times[1:-1]]
+        self._attempts: Counter[int] = Counter()
+
+    def before_attempt(self, t: float, h: float, z: State) -> None:
+        gap = bisect.bisect(self._inner_times, self._sign * t)
+        self._attempts[gap] += 1
+        if self._attempts[gap] > self._most:
+            advice = "Raise it, or loosen rtol and atol; the problem may be stiff."
+            raise Interrupted(StepLimitError, f"max_num_steps={self._most:g} was exceeded", advice)
+
+
+class AdjointParams(Targets):
+    """Only the listed tensors get gradients, and each of them gets one."""
+
+    def __init__(self, listed: tuple[Tensor, ...]) -> None:
+        self.required = listed
+
+    def select(self, recording: Recording) -> list[Tensor | None]:
+        ids = set(map(id, self.required))
+        nodes = {edge_of(tensor)[0] for tensor in self.required} - {None}
+        if recording.shares_graphs:  # a listed non-leaf that is out of reach stands for its leaves
+            held = set(map(id, recording.tensors))
+            ids.update(map(id, leaves_of(x for x in self.required if id(x) not in held)))
+
+        def leads_to_listed(tensor: Tensor) -> bool:
+            if id(tensor) in ids or not nodes.isdisjoint(nodes_behind([tensor.grad_fn])):
+                return True
+            return not ids.isdisjoint(map(id, leaves_of([tensor])))
+
+        return [tensor if leads_to_listed(tensor) else None for tensor in recording.tensors]
+
+
+@cache
+def _asserting(kind: Any) -> type[SolveError]:
+    def reduce(error: SolveError) -> tuple[Any, ...]:
+        return as_assertion, (kind(str(error), error.t, error.h, error.stats),)
+
+    return type(kind.__name__, (kind, AssertionError), {"__module__": "aca", "__reduce__": reduce})
+
+
+def as_assertion(error: SolveError) -> SolveError:
+    """The same error as an AssertionError too, which is what scripts for torchdiffeq catch."""
+    if isinstance(error, AssertionError):
+        return error
+    kind: Any = type(error)
+    return _asserting(kind)(str(error), error.t, error.h, error.stats)

@@ -1,0 +1,152 @@
+"""Choosing how a solve runs: its field, stepper, store and pullback. Nothing else chooses.
+
+The choice may depend on what the field does. So the field is evaluated once, here, and only then is
+the loop put together.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from aca._adjoint.budget import Budget
+from aca._adjoint.footprint import Footprint
+from aca._adjoint.function import Adjoint, Targets
+from aca._adjoint.reversible import Invert
+from aca._adjoint.stagewise import stage_by_stage
+from aca._adjoint.stores import KeepAll, KeepSome, Store
+from aca._adjoint.sweep import Pullback, whole_step
+from aca._adjoint.tape import Tape
+from aca._adjoint.writer import MarkBeforeHooks, TapeWriter
+from aca._compile.compiled import CompiledSolve, SignatureWatcher, compile_or_warn
+from aca._compile.tape import CompiledTape
+from aca._errors import OptionError, ReplayError
+from aca._forward.integrate import Trajectory
+from aca._forward.loop import Loop, Observer
+from aca._problem.problem import Problem
+from aca._replay.recorder import Recorder
+from aca._stats import Stats
+from aca._torch import transforms_active
+from aca.solvers.stepper import Carry
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A loop that is ready to run, the context to run it in, and what to do with its result."""
+
+    loop: Loop
+    context: AbstractContextManager[object]
+    finish: Callable[[Trajectory], Trajectory] = lambda trajectory: trajectory
+
+
+def choose_plan(
+    problem: Problem, observers: Sequence[Observer], targets: Targets, stats: Stats
+) -> Plan:
+    if _is_left_to_autograd(problem):
+        problem = replace(problem, z0=[_own_node(member) for member in problem.z0])
+        carry = problem.stepper.start(problem.field, problem.timeline.first_time(), problem.z0)
+        return Plan(Loop(problem, problem.field, problem.stepper, carry, observers), nullcontext())
+
+    options, grad_enabled = problem.options, torch.is_grad_enabled()
+    signature = SignatureWatcher() if options.compile else None
+    footprint = None if options.memory_budget is None else Footprint()
+    recorder = Recorder(problem.field, problem.z0, signature or footprint)
+    has_hooks = bool(observers) or options.event is not None
+    with recorder.recording():
+        carry = problem.stepper.start(recorder, problem.timeline.first_time(), problem.z0)
+        records = grad_enabled and _needs_gradient(problem, recorder, targets)
+        budget = Budget(problem, footprint, recorder) if footprint else None
+        compiled = None
+        if signature:
+            compiled = compile_or_warn(problem, recorder, signature, records, has_hooks)
+    if records:
+        observers = [MarkBeforeHooks(recorder), *observers] if has_hooks else observers
+        return _adjoint_plan(problem, recorder, carry, observers, targets, stats, budget, compiled)
+    # Nothing needs a gradient so far. If a tensor that does turns up later, autograd will see it.
+    loop = Loop(problem, problem.field, compiled or problem.stepper, carry, observers)
+    return Plan(loop, torch.no_grad(), compiled.finish) if compiled else Plan(loop, nullcontext())
+
+
+def _adjoint_plan(
+    problem: Problem,
+    recorder: Recorder,
+    carry: Carry,
+    observers: Sequence[Observer],
+    targets: Targets,
+    stats: Stats,
+    budget: Budget | None,
+    compiled: CompiledSolve | None,
+) -> Plan:
+    store = budget.open_store(stats) if budget else _store(problem, stats)
+    writer = TapeWriter(problem, compiled or problem.stepper, recorder, store)
+
+    @contextmanager
+    def recording() -> Iterator[None]:
+        try:
+            with recorder.recording():
+                yield
+        except BaseException:
+            store.held.clear()  # a traceback would keep the checkpoints alive
+            raise
+
+    def finish(trajectory: Trajectory) -> Trajectory:
+        mode = budget.close_store(writer.log.steps, stats) if budget else problem.gradient
+        make_tape: Callable[..., Tape] = Tape
+        pullback: Pullback = stage_by_stage if mode == "stagewise" else whole_step
+        if compiled:
+            make_tape, pullback = partial(CompiledTape, compiled.backward), CompiledTape.pull_step
+        store.finish(writer.log.steps, writer.result)
+        progress = problem.options.progress
+        adjoint = Adjoint(
+            writer.log, store, recorder.finish(), make_tape, pullback, stats, progress
+        )
+        trajectory = adjoint.attach(trajectory, problem.z0, targets)
+        return compiled.finish(trajectory) if compiled else trajectory
+
+    return Plan(Loop(problem, recorder, writer, carry, [writer, *observers]), recording(), finish)
+
+
+def _store(problem: Problem, stats: Stats) -> Store:
+    if problem.gradient == "reversible":
+        return Invert(stats, problem.stepper)
+    if problem.options.checkpoints is None:
+        return KeepAll(stats)
+    return KeepSome(stats, int(problem.options.checkpoints), problem.count_steps())
+
+
+def _is_left_to_autograd(problem: Problem) -> bool:
+    """Whether the loop runs as plain PyTorch code. Under `no_grad`, that records nothing."""
+    mode, compiles = problem.gradient, problem.options.compile
+    if not transforms_active():
+        return not compiles and (mode == "backprop" or not torch.is_grad_enabled())
+    if mode != "backprop" and torch.is_grad_enabled():
+        raise ReplayError(
+            f"gradient={mode!r} cannot run under torch.func transforms or forward-mode AD. "
+            'Pass gradient="backprop", which can.'
+        )
+    if compiles:
+        raise OptionError(
+            "compile cannot be combined with torch.func transforms or forward-mode AD."
+        )
+    return True
+
+
+def _own_node(member: Tensor) -> Tensor:
+    """An alias of a member of z0, for the field's first call.
+
+    A field may differentiate with respect to its input. If that were z0 itself, the derivative
+    would also run through every captured tensor that was computed from z0.
+    """
+    has_graph = torch.is_grad_enabled() or transforms_active()
+    return member.view_as(member) if has_graph else member.detach()
+
+
+def _needs_gradient(problem: Problem, recorder: Recorder, targets: Targets) -> bool:
+    if recorder.expects_gradients or problem.timeline.shift is not None:
+        return True
+    return any(tensor.requires_grad for tensor in [*problem.z0, *targets.required])

@@ -1,0 +1,65 @@
+"""Explicit Runge-Kutta methods (Hairer, Nørsett and Wanner, section II.1)."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from aca.solvers.combine import State, combine, nonzero_terms, weighted_sum
+from aca.solvers.stepper import Carry, Interpolant, Interval, Step, Stepper, VectorField
+from aca.solvers.tableau import (
+    ButcherTableau,
+    error_order,
+    has_end_stage,
+    solution_stages,
+    with_interpolant,
+)
+
+
+class RungeKutta(Stepper):
+    """The stepper for a tableau. A step evaluates only the stages that its result needs."""
+
+    def __init__(self, tableau: ButcherTableau) -> None:
+        self.tableau = tableau = with_interpolant(tableau)
+        self.stage_count = solution_stages(tableau)
+        self.error_order = None if tableau.b_error is None else error_order(tableau)
+        self._rows = [nonzero_terms(row) for row in tableau.a]
+        self._solution = nonzero_terms(tableau.b)
+        self._errors = [nonzero_terms(e) for e in (tableau.b_error, tableau.b_error_coarse) if e]
+        self.end_stage = self.stage_count if has_end_stage(tableau) else None
+        """The index of the stage that is f(t1, z1), if there is one."""
+        self.error_stage_count = max([self.stage_count, *(e[-1][0] + 1 for e in self._errors)])
+        dense = np.array(tableau.b_dense)
+        stages = np.flatnonzero(np.abs(dense).max(0) > 1e-14).tolist()
+        self.interpolant = Interpolant(stages, dense[:, stages], self.end_stage == stages[-1])
+
+    def step(
+        self, field: VectorField, interval: Interval, z: State, carry: Carry, choices: None = None
+    ) -> Step:
+        step = Step(interval, z, z, [carry.state or carry.slope])
+        self._extend(field, step, self.stage_count)
+        step.z1 = combine(z, interval.h, self._solution, step.stages)
+        return step
+
+    def errors(self, field: VectorField, step: Step) -> list[State]:
+        self._extend(field, step, self.error_stage_count)
+        return [weighted_sum(step.interval.h, terms, step.stages) for terms in self._errors]
+
+    def stage(self, field: VectorField, step: Step, index: int) -> State:
+        self._extend(field, step, index + 1)
+        return step.stages[index]
+
+    def next_carry(self, step: Step) -> Carry | None:
+        end = self.end_stage
+        return Carry(step.stages[end]) if end is not None and end < len(step.stages) else None
+
+    def stages_held(self, interpolated: bool) -> int:
+        return max(self.stage_count, self.interpolant.stages[-1] + 1 if interpolated else 0)
+
+    def _extend(self, field: VectorField, step: Step, count: int) -> None:
+        stages, interval = step.stages, step.interval
+        for i in range(len(stages), count):
+            if i == self.end_stage:
+                point = step.z1
+            else:
+                point = combine(step.z0, interval.h, self._rows[i], stages)
+            stages.append(field(interval.time(self.tableau.c[i]), point))
