@@ -1,5 +1,6 @@
 """Neural ODEs for PyTorch: backprop's gradient, in the adjoint's memory."""
 
+from aca import _pickling
 from aca._api import odesolve, odesolve_adjoint, solve
 from aca._block import ODEBlock
 from aca._compat.torch_aca import odesolve_adjoint_sym12, odesolve_endtime
@@ -12,6 +13,7 @@ from aca._errors import (
     StepLimitError,
     StepSizeError,
 )
+from aca._pickling import _blank  # noqa: F401 (saved files name it)
 from aca._problem.options import Options
 from aca._solution import Solution
 from aca.solvers.tableau import ButcherTableau
@@ -40,6 +42,10 @@ __all__ = [
     "solve",
 ]
 
-# Pickles and tracebacks then use the public names, which leaves the private modules free to move.
-for _name in __all__:
-    globals()[_name].__module__ = __name__
+# Pickles use the public names, which leaves the private modules free to move. A class must keep its
+# true `__module__`, since `inspect` and `typing` find its source and annotations there.
+for _public in map(globals().get, __all__):
+    if isinstance(_public, type):
+        _pickling.register(_public)
+    else:
+        _public.__module__ = __name__

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from typing_extensions import Unpack
 
 from aca._problem.options import Options, OptionsLike, Overrides, merge
 from aca._problem.problem import Habits
@@ -11,9 +13,6 @@ from aca._problem.state import Layout, flatten
 from aca._solution import Solution
 from aca._solve import run
 from aca._torch import untraced
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 @untraced

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
+from typing_extensions import Unpack
 
 from aca._api import solve
 from aca._problem.options import (
@@ -19,9 +20,6 @@ from aca._problem.options import (
 )
 from aca._stats import Stats
 from aca._torch import untraced
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 _FORMAT = 1
 

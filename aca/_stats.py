@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass
@@ -23,3 +24,7 @@ class Stats:
     """The gradient mode, as given or as `memory_budget` chose it."""
     checkpoints: int | None = None
     """The limit on stored step inputs, as given or as `memory_budget` chose it."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # An older file lacks the counts that were added since.
+        vars(self).update({**vars(Stats()), **state})

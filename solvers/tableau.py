@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -37,10 +37,9 @@ class ButcherTableau:
     a: Sequence[Sequence[float]]
     b: Sequence[float]
     c: Sequence[float] = ()
-    _: KW_ONLY
-    b_error: Sequence[float] | None = None
-    b_error_coarse: Sequence[float] | None = None
-    b_dense: Sequence[Sequence[float]] | None = None
+    b_error: Sequence[float] | None = field(default=None, kw_only=True)
+    b_error_coarse: Sequence[float] | None = field(default=None, kw_only=True)
+    b_dense: Sequence[Sequence[float]] | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         a = tuple(_below_diagonal(i, row) for i, row in enumerate(self.a))

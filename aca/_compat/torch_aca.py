@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from typing_extensions import Unpack
 
 from aca._api import odesolve, solve_for_state
 from aca._problem.options import OptionsLike, Overrides, merge
 from aca._problem.problem import Habits
 from aca._torch import untraced
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 odesolve_endtime = odesolve
 

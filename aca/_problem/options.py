@@ -94,6 +94,15 @@ class Options:
                     raise bad_value(name, values[name], allowed)
         _check_combinations(self, stepper_for(self.method))
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "format": 1}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        values = {**DEFAULTS, **state}  # an older file lacks the options that were added since
+        if (saved := values.pop("format", 1)) != 1:
+            raise ValueError(f"These Options have format {saved}; they need a newer aca.")
+        vars(self).update(values)
+
 
 class Overrides(TypedDict, total=False):
     """`Options` as keywords, so that editors complete them."""
