@@ -21,17 +21,39 @@ def solve(
 ) -> Solution:
     """Solve dz/dt = func(t, z, *args), with backprop's gradient in the memory of one step.
 
+    By default the solve runs from t = 0 to 1 with the adaptive method "dopri5". The forward pass
+    stores the input of each step, and the backward pass rebuilds one step's graph at a time.
+
     Args:
-        func: Any callable. `t` is a 0-d tensor, and `z` and the result are nested like `z0`. Every
-            tensor that it uses gets its gradient, without being listed.
-        z0: A floating or complex tensor, or any nest of tuples, lists and dicts of them.
+        func: The field: any callable that returns dz/dt with the nesting and shapes of `z`. `t` is
+            a 0-d tensor. Every tensor that `func` uses gets its gradient, without being listed.
+        z0: The state at `t0`: a floating or complex tensor, or any nest of tuples, lists and dicts
+            of them, on one device. These members may differ in shape and dtype.
         options: A mapping or an `aca.Options`, which describes each key. It is never modified.
         **overrides: Options that take precedence over `options`.
+
+    Returns:
+        An `aca.Solution`. Its `z` is the final state, shaped like `z0`. With `t_eval`, a member of
+        shape S gives shape (len(t_eval), *S).
 
     Raises:
         OptionError: For a bad call.
         SolveError: If the forward pass cannot reach the end.
         ReplayError: Mostly from the backward pass, if it cannot reproduce the forward pass.
+
+    References:
+        Zhuang et al., "Adaptive Checkpoint Adjoint Method for Gradient Estimation in Neural ODE",
+        ICML 2020.
+
+    Example:
+        >>> import aca, torch
+        >>> rate = torch.tensor(-1.0, requires_grad=True)
+        >>> sol = aca.solve(lambda t, z: rate * z, torch.ones(3), t_eval=[0.5, 1], rtol=1e-6)
+        >>> sol.z.shape
+        torch.Size([2, 3])
+        >>> sol.z[-1, 0].backward()
+        >>> rate.grad  # exp(-1)
+        tensor(0.3679)
     """
     return run(func, z0, merge(options, overrides), Habits())
 
@@ -40,9 +62,30 @@ def solve(
 def odesolve_adjoint(
     func: Callable[..., Any], z0: Any, options: OptionsLike = None, **overrides: Unpack[Overrides]
 ) -> Any:
-    """Like `solve`, but return only the state: at `t1`, or at each of `t_eval`.
+    """Solve like `aca.solve`, but return only the state.
 
-    With `t_eval` each member has a leading time axis, unless `t_eval` holds just one time.
+    Args:
+        func: The field, called as `func(t, z, *args)`. It returns dz/dt, shaped like `z`.
+        z0: The state at `t0`: a tensor, or any nest of tuples, lists and dicts of tensors.
+        options: A mapping or an `aca.Options`, which describes each key.
+        **overrides: Options that take precedence over `options`.
+
+    Returns:
+        The final state, shaped like `z0`. With `t_eval`, the state at each output time: every
+        member gains a leading time axis, unless `t_eval` holds just one time.
+
+    Raises:
+        OptionError: For a bad call.
+        SolveError: If the forward pass cannot reach the end.
+        ReplayError: Mostly from the backward pass, if it cannot reproduce the forward pass.
+
+    Example:
+        >>> import aca, torch
+        >>> z0 = torch.tensor([1.0, 2.0], requires_grad=True)
+        >>> z1 = aca.odesolve_adjoint(lambda t, z: -z, z0, {"method": "rk4", "h": 0.1})
+        >>> z1.sum().backward()
+        >>> z0.grad
+        tensor([0.3679, 0.3679])
     """
     return solve_for_state(func, z0, merge(options, overrides), Habits())
 
@@ -51,7 +94,30 @@ def odesolve_adjoint(
 def odesolve(
     func: Callable[..., Any], z0: Any, options: OptionsLike = None, **overrides: Unpack[Overrides]
 ) -> Any:
-    """Like `odesolve_adjoint`, but `gradient` is "backprop" by default."""
+    """Solve like `aca.odesolve_adjoint`, but keep every step's graph for backpropagation.
+
+    `gradient` is "backprop" by default, or "aca" with `checkpoints` or `memory_budget`.
+    `aca.odesolve_endtime` is another name for this function.
+
+    Args:
+        func: The field, called as `func(t, z, *args)`. It returns dz/dt, shaped like `z`.
+        z0: The state at `t0`: a tensor, or any nest of tuples, lists and dicts of tensors.
+        options: A mapping or an `aca.Options`, which describes each key.
+        **overrides: Options that take precedence over `options`.
+
+    Returns:
+        The final state, shaped like `z0`. With `t_eval`, the state at each output time: every
+        member gains a leading time axis, unless `t_eval` holds just one time.
+
+    Raises:
+        OptionError: For a bad call.
+        SolveError: If the forward pass cannot reach the end.
+
+    Example:
+        >>> import aca, torch
+        >>> aca.odesolve(lambda t, z: -z, torch.ones(()), method="euler", h=0.5, t_eval=[0.5, 1])
+        tensor([0.5000, 0.2500])
+    """
     return solve_for_state(func, z0, merge(options, overrides), Habits(default_gradient="backprop"))
 
 

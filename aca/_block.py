@@ -27,12 +27,32 @@ _FORMAT = 1
 class ODEBlock(nn.Module):
     """A layer that solves dz/dt = func(t, z, *args), starting from its input.
 
-    It takes the options of `solve`. Any of them that is a parameter or a module, such as a learned
-    `t1` or `event`, is registered under the option's name; those in `args`, under `args`.
+    An option that is a parameter or a module, such as a learned `t1` or `event`, is registered
+    under the option's name; those directly in `args`, under `args`. A block can be pickled and
+    deep-copied if its `func` and options can.
+
+    Args:
+        func: The field, which returns dz/dt shaped like `z`. A module is registered as `func`.
+        options: A mapping or an `aca.Options`, which describes each key.
+        **overrides: Options that take precedence over `options`.
 
     Attributes:
         func: The field.
-        stats: The `stats` of the latest call, or None before the first.
+        stats: The `Solution.stats` of the latest call, or None before the first.
+
+    Raises:
+        OptionError: If `func` is not callable, or an option is not allowed.
+
+    Example:
+        >>> import aca, torch
+        >>> class Field(torch.nn.Linear):
+        ...     def forward(self, t, z):
+        ...         return super().forward(z).tanh()
+        >>> block = aca.ODEBlock(Field(4, 4), method="rk4", h=0.25)
+        >>> block(torch.randn(8, 4)).shape
+        torch.Size([8, 4])
+        >>> list(block.state_dict()), block.stats.accepted
+        (['func.weight', 'func.bias'], 4)
     """
 
     def __init__(
@@ -61,7 +81,28 @@ class ODEBlock(nn.Module):
 
     @untraced
     def forward(self, z0: Any, *extra: Any, **overrides: Unpack[Overrides]) -> Any:
-        """The state at `t1`, or at each of `t_eval`. Any `extra` arguments replace `args`."""
+        """Solve from `z0`, and keep the solve's counts in `stats`.
+
+        Args:
+            z0: The state at `t0`: a tensor, or any nest of tuples, lists and dicts of tensors.
+            *extra: Passed on to `func`, in place of the option `args`.
+            **overrides: Options that take precedence over the block's, for this call only.
+
+        Returns:
+            The final state, shaped like `z0`. With `t_eval`, a member of shape S gives shape
+            (len(t_eval), *S).
+
+        Raises:
+            OptionError: For a bad call.
+            SolveError: If the forward pass cannot reach the end.
+            ReplayError: Mostly from the backward pass, if it cannot reproduce the forward pass.
+
+        Example:
+            >>> import aca, torch
+            >>> block = aca.ODEBlock(lambda t, z, rate: rate * z, method="euler", h=0.5)
+            >>> block(torch.tensor(1.0), 2.0, t_eval=[0.5, 1])
+            tensor([2., 4.])
+        """
         if extra:
             if overrides.get("args") is not None:
                 raise bad_value("args", overrides["args"], "given by position or by name, not both")

@@ -14,11 +14,40 @@ from aca._stats import Stats
 
 
 class OptionError(ValueError):
-    """A bad call. The message names the option, its value and what is allowed."""
+    """A bad call, or a result of `func` with the wrong nesting or shape.
+
+    The message names the option, its value and what is allowed.
+
+    Example:
+        >>> import aca
+        >>> try:
+        ...     aca.Options(checkpoints=0)
+        ... except aca.OptionError as error:
+        ...     print(error)
+        checkpoints must be a whole number, at least 1, but is 0.
+    """
 
 
 class SolveError(RuntimeError):
-    """The forward pass could not go on from time `t` with step `h`; `stats` is the work so far."""
+    """The forward pass cannot go on.
+
+    This is the base class of `NonFiniteError`, `StepSizeError` and `StepLimitError`. Each argument
+    but `message` is kept as an attribute.
+
+    Args:
+        message: The cause, and what to change.
+        t: The time that the solve reached.
+        h: The step that it was attempting.
+        stats: The counts of the work so far, as in `Solution.stats`.
+
+    Example:
+        >>> import aca, torch
+        >>> try:
+        ...     aca.solve(lambda t, z: z**2, torch.ones(()), t1=2)  # z = 1 / (1 - t)
+        ... except aca.SolveError as error:
+        ...     print(f"stopped at t = {error.t:.2f}")
+        stopped at t = 1.00
+    """
 
     def __init__(self, message: str, t: float, h: float, stats: Stats) -> None:
         super().__init__(message)
@@ -31,19 +60,66 @@ class SolveError(RuntimeError):
 
 
 class NonFiniteError(SolveError):
-    """The field gives NaN or inf however short the step."""
+    """An adaptive solve meets NaN or inf, however short the step.
+
+    Fixed-step solves and backward passes let such values through, as `GradScaler` needs.
+
+    Example:
+        >>> import aca, torch
+        >>> try:
+        ...     aca.solve(lambda t, z: z.sqrt(), torch.tensor(-1.0))
+        ... except aca.NonFiniteError as error:
+        ...     print(error.stats.accepted)
+        0
+    """
 
 
 class StepSizeError(SolveError):
-    """The tolerance needs a step below `min_step`, or below the resolution of time."""
+    """The tolerance needs a step below `min_step`, or below the resolution of time.
+
+    The problem may be stiff, or its solution may grow without bound.
+
+    Example:
+        >>> import aca, torch
+        >>> try:
+        ...     aca.solve(lambda t, z: -100 * z, torch.ones(()), min_step=0.1)
+        ... except aca.StepSizeError as error:
+        ...     print(error.h)
+        0.1
+    """
 
 
 class StepLimitError(SolveError):
-    """The solve needs more than `neval_max` evaluations."""
+    """The solve needs more than `neval_max` evaluations, or waits for an event that never comes.
+
+    Example:
+        >>> import aca, torch
+        >>> try:
+        ...     aca.solve(lambda t, z: -z, torch.ones(()), t1=1000, neval_max=100)
+        ... except aca.StepLimitError as error:
+        ...     print(error.t < 1000)
+        True
+    """
 
 
 class ReplayError(RuntimeError):
-    """The backward pass cannot reproduce the forward pass, so its gradient would be wrong."""
+    """The backward pass cannot reproduce the forward pass, so its gradient would be wrong.
+
+    Common causes are a parameter that is changed in place before `backward()`, and random numbers
+    in `func` that do not come from torch. `gradient="backprop"` replays nothing, and avoids it.
+
+    Example:
+        >>> import aca, torch
+        >>> rate = torch.tensor(-1.0, requires_grad=True)
+        >>> z1 = aca.odesolve_adjoint(lambda t, z: rate * z, torch.ones(()))
+        >>> with torch.no_grad():
+        ...     rate += 1  # as an optimizer's step does
+        >>> try:
+        ...     z1.backward()
+        ... except aca.ReplayError:
+        ...     print("call backward() first")
+        call backward() first
+    """
 
 
 class Interrupted(Exception):

@@ -19,23 +19,52 @@ from aca._torch import untraced
 
 @dataclass(frozen=True, eq=False)
 class Solution:
-    """The result of `aca.solve`."""
+    """The result of `aca.solve`.
+
+    Attributes:
+        t: The output times that were reached, of shape (T,). Without `t_eval`, the time at which
+            the solve ended, as a 0-d tensor.
+        z: The state at `t`, nested like `z0`. With `t_eval`, a member of shape S gives (T, *S).
+        stats: The counts of steps, evaluations and stored bytes. `help(sol.stats)` lists them.
+        event_t: The time of the event, as a differentiable 0-d tensor; None if none happened.
+
+    Example:
+        >>> import aca, torch
+        >>> sol = aca.solve(lambda t, z: -z, torch.ones(()), rtol=1e-6, event=lambda t, z: z - 0.5)
+        >>> sol.event_t, sol.z
+        (tensor(0.6931), tensor(0.5000))
+    """
 
     t: Tensor
-    """The output times that were reached; without `t_eval`, the time at which the solve ended."""
     z: Any
-    """The state at `t`, nested like `z0`. With `t_eval` each member has a leading time axis."""
     stats: Stats
     event_t: Tensor | None = None
-    """When the event happened, differentiably; None if it did not."""
     _evaluate: Callable[[Any], Any] | None = field(default=None, repr=False)
 
     @untraced
     def evaluate(self, t: Time | Times) -> Any:
-        """The state at one time, or at many in any order under a leading time axis.
+        """Interpolate the state, differentiably, at times within the solve.
 
-        The result is differentiable, in `t` too. This needs `dense_output=True`, except in the
-        step where an event happened: `sol.evaluate(sol.event_t)` always works.
+        This needs `dense_output=True`, except in the step where an event happened:
+        `sol.evaluate(sol.event_t)` always works.
+
+        Args:
+            t: One time, or a sequence or 1-d tensor of T times in any order. A tensor that
+                requires a gradient gets one.
+
+        Returns:
+            For one time, a state shaped like `z0`. For T times, a member of shape S gives (T, *S).
+
+        Raises:
+            OptionError: If a time is outside the solve, or `dense_output` was needed and not set.
+
+        Example:
+            >>> import aca, torch
+            >>> sol = aca.solve(lambda t, z: -z, torch.ones(2), rtol=1e-6, dense_output=True)
+            >>> sol.evaluate(0.5)
+            tensor([0.6065, 0.6065])
+            >>> sol.evaluate([0.9, 0.1, 0.5]).shape
+            torch.Size([3, 2])
         """
         if self._evaluate is None:
             raise OptionError("Solution.evaluate needs a solve with dense_output=True.")

@@ -8,22 +8,35 @@ from typing import Any
 
 @dataclass
 class Stats:
-    """The counts of one solve. It holds no tensors, so it is safe to keep."""
+    """The counts of one solve. It holds no tensors, so keeping it keeps no graph alive.
+
+    Attributes:
+        nfe_forward: The number of evaluations of `func` in the forward pass.
+        nfe_backward: The number of evaluations in the latest backward pass; 0 before the first.
+        accepted: The number of accepted steps.
+        rejected: The number of attempted steps that were rejected.
+        step_times: The times at which the accepted steps begin and end, valid as the `grid`
+            option. After an event, the last is the end of the step in which it happened.
+        checkpoint_bytes: The most bytes of step inputs that were stored at once.
+        gradient: The gradient mode, as given or as `memory_budget` chose it.
+        checkpoints: The limit on stored step inputs, as given or as `memory_budget` chose it.
+            None means no limit.
+
+    Example:
+        >>> import aca, torch
+        >>> stats = aca.solve(lambda t, z: -z, torch.ones(2), method="rk4", h=0.5).stats
+        >>> stats.accepted, stats.nfe_forward, stats.step_times
+        (2, 8, [0.0, 0.5, 1.0])
+    """
 
     nfe_forward: int = 0
-    """Evaluations of the field in the forward pass."""
     nfe_backward: int = 0
-    """Evaluations in the latest backward pass, which fills this in."""
     accepted: int = 0
     rejected: int = 0
     step_times: list[float] = field(default_factory=list, repr=False)
-    """Where the accepted steps begin and end; valid as the `grid` option."""
     checkpoint_bytes: int = 0
-    """The most bytes of step inputs that were stored at once."""
     gradient: str = "aca"
-    """The gradient mode, as given or as `memory_budget` chose it."""
     checkpoints: int | None = None
-    """The limit on stored step inputs, as given or as `memory_budget` chose it."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # An older file lacks the counts that were added since.

@@ -32,6 +32,14 @@ class ButcherTableau:
 
     Raises:
         ValueError: If the coefficients do not describe a consistent explicit method.
+
+    Example:
+        >>> import aca, torch
+        >>> ralston = aca.ButcherTableau(a=[[], [2 / 3]], b=[1 / 4, 3 / 4])
+        >>> ralston.order
+        2
+        >>> aca.solve(lambda t, z: z, torch.ones(()), method=ralston, h=1).z
+        tensor(2.5000)
     """
 
     a: Sequence[Sequence[float]]

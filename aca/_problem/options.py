@@ -25,63 +25,102 @@ Gradient = Literal["aca", "backprop", "stagewise", "reversible"]
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Options:
-    """The options of a solve, frozen and typed. `None` always means the default.
+    """The options of a solve, frozen and typed.
+
+    `aca.solve` and `aca.ODEBlock` take the same names as keywords, or as the keys of a mapping.
+    `None` always means the default. A time may be a number or a tensor, and gets a gradient if it
+    requires one. With fixed steps, `rtol`, `atol`, `norm`, `safety`, `min_step` and `max_step` have
+    no effect, and the solve warns if they are set.
+
+    Args:
+        method: An `aca.ButcherTableau`, or a name in any letter case. The adaptive methods are
+            "dopri5" (the default), "tsit5", "dopri8", "bosh3", "fehlberg2", "heun_euler" and
+            "alf". The fixed-step methods, which need `h` or `grid`, are "euler", "midpoint",
+            "heun2", "heun3", "rk4", "rk38" and "alf_fixed".
+        t0: The start time. Default: the start of `grid`, or 0.
+        t1: The end time. Default: the end of `grid`, or the last of `t_eval`, or 1. If it is below
+            `t0`, the solve runs backwards. With `event`, it may be infinite.
+        t_eval: The output times, in order from `t0` on; repeats are allowed. Outputs are
+            interpolated, so they do not change the steps. A time beyond `t1` extends the solve.
+        h: The step size of a fixed-step method, or the first step size of an adaptive one. Its
+            sign is ignored. Not with `grid`.
+        grid: The step times, both ends included. Any method then runs without error control.
+        rtol: The relative tolerance: a number, a tensor that broadcasts to the state, or one of
+            these per member, nested like the state.
+        atol: The absolute tolerance, in the same forms.
+        norm: A function from the scaled error, which is nested like the state, to a scalar. A step
+            is accepted at 1 or less. Default: the largest root mean square of any member.
+        safety: The fraction of the predicted best step size to take, above 0 and at most 1.
+        min_step: The smallest step size. Missing the tolerance at it raises `StepSizeError`.
+        max_step: The largest step size.
+        step_t: Times that steps must land on.
+        jump_t: Times at which `func` is discontinuous. Steps land on them, and never evaluate
+            `func` across one.
+        neval_max: The most evaluations of `func` in the forward pass. Needing more raises
+            `StepLimitError`.
+        args: A tuple of further arguments, as in `func(t, z, *args)`. Tensors in it get gradients.
+        gradient: How to differentiate. Every mode gives the same gradient, to rounding.
+            "aca" stores the input of each step, and rebuilds one step's graph at a time.
+            "stagewise" rebuilds the graph of one evaluation at a time: less memory, more time.
+            "reversible" inverts the steps instead of storing them, and needs "alf" or "alf_fixed".
+            "backprop" keeps every step's graph, and is the only mode for `torch.func` transforms.
+            Default: "aca", unless the function that you call names another.
+        checkpoints: The most step inputs to store at once, `z0` included. The backward pass
+            recomputes the others. Default: all. Not with "backprop" or "reversible".
+        memory_budget: Bytes, or text such as "500MB" in KB, MB, GB, KiB, MiB or GiB. The solve
+            picks the fastest `gradient` and `checkpoints` that fit. Not with either of those,
+            `compile` or `process_group`.
+        event: The solve stops where a component of `event(t, z)`, a scalar or a vector, first
+            reaches zero. Two crossings within one step are missed.
+        dense_output: Whether to keep each step's input and stages, for `Solution.evaluate`.
+        callback: Called as `callback(t, h, z, accepted)` after each attempt to step by the signed
+            `h` from state `z` at time `t`.
+        compile: Whether to compile the step and its backward pass. Not with "stagewise" or
+            "reversible".
+        process_group: A `torch.distributed` group whose ranks share one error norm, and so take
+            the same steps, as a collective inside `func` needs. Not with `event`.
+        progress: Whether to show a progress bar, in both passes.
+        print_neval: Whether to print the number of evaluations in the forward pass.
 
     Raises:
-        OptionError: If a value is not allowed, or two options cannot be combined.
+        OptionError: If a value is not allowed, or two options cannot be combined. Times and
+            tolerances are checked later, by the solve.
+
+    Example:
+        >>> import aca, torch
+        >>> options = aca.Options(method="euler", h=0.5)
+        >>> aca.solve(lambda t, z: z, torch.ones(()), options).z
+        tensor(2.2500)
+        >>> aca.solve(lambda t, z: z, torch.ones(()), options, h=1).z
+        tensor(2.)
     """
 
     method: str | ButcherTableau = "dopri5"
-    """The name of a method, in any letter case, or a tableau."""
     t0: Time | None = None
-    """The start. Default: 0, or the start of `grid`."""
     t1: Time | None = None
-    """The end. Default: the end of `grid`, or the last of `t_eval`, or 1."""
     t_eval: Times | None = None
-    """Output times, in order from `t0` on. They do not change the steps."""
     h: Time | None = None
-    """The step of a fixed-step method, or the first step of an adaptive one. A magnitude."""
     grid: Times | None = None
-    """The step times, both ends included. Any method then runs without error control."""
     rtol: Any = 1e-3
-    """Relative tolerance: a number, a tensor that broadcasts, or one of these per member."""
     atol: Any = 1e-6
-    """Absolute tolerance, in the same forms."""
     norm: Callable[[Any], Tensor | float] | None = None
-    """The size of a scaled error that is nested like the state. Default: the largest member RMS."""
     safety: float = 0.9
-    """The fraction of the predicted best step to take."""
     min_step: float = 0.0
-    """Missing the tolerance at this step size is an error."""
     max_step: float = math.inf
     step_t: Times | None = None
-    """Times that steps must land on."""
     jump_t: Times | None = None
-    """Times where the field jumps. Steps land on them, and each sees its own side."""
     neval_max: int = 500_000
-    """The most evaluations of the field in the forward pass."""
     args: Sequence[Any] = ()
-    """Passed on to `func`. Tensors in it get gradients."""
     gradient: Gradient | None = None
-    """How to differentiate. Default: "aca", except in `odesolve` and `odeint`."""
     checkpoints: int | None = None
-    """The most step inputs to store at once, `z0` included. Default: all."""
     memory_budget: int | str | None = None
-    """Bytes, or text such as "500MB". Picks the fastest `gradient` and `checkpoints` that fit."""
     event: Callable[[Tensor, Any], Tensor] | None = None
-    """The solve stops where a component of `event(t, z)` first reaches zero."""
     dense_output: bool = False
-    """Keep what `Solution.evaluate` needs."""
     callback: Callable[[float, float, Any, bool], object] | None = None
-    """`callback(t, h, z, accepted)`, after each attempt to step by `h` from `z` at `t`."""
     compile: bool = False
-    """Compile the step and its pullback."""
     process_group: Any = None
-    """A `torch.distributed` group whose ranks share the error norm, and so the steps."""
     progress: bool = False
-    """Show a bar over time, in both passes."""
     print_neval: bool = False
-    """Print the number of evaluations of the forward pass."""
 
     def __post_init__(self) -> None:
         values = vars(self)
