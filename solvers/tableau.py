@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -32,15 +32,22 @@ class ButcherTableau:
 
     Raises:
         ValueError: If the coefficients do not describe a consistent explicit method.
+
+    Example:
+        >>> import aca, torch
+        >>> ralston = aca.ButcherTableau(a=[[], [2 / 3]], b=[1 / 4, 3 / 4])
+        >>> ralston.order
+        2
+        >>> aca.solve(lambda t, z: z, torch.ones(()), method=ralston, h=1).z
+        tensor(2.5000)
     """
 
     a: Sequence[Sequence[float]]
     b: Sequence[float]
     c: Sequence[float] = ()
-    _: KW_ONLY
-    b_error: Sequence[float] | None = None
-    b_error_coarse: Sequence[float] | None = None
-    b_dense: Sequence[Sequence[float]] | None = None
+    b_error: Sequence[float] | None = field(default=None, kw_only=True)
+    b_error_coarse: Sequence[float] | None = field(default=None, kw_only=True)
+    b_dense: Sequence[Sequence[float]] | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         a = tuple(_below_diagonal(i, row) for i, row in enumerate(self.a))
