@@ -199,6 +199,26 @@ def test_autocast():
     assert_same(*found, 1e-5)
 
 
+# By the reason that the warning gives. Every other scenario must compile.
+RUNS_EAGERLY = {
+    "random numbers": ["dropout", "own_generator", "callback_that_draws"],
+    "writes into a tensor": [
+        "batch_norm", "spectral_norm", "hooked_spectral_norm", "torchscript", "lazy_module",
+        "attributes_reassigned", "flow", "gradient_penalty",
+    ],
+    "sets an attribute": [
+        "hooked_weight_norm", "running_average_by_rebinding", "field_that_reads_a_dense_solution",
+    ],
+    "out of reach": ["non_leaf_in_large_container"],
+    "branches on the value": [
+        "branch_on_time", "cache_at_first_call", "cache_at_a_later_call", "cache_per_interval",
+        "lru_cache", "many_knots", "field_that_solves",
+    ],
+    "same thing each time": ["parametrization_cached", "parametrization_cached_through_backward"],
+    "sparse gradient": ["sparse_gradient"],
+}  # fmt: skip
+
+
 @with_and_without_inductor
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_replay_scenarios(name, graphs):
@@ -206,7 +226,10 @@ def test_replay_scenarios(name, graphs):
         warnings.filterwarnings("always", "func runs eagerly")
         assert_matches_backprop(SCENARIOS[name], EULER, 1e-9)
     reasons = {str(w.message) for w in caught if "runs eagerly" in str(w.message)}
-    print("PIN", name, graphs.compilations, [r[55:] for r in reasons])
+    expected = [reason for reason, names in RUNS_EAGERLY.items() if name in names]
+    assert len(reasons) == len(expected)
+    assert all(reason in message for reason in expected for message in reasons)
+    assert expected or graphs.compilations >= 2
 
 
 class Scaled(torch.autograd.Function):

@@ -1,0 +1,124 @@
+"""Methods that are no Runge-Kutta stepper work in every mode, through the protocol alone."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import aca
+from aca._problem import options
+from aca.solvers.combine import combine
+from aca.solvers.stepper import Carry, Interpolant, Step, Stepper
+from tests.helpers import Decay, Net, assert_matches_backprop, gradients, leaf
+
+pytestmark = pytest.mark.usefixtures("float64")
+
+EULER = ((0, 1.0),)
+MODES = [{}, {"gradient": "stagewise"}, {"checkpoints": 2}, {"memory_budget": "1MB"}]
+
+
+class Substeps(Stepper):
+    """Euler's method in one to four substeps. Their number is a whim that no replay can guess."""
+
+    error_order = 2
+    interpolant = Interpolant([0], np.ones((1, 1)))
+
+    def __init__(self):
+        self.whims = itertools.cycle([2, 4, 1, 3, 2])
+
+    def start(self, field, t, z):
+        if t > 0.5:
+            field(t, z)  # so that even this takes a varying number of evaluations
+        return Carry(field(t, z))
+
+    def step(self, field, interval, z, carry, choices=None):
+        count, z1, slope = choices or next(self.whims), z, carry.slope
+        for i in range(count):
+            slope = field(interval.time(i / count), z1) if i else slope
+            z1 = combine(z1, interval.h / count, EULER, [slope])
+        mean_slope = [(b - a) / interval.h for a, b in zip(z, z1, strict=True)]
+        return Step(interval, z, z1, [mean_slope, carry.slope], count)
+
+    def errors(self, field, step):
+        last = field(step.interval.last, step.z1)
+        return [[step.interval.h * (b - a) for a, b in zip(step.stages[1], last, strict=True)]]
+
+    def stages_held(self, interpolated):
+        return 5
+
+
+def slope_and_jacobian(f, t, z):
+    return [*f(t, z), torch.func.jacfwd(lambda x: f(t, [x])[0])(z[0])]
+
+
+class LinearlyImplicitEuler(Stepper):
+    error_order = None
+    interpolant = Substeps.interpolant
+
+    def start(self, field, t, z):
+        slope, jacobian = field(t, z, slope_and_jacobian)
+        return Carry([slope], cache=jacobian)
+
+    def step(self, field, interval, z, carry, choices=None):
+        matrix = torch.eye(len(z[0])) - interval.h * carry.cache
+        stages = [[torch.linalg.solve(matrix, carry.slope[0])]]
+        return Step(interval, z, combine(z, interval.h, EULER, stages), stages)
+
+    def stages_held(self, interpolated):
+        return 1
+
+
+@pytest.fixture
+def use(monkeypatch):
+    def register(kind):
+        known = options.named_stepper
+        monkeypatch.setattr(options, "NAMES", (*options.NAMES, "new"))
+        monkeypatch.setattr(options, "named_stepper", lambda x: kind() if x == "new" else known(x))
+        return {"method": "new"}
+
+    return register
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    "steps", [{"rtol": 0.05, "atol": 0.05, "h": 1}, {"grid": [0, 0.2, 0.7, 0.8, 1]}]
+)
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_varying_number_of_evaluations(use, mode, steps, create_graph):
+    def scenario(solve):
+        func, z0 = Net(nn.Dropout(0.1), nn.BatchNorm1d(8)), torch.randn(4, 3, requires_grad=True)
+        times = leaf([0.3, 1.0])
+        loss = solve(func, z0, t_eval=times, jump_t=[0.6]).square().sum() + solve(func, z0).sum()
+        inputs = [z0, times, *func.parameters()]
+        return torch.autograd.grad(loss, inputs, create_graph=create_graph), func.state_dict()
+
+    assert_matches_backprop(scenario, use(Substeps) | steps | mode)
+
+
+@pytest.mark.parametrize("mode", [*MODES, {"gradient": "backprop"}])
+def test_stepper_that_takes_the_jacobian_of_its_field(use, mode):
+    func, z0 = Decay(-100.0), leaf([1.0])
+    z = aca.solve(func, z0, use(LinearlyImplicitEuler) | mode, h=0.25).z
+    z.backward()
+    # Each of the four steps divides by 1 - h·a = 26.
+    assert [z.item(), *gradients([z0, func.a])] == pytest.approx([26**-4, 26**-4, 26**-5])
+
+
+def test_differentiating_the_field_outside_a_transform_is_loud(use):
+    class Careless(LinearlyImplicitEuler):
+        def start(self, field, t, z):
+            jacobian = torch.autograd.functional.jacobian(lambda x: field(t, [x])[0], z[0])
+            return Carry(field(t, z), cache=jacobian)
+
+    with pytest.raises(AssertionError, match="inside a transform"):
+        aca.solve(Decay(), torch.ones(1), use(Careless), h=0.25)
+
+
+def test_only_invertible_steppers_are_reversible_and_only_runge_kutta_compiles(use):
+    method = use(Substeps)
+    with pytest.raises(aca.OptionError, match="inverts each step"):
+        aca.solve(Decay(), torch.ones(1), method, gradient="reversible")
+    with pytest.warns(UserWarning, match="no compiled form"):
+        aca.solve(Decay(), torch.ones(1), method, compile=True)
