@@ -21,7 +21,7 @@ from aca._problem.problem import Habits, Problem, build_problem
 from aca._problem.state import Layout
 from aca._problem.times import Moment, precise_dtype
 from aca._solution import Evaluator, Solution
-from aca._torch import transforms_active
+from aca._torch import is_vmap_error, transforms_active
 from aca.solvers.combine import State
 from aca.solvers.control import Stalled
 
@@ -35,7 +35,7 @@ def run(func: Callable[..., Any], z0: Any, options: Options, habits: Habits) -> 
     except (Interrupted, Stalled) as cause:
         failure = loop.explain(cause)
     except RuntimeError as error:
-        if problem.tolerance and transforms_active() and "vmap" in str(error):
+        if problem.tolerance and transforms_active() and is_vmap_error(error):
             raise OptionError(_NO_ADAPTIVE_VMAP) from error
         raise
     else:

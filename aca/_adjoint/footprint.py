@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from aca._problem.state import flatten
 from aca._replay.graph import Survey
-from aca._torch import TorchDispatchMode, result_types, saved_by
+from aca._torch import StorageWeakRef, TorchDispatchMode, result_types, saved_by, storage_id
 from aca.solvers.combine import State
 
 
@@ -65,4 +64,4 @@ def _storage(tensor: Tensor) -> tuple[int, int]:
     if not _is_plain(tensor):
         return id(tensor), tensor.numel() * tensor.itemsize
     storage = tensor.untyped_storage()
-    return StorageWeakRef(storage).cdata, storage.nbytes()
+    return storage_id(storage), storage.nbytes()

@@ -21,7 +21,8 @@ from aca._problem.state import flatten
 from aca._problem.times import as_float, precise_dtype
 from aca._replay.recorder import Recorder
 from aca._replay.replayer import fresh_leaves
-from aca._torch import compile_graph, hooks_muted, trace_graph
+from aca._torch import hooks_muted
+from aca._torch.compiler import compile_graph, trace_graph
 from aca.solvers.combine import Scalar, State
 from aca.solvers.stepper import Interval
 

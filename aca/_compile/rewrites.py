@@ -12,7 +12,7 @@ import torch
 from numpy.polynomial import Polynomial
 from torch import Tensor
 
-from aca._torch import materialized
+from aca._torch.compiler import materialized
 
 _LARGEST_FUSED_PRODUCT = 2**14  # multiplications; above this a BLAS call earns its overhead
 _TANH_SATURATES = 9.0  # beyond which tanh rounds to 1 in float32

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from aca._errors import Interrupted, OptionError, SolveError, StepLimitError
 from aca._problem.state import Layout, broadcasts, describe
-from aca._torch import transforms_active, versions
+from aca._torch import is_no_grad_error, transforms_active, versions
 from aca.solvers.combine import Scalar, State
 
 _GUARDED_CALLS = 2
@@ -107,7 +107,7 @@ class Field:
         try:
             result = call.func(t, layout.nest(z), *call.args)
         except RuntimeError as error:
-            if "does not require grad" in str(error) or "cannot register a hook" in str(error):
+            if is_no_grad_error(error):
                 raise RuntimeError(_NEEDS_ENABLE_GRAD) from error
             raise
         if (

@@ -37,8 +37,10 @@ from aca._replay.places import (
     is_worth_entering,
 )
 from aca._torch import (
+    MODULE_BUFFERS,
     MODULE_CONTENTS,
     MODULE_FORWARD_HOOKS,
+    module_attributes,
     parametrizations_cached,
     script_attribute_names,
 )
@@ -156,7 +158,7 @@ class Captured:
         if isinstance(module, torch.jit.ScriptModule):
             self._enter_script_module(module)
             return
-        attributes = vars(module)
+        attributes = module_attributes(module)
         self._add_free(Place(attributes), _MODULE_BOOKKEEPING)
         for name in MODULE_CONTENTS:
             if 0 < len(attributes[name]) <= _MOST_MODULES:
@@ -164,7 +166,7 @@ class Captured:
         for name in MODULE_FORWARD_HOOKS:
             if attributes[name] or name.endswith("hooks"):  # one may be added before the replay
                 self._add_free(Hooks(attributes[name]))
-        self.buffers.update(map(id, attributes["_buffers"].values()))
+        self.buffers.update(map(id, attributes[MODULE_BUFFERS].values()))
         self._visit(type(module))
 
     def _enter_script_module(self, module: torch.jit.ScriptModule) -> None:

@@ -17,7 +17,7 @@ from aca._replay.effects import SideEffects
 from aca._replay.graph import Edge, Survey, edge_of, leaves_of, survey
 from aca._replay.places import Slot, tensors_in
 from aca._replay.stored_values import Readers, guard
-from aca._torch import next_node_number, versions
+from aca._torch import is_sharded_by_fsdp, next_node_number, versions
 from aca.solvers.combine import Scalar, State
 
 _LEAST_PROBES = 2  # the second shows what the field kept from the first
@@ -183,9 +183,7 @@ def _depends_on(slope: State, leaves: list[Tensor]) -> bool:
 
 
 def _refuse_sharding(found: Survey) -> None:
-    is_flat = any(type(tensor).__name__ == "FlatParameter" for tensor in found.tensors)
-    names = {type(node).__name__ for node in found.nodes}
-    if is_flat or "RegisterPostBackwardFunctionBackward" in names:
+    if is_sharded_by_fsdp(found.tensors, found.nodes):
         raise ReplayError(
             "FSDP shards func on its own, so its parameters are gone by the time of the backward "
             'pass. Shard a module around the whole solve, or pass gradient="backprop".'

@@ -15,7 +15,7 @@ from aca._problem.times import as_float
 from aca._replay.graph import leaves_of
 from aca._replay.precision import uncached_casts, without_inference_kernels
 from aca._replay.recorder import Recording
-from aca._torch import hooks_muted, pull_back, versions
+from aca._torch import hooks_muted, is_freed_graph_error, pull_back, versions
 from aca.solvers.combine import Scalar, State
 
 Cotangents = list[Tensor | None]
@@ -88,7 +88,7 @@ class Replayer:
         try:
             gradients = pull_back(results, weights, targets, self.recording.shares_graphs)
         except RuntimeError as error:
-            if "a second time" not in str(error):
+            if not is_freed_graph_error(error):
                 raise
             raise ReplayError(
                 f"Step {step} used a computed tensor whose graph is already freed. It is probably "

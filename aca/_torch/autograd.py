@@ -1,0 +1,217 @@
+"""The private APIs of torch's tensors, modules and autograd, and the wording of its errors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node, disable_saved_tensors_hooks, get_gradient_edge
+
+from aca._torch.support import IS_TESTED, lookup, needs, private_class
+
+with torch.inference_mode(False):
+    _leaf = torch.zeros((), device="cpu", requires_grad=True)
+    AccumulateGrad: Any = type(get_gradient_edge(_leaf).node)
+    """The graph node of a leaf. Comparing types is several times faster than comparing names."""
+
+TorchDispatchMode: Any = private_class("torch.utils._python_dispatch.TorchDispatchMode")
+"""Sees every operation, those of TorchScript and of a backward pass included."""
+
+StorageWeakRef: Any = private_class("torch.multiprocessing.reductions.StorageWeakRef")
+"""Tells when a tensor's memory is freed, without keeping that memory alive. Undocumented."""
+
+MODULE_BUFFERS = "_buffers"
+"""A module's own buffers. Reading this dict is several times faster than `Module.buffers`."""
+
+MODULE_CONTENTS = ("_parameters", MODULE_BUFFERS, "_modules")
+"""Where a module keeps what its attributes resolve to; `functional_call` swaps entries here."""
+
+MODULE_FORWARD_HOOKS = (
+    "_forward_hooks",
+    "_forward_hooks_with_kwargs",
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+)
+"""Forward hooks can change a module's result, and there is no public way to list them."""
+
+
+@needs(*MODULE_CONTENTS, *MODULE_FORWARD_HOOKS, owner=torch.nn.Module())
+def module_attributes(module: torch.nn.Module) -> dict[str, Any]:
+    """`vars(module)`, which is sure to have the keys that the `MODULE_` constants name."""
+    return vars(module)
+
+
+@needs("torch.Tensor._version")
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    """How often each tensor was written in place. Inference tensors do not count, and give 0."""
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:
+        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+@needs("torch.Tensor._is_view")
+def is_view(tensor: Tensor) -> bool:
+    """Views cannot be detached in place."""
+    return tensor._is_view()
+
+
+@needs("torch.multiprocessing.reductions.StorageWeakRef.cdata")
+def storage_id(storage: torch.UntypedStorage) -> int:
+    """An identity for a storage. `data_ptr` is 0 for every empty or meta storage."""
+    return StorageWeakRef(storage).cdata
+
+
+@needs("torch.autograd.forward_ad._current_level", "torch._C._are_functorch_transforms_active")
+def transforms_active() -> bool:
+    """Whether a `torch.func` transform or forward-mode AD encloses the caller."""
+    in_dual_level = torch.autograd.forward_ad._current_level >= 0
+    return in_dual_level or torch._C._are_functorch_transforms_active()
+
+
+def _cannot_disable_hooks() -> bool:
+    """Torch refuses to disable saved-tensor hooks while some are active."""
+    try:
+        with disable_saved_tensors_hooks("saved-tensor hooks are active"):
+            return False
+    except RuntimeError:
+        return True
+
+
+@needs("torch._C._autograd._top_saved_tensors_default_hooks", fallback=_cannot_disable_hooks)
+def saved_tensor_hooks_active() -> bool:
+    """Whether the caller is inside non-reentrant checkpointing, `save_on_cpu` or the like."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+@needs("torch.nn.utils.parametrize._cache_enabled")
+def parametrizations_cached() -> bool:
+    """Whether the caller is inside `parametrize.cached()`."""
+    return bool(torch.nn.utils.parametrize._cache_enabled)
+
+
+@needs("torch.Tensor._backward_hooks")
+def has_hooks(tensor: Tensor) -> bool:
+    """Whether `register_hook` was called on the tensor."""
+    return bool(tensor._backward_hooks)
+
+
+@needs("torch._C._autograd._get_current_graph_task_keep_graph", fallback=lambda: True)
+def graph_is_retained() -> bool:
+    """Whether the running backward pass has `retain_graph`; a Function is not told.
+
+    Assuming that it has is safe: memory is then freed later.
+    """
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+@needs(
+    "torch.autograd.function.BackwardCFunction.maybe_clear_saved_tensors", fallback=lambda ctx: None
+)
+def release_saved_tensors(ctx: Any) -> None:
+    """Unpin what `ctx` saved, unless the graph is retained. The engine does it only afterwards."""
+    ctx.maybe_clear_saved_tensors()
+
+
+def _public_pull_back(
+    results: Sequence[Tensor], cotangents: Sequence[Tensor], inputs: Sequence[Tensor], retain: bool
+) -> Sequence[Tensor | None]:
+    return torch.autograd.grad(results, inputs, cotangents, retain, allow_unused=True)
+
+
+@needs("torch.autograd.Variable._execution_engine.run_backward", fallback=_public_pull_back)
+def pull_back(
+    results: Sequence[Tensor], cotangents: Sequence[Tensor], inputs: Sequence[Tensor], retain: bool
+) -> Sequence[Tensor | None]:
+    """`autograd.grad` with `allow_unused`. Its argument checks take 8% of a small step's time.
+
+    The engine takes its arguments by position, so it is called only on tested versions of torch.
+    """
+    if not IS_TESTED or torch.overrides.has_torch_function((*results, *inputs)):
+        return _public_pull_back(results, cotangents, inputs, retain)
+    engine = torch.autograd.Variable._execution_engine
+    return engine.run_backward(
+        tuple(results), tuple(cotangents), retain, False, tuple(inputs), True, False
+    )
+
+
+@needs("torch._C._autograd._get_sequence_nr")
+def next_node_number() -> int:
+    """Nodes are numbered as they are made, which tells an evaluation's own from older ones."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+@needs("_sequence_nr", owner=AccumulateGrad)
+def node_number(node: Node) -> int:
+    return node._sequence_nr()
+
+
+@needs("_input_metadata", owner=AccumulateGrad)
+def result_types(node: Any) -> list[tuple[torch.dtype, Sequence[int]]]:
+    """The dtypes and shapes that the node's operation produced; the values may be long gone."""
+    return [(m.dtype, m.shape) for m in node._input_metadata if not m.is_nested_tensor]
+
+
+def saved_by(node: Any) -> list[Tensor]:
+    """The tensors that a node keeps for its backward. Saved-tensor hooks would break `jacrev`."""
+    names = [name for name in dir(node) if name.startswith("_saved_") or name == "saved_tensors"]
+    values = list(getattr(node, "__dict__", {}).values())
+    for name in names:
+        try:
+            values.append(getattr(node, name))
+        except RuntimeError:  # freed by a backward pass inside the field
+            continue
+    groups = (value if isinstance(value, tuple | list) else [value] for value in values)
+    return [item for group in groups for item in group if isinstance(item, Tensor)]
+
+
+@needs("torch.Tensor._backward_hooks")
+@contextmanager
+def hooks_muted(leaves: Iterable[Tensor]) -> Iterator[None]:
+    """Keep `register_hook` hooks from firing; `autograd.grad` would run them on each part."""
+    tables: list[Any] = [leaf._backward_hooks for leaf in leaves if has_hooks(leaf)]
+    contents = [dict(table) for table in tables]
+    for table in tables:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in zip(tables, contents, strict=True):
+            table.update(hooks)
+
+
+def script_attribute_names(module: Any) -> list[str]:
+    """A TorchScript module keeps its attributes in C++, out of `vars` and `dir`."""
+    names = lookup("_concrete_type.get_attributes", module)()
+    return list(filter(lookup("_c.hasattr", module), names))
+
+
+def is_sharded_by_fsdp(leaves: Iterable[Tensor], nodes: Iterable[Node]) -> bool:
+    """Whether a graph holds FSDP1's flat parameter, or the node that FSDP2 adds to its inputs.
+
+    Both classes are private and slow to import, so they are recognised by name.
+    """
+    names = {type(item).__name__ for item in (*leaves, *nodes)}
+    return not names.isdisjoint(("FlatParameter", "RegisterPostBackwardFunctionBackward"))
+
+
+# Torch raises a plain RuntimeError for each of these, so only the text tells them apart. If the
+# wording changes, the user sees torch's own error in place of our advice.
+
+
+def is_no_grad_error(error: RuntimeError) -> bool:
+    """Whether code differentiated, or put a hook on, a tensor that does not require grad."""
+    return "does not require grad" in str(error) or "cannot register a hook" in str(error)
+
+
+def is_freed_graph_error(error: RuntimeError) -> bool:
+    """Whether a backward pass ran into a graph that an earlier one had freed."""
+    return "a second time" in str(error)
+
+
+def is_vmap_error(error: RuntimeError) -> bool:
+    """Whether `vmap` refused an operation, such as reading a batched tensor as a number."""
+    return "vmap" in str(error)

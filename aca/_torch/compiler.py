@@ -1,0 +1,94 @@
+"""The private APIs of torch's tracer and compiler.
+
+Importing them takes seconds, so each is looked up only when a graph is built. If one is missing,
+the graph cache reports the error as a warning, and the solve runs eagerly.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from aca._torch.support import lookup
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def untraced(function: Callable[P, R]) -> Callable[P, R]:
+    """`torch.compiler.disable`, without the seconds it takes to import the compiler for it."""
+    disabled: list[Callable[P, R]] = []
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        if "torch._dynamo" not in sys.modules:
+            return function(*args, **kwargs)
+        if not disabled:
+            disabled.append(torch.compiler.disable(function))
+        return disabled[0](*args, **kwargs)
+
+    return call
+
+
+def materialized(matrix: Tensor) -> Tensor:
+    """Makes Inductor store the matrix row by row. It is free to ignore `contiguous`."""
+    force_stride_order = lookup("torch._inductor.inductor_prims.force_stride_order")
+    return force_stride_order(matrix, (matrix.shape[1], 1))
+
+
+def trace_graph(
+    function: Callable[..., list[Tensor]],
+    inputs: list[Tensor],
+    rewrites: Mapping[Any, Callable[..., Any]],
+) -> torch.fx.GraphModule:
+    """The operations that `function` dispatches, its calls of autograd included."""
+    make_fx = lookup("torch.fx.experimental.proxy_tensor.make_fx")
+    # A field that is itself compiled runs eagerly here, so tracing through it is safe.
+    with lookup("torch._dynamo.config.patch")(error_on_nested_fx_trace=False):
+        graph = make_fx(function, decomposition_table=rewrites)(*inputs)
+    for node in graph.graph.nodes:
+        node.meta.clear()  # each holds a fake tensor of its own mode, which Inductor refuses
+    return graph
+
+
+def compile_graph(
+    graph: torch.fx.GraphModule, inputs: list[Tensor], least_parallel_size: int
+) -> Callable[[list[Tensor]], list[Tensor]]:
+    """Inductor's own result, without the guards and wrappers that cost as much as a small step.
+
+    The graph must not write into its inputs or return views of them.
+    """
+    patch_autograd_config = lookup("torch._functorch.config.patch")
+    fx_graph_cse = lookup("torch._functorch.compile_utils.fx_graph_cse")
+    compile_fx = lookup("torch._inductor.compile_fx.compile_fx")
+    compile_fx_inner = lookup("torch._inductor.compile_fx.compile_fx_inner")
+    FakeTensorMode = lookup("torch._subclasses.FakeTensorMode")
+    ShapeEnv = lookup("torch.fx.experimental.symbolic_shapes.ShapeEnv")
+
+    compiled: list[Any] = []
+    has_constants = any(node.op == "get_attr" for node in graph.graph.nodes)
+
+    def keep(functional: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        functional.graph = fx_graph_cse(functional.graph)  # each stage repeats the weights' views
+        compiled.append(compile_fx_inner(functional, *args, **kwargs))
+        return compiled[-1]
+
+    settings = {
+        "size_asserts": False,
+        "cpp.min_chunk_size": least_parallel_size,
+        "triton.cudagraphs": False,
+    }
+    # Inductor's cache on disk works only under a shape environment, though no shape here varies.
+    mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
+    fakes = [mode.from_tensor(tensor) for tensor in inputs]
+    context = lookup("torch._guards.tracing")(lookup("torch._guards.TracingContext")(mode))
+    with context, torch.no_grad(), patch_autograd_config(enable_autograd_cache=False):
+        wrapped: Any = compile_fx(graph, fakes, inner_compile=keep, config_patches=settings)
+    if has_constants:  # they have become inputs, which only the wrappers supply
+        return torch.no_grad()(lambda tensors: wrapped(*tensors))
+    return lookup("current_callable", compiled[0])
