@@ -1,10 +1,10 @@
-"""Which step inputs to keep, when only some fit. Integers only.
+"""Checkpoint schedules: which step inputs to keep when only some fit. All of it is on integers.
 
 Steps are numbered from 0, and position n is the input of step n. A slot holds one position. The
 input of the step being worked on takes no slot.
 
 For a known number of steps this is the binomial schedule of Griewank and Walther (2000). For an
-unknown one it is placed online, the problem of Stumm and Walther (2010).
+unknown number the checkpoints are placed online, the problem of Stumm and Walther (2010).
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from typing import NamedTuple, Protocol
 
 
 def _repetitions(steps: int, slots: int) -> int:
-    """The least r with C(slots + r, slots) ≥ steps: how often any step must be taken."""
+    """The least r with C(slots + r, slots) ≥ steps: the most times that one step is taken."""
     if slots == 1:
         return steps - 1
     r, reach = 0, 1
@@ -37,12 +37,12 @@ def best_advance(steps: int, slots: int) -> int:
     if slots == 1 or steps <= slots + 1:
         return steps - 1 if slots == 1 else 1
     r = _repetitions(steps, slots)
-    # What lies before the checkpoint is taken once more, what lies after it has one slot fewer.
+    # Steps before the checkpoint are taken once more. Steps after it have one slot fewer.
     return min(comb(slots + r - 1, slots), steps - comb(slots + r - 2, slots - 1))
 
 
 def best_positions(steps: int, slots: int) -> list[int]:
-    """What an optimal forward pass stores."""
+    """The positions that an optimal forward pass stores."""
     positions = [0]
     while len(positions) < slots and (left := steps - positions[-1]) > 1:
         positions.append(positions[-1] + best_advance(left, slots - len(positions) + 1))
@@ -50,11 +50,15 @@ def best_positions(steps: int, slots: int) -> list[int]:
 
 
 class Placement(Protocol):
+    """Decides, during the forward pass, which positions stay stored."""
+
     def admit(self, position: int) -> int | None:
-        """Offered each position in turn; returns the one to drop, which may be this one."""
+        """Take the next position. Return a position to drop, which may be this one, or None."""
 
 
 class Offline:
+    """The optimal placement, for when the number of steps is known in advance."""
+
     def __init__(self, steps: int, slots: int) -> None:
         self._kept = set(best_positions(steps, slots))
 
@@ -63,12 +67,15 @@ class Offline:
 
 
 class Online:
-    """Keeps the gaps between checkpoints near those of the best schedule for the steps so far.
+    """A placement for when the number of steps is not known in advance.
+
+    It keeps the gaps between checkpoints near those of the best schedule for the steps so far.
 
     A gap with c slots for its reversal costs r repetitions per step while its length lies between
     C(c+r-1, r-1) and C(c+r, r), and a schedule is optimal when all gaps do so for one r. A new
-    checkpoint is due when the last gap is full. To make room, two neighbours merge: of those that
-    stay within their bound, the ones that are shortest for their place. When none can, r goes up.
+    checkpoint is due when the last gap is full. To make room, two neighbouring gaps merge. Of the
+    pairs whose merged gap stays within its upper bound, the one that is shortest relative to its
+    lower bound is chosen. If there is no such pair, r goes up.
     """
 
     def __init__(self, slots: int) -> None:
@@ -83,7 +90,7 @@ class Online:
         if len(positions) < self._slots:
             positions.append(position)
             return None
-        if not self._longest:  # only now, since there may be far more slots than steps
+        if not self._longest:  # built late, since there may be far more slots than steps
             self._longest = [1] * self._slots
             self._allow_another_repetition()
         if position - positions[-1] < self._longest[-1]:
@@ -138,7 +145,7 @@ def reversal_advances(stored: Sequence[int], steps: int, slots: int) -> int:
 
 
 def thinned(stored: Sequence[int], steps: int, slots: int) -> list[int]:
-    """At most `slots` of the stored positions, as near as may be to the best ones."""
+    """At most `slots` of the stored positions, chosen nearest to the optimal positions."""
     if len(stored) <= slots:
         return sorted(stored)
     ideal = best_positions(steps, slots)

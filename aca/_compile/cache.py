@@ -9,17 +9,23 @@ from collections.abc import Callable, Hashable
 from torch import Tensor
 
 Graph = Callable[[list[Tensor]], list[Tensor]]
-"""It empties the list that it is given."""
+"""A compiled function from input tensors to results. A call may empty the list of inputs."""
 
 _CAPACITY = 64
 _MOST_VARIANTS = 8
 
 
 class NotCompilable(Exception):
-    """The message completes "func cannot be compiled, because ..."."""
+    """The field must run eagerly. The message completes "func cannot be compiled, because ..."."""
 
 
 class GraphCache:
+    """A thread-safe cache of compiled graphs, which drops the least recently used.
+
+    A key has two parts: the family (operations and tensor layouts) and the constants. A family may
+    have only a few variants, or a Python number that keeps changing would compile at every solve.
+    """
+
     def __init__(self, capacity: int = _CAPACITY) -> None:
         self.compilations = 0
         self._capacity = capacity
@@ -27,7 +33,7 @@ class GraphCache:
         self._lock = threading.RLock()  # tracing is not safe across threads
 
     def get(self, family: Hashable, constants: Hashable, build: Callable[[], Graph]) -> Graph:
-        """The graph for this key. A failure is remembered too, so that it is paid for once."""
+        """The graph for this key, built if need be. A failed build is cached too, not retried."""
         key = (family, constants)
         with self._lock:
             entry = self._entries.pop(key, None) or self._build(family, build)
@@ -51,7 +57,7 @@ class GraphCache:
             graph = build()
         except NotCompilable as error:
             return str(error)
-        except Exception as error:  # the tracer and the compiler raise every kind
+        except Exception as error:  # the tracer and the compiler raise many exception types
             first_line = str(error).strip().partition("\n")[0]
             return f"compiling failed with {type(error).__name__}: {first_line}"
         self.compilations += 1

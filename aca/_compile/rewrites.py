@@ -14,8 +14,8 @@ from torch import Tensor
 
 from aca._torch.compiler import materialized
 
-_LARGEST_FUSED_PRODUCT = 2**14  # multiplications; above this a BLAS call earns its overhead
-_TANH_SATURATES = 9.0  # beyond which tanh rounds to 1 in float32
+_LARGEST_FUSED_PRODUCT = 2**14  # multiplications; above this a BLAS call is faster
+_TANH_SATURATES = 9.0  # beyond this argument, tanh rounds to 1 in float32
 _TANH_TERMS = 16
 
 
@@ -58,7 +58,7 @@ _TANH_NUMERATOR, _TANH_DENOMINATOR = _lambert_fraction(_TANH_TERMS)
 
 
 def _tanh(x: Tensor) -> Any:
-    """A ratio of polynomials: within a few roundings, and several times faster than Inductor's."""
+    """tanh as a rational function: good to a few roundings, and much faster than Inductor's."""
     if not (x.is_cpu and x.dtype == torch.float32):
         return NotImplemented
     x = x.clamp(-_TANH_SATURATES, _TANH_SATURATES)

@@ -30,18 +30,20 @@ _INDEXING = (torch.ops.aten.index.Tensor, torch.ops.aten.index_put.default)
 
 @dataclass
 class Signature:
+    """The operations, constants and tensors of one evaluation: the key of its compiled graphs."""
+
     operations: list[Any] = field(default_factory=list)
     arguments: list[Any] = field(default_factory=list)
     """Per operation: its constants, and which tensor went where."""
     layouts: list[Any] = field(default_factory=list)
-    """Those of the inputs, and then of `tensors`."""
+    """The shapes, dtypes and devices of the inputs, and then the layouts of `tensors`."""
     tensors: list[Tensor] = field(default_factory=list)
-    """Those that it used and did not make, in order of first use."""
+    """The field's own tensors (neither inputs nor results of operations), in order of first use."""
     obstacle: str | None = None
-    """Why no graph can stand for this field, if that is so."""
+    """The reason why the field cannot be compiled, or None if there is none."""
 
     def family(self) -> tuple[Any, ...]:
-        """What is left of the key without the constants."""
+        """The part of the key that ignores constants: the operations and the layouts."""
         return (*map(id, self.operations), *self.layouts)
 
     def key(self) -> tuple[Any, ...]:
@@ -49,7 +51,7 @@ class Signature:
 
 
 def record(invoke: Invoke, t: Tensor, z: State) -> tuple[State, Signature]:
-    """Evaluate, and say what the evaluation did."""
+    """Evaluate the field once, and return the slope with the evaluation's signature."""
     log, first_node = _Log([t, *z]), next_node_number()
     before = _foreign_generators()
     with log:
@@ -69,7 +71,10 @@ def _foreign_generators() -> tuple[Any, ...]:
 
 
 def _record_custom_backward(log: _Log, slope: State, z: State, first_node: int) -> None:
-    """A hook, or the backward of a custom Function, is Python code too, and may read anything."""
+    """Add the backward pass to the signature, if the field has tensor hooks or custom Functions.
+
+    Their backward code is Python too, so it may read state that the evaluation itself does not.
+    """
     inputs = [x for x in [*z, *log.signature.tensors] if x.requires_grad]
     known: dict[Edge, Tensor] = {edge_of(x): x for x in inputs if x.grad_fn is not None}
     nodes = survey(slope, known, first_node).nodes
@@ -83,11 +88,13 @@ def _record_custom_backward(log: _Log, slope: State, z: State, first_node: int) 
 
 
 class _Log(TorchDispatchMode):
+    """Writes each dispatched operation into a `Signature`, with tensors replaced by numbers."""
+
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
         self.signature = Signature(layouts=[(x.shape, x.dtype, x.device) for x in inputs])
         self.first_versions: list[int] = []
-        self._alive = list(inputs)  # so that no id is used twice
+        self._alive = list(inputs)  # kept alive, so that Python cannot reuse a tensor's id
         self._numbers = {id(tensor): number for number, tensor in enumerate(inputs)}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

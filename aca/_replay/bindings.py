@@ -1,4 +1,4 @@
-"""What each reached slot held during the solve, and putting that back for a replay."""
+"""Attributes and other slots that get rebound: their past values, restored for a replay."""
 
 from __future__ import annotations
 
@@ -17,21 +17,24 @@ Values = dict[Slot, Any]
 
 
 class Change(NamedTuple):
+    """A slot that was rebound between two scans. `MISSING` stands for an absent value."""
+
     slot: Slot
     old: Any
     new: Any
 
 
 class Bindings:
-    """The slots of a field, sorted by what the field does to them.
+    """Tracks the values in a field's slots, so that a replay sees those of the forward pass.
 
-    Most never change during a solve, and only get their values back before a replay. Of the rest:
+    Most slots never change during a solve, and just get their initial values back before a replay.
+    The slots that the field rebinds are of three kinds:
 
     - An integer that rises at each call is a counter, and a list that keeps growing is a log.
-      These are left alone, and go on in the backward pass.
+      Neither is restored, so both keep growing in the backward pass.
     - A slot that a `scan` finds changed is state: snapshots hold its value.
     - Any other slot that the field writes starts each replayed step at its initial value, so that
-      the field works it out again, this time with a graph.
+      the field computes the value again, this time with a graph.
     """
 
     def __init__(self, captured: Captured) -> None:
@@ -54,7 +57,7 @@ class Bindings:
         return sum(t.nbytes for value in self._values.values() for t in tensors_in(value))
 
     def scan(self) -> list[Change]:
-        """Find what the field has rebound since the last scan, and follow it from now on."""
+        """Find the slots that the field has rebound since the last scan, and track them."""
         changes = self._changes()
         for slot, old, new in changes:
             if slot not in self._written:
@@ -73,7 +76,7 @@ class Bindings:
         self._state.pop(slot, None)
 
     def close(self, retired: dict[int, Tensor]) -> None:
-        """End the forward pass, and let go of the tensors that `retired` has replacements for."""
+        """End the forward pass. `retired` maps the ids of tensors to let go of to replacements."""
         self._written.update({change.slot: None for change in self._changes()})
         self._latest.clear()
         for place, key in self._slots_of(retired):
@@ -83,7 +86,7 @@ class Bindings:
             self._captured.slots.pop(identity, None)
 
     def snapshot(self) -> Values:
-        """The values of the state slots: the same dict as last time, if they are the same."""
+        """The values of the state slots. If none has changed, the previous dict is returned."""
         if self._state:
             values = {slot: slot.place.read().get(slot.key, MISSING) for slot in self._state}
             if _differing(values, self._values):
@@ -92,7 +95,10 @@ class Bindings:
 
     @contextmanager
     def rewound(self, swaps: dict[int, Tensor]) -> Iterator[None]:
-        """Give each slot its initial value, and its present one back afterwards."""
+        """Give each slot its initial value, and its present value back on exit.
+
+        `swaps` replaces tensors meanwhile, as in `swap`.
+        """
         present = self._present_values()
         self._swaps = {}
         try:
@@ -104,11 +110,12 @@ class Bindings:
             self._swaps, self._values = {}, {}
 
     def swap(self, swaps: dict[int, Tensor]) -> None:
-        """Put other tensors in the slots of those with these ids."""
+        """Replace tensors in every slot that holds them. `swaps` maps ids to replacements."""
         self._swaps.update(swaps)
         self._reset(self._slots_of(swaps), {})
 
     def restore(self, values: Values) -> None:
+        """Give state slots their values from a snapshot, and other written slots initial ones."""
         self._reset(self._written, values)
         self._values = values
 
@@ -173,7 +180,7 @@ def _is_below(old: Any, new: int) -> bool:
 
 
 def _differing(a: dict[Any, Any], b: dict[Any, Any]) -> list[Any]:
-    """The keys whose values are not the same in both."""
+    """The keys whose values differ between the two dicts."""
     if len(a) == len(b) and all(map(is_, a.values(), b.values())) and a.keys() == b.keys():
         return []
     return [key for key in {**a, **b} if not same(a.get(key, MISSING), b.get(key, MISSING))]

@@ -12,17 +12,24 @@ from torch.nn.parameter import is_lazy
 from aca._replay.captured import Captured
 from aca._torch import is_view, versions
 
-# A tensor's first value is lost unless it is copied before the field runs. That is worth doing for
-# small ones only: a large one may be a data set.
+# A tensor's initial value is lost unless it is copied before the field runs. Only small tensors are
+# copied, since a large one may be a data set. A "loose" tensor is one that is not a registered
+# buffer; the number of those that are watched, and their copied bytes, are limited too.
 _LARGEST_COPY = 256 * 1024
 _MOST_LOOSE_BYTES = 1024 * 1024
 _MOST_LOOSE_TENSORS = 64
 
 Values = dict[int, Tensor]
-"""By the id of the real tensor."""
+"""Copies of tensors, keyed by the id of the user's real tensor."""
 
 
 class Buffers:
+    """Watches the captured tensors that require no grad, and keeps their past values.
+
+    A tensor that the field writes in place is called advancing, and snapshots hold its value.
+    Writes are detected by version counters, and after the first call also by comparing values.
+    """
+
     def __init__(self, captured: Captured) -> None:
         self._real = _watched(captured)
         self._live = dict(self._real)
@@ -50,11 +57,11 @@ class Buffers:
         return sum(self._real[identity].nbytes for identity in self._advancing)
 
     def after_first_call(self) -> None:
-        """Find the tensors that changed with no sign in their version, as BatchNorm's do."""
+        """Find the tensors that the call wrote. BatchNorm's writes leave the version as it was."""
         by_version = self._moved()
         self._unversioned = {i for i in self._differing() if i not in by_version}
         if born := {i: tensor for i, tensor in self._lazy.items() if not is_lazy(tensor)}:
-            # A lazy module's buffers had no value to compare with, so assume that they move.
+            # A lazy module's buffers had no value to compare with, so assume that they change.
             self._real.update(born)
             self._live.update(born)
             self._initial.update({i: tensor.clone() for i, tensor in born.items()})
@@ -63,14 +70,14 @@ class Buffers:
         self._advancing |= self._unversioned | set(by_version)
 
     def with_graphs(self) -> list[Tensor]:
-        """Those that gained a graph by being written in a probe."""
+        """The tensors that gained a graph, as the field wrote into them with grad enabled."""
         return [x for x in self._real.values() if x.grad_fn is not None and not is_view(x)]
 
     def detach(self) -> list[Tensor]:
         return [tensor.detach_() for tensor in self.with_graphs()]
 
     def snapshot(self, field_ran: bool) -> Values:
-        """The values that have moved: the same dict as last time, if none has since."""
+        """The advancing tensors' values. If none has changed, the previous dict is returned."""
         if not self._live:
             return self._values
         stale = [*self._moved(), *(self._unversioned if field_ran else ())]
@@ -80,15 +87,17 @@ class Buffers:
             self._values = {**self._values, **fresh}
             self._versions = versions(list(self._live.values()))
             for identity, value in fresh.items():
-                self._initial.setdefault(identity, value)  # too large to copy; the check decides
+                # A large tensor has no initial copy, so its earliest known value stands in. If
+                # that changes a replayed step, `Check` raises an error.
+                self._initial.setdefault(identity, value)
         return self._values
 
     def begin_replay(self) -> Values:
-        """Clones to stand in for whatever has changed since the solve began, by whoever's hand."""
+        """Initial values, cloned, of the tensors that other code changed after the solve began."""
         return {i: self._initial[i].clone() for i in self._differing() if i not in self._advancing}
 
     def restore(self, values: Values) -> Values:
-        """Clones to stand in for the tensors that the field advances."""
+        """Clones of a snapshot's values, to stand in for the tensors that the field writes."""
         if not self._advancing:
             return {}
         clones = {i: values.get(i, self._initial[i]).clone() for i in self._advancing}
@@ -97,7 +106,7 @@ class Buffers:
         return clones
 
     def finish(self) -> None:
-        """End a pass. From now on only what `restore` hands out is watched."""
+        """End a forward or backward pass. Later, only the clones from `restore` are watched."""
         self._live, self._values = {}, {}
 
     def _moved(self) -> list[int]:

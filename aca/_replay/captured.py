@@ -1,7 +1,7 @@
-"""What a field can reach: a bounded, breadth-first walk from its function and arguments.
+"""The objects that a field captures: a breadth-first walk from its function and arguments.
 
-The walk need not be complete. A tensor that it misses is still found in the graph of an
-evaluation, and a value that it misses and that changes is caught by the check.
+The walk is bounded, and need not be complete. A missed tensor that requires grad is still found in
+the graph of an evaluation. If a missed value changes a replayed step, `Check` raises an error.
 """
 
 from __future__ import annotations
@@ -51,24 +51,30 @@ _MOST_VALUES = 1000
 _MOST_OTHER_PLACES = 128
 _MOST_MODULES = 1000
 
-# Their objects hold the state of the process, not of a field, and must not be rewound.
+# Objects from these packages hold the state of the process, not of a field, and are not restored.
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "tqdm", "_pytest", "hypothesis"}
 _LRU_CACHE = type(lru_cache(len))
 _MODULE_BOOKKEEPING = frozenset(vars(nn.Module()))
 
 
 class Captured:
+    """The tensors, generators and mutable containers that can be reached from `root`.
+
+    The walk follows attributes, submodules, containers, closures, default arguments and the globals
+    that a function's code names. Each mutable container becomes a `Place`.
+    """
+
     def __init__(self, root: Any) -> None:
         self.places: list[Place] = []
         self.tensors: dict[int, Tensor] = {}
-        """By id, nearest first."""
+        """The tensors by id, those nearest to the root first."""
         self.slots: dict[int, list[Slot]] = {}
         """For each tensor's id, the slots that hold it."""
         self.buffers: set[int] = set()
         """The ids of the tensors that are registered buffers."""
         self.generators: list[torch.Generator] = []
         self.has_hidden_caches = parametrizations_cached()
-        """Whether the field may fill a cache that has no slots."""
+        """Whether the field may fill a cache that the walk cannot see into, such as `lru_cache`."""
         self._seen: set[Any] = set()
         self._queue: deque[Any] = deque()
         self._values_left, self._modules_left = _MOST_VALUES, _MOST_MODULES
@@ -77,7 +83,7 @@ class Captured:
         self._walk()
 
     def extend(self, value: Any, slot: Slot) -> None:
-        """Take in a value that the field has put in a slot."""
+        """Continue the walk from a new value that the field has put in a slot."""
         self._note(value, slot.place, slot.key)
         self._walk()
 
@@ -164,13 +170,13 @@ class Captured:
             if 0 < len(attributes[name]) <= _MOST_MODULES:
                 self._add_free(Place(attributes[name]))
         for name in MODULE_FORWARD_HOOKS:
-            if attributes[name] or name.endswith("hooks"):  # one may be added before the replay
+            if attributes[name] or name.endswith("hooks"):  # hooks may be added after the solve
                 self._add_free(Hooks(attributes[name]))
         self.buffers.update(map(id, attributes[MODULE_BUFFERS].values()))
         self._visit(type(module))
 
     def _enter_script_module(self, module: torch.jit.ScriptModule) -> None:
-        # Containers are copied on each read, so no change could be told from their identity.
+        # Containers are left out: TorchScript copies them on each read, so they always look new.
         values = {name: getattr(module, name) for name in script_attribute_names(module)}
         names = [k for k, v in values.items() if isinstance(v, Tensor) or type(v) in PLAIN_TYPES]
         self._add_free(ScriptAttributes(module, names))
@@ -193,7 +199,7 @@ class Captured:
         for name, member in vars(kind).items():
             if name.startswith("__") and name != "__call__":
                 continue
-            if hasattr(type(member), "__get__"):  # a method or a property: follow what it names
+            if hasattr(type(member), "__get__"):  # a method or a property: walk its function
                 self._visit(getattr(member, "fget", None) or getattr(member, "__func__", member))
             else:
                 constants.append(name)
@@ -254,7 +260,7 @@ def _slot_names(kind: type) -> list[str]:
 
 @lru_cache(maxsize=1024)
 def _names_in(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The globals that the code uses, and those together with the attributes that it uses."""
+    """The names of the code's globals, and the names of both its globals and its attributes."""
     instructions = dis.get_instructions(code)
     global_names = [i.argval for i in instructions if i.opname in ("LOAD_GLOBAL", "STORE_GLOBAL")]
     all_names = list(code.co_names)

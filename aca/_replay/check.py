@@ -14,7 +14,11 @@ from aca.solvers.combine import State
 
 
 class Check:
-    """On an accelerator the verdicts stay there, and `finish` waits for them once."""
+    """Compares each replayed step's end with the recorded one, and raises if they are far apart.
+
+    On the CPU a mismatch raises `ReplayError` at once. On an accelerator the outcomes stay on the
+    device, and `finish` reads them with a single synchronisation.
+    """
 
     def __init__(self, precision: Precision, step_times: Sequence[float]) -> None:
         self._precision = precision
@@ -22,7 +26,7 @@ class Check:
         self._failed_step: Tensor | None = None
 
     def compare(self, step: int, z0: State, replayed: State, recorded: State, slack: float) -> None:
-        """`slack` widens the allowance for ends that were themselves recomputed."""
+        """Check one step. `slack` scales the allowance, for when `recorded` was recomputed too."""
         on_cpu = recorded[0].is_cpu
         if on_cpu and all(map(torch.equal, replayed, recorded)):
             return
@@ -40,7 +44,7 @@ class Check:
 
     @torch.no_grad()
     def _misses(self, z0: State, replayed: State, recorded: State, slack: float) -> Tensor:
-        # NaN compares false, and so flows on into the gradient, as GradScaler expects.
+        # NaN compares false, so it passes and reaches the gradient, as GradScaler expects.
         length = vector_norm(_distances(recorded, z0))
         sizes = torch.stack([vector_norm(member) for member in recorded])
         allowed = self._precision.allowance * length + 2 * self._precision.eps * sizes

@@ -1,4 +1,4 @@
-"""Everything outside its arguments that a field reads or advances, to be saved and restored."""
+"""A field's side effects: generator states, buffers written in place, and rebound attributes."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from aca._replay.captured import Captured
 
 
 class Snapshot(NamedTuple):
-    """What the field has advanced. Parts that did not change are shared between snapshots."""
+    """The state of all side effects at one moment. Snapshots share their unchanged parts."""
 
     generators: generators.States
     buffers: buffers.Values
@@ -23,6 +23,12 @@ class Snapshot(NamedTuple):
 
 
 class SideEffects:
+    """Saves and restores the generators, buffers and bindings of a field together.
+
+    The forward pass calls `snapshot` as it goes, and `close` at its end. The backward pass runs
+    inside `rewound`, and calls `restore` with a step's snapshot before replaying that step.
+    """
+
     def __init__(self, captured: Captured, device: torch.device) -> None:
         self.bindings = bindings.Bindings(captured)
         self.buffers = buffers.Buffers(captured)
@@ -31,7 +37,7 @@ class SideEffects:
 
     @property
     def is_static(self) -> bool:
-        """Whether the field has changed nothing so far."""
+        """Whether the field has had no side effects so far."""
         return not (
             self.generators.any_drawn or self.buffers.any_written or self.bindings.any_written
         )
@@ -43,7 +49,7 @@ class SideEffects:
         return drawn + self.buffers.snapshot_bytes + self.bindings.snapshot_bytes
 
     def snapshot(self, *, field_ran: bool = True) -> Snapshot:
-        """The effects as it is now: the same object as last time, if nothing has changed."""
+        """The present state. If nothing has changed, the previous Snapshot object is returned."""
         parts = (
             self.generators.snapshot(),
             self.buffers.snapshot(field_ran),
@@ -64,7 +70,11 @@ class SideEffects:
 
     @contextmanager
     def rewound(self, stand_ins: dict[int, Tensor]) -> Iterator[None]:
-        """Inside, the effects is as at the start of the solve. Afterwards it is as it is now."""
+        """Set up a replay, and undo the replay's side effects on exit.
+
+        Slots get the values that they had when the solve began. `stand_ins` maps the ids of tensors
+        to the tensors that replace them meanwhile.
+        """
         swaps = {**stand_ins, **self.buffers.begin_replay()}
         try:
             with self.generators.preserved(), self.bindings.rewound(swaps):

@@ -14,7 +14,10 @@ States = list[Tensor]
 
 
 class Generators:
-    """The default generators of the CPU and of `devices`, and the field's own."""
+    """Saves and restores generator states, so that a replay draws the same random numbers.
+
+    It covers the default generators of the CPU and of `devices`, and the field's `own`.
+    """
 
     def __init__(self, devices: Iterable[torch.device], own: Iterable[torch.Generator]) -> None:
         self._getters: list[Callable[[], Tensor]] = []
@@ -37,7 +40,7 @@ class Generators:
         return sum(state.nbytes for state in self._states)
 
     def snapshot(self) -> States:
-        """The generators' states: the same list as last time, if nothing was drawn."""
+        """The generators' states. If nothing was drawn, the previous list is returned."""
         if self._is_closed and not self.any_drawn:
             return self._states
         for index, get in enumerate(self._getters):
@@ -49,17 +52,18 @@ class Generators:
         return self._states
 
     def close(self) -> None:
-        """End the forward pass. If it drew nothing, no replay looks at the generators."""
+        """End the forward pass. If the field drew nothing, replays ignore the generators."""
         self._is_closed = True
 
     def restore(self, states: States) -> None:
-        if self.any_drawn:  # otherwise leave them to other threads
+        if self.any_drawn:  # otherwise do not disturb other threads that use the generators
             for set_state, state in zip(self._setters, states, strict=True):
                 set_state(state)
             self._states, self._contents = states, list(map(_contents, states))
 
     @contextmanager
     def preserved(self) -> Iterator[None]:
+        """On exit, put the generators back into the states that they had on entry."""
         present = [get() for get in self._getters] if self.any_drawn else None
         try:
             yield
@@ -69,4 +73,4 @@ class Generators:
 
 
 def _contents(state: Tensor) -> bytes:
-    return state.numpy().tobytes()  # which compare several times faster than tensors do
+    return state.numpy().tobytes()  # bytes compare several times faster than tensors do

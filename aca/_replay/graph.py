@@ -15,12 +15,14 @@ Edge = tuple[Any, int]
 
 
 class Survey(NamedTuple):
+    """The inputs and the nodes of one evaluation's autograd graph."""
+
     tensors: list[Tensor]
     """The leaves, and the known non-leaves, at which the graph begins."""
     nodes: list[Node]
     """The nodes that the evaluation made itself."""
     meets_older_graph: bool
-    """Whether it also used a non-leaf that is not known. Its leaves are then among `tensors`."""
+    """Whether the evaluation used an unknown, older non-leaf, whose leaves are in `tensors`."""
 
 
 def edge_of(tensor: Tensor) -> Edge:
@@ -39,7 +41,7 @@ def nodes_behind(roots: list[Any]) -> list[Any]:
     """The roots and all the nodes that they depend on."""
     nodes = [node for node in dict.fromkeys(roots) if node is not None]
     seen = {None, *nodes}
-    for node in nodes:  # which grows as we go
+    for node in nodes:  # the loop appends to this list
         for earlier, _ in node.next_functions:
             if earlier not in seen:
                 seen.add(earlier)
@@ -48,13 +50,16 @@ def nodes_behind(roots: list[Any]) -> list[Any]:
 
 
 def survey(results: list[Tensor], known: Mapping[Edge, Tensor], first_node: int) -> Survey:
-    """Follow the graph of an evaluation, whose own nodes are numbered from `first_node`."""
+    """Walk back from an evaluation's results, stopping at leaves and at the `known` non-leaves.
+
+    Nodes numbered below `first_node` were made before the evaluation began.
+    """
     tensors = [result for result in results if result.requires_grad and result.grad_fn is None]
     edges = [edge_of(result) for result in results]
     own: list[Node] = []
     older: list[Node] = []
     seen = {None}
-    for edge in edges:  # which grows as we go
+    for edge in edges:  # the loop appends to this list
         node = edge[0]
         if edge in known:
             tensors.append(known[edge])

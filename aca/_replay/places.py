@@ -20,16 +20,19 @@ _LONGEST_DIFFERENTIABLE_CONTAINER = 4096
 
 
 class Place:
-    """A dict, such as an object's `__dict__`. Subclasses adapt the other containers."""
+    """A mutable container of the user's, read and written by key.
+
+    This class wraps a dict, such as an object's `__dict__`. Subclasses adapt other containers.
+    """
 
     __slots__ = ("initial", "owner")
     is_python = True
-    """Whether the code that reads it is Python, so that its reads can be watched."""
+    """Whether the container is read by Python code, whose use of tensors can be watched."""
 
     def __init__(self, owner: Any) -> None:
         self.owner = owner
         self.initial = self.read()
-        """What it held when the solve began."""
+        """The container's contents when the solve began."""
 
     def read(self) -> dict[Any, Any]:
         return dict(self.owner)
@@ -42,18 +45,20 @@ class Place:
 
 
 class Slot(NamedTuple):
+    """One entry of a place, such as an attribute, a list item or a closure variable."""
+
     place: Place
     key: Any
 
 
 class Hooks(Place):
-    """A module's forward hooks. One that removes itself, as a lazy module's does, stays removed."""
+    """A module's forward hooks. A hook that removes itself, as a lazy module's does, stays gone."""
 
     __slots__ = ()
 
 
 class Items(Place):
-    """A list. Write in ascending order: a deletion takes the later items with it."""
+    """A list. Write in ascending order: deleting an item also deletes all later items."""
 
     __slots__ = ()
 
@@ -89,7 +94,7 @@ class Attributes(Names):
         return {name: getattr(self.owner, name, MISSING) for name in self.names}
 
     def write(self, key: Any, value: Any) -> None:
-        # Past any __setattr__, which in a frozen dataclass would refuse.
+        # Bypass the owner's own __setattr__, which raises in a frozen dataclass.
         base: Any = type if isinstance(self.owner, type) else object
         if value is not MISSING:
             base.__setattr__(self.owner, key, value)
@@ -98,7 +103,7 @@ class Attributes(Names):
 
 
 class ScriptAttributes(Attributes):
-    """The attributes of a TorchScript module, whose own `__setattr__` leads to where they are."""
+    """The attributes of a TorchScript module. They live in C++, behind its own `__setattr__`."""
 
     __slots__ = ()
     is_python = False
@@ -127,7 +132,7 @@ class Cells(Place):
 
 
 class BoundArguments(Place):
-    """The positional arguments of a `functools.partial`, which only unpickling can set."""
+    """The positional arguments of a `functools.partial`, which only `__setstate__` can change."""
 
     __slots__ = ()
 
@@ -140,7 +145,10 @@ class BoundArguments(Place):
 
 
 def is_worth_entering(container: Any) -> bool:
-    """A long container is taken for data, unless it starts with a tensor that requires grad."""
+    """Whether to look at the items of a container.
+
+    A long container is assumed to be data, unless its first item is a tensor that requires grad.
+    """
     if len(container) <= _LONGEST_CONTAINER:
         return True
     first = next(iter(container.values() if isinstance(container, dict) else container))
@@ -153,14 +161,14 @@ def same(a: Any, b: Any) -> bool:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    """The tensors that a slot's value is, or holds in tuples, which have no slots of their own."""
+    """The tensors in a slot's value. Tuples are searched, since their items are not slots."""
     if isinstance(value, tuple) and is_worth_entering(value):
         return [tensor for item in value for tensor in tensors_in(item)]
     return [value] if isinstance(value, Tensor) else []
 
 
 def substitute(value: Any, swaps: dict[int, Tensor]) -> Any:
-    """The value with tensors replaced, by their ids. Tuples that hold any are rebuilt."""
+    """The value with each tensor whose id is in `swaps` replaced. Tuples are rebuilt as needed."""
     if not isinstance(value, tuple) or not is_worth_entering(value):
         return swaps.get(id(value), value)
     items = [substitute(item, swaps) for item in value]

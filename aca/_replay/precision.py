@@ -1,4 +1,4 @@
-"""The precision that a field ran in: to run in it again, and to know what rounding to expect."""
+"""The numerical settings of the forward pass, which a replay must use too."""
 
 from __future__ import annotations
 
@@ -17,6 +17,11 @@ _TF32_EPS = 2.0**-10
 
 
 class Precision:
+    """Remembers the forward pass's autocast and attention settings, and its coarsest dtype.
+
+    A replay runs under the same settings. The dtypes tell `Check` how much rounding to allow.
+    """
+
     def __init__(self, layout: Layout) -> None:
         self._device_types = [
             kind for kind in {"cpu", layout.device.type} if torch.amp.is_autocast_available(kind)
@@ -28,20 +33,20 @@ class Precision:
         self.low_eps = _coarsest([*layout.dtypes, *self._autocast.values()])
         """The coarsest precision in use."""
         if layout.device.type == "cuda" and layout.time_dtype == torch.float32:
-            self.low_eps = max(self.low_eps, _TF32_EPS)  # convolutions use it by default
+            self.low_eps = max(self.low_eps, _TF32_EPS)  # convolutions use TF32 by default
 
     @property
     def allowance(self) -> float:
-        """By what fraction of a step two evaluations of it may differ."""
+        """How far a replayed step may end from the recorded one, relative to the change in z."""
         return max(math.sqrt(self.eps), 2 * self.low_eps)
 
     def read_graph(self, found: Survey) -> None:
-        """Notice a lower precision that the field chose for itself."""
+        """Update `low_eps` from the dtypes in a graph, since the field may cast down by itself."""
         dtypes = {dtype for node in found.nodes for dtype, _ in result_types(node)}
         self.low_eps = max(self.low_eps, _coarsest(dtypes))
 
     def attention(self) -> AbstractContextManager[object]:
-        """The choice of attention kernels as it was: only one has a second derivative."""
+        """Enable the forward pass's attention kernels: only `MATH` has a second derivative."""
         is_same = _attention_backends() == self._attention
         return nullcontext() if is_same else sdpa_kernel(self._attention)
 
@@ -65,7 +70,7 @@ class Precision:
 
 @contextmanager
 def uncached_casts() -> Iterator[None]:
-    """Autocast's cache would hand a cast made without grad to code that needs its gradient."""
+    """Disable autocast's cache, which would reuse casts made without grad when grad is on."""
     was_enabled = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
@@ -76,13 +81,13 @@ def uncached_casts() -> Iterator[None]:
 
 @contextmanager
 def without_inference_kernels() -> Iterator[None]:
-    """Without grad, attention layers switch to kernels that treat padding differently."""
+    """Disable attention's fast path, which runs without grad and treats padding differently."""
     was_enabled = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
         yield
     finally:
-        if was_enabled:  # else it is for the thread that turned it off to turn it on
+        if was_enabled:  # the flag is global: only the thread that cleared it may set it again
             torch.backends.mha.set_fastpath_enabled(True)
 
 

@@ -20,16 +20,28 @@ from aca._replay.stored_values import Readers, guard
 from aca._torch import is_sharded_by_fsdp, next_node_number, versions
 from aca.solvers.combine import Scalar, State
 
-_LEAST_PROBES = 2  # the second shows what the field kept from the first
+_LEAST_PROBES = 2  # the second call shows whether the field reuses values from the first
 
 
 class Probe:
-    """Evaluates the field with grad for as long as that may turn up something new."""
+    """Finds the tensors that need gradients, by evaluating with grad and reading the graph.
+
+    The recorder sends evaluations here while `is_needed` is true. The phases are:
+
+    1. The first call finds the tensors that the field uses, the buffers that it writes and the
+       slots that it rebinds. Its graph is shown to `first_graph_readers`.
+    2. The second call shows which values from the first call the field reuses, and which it just
+       overwrites. Reusing a differentiable value that depends on an earlier input is an error.
+    3. Later calls are probed only while a captured tensor that requires grad is still unused, or if
+       the field keeps a cache. After that `is_needed` is false, and the field runs without grad.
+    4. When the forward pass ends, `used` lists the tensors that were found, and
+       `guard_stored_values` protects the values that the field stored for other code.
+    """
 
     def __init__(self, captured: Captured, effects: SideEffects) -> None:
         self.is_needed = True
         self.uses_hidden_graph = False
-        """Whether an evaluation used a non-leaf that no reached slot holds."""
+        """Whether an evaluation used a non-leaf that no captured slot holds."""
         self.first_graph_readers: list[Callable[[Survey], None]] = []
         self._captured, self._effects = captured, effects
         self._count = 0
@@ -42,7 +54,7 @@ class Probe:
         self._keeps_caches = captured.has_hidden_caches
         self._markers: list[Tensor] = []
         self._stored_values: dict[Slot, None] = {}
-        self._stored: dict[int, Tensor] = {}  # what the first call stored that needs no gradient
+        self._stored: dict[int, Tensor] = {}  # tensors without grad that the first call stored
         self._unread: set[int] = set()
         self._used: dict[int, Tensor] = {}
         self._first_versions: dict[int, int] = {}
@@ -90,7 +102,7 @@ class Probe:
         return without_graph(slope)
 
     def guard_stored_values(self) -> None:
-        """For the end of the forward pass."""
+        """After the forward pass, make stored values with incomplete graphs raise in backward."""
         slots = list(self._stored_values)
         for log in self._effects.bindings.logs:
             added = [(key, value) for key, value in log.read().items() if key >= len(log.initial)]
@@ -98,13 +110,18 @@ class Probe:
                 slots += [Slot(log, key) for key, _ in added]
 
         def is_sound(tensor: Tensor) -> bool:
-            leaves = leaves_of([tensor]) if self.is_needed else []  # else some call had no graph
+            # Once probing has stopped, calls run without grad, so no stored graph can be trusted.
+            leaves = leaves_of([tensor]) if self.is_needed else []
             return bool(leaves) and not any(id(leaf) in self._past_inputs for leaf in leaves)
 
         guard(slots, is_sound)
 
     def _follow_buffers(self) -> None:
-        """Mark those that the first call gave a graph; the second shows which accumulate."""
+        """Find the buffers in which the field accumulates a differentiable value.
+
+        Each buffer that gained a graph in the first call gets a marker. A buffer that still depends
+        on a marker after the second call accumulates, and counts as a stored value.
+        """
         for buffer in self._effects.buffers.with_graphs():
             if _depends_on([buffer], self._markers):
                 self._stored_values.update(dict.fromkeys(self._captured.slots[id(buffer)]))
@@ -124,7 +141,7 @@ class Probe:
         if self._count <= _LEAST_PROBES or new or self._made_by_field:
             for change in self._effects.bindings.scan():
                 self._follow(change)
-        # A field that caches may do so again at any call, and its cache must have a graph.
+        # A field with a cache may refill it at any call, and the cached value needs a graph.
         self.is_needed = self._count < _LEAST_PROBES or bool(self._unseen) or self._keeps_caches
 
     def _follow(self, change: Change) -> None:
@@ -153,7 +170,7 @@ class Probe:
                     self._unseen.add(id(tensor))
 
     def _refuse_recurrence(self, slope: State, tensors: list[Tensor]) -> None:
-        """A slope that depends on an earlier call's input has a gradient that no step contains."""
+        """Raise if the slope depends on an earlier call's input: a replay would lose that path."""
         kept = [t for t in tensors if id(t) in self._made_by_field and id(t) not in self._used]
         recurs = any(id(tensor) in self._past_inputs for tensor in [*tensors, *leaves_of(kept)])
         if recurs or _depends_on(slope, self._markers):
@@ -165,7 +182,7 @@ class Probe:
 
 
 def _mark(buffer: Tensor) -> Tensor:
-    """A leaf whose gradient shows whether a call reads the buffer, or just overwrites it."""
+    """Add a zero leaf to the buffer. The leaf's gradient shows whether a call reads the buffer."""
     marker = torch.zeros_like(buffer, requires_grad=True)
     with torch.enable_grad():
         buffer.add_(marker)
@@ -176,7 +193,7 @@ def _depends_on(slope: State, leaves: list[Tensor]) -> bool:
     results = [part for part in slope if part.requires_grad]
     if not (results and leaves):
         return False
-    # Uneven weights, since a plain sum is blind behind a normalisation.
+    # The weights are uneven, since the plain sum of a normalised result has a zero gradient.
     weights = [torch.arange(1, x.numel() + 1).to(x).sin().view(x.shape) for x in results]
     gradients = torch.autograd.grad(results, leaves, weights, retain_graph=True, allow_unused=True)
     return any(gradient is not None and bool(gradient.any()) for gradient in gradients)

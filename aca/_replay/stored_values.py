@@ -1,7 +1,7 @@
-"""Values that a field leaves behind for other code, such as a regulariser in an attribute.
+"""Values that a field stores for other code, such as a regulariser in an attribute.
 
-The forward pass keeps no graph, so such a value would add nothing to a gradient, in silence. It is
-replaced by an equal tensor that raises an error if anything differentiates it.
+The forward pass keeps no graph, so such a value would silently add nothing to a gradient. The value
+is replaced by an equal tensor that raises an error when it is differentiated.
 """
 
 from __future__ import annotations
@@ -19,7 +19,10 @@ from aca._replay.places import MISSING, Slot, substitute, tensors_in
 
 
 def guard(slots: Iterable[Slot], is_sound: Callable[[Tensor], bool]) -> None:
-    """Guard the tensors in these slots, but for those whose graphs are sound."""
+    """Replace the tensors in these slots by equal ones that raise when differentiated.
+
+    A tensor for which `is_sound` is true has a complete graph, and is left alone.
+    """
     slots = list(slots)
     contents = {place: place.read() for place in {slot.place for slot in slots}}
     for place, key in slots:
@@ -35,6 +38,8 @@ def _guarded(tensor: Tensor) -> Tensor:
 
 
 class _Guard(torch.autograd.Function):
+    """The identity, with a backward that raises `ReplayError` if a gradient arrives."""
+
     @staticmethod
     def forward(ctx: Any, value: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
@@ -51,7 +56,7 @@ class _Guard(torch.autograd.Function):
 
 
 class Readers(TorchFunctionMode):
-    """Notes which of some tensors an evaluation reads."""
+    """Watches tensors by id. Those that no torch function receives stay in `unread`."""
 
     def __init__(self, watched: Iterable[int]) -> None:
         super().__init__()
