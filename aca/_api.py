@@ -12,7 +12,7 @@ from aca._problem.problem import build_problem
 from aca._problem.state import Layout, flatten
 from aca._solution import Solution
 from aca._solve import run
-from aca._torch import untraced
+from aca._torch.compiler import untraced
 
 
 @untraced

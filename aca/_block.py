@@ -19,7 +19,7 @@ from aca._problem.options import (
     merge,
 )
 from aca._stats import Stats
-from aca._torch import untraced
+from aca._torch.compiler import untraced
 
 _FORMAT = 1
 

@@ -14,7 +14,7 @@ from aca._problem.options import Time, Times
 from aca._problem.state import Layout
 from aca._problem.times import TimeReader, is_near
 from aca._stats import Stats
-from aca._torch import untraced
+from aca._torch.compiler import untraced
 
 
 @dataclass(frozen=True, eq=False)

@@ -22,7 +22,7 @@ from aca._problem.state import Layout
 from aca._problem.times import Moment, precise_dtype
 from aca._solution import Evaluator, Solution
 from aca._stats import Stats
-from aca._torch import transforms_active
+from aca._torch.autograd import is_vmap_error, transforms_active
 from aca.solvers.combine import State
 
 
@@ -41,8 +41,9 @@ def run(
             solution = _solve(problem, observers, targets or Targets(), stats)
     except Interrupted as cause:
         failure = _explain(cause, problem, stats)
+        problem.field.finish()  # drops the slopes that it holds, since the traceback keeps it alive
     except RuntimeError as error:
-        if problem.tolerance and transforms_active() and "vmap" in str(error):
+        if problem.tolerance and transforms_active() and is_vmap_error(error):
             raise OptionError(_NO_ADAPTIVE_VMAP) from error
         raise
     else:

@@ -207,7 +207,7 @@ RUNS_EAGERLY = {
         "attributes_reassigned", "flow", "gradient_penalty",
     ],
     "sets an attribute": [
-        "hooked_weight_norm", "running_average_by_rebinding", "field_that_reads_a_dense_solution",
+        "hooked_weight_norm", "running_average_by_rebinding",
     ],
     "out of reach": ["non_leaf_in_large_container"],
     "branches on the value": [
@@ -215,6 +215,7 @@ RUNS_EAGERLY = {
         "lru_cache", "many_knots", "field_that_solves",
     ],
     "same thing each time": ["parametrization_cached", "parametrization_cached_through_backward"],
+    "into Python or NumPy": ["field_that_reads_a_dense_solution"],
     "sparse gradient": ["sparse_gradient"],
 }  # fmt: skip
 
@@ -362,10 +363,11 @@ def test_what_cannot_be_compiled_warns_once_and_runs_eagerly(field, reason):
 
 
 @inductor
-def test_no_compiler_on_the_machine(monkeypatch):
-    monkeypatch.setattr("torch._inductor.config.cpp.cxx", (None, "no-such-compiler"))
-    monkeypatch.setattr("torch._inductor.config.fx_graph_cache", False)
-    with pytest.warns(UserWarning, match="compiler"):
+def test_no_compiler_on_the_machine():
+    from torch._inductor import config
+
+    missing = config.patch({"cpp.cxx": (None, "no-such-compiler"), "fx_graph_cache": False})
+    with missing, pytest.warns(UserWarning, match="compiler"):
         assert_matches_backprop(training(Decay(), torch.ones(7)), EULER)
 
 

@@ -8,12 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from aca._problem.state import flatten
 from aca._replay.graph import Survey
 from aca._replay.recorder import Watcher
-from aca._torch import TorchDispatchMode, result_types, saved_by
+from aca._torch.autograd import (
+    StorageWeakRef,
+    TorchDispatchMode,
+    result_types,
+    saved_by,
+    storage_id,
+)
 from aca.solvers.combine import State
 from aca.solvers.stepper import Invoke
 
@@ -71,4 +76,4 @@ def _storage(tensor: Tensor) -> tuple[int, int]:
     if not _is_plain(tensor):
         return id(tensor), tensor.numel() * tensor.itemsize
     storage = tensor.untyped_storage()
-    return StorageWeakRef(storage).cdata, storage.nbytes()
+    return storage_id(storage), storage.nbytes()

@@ -20,7 +20,8 @@ from aca._forward.progress import time_bar
 from aca._replay.recorder import Recording
 from aca._replay.replayer import Cotangents, Replayer
 from aca._stats import Stats
-from aca._torch import graph_is_retained, release_saved_tensors, untraced
+from aca._torch.autograd import graph_is_retained, release_saved_tensors
+from aca._torch.compiler import untraced
 from aca.solvers.combine import State
 
 

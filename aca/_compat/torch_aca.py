@@ -9,7 +9,7 @@ from typing_extensions import Unpack
 
 from aca._api import odesolve, solve_for_state
 from aca._problem.options import OptionsLike, Overrides, merge
-from aca._torch import untraced
+from aca._torch.compiler import untraced
 
 odesolve_endtime = odesolve
 

@@ -36,7 +36,7 @@ from aca._problem.state import Layout, flatten
 from aca._problem.times import TimeReader
 from aca._solution import Solution
 from aca._solve import run
-from aca._torch import untraced
+from aca._torch.compiler import untraced
 from aca.solvers.runge_kutta import RungeKutta
 from aca.solvers.tableau import ButcherTableau, with_hermite_interpolant, with_linear_interpolant
 

@@ -14,7 +14,7 @@ from aca._errors import Interrupted, NonFiniteError, OptionError, warn
 from aca._forward.dense import Dense
 from aca._problem.field import Field
 from aca._problem.state import describe
-from aca._torch import transforms_active
+from aca._torch.autograd import transforms_active
 from aca.solvers.combine import Scalar, State
 from aca.solvers.roots import bracket_zero
 

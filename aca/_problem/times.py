@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from aca._problem.options import bad_value
-from aca._torch import transforms_active
+from aca._torch.autograd import transforms_active
 
 CONSTANT = 0
 """The source of every time that needs no gradient."""

@@ -17,7 +17,7 @@ from aca._replay.effects import SideEffects, Snapshot
 from aca._replay.graph import Survey
 from aca._replay.precision import Precision, uncached_casts, without_inference_kernels
 from aca._replay.probe import Probe
-from aca._torch import saved_tensor_hooks_active, versions
+from aca._torch.autograd import saved_tensor_hooks_active, versions
 from aca.solvers.combine import Scalar, State
 from aca.solvers.stepper import Invoke, Transform
 
