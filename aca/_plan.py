@@ -1,4 +1,4 @@
-"""Choosing how a solve runs: its field, stepper, store and pullback. Nothing else chooses.
+"""Choosing how a solve runs: its field, stepper, store and pullback.
 
 The choice may depend on what the field does. So the field is evaluated once, here, and only then is
 the loop put together.
@@ -17,6 +17,7 @@ from torch import Tensor
 from aca._adjoint.budget import Budget
 from aca._adjoint.footprint import Footprint
 from aca._adjoint.function import Adjoint, Targets
+from aca._adjoint.refinement import Refinement
 from aca._adjoint.reversible import Invert
 from aca._adjoint.stagewise import stage_by_stage
 from aca._adjoint.stores import KeepAll, KeepSome, Store
@@ -26,6 +27,7 @@ from aca._adjoint.writer import MarkBeforeHooks, TapeWriter
 from aca._compile.compiled import CompiledSolve, SignatureWatcher, compile_or_warn
 from aca._compile.tape import CompiledTape
 from aca._errors import OptionError, ReplayError
+from aca._forward.danger import DangerWatch
 from aca._forward.integrate import Trajectory
 from aca._forward.loop import Loop, Observer
 from aca._problem.problem import Problem
@@ -49,8 +51,17 @@ def choose_plan(
 ) -> Plan:
     if _is_left_to_autograd(problem):
         problem = replace(problem, z0=[_own_node(member) for member in problem.z0])
+        for observer in observers:
+            observer.before_solve(problem)
         carry = problem.stepper.start(problem.field, problem.timeline.first_time(), problem.z0)
-        return Plan(Loop(problem, problem.field, problem.stepper, carry, observers), nullcontext())
+        may_differentiate = torch.is_grad_enabled() or transforms_active()
+        if problem.control is None or not may_differentiate:
+            return Plan(
+                Loop(problem, problem.field, problem.stepper, carry, observers), nullcontext()
+            )
+        danger = DangerWatch(problem)
+        loop = Loop(problem, problem.field, problem.stepper, carry, [danger, *observers])
+        return Plan(loop, nullcontext(), partial(_warn_of_backprop, danger))
 
     options, grad_enabled = problem.options, torch.is_grad_enabled()
     signature = SignatureWatcher() if options.compile else None
@@ -58,6 +69,8 @@ def choose_plan(
     recorder = Recorder(problem.field, problem.z0, signature or footprint)
     has_hooks = bool(observers) or options.event is not None
     with recorder.recording():
+        for observer in observers:
+            observer.before_solve(problem)
         carry = problem.stepper.start(recorder, problem.timeline.first_time(), problem.z0)
         records = grad_enabled and _needs_gradient(problem, recorder, targets)
         budget = Budget(problem, footprint, recorder) if footprint else None
@@ -85,6 +98,8 @@ def _adjoint_plan(
     store = budget.open_store(stats) if budget else _store(problem, stats)
     writer = TapeWriter(problem, compiled or problem.stepper, recorder, store)
 
+    danger = DangerWatch(problem) if problem.control else None
+
     @contextmanager
     def recording() -> Iterator[None]:
         try:
@@ -101,14 +116,29 @@ def _adjoint_plan(
         if compiled:
             make_tape, pullback = partial(CompiledTape, compiled.backward), CompiledTape.pull_step
         store.finish(writer.log.steps, writer.result)
-        progress = problem.options.progress
+        progress, refinement = problem.options.progress, None
+        if danger and problem.control and problem.may_refine:
+            danger.finish()
+            refinement = Refinement(problem.control, danger, bool(budget) or mode == "stagewise")
+        elif danger:
+            danger.warn_if_seen(
+                "with the leapfrog methods", "Use another method, or limit the steps with max_step."
+            )
         adjoint = Adjoint(
-            writer.log, store, recorder.finish(), make_tape, pullback, stats, progress
+            writer.log, store, recorder.finish(), make_tape, pullback, stats, progress, refinement
         )
         trajectory = adjoint.attach(trajectory, problem.z0, targets)
         return compiled.finish(trajectory) if compiled else trajectory
 
-    return Plan(Loop(problem, recorder, writer, carry, [writer, *observers]), recording(), finish)
+    observers = [writer, danger, *observers] if danger else [writer, *observers]
+    return Plan(Loop(problem, recorder, writer, carry, observers), recording(), finish)
+
+
+def _warn_of_backprop(danger: DangerWatch, trajectory: Trajectory) -> Trajectory:
+    if transforms_active() or any(x.requires_grad for x in trajectory.values + trajectory.pieces):
+        advice = 'Use gradient="aca" (as odeint_adjoint does), or limit the steps with max_step.'
+        danger.warn_if_seen('with gradient="backprop"', advice)
+    return trajectory
 
 
 def _store(problem: Problem, stats: Stats) -> Store:

@@ -85,8 +85,6 @@ def _solve(
     fires_at_start = event is not None and event.has_happened(timeline.start, problem.z0)
     if fires_at_start or timeline.start == timeline.end:
         return _stay_at_start(problem, stats, fires_at_start)
-    for observer in observers:
-        observer.before_solve(problem)
     plan = choose_plan(problem, observers, targets, stats)
     try:
         with plan.context:
@@ -100,10 +98,10 @@ def _solve(
 def _assemble(
     problem: Problem, stats: Stats, trajectory: Trajectory, event: Event | None
 ) -> Solution:
-    timeline, (_, pieces, knots, crossing), dense = problem.timeline, trajectory, None
+    timeline, (_, pieces, knots, crossing, readings), dense = problem.timeline, trajectory, None
     if pieces:
         knot_tensor = time_tensor([timeline.with_grad(t) for t in knots], pieces[0].device)
-        dense = Dense(knots, knot_tensor, pieces, problem.stepper.interpolant.weights)
+        dense = Dense(knots, knot_tensor, pieces, problem.stepper.interpolant.weights, readings)
     values, end, event_t = trajectory.values, Moment(timeline.end, timeline.end_source), None
     if event is not None and crossing is not None and dense is not None:
         end, event_t = Moment(crossing.time), event.differentiable_time(crossing, dense)

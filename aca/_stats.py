@@ -21,6 +21,8 @@ class Stats:
         gradient: The gradient mode, as given or as `memory_budget` chose it.
         checkpoints: The limit on stored step inputs, as given or as `memory_budget` chose it.
             None means no limit.
+        refined: The number of steps that the latest backward pass refined, because they did not
+            resolve the gradient.
 
     Example:
         >>> import aca, torch
@@ -37,6 +39,7 @@ class Stats:
     checkpoint_bytes: int = 0
     gradient: str = "aca"
     checkpoints: int | None = None
+    refined: int = 0
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # An older file lacks the counts that were added since.

@@ -84,14 +84,15 @@ class AdaptiveController(Controller):
 
     def __init__(self, h: float, error_order: int, stops: Sequence[float], limits: StepLimits):
         self._limits = limits
-        self._h = self._clamp(h)
+        self.h = self._clamp(h)
+        """The size that the next attempt would have if no stop were near."""
         self._exponent = -1 / error_order
         self._stops = list(reversed(stops))
         self._rejections = self._non_finite_trials = 0
 
     def propose(self, t: float) -> float:
         stop = self._stops[-1]
-        h = max(self._h, _resolution(t))
+        h = max(self.h, _resolution(t))
         longest = h if self._rejections else min(_STRETCH * h, self._limits.max_step)
         if abs(stop - t) <= longest + _resolution(t):
             return stop
@@ -101,14 +102,14 @@ class AdaptiveController(Controller):
         h = abs(t1 - t0)
         if not error <= 1 and not self._may_force(t0, h, error):
             self._rejections += 1
-            self._h = self._clamp(h * min(self._factor(error), 0.95))
+            self.h = self._clamp(h * min(self._factor(error), 0.95))
             return False
         # Growth straight after a rejection tends to be rejected again.
         grown = h * min(self._factor(error), 1 if self._rejections else math.inf)
         if t1 == self._stops[-1]:  # cut short by the stop, not by its error
             self._stops.pop()
-            grown = max(grown, self._h)
-        self._h = self._clamp(grown)
+            grown = max(grown, self.h)
+        self.h = self._clamp(grown)
         self._rejections = self._non_finite_trials = 0
         return True
 

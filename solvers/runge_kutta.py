@@ -5,12 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from aca.solvers.combine import State, combine, nonzero_terms, weighted_sum
+from aca.solvers.response import Response
 from aca.solvers.stepper import Carry, Interpolant, Interval, Step, Stepper, VectorField
 from aca.solvers.tableau import (
     ButcherTableau,
     error_order,
     has_end_stage,
     solution_stages,
+    stage_matrix,
     with_interpolant,
 )
 
@@ -31,6 +33,10 @@ class RungeKutta(Stepper):
         dense = np.array(tableau.b_dense)
         stages = np.flatnonzero(np.abs(dense).max(0) > 1e-14).tolist()
         self.interpolant = Interpolant(stages, dense[:, stages], self.end_stage == stages[-1])
+        a, b = stage_matrix(tableau), np.array(tableau.b)
+        self._beyond_last_stage = nonzero_terms((b - a[self.stage_count - 1]).tolist())
+        if tableau.b_error is not None and self.stage_count > 1:
+            self.response = Response(a, b, np.array(tableau.b_error))
 
     def step(
         self, field: VectorField, interval: Interval, z: State, carry: Carry, choices: None = None
@@ -51,6 +57,13 @@ class RungeKutta(Stepper):
     def next_carry(self, step: Step) -> Carry | None:
         end = self.end_stage
         return Carry(step.stages[end]) if end is not None and end < len(step.stages) else None
+
+    def last_stage(self, step: Step) -> tuple[State, State] | None:
+        if len(step.stages) < self.stage_count:  # a compiled step returns few of them
+            return None
+        return step.stages[self.stage_count - 1], weighted_sum(
+            1.0, self._beyond_last_stage, step.stages
+        )
 
     def stages_held(self, interpolated: bool) -> int:
         return max(self.stage_count, self.interpolant.stages[-1] + 1 if interpolated else 0)

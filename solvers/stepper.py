@@ -13,6 +13,7 @@ from torch import Tensor
 
 from aca.solvers.combine import Scalar, State
 from aca.solvers.order import Array
+from aca.solvers.response import Response
 from aca.solvers.tolerance import Tolerance
 
 Invoke = Callable[[Tensor, State], State]
@@ -120,6 +121,8 @@ class Stepper(Stepping, Protocol):
     """The size of `Carry.state`, in states."""
     advice: str = ""
     """A sentence for the error message of a solve that takes too many steps."""
+    response: Response | None = None
+    """How an adaptive step treats a linear mode. It lets the backward pass spot a fast one."""
 
     def errors(self, field: VectorField, step: Step) -> list[State]:
         """The embedded error estimates, the finest first."""
@@ -130,6 +133,10 @@ class Stepper(Stepping, Protocol):
     def stage(self, field: VectorField, step: Step, index: int) -> State:
         """One of the step's stages, evaluated now if it has not been yet."""
         return step.stages[index]
+
+    def last_stage(self, step: Step) -> tuple[State, State] | None:
+        """A slope from near the step's end, and (z1 - its input) / h, to test for stiffness."""
+        return None
 
     def stages_held(self, interpolated: bool) -> int:
         """The most stages that a replayed step holds, for `memory_budget`."""

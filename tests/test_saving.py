@@ -158,3 +158,9 @@ def test_options_of_a_later_format_are_refused():
 def test_class_of_a_later_release_is_refused():
     with pytest.raises(ValueError, match="newer aca"):
         pickle.loads(pickle.dumps(aca.Options()).replace(b"Options", b"Unknown"))
+
+
+def test_dense_solution_of_the_first_release():
+    path = Path(__file__).parent / "saved" / "dense-solution-format-1.pt"
+    solution = pickle.loads(pickle.dumps(torch.load(path, weights_only=False)))
+    assert solution.evaluate(0.5).tolist() == pytest.approx([0.606531] * 2, abs=1e-5)

@@ -344,3 +344,10 @@ def test_our_options_pass_through(odeint, options):
     func.nfe = 0
     y.sum().backward()
     assert func.nfe > 0
+
+
+def test_first_callback_of_a_fixed_step_adjoint_runs_without_grad_like_the_others():
+    func, modes = Decay(), []
+    func.callback_step = lambda t, y, dt: modes.append((torch.is_grad_enabled(), y.requires_grad))
+    aca.odeint_adjoint(func, leaf(1.0), torch.tensor([0.0, 0.5, 1.0]), method="rk4")
+    assert modes == [(False, False)] * 2

@@ -15,8 +15,13 @@ The whole method, with the module that owns each line. Start reading at `sweep`.
 
 sweep         the backward pass: rebuild a step, pull back, let go
 tape          taking the recorded steps again
+log           their times and other facts
 writer        recording them
 cotangents    where the cotangents of the outputs enter each step
+refinement    error control for the gradient: redoing a step that does not resolve it
+judge         which steps those are
+screen        nearly free measurements that show which steps are suspect
+substeps      differentiating a step as adaptive substeps
 stores        keeping the inputs of all steps, or of some
 schedules     which inputs to keep when only some fit
 reversible    working the inputs out by inverting the steps

@@ -7,13 +7,16 @@ become cotangents of those by one matrix product, and the interpolant needs no g
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from aca._adjoint.log import StepLog
+from aca._forward.dense import Reading
 from aca._forward.outputs import output_weights, read_outputs, read_piece, split_at_ends
 from aca._problem.timeline import Timeline
 from aca._problem.times import Moment
@@ -34,12 +37,15 @@ class StepCotangents:
 class OutputCotangents:
     """The cotangents of a trajectory's values and pieces, sorted by the step that they enter."""
 
-    def __init__(self, log: StepLog, values: Cotangents, pieces: Cotangents) -> None:
+    def __init__(
+        self, log: StepLog, values: Cotangents, pieces: Cotangents, readings: list[Reading]
+    ) -> None:
         self._log, self._values, self._pieces = log, values, pieces
         self._first_piece = log.steps - _count_rows(pieces)
         times = log.timeline.outputs
         self._outputs = times[: _count_rows(values)] if times else []
         self._step_rows = _rows_by_step(log, self._outputs)
+        self._readings = readings
         self.of_last_state: Cotangents = [None] * len(values) if times else values
         """The cotangent of the last step's result. That is the output if there is no `t_eval`."""
 
@@ -58,12 +64,12 @@ class OutputCotangents:
         if n >= self._first_piece:
             row = n - self._first_piece
             results += read_piece(stepper, field, step)
-            cotangents += _rows(self._pieces, slice(row, row + 1))
+            cotangents += rows_of(self._pieces, slice(row, row + 1))
         if rows := self._step_rows.get(n):
             results += read_outputs(
                 stepper, field, timeline, step, self._log.ends(n), self._outputs[rows]
             )
-            cotangents += _rows(self._values, rows)
+            cotangents += rows_of(self._values, rows)
         return results, cotangents
 
     def of_step(self, n: int) -> StepCotangents:
@@ -76,11 +82,50 @@ class OutputCotangents:
         if not self.touches(n):
             return found
         self._add_own(found, n, range(len(stages) - self._defers(n)), with_ends=True)
-        if n and self._defers(n - 1):
-            earlier = StepCotangents()
-            self._add_own(earlier, n - 1, range(len(stages) - 1, len(stages)), with_ends=False)
-            if stages[-1] in earlier.stages:
-                found.stages[0] = add(found.stages.get(0, []), earlier.stages[stages[-1]])
+        if deferred := self.deferred(n - 1):
+            found.stages[0] = add(found.stages.get(0, []), deferred)
+        return found
+
+    def deferred(self, n: int) -> Cotangents:
+        """The cotangent of step n's last stage, if `of_step` gives it to the next step."""
+        found, stages = StepCotangents(), self._log.stepper.interpolant.stages
+        if n >= 0 and self._log.timeline.shift is None and self._defers(n):
+            self._add_own(found, n, range(len(stages) - 1, len(stages)), with_ends=False)
+        return found.stages.get(stages[-1], [])
+
+    def inside(self, n: int) -> tuple[list[Moment], Cotangents]:
+        """Every time in step n at which the user read the state, in order, and the cotangents."""
+        rows = self._step_rows.get(n, slice(0))
+        times, values = self._outputs[rows], rows_of(self._values, rows) if self._outputs else []
+        dense_times, dense_values = self.dense_inside(n)
+        if not dense_times:
+            return times, values
+        values = _joined([values, dense_values]) if times else dense_values
+        times = times + list(map(Moment, dense_times))
+        order = sorted(
+            range(len(times)), key=lambda i: self._log.timeline.direction * times[i].value
+        )
+        return [times[i] for i in order], rows_of(values, order)
+
+    def dense_inside(self, n: int) -> tuple[list[float], Cotangents]:
+        """Those of the times in step n that were read from its piece, in any order."""
+        times: list[float] = []
+        blocks: list[Cotangents] = []
+        for reading, rows in self._readings_by_step.get(n, ()):
+            times += [reading.times[row] for row in rows]
+            blocks.append([None] * len(self._values))
+            blocks[-1][reading.member] = reading.cotangent[rows]
+        return times, _joined(blocks)
+
+    @cached_property
+    def _readings_by_step(self) -> dict[int, list[tuple[Reading, list[int]]]]:
+        found = defaultdict(list)
+        for reading in self._readings:
+            rows = defaultdict(list)
+            for row, piece in enumerate(reading.pieces):
+                rows[self._first_piece + piece].append(row)
+            for n in rows:
+                found[n].append((reading, rows[n]))
         return found
 
     def _defers(self, n: int) -> bool:
@@ -90,14 +135,14 @@ class OutputCotangents:
         """Add the cotangents of step n's piece and outputs, for these interpolant stages."""
         log, stages = self._log, self._log.stepper.interpolant.stages
         if n >= self._first_piece:
-            piece = _rows(self._pieces, n - self._first_piece)
-            found.z0 = _rows(piece, 0)
-            found.stages = {stages[c]: _rows(piece, 1 + c) for c in columns}
+            piece = rows_of(self._pieces, n - self._first_piece)
+            found.z0 = rows_of(piece, 0)
+            found.stages = {stages[c]: rows_of(piece, 1 + c) for c in columns}
         if not (rows := self._step_rows.get(n)):
             return
         (t0, t1), outputs = self._log.ends(n), self._outputs[rows]
         first, last = split_at_ends(log.timeline, (t0, t1), outputs)
-        values = _rows(self._values, rows)
+        values = rows_of(self._values, rows)
         if with_ends:
             found.z0 = add(found.z0, _sum(values, slice(0, last)))
             found.z1 = _sum(values, slice(last, len(outputs)))
@@ -105,10 +150,10 @@ class OutputCotangents:
             times = np.array([output.value for output in outputs[first:last]])
             weights = output_weights(log.stepper, t0, t1 - t0, times)
             weights = weights[:, columns.start : columns.stop]
-            parts = [None if x is None else _weighted(weights, x[first:last]) for x in values]
+            parts = weighted_rows(weights, rows_of(values, slice(first, last)))
             for i, column in enumerate(columns):
                 stage = stages[column]
-                found.stages[stage] = add(found.stages.get(stage, []), _rows(parts, i))
+                found.stages[stage] = add(found.stages.get(stage, []), rows_of(parts, i))
 
 
 def _rows_by_step(log: StepLog, outputs: list[Moment]) -> dict[int, slice]:
@@ -137,14 +182,34 @@ def add(a: Cotangents, b: Cotangents) -> Cotangents:
     return sums + a[len(b) :]
 
 
-def _rows(cotangents: Cotangents, rows: int | slice) -> Cotangents:
+def rows_of(cotangents: Cotangents, rows: int | slice | list[int]) -> Cotangents:
     return [None if cotangent is None else cotangent[rows] for cotangent in cotangents]
 
 
 def _sum(cotangents: Cotangents, rows: slice) -> Cotangents:
     if rows.stop - rows.start <= 1:
-        return _rows(cotangents, rows.start) if rows.start < rows.stop else []
+        return rows_of(cotangents, rows.start) if rows.start < rows.stop else []
     return [None if cotangent is None else cotangent[rows].sum(0) for cotangent in cotangents]
+
+
+def weighted_rows(weights: Tensor, blocks: Cotangents) -> Cotangents:
+    return [None if block is None else _weighted(weights, block) for block in blocks]
+
+
+def _joined(blocks: list[Cotangents]) -> Cotangents:
+    """The blocks' rows, one after the other. Each block must have a member that is not None."""
+    joined: Cotangents = []
+    for parts in zip(*blocks, strict=True):
+        like = next((part for part in parts if part is not None), None)
+        if like is not None:
+            like = torch.cat(
+                [
+                    like.new_zeros(_count_rows(block), *like.shape[1:]) if part is None else part
+                    for part, block in zip(parts, blocks, strict=True)
+                ]
+            )
+        joined.append(like)
+    return joined
 
 
 def _weighted(weights: Tensor, block: Tensor) -> Tensor:

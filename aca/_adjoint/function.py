@@ -12,6 +12,7 @@ from torch import Tensor
 from aca._adjoint.cotangents import OutputCotangents
 from aca._adjoint.higher_order import differentiable_sweep
 from aca._adjoint.log import StepLog
+from aca._adjoint.refinement import Refinement
 from aca._adjoint.stores import Store
 from aca._adjoint.sweep import Pullback, sweep
 from aca._adjoint.tape import Checkpoints, Tape
@@ -48,6 +49,7 @@ class Adjoint:
     pullback: Pullback
     stats: Stats
     progress: bool
+    refinement: Refinement | None
     unused: Sequence[Tensor] = ()
     """Required targets that the field did not use."""
 
@@ -62,9 +64,12 @@ class Adjoint:
             recording = recording.with_tensor(timeline.shift)
         used = set(map(id, recording.tensors))
         unused = [tensor for tensor in targets.required if id(tensor) not in used]
+        readings = self.refinement.readings if self.refinement else None
         adjoint = replace(self, recording=recording, unused=unused)
         results = _Attach.apply(adjoint, values + trajectory.pieces, *z0, *inputs, *unused)
-        return trajectory._replace(values=list(results[: len(z0)]), pieces=list(results[len(z0) :]))
+        return trajectory._replace(
+            values=list(results[: len(z0)]), pieces=list(results[len(z0) :]), readings=readings
+        )
 
 
 class _Attach(torch.autograd.Function):
@@ -86,7 +91,10 @@ def _backward(ctx: Any, cotangents: Cotangents) -> Cotangents:
     adjoint, checkpoints = _unpack(ctx)
     log, members, create_graph = adjoint.log, len(checkpoints[0].z), torch.is_grad_enabled()
     replayer = Replayer(adjoint.recording, ctx.needs_input_grad[2 + members :], create_graph)
-    outputs = OutputCotangents(log, cotangents[:members], cotangents[members:])
+    refinement, adjoint.stats.refined = adjoint.refinement, 0
+    readings = refinement.readings.take() if refinement else []
+    outputs = OutputCotangents(log, cotangents[:members], cotangents[members:], readings)
+    refines = refinement is not None and refinement.applies(cotangents, replayer)
     bar = time_bar("backward", log.times[-1], log.times[0], adjoint.progress and not create_graph)
     count_before = replayer.field.count
     try:
@@ -94,6 +102,13 @@ def _backward(ctx: Any, cotangents: Cotangents) -> Cotangents:
             parts = log, adjoint.store, checkpoints, replayer, outputs, show
             if create_graph:
                 of_z0 = differentiable_sweep(Tape(*parts))
+            elif refinement is not None and refines:
+                wants_start = (
+                    any(ctx.needs_input_grad[2 : 2 + members]) or log.timeline.shift is not None
+                )
+                of_z0 = refinement.sweep(
+                    adjoint.make_tape(*parts), adjoint.pullback, adjoint.stats, wants_start
+                )
             else:
                 of_z0 = sweep(adjoint.make_tape(*parts), adjoint.pullback)
     finally:

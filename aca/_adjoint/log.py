@@ -17,12 +17,14 @@ class StepLog:
     timeline: Timeline
     stepper: Stepper
     times: list[float]
+    errors: list[float] = field(default_factory=list)
+    """Each step's error estimate, in units of the tolerance."""
     choices: dict[int, Any] = field(default_factory=dict)
     """`Step.choices`, for the steps that made any."""
     before_start: dict[int, Snapshot] = field(default_factory=dict)
-    """The side effects before `Stepper.start`, where a replay of the step before leaves others."""
+    """The side effects before `Stepper.start`, if a replay skips the work that led up to it."""
     before_step: dict[int, Snapshot] = field(default_factory=dict)
-    """The side effects before `Stepper.step`, where `Stepper.start` leaves others."""
+    """The same before `Stepper.step`: after a rejected attempt, for example."""
 
     @property
     def steps(self) -> int:

@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from math import comb
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 
 def _repetitions(steps: int, slots: int) -> int:
@@ -47,13 +47,6 @@ def best_positions(steps: int, slots: int) -> list[int]:
     while len(positions) < slots and (left := steps - positions[-1]) > 1:
         positions.append(positions[-1] + best_advance(left, slots - len(positions) + 1))
     return positions
-
-
-class Placement(Protocol):
-    """Decides, during the forward pass, which positions stay stored."""
-
-    def admit(self, position: int) -> int | None:
-        """Take the next position. Return a position to drop, which may be this one, or None."""
 
 
 class Offline:

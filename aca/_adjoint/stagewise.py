@@ -7,24 +7,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from aca._adjoint.screen import Tap
 from aca._adjoint.sweep import whole_step
 from aca._adjoint.tape import StepInput, Tape
 from aca._problem.field import without_graph
 from aca._replay.replayer import Cotangents, Replayer, fresh_leaves
 from aca.solvers.combine import Scalar, State
-from aca.solvers.stepper import Transform
+from aca.solvers.stepper import Transform, VectorField
 
 
-def stage_by_stage(tape: Tape, step_input: StepInput, cotangent: Cotangents) -> Cotangents:
-    """Like `whole_step`, but each evaluation is one node of the graph, and keeps only its input.
+def stage_by_stage(
+    tape: Tape, step_input: StepInput, cotangent: Cotangents, tap: Tap | None
+) -> Cotangents:
+    """Like `whole_step`, at the cost of one more pass over the stages."""
+    return whole_step(
+        tape, step_input, cotangent, tap, stagewise_field(tape.replayer, step_input.n)
+    )
 
-    That costs one more pass over the stages.
-    """
+
+def stagewise_field(replayer: Replayer, n: int) -> VectorField:
+    """A field for step n whose evaluations are single graph nodes, which keep only their inputs."""
 
     def field(t: Scalar, z: State, transform: Transform | None = None) -> State:
-        return list(_Evaluation.apply(tape.replayer, step_input.n, transform, t, *z))
+        return list(_Evaluation.apply(replayer, n, transform, t, *z))
 
-    return whole_step(tape, step_input, cotangent, field)
+    return field
 
 
 class _Evaluation(torch.autograd.Function):

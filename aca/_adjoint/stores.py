@@ -69,7 +69,8 @@ class KeepAll(Store):
 
     def add(self, n: int, checkpoint: Checkpoint, attempt: Attempt, effects: Snapshot) -> None:
         self.held[n] = checkpoint
-        self._stats.checkpoint_bytes += sum(member.nbytes for member in checkpoint.state)
+        self._peak_bytes += sum(member.nbytes for member in checkpoint.state)
+        self._stats.checkpoint_bytes = self._peak_bytes
 
     def rewind(self, tape: Tape) -> Rewinding:
         del tape.checkpoints[tape.log.steps]

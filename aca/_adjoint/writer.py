@@ -49,13 +49,14 @@ class TapeWriter(Observer):
         self, field: VectorField, interval: Interval, z: State, carry: Carry, choices: Any = None
     ) -> Step:
         self._before_step = self._recorder.mark()
-        step = self._stepper.step(field, interval, z, carry)
+        step = self._stepper.step(field, interval, z, carry, choices)
         self._after_step = self._recorder.mark()
         return step
 
     def next_carry(self, step: Step) -> Carry | None:
         if carry := self._stepper.next_carry(step):
-            # A slope that is handed on was the next evaluation; a replay's `start` repeats it.
+            # A reused slope was the first evaluation after `step`, and a replay's `start` repeats
+            # it, so count one. A carried velocity costs none.
             self._before_start = self._after_step
             self._after_start = self._after_step.serial + (not carry.state)
         return carry
@@ -71,6 +72,7 @@ class TapeWriter(Observer):
         if step.choices is not None:
             log.choices[n] = step.choices
         log.times.append(attempt.t1)
+        log.errors.append(attempt.error)
         self._after_accepted = self._after_step.serial
         checkpoint = Checkpoint(step.z0, attempt.carry.state, self._before_start.snapshot)
         self._store.add(n, checkpoint, attempt, self._before_step.snapshot)

@@ -2,5 +2,6 @@
 
 torchdiffeq  odeint and its relatives
 conventions  where torchdiffeq's behaviour differs from that of `solve`
+old_pickles  private names that older files hold
 torch_aca    the names of torch_ACA
 """

@@ -129,7 +129,8 @@ class AdjointParams(Targets):
     def select(self, recording: Recording) -> list[Tensor | None]:
         ids = set(map(id, self.required))
         nodes = {edge_of(tensor)[0] for tensor in self.required} - {None}
-        if recording.shares_graphs:  # a listed non-leaf that is out of reach stands for its leaves
+        if recording.shares_graphs:
+            # A listed non-leaf may be out of reach. Then the leaves behind it get the gradients.
             held = set(map(id, recording.tensors))
             ids.update(map(id, leaves_of(x for x in self.required if id(x) not in held)))
 

@@ -13,7 +13,9 @@ from itertools import chain, islice
 import torch
 from torch import Tensor
 
+from aca._adjoint.screen import Tap
 from aca._compile.cache import NotCompilable
+from aca._problem.field import without_graph
 from aca._replay.replayer import fresh_leaves, with_weights
 from aca.solvers.combine import State
 from aca.solvers.runge_kutta import RungeKutta
@@ -73,29 +75,40 @@ class Backward:
 
     stepper: RungeKutta
     members: int
-    seeded_stages: tuple[int, ...]
+    read_stages: tuple[int, ...]
+    """The stages that outputs are read from, and that therefore have cotangents."""
     wanted: tuple[int, ...]
     """Which of the field's tensors have totals."""
+    screens: bool
+    """Whether to return a `Tap`'s measurements last."""
 
     @property
     def evaluations(self) -> int:
-        return max([self.stepper.stage_count, *(stage + 1 for stage in self.seeded_stages)])
+        return max([self.stepper.stage_count, *(stage + 1 for stage in self.read_stages)])
 
     def __call__(self, field: VectorField, inputs: Iterator[Tensor]) -> list[Tensor]:
         interval = Interval(*next(inputs).unbind())
         z = fresh_leaves(_take(inputs, self.members))
-        cotangents = _take(inputs, self.members * (1 + len(self.seeded_stages)))
+        cotangents = _take(inputs, self.members * (1 + len(self.read_stages)))
         totals, tensors = _take(inputs, len(self.wanted)), list(inputs)
+        tap = Tap()
+        field = tap.around(field) if self.screens else field
         with torch.enable_grad():
             step = self.stepper.step(field, interval, z, Carry(field(interval.first, z)))
-            stages = [self.stepper.stage(field, step, index) for index in self.seeded_stages]
+            stages = [self.stepper.stage(field, step, index) for index in self.read_stages]
         results, weights = with_weights([*step.z1, *chain(*stages)], list(cotangents))
         targets = [*z, *(tensors[i] for i in self.wanted)]
         gradients = torch.autograd.grad(results, targets, weights, materialize_grads=True)
         parts = gradients[self.members :]
         if any(part.is_sparse for part in parts):
             raise NotCompilable("it has a sparse gradient")
-        return [*gradients[: self.members], *(a + b for a, b in zip(totals, parts, strict=True))]
+        of_z, sums = (
+            list(gradients[: self.members]),
+            [a + b for a, b in zip(totals, parts, strict=True)],
+        )
+        if self.screens:
+            sums.append(tap.measure(without_graph(z), without_graph(step.z1), list(of_z)))
+        return of_z + sums
 
 
 def _take(inputs: Iterator[Tensor], count: int) -> list[Tensor]:

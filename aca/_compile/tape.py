@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from aca._adjoint.cotangents import add
+from aca._adjoint.screen import Tap
 from aca._adjoint.tape import Checkpoint, StepInput, Tape
 from aca._compile.cache import Graph
 from aca._compile.graphs import Backward, Forward
@@ -39,10 +40,16 @@ def backward_graphs(
     wanted = tuple(i for i, tensor in enumerate(tensors.values) if id(tensor) in used_ids)
     stages, _, ends_with_slope = method.interpolant
     own_stages = stages[:-1] if ends_with_slope else stages  # see `OutputCotangents.of_step`
-    function = Backward(method, len(z0), tuple(own_stages if problem.interpolates else ()), wanted)
+    function = Backward(
+        method,
+        len(z0),
+        tuple(own_stages if problem.interpolates else ()),
+        wanted,
+        problem.may_refine,
+    )
 
     def examples() -> list[Tensor]:
-        cotangents = [x.new_zeros(x.shape) for x in z0 * (1 + len(function.seeded_stages))]
+        cotangents = [x.new_zeros(x.shape) for x in z0 * (1 + len(function.read_stages))]
         return [*cotangents, *_zero_totals(function, tensors)]
 
     recomputes = problem.options.checkpoints is not None
@@ -57,20 +64,29 @@ class CompiledTape(Tape):
     def __init__(self, graphs: BackwardGraphs, *parts: Any) -> None:
         super().__init__(*parts)
         self._graphs, self._tensors = graphs, graphs.tensors.as_remembered()
-        self._totals = _zero_totals(graphs.function, graphs.tensors)
+        position = {id(tensor): i for i, tensor in enumerate(self.replayer.recording.tensors)}
+        self._slots = [position[id(graphs.tensors.values[i])] for i in graphs.function.wanted]
+        """Where each total that the graph updates stands among the replayer's."""
+        for i, total in zip(
+            self._slots, _zero_totals(graphs.function, graphs.tensors), strict=True
+        ):
+            self.replayer.totals[i] = total
         self._count = self.replayer.field.add_evaluations
         self._evaluations = graphs.function.evaluations
 
-    def pull_step(self, step_input: StepInput, cotangent: Cotangents) -> Cotangents:
+    def pull_step(
+        self, step_input: StepInput, cotangent: Cotangents, tap: Tap | None
+    ) -> Cotangents:
         """A `Pullback`: one call recomputes the step, differentiates it and adds to the totals."""
         interval, direct = self.interval(step_input.n), self.outputs.of_step(step_input.n)
         cotangent, function = add(cotangent, direct.z1), self._graphs.function
         end_stage = function.stepper.end_stage
-        if end_stage in direct.stages and end_stage not in function.seeded_stages:
-            # The graph leaves f(t1, z1) to the next step. None follows, so take one of length zero.
+        if end_stage in direct.stages and end_stage not in function.read_stages:
+            # The cotangent of f(t1, z1) normally enters through the next step's first stage. There
+            # is no such step here, so take one of length zero.
             still = Interval(interval.last, 0.0, interval.last, interval.last)
             cotangent = self._pull(still, step_input.end, cotangent, {0: direct.stages[end_stage]})
-        cotangent = self._pull(interval, step_input.checkpoint.z, cotangent, direct.stages)
+        cotangent = self._pull(interval, step_input.checkpoint.z, cotangent, direct.stages, tap)
         return add(cotangent, direct.z0)
 
     def advance(self, checkpoint: Checkpoint, start: int, stop: int) -> Checkpoint:
@@ -83,24 +99,33 @@ class CompiledTape(Tape):
         return checkpoint._replace(z=z)
 
     def finish(self) -> None:
-        values, replayer = self._graphs.tensors.values, self.replayer
-        wanted = self._graphs.function.wanted
-        totals = {id(values[i]): total for i, total in zip(wanted, self._totals, strict=True)}
-        for i in replayer.wanted:
-            replayer.totals[i] = totals.get(id(replayer.recording.tensors[i]))
+        for i in set(self._slots).difference(self.replayer.wanted):
+            self.replayer.totals[i] = None
+        super().finish()
 
     def _pull(
-        self, interval: Interval, z: State, cotangent: Cotangents, stages: dict[int, Cotangents]
+        self,
+        interval: Interval,
+        z: State,
+        cotangent: Cotangents,
+        stages: dict[int, Cotangents],
+        tap: Tap | None = None,
     ) -> Cotangents:
         graphs = self._graphs
         self._count(self._evaluations)
         inputs = [graphs.tensors.times(interval), *_dense(z, z), *_dense(cotangent, z)]
-        for stage in graphs.function.seeded_stages:
+        for stage in graphs.function.read_stages:
             inputs += _dense(stages.get(stage) or [None] * len(z), z)
-        inputs += [*self._totals, *self._tensors]
-        self._totals = []  # so that the call can free them as it goes
+        totals: list[Any] = self.replayer.totals
+        for i in self._slots:
+            inputs.append(totals[i].contiguous())
+            totals[i] = None  # so that the call can free it as it goes
+        inputs += self._tensors
         results = graphs.pull(inputs)
-        self._totals = list(results[len(z) :])
+        for i, total in zip(self._slots, results[len(z) :], strict=False):
+            totals[i] = total
+        if tap:
+            tap.norms = results[-1]
         return list(results[: len(z)])
 
 

@@ -5,5 +5,7 @@ integrate  runs the loop, and collects what was asked for
 outputs    reads output times and interpolation pieces from a step
 dense      the solution between steps, from those pieces
 events     finds the time of an event, and differentiates it
-progress   a progress bar over time
+danger     signs that the steps may not resolve the gradient
+progress   a danger     signs that the steps may not resolve the gradient
+progress bar over time
 """

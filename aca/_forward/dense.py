@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,9 +13,43 @@ from torch import Tensor
 
 from aca._problem.timeline import Timeline
 from aca._problem.times import Moment, precise_dtype
+from aca._torch.autograd import backward_pass_id
 from aca.solvers.combine import Scalar, State
 from aca.solvers.interpolation import interpolate, stage_weights
 from aca.solvers.order import Array
+
+
+class Reading(NamedTuple):
+    """The cotangents of one member at the times of one call of `Dense.at`."""
+
+    times: Sequence[float]
+    pieces: list[int]
+    """The piece that each time falls in."""
+    member: int
+    cotangent: Tensor
+
+
+class Readings:
+    """Tells the adjoint at which times dense output was read, so that it can refine a step.
+
+    The cotangent of a piece does not show those times. It arrives later in the same backward pass.
+    """
+
+    def __init__(self) -> None:
+        self.are_complete = True
+        """False once `create_graph` has let cotangents reach the pieces by other ways."""
+        self._by_pass: dict[int, list[Reading]] = {}
+
+    def note(self, times: Sequence[float], pieces: list[int], member: int, cotangents: Any) -> None:
+        self.are_complete &= not torch.is_grad_enabled()
+        if cotangents[0] is not None and self.are_complete:
+            # Drop the notes of passes that never reached the adjoint, such as one for the times.
+            self._by_pass = {(key := backward_pass_id()): self._by_pass.get(key, [])}
+            self._by_pass[key].append(Reading(times, pieces, member, cotangents[0]))
+
+    def take(self) -> list[Reading]:
+        found, self._by_pass = self._by_pass, {}
+        return found.get(backward_pass_id(), [])
 
 
 @dataclass(frozen=True)
@@ -27,6 +63,7 @@ class Dense:
     pieces: State
     """Per member: (step, the step's input and then its stages, *shape)."""
     coefficients: Array
+    readings: Readings | None = None
 
     def at(self, values: Sequence[float], times: Tensor) -> State:
         """The state at `times`, whose floats are `values`. A knot belongs to the step it ends."""
@@ -36,7 +73,11 @@ class Dense:
         start, h = self.knot_tensor[index], self.knot_tensor.diff()[index]
         weights = stage_weights(self.coefficients, (times - start) / h, h[:, None])
         rows = [(piece if len(piece) == 1 else piece[index]).unbind(1) for piece in self.pieces]
-        return [interpolate(z0, stages, weights) for z0, *stages in rows]
+        members = [interpolate(z0, stages, weights) for z0, *stages in rows]
+        for m, member in enumerate(members):
+            if self.readings is not None and member.grad_fn is not None:
+                member.grad_fn.register_prehook(partial(self.readings.note, values, index, m))
+        return members
 
     def at_one(self, value: float, time: Tensor | None = None) -> State:
         times = self.knot_tensor.new_tensor([value]) if time is None else time.reshape(1)

@@ -73,7 +73,7 @@ class Event:
         if not (value.requires_grad or transforms_active()):
             return time
         frozen = [piece.detach() for piece in dense.pieces]
-        curve = replace(dense, knot_tensor=dense.knot_tensor.detach(), pieces=frozen)
+        curve = replace(dense, knot_tensor=dense.knot_tensor.detach(), pieces=frozen, readings=None)
         rate = _derivative(lambda t: residual(curve, t), time)
         if rate == 0 or not math.isfinite(rate):
             warn(f"event changes at rate {rate} where it fires, so event_t has no gradient.")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from aca._errors import Interrupted, StepLimitError
-from aca._forward.dense import Dense, time_tensor
+from aca._forward.dense import Dense, Readings, time_tensor
 from aca._forward.events import Crossing, Event
 from aca._forward.loop import Attempt, Loop
 from aca._forward.outputs import OutputCollector, concatenate, read_piece
@@ -30,6 +30,7 @@ class Trajectory(NamedTuple):
     knots: list[float]
     """The times at which the pieces begin and end."""
     crossing: Crossing | None
+    readings: Readings | None = None
 
 
 def integrate(loop: Loop, event: Event | None, stats: Stats) -> Trajectory:

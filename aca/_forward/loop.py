@@ -21,6 +21,8 @@ class Attempt(NamedTuple):
     t1: float
     step: Step
     carry: Carry
+    error: float
+    """In units of the tolerance; 0 for a fixed step."""
     is_accepted: bool
 
 
@@ -86,7 +88,7 @@ class Loop:
             error = stepper.error_size(field, step, tolerance) if tolerance else 0.0
             problem.field.check_results()
             try:
-                attempt = Attempt(t, t1, step, carry, controller.judge(t, t1, error))
+                attempt = Attempt(t, t1, step, carry, error, controller.judge(t, t1, error))
             except Stalled as stalled:
                 raise _why_stalled(stalled, problem.limits.min_step) from None
             for observer in self._observers:

@@ -76,7 +76,7 @@ def read_outputs(
     if first < last:
         times = timeline.moments_with_grad(outputs[first:last])
         weights = output_weights(stepper, step.interval.start, step.interval.h, times)
-        stages = _interpolant_stages(stepper, field, step)
+        stages = interpolant_stages(stepper, field, step)
         inner = [
             interpolate(
                 z[None], [k[m] for k in stages], weights, out[m][first:last] if out else None
@@ -94,7 +94,7 @@ def read_outputs(
 
 def read_piece(stepper: Stepper, field: VectorField, step: Step) -> State:
     """The step's input and the stages of its interpolant, stacked, under a step axis of one."""
-    rows = [step.z0, *_interpolant_stages(stepper, field, step)]
+    rows = [step.z0, *interpolant_stages(stepper, field, step)]
     return [torch.stack(member).unsqueeze(0) for member in zip(*rows, strict=True)]
 
 
@@ -108,7 +108,7 @@ def output_weights(stepper: Stepper, start: Any, h: Any, times: Any) -> Tensor:
     return stage_weights(stepper.interpolant.weights, (times - start) / h, h)
 
 
-def _interpolant_stages(stepper: Stepper, field: VectorField, step: Step) -> list[State]:
+def interpolant_stages(stepper: Stepper, field: VectorField, step: Step) -> list[State]:
     return [stepper.stage(field, step, index) for index in stepper.interpolant.stages]
 
 

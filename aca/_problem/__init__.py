@@ -8,5 +8,6 @@ timeline     the times of one solve: its ends, stops, jumps and output times
 span         building the timeline from the options
 tolerances   building the tolerance from the options
 distributed  one error norm for several processes
+gradient_control  the settings of the gradient's own error control
 problem      all of these together
 """

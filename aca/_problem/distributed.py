@@ -12,35 +12,21 @@ import torch.distributed as dist
 
 from aca._errors import Interrupted, SolveError
 from aca._problem.state import Layout
+from aca._problem.times import precise_dtype
 from aca.solvers.combine import State
 from aca.solvers.tolerance import Norm
 
 
-class SharedNorm:
-    """The default norm of the ranks' states joined, or the largest of their own `norm`s.
+class _Channel:
+    """Sums messages over the ranks.
 
     Every message has one length and ends in a failure flag. A rank that fails sends one too, so
-    the others find out at their next norm and do not wait for ever.
+    the others find out at their next message and do not wait for ever.
     """
 
-    def __init__(self, group: Any, layout: Layout, norm: Norm | None) -> None:
-        self._group = group
-        self._norm = norm
-        self._device = layout.device
-        self._length = 2 * len(layout.shapes) if norm is None else dist.get_world_size(group)
+    def __init__(self, group: Any, device: torch.device, length: int) -> None:
+        self._group, self._device, self._length = group, device, length
         self._peer_failed = False
-
-    def __call__(self, scaled: State) -> float:
-        message = self._blank()
-        if self._norm is not None:
-            message[dist.get_rank(self._group)] = self._norm(scaled)
-            return _largest(self._exchange(message))
-        for i, member in enumerate(scaled):
-            message[2 * i] = torch.linalg.vector_norm(member).double().square()
-            message[2 * i + 1] = member.numel()
-        totals = self._exchange(message)
-        pairs = zip(totals[::2], totals[1::2], strict=True)
-        return _largest([math.sqrt(squares / max(count, 1)) for squares, count in pairs])
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
@@ -52,10 +38,10 @@ class SharedNorm:
                 message[-1] = 1
                 dist.all_reduce(message, group=self._group)
             raise
-        self._exchange(message)  # a peer may have failed after the last norm
+        self._exchange(message)  # a peer may have failed after the last message
 
     def _blank(self) -> torch.Tensor:
-        return torch.zeros(self._length + 1, dtype=torch.float64, device=self._device)
+        return torch.zeros(self._length + 1, dtype=precise_dtype(self._device), device=self._device)
 
     def _exchange(self, message: torch.Tensor) -> list[float]:
         dist.all_reduce(message, group=self._group)
@@ -65,6 +51,42 @@ class SharedNorm:
             reason = "another rank of process_group failed"
             raise Interrupted(SolveError, reason, "That rank's error gives the cause.")
         return totals
+
+
+class SharedNorm(_Channel):
+    """The default norm of the ranks' states joined, or the largest of their own `norm`s."""
+
+    def __init__(self, group: Any, layout: Layout, norm: Norm | None) -> None:
+        length = 2 * len(layout.shapes) if norm is None else dist.get_world_size(group)
+        super().__init__(group, layout.device, length)
+        self._norm = norm
+
+    def __call__(self, scaled: State) -> float:
+        message = self._blank()
+        if self._norm is not None:
+            message[dist.get_rank(self._group)] = self._norm(scaled)
+            return _largest(self._exchange(message))
+        for i, member in enumerate(scaled):
+            message[2 * i] = torch.linalg.vector_norm(member).to(message.dtype).square()
+            message[2 * i + 1] = member.numel()
+        totals = self._exchange(message)
+        pairs = zip(totals[::2], totals[1::2], strict=True)
+        return _largest([math.sqrt(squares / max(count, 1)) for squares, count in pairs])
+
+
+class Consensus(_Channel):
+    """Lets the ranks base a decision in the backward pass on the same few numbers."""
+
+    _MOST_VALUES = 3
+
+    def __init__(self, group: Any, device: torch.device) -> None:
+        super().__init__(group, device, self._MOST_VALUES * dist.get_world_size(group))
+
+    def largest(self, values: list[float]) -> list[float]:
+        message, first = self._blank(), self._MOST_VALUES * dist.get_rank(self._group)
+        message[first : first + len(values)] = message.new_tensor(values)
+        totals = self._exchange(message)
+        return [max(totals[i :: self._MOST_VALUES]) for i in range(len(values))]
 
 
 def _largest(sizes: list[float]) -> float:

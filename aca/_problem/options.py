@@ -56,15 +56,19 @@ class Options:
         step_t: Times that steps must land on.
         jump_t: Times at which `func` is discontinuous. Steps land on them, and never evaluate
             `func` across one.
-        neval_max: The most evaluations of `func` in the forward pass. Needing more raises
-            `StepLimitError`.
+        neval_max: The most evaluations of `func` in the forward pass, and likewise in refining
+            steps. Needing more raises `StepLimitError`.
         args: A tuple of further arguments, as in `func(t, z, *args)`. Tensors in it get gradients.
-        gradient: How to differentiate. Every mode gives the same gradient, to rounding.
+        gradient: How to differentiate. The modes agree to rounding, unless steps are refined.
             "aca" stores the input of each step, and rebuilds one step's graph at a time.
             "stagewise" rebuilds the graph of one evaluation at a time: less memory, more time.
             "reversible" inverts the steps instead of storing them, and needs "alf" or "alf_fixed".
             "backprop" keeps every step's graph, and is the only mode for `torch.func` transforms.
             Default: "aca", unless the function that you call names another.
+        gradient_rtol: Error control for the gradient of an adaptive solve. By default the backward
+            pass checks the steps that look suspect, and refines those that do not resolve the
+            gradient. A number checks every step, to that relative tolerance; it cannot go with
+            fixed steps, "alf", "backprop" or "reversible". `math.inf` checks none, and never warns.
         checkpoints: The most step inputs to store at once, `z0` included. The backward pass
             recomputes the others. Default: all. Not with "backprop" or "reversible".
         memory_budget: Bytes, or text such as "500MB" in KB, MB, GB, KiB, MiB or GiB. The solve
@@ -112,6 +116,7 @@ class Options:
     neval_max: int = 500_000
     args: Sequence[Any] = ()
     gradient: Gradient | None = None
+    gradient_rtol: float | None = None
     checkpoints: int | None = None
     memory_budget: int | str | None = None
     event: Callable[[Tensor, Any], Tensor] | None = None
@@ -163,6 +168,7 @@ class Overrides(TypedDict, total=False):
     neval_max: int | None
     args: Sequence[Any] | None
     gradient: Gradient | None
+    gradient_rtol: float | None
     checkpoints: int | None
     memory_budget: int | str | None
     event: Callable[[Tensor, Any], Tensor] | None
@@ -266,6 +272,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "safety": (lambda x: _is_real(x) and 0 < x <= 1, "a number above 0 and at most 1"),
     "min_step": (lambda x: _is_real(x) and 0 <= x < math.inf, "a finite number, at least 0"),
     "max_step": (lambda x: _is_real(x) and x > 0, "a number above 0"),
+    "gradient_rtol": (lambda x: _is_real(x) and x > 0, "a number above 0, or math.inf"),
     "neval_max": (_is_count, "a whole number, at least 1"),
     "checkpoints": (_is_count, "a whole number, at least 1"),
     "memory_budget": (
@@ -313,8 +320,23 @@ def _check_combinations(options: Options, stepper: Stepper) -> None:
     if gradient == "reversible" and not isinstance(stepper, Invertible):
         allowed = "'alf' or 'alf_fixed' with gradient='reversible', which inverts each step"
         raise bad_value("method", options.method, allowed)
+    if options.gradient_rtol is not None and options.gradient_rtol < math.inf:
+        _check_refinable(options, stepper)
     if options.min_step > options.max_step:
         raise OptionError(f"min_step={options.min_step} is above max_step={options.max_step}.")
+
+
+def _check_refinable(options: Options, stepper: Stepper) -> None:
+    method = f"method={options.method!r}" if isinstance(options.method, str) else "this method"
+    if options.gradient in ("backprop", "reversible"):
+        other, reason = f"gradient={options.gradient!r}", "that mode cannot refine a step"
+    elif options.grid is not None or stepper.error_order is None:
+        other, reason = method if options.grid is None else "grid", "fixed steps are never refined"
+    elif stepper.carried_states:
+        other, reason = method, "its steps carry a velocity, and cannot be refined"
+    else:
+        return
+    raise OptionError(f"gradient_rtol and {other} cannot be combined: {reason}.")
 
 
 def _check_foreign_key(name: str, value: Any) -> None:

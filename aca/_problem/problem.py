@@ -9,6 +9,7 @@ from typing import Any
 
 from aca._errors import OptionError, warn
 from aca._problem.field import Call, Field
+from aca._problem.gradient_control import GradientControl, build_gradient_control
 from aca._problem.options import Gradient, Options, bad_value, changed, stepper_for
 from aca._problem.span import build_timeline
 from aca._problem.state import Layout, flatten
@@ -41,6 +42,8 @@ class Problem:
     """None where the steps are fixed."""
     limits: StepLimits
     gradient: Gradient
+    control: GradientControl | None
+    """None where the steps are fixed, or the user has turned it off."""
     options: Options
 
     @property
@@ -49,6 +52,11 @@ class Problem:
         timeline = self.timeline
         between = any(output.value not in timeline.sources for output in timeline.outputs or ())
         return between or self.options.dense_output or self.options.event is not None
+
+    @property
+    def may_refine(self) -> bool:
+        """Whether the adjoint's backward pass may take a step as substeps."""
+        return self.control is not None and not self.stepper.carried_states
 
     def count_steps(self) -> int | None:
         """The number of steps, if it is known before they are taken."""
@@ -80,7 +88,10 @@ def build_problem(
     tolerance = build_tolerance(options, layout) if adaptive else None
     if not adaptive:
         _check_fixed_steps(options, layout)
-    limits_memory = options.checkpoints is not None or options.memory_budget is not None
+    control = build_gradient_control(options, layout) if adaptive else None
+    needs_adjoint = bool(
+        changed(options, "checkpoints", "memory_budget") or (control and control.every_step)
+    )
     return Problem(
         field=Field(Call(func, tuple(options.args)), layout, int(options.neval_max)),
         z0=layout.promote(flatten(z0)),
@@ -88,7 +99,8 @@ def build_problem(
         stepper=stepper,
         tolerance=tolerance,
         limits=StepLimits(float(options.safety), float(options.min_step), float(options.max_step)),
-        gradient=options.gradient or ("aca" if limits_memory else default_gradient),
+        gradient=options.gradient or ("aca" if needs_adjoint else default_gradient),
+        control=control,
         options=options,
     )
 

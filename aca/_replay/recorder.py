@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from aca._errors import ReplayError
 from aca._problem.field import Field, without_graph
 from aca._replay.captured import Captured
 from aca._replay.effects import SideEffects, Snapshot
@@ -31,7 +32,11 @@ class Mark(NamedTuple):
 
 
 class Watcher:
-    """Learns from a solve's first evaluation. All the inputs of that one then require grad."""
+    """Learns from a solve's first evaluation.
+
+    With a watcher, every member of z requires grad in that evaluation, so that its graph is as
+    large as a replay's.
+    """
 
     def watch(self, invoke: Invoke, t: Tensor, z: State) -> State:
         return invoke(t, z)
@@ -75,14 +80,16 @@ class Recorder:
         self.used, self.autocast = self._probe.used, self._precision.autocast
         self.swapped = self._effects.bindings.rewound
         self.serial = 0
-        self.first_mark = self._mark = Mark(0, self._effects.snapshot(field_ran=False))
 
     def __call__(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
-        # The result has no graph, so a stepper that differentiated it would get zeros.
-        assert not torch.is_grad_enabled(), "differentiate the field inside a transform"
-        self.serial += 1
-        if self.serial == 1:
+        if torch.is_grad_enabled():  # the result has no graph, so its derivatives would be zeros
+            raise ReplayError(
+                "Grad mode was turned on in the middle of a solve. func and callbacks must leave "
+                "it as they found it, and a stepper must differentiate func inside a transform."
+            )
+        if not self.serial:
             return self._first_call(t, z, transform)
+        self.serial += 1
         # The inputs require grad, as they would under backpropagation. They are aliases, since
         # flows call `requires_grad_` on them.
         inputs = [member.detach().requires_grad_() for member in z]
@@ -92,6 +99,8 @@ class Recorder:
 
     def _first_call(self, t: Scalar, z: State, transform: Transform | None) -> State:
         watcher = self._watcher or Watcher()
+        self.first_mark = self._mark = Mark(0, self._effects.snapshot(field_ran=False))
+        self.serial = 1
 
         def watched(invoke: Invoke, t: Tensor, z: State) -> State:
             return watcher.watch(partial(transform, invoke) if transform else invoke, t, z)

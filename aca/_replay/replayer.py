@@ -39,6 +39,7 @@ class Replayer:
         self.targets = [_target(tensor, create_graph) for tensor in recording.tensors]
         """What the replayed graphs hold in place of each of `recording.tensors`."""
         self.totals: Cotangents = [None] * len(self.targets)
+        self._saved_totals: Cotangents = list(self.totals)
         self.wanted = [i for i, x in enumerate(self.targets) if wanted[i] and x.requires_grad]
         self._wanted_targets = [self.targets[i] for i in self.wanted]
         self._known = recording.constants | set(map(id, [*self.targets, *recording.tensors]))
@@ -80,7 +81,9 @@ class Replayer:
         with torch.set_grad_enabled(self.recording.shares_graphs):
             return without_graph(self(t, fresh_leaves(z), transform))
 
-    def pull(self, results: State, cotangents: Cotangents, inputs: State, step: int) -> Cotangents:
+    def pull(
+        self, results: State, cotangents: Cotangents, inputs: State, step: int, retain: bool = False
+    ) -> Cotangents:
         """Pull cotangents back to `inputs`, and add the field's own gradients to `totals`."""
         results, weights = with_weights(results, cotangents)
         if not results:
@@ -88,7 +91,7 @@ class Replayer:
         self.note_leaves(leaves_of(results), inputs, step)
         targets = [*inputs, *self._wanted_targets]
         try:
-            gradients = pull_back(results, weights, targets, self.recording.shares_graphs)
+            gradients = pull_back(results, weights, targets, retain or self.recording.shares_graphs)
         except RuntimeError as error:
             if not is_freed_graph_error(error):
                 raise
@@ -98,8 +101,29 @@ class Replayer:
                 'in args, or pass gradient="backprop".'
             ) from error
         for i, gradient in zip(self.wanted, gradients[len(inputs) :], strict=True):
-            self.totals[i] = accumulate(self.totals[i], gradient)
+            total = self.totals[i]
+            self.totals[i] = accumulate(total, gradient, total is not self._saved_totals[i])
         return list(gradients[: len(inputs)])
+
+    def pull_apart(
+        self, results: State, cotangents: Cotangents, inputs: State, step: int, retain: bool = False
+    ) -> tuple[Cotangents, Cotangents]:
+        """Like `pull`, but return the field's gradients too, and leave `totals` alone."""
+        totals, self.totals = self.totals, [None] * len(self.totals)
+        try:
+            return self.pull(results, cotangents, inputs, step, retain), self.totals
+        finally:
+            self.totals = totals
+
+    def pull_to_inputs(self, results: State, cotangents: State, inputs: State) -> Cotangents:
+        """Pull back to `inputs` alone, and keep the graph."""
+        results, weights = with_weights(results, list(cotangents))
+        return list(pull_back(results, weights, inputs, True)) if results else [None] * len(inputs)
+
+    def save_totals(self) -> Cotangents:
+        """The totals as they are now. Until the next call, no pull writes into these tensors."""
+        self._saved_totals = list(self.totals)
+        return self._saved_totals
 
     def note_leaves(self, leaves: list[Tensor], inputs: State, step: int) -> None:
         """Remember the leaves that are not inputs, and that the forward pass did not see."""
@@ -135,14 +159,14 @@ def with_weights(results: State, cotangents: Cotangents) -> tuple[State, State]:
     return [result for result, _ in pairs], [weight for _, weight in pairs]
 
 
-def accumulate(total: Tensor | None, part: Tensor | None) -> Tensor | None:
-    """Add in place into a total of our own, which has at least single precision."""
+def accumulate(total: Tensor | None, part: Tensor | None, in_place: bool) -> Tensor | None:
+    """Add to a total of our own, which has at least single precision."""
     if part is None:
         return total
     if total is None:
         return part.to(torch.promote_types(part.dtype, torch.float32), copy=True)
     if total.layout == torch.strided:
-        return total.add_(part)
+        return total.add_(part) if in_place else total + part
     return part.to(total.dtype) + total
 
 

@@ -108,6 +108,18 @@ def graph_is_retained() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+@needs("torch._C._current_graph_task_id")
+def backward_pass_id() -> int:
+    """A number that tells the running backward pass from every other."""
+    return torch._C._current_graph_task_id()
+
+
+@needs("torch._C._functorch.is_legacy_batchedtensor")
+def is_batched(tensor: Tensor) -> bool:
+    """Whether a cotangent stands for many, as under `is_grads_batched` or `vmap`."""
+    return transforms_active() or torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
 @needs(
     "torch.autograd.function.BackwardCFunction.maybe_clear_saved_tensors", fallback=lambda ctx: None
 )

@@ -112,7 +112,7 @@ def test_differentiating_the_field_outside_a_transform_is_loud(use):
             jacobian = torch.autograd.functional.jacobian(lambda x: field(t, [x])[0], z[0])
             return Carry(field(t, z), cache=jacobian)
 
-    with pytest.raises(AssertionError, match="inside a transform"):
+    with pytest.raises(aca.ReplayError, match="inside a transform"):
         aca.solve(Decay(), torch.ones(1), use(Careless), h=0.25)
 
 

@@ -1,0 +1,254 @@
+"""Differentiating one recorded step as adaptive substeps, under the error of the gradient.
+
+The cotangent, pulled back through a step's embedded error estimate, gives the local error of both
+the state's cotangent and the gradients of the field's tensors.
+"""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_right
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from aca._adjoint.cotangents import add, rows_of, weighted_rows
+from aca._adjoint.screen import norm_or_zero
+from aca._adjoint.tape import StepInput, Tape
+from aca._forward.danger import joint_norm
+from aca._forward.dense import Dense, time_tensor
+from aca._forward.outputs import interpolant_stages, read_outputs, read_piece
+from aca._replay.replayer import Cotangents, accumulate, fresh_leaves
+from aca.solvers.combine import Scalar, State
+from aca.solvers.interpolation import interpolate, stage_weights
+from aca.solvers.stepper import Step, Transform, VectorField
+from aca.solvers.tolerance import blend
+
+# Errors are relative. A value that is smaller than this share of its peers counts as that large.
+_SMALL_ELEMENT = 1e-3
+_SMALL_GRADIENT = 1e-2
+_STABLE = 0.1  # a cotangent with a relative error below this has the right order of magnitude
+
+
+class Trial(NamedTuple):
+    """The pullback of one substep, not yet added to the totals."""
+
+    cotangent: Cotangents
+    gradients: Cotangents
+    """One for each of the replayer's totals."""
+    error: float
+    """The largest relative error among both."""
+
+
+class Substeps:
+    """Differentiates parts of one recorded step. `floor` is the cotangent's negligible size."""
+
+    def __init__(self, tape: Tape, field: VectorField, step_input: StepInput, floor: float) -> None:
+        self._tape, self._field, self._floor = tape, field, floor
+        self._n, self._checkpoint, self._result, _ = step_input
+        self.start, self.end = tape.log.ends(self._n)
+        self._times, self._weights = tape.outputs.inside(self._n)
+        self._original: tuple[Step, list[State]] | None = None
+        self._seen_sizes: list[float] = []
+
+    def total_cotangent(self, cotangent: Cotangents) -> Cotangents:
+        """One cotangent to stand for that of the step's result and those of all its outputs."""
+        return self._with_outputs(cotangent, self.start, self.end)
+
+    def attempt(self, t0: float, t1: float, cotangent: Cotangents, pinned: bool = False) -> Trial:
+        """Pull back from `t1` to `t0`, and estimate the error of doing so.
+
+        If `pinned`, every stage sees the state at `t0`. The error is then that of the linearised
+        equation, in which the kinks of a ReLU play no part.
+        """
+        tape, stepper = self._tape, self._tape.stepper
+        field = _pinned(self._field, self._checkpoint.z) if pinned else self._field
+        z, rows = fresh_leaves(self._state_at(t0)), self._rows(t0, t1)
+        tape.replayer.effects.restore(self._checkpoint.effects)
+        with torch.enable_grad():
+            interval = tape.timeline.interval(t0, t1)
+            step = stepper.step(field, interval, z, stepper.start(field, interval.first, z))
+            errors, results, weights = stepper.errors(field, step), step.z1, cotangent
+            if times := self._times[rows]:
+                results = results + read_outputs(
+                    stepper, field, tape.timeline, step, (t0, t1), times
+                )
+                weights = weights + rows_of(self._weights, rows)
+        del step
+        total = self._with_outputs(cotangent, t0, t1)
+        of_errors = [tape.replayer.pull_apart(e, total, z, self._n, retain=True) for e in errors]
+        del errors
+        pulled, gradients = tape.replayer.pull_apart(results, weights, z, self._n)
+        sizes = [self._relative(*of_error, total, pulled, gradients) for of_error in of_errors]
+        return Trial(pulled, gradients, blend(sizes))
+
+    def frozen_error(self, cotangent: Cotangents, least_size: float) -> tuple[float, float]:
+        """The cotangent's relative error if the Jacobian stayed as at the start, and that error's h·ρ.
+
+        This takes the step on the linear equation λ' = Jᵀλ. It is cheaper than `attempt`, and does
+        not mistake the kinks of a ReLU for a mode that the step cannot follow.
+        """
+        tape, point = self._tape, fresh_leaves(self._checkpoint.z)
+        interval = tape.log.timeline.interval(self.start, self.end)
+        tape.replayer.effects.restore(self._checkpoint.effects)
+        with torch.enable_grad():
+            slope = tape.replayer(interval.first, point)
+
+        def transposed(t: Scalar, z: State, transform: Transform | None = None) -> State:
+            return _filled(tape.replayer.pull_to_inputs(slope, z, point), point)
+
+        v = _filled(self.total_cotangent(cotangent), point)
+        step = tape.stepper.step(transposed, interval, v, tape.stepper.start(transposed, 0.0, v))
+        errors = tape.stepper.errors(transposed, step)
+        del step
+        norms = map(joint_norm, [v, transposed(0.0, errors[0]), *errors])
+        size, growth, *sizes = torch.stack(list(norms)).tolist()
+        rate = abs(self.end - self.start) * growth / sizes[0] if sizes[0] else 0.0
+        return blend(sizes) / max(size, least_size), rate
+
+    def close(self, cotangent: Cotangents) -> Cotangents:
+        """Add what the substeps have not covered to the cotangent of the step's input."""
+        tape, n = self._tape, self._n
+        times, weights = tape.outputs.dense_inside(n)
+        if times and tape.timeline.shift is not None:
+            # Dense output has given the step's ends a gradient that its stages would have offset.
+            step, _ = self._original_step()
+            with torch.enable_grad():
+                ends = time_tensor(
+                    list(map(tape.timeline.with_grad, (self.start, self.end))), step.z0[0].device
+                )
+                piece = read_piece(tape.stepper, tape.replayer.values, step)
+                dense = Dense([self.start, self.end], ends, piece, tape.stepper.interpolant.weights)
+                values = dense.at(times, ends.new_tensor(times))
+            tape.replayer.pull(values, _negated(weights), [], n)
+        return add(
+            cotangent,
+            self._pull_slope(self.start, self._checkpoint.z, tape.outputs.deferred(n - 1)),
+        )
+
+    def open(self, cotangent: Cotangents) -> Cotangents:
+        """Take back the share of this step's outputs that the next step has pulled back for it."""
+        deferred = _negated(self._tape.outputs.deferred(self._n))
+        return add(cotangent, self._pull_slope(self.end, self._result, deferred))
+
+    def _pull_slope(self, t: float, z: State, weights: Cotangents) -> Cotangents:
+        if not weights:
+            return []
+        z = fresh_leaves(z)
+        self._tape.replayer.effects.restore(self._checkpoint.effects)
+        with torch.enable_grad():
+            slope = self._tape.replayer(t, z)
+        return self._tape.replayer.pull(slope, weights, z, self._n)
+
+    def _state_at(self, t: float) -> State:
+        """A substep's input, from the original interpolant. Substeps may be too unstable for it."""
+        if t == self.start:
+            return self._checkpoint.z
+        (step, stages), h = self._original_step(), self.end - self.start
+        theta = np.array([(t - self.start) / h])
+        weights = stage_weights(self._tape.stepper.interpolant.weights, theta, h)
+        return [
+            interpolate(z[None], [k[m] for k in stages], weights)[0] for m, z in enumerate(step.z0)
+        ]
+
+    @torch.no_grad()
+    def _original_step(self) -> tuple[Step, list[State]]:
+        if self._original is None:
+            tape, field = self._tape, self._tape.replayer.values
+            step = tape.take(field, self._n, self._checkpoint.z, self._checkpoint.effects)
+            self._original = step, interpolant_stages(tape.stepper, field, step)
+        return self._original
+
+    def _rows(self, t0: float, t1: float) -> slice:
+        """The outputs after `t0`, up to and including `t1`."""
+        sign = self._tape.timeline.direction
+        first, last = (
+            bisect_right(self._times, sign * t, key=lambda x: sign * x.value) for t in (t0, t1)
+        )
+        return slice(0 if t0 == self.start else first, len(self._times) if t1 == self.end else last)
+
+    def _with_outputs(self, cotangent: Cotangents, t0: float, t1: float) -> Cotangents:
+        rows = self._rows(t0, t1)
+        if not (shares := [[(time.value - t0) / (t1 - t0)] for time in self._times[rows]]):
+            return cotangent
+        summed = weighted_rows(torch.tensor(shares, device="cpu"), rows_of(self._weights, rows))
+        return add(cotangent, rows_of(summed, 0))
+
+    def _relative(
+        self,
+        error: Cotangents,
+        of_gradients: Cotangents,
+        before: Cotangents,
+        after: Cotangents,
+        gradients: Cotangents,
+    ) -> float:
+        """The largest relative error of a member's cotangent, or of a tensor's gradient."""
+        z, totals = self._checkpoint.z, self._tape.replayer.totals
+        sizes = [
+            torch.maximum(a.abs(), b.abs())
+            for a, b in zip(_filled(before, z), _filled(after, z), strict=True)
+        ]
+        count = math.sqrt(max(sum(x.numel() for x in z), 1))
+        small = (_SMALL_ELEMENT * norm_or_zero(sizes, z[0]) + self._floor) / count
+        norms = [
+            vector_norm(e / (size + small).clamp(min=torch.finfo(size.dtype).tiny))
+            / math.sqrt(max(e.numel(), 1))
+            for e, size in zip(_filled(error, z), sizes, strict=True)
+        ]
+        # The last total is that of the times, if they have one. It follows from the cotangent.
+        tensors = range(len(totals) - (self._tape.timeline.shift is not None))
+        triples = [(of_gradients[i], gradients[i], totals[i]) for i in tensors]
+        values = _read([*norms, *(x for triple in triples for x in triple)])
+        of_state, (errors, parts, sums) = (
+            values[: len(z)],
+            (values[len(z) + i :: 3] for i in range(3)),
+        )
+        if not all(map(math.isfinite, of_state + errors + parts)):
+            return math.inf
+        scales = list(map(max, parts, sums, self._seen_sizes or parts))
+        if max(of_state) < _STABLE:
+            # A gradient that starts from nothing has no scale, but for what longer attempts found.
+            self._seen_sizes = scales
+        least = _SMALL_GRADIENT * max(scales, default=0.0) or 1.0
+        return max(
+            of_state + [e / max(scale, least) for e, scale in zip(errors, scales, strict=True)]
+        )
+
+
+def _pinned(field: VectorField, at: State) -> VectorField:
+    def evaluate(t: Scalar, z: State, transform: Transform | None = None) -> State:
+        return field(
+            t, [x - x.detach() + x0.detach() for x, x0 in zip(z, at, strict=True)], transform
+        )
+
+    return evaluate
+
+
+def commit(trial: Trial, totals: Cotangents) -> None:
+    for i, part in enumerate(trial.gradients):
+        totals[i] = accumulate(totals[i], part, in_place=False)
+
+
+def _read(tensors: list[Tensor | None]) -> list[float]:
+    """The norm of each, with one wait for the device."""
+    given = [
+        x if x.layout == torch.strided else x.coalesce().values() for x in tensors if x is not None
+    ]
+    dtype = given[0].dtype
+    wide = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in given)
+    norms = iter(torch.stack([vector_norm(x).to(given[0].device, dtype) for x in wide]).tolist())
+    return [0.0 if x is None else next(norms) for x in tensors]
+
+
+def _filled(cotangent: Cotangents, like: State) -> State:
+    return [
+        torch.zeros_like(x) if part is None else part
+        for part, x in zip(cotangent, like, strict=True)
+    ]
+
+
+def _negated(cotangent: Cotangents) -> Cotangents:
+    return [None if part is None else -part for part in cotangent]

@@ -1,0 +1,96 @@
+"""Signs in the forward pass that the steps may not resolve the gradient.
+
+They matter where the backward pass cannot refine the steps, which then leaves only a warning.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from aca._errors import warn
+from aca._forward.loop import Attempt, Observer
+from aca._problem.problem import Problem
+from aca.solvers.combine import State
+from aca.solvers.tolerance import largest_rms
+
+BLIND_ERROR = 1e-5
+"""A step whose error is below this fraction of the tolerance was not held back by its error."""
+
+_AT_REST = 1e-3  # a step's motion, in tolerances
+_LONG_STEP = 0.05  # of the whole solve
+_STIFF = 0.8  # of the stability bound
+_STIFFNESS_TEST_EVERY = 5
+_LEAST_STIFF_TESTS = 3
+
+
+class DangerWatch(Observer):
+    """Looks for a state at rest, and for stiffness. It waits for the device only when asked."""
+
+    def __init__(self, problem: Problem) -> None:
+        assert problem.tolerance is not None
+        self._tolerance, self._stepper = problem.tolerance, problem.stepper
+        self._watches_rest = math.isinf(problem.limits.max_step)
+        self._steps, self._span = 0, 0.0
+        self._motions: list[tuple[float, Tensor]] = []
+        self._rates: list[Tensor] = []
+        self._last_stage: tuple[State, State] | None = None
+
+    def after_attempt(self, attempt: Attempt) -> None:
+        if self._last_stage is not None:
+            self._test_stiffness(attempt)
+        if not attempt.is_accepted:
+            return
+        step, h = attempt.step, abs(attempt.t1 - attempt.t0)
+        self._steps, self._span = self._steps + 1, self._span + h
+        if self._steps % _STIFFNESS_TEST_EVERY == 0:
+            with torch.no_grad():
+                self._last_stage = self._stepper.last_stage(step)
+        if attempt.error < BLIND_ERROR and self._watches_rest and h >= _LONG_STEP * self._span:
+            with torch.no_grad():
+                scale = self._tolerance.scale(step.z0, step.z1)
+                motion = [
+                    (b - a) / unit for a, b, unit in zip(step.z0, step.z1, scale, strict=True)
+                ]
+                self._motions.append((h, largest_rms(motion).detach()))
+
+    def finish(self) -> None:
+        self._last_stage = None
+
+    def warn_if_seen(self, why_unrefined: str, advice: str) -> None:
+        motions = [motion for h, motion in self._motions if h >= _LONG_STEP * self._span]
+        sizes = [size.double() if size.is_cpu else size.float() for size in motions + self._rates]
+        values = torch.stack(sizes).tolist() if sizes else []
+        response = self._stepper.response
+        bound = _STIFF * response.stability_bound if response else math.inf
+        if any(motion < _AT_REST for motion in values[: len(motions)]):
+            warn_unrefined(
+                "the state is at rest, so the steps grew unchecked", why_unrefined, advice
+            )
+        elif sum(rate > bound for rate in values[len(motions) :]) >= _LEAST_STIFF_TESTS:
+            warn_unrefined("the steps are at the limit of stability", why_unrefined, advice)
+
+    @torch.no_grad()
+    def _test_stiffness(self, following: Attempt) -> None:
+        """Estimate h·ρ from two nearby slopes (Hairer and Wanner, section IV.2)."""
+        assert self._last_stage is not None
+        (slope, offset), self._last_stage = self._last_stage, None
+        if following.carry.slope and following.step.interval.first == following.t0:  # no jump
+            change = [a - b for a, b in zip(following.carry.slope, slope, strict=True)]
+            self._rates.append((joint_norm(change) / joint_norm(offset)).detach())
+
+
+def joint_norm(members: State) -> Tensor:
+    if len(members) == 1:
+        return vector_norm(members[0])
+    return vector_norm(torch.stack([vector_norm(member) for member in members]))
+
+
+def warn_unrefined(danger: str, why_unrefined: str, advice: str) -> None:
+    warn(
+        f"The gradient may be wrong although the solution is accurate: {danger}, and steps are "
+        f"not refined {why_unrefined}. {advice} gradient_rtol=math.inf turns this warning off."
+    )
