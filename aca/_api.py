@@ -96,7 +96,8 @@ def odesolve(
 ) -> Any:
     """Solve like `aca.odesolve_adjoint`, but keep every step's graph for backpropagation.
 
-    `gradient` is "backprop" by default, or "aca" with `checkpoints` or `memory_budget`.
+    `gradient` is "backprop" by default, or "aca" with `checkpoints`, `memory_budget` or a finite
+    `gradient_rtol`.
     `aca.odesolve_endtime` is another name for this function.
 
     Args:

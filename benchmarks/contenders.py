@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,6 +51,7 @@ CONTENDERS = {
         Contender("torchode", "torchode", solve_with_torchode),
         Contender("aca", "aca", aca_solver()),
         Contender("aca-odeint-adjoint", "aca.odeint_adjoint", odeint_solver(aca.odeint_adjoint)),
+        Contender("unchecked", "aca, gradient_rtol=inf", aca_solver(gradient_rtol=math.inf)),
         Contender("backprop", "aca, backprop", aca_solver(gradient="backprop")),
         Contender("stagewise", "aca, stagewise", aca_solver(gradient="stagewise")),
         Contender("checkpoints", "aca, checkpoints=8", aca_solver(checkpoints=8)),

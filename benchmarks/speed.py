@@ -19,6 +19,7 @@ DEFAULT_CONTENDERS = (
     "torchode",
     "aca",
     "aca-odeint-adjoint",
+    "unchecked",
     "stagewise",
     "checkpoints",
     "budget",

@@ -54,6 +54,9 @@ TARGETS = (
         "torchdiffeq",
         {"series": 0.25, "flow": 0.15, "conv": 0.35, "pde": 0.07},
     ),
+    Target(
+        "aca", "time", "unchecked", dict.fromkeys(("tiny", "series", "flow", "conv", "pde"), 1.05)
+    ),
     Target("stagewise", "peak memory", "torchdiffeq-adjoint", {"conv": 0.5}),
     Target("budget", "peak memory", None, {"pde": 12}),
     Target("compiled", "time", "diffrax", {"tiny": 1.0, "series": 0.7, "flow": 0.8, "pde": 0.3}),

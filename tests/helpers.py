@@ -1,6 +1,7 @@
 """Fields, method lists and comparisons that several test modules share."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -116,3 +117,9 @@ class TimesTime(nn.Module):
 
     def forward(self, t, z):
         return self.weight * t * z
+
+
+def least_budget(func, z0, options):
+    with pytest.raises(aca.OptionError, match="at least") as caught:
+        aca.solve(func, z0, options, memory_budget=1)
+    return int(re.search(r"at least (\d+) bytes", str(caught.value))[1])

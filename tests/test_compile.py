@@ -18,6 +18,7 @@ from torch import nn
 import aca
 from aca._compile import cache, program, rewrites
 from benchmarks import workloads
+from benchmarks.accuracy.hidden import CASES
 from tests.helpers import (
     INV_E,
     ORDERS,
@@ -187,6 +188,16 @@ def test_without_gradients_only_the_step_is_compiled(context, graphs):
         z = aca.solve(func, torch.ones(2), EULER).z
     assert_same(z, torch.full((2,), 0.7**3 * 0.9))
     assert graphs.compilations == 1
+
+
+@with_and_without_inductor
+@pytest.mark.parametrize("name", ["decay", "pendulum", "forcing", "steady", "ring"])
+@pytest.mark.parametrize("more", [{}, {"checkpoints": 2}])
+def test_steps_are_refined(name, more):
+    case = CASES[name]()
+    solution = aca.solve(case.func, case.z0, more, t_eval=[0.4, case.t1], compile=True)
+    assert case.error(solution.z[-1]) < 0.02
+    assert solution.stats.refined
 
 
 def test_autocast():

@@ -67,6 +67,21 @@ def shared_steps(rank):
     return found
 
 
+def refine_together(rank):
+    """Only one rank has a mode that the steps do not resolve."""
+    rates, z0 = torch.tensor([0.1, 3.0]), torch.zeros(2, requires_grad=True)
+
+    def field(t, z):
+        if rank is not None:
+            dist.all_reduce(torch.zeros(1))  # would hang if the ranks fell out of step
+        return -half(rates, rank) * z
+
+    group = None if rank is None else dist.group.WORLD
+    solution = aca.solve(field, half(z0, rank), t1=3, process_group=group)
+    solution.z.sum().backward()
+    return solution.stats.refined, half(z0.grad / torch.exp(-3 * rates), rank).tolist()
+
+
 def failures(rank):
     def broken(t, z):
         if rank == 0 and t > 0.5:
@@ -118,7 +133,7 @@ def work(rank, folder):
     torch.set_default_dtype(torch.float64)
     timeout = datetime.timedelta(seconds=60)
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=2, rank=rank)
-    jobs = (data_parallel, shared_steps, failures, sharded)
+    jobs = (data_parallel, shared_steps, refine_together, failures, sharded)
     torch.save({job.__name__: job(rank) for job in jobs}, folder / f"{rank}.pt")
     dist.barrier()  # with the next line, keeps gloo's threads from aborting the exit
     gc.collect()
@@ -137,6 +152,12 @@ def test_two_ranks_give_what_one_process_does(ranks, job):
     expected = job(None)
     for results in ranks:
         assert_same(results[job.__name__], expected, 1e-8)
+
+
+def test_ranks_refine_together(ranks):
+    (count, first), (other_count, second) = (results["refine_together"] for results in ranks)
+    assert count == other_count > 0
+    assert first + second == pytest.approx([1, 1], rel=0.01)
 
 
 def test_ranks_fail_together(ranks):

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import gc
-import re
 import weakref
 
 import pytest
@@ -13,7 +12,7 @@ from torch import nn
 import aca
 from benchmarks import workloads
 from benchmarks.memory import measure
-from tests.helpers import MODES, Net, every_mode
+from tests.helpers import MODES, Net, every_mode, least_budget
 
 BATCH, SIZE = 32, 32
 STATE = BATCH * SIZE * 4
@@ -197,12 +196,6 @@ def test_no_graph_survives_the_forward_pass_of_a_flow(device):
     live = measure(lambda: kept.append(aca.solve(func, z0, method="rk4", h=0.25).z), device).live
     state = sum(x.nbytes for x in z0)
     assert live < 6 * state + func.noise.nbytes + 8192  # inputs, result and copy; generator state
-
-
-def least_budget(func, z0, options):
-    with pytest.raises(aca.OptionError, match="at least") as caught:
-        aca.solve(func, z0, options, memory_budget=1)
-    return int(re.search(r"at least (\d+) bytes", str(caught.value))[1])
 
 
 class Cheap(nn.Module):

@@ -16,6 +16,8 @@ from aca._stats import Stats
 _SCRATCH_TENSORS = 4  # a kernel's operands, result and workspace, in units of the largest tensor
 _GRADIENT_COPIES = 3  # the total, one step's part, and one evaluation's
 _SWEEP_STATES = 5  # a step's two ends, its replayed end, and their cotangents
+_REFINING_STATES = 4  # error estimates and their cotangents
+_REFINING_GRADIENT_COPIES = 3  # the total to go back to, and the errors of a substep's part
 _SMALL_CHANGE = 16 * 1024  # times, norms and generator states
 _STEP_COST = {"aca": 3, "stagewise": 4}  # in graph-free steps
 
@@ -74,9 +76,27 @@ class Budget:
 
 def _working_bytes(problem: Problem, footprint: Footprint, recorder: Recorder, mode: str) -> int:
     """The most that the backward pass holds apart from checkpoints; the forward pass holds less."""
+    stages = problem.stepper.stages_held(problem.interpolates)
+    plain = _step_bytes(problem, footprint, recorder, mode, stages)
+    if not problem.may_refine:
+        return plain
+    # Substeps go stage by stage. Their error estimate needs more stages, and their inputs come from
+    # the original step's interpolant.
+    stages = problem.stepper.stages_held(True) + 1
+    states = (stages + _REFINING_STATES) * sum(member.nbytes for member in problem.z0)
+    extra = states + _REFINING_GRADIENT_COPIES * _gradient_bytes(recorder)
+    return max(plain, _step_bytes(problem, footprint, recorder, "stagewise", stages) + extra)
+
+
+def _gradient_bytes(recorder: Recorder) -> int:
+    return sum(x.numel() * max(x.itemsize, 4) for x in recorder.used())
+
+
+def _step_bytes(
+    problem: Problem, footprint: Footprint, recorder: Recorder, mode: str, stages: int
+) -> int:
     stepper, timeline, options = problem.stepper, problem.timeline, problem.options
     state = sum(member.nbytes for member in problem.z0)
-    stages = stepper.stages_held(problem.interpolates)
     graphs, snapshots = (stages, 3) if mode == "aca" else (1, 3 + stages)
     # A stage's value is freed as its cotangent is made. "stagewise" also keeps the stage's input.
     per_stage = 1 + (mode == "stagewise") + problem.interpolates + (timeline.shift is not None)
@@ -85,13 +105,12 @@ def _working_bytes(problem: Problem, footprint: Footprint, recorder: Recorder, m
         states += 3 * (stages + 1)  # the last step's piece, a copy and its cotangent
     if timeline.shift is not None or problem.field.layout.is_promoted:
         states += 3 * len(timeline.outputs or ())  # outputs with a graph, or in a wider dtype
-    tensors = sum(x.numel() * max(x.itemsize, 4) for x in recorder.used())
     largest = max(footprint.largest, state)
     return (
         graphs * footprint.graph
         + max(_SCRATCH_TENSORS * largest, footprint.peak - footprint.graph + 2 * largest)
         + states * state
-        + _GRADIENT_COPIES * tensors
+        + _GRADIENT_COPIES * _gradient_bytes(recorder)
         + snapshots * recorder.snapshot_bytes()
         + 2 * recorder.copied_bytes()
         + _SMALL_CHANGE

@@ -4,11 +4,12 @@ The forward pass controls the error of the state. It cannot see a mode that the 
 excite, nor an error that the controller's feedback holds down, and the gradient suffers both. So
 each step is pulled back as recorded, and then looked at again if it is suspect:
 
-    the step is suspect if           and is checked by         against
-    `gradient_rtol` was given        the error estimate        that tolerance
-    it is long, and z hardly moved   the linearised estimate   a tolerance that falls with the motion
-    its forward error was nearly 0   the error estimate        a tenth of the tolerance
-    the cotangent has a fast mode    a frozen Jacobian         a gross error
+    the step is suspect if                    and is checked by        against
+    `gradient_rtol` was given                 the error estimate       that tolerance
+    z hardly moved, and the field uses t      a linearised estimate    a limit tied to the motion
+    z hardly moved, and its error was near 0  a frozen Jacobian        a tenth of the tolerance
+    z moved, and its error was near 0         the error estimate       a tenth of the tolerance
+    the cotangent has a fast mode             a frozen Jacobian        a gross error
 
 Errors are gross once they add up to many tolerances. Until then a solve counts as healthy, and
 keeps the gradient of backpropagation. After its first wrong step it is judged more strictly.
@@ -48,8 +49,8 @@ class Judge:
         self._gross = max(_GROSS * rtol, _GROSS * self._noise, 0.6 * math.sqrt(rtol))
         self._free = _FREE_SHARE * self._gross * (1 if wants_start else 2)
         self._free_once_wrong = max(self.tolerance, self._free / 6)
-        # At the limit of stability a fast mode never decays, in the state or in the cotangent. Their
-        # product enters the gradient at every step, so even a faint one can add up.
+        # At the limit of stability a fast mode never decays, in the state or in the cotangent.
+        # Their product enters the gradient at every step, so even a faint one can add up.
         self._stiff_limit = max(2e-5 / (rtol * tape.log.steps), self._noise)
         self._wants_start = wants_start
         self.is_random = tape.replayer.effects.generators.any_drawn
@@ -63,11 +64,12 @@ class Judge:
         self._peak = self._excess = self._motion = 0.0
         self._fine_length, self._fine_count = 0.0, 0
         self._follows_wrong = False
+        self._reads_time: bool | None = None
 
     @property
     def floor(self) -> float:
         """The size below which the cotangent no longer matters, even for the gradient of z0."""
-        return self._peak * (1e-16 if self._wants_start else 1e-6)
+        return self._peak * (1e-16 if self._wants_start else 1e-8)
 
     def tap(self, n: int) -> Tap:
         t0, t1 = self._log.ends(n)
@@ -78,34 +80,53 @@ class Judge:
         self, n: int, cotangent: Cotangents, tap: Tap, look: Callable[[], Substeps]
     ) -> bool:
         """Judge step n after its pullback. `look` gives the means to examine it."""
-        agree, (t0, t1) = self._control.agree, self._log.ends(n)
-        guess, motion, is_broken = agree(*self._screen(n, cotangent, tap, look))
-        if is_broken:
-            self.is_broken = True
+        guess, motion, is_broken = self._control.agree(*self._screen(n, cotangent, tap, look))
+        self.is_broken = bool(is_broken)
+        if is_broken or not (found := self._examine(n, cotangent, guess, motion, look)):
             return False
-        h = abs(t1 - t0)
-        is_still = motion < _STILL and h >= self._long and not self._checks_all
-        is_audited = n >= _AUDIT_EVERY and (self._log.steps - n) % _AUDIT_EVERY == 1
-        if self._checks_all or is_still or (n in self._blind and not self._skips_blind(h)):
-            (error,) = agree(look().attempt(t0, t1, cotangent, pinned=is_still).error)
-            # By chance an estimate can be far below the error. So by default, ask for all that a
-            # healthy step is sure to give.
-            share = 1 if self._checks_all else max(0.01, 5 * motion) if is_still else 0.1
-            limit = max(share * self.tolerance, self._noise)
-            self._fine_length = h
-            self._fine_count = self._fine_count + 1 if error < 0.01 * self.tolerance else 0
-        elif self._response and (is_audited or self._follows_wrong or guess > self._free):
-            error, rate = agree(*look().frozen_error(cotangent, self._least_scale()))
-            limit = (
-                self._stiff_limit if rate > _STIFF * self._response.stability_bound else math.inf
-            )
-        else:
-            return False
+        error, limit = found
         self._excess += max(error - self._free, 0)
         self._follows_wrong = error > limit or (error > self._free and self._excess > self._gross)
         if self._follows_wrong:
             self._free, self._excess = self._free_once_wrong, math.inf
         return self._follows_wrong
+
+    def _examine(
+        self,
+        n: int,
+        cotangent: Cotangents,
+        guess: float,
+        motion: float,
+        look: Callable[[], Substeps],
+    ) -> tuple[float, float] | None:
+        """A suspect step's relative error, and the limit above which it is wrong by itself."""
+        agree, (t0, t1), response = self._control.agree, self._log.ends(n), self._response
+        if self._checks_all:
+            return agree(look().attempt(t0, t1, cotangent).error)[0], self.tolerance
+        is_still = motion < _STILL and abs(t1 - t0) >= self._long
+        if is_still and self._reads_time is None:
+            self._reads_time = bool(agree(look().reads_time())[0])
+        # By chance an estimate can be far below the error. So these limits ask for all that a
+        # healthy step is sure to give.
+        if is_still and self._reads_time:
+            (error,) = agree(look().attempt(t0, t1, cotangent, pinned=True).error)
+            return error, max(self.tolerance * max(0.01, motion / _STILL), self._noise)
+        if n in self._blind and not self._skips_blind(abs(t1 - t0)):
+            if is_still and response:
+                (error,) = agree(look().frozen_error(cotangent, self.floor)[0])
+            else:
+                (error,) = agree(look().attempt(t0, t1, cotangent).error)
+            self._fine_length = abs(t1 - t0)
+            self._fine_count = self._fine_count + 1 if error < 0.01 * self.tolerance else 0
+            return error, max(0.1 * self.tolerance, self._noise)
+        is_audited = n >= _AUDIT_EVERY and (self._log.steps - n) % _AUDIT_EVERY == 1
+        if response and (guess > self._free or self._follows_wrong or is_audited):
+            error, rate = agree(*look().frozen_error(cotangent, self._least_scale()))
+            return (
+                error,
+                self._stiff_limit if rate > _STIFF * response.stability_bound else math.inf,
+            )
+        return None
 
     def _least_scale(self) -> float:
         """The gradients of the field's tensors come mostly from where the cotangent is largest."""

@@ -122,7 +122,7 @@ class Refiner:
                 raise self._out_of_evaluations()
             if controller.judge(t, earlier, self._control.agree(trial.error)[0] / tolerance):
                 commit(trial, tape.replayer.totals)
-                t, cotangent = earlier, trial.cotangent
+                t, cotangent = earlier, substeps.unless_negligible(trial.cotangent)
             del trial
         self._next_h = controller.h
         return substeps.close(cotangent)

@@ -22,9 +22,10 @@ from aca._forward.danger import joint_norm
 from aca._forward.dense import Dense, time_tensor
 from aca._forward.outputs import interpolant_stages, read_outputs, read_piece
 from aca._replay.replayer import Cotangents, accumulate, fresh_leaves
+from aca._replay.stored_values import Readers
 from aca.solvers.combine import Scalar, State
 from aca.solvers.interpolation import interpolate, stage_weights
-from aca.solvers.stepper import Step, Transform, VectorField
+from aca.solvers.stepper import Invoke, Step, Transform, VectorField
 from aca.solvers.tolerance import blend
 
 # Errors are relative. A value that is smaller than this share of its peers counts as that large.
@@ -85,8 +86,13 @@ class Substeps:
         sizes = [self._relative(*of_error, total, pulled, gradients) for of_error in of_errors]
         return Trial(pulled, gradients, blend(sizes))
 
+    def unless_negligible(self, cotangent: Cotangents) -> Cotangents:
+        """Zeros in place of a cotangent that has died out, so that the substeps may grow again."""
+        keeps = norm_or_zero(cotangent, self._result[0]) >= self._floor
+        return [None if part is None else part * keeps for part in cotangent]
+
     def frozen_error(self, cotangent: Cotangents, least_size: float) -> tuple[float, float]:
-        """The cotangent's relative error if the Jacobian stayed as at the start, and that error's h·ρ.
+        """The cotangent's relative error with the Jacobian frozen, and h·ρ for that error's mode.
 
         This takes the step on the linear equation λ' = Jᵀλ. It is cheaper than `attempt`, and does
         not mistake the kinks of a ReLU for a mode that the step cannot follow.
@@ -107,7 +113,21 @@ class Substeps:
         norms = map(joint_norm, [v, transposed(0.0, errors[0]), *errors])
         size, growth, *sizes = torch.stack(list(norms)).tolist()
         rate = abs(self.end - self.start) * growth / sizes[0] if sizes[0] else 0.0
-        return blend(sizes) / max(size, least_size), rate
+        return blend(sizes) / max(size, least_size, 1e-300), rate
+
+    def reads_time(self) -> bool:
+        """Whether the field uses t. If its operations cannot be seen, as in TorchScript, it may."""
+        unread: list[bool] = []
+
+        def watched(invoke: Invoke, t: Tensor, z: State) -> State:
+            with Readers(map(id, [t, *z])) as readers:
+                slope = invoke(t, z)
+            unread.append(id(t) in readers.unread and len(readers.unread) <= len(z))
+            return slope
+
+        self._tape.replayer.effects.restore(self._checkpoint.effects)
+        self._tape.replayer.values((self.start + self.end) / 2, self._checkpoint.z, watched)
+        return not unread[0]
 
     def close(self, cotangent: Cotangents) -> Cotangents:
         """Add what the substeps have not covered to the cotangent of the step's input."""
@@ -116,11 +136,11 @@ class Substeps:
         if times and tape.timeline.shift is not None:
             # Dense output has given the step's ends a gradient that its stages would have offset.
             step, _ = self._original_step()
+            piece = read_piece(tape.stepper, tape.replayer.values, step)
             with torch.enable_grad():
                 ends = time_tensor(
                     list(map(tape.timeline.with_grad, (self.start, self.end))), step.z0[0].device
                 )
-                piece = read_piece(tape.stepper, tape.replayer.values, step)
                 dense = Dense([self.start, self.end], ends, piece, tape.stepper.interpolant.weights)
                 values = dense.at(times, ends.new_tensor(times))
             tape.replayer.pull(values, _negated(weights), [], n)
@@ -201,12 +221,12 @@ class Substeps:
         # The last total is that of the times, if they have one. It follows from the cotangent.
         tensors = range(len(totals) - (self._tape.timeline.shift is not None))
         triples = [(of_gradients[i], gradients[i], totals[i]) for i in tensors]
-        values = _read([*norms, *(x for triple in triples for x in triple)])
+        smallest, *values = _read([small, *norms, *(x for triple in triples for x in triple)])
         of_state, (errors, parts, sums) = (
             values[: len(z)],
             (values[len(z) + i :: 3] for i in range(3)),
         )
-        if not all(map(math.isfinite, of_state + errors + parts)):
+        if not all(map(math.isfinite, [smallest, *of_state, *errors, *parts])):
             return math.inf
         scales = list(map(max, parts, sums, self._seen_sizes or parts))
         if max(of_state) < _STABLE:

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from benchmarks.accuracy.methods import methods
+from benchmarks.accuracy.refinement import refinement
 from benchmarks.accuracy.steps import memory
 from benchmarks.accuracy.study import Settings
 from benchmarks.accuracy.sweeps import irreversible, toy
 from benchmarks.cli import add_selection, make_parser
 from benchmarks.report import Report
 
-STUDIES = {study.__name__: study for study in (toy, irreversible, methods, memory)}
+STUDIES = {study.__name__: study for study in (refinement, toy, irreversible, methods, memory)}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -10,7 +10,7 @@ import torch
 
 from benchmarks import compiled, diffrax_process, overhead, plotting, speed, textbook, tradeoff
 from benchmarks.accuracy import __main__ as accuracy
-from benchmarks.accuracy import methods, problems, steps, sweeps
+from benchmarks.accuracy import hidden, methods, problems, refinement, steps, sweeps
 from benchmarks.accuracy.study import ACA, ADJOINT, BACKPROP, Settings
 from benchmarks.contenders import CONTENDERS, Contender, aca_solution, aca_solver, entered
 from benchmarks.contest import Result, check, compete
@@ -314,3 +314,14 @@ def test_compiled_runs_without_diffrax(run, monkeypatch):
     assert runs["tiny"]["compiled"].warnings == []
     assert max(runs["tiny"]["compiled"].error) < 1e-4
     assert "diffrax failed. It is not installed" in text
+
+
+def test_refinement_study_shows_the_failure_and_the_cure(run, monkeypatch):
+    monkeypatch.setattr(refinement, "CASES", {"pendulum": hidden.pendulum})
+    _, text = run(accuracy, "--studies", "refinement")
+    (row,) = (line for line in text.splitlines() if "pendulum" in line)
+    refined, unrefined, backprop, adjoint, tight = (
+        float(x.split("/")[0]) for x in row.split("|")[2:-1]
+    )
+    assert tight < refined < 0.02 > adjoint
+    assert min(unrefined, backprop) > 1

@@ -162,6 +162,15 @@ def test_saved_tensors_are_released_unless_the_graph_is_retained():
     assert seen == [(True, 1), (False, 0)]
 
 
+def test_backward_pass_id_and_batched_cotangents():
+    x, seen = leaf(1.0), []
+    x.register_hook(lambda g: seen.append((_torch.backward_pass_id(), _torch.is_batched(g))))
+    torch.autograd.grad(2 * x, x)
+    torch.autograd.grad(2 * x, x, torch.ones(3), is_grads_batched=True)
+    assert seen[0][0] != seen[1][0]
+    assert [is_batched for _, is_batched in seen] == [False, True]
+
+
 def test_nodes():
     x = leaf([1.0, 2.0])
     older, mark, newer = x.exp(), _torch.next_node_number(), x.double().sin()
