@@ -7,7 +7,7 @@ the loop put together.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -47,8 +47,13 @@ class Plan:
 
 
 def choose_plan(
-    problem: Problem, observers: Sequence[Observer], targets: Targets, stats: Stats
+    problem: Problem,
+    observers: Sequence[Observer],
+    targets: Targets,
+    stats: Stats,
+    scope: ExitStack,
 ) -> Plan:
+    """`scope` must stay open until the plan has finished."""
     if _is_left_to_autograd(problem):
         problem = replace(problem, z0=[_own_node(member) for member in problem.z0])
         for observer in observers:
@@ -66,7 +71,7 @@ def choose_plan(
     options, grad_enabled = problem.options, torch.is_grad_enabled()
     signature = SignatureWatcher() if options.compile else None
     footprint = None if options.memory_budget is None else Footprint()
-    recorder = Recorder(problem.field, problem.z0, signature or footprint)
+    recorder = Recorder(problem.field, problem.z0, scope, signature or footprint)
     has_hooks = bool(observers) or options.event is not None
     with recorder.recording():
         for observer in observers:
@@ -78,7 +83,6 @@ def choose_plan(
         if signature:
             compiled = compile_or_warn(problem, recorder, signature, records, has_hooks)
     if records:
-        observers = [MarkBeforeHooks(recorder), *observers] if has_hooks else observers
         return _adjoint_plan(problem, recorder, carry, observers, targets, stats, budget, compiled)
     # Nothing needs a gradient so far. If a tensor that does turns up later, autograd will see it.
     loop = Loop(problem, problem.field, compiled or problem.stepper, carry, observers)
@@ -99,6 +103,8 @@ def _adjoint_plan(
     writer = TapeWriter(problem, compiled or problem.stepper, recorder, store)
 
     danger = DangerWatch(problem) if problem.control else None
+    has_hooks = bool(observers) or problem.options.event is not None
+    observers = [MarkBeforeHooks(recorder), *observers] if has_hooks else observers
 
     @contextmanager
     def recording() -> Iterator[None]:
@@ -131,7 +137,11 @@ def _adjoint_plan(
         return compiled.finish(trajectory) if compiled else trajectory
 
     observers = [writer, danger, *observers] if danger else [writer, *observers]
-    return Plan(Loop(problem, recorder, writer, carry, observers), recording(), finish)
+    return Plan(
+        Loop(problem, recorder, writer, carry, observers, writer.read if has_hooks else None),
+        recording(),
+        finish,
+    )
 
 
 def _warn_of_backprop(danger: DangerWatch, trajectory: Trajectory) -> Trajectory:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 import torch
 from torch import Tensor
@@ -85,14 +85,15 @@ def _solve(
     fires_at_start = event is not None and event.has_happened(timeline.start, problem.z0)
     if fires_at_start or timeline.start == timeline.end:
         return _stay_at_start(problem, stats, fires_at_start)
-    plan = choose_plan(problem, observers, targets, stats)
-    try:
-        with plan.context:
-            trajectory = integrate(plan.loop, event, stats)
-        return _assemble(problem, stats, plan.finish(trajectory), event)
-    except Interrupted as cause:
-        cause.h = abs(plan.loop.h)
-        raise
+    with ExitStack() as scope:
+        plan = choose_plan(problem, observers, targets, stats, scope)
+        try:
+            with plan.context:
+                trajectory = integrate(plan.loop, event, stats)
+            return _assemble(problem, stats, plan.finish(trajectory), event)
+        except Interrupted as cause:
+            cause.h = abs(plan.loop.h)
+            raise
 
 
 def _assemble(

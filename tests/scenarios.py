@@ -410,3 +410,56 @@ def frozen_between_the_passes(solve):
     c.requires_grad_(True)
     z.sum().backward()
     return gradients([a, b, c])
+
+
+@scenario
+def lazy_module_before_dropout(solve):
+    func = Net(
+        nn.LazyLinear(8), nn.Dropout(0.3), nn.LazyLinear(8), nn.Dropout(0.3), nn.LazyLinear(8)
+    )
+    return train(solve, func, func.parameters())
+
+
+@scenario
+def backward_hooks_removed_before_backward(solve):
+    func = Net()
+    first = func.layers[1].register_full_backward_hook(lambda module, g, _: (g[0].clamp(min=0),))
+    func.layers[1].register_full_backward_hook(lambda module, g, _: (-g[0],))
+    pre = func.layers[2].register_full_backward_pre_hook(lambda module, g: (2 * g[0],))
+    return train(solve, func, func.parameters(), between=lambda: (first.remove(), pre.remove()))
+
+
+@scenario
+def global_hook_removed_before_backward(solve):
+    func = Net()
+    with nn.modules.module.register_module_forward_hook(lambda module, args, out: 0.9 * out):
+        z = solve(func, torch.randn(4, 3))
+    return torch.autograd.grad(z.sum(), list(func.parameters()))
+
+
+@scenario
+def large_buffer_updated_through_data(solve):
+    func = Net()
+    func.register_buffer("table", torch.zeros(60_000))
+
+    def field(t, z):
+        func.table.data.mul_(0.9).add_(0.1)
+        return func(t, z) * (1 + func.table[0])
+
+    return train(solve, field, func.parameters()), func.table
+
+
+@scenario
+def local_class_that_holds_a_leaf(solve):
+    func = Net()
+
+    def field(t, z):
+        class Shared:
+            pass
+
+        with torch.enable_grad():
+            Shared.t = t.detach().requires_grad_()
+            Shared.slope = func(Shared.t, z)
+        return Shared.slope
+
+    return train(solve, field, func.parameters())

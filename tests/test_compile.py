@@ -212,7 +212,9 @@ def test_autocast():
 
 # By the reason that the warning gives. Every other scenario must compile.
 RUNS_EAGERLY = {
-    "random numbers": ["dropout", "own_generator", "callback_that_draws"],
+    "random numbers": [
+        "dropout", "own_generator", "callback_that_draws", "lazy_module_before_dropout",
+    ],
     "writes into a tensor": [
         "batch_norm", "spectral_norm", "hooked_spectral_norm", "torchscript", "lazy_module",
         "attributes_reassigned", "flow", "gradient_penalty",

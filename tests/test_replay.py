@@ -1,5 +1,6 @@
 """Any field gets backprop's gradient in every mode, whatever it uses and whatever it changes."""
 
+import contextvars
 import math
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from torch import nn
 
 import aca
+from aca._replay.places import Place
 from tests.helpers import (
     INV_E,
     MODES,
@@ -159,3 +161,69 @@ def test_third_derivative():
 def test_on_the_device(name, device):
     with device:
         assert_matches_backprop(SCENARIOS[name], MODES["checkpoints-adaptive"], 1e-9)
+
+
+@pytest.mark.parametrize("mode", [{}, {"gradient": "stagewise"}, {"checkpoints": 1}])
+@pytest.mark.parametrize(
+    "steps", [{"grid": [0, 0.5, 1]}, {"rtol": 0.1, "atol": 0.1, "max_step": 0.5}]
+)
+@pytest.mark.parametrize("method", ["dopri8", "dopri5"])
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_callback_that_draws_before_the_stages_of_an_output(mode, steps, method, create_graph):
+    def scenario(solve):
+        func = Net(nn.Dropout(0.1))
+        z = solve(
+            func,
+            torch.randn(4, 3),
+            t_eval=[0.3, 0.9],
+            callback=lambda t, h, z, _: func(torch.tensor(t), z),
+        )
+        return torch.autograd.grad(
+            z.square().sum(), list(func.parameters()), create_graph=create_graph
+        )
+
+    assert_matches_backprop(scenario, mode | steps | {"method": method, "t1": 1}, 1e-9)
+
+
+def test_no_registered_module_is_out_of_reach():
+    def scenario(solve):
+        experts = nn.ModuleList(Net(nn.BatchNorm1d(8)) for _ in range(220))  # 1,321 modules
+        z = solve(
+            lambda t, z: experts[-1](t, z) if t > 0.4 else experts[-2](t, z), torch.randn(4, 3)
+        )
+        return torch.autograd.grad(z.sum(), list(experts[-2:].parameters())), experts[
+            -2:
+        ].state_dict()
+
+    assert_matches_backprop(scenario, {"method": "euler", "h": 0.25})
+
+
+def test_dict_that_logs_every_call_costs_the_same_for_each_step(monkeypatch):
+    writes, write = [], Place.write
+    monkeypatch.setattr(Place, "write", lambda *args: writes.append(1) or write(*args))
+
+    def count(steps):
+        func, log = Decay(), {}
+        field = lambda t, z: log.__setitem__(float(t), z.detach()) or func(t, z)  # noqa: E731
+        writes.clear()
+        aca.solve(field, torch.ones(2), method="euler", h=1 / steps).z.sum().backward()
+        assert len(log) == steps
+        return len(writes)
+
+    assert count(400) < 11 * count(40)
+
+
+def test_states_that_a_callback_collects_are_detached():
+    seen = []
+    aca.solve(Decay(), leaf(1.0), callback=lambda t, h, z, accepted: seen.append(z))
+    assert seen
+    assert not any(z.requires_grad for z in seen)
+
+
+def test_field_sees_the_context_variables_of_the_forward_pass():
+    rate, func = contextvars.ContextVar("rate"), Decay()
+    token = rate.set(2.0)
+    z = aca.solve(lambda t, z: rate.get() * func(t, z), torch.tensor(1.0), rtol=1e-8).z
+    rate.reset(token)
+    z.backward()
+    assert func.a.grad == pytest.approx(2 * math.exp(-2), abs=1e-5)

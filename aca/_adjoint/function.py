@@ -83,18 +83,27 @@ class _Attach(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        return (None, None, *_backward(ctx, list(cotangents)))
+        adjoint, checkpoints = _unpack(ctx)
+        context, needs_grad = adjoint.recording.context.copy(), ctx.needs_input_grad[2:]
+        return (
+            None,
+            None,
+            *context.run(_backward, adjoint, checkpoints, needs_grad, list(cotangents)),
+        )
 
 
 @untraced
-def _backward(ctx: Any, cotangents: Cotangents) -> Cotangents:
-    adjoint, checkpoints = _unpack(ctx)
+def _backward(
+    adjoint: Adjoint, checkpoints: Checkpoints, needs_grad: Sequence[bool], cotangents: Cotangents
+) -> Cotangents:
     log, members, create_graph = adjoint.log, len(checkpoints[0].z), torch.is_grad_enabled()
-    replayer = Replayer(adjoint.recording, ctx.needs_input_grad[2 + members :], create_graph)
+    replayer = Replayer(
+        adjoint.recording, needs_grad[members:], checkpoints[0].z if create_graph else None
+    )
     refinement, adjoint.stats.refined = adjoint.refinement, 0
     readings = refinement.readings.take() if refinement else []
     outputs = OutputCotangents(log, cotangents[:members], cotangents[members:], readings)
-    refines = refinement is not None and refinement.applies(cotangents, replayer)
+    refines = refinement is not None and refinement.applies(cotangents)
     bar = time_bar("backward", log.times[-1], log.times[0], adjoint.progress and not create_graph)
     count_before = replayer.field.count
     try:
@@ -103,9 +112,7 @@ def _backward(ctx: Any, cotangents: Cotangents) -> Cotangents:
             if create_graph:
                 of_z0 = differentiable_sweep(Tape(*parts))
             elif refinement is not None and refines:
-                wants_start = (
-                    any(ctx.needs_input_grad[2 : 2 + members]) or log.timeline.shift is not None
-                )
+                wants_start = any(needs_grad[:members]) or log.timeline.shift is not None
                 of_z0 = refinement.sweep(
                     adjoint.make_tape(*parts), adjoint.pullback, adjoint.stats, wants_start
                 )

@@ -43,7 +43,9 @@ def _rebuild(tape: Tape, z0: State) -> tuple[State, Cotangents]:
         checkpoint = tape.after(n, step)
         if n + 1 in held:
             tape.check.compare(n, step.z0, step.z1, held[n + 1].z, math.sqrt(n + 1))
-        readings, cotangents = tape.outputs.read_again(field, tape.timeline, n, step)
+        readings, cotangents = tape.outputs.read_again(
+            tape.reading(field, n), tape.timeline, n, step
+        )
         results += readings
         weights += cotangents
     tape.finish()

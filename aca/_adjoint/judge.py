@@ -53,8 +53,7 @@ class Judge:
         # Their product enters the gradient at every step, so even a faint one can add up.
         self._stiff_limit = max(2e-5 / (rtol * tape.log.steps), self._noise)
         self._wants_start = wants_start
-        self.is_random = tape.replayer.effects.generators.any_drawn
-        self._checks_all = control.every_step is not None and not self.is_random
+        self._generators = tape.replayer.effects.generators
         self._blind = blind_steps(tape.log.times, tape.log.errors)
         self._long = _LONG * abs(tape.log.times[-1] - tape.log.times[0])
         self.size = 0.0
@@ -65,6 +64,10 @@ class Judge:
         self._fine_length, self._fine_count = 0.0, 0
         self._follows_wrong = False
         self._reads_time: bool | None = None
+
+    @property
+    def is_random(self) -> bool:
+        return self._generators.are_replayed
 
     @property
     def floor(self) -> float:
@@ -101,7 +104,7 @@ class Judge:
     ) -> tuple[float, float] | None:
         """A suspect step's relative error, and the limit above which it is wrong by itself."""
         agree, (t0, t1), response = self._control.agree, self._log.ends(n), self._response
-        if self._checks_all:
+        if self._control.every_step and not agree(self.is_random)[0]:
             return agree(look().attempt(t0, t1, cotangent).error)[0], self.tolerance
         is_still = motion < _STILL and abs(t1 - t0) >= self._long
         if is_still and self._reads_time is None:

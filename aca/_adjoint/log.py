@@ -25,6 +25,8 @@ class StepLog:
     """The side effects before `Stepper.start`, if a replay skips the work that led up to it."""
     before_step: dict[int, Snapshot] = field(default_factory=dict)
     """The same before `Stepper.step`: after a rejected attempt, for example."""
+    before_reading: dict[int, tuple[int, Snapshot]] = field(default_factory=dict)
+    """The same after a callback that had side effects, and how many evaluations after `step`."""
 
     @property
     def steps(self) -> int:

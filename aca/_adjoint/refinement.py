@@ -17,7 +17,7 @@ from aca._errors import Interrupted, StepLimitError, warn
 from aca._forward.danger import DangerWatch, warn_unrefined
 from aca._forward.dense import Readings
 from aca._problem.gradient_control import GradientControl
-from aca._replay.replayer import Cotangents, Replayer
+from aca._replay.replayer import Cotangents
 from aca._stats import Stats
 from aca._torch.autograd import is_batched
 from aca.solvers.control import AdaptiveController, Stalled, StepLimits
@@ -34,15 +34,13 @@ class Refinement:
     is_stagewise: bool
     readings: Readings = field(default_factory=Readings)
 
-    def applies(self, cotangents: Cotangents, replayer: Replayer) -> bool:
+    def applies(self, cotangents: Cotangents) -> bool:
         """Whether this backward pass can be checked. If not, this warns of any danger."""
         if torch.is_grad_enabled() or not self.readings.are_complete:
             why = "under create_graph=True"
         elif any(cotangent is not None and is_batched(cotangent) for cotangent in cotangents):
             why = "for batched cotangents, as in jacobian(vectorize=True)"
         else:
-            if self.control.every_step and replayer.effects.generators.any_drawn:
-                warn("gradient_rtol has no effect, since func draws random numbers.")
             return True
         if self.control.every_step:
             warn(f"gradient_rtol has no effect {why}.")
@@ -54,10 +52,13 @@ class Refinement:
         refiner = Refiner(self, pullback, Judge(self.control, tape, wants_start), stats)
         try:
             with self.control.together():
-                return sweep(tape, refiner, skips=self.control.consensus is None)
+                cotangent = sweep(tape, refiner, skips=self.control.consensus is None)
         except Interrupted as cause:
             message = f"The backward pass stopped: {cause.reason}. {cause.advice}"
             raise cause.kind(message, *refiner.position, stats) from None
+        if self.control.every_step and tape.replayer.effects.generators.are_replayed:
+            warn("gradient_rtol has no effect, since func draws random numbers.")
+        return cotangent
 
 
 class Refiner:

@@ -22,7 +22,7 @@ from aca._forward.danger import joint_norm
 from aca._forward.dense import Dense, time_tensor
 from aca._forward.outputs import interpolant_stages, read_outputs, read_piece
 from aca._replay.replayer import Cotangents, accumulate, fresh_leaves
-from aca._replay.stored_values import Readers
+from aca._replay.stored_values import Operations
 from aca.solvers.combine import Scalar, State
 from aca.solvers.interpolation import interpolate, stage_weights
 from aca.solvers.stepper import Invoke, Step, Transform, VectorField
@@ -120,7 +120,7 @@ class Substeps:
         unread: list[bool] = []
 
         def watched(invoke: Invoke, t: Tensor, z: State) -> State:
-            with Readers(map(id, [t, *z])) as readers:
+            with Operations(map(id, [t, *z])) as readers:
                 slope = invoke(t, z)
             unread.append(id(t) in readers.unread and len(readers.unread) <= len(z))
             return slope

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import count
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -13,8 +14,8 @@ from aca._adjoint.log import StepLog
 from aca._replay.check import Check
 from aca._replay.effects import Snapshot
 from aca._replay.replayer import Cotangents, Replayer
-from aca.solvers.combine import State
-from aca.solvers.stepper import Carry, Interval, Step, VectorField
+from aca.solvers.combine import Scalar, State
+from aca.solvers.stepper import Carry, Interval, Step, Transform, VectorField
 
 if TYPE_CHECKING:
     from aca._adjoint.stores import Store
@@ -83,6 +84,7 @@ class Tape:
         self, field: VectorField, n: int, step: Step, cotangent: Cotangents
     ) -> tuple[State, Cotangents]:
         """All that later steps and the user took from step n, and the cotangent of each."""
+        field = self.reading(field, n)
         results = step.z1 + self._carried(n, step) if len(cotangent) > len(step.z1) else step.z1
         if self.timeline.shift is not None:
             readings, weights = self.outputs.read_again(field, self.timeline, n, step)
@@ -93,6 +95,19 @@ class Tape:
             results += self.stepper.stage(field, step, index)
             weights += weight
         return (results + step.z0, weights + direct.z0) if direct.z0 else (results, weights)
+
+    def reading(self, field: VectorField, n: int) -> VectorField:
+        """`field`, for the stages that step n evaluates on demand after it has been taken."""
+        if n not in self.log.before_reading:
+            return field
+        (gap, effects), calls = self.log.before_reading[n], count()
+
+        def resuming(t: Scalar, z: State, transform: Transform | None = None) -> State:
+            if next(calls) == gap:
+                self.replayer.effects.restore(effects)
+            return field(t, z, transform)
+
+        return resuming
 
     def finish(self) -> None:
         self.check.finish()

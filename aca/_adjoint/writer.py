@@ -22,7 +22,7 @@ from aca._forward.loop import Attempt, Observer
 from aca._problem.problem import Problem
 from aca._replay.recorder import Recorder
 from aca.solvers.combine import Scalar, State
-from aca.solvers.stepper import Carry, Interval, Step, Stepping, VectorField
+from aca.solvers.stepper import Carry, Interval, Step, Stepping, Transform, VectorField
 
 
 class TapeWriter(Observer):
@@ -60,6 +60,15 @@ class TapeWriter(Observer):
             self._before_start = self._after_step
             self._after_start = self._after_step.serial + (not carry.state)
         return carry
+
+    def read(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
+        """Evaluate a stage that only outputs need. A callback may have run since the last one."""
+        serial, mark = self._recorder.serial, self._recorder.mark()
+        if mark.serial != serial:
+            evaluations = serial - self._after_step.serial
+            self.log.before_reading[self.log.steps - 1] = evaluations, mark.snapshot
+            self._after_step = self._after_step if evaluations else mark
+        return self._recorder(t, z, transform)
 
     def after_attempt(self, attempt: Attempt) -> None:
         if not attempt.is_accepted:

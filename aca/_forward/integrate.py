@@ -35,7 +35,7 @@ class Trajectory(NamedTuple):
 
 def integrate(loop: Loop, event: Event | None, stats: Stats) -> Trajectory:
     problem, timeline = loop.problem, loop.problem.timeline
-    outputs = OutputCollector(problem, loop.field)
+    outputs = OutputCollector(problem, loop.reading_field)
     pieces: list[State] = []
     knots: list[float] = []
     crossing, z = None, problem.z0
@@ -44,7 +44,7 @@ def integrate(loop: Loop, event: Event | None, stats: Stats) -> Trajectory:
             z, ends = attempt.step.z1, (attempt.t0, attempt.t1)
             stops_here = event is not None and _ends_past(event, problem, attempt)
             if stops_here or problem.options.dense_output:
-                pieces.append(read_piece(problem.stepper, loop.field, attempt.step))
+                pieces.append(read_piece(problem.stepper, loop.reading_field, attempt.step))
                 knots[-1:] = ends
             if event is not None and stops_here:
                 crossing = _locate(event, problem, knots[-2:], pieces[-1])

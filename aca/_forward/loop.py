@@ -64,10 +64,13 @@ class Loop:
         stepper: Stepping,
         carry: Carry,
         observers: Sequence[Observer] = (),
+        reading_field: VectorField | None = None,
     ) -> None:
         self.problem, self.field, self._stepper = problem, field, stepper
         self._carry: Carry | None = carry
         self._observers = observers
+        self.reading_field = reading_field or field
+        """The field for the stages that only outputs need."""
         self.h = 0.0
         """The signed size of the latest attempt."""
 

@@ -12,5 +12,6 @@ effects        those three together: a field's side effects
 probe          which tensors need gradients
 graph          reading an evaluation's autograd graph
 stored_values  values that the field stores for other code, which have no gradient
+sharing        keeping threads that share a field apart
 precision      autocast, and how closely a replay can be expected to match
 """

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from operator import is_
 from typing import Any, NamedTuple
@@ -78,6 +78,7 @@ class Bindings:
     def close(self, retired: dict[int, Tensor]) -> None:
         """End the forward pass. `retired` maps the ids of tensors to let go of to replacements."""
         self._written.update({change.slot: None for change in self._changes()})
+        self._written_places = {slot.place for slot in self._written} - self.logs
         self._latest.clear()
         for place, key in self._slots_of(retired):
             if key in place.initial:
@@ -88,7 +89,7 @@ class Bindings:
     def snapshot(self) -> Values:
         """The values of the state slots. If none has changed, the previous dict is returned."""
         if self._state:
-            values = {slot: slot.place.read().get(slot.key, MISSING) for slot in self._state}
+            values = {slot: slot.place.get(slot.key) for slot in self._state}
             if _differing(values, self._values):
                 self._values = values
         return self._values
@@ -109,6 +110,13 @@ class Bindings:
             self._reset_to(present)
             self._swaps, self._values = {}, {}
 
+    def to_write(self, swapped: Iterable[int]) -> set[int]:
+        """The ids of the containers that a replay will write, if it swaps these tensors."""
+        slots = [*self._present_values(), *self._slots_of(swapped)]
+        return {
+            identity for place in {slot.place for slot in slots} for identity in place.identities()
+        }
+
     def swap(self, swaps: dict[int, Tensor]) -> None:
         """Replace tensors in every slot that holds them. `swaps` maps ids to replacements."""
         self._swaps.update(swaps)
@@ -116,7 +124,15 @@ class Bindings:
 
     def restore(self, values: Values) -> None:
         """Give state slots their values from a snapshot, and other written slots initial ones."""
-        self._reset(self._written, values)
+        # Only what differs is written. A dict that logs every call has a slot for each of them.
+        stale = {
+            Slot(p, key): None
+            for p in self._written_places
+            for key in _differing(p.read(), p.initial)
+        }
+        self._reset(
+            {slot: None for slot in [*stale, *self._state] if slot in self._written}, values
+        )
         self._values = values
 
     def _changes(self) -> list[Change]:
@@ -163,7 +179,7 @@ class Bindings:
         swapped, self._swaps = self._swaps, {}
         self._reset({**self._slots_of(swapped), **present}, present)
 
-    def _slots_of(self, tensors: dict[int, Tensor]) -> dict[Slot, None]:
+    def _slots_of(self, tensors: Iterable[int]) -> dict[Slot, None]:
         return {
             slot: None for identity in tensors for slot in self._captured.slots.get(identity, ())
         }

@@ -5,6 +5,8 @@ A replay works on clones, so the real tensors are never written.
 
 from __future__ import annotations
 
+from weakref import WeakValueDictionary
+
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -21,6 +23,9 @@ _MOST_LOOSE_TENSORS = 64
 
 Values = dict[int, Tensor]
 """Copies of tensors, keyed by the id of the user's real tensor."""
+
+ACCUMULATORS: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+"""Sealed tensors that a field adds to in place. A solve that finds one unseals and watches it."""
 
 
 class Buffers:
@@ -40,13 +45,13 @@ class Buffers:
             for i, tensor in captured.tensors.items()
             if i in captured.buffers and is_lazy(tensor)
         }
-        self._advancing: set[int] = set()
+        self.advancing: set[int] = set()
         self._unversioned: set[int] = set()
         self._values: Values = {}
 
     @property
     def any_written(self) -> bool:
-        return bool(self._advancing)
+        return bool(self.advancing)
 
     @property
     def copied_bytes(self) -> int:
@@ -54,7 +59,16 @@ class Buffers:
 
     @property
     def snapshot_bytes(self) -> int:
-        return sum(self._real[identity].nbytes for identity in self._advancing)
+        return sum(self._real[identity].nbytes for identity in self.advancing)
+
+    @property
+    def has_uncopied(self) -> bool:
+        return len(self._initial) < len(self._real)
+
+    def copy_before_write(self, operands: list[object]) -> None:
+        """Copy a large tensor after all, since the field may be about to write into it."""
+        for identity in (self._real.keys() - self._initial.keys()).intersection(map(id, operands)):
+            self._initial[identity] = self._real[identity].detach().clone()
 
     def after_first_call(self) -> None:
         """Find the tensors that the call wrote. BatchNorm's writes leave the version as it was."""
@@ -67,7 +81,7 @@ class Buffers:
             self._initial.update({i: tensor.clone() for i, tensor in born.items()})
             self._versions += versions(list(born.values()))
             self._unversioned.update(born)
-        self._advancing |= self._unversioned | set(by_version)
+        self.advancing |= self._unversioned | set(by_version)
 
     def with_graphs(self) -> list[Tensor]:
         """The tensors that gained a graph, as the field wrote into them with grad enabled."""
@@ -82,7 +96,7 @@ class Buffers:
             return self._values
         stale = [*self._moved(), *(self._unversioned if field_ran else ())]
         if stale:
-            self._advancing.update(stale)
+            self.advancing.update(stale)
             fresh = {identity: self._live[identity].detach().clone() for identity in stale}
             self._values = {**self._values, **fresh}
             self._versions = versions(list(self._live.values()))
@@ -94,13 +108,13 @@ class Buffers:
 
     def begin_replay(self) -> Values:
         """Initial values, cloned, of the tensors that other code changed after the solve began."""
-        return {i: self._initial[i].clone() for i in self._differing() if i not in self._advancing}
+        return {i: self._initial[i].clone() for i in self._differing() if i not in self.advancing}
 
     def restore(self, values: Values) -> Values:
         """Clones of a snapshot's values, to stand in for the tensors that the field writes."""
-        if not self._advancing:
+        if not self.advancing:
             return {}
-        clones = {i: values.get(i, self._initial[i]).clone() for i in self._advancing}
+        clones = {i: values.get(i, self._initial[i]).clone() for i in self.advancing}
         self._live, self._values = clones, values
         self._versions = versions(list(clones.values()))
         return clones
@@ -127,6 +141,8 @@ class Buffers:
 
 
 def _watched(captured: Captured) -> Values:
+    for identity in ACCUMULATORS.keys() & captured.tensors.keys():
+        ACCUMULATORS.pop(identity).__class__ = Tensor
     constant = {
         identity: tensor
         for identity, tensor in captured.tensors.items()

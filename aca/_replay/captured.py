@@ -39,7 +39,8 @@ from aca._replay.places import (
 from aca._torch.autograd import (
     MODULE_BUFFERS,
     MODULE_CONTENTS,
-    MODULE_FORWARD_HOOKS,
+    MODULE_HOOKS,
+    global_module_hooks,
     module_attributes,
     parametrizations_cached,
     script_attribute_names,
@@ -49,7 +50,6 @@ from aca._torch.autograd import (
 # that data cannot crowd them out.
 _MOST_VALUES = 1000
 _MOST_OTHER_PLACES = 128
-_MOST_MODULES = 1000
 
 # Objects from these packages hold the state of the process, not of a field, and are not restored.
 _LIBRARIES = sys.stdlib_module_names | {"aca", "torch", "numpy", "tqdm", "_pytest", "hypothesis"}
@@ -77,15 +77,21 @@ class Captured:
         """Whether the field may fill a cache that the walk cannot see into, such as `lru_cache`."""
         self._seen: set[Any] = set()
         self._queue: deque[Any] = deque()
-        self._values_left, self._modules_left = _MOST_VALUES, _MOST_MODULES
+        self._values_left = _MOST_VALUES
         self._places_left = _MOST_OTHER_PLACES
         self._add(Place(vars(root)))
+        for table in global_module_hooks():
+            self._add_free(Hooks(table))
         self._walk()
 
     def extend(self, value: Any, slot: Slot) -> None:
         """Continue the walk from a new value that the field has put in a slot."""
         self._note(value, slot.place, slot.key)
         self._walk()
+
+    def owners(self) -> set[int]:
+        """The ids of the containers behind the places."""
+        return {identity for place in self.places for identity in place.identities()}
 
     def forget(self, tensor: Tensor) -> None:
         self.tensors.pop(id(tensor), None)
@@ -158,18 +164,15 @@ class Captured:
             self._enter_object(value)
 
     def _enter_module(self, module: nn.Module) -> None:
-        self._modules_left -= 1
-        if self._modules_left < 0:
-            return
         if isinstance(module, torch.jit.ScriptModule):
             self._enter_script_module(module)
             return
         attributes = module_attributes(module)
         self._add_free(Place(attributes), _MODULE_BOOKKEEPING)
         for name in MODULE_CONTENTS:
-            if 0 < len(attributes[name]) <= _MOST_MODULES:
+            if attributes[name]:
                 self._add_free(Place(attributes[name]))
-        for name in MODULE_FORWARD_HOOKS:
+        for name in MODULE_HOOKS:
             if attributes[name] or name.endswith("hooks"):  # hooks may be added after the solve
                 self._add_free(Hooks(attributes[name]))
         self.buffers.update(map(id, attributes[MODULE_BUFFERS].values()))

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from aca._replay import bindings, buffers, generators
 from aca._replay.captured import Captured
+from aca._replay.sharing import claim
 
 
 class Snapshot(NamedTuple):
@@ -33,6 +34,7 @@ class SideEffects:
         self.bindings = bindings.Bindings(captured)
         self.buffers = buffers.Buffers(captured)
         self.generators = generators.Generators([device], captured.generators)
+        self._captured = captured
         self._latest: Snapshot | None = None
 
     @property
@@ -75,13 +77,21 @@ class SideEffects:
         Slots get the values that they had when the solve began. `stand_ins` maps the ids of tensors
         to the tensors that replace them meanwhile.
         """
-        swaps = {**stand_ins, **self.buffers.begin_replay()}
-        try:
-            with self.generators.preserved(), self.bindings.rewound(swaps):
+        swaps: dict[int, Tensor] = {}
+
+        def containers() -> tuple[set[int], set[int]]:
+            swaps.update({**stand_ins, **self.buffers.begin_replay()})
+            return self._captured.owners(), self.bindings.to_write(
+                [*swaps, *self.buffers.advancing]
+            )
+
+        with claim(containers), self.bindings.rewound(swaps):
+            try:
                 yield
-        finally:
-            self.buffers.finish()
-            self._latest = None
+            finally:
+                self.generators.close()
+                self.buffers.finish()
+                self._latest = None
 
     def restore(self, snapshot: Snapshot) -> None:
         if self.is_static:

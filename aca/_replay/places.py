@@ -37,6 +37,13 @@ class Place:
     def read(self) -> dict[Any, Any]:
         return dict(self.owner)
 
+    def get(self, key: Any) -> Any:
+        """One value. For a plain dict this does not copy the rest, which may be a long log."""
+        return (self.owner if type(self) is Place else self.read()).get(key, MISSING)
+
+    def identities(self) -> Iterable[int]:
+        return (id(self.owner),)
+
     def write(self, key: Any, value: Any) -> None:
         if value is MISSING:
             self.owner.pop(key, None)
@@ -52,9 +59,16 @@ class Slot(NamedTuple):
 
 
 class Hooks(Place):
-    """A module's forward hooks. A hook that removes itself, as a lazy module's does, stays gone."""
+    """A module's hooks. A hook that removes itself, as a lazy module's does, stays gone."""
 
     __slots__ = ()
+
+    def write(self, key: Any, value: Any) -> None:
+        super().write(key, value)
+        order = list(self.initial)
+        for later in order[order.index(key) + 1 :] if key in order else ():
+            if later in self.owner:  # hooks run in order, so one that returns needs its old place
+                self.owner.move_to_end(later)
 
 
 class Items(Place):
@@ -116,6 +130,9 @@ class Cells(Place):
     """The variables of a closure."""
 
     __slots__ = ()
+
+    def identities(self) -> Iterable[int]:
+        return map(id, self.owner)  # functions share cells, but not the tuples that hold them
 
     def read(self) -> dict[Any, Any]:
         contents = {}

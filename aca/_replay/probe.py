@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from weakref import WeakValueDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from aca._errors import ReplayError
 from aca._problem.field import Field, without_graph
 from aca._replay.bindings import Change
+from aca._replay.buffers import ACCUMULATORS
 from aca._replay.captured import Captured
 from aca._replay.effects import SideEffects
-from aca._replay.graph import Edge, Survey, edge_of, leaves_of, survey
-from aca._replay.places import Slot, tensors_in
-from aca._replay.stored_values import Readers, guard
-from aca._torch.autograd import is_sharded_by_fsdp, next_node_number, versions
+from aca._replay.graph import Edge, Survey, edge_of, survey
+from aca._replay.places import tensors_in
+from aca._replay.stored_values import Operations, any_uses_sealed, seal
+from aca._torch.autograd import is_sharded_by_fsdp, next_node_number, node_number, versions
 from aca.solvers.combine import Scalar, State
 from aca.solvers.stepper import Transform
 
@@ -34,9 +35,9 @@ class Probe:
     2. The second call shows which values from the first call the field reuses, and which it just
        overwrites. Reusing a differentiable value that depends on an earlier input is an error.
     3. Later calls are probed only while a captured tensor that requires grad is still unused, or if
-       the field keeps a cache. After that `is_needed` is false, and the field runs without grad.
+       the field keeps differentiable values. After that the field runs without grad.
     4. When the forward pass ends, `used` lists the tensors that were found, and
-       `guard_stored_values` protects the values that the field stored for other code.
+       `seal_kept_values` protects the values that the field stored for other code.
     """
 
     def __init__(self, captured: Captured, effects: SideEffects) -> None:
@@ -53,7 +54,11 @@ class Probe:
         self._made_by_field: set[int] = set()
         self._keeps_caches = captured.has_hidden_caches
         self._markers: list[Tensor] = []
-        self._stored_values: dict[Slot, None] = {}
+        self._keeps_values = False
+        self._kept: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        self._accumulators: dict[int, Tensor] = {}
+        self._known = dict(captured.tensors)
+        self._lazy = [tensor for tensor in differentiable if nn.parameter.is_lazy(tensor)]
         self._stored: dict[int, Tensor] = {}  # tensors without grad that the first call stored
         self._unread: set[int] = set()
         self._used: dict[int, Tensor] = {}
@@ -89,53 +94,76 @@ class Probe:
         transform: Transform | None,
         read_graph: Callable[[Survey], None] | None = None,
     ) -> State:
-        first_node = next_node_number()
-        readers = Readers(self._stored) if self._stored and self._count == 1 else None
-        with torch.enable_grad(), readers or nullcontext():
+        """Evaluate with grad. This empties `inputs`, so as to see whether the field keeps them."""
+        buffers, first_node = self._effects.buffers, next_node_number()
+        is_first, is_lazy = self._count == 0, any(map(nn.parameter.is_lazy, self._lazy))
+        before_write = buffers.copy_before_write if is_first and buffers.has_uncopied else None
+        operations = Operations(self._stored if self._count == 1 else (), before_write)
+        draws = self._effects.generators.noting_initialisation() if is_lazy else nullcontext()
+        with torch.enable_grad(), operations, draws:
             slope = field.evaluate(t, inputs, transform)
-        self._unread = readers.unread if readers else set()
+        self._unread = operations.unread
         found = survey(slope, self._non_leaves, first_node)
+        self._past_inputs.update({id(tensor): tensor for tensor in [*inputs, *self._markers]})
         own = set(map(id, [*inputs, *self._markers]))
         tensors = [tensor for tensor in found.tensors if id(tensor) not in own]
         _refuse_sharding(found)
-        self._refuse_recurrence(slope, tensors)
-        if self._count == 0:
-            self._effects.buffers.after_first_call()
+        self._refuse_recurrence(slope, found._replace(tensors=tensors))
+        if is_first:
+            buffers.after_first_call()
         if read_graph is not None:
             read_graph(found)
-        self._learn(tensors, found.meets_older_graph)
-        self._past_inputs.update({id(tensor): tensor for tensor in inputs})
+        slope, meets_older_graph = without_graph(slope), found.meets_older_graph
+        operations.made.update({id(tensor): tensor for tensor in inputs})
+        del found, inputs[:]
         self._follow_buffers()
-        return without_graph(slope)
+        self._follow_kept(operations.made.values(), first_node)
+        self._learn(tensors, meets_older_graph, first_node)
+        return slope
 
-    def guard_stored_values(self) -> None:
-        """After the forward pass, make stored values with incomplete graphs raise in backward."""
-        slots = list(self._stored_values)
-        for log in self._effects.bindings.logs:
-            added = [(key, value) for key, value in log.read().items() if key >= len(log.initial)]
-            if any(tensor.requires_grad for _, value in added for tensor in tensors_in(value)):
-                slots += [Slot(log, key) for key, _ in added]
+    def seal_kept_values(self) -> None:
+        """After the forward pass, seal what the field has kept, unless that is a cache."""
+        ACCUMULATORS.update(self._accumulators)
+        caches = self.shares_graphs or self._unseen
+        for tensor in [*self._accumulators.values(), *(() if caches else self._kept.values())]:
+            seal(tensor)
 
-        def is_sound(tensor: Tensor) -> bool:
-            # Once probing has stopped, calls run without grad, so no stored graph can be trusted.
-            leaves = leaves_of([tensor]) if self.is_needed else []
-            return bool(leaves) and not any(id(leaf) in self._past_inputs for leaf in leaves)
+    def _follow_kept(self, alive: Iterable[Tensor], first_node: int) -> None:
+        """Seal the values that outlive an evaluation and depend on the state.
 
-        guard(slots, is_sound)
+        Others keep their graphs for now, since later evaluations may use them.
+        """
+        kept = [
+            x
+            for x in alive
+            if id(x) in self._past_inputs
+            or (
+                x.grad_fn is not None
+                and node_number(x.grad_fn) >= first_node
+                and id(x) not in self._known
+            )
+        ]
+        for tensor in filter(lambda x: x.requires_grad, kept):
+            self._keeps_values = True
+            if self._is_incomplete(survey([tensor], self._non_leaves, first_node)):
+                seal(tensor)
+            else:
+                self._kept[id(tensor)] = tensor
+
+    def _is_incomplete(self, found: Survey) -> bool:
+        """Whether a graph starts at an evaluation's input or a sealed value, which have a past."""
+        if any(id(tensor) in self._past_inputs for tensor in found.tensors):
+            return True
+        return any_uses_sealed(found.nodes)
 
     def _follow_buffers(self) -> None:
-        """Find the buffers in which the field accumulates a differentiable value.
+        """Mark each buffer that gained a graph, to see if the next call reads or overwrites it."""
+        written = self._effects.buffers.with_graphs()
+        self._accumulators.update({id(x): x for x in written if _depends_on([x], self._markers)})
+        self._keeps_values |= bool(written)
+        self._markers = [_mark(buffer) for buffer in self._effects.buffers.detach()]
 
-        Each buffer that gained a graph in the first call gets a marker. A buffer that still depends
-        on a marker after the second call accumulates, and counts as a stored value.
-        """
-        for buffer in self._effects.buffers.with_graphs():
-            if _depends_on([buffer], self._markers):
-                self._stored_values.update(dict.fromkeys(self._captured.slots[id(buffer)]))
-        written = self._effects.buffers.detach()
-        self._markers = [_mark(buffer) for buffer in written] if self._count == 1 else []
-
-    def _learn(self, tensors: list[Tensor], meets_older_graph: bool) -> None:
+    def _learn(self, tensors: list[Tensor], meets_older_graph: bool, first_node: int) -> None:
         new = [t for t in tensors if id(t) not in self._used]
         for tensor in new:
             is_held = id(tensor) in self._captured.tensors or tensor.grad_fn is not None
@@ -147,9 +175,15 @@ class Probe:
         self._count += 1
         if self._count <= _LEAST_PROBES or new or self._made_by_field:
             for change in self._effects.bindings.scan():
+                self._follow_kept(tensors_in(change.new), first_node)  # if made by compiled code
                 self._follow(change)
-        # A field with a cache may refill it at any call, and the cached value needs a graph.
-        self.is_needed = self._count < _LEAST_PROBES or bool(self._unseen) or self._keeps_caches
+        # A cached value needs its graph, and only a graph shows which kept values to seal.
+        self.is_needed = (
+            self._count < _LEAST_PROBES
+            or bool(self._unseen)
+            or self._keeps_caches
+            or self._keeps_values
+        )
 
     def _follow(self, change: Change) -> None:
         """Take note of the tensors that the field has put in a slot, or dropped from one."""
@@ -169,18 +203,17 @@ class Probe:
             if not tensor.requires_grad and self._count == 1 and change.slot.place.is_python:
                 self._stored[id(tensor)] = tensor
             if tensor.requires_grad and id(tensor) not in self._used:
-                self._stored_values[change.slot] = None
                 self._made_by_field.add(id(tensor))
                 if tensor.grad_fn is not None:
                     self._non_leaves[edge_of(tensor)] = tensor
                 if not is_scratch:
                     self._unseen.add(id(tensor))
 
-    def _refuse_recurrence(self, slope: State, tensors: list[Tensor]) -> None:
+    def _refuse_recurrence(self, slope: State, found: Survey) -> None:
         """Raise if the slope depends on an earlier call's input: a replay would lose that path."""
-        kept = [t for t in tensors if id(t) in self._made_by_field and id(t) not in self._used]
-        recurs = any(id(tensor) in self._past_inputs for tensor in [*tensors, *leaves_of(kept)])
-        if recurs or _depends_on(slope, self._markers):
+        if (self._count and self._keeps_values and self._is_incomplete(found)) or _depends_on(
+            slope, self._markers
+        ):
             raise ReplayError(
                 "func uses a differentiable value from one of its earlier calls, and no single "
                 "step holds that part of the gradient. Detach the value, make it a member of the "

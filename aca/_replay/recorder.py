@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import Context, copy_context
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from aca._replay.effects import SideEffects, Snapshot
 from aca._replay.graph import Survey
 from aca._replay.precision import Precision, uncached_casts, without_inference_kernels
 from aca._replay.probe import Probe
+from aca._replay.sharing import claim
 from aca._torch.autograd import saved_tensor_hooks_active, versions
 from aca.solvers.combine import Scalar, State
 from aca.solvers.stepper import Invoke, Transform
@@ -60,6 +62,9 @@ class Recording:
     """The ids of the captured tensors that required no grad."""
     shares_graphs: bool
     """Whether an evaluation may use a graph that is not its own, such as a cached value's."""
+    context: Context
+    """With `default_device`, what the thread of a backward pass would otherwise lack."""
+    default_device: torch.device
 
     def with_tensor(self, tensor: Tensor) -> Recording:
         return replace(self, tensors=[*self.tensors, tensor], versions=[*self.versions, None])
@@ -68,9 +73,18 @@ class Recording:
 class Recorder:
     """The field of the forward pass, and all that the rest of the package sees of its workings."""
 
-    def __init__(self, field: Field, z0: State, watcher: Watcher | None = None) -> None:
+    _captured: Captured
+
+    def __init__(
+        self, field: Field, z0: State, scope: ExitStack, watcher: Watcher | None = None
+    ) -> None:
         self._field, self._watcher = field, watcher
-        self._captured = Captured(field.call)
+
+        def walk() -> tuple[set[int], set[int]]:
+            self._captured = Captured(field.call)
+            return self._captured.owners(), set()
+
+        scope.enter_context(claim(walk))
         self._constants = {i for i, t in self._captured.tensors.items() if not t.requires_grad}
         self._effects = SideEffects(self._captured, field.layout.device)
         self._precision = Precision(field.layout)
@@ -155,6 +169,8 @@ class Recorder:
     def recording(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(torch.no_grad())
+            # Graph nodes are numbered per thread, so a field's own backward passes must stay here.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(uncached_casts())
             stack.enter_context(without_inference_kernels())
             if saved_tensor_hooks_active():
@@ -174,7 +190,7 @@ class Recorder:
         unused = probe.unused_non_leaves()
         with torch.enable_grad():
             self._effects.close({id(x): x.detach().requires_grad_().clone() for x in unused})
-        probe.guard_stored_values()
+        probe.seal_kept_values()
         self._captured.release()
         self._field.finish()
         final = [
@@ -189,6 +205,8 @@ class Recorder:
             final,
             self._constants,
             probe.shares_graphs,
+            copy_context(),
+            torch.get_default_device(),
         )
 
 

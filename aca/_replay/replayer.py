@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from weakref import ref
 
 import torch
@@ -28,15 +29,15 @@ class Replayer:
 
     Each non-leaf tensor of the field is swapped for a detached stand-in. Otherwise the gradient
     would run on through the tensor's history, and the caller's backward pass would count it again.
-    Under `create_graph` the state has a history too, so every tensor gets a stand-in, and the
-    stand-ins stay attached to the real tensors.
+    Under `create_graph`, `history` is z0, which keeps its graph. A leaf that lies behind z0 or a
+    non-leaf then gets a stand-in too, and all stand-ins stay attached to the real tensors.
     """
 
-    def __init__(self, recording: Recording, wanted: Sequence[bool], create_graph: bool) -> None:
+    def __init__(self, recording: Recording, wanted: Sequence[bool], history: State | None) -> None:
         self.recording = recording
         self.effects = recording.effects
         self.field = recording.field
-        self.targets = [_target(tensor, create_graph) for tensor in recording.tensors]
+        self.targets = _targets(recording.tensors, history)
         """What the replayed graphs hold in place of each of `recording.tensors`."""
         self.totals: Cotangents = [None] * len(self.targets)
         self._saved_totals: Cotangents = list(self.totals)
@@ -52,7 +53,10 @@ class Replayer:
         pairs = zip(self.recording.tensors, self.targets, strict=True)
         stand_ins = {id(real): target for real, target in pairs if real is not target}
         leaves = [tensor for tensor in self.recording.tensors if tensor.grad_fn is None]
+        device = self.recording.default_device
         with (
+            nullcontext() if device == torch.get_default_device() else device,
+            torch.autograd.set_multithreading_enabled(False),  # hooks are muted in this thread only
             self.effects.rewound(stand_ins),
             self.recording.precision.attention(),
             hooks_muted(leaves),
@@ -65,9 +69,10 @@ class Replayer:
     def __call__(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
         """Evaluate in the grad mode of the caller, on members that require grad."""
         try:
-            if not self._recasts:
+            draws = self.effects.generators.watch()
+            if not (self._recasts or draws):
                 return self.field.evaluate(t, z, transform)
-            with self.recording.precision.autocast():
+            with self.recording.precision.autocast(), draws or nullcontext():
                 return self.field.evaluate(t, z, transform)
         except (AttributeError, LookupError, StopIteration, TypeError) as error:
             raise ReplayError(
@@ -135,6 +140,9 @@ class Replayer:
 
     def _refuse_unknown_leaves(self) -> None:
         """A leaf that a call made for itself has died by now. Any other is owed a gradient."""
+        for generation in range(3):  # unless a cycle holds it; the youngest are quick to collect
+            if any(reference() is not None for _, reference in self._unknown_leaves):
+                gc.collect(generation)
         for step, reference in self._unknown_leaves:
             if (leaf := reference()) is not None:
                 raise ReplayError(
@@ -170,10 +178,15 @@ def accumulate(total: Tensor | None, part: Tensor | None, in_place: bool) -> Ten
     return part.to(total.dtype) + total
 
 
-def _target(tensor: Tensor, create_graph: bool) -> Tensor:
-    if create_graph:
-        return tensor.view_as(tensor) if tensor.layout == torch.strided else tensor.clone()
-    return tensor if tensor.grad_fn is None else tensor.detach().requires_grad_()
+def _targets(tensors: list[Tensor], history: State | None) -> list[Tensor]:
+    if history is None:
+        return [x if x.grad_fn is None else x.detach().requires_grad_() for x in tensors]
+    computed = [x for x in tensors if x.grad_fn is not None]
+    swapped = set(map(id, [*computed, *leaves_of([*history, *computed])]))
+    return [
+        x if id(x) not in swapped else x.view_as(x) if x.layout == torch.strided else x.clone()
+        for x in tensors
+    ]
 
 
 def _check_versions(recording: Recording) -> None:

@@ -1,13 +1,14 @@
-"""Values that a field stores for other code, such as a regulariser in an attribute.
+"""Values that a field keeps for other code, such as a regulariser in an attribute.
 
-The forward pass keeps no graph, so such a value would silently add nothing to a gradient. The value
-is replaced by an equal tensor that raises an error when it is differentiated.
+The forward pass keeps no graph, so such a value would silently add nothing to a gradient. It is
+therefore sealed: it still serves for logging, but differentiating a loss that uses it is an error.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -15,53 +16,108 @@ from torch.overrides import TorchFunctionMode
 
 from aca._errors import ReplayError
 from aca._problem.state import flatten
-from aca._replay.places import MISSING, Slot, substitute, tensors_in
+from aca._torch.autograd import is_view
+
+_USES_SEALED = "aca: uses a sealed value"
+_COPIES = ("__reduce_ex__", "__deepcopy__")
+_CUTS = ("detach", "data", "grad", *_COPIES)
+_BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 
-def guard(slots: Iterable[Slot], is_sound: Callable[[Tensor], bool]) -> None:
-    """Replace the tensors in these slots by equal ones that raise when differentiated.
+class Sealed(Tensor):
+    """A tensor whose graph is missing. So is that of every result computed from it."""
 
-    A tensor for which `is_sound` is true has a complete graph, and is left alone.
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = _name(func)
+        if func in _BACKWARDS:
+            _refuse(True)
+        # Copies and saved files get a plain tensor. So does an operation on a sealed view.
+        if name in _COPIES or (args and _has_graph(args[0])):
+            args = (_plain(Tensor.detach, args[:1]), *args[1:])
+        result = _plain(func, args, kwargs)
+        reads_shape = name.endswith("_like") or name.startswith("new_")
+        is_template = name.endswith(("_as", "to")) and not isinstance(args[0], Sealed)
+        if name in _CUTS or reads_shape or is_template or not torch.is_grad_enabled():
+            return result
+        operands = [] if _writes(name) else flatten([args, kwargs])
+        for x in flatten(args[0] if name == "__setitem__" else result):
+            if isinstance(x, Tensor) and not any(x is operand for operand in operands):
+                if x.grad_fn is None:
+                    seal(x)
+                else:
+                    node: Any = x.grad_fn
+                    node.register_prehook(
+                        lambda gradients: _refuse(any(g is not None for g in gradients))
+                    )
+                    node.metadata[_USES_SEALED] = True
+        return result
+
+
+def seal(tensor: Tensor) -> None:
+    """Drop the tensor's graph in place, so that it does not matter what holds the tensor."""
+    if type(tensor) is Tensor and (tensor.is_floating_point() or tensor.is_complex()):
+        if not is_view(tensor):  # a view cannot be detached in place
+            tensor.detach_()
+        tensor.__class__ = Sealed
+
+
+def any_uses_sealed(nodes: Iterable[Any]) -> bool:
+    return any(_USES_SEALED in node.metadata for node in nodes)
+
+
+def _plain(func: Any, args: Any, kwargs: Any = None) -> Any:
+    return Tensor.__torch_function__(func, (), args, kwargs)
+
+
+def _has_graph(x: Any) -> bool:
+    return isinstance(x, Sealed) and _plain(Tensor.requires_grad.__get__, (x,))  # type: ignore[attr-defined]
+
+
+def _refuse(is_differentiated: bool) -> None:
+    if is_differentiated:
+        raise ReplayError(
+            "The loss uses a tensor that func stored during a solve, where no graph is kept, "
+            "so that part of the gradient would be lost. Compute it after the solve, integrate "
+            'it as a member of the state, or pass gradient="backprop".'
+        )
+
+
+def _name(func: Any) -> str:
+    """The name of an operation, or of the attribute that it gets or sets."""
+    name = getattr(func, "__name__", "")
+    return getattr(func.__self__, "__name__", "") if name in ("__get__", "__set__") else name
+
+
+def _writes(name: str) -> bool:
+    return name.startswith(("__i", "__set")) or (name.endswith("_") and not name.endswith("__"))
+
+
+class Operations(TorchFunctionMode):
+    """Notes which of the `watched` tensors an evaluation reads, and which tensors it makes.
+
+    `before_write` is called with the operands of each operation that might write into one.
     """
-    slots = list(slots)
-    contents = {place: place.read() for place in {slot.place for slot in slots}}
-    for place, key in slots:
-        value = contents[place].get(key, MISSING)
-        inexact = [x for x in tensors_in(value) if x.is_floating_point() or x.is_complex()]
-        if unsound := [tensor for tensor in inexact if not is_sound(tensor)]:
-            place.write(key, substitute(value, {id(x): _guarded(x) for x in unsound}))
 
-
-@torch.enable_grad()
-def _guarded(tensor: Tensor) -> Tensor:
-    return _Guard.apply(tensor.detach().requires_grad_())
-
-
-class _Guard(torch.autograd.Function):
-    """The identity, with a backward that raises `ReplayError` if a gradient arrives."""
-
-    @staticmethod
-    def forward(ctx: Any, value: Tensor) -> Tensor:
-        ctx.set_materialize_grads(False)
-        return value.detach()
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor | None) -> None:
-        if cotangents[0] is not None:
-            raise ReplayError(
-                "The loss uses a tensor that func stored during a solve, where no graph is kept, "
-                "so that part of the gradient would be lost. Compute it after the solve, integrate "
-                'it as a member of the state, or pass gradient="backprop".'
-            )
-
-
-class Readers(TorchFunctionMode):
-    """Watches tensors by id. Those that no torch function receives stay in `unread`."""
-
-    def __init__(self, watched: Iterable[int]) -> None:
+    def __init__(
+        self, watched: Iterable[int], before_write: Callable[[Any], None] | None = None
+    ) -> None:
         super().__init__()
         self.unread = set(watched)
+        self.made: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        self._before_write = before_write
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.unread.difference_update(map(id, flatten([args, kwargs])))
-        return func(*args, **(kwargs or {}))
+        if torch.compiler.is_compiling():  # a compiled field must not trace the bookkeeping
+            return func(*args, **(kwargs or {}))
+        if self.unread:
+            self.unread.difference_update(map(id, flatten([args, kwargs])))
+        if self._before_write and (
+            _writes(name := _name(func)) or name == "data" or "norm" in name
+        ):
+            self._before_write(flatten([args, kwargs]))
+        result = func(*args, **(kwargs or {}))
+        for x in result if isinstance(result, tuple | list) else (result,):
+            if isinstance(x, Tensor):
+                self.made[id(x)] = x
+        return result

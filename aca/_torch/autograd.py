@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,16 +31,24 @@ MODULE_BUFFERS = "_buffers"
 MODULE_CONTENTS = ("_parameters", MODULE_BUFFERS, "_modules")
 """Where a module keeps what its attributes resolve to; `functional_call` swaps entries here."""
 
-MODULE_FORWARD_HOOKS = (
+MODULE_HOOKS = (
     "_forward_hooks",
     "_forward_hooks_with_kwargs",
     "_forward_pre_hooks",
     "_forward_pre_hooks_with_kwargs",
+    "_backward_hooks",
+    "_backward_pre_hooks",
 )
-"""Forward hooks can change a module's result, and there is no public way to list them."""
+"""Hooks can change a module's result or its gradient, and there is no public way to list them."""
 
 
-@needs(*MODULE_CONTENTS, *MODULE_FORWARD_HOOKS, owner=torch.nn.Module())
+def global_module_hooks() -> list[dict[int, Any]]:
+    """The tables of the hooks that apply to every module."""
+    tables = (vars(torch.nn.modules.module).get(f"_global{name}") for name in MODULE_HOOKS)
+    return [table for table in tables if table is not None]
+
+
+@needs(*MODULE_CONTENTS, *MODULE_HOOKS, owner=torch.nn.Module())
 def module_attributes(module: torch.nn.Module) -> dict[str, Any]:
     """`vars(module)`, which is sure to have the keys that the `MODULE_` constants name."""
     return vars(module)
@@ -180,19 +190,65 @@ def saved_by(node: Any) -> list[Tensor]:
     return [item for group in groups for item in group if isinstance(item, Tensor)]
 
 
+class _Muted:
+    """A tensor's hook that does nothing in some threads."""
+
+    lock = threading.Lock()
+
+    def __init__(self, hook: Callable[[Tensor], Any]) -> None:
+        self.hook = hook
+        self.threads: list[int] = []
+
+    def __call__(self, gradient: Tensor) -> Any:
+        return None if threading.get_ident() in self.threads else self.hook(gradient)
+
+
 @needs("torch.Tensor._backward_hooks")
 @contextmanager
 def hooks_muted(leaves: Iterable[Tensor]) -> Iterator[None]:
-    """Keep `register_hook` hooks from firing; `autograd.grad` would run them on each part."""
+    """Keep `register_hook` hooks from firing in this thread; `autograd.grad` would run them."""
     tables: list[Any] = [leaf._backward_hooks for leaf in leaves if has_hooks(leaf)]
-    contents = [dict(table) for table in tables]
-    for table in tables:
-        table.clear()
+    muted, me = [], threading.get_ident()
+    with _Muted.lock:
+        for table in tables:
+            for key, hook in list(table.items()):
+                table[key] = hook = hook if isinstance(hook, _Muted) else _Muted(hook)
+                hook.threads.append(me)
+                muted.append((table, key, hook))
     try:
         yield
     finally:
-        for table, hooks in zip(tables, contents, strict=True):
-            table.update(hooks)
+        with _Muted.lock:
+            for table, key, hook in muted:
+                hook.threads.remove(me)
+                if not hook.threads and key in table:
+                    table[key] = hook.hook
+
+
+class AroundDraws(TorchDispatchMode):
+    """Has `around(run, args)` run each operation that may draw random numbers."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, around: Callable[[Callable[[], Any], Any], Any]) -> None:
+        super().__init__()
+        self._around = around
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first use would import the compiler, which takes seconds
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or a compiled field would run eagerly, and draw other numbers
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        run = partial(op, *args, **(kwargs or {}))
+        # Only torch's own operations say whether they draw.
+        is_safe = (
+            op.namespace in ("aten", "prim") and torch.Tag.nondeterministic_seeded not in op.tags
+        )
+        return run() if is_safe else self._around(run, args)
 
 
 def script_attribute_names(module: Any) -> list[str]:

@@ -197,7 +197,7 @@ def test_parametrizations_cached():
 
 def test_module_internals():
     module = nn.BatchNorm1d(2)
-    assert {*_torch.MODULE_CONTENTS, *_torch.MODULE_FORWARD_HOOKS} < set(vars(module))
+    assert {*_torch.MODULE_CONTENTS, *_torch.MODULE_HOOKS} < set(vars(module))
     names = _torch.script_attribute_names(torch.jit.script(module))
     assert {"weight", "running_mean", "training"} <= set(names)
 
