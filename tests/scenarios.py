@@ -7,6 +7,7 @@ import types
 import torch
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
+from torch.utils.checkpoint import checkpoint
 
 import aca
 from tests.helpers import (
@@ -432,7 +433,9 @@ def backward_hooks_removed_before_backward(solve):
 @scenario
 def global_hook_removed_before_backward(solve):
     func = Net()
-    with nn.modules.module.register_module_forward_hook(lambda module, args, out: 0.9 * out):
+    with nn.modules.module.register_module_forward_hook(
+        lambda module, args, out: 0.9 * out if module is func else out
+    ):
         z = solve(func, torch.randn(4, 3))
     return torch.autograd.grad(z.sum(), list(func.parameters()))
 
@@ -461,5 +464,18 @@ def local_class_that_holds_a_leaf(solve):
             Shared.t = t.detach().requires_grad_()
             Shared.slope = func(Shared.t, z)
         return Shared.slope
+
+    return train(solve, field, func.parameters())
+
+
+@scenario
+def late_draw_under_an_inner_checkpoint(solve):
+    func = Net()
+
+    def noisy(t, z):
+        return nn.functional.dropout(func(t, z), 0.1)
+
+    def field(t, z):
+        return checkpoint(noisy, t, z, use_reentrant=False) if t > 0.4 else func(t, z)
 
     return train(solve, field, func.parameters())

@@ -213,19 +213,20 @@ def test_autocast():
 # By the reason that the warning gives. Every other scenario must compile.
 RUNS_EAGERLY = {
     "random numbers": [
-        "dropout", "own_generator", "callback_that_draws", "lazy_module_before_dropout",
+        "dropout", "own_generator", "callback_that_draws",
     ],
     "writes into a tensor": [
         "batch_norm", "spectral_norm", "hooked_spectral_norm", "torchscript", "lazy_module",
-        "attributes_reassigned", "flow", "gradient_penalty",
+        "attributes_reassigned", "flow", "gradient_penalty", "lazy_module_before_dropout",
     ],
     "sets an attribute": [
         "hooked_weight_norm", "running_average_by_rebinding",
     ],
+    "updates a buffer": ["large_buffer_updated_through_data"],
     "out of reach": ["non_leaf_in_large_container"],
     "branches on the value": [
         "branch_on_time", "cache_at_first_call", "cache_at_a_later_call", "cache_per_interval",
-        "lru_cache", "many_knots", "field_that_solves",
+        "lru_cache", "many_knots", "field_that_solves", "late_draw_under_an_inner_checkpoint",
     ],
     "same thing each time": ["parametrization_cached", "parametrization_cached_through_backward"],
     "into Python or NumPy": ["field_that_reads_a_dense_solution"],

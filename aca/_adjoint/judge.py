@@ -23,7 +23,7 @@ from collections.abc import Callable
 import torch
 
 from aca._adjoint.screen import Sizes, Tap, blind_steps, norm_or_zero
-from aca._adjoint.substeps import Substeps
+from aca._adjoint.substeps import Explained, Substeps
 from aca._adjoint.tape import Tape
 from aca._problem.gradient_control import GradientControl
 from aca._replay.replayer import Cotangents
@@ -32,6 +32,7 @@ _GROSS = 20  # tolerances; ordinary networks reach about 6 in a single step
 _FREE_SHARE = 1 / 7  # of a gross error, which each step may make without it being added up
 _STILL, _BRISK = 3, 100  # a step's motion, in tolerances
 _LONG = 1 / 30  # of the whole solve
+_AMPLIFICATION = 30  # from a step's error in the state to its error in a gradient, when healthy
 _SUDDEN_GROWTH = 30  # of the cotangent within one step
 _STIFF = 0.75  # of the stability bound
 _AUDIT_EVERY = 100  # steps; this finds a fast mode that is too faint for the tap
@@ -60,7 +61,7 @@ class Judge:
         """The norm of the latest cotangent."""
         self.is_broken = False
         """Whether NaN or inf has come in. It then flows on unchecked, as GradScaler needs."""
-        self._peak = self._excess = self._motion = 0.0
+        self._peak = self._excess = self._motion = self._allowed = self._incoming = 0.0
         self._fine_length, self._fine_count = 0.0, 0
         self._follows_wrong = False
         self._reads_time: bool | None = None
@@ -112,7 +113,11 @@ class Judge:
         # By chance an estimate can be far below the error. So these limits ask for all that a
         # healthy step is sure to give.
         if is_still and self._reads_time:
-            (error,) = agree(look().attempt(t0, t1, cotangent, pinned=True).error)
+            of_state = _AMPLIFICATION * self._log.errors[n]
+            explained = Explained(
+                of_state * self._control.rtol, of_state * self._allowed * self._incoming
+            )
+            (error,) = agree(look().attempt(t0, t1, cotangent, explained).error)
             return error, max(self.tolerance * max(0.01, motion / _STILL), self._noise)
         if n in self._blind and not self._skips_blind(abs(t1 - t0)):
             if is_still and response:
@@ -154,12 +159,12 @@ class Judge:
         guess = sizes.error(self._response, t1 - t0) / scale if self._response else 0.0
         if not sizes.cotangent <= _SUDDEN_GROWTH * scale:
             guess = math.inf
-        # Noise would make the linearised estimate large, however short the step.
-        motion = (
-            math.inf
-            if self.is_random
-            else sizes.motion / max(control.rtol * sizes.state + control.atol, 1e-300)
+        self._incoming, self._allowed = (
+            incoming,
+            max(control.rtol * sizes.state + control.atol, 1e-300),
         )
+        # Noise would make the linearised estimate large, however short the step.
+        motion = math.inf if self.is_random else sizes.motion / self._allowed
         self._motion = motion if math.isfinite(motion) else self._motion
         return guess, motion, not math.isfinite(incoming)
 

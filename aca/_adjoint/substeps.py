@@ -21,8 +21,8 @@ from aca._adjoint.tape import StepInput, Tape
 from aca._forward.danger import joint_norm
 from aca._forward.dense import Dense, time_tensor
 from aca._forward.outputs import interpolant_stages, read_outputs, read_piece
+from aca._replay.operations import Operations
 from aca._replay.replayer import Cotangents, accumulate, fresh_leaves
-from aca._replay.stored_values import Operations
 from aca.solvers.combine import Scalar, State
 from aca.solvers.interpolation import interpolate, stage_weights
 from aca.solvers.stepper import Invoke, Step, Transform, VectorField
@@ -44,6 +44,15 @@ class Trial(NamedTuple):
     """The largest relative error among both."""
 
 
+class Explained(NamedTuple):
+    """The error that a step's gradient may be expected to have, given the error of its state."""
+
+    of_cotangent: float
+    """Relative."""
+    of_gradients: float
+    """Absolute."""
+
+
 class Substeps:
     """Differentiates parts of one recorded step. `floor` is the cotangent's negligible size."""
 
@@ -59,14 +68,16 @@ class Substeps:
         """One cotangent to stand for that of the step's result and those of all its outputs."""
         return self._with_outputs(cotangent, self.start, self.end)
 
-    def attempt(self, t0: float, t1: float, cotangent: Cotangents, pinned: bool = False) -> Trial:
+    def attempt(
+        self, t0: float, t1: float, cotangent: Cotangents, linearised: Explained | None = None
+    ) -> Trial:
         """Pull back from `t1` to `t0`, and estimate the error of doing so.
 
-        If `pinned`, every stage sees the state at `t0`. The error is then that of the linearised
-        equation, in which the kinks of a ReLU play no part.
+        With `linearised`, every stage sees the state at the step's start, so that the kinks of a
+        ReLU play no part, and only the error beyond what is explained counts.
         """
         tape, stepper = self._tape, self._tape.stepper
-        field = _pinned(self._field, self._checkpoint.z) if pinned else self._field
+        field = _pinned(self._field, self._checkpoint.z) if linearised else self._field
         z, rows = fresh_leaves(self._state_at(t0)), self._rows(t0, t1)
         tape.replayer.effects.restore(self._checkpoint.effects)
         with torch.enable_grad():
@@ -83,7 +94,10 @@ class Substeps:
         of_errors = [tape.replayer.pull_apart(e, total, z, self._n, retain=True) for e in errors]
         del errors
         pulled, gradients = tape.replayer.pull_apart(results, weights, z, self._n)
-        sizes = [self._relative(*of_error, total, pulled, gradients) for of_error in of_errors]
+        explained = linearised or Explained(0.0, 0.0)
+        sizes = [
+            self._relative(*of_error, total, pulled, gradients, explained) for of_error in of_errors
+        ]
         return Trial(pulled, gradients, blend(sizes))
 
     def unless_negligible(self, cotangent: Cotangents) -> Cotangents:
@@ -204,6 +218,7 @@ class Substeps:
         before: Cotangents,
         after: Cotangents,
         gradients: Cotangents,
+        explained: Explained,
     ) -> float:
         """The largest relative error of a member's cotangent, or of a tensor's gradient."""
         z, totals = self._checkpoint.z, self._tape.replayer.totals
@@ -233,9 +248,11 @@ class Substeps:
             # A gradient that starts from nothing has no scale, but for what longer attempts found.
             self._seen_sizes = scales
         least = _SMALL_GRADIENT * max(scales, default=0.0) or 1.0
-        return max(
-            of_state + [e / max(scale, least) for e, scale in zip(errors, scales, strict=True)]
-        )
+        relative = [
+            (e - explained.of_gradients) / max(scale, least)
+            for e, scale in zip(errors, scales, strict=True)
+        ]
+        return max(0.0, max(of_state) - explained.of_cotangent, *relative)
 
 
 def _pinned(field: VectorField, at: State) -> VectorField:

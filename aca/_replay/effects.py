@@ -53,7 +53,7 @@ class SideEffects:
     def snapshot(self, *, field_ran: bool = True) -> Snapshot:
         """The present state. If nothing has changed, the previous Snapshot object is returned."""
         parts = (
-            self.generators.snapshot(),
+            self.generators.snapshot(field_ran),
             self.buffers.snapshot(field_ran),
             self.bindings.snapshot(),
         )

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from aca._torch.autograd import AroundDraws
+from aca.solvers.combine import State
 
 States = list[Tensor]
 
@@ -17,9 +18,8 @@ States = list[Tensor]
 class Generators:
     """Saves and restores generator states, so that a replay draws the same random numbers.
 
-    It covers the default generators of the CPU and of `devices`, and the field's `own`. A callback
-    or another thread may have moved them too. So a replay touches them only once the field is about
-    to draw.
+    It covers the default generators of the CPU and of `devices`, and the field's `own`. Another
+    thread may have moved them. So a replay touches them only once the field has been seen to draw.
     """
 
     def __init__(self, devices: Iterable[torch.device], own: Iterable[torch.Generator]) -> None:
@@ -36,10 +36,13 @@ class Generators:
         self._states = self._read()
         self._contents = _contents(self._states)
         self.any_drawn = False
-        """Whether any code drew during the forward pass."""
+        """Whether a generator moved while the field ran."""
+        self.field_draws = False
+        """Whether the field has been seen to draw."""
         self._is_closed = False
         self._present: States | None = None
-        self._initialisations: dict[bytes, States] = {}
+        self.initialisations: dict[bytes, States] = {}
+        """The states after each draw that filled a lazy parameter, by the states before it."""
 
     @property
     def snapshot_bytes(self) -> int:
@@ -47,22 +50,23 @@ class Generators:
 
     @property
     def are_replayed(self) -> bool:
-        """Whether the field has drawn in the running backward pass."""
         return self._present is not None
 
-    def snapshot(self) -> States:
+    def snapshot(self, field_ran: bool) -> States:
         """The generators' states. If nothing was drawn, the previous list is returned."""
         if not self._is_closed or self.are_replayed:
             states = self._read()
             if (contents := _contents(states)) != self._contents:
-                self._states, self._contents, self.any_drawn = states, contents, True
+                self._states, self._contents = states, contents
+                self.any_drawn |= field_ran
         return self._states
 
     def restore(self, states: States) -> None:
-        self._states = states
-        if self.are_replayed:
+        if self.field_draws and self.any_drawn:
+            self._present = self._present or self._read()
             self._write(states)
             self._contents = _contents(states)
+        self._states = states
 
     def close(self) -> None:
         """End a pass. After a backward pass, the generators return to where it found them."""
@@ -70,33 +74,36 @@ class Generators:
             self._write(self._present)
         self._is_closed, self._present = True, None
 
-    def noting_initialisation(self) -> AroundDraws:
-        """Notes the draws that fill a lazy module's parameters. A replay has to skip them."""
+    def noting(self) -> AroundDraws:
+        """A context that notes the field's draws."""
 
         def note(draw: Callable[[], Any], args: Any) -> Any:
             before, result = _contents(self._read()), draw()
-            if (
-                args
-                and isinstance(args[0], torch.nn.Parameter)
-                and before != _contents(after := self._read())
-            ):
-                self._initialisations[before] = after
+            self.field_draws |= (is_drawn := before != _contents(after := self._read()))
+            if is_drawn and args and isinstance(args[0], torch.nn.Parameter):
+                self.initialisations[before] = after
             return result
 
         return AroundDraws(note)
 
-    def watch(self) -> AroundDraws | None:
-        """The context for a replayed evaluation, if it needs one."""
-        is_needed = self.any_drawn and (self._initialisations or not self.are_replayed)
-        return AroundDraws(self._replay_draw) if is_needed else None
+    def unless_it_draws(self, evaluate: Callable[[], State]) -> State | None:
+        """The result of an evaluation. If that draws, its draws are taken back, and it is None."""
+        before = self._read()
+        with self.noting():
+            result = evaluate()
+        if self.field_draws:
+            self._write(before)
+        return None if self.field_draws else result
 
-    def _replay_draw(self, draw: Callable[[], Any], args: Any) -> Any:
-        if not self.are_replayed:
-            self._present = self._read()
-            self.restore(self._states)
-        while after := self._initialisations.get(_contents(self._read())):
-            self._write(after)
-        return draw()
+    def skipping_initialisations(self) -> AroundDraws:
+        """A context for replays, in which lazy parameters are not filled again."""
+
+        def skip(draw: Callable[[], Any], args: Any) -> Any:
+            while after := self.initialisations.get(_contents(self._read())):
+                self._write(after)
+            return draw()
+
+        return AroundDraws(skip)
 
     def _read(self) -> States:
         return [get() for get in self._getters]

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
 from weakref import WeakValueDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from aca._errors import ReplayError
 from aca._problem.field import Field, without_graph
@@ -16,8 +15,9 @@ from aca._replay.buffers import ACCUMULATORS
 from aca._replay.captured import Captured
 from aca._replay.effects import SideEffects
 from aca._replay.graph import Edge, Survey, edge_of, survey
+from aca._replay.operations import Operations
 from aca._replay.places import tensors_in
-from aca._replay.stored_values import Operations, any_uses_sealed, seal
+from aca._replay.stored_values import any_uses_sealed, seal
 from aca._torch.autograd import is_sharded_by_fsdp, next_node_number, node_number, versions
 from aca.solvers.combine import Scalar, State
 from aca.solvers.stepper import Transform
@@ -58,7 +58,6 @@ class Probe:
         self._kept: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         self._accumulators: dict[int, Tensor] = {}
         self._known = dict(captured.tensors)
-        self._lazy = [tensor for tensor in differentiable if nn.parameter.is_lazy(tensor)]
         self._stored: dict[int, Tensor] = {}  # tensors without grad that the first call stored
         self._unread: set[int] = set()
         self._used: dict[int, Tensor] = {}
@@ -96,11 +95,10 @@ class Probe:
     ) -> State:
         """Evaluate with grad. This empties `inputs`, so as to see whether the field keeps them."""
         buffers, first_node = self._effects.buffers, next_node_number()
-        is_first, is_lazy = self._count == 0, any(map(nn.parameter.is_lazy, self._lazy))
+        is_first, note_draws = self._count == 0, self._effects.generators.noting
         before_write = buffers.copy_before_write if is_first and buffers.has_uncopied else None
-        operations = Operations(self._stored if self._count == 1 else (), before_write)
-        draws = self._effects.generators.noting_initialisation() if is_lazy else nullcontext()
-        with torch.enable_grad(), operations, draws:
+        operations = Operations(self._stored if self._count == 1 else (), before_write, note_draws)
+        with torch.enable_grad(), operations:
             slope = field.evaluate(t, inputs, transform)
         self._unread = operations.unread
         found = survey(slope, self._non_leaves, first_node)

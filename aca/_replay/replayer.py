@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from weakref import ref
 
 import torch
@@ -69,17 +70,31 @@ class Replayer:
     def __call__(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
         """Evaluate in the grad mode of the caller, on members that require grad."""
         try:
-            draws = self.effects.generators.watch()
-            if not (self._recasts or draws):
-                return self.field.evaluate(t, z, transform)
-            with self.recording.precision.autocast(), draws or nullcontext():
-                return self.field.evaluate(t, z, transform)
+            if self.effects.generators.any_drawn:
+                return self._evaluate_drawing(partial(self._evaluate, t, z, transform))
+            return self._evaluate(t, z, transform)
         except (AttributeError, LookupError, StopIteration, TypeError) as error:
             raise ReplayError(
                 f"Replaying the step at t={as_float(t):.6g}, func raised {error!r}, which it did "
                 "not in the forward pass. It probably relies on something that its calls use up or "
                 'replace. Make it independent of earlier calls, or pass gradient="backprop".'
             ) from error
+
+    def _evaluate(self, t: Scalar, z: State, transform: Transform | None) -> State:
+        if not self._recasts:
+            return self.field.evaluate(t, z, transform)
+        with self.recording.precision.autocast():
+            return self.field.evaluate(t, z, transform)
+
+    def _evaluate_drawing(self, evaluate: Callable[[], State]) -> State:
+        generators = self.effects.generators
+        if not generators.field_draws:  # it may have been another thread that drew
+            before = self.effects.snapshot()
+            if (slope := generators.unless_it_draws(evaluate)) is not None:
+                return slope
+            self.effects.restore(before)
+        with generators.skipping_initialisations() if generators.initialisations else nullcontext():
+            return evaluate()
 
     def values(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
         """Evaluate for the value alone. Grad is on if the field may cache a value for later."""

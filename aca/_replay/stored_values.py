@@ -6,16 +6,15 @@ therefore sealed: it still serves for logging, but differentiating a loss that u
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from aca._errors import ReplayError
 from aca._problem.state import flatten
+from aca._replay.operations import is_in_place, operation_name
 from aca._torch.autograd import is_view
 
 _USES_SEALED = "aca: uses a sealed value"
@@ -29,7 +28,7 @@ class Sealed(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = _name(func)
+        name = operation_name(func)
         if func in _BACKWARDS:
             _refuse(True)
         # Copies and saved files get a plain tensor. So does an operation on a sealed view.
@@ -40,7 +39,7 @@ class Sealed(Tensor):
         is_template = name.endswith(("_as", "to")) and not isinstance(args[0], Sealed)
         if name in _CUTS or reads_shape or is_template or not torch.is_grad_enabled():
             return result
-        operands = [] if _writes(name) else flatten([args, kwargs])
+        operands = [] if is_in_place(name) else flatten([args, kwargs])
         for x in flatten(args[0] if name == "__setitem__" else result):
             if isinstance(x, Tensor) and not any(x is operand for operand in operands):
                 if x.grad_fn is None:
@@ -81,43 +80,3 @@ def _refuse(is_differentiated: bool) -> None:
             "so that part of the gradient would be lost. Compute it after the solve, integrate "
             'it as a member of the state, or pass gradient="backprop".'
         )
-
-
-def _name(func: Any) -> str:
-    """The name of an operation, or of the attribute that it gets or sets."""
-    name = getattr(func, "__name__", "")
-    return getattr(func.__self__, "__name__", "") if name in ("__get__", "__set__") else name
-
-
-def _writes(name: str) -> bool:
-    return name.startswith(("__i", "__set")) or (name.endswith("_") and not name.endswith("__"))
-
-
-class Operations(TorchFunctionMode):
-    """Notes which of the `watched` tensors an evaluation reads, and which tensors it makes.
-
-    `before_write` is called with the operands of each operation that might write into one.
-    """
-
-    def __init__(
-        self, watched: Iterable[int], before_write: Callable[[Any], None] | None = None
-    ) -> None:
-        super().__init__()
-        self.unread = set(watched)
-        self.made: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
-        self._before_write = before_write
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_compiling():  # a compiled field must not trace the bookkeeping
-            return func(*args, **(kwargs or {}))
-        if self.unread:
-            self.unread.difference_update(map(id, flatten([args, kwargs])))
-        if self._before_write and (
-            _writes(name := _name(func)) or name == "data" or "norm" in name
-        ):
-            self._before_write(flatten([args, kwargs]))
-        result = func(*args, **(kwargs or {}))
-        for x in result if isinstance(result, tuple | list) else (result,):
-            if isinstance(x, Tensor):
-                self.made[id(x)] = x
-        return result
