@@ -11,6 +11,7 @@ import random
 import warnings
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -293,6 +294,84 @@ def test_no_graph_goes_stale(change, monkeypatch):
     CHANGES[change](func, monkeypatch)
     after = assert_matches_backprop(training(func), EULER)
     assert not torch.allclose(before[1][0], after[1][0])
+
+
+def value_and_gradient(field, between=lambda: None, **options):
+    z0 = leaf([1.0, 2.0])
+    z = aca.solve(field, z0, EULER, **options).z
+    between()
+    return z, torch.autograd.grad(z.square().sum(), z0)
+
+
+@with_and_without_inductor
+@pytest.mark.parametrize(
+    "convert", [torch.as_tensor, torch.from_numpy, torch.asarray, torch.tensor]
+)
+def test_numpy_array_that_changes(convert):
+    def field(t, z):
+        return convert(matrix) @ z
+
+    def triple():
+        matrix[:] *= 3
+
+    for _ in range(2):
+        matrix = np.eye(2)
+        for _ in range(2):
+            expected = value_and_gradient(field, compile=False)
+            assert_same(value_and_gradient(field, between=triple), expected)
+
+
+def test_numpy_array_that_the_field_writes():
+    scratch = np.zeros(2)
+
+    def field(t, z):
+        scratch[:] = 1
+        slope = z + torch.from_numpy(scratch)
+        scratch[:] = 2
+        return slope + torch.from_numpy(scratch)
+
+    with pytest.warns(UserWarning, match="writes into a NumPy array"):
+        found = value_and_gradient(field)
+    assert_same(found, value_and_gradient(field, compile=False))
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda t: float(np.sin(t.tolist())),
+        lambda t: float(t.numpy()),
+        lambda t: float(np.asarray(t)),
+        lambda t: float(np.from_dlpack(t)),
+        lambda t: float(str(t)[7:-1]),
+    ],
+)
+def test_value_read_into_python_finds_no_cached_graph(read):
+    def forced(forcing):
+        return lambda t, z: forcing(t) - z
+
+    value_and_gradient(forced(lambda t: 0.0))
+    with pytest.warns(UserWarning, match="runs eagerly"):
+        found = value_and_gradient(forced(read))
+    assert_same(found, value_and_gradient(forced(read), compile=False))
+
+
+@pytest.mark.parametrize("make", [torch.tensor, torch.Tensor])
+def test_tensor_made_of_tensors_finds_no_cached_graph(make):
+    value_and_gradient(lambda t, z: make([0.0, 1.0]) - z)
+    with pytest.warns(UserWarning, match="runs eagerly"):
+        found = value_and_gradient(lambda t, z: make([t, 1.0]) - z)
+    assert_same(found, value_and_gradient(lambda t, z: make([t, 1.0]) - z, compile=False))
+
+
+def test_backward_that_reads_values_into_numpy():
+    class Doubled(Scaled):
+        @staticmethod
+        def backward(ctx, gradient):
+            return torch.from_numpy(2 * gradient.numpy())
+
+    with pytest.warns(UserWarning, match="into Python or NumPy"):
+        found = value_and_gradient(lambda t, z: Doubled.apply(z))
+    assert_same(found, value_and_gradient(lambda t, z: Doubled.apply(z), compile=False))
 
 
 def test_hook_inside_the_field_does_not_go_stale():

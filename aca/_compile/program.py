@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from aca._compile.cache import CACHE, Graph, NotCompilable
 from aca._compile.graphs import Backward, Forward
@@ -17,7 +16,6 @@ from aca._compile.signature import Signature, record
 from aca._errors import ReplayError
 from aca._problem.field import without_graph
 from aca._problem.problem import Problem
-from aca._problem.state import flatten
 from aca._problem.times import as_float, precise_dtype
 from aca._replay.recorder import Recorder
 from aca._replay.replayer import fresh_leaves
@@ -26,8 +24,6 @@ from aca._torch.compiler import compile_graph, trace_graph
 from aca.solvers.combine import Scalar, State
 from aca.solvers.stepper import Interval
 
-_EXPORTS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
-_CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 _LARGEST_COPY = 64 * 1024
 _FAST_LOOPS = 2**13  # elements; below this, waking a second thread costs more than it saves
 
@@ -53,7 +49,7 @@ class Program:
         """For the end of a solve in which the user's other functions have run."""
         signature = self._signature_now()
         same = [id(a) for a in signature.tensors] == [id(b) for b in self.tensors.values]
-        if not same or signature.key() != self._key:
+        if not same or signature.obstacle or signature.key() != self._key:
             raise ReplayError(
                 "func changed during the solve, probably in a callback, but its compiled steps did "
                 "not. Leave out compile, or make the change between solves."
@@ -63,6 +59,8 @@ class Program:
         z0 = [member.detach().contiguous().clone() for member in self._z0]
         with self._stand_ins() as tensors, torch.compiler.set_stance("force_eager"):
             again = self._signature_now()
+            if again.obstacle:
+                raise NotCompilable(again.obstacle)
             if again.key() != self._key or list(map(id, again.tensors)) != list(map(id, tensors)):
                 raise NotCompilable("it does not do the same thing each time that it is called")
             start = self._start
@@ -77,6 +75,7 @@ class Program:
                     [*inputs, *tensors],
                     REWRITES,
                 )
+                _copy_constants(traced)
                 return compile_graph(traced, without_graph([*inputs, *tensors]), _FAST_LOOPS)
 
     @contextmanager
@@ -88,7 +87,7 @@ class Program:
             yield [swaps.get(id(x), x) for x in real]
 
     def _signature_now(self) -> Signature:
-        with torch.enable_grad(), _NoPeeking():
+        with torch.enable_grad():
             inputs = self._field.copy_inputs(fresh_leaves(self._z0))
             return record(self._field.invoke, self._field.time(self._start), inputs)[1]
 
@@ -127,15 +126,11 @@ class Tensors:
         return list(map(_as_before, self.values, self._fingerprints))
 
 
-class _NoPeeking(TorchFunctionMode):
-    """These read a tensor's memory without dispatching anything, so a trace would freeze them."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        lists = [x for x in (*args, *(kwargs or {}).values()) if isinstance(x, list | tuple)]
-        copies_values = func in _CONSTRUCTORS and any(isinstance(x, Tensor) for x in flatten(lists))
-        if copies_values or func in _EXPORTS:
-            raise NotCompilable("it reads the values of a tensor into Python or NumPy")
-        return func(*args, **(kwargs or {}))
+def _copy_constants(graph: torch.fx.GraphModule) -> None:
+    """A constant may share its memory with a NumPy array, which the user is free to change."""
+    for name in {node.target for node in graph.graph.nodes if node.op == "get_attr"}:
+        if isinstance(constant := getattr(graph, name), Tensor):
+            setattr(graph, name, constant.detach().clone())
 
 
 def _owned(results: Sequence[Tensor]) -> list[Tensor]:

@@ -3,7 +3,8 @@
 Each solve records its first evaluation. Whatever Python state the field reads can act only through
 the operations and constants that it dispatches, so two evaluations with equal records are the same
 function of their tensors. That makes the record an exact key for compiled graphs, and it names
-every tensor that the graphs must take as an input.
+every tensor that the graphs must take as an input. That holds only while no tensor's value reaches
+Python, so every record also watches for that, whether or not its graphs are in the cache already.
 """
 
 from __future__ import annotations
@@ -17,7 +18,10 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import get_gradient_edge
+from torch.overrides import TorchFunctionMode
 
+from aca._problem.state import flatten
 from aca._replay.graph import Edge, edge_of, survey
 from aca._torch.autograd import (
     TorchDispatchMode,
@@ -31,6 +35,12 @@ from aca.solvers.stepper import Invoke
 
 _LITERAL = torch.ops.aten.lift_fresh.default  # how `torch.tensor(...)` enters a computation
 _INDEXING = (torch.ops.aten.index.Tensor, torch.ops.aten.index_put.default)
+_CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
+_EXPORTS = {
+    *(Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.__repr__),
+    # These dispatch an operation as a rule, but not inside a constructor such as `Tensor([t])`.
+    *(Tensor.item, Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__complex__),
+}
 
 
 @dataclass
@@ -59,7 +69,7 @@ def record(invoke: Invoke, t: Tensor, z: State) -> tuple[State, Signature]:
     """Evaluate the field once, and return the slope with the evaluation's signature."""
     log, first_node = _Log([t, *z]), next_node_number()
     before = _foreign_generators()
-    with log:
+    with log, log.exports:
         slope = invoke(t, z)
     if _foreign_generators() != before:
         log.signature.obstacle = "it draws Python's or NumPy's random numbers"
@@ -67,6 +77,10 @@ def record(invoke: Invoke, t: Tensor, z: State) -> tuple[State, Signature]:
     _record_custom_backward(log, slope, z, first_node)
     if versions(log.signature.tensors) != log.first_versions:
         log.signature.obstacle = "it writes into a tensor that it keeps"
+    if any(_bytes(tensor) != contents for tensor, contents in log.borrowed):
+        log.signature.obstacle = "it writes into a NumPy array that it uses as a tensor"
+    if log.exports.seen and not log.signature.obstacle:
+        log.signature.obstacle = "it reads the values of a tensor into Python or NumPy"
     return slope, log.signature
 
 
@@ -86,10 +100,32 @@ def _record_custom_backward(log: _Log, slope: State, z: State, first_node: int) 
     if not (log.made_hooked_tensor() or any(isinstance(x, BackwardCFunction) for x in nodes)):
         return
     results = [part for part in slope if part.requires_grad]
-    with hooks_muted(log.signature.tensors), log:
-        torch.autograd.grad(
-            results, inputs, [x.detach() for x in results], retain_graph=True, allow_unused=True
-        )
+    if not (results and inputs):
+        return
+    # Given tensors, `grad` would itself go through `log.exports`, which is then off inside it.
+    ends, starts = ([get_gradient_edge(x) for x in tensors] for tensors in (results, inputs))
+    with hooks_muted(log.signature.tensors), log, log.exports:
+        weights = [x.detach() for x in results]
+        torch.autograd.grad(ends, starts, weights, retain_graph=True, allow_unused=True)
+
+
+def _bytes(literal: Tensor) -> bytes:
+    return literal.numpy(force=True).tobytes()
+
+
+class _Exports(TorchFunctionMode):
+    """Notes calls that read a tensor's memory without dispatching, which a trace would freeze."""
+
+    seen = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _CONSTRUCTORS:
+            lists = [x for x in (*args, *kwargs.values()) if isinstance(x, list | tuple)]
+            self.seen |= any(isinstance(x, Tensor) for x in flatten(lists))
+        elif func in _EXPORTS:
+            self.seen = True
+        return func(*args, **kwargs)
 
 
 class _Log(TorchDispatchMode):
@@ -99,6 +135,9 @@ class _Log(TorchDispatchMode):
         super().__init__()
         self.signature = Signature(layouts=[(x.shape, x.dtype, x.device) for x in inputs])
         self.first_versions: list[int] = []
+        self.exports = _Exports()
+        self.borrowed: list[tuple[Tensor, bytes]] = []
+        """The literals that share their memory with a NumPy array, and their contents then."""
         self._alive = list(inputs)  # kept alive, so that Python cannot reuse a tensor's id
         self._numbers = {id(tensor): number for number, tensor in enumerate(inputs)}
 
@@ -106,7 +145,7 @@ class _Log(TorchDispatchMode):
         signature, kwargs = self.signature, kwargs or {}
         signature.operations.append(op)
         if op is _LITERAL:
-            signature.arguments.append((args[0].dtype, args[0].shape, args[0].tolist()))
+            self._note_literal(args[0])
         else:
             named = kwargs and {name: self.describe(value) for name, value in kwargs.items()}
             signature.arguments.append((self.describe(args), named, torch.is_grad_enabled()))
@@ -129,6 +168,13 @@ class _Log(TorchDispatchMode):
         if id(value) not in self._numbers:
             self._admit(value)
         return self._numbers[id(value)], value.requires_grad
+
+    def _note_literal(self, literal: Tensor) -> None:
+        seen = self.exports.seen
+        self.signature.arguments.append((literal.dtype, literal.shape, literal.tolist()))
+        if not literal.untyped_storage().resizable():
+            self.borrowed.append((literal, _bytes(literal)))
+        self.exports.seen = seen  # these reads are not the field's
 
     def _number(self, tensor: Tensor) -> None:
         self._numbers[id(tensor)] = len(self._alive)
