@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from torch import nn
 from typing_extensions import Unpack
 
 from aca._api import solve
+from aca._errors import warn
 from aca._problem.options import (
     DEFAULTS,
     Options,
@@ -38,6 +41,8 @@ class ODEBlock(nn.Module):
 
     Attributes:
         func: The field.
+        options: The block's `aca.Options`. Assign to it to replace them; an attribute such as
+            `block.rtol` is not an option, and setting one warns.
         stats: The `Solution.stats` of the latest call, or None before the first.
 
     Raises:
@@ -63,21 +68,37 @@ class ODEBlock(nn.Module):
             raise bad_value("func", func, "callable as func(t, z)")
         self.func = func
         self.stats: Stats | None = None
-        checked = merge(options, overrides)
-        self._plain_options = {name: getattr(checked, name) for name in changed(checked, *DEFAULTS)}
+        self._plain_options: dict[str, Any] = {}
         self._learned_options: list[str] = []
-        for name, value in list(self._plain_options.items()):
-            if name == "args" and any(map(_is_learned, value)):
-                value = _registered(value)
-            if _is_learned(value):
-                setattr(self, name, value)
-                self._learned_options.append(name)
-                del self._plain_options[name]
+        _replace_options(self, merge(options, overrides))
 
     @property
     def options(self) -> Options:
-        """The options that a call starts from."""
+        """The options that a call starts from.
+
+        Assign a mapping or an `aca.Options` to replace them all. Options that it leaves out go back
+        to their defaults, and parameters and modules among the options are registered afresh.
+
+        Example:
+            >>> import aca, dataclasses
+            >>> block = aca.ODEBlock(lambda t, z: -z, method="tsit5")
+            >>> block.options = dataclasses.replace(block.options, rtol=1e-7)
+            >>> block
+            ODEBlock(method='tsit5', rtol=1e-07)
+        """
         return Options(**self._given())
+
+    @options.setter
+    def options(self, options: OptionsLike) -> None:
+        _replace_options(self, merge(options, {}))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in DEFAULTS and _is_mistaken_for_option(self, name, sys._getframe(1)):
+            warn(
+                f"Setting {name} on an ODEBlock does not change its solves. Use block.options = "
+                f"dataclasses.replace(block.options, {name}=...), or pass {name} in the call."
+            )
+        super().__setattr__(name, value)
 
     @untraced
     def forward(self, z0: Any, *extra: Any, **overrides: Unpack[Overrides]) -> Any:
@@ -132,6 +153,34 @@ class ODEBlock(nn.Module):
         if "args" in learned:
             learned["args"] = tuple(learned["args"])
         return {**self._plain_options, **learned}
+
+
+def _replace_options(block: ODEBlock, options: Options) -> None:
+    given = {name: getattr(options, name) for name in changed(options, *DEFAULTS)}
+    if any(map(_is_learned, options.args)):
+        given["args"] = _registered(options.args)
+    learned = {name: value for name, value in given.items() if _is_learned(value)}
+    for name in block._learned_options:
+        if name not in learned:
+            delattr(block, name)
+    block._plain_options = {name: value for name, value in given.items() if name not in learned}
+    block._learned_options = list(learned)
+    for name, value in learned.items():
+        setattr(block, name, value)
+
+
+def _is_mistaken_for_option(block: ODEBlock, name: str, caller: FrameType) -> bool:
+    """Whether `caller`, in setting this attribute, seems to expect a change in the block's solves.
+
+    A learned option is read from its attribute, and a subclass may have attributes of its own.
+    """
+    by_torch = caller.f_globals.get("__name__", "").partition(".")[0] == "torch"
+    if by_torch or name in vars(block).get("_learned_options", ()):
+        return False
+    if type(block) is ODEBlock:
+        return True
+    by_own_method = caller.f_locals.get("self") is block
+    return not (by_own_method or hasattr(block, name))
 
 
 def _is_learned(value: Any) -> bool:
