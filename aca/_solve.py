@@ -14,6 +14,7 @@ from aca._forward.dense import Dense, moment_tensor, tangent_line, time_tensor
 from aca._forward.events import Event
 from aca._forward.integrate import Trajectory, integrate
 from aca._forward.loop import Callback, Observer
+from aca._noise import is_stopped_by_noise
 from aca._plan import choose_plan
 from aca._problem.distributed import SharedNorm
 from aca._problem.options import Options
@@ -38,6 +39,7 @@ def run(
         observers = [*observers, Callback(options.callback, problem.field.layout)]
     try:
         with _together(problem):
+            problem.refuse_too_many_steps()
             solution = _solve(problem, observers, targets or Targets(), stats)
     except Interrupted as cause:
         failure = _explain(cause, problem, stats)
@@ -61,13 +63,15 @@ def run(
 
 def _explain(cause: Interrupted, problem: Problem, stats: Stats) -> SolveError:
     t, timeline = stats.step_times[-1], problem.timeline
+    is_noisy = is_stopped_by_noise(problem, cause, stats)
+    advice = _FRESH_NOISE if is_noisy else cause.advice
     message = (
         f"The solve from {timeline.start:.6g} to {timeline.end:.6g} stopped at t={t:.9g}, after "
-        f"{stats.accepted} steps and with h={cause.h:.3g}: {cause.reason}. {cause.advice}"
+        f"{stats.accepted} steps and with h={cause.h:.3g}: {cause.reason}. {advice}"
     )
     if cause.kind is StepLimitError and problem.options.event is not None:
         message += " Check that event can reach zero in this direction of time."
-    if cause.kind is StepLimitError and problem.stepper.advice:
+    if cause.kind is StepLimitError and problem.stepper.advice and stats.accepted and not is_noisy:
         message += f" {problem.stepper.advice}"
     return cause.kind(message, t, cause.h, stats)
 
@@ -163,6 +167,11 @@ def _reported_dtype(options: Options, layout: Layout) -> torch.dtype:
     return precise_dtype(layout.device) if double else layout.time_dtype
 
 
+_FRESH_NOISE = (
+    "func gives different results for the same t and z, as it does if it draws fresh random noise "
+    "or a dropout mask at every call, and error control shrinks the steps to follow that. Draw the "
+    "noise once before the solve, or use a fixed-step method."
+)
 _NO_ADAPTIVE_VMAP = (
     "An adaptive method cannot run under vmap, since each sample would need its own steps. Pass "
     'h with a fixed-step method, or grid, together with gradient="backprop".'

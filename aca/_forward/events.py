@@ -12,9 +12,9 @@ from torch import Tensor
 
 from aca._errors import Interrupted, NonFiniteError, OptionError, warn
 from aca._forward.dense import Dense
-from aca._problem.field import Field
+from aca._problem.field import Field, needs_enable_grad
 from aca._problem.state import describe
-from aca._torch.autograd import transforms_active
+from aca._torch.autograd import is_no_grad_error, transforms_active
 from aca.solvers.combine import Scalar, State
 from aca.solvers.roots import bracket_zero
 
@@ -96,7 +96,12 @@ class Event:
         return size, int(component)
 
     def _values(self, t: Scalar, z: State) -> Tensor:
-        values = self._function(self._field.time(t), self._field.layout.present_copy(z))
+        try:
+            values = self._function(self._field.time(t), self._field.layout.present_copy(z))
+        except RuntimeError as error:
+            if is_no_grad_error(error):
+                raise needs_enable_grad("event") from error
+            raise
         if not (isinstance(values, Tensor) and values.is_floating_point() and values.numel()):
             came = (
                 values.dtype if isinstance(values, Tensor) and values.numel() else describe(values)

@@ -39,6 +39,8 @@ class Field:
         self.layout = layout
         self.count = 0
         self.limit = limit
+        self.refused: tuple[Scalar, State] | None = None
+        """The input of the evaluation that would have passed the limit."""
         self._copies = True
         self._guarded_calls = _GUARDED_CALLS
         self._misbehaves = False
@@ -53,7 +55,11 @@ class Field:
 
     def evaluate(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
         """Call the function on `z` itself. The function may call `requires_grad_` on it."""
-        self.add_evaluations(1)
+        try:
+            self.add_evaluations(1)
+        except Interrupted:
+            self.refused = t, z
+            raise
         invoke = self.invoke if transform is None else partial(transform, self.invoke)
         if self._copies or self.layout.is_promoted:
             return self._evaluate_on_copies(invoke, t, z)
@@ -91,7 +97,7 @@ class Field:
     def finish(self) -> None:
         """End the forward pass. Later calls repeat its own, and are not limited or watched."""
         self.limit = math.inf
-        self._borrowed = None
+        self._borrowed = self.refused = None
         self._guarded_calls = 0
         self._first_results = []
 
@@ -108,7 +114,7 @@ class Field:
             result = call.func(t, layout.nest(z), *call.args)
         except RuntimeError as error:
             if is_no_grad_error(error):
-                raise RuntimeError(_NEEDS_ENABLE_GRAD) from error
+                raise needs_enable_grad("func") from error
             raise
         if (
             layout.is_tensor
@@ -172,8 +178,10 @@ def _wrong_result(layout: Layout, result: Any) -> OptionError:
     )
 
 
-_NEEDS_ENABLE_GRAD = (
-    "func differentiates or hooks a tensor that does not require grad. The solver evaluates func "
-    "without recording a graph, so put that part inside `with torch.enable_grad():`, and call "
-    "z.requires_grad_() there first."
-)
+def needs_enable_grad(name: str) -> RuntimeError:
+    """The error for a user's function that calls autograd where there is no graph."""
+    return RuntimeError(
+        f"{name} differentiates or hooks a tensor that does not require grad. The solver evaluates "
+        f"{name} without recording a graph, so put that part inside `with torch.enable_grad():`, "
+        "and call z.requires_grad_() there first."
+    )

@@ -56,5 +56,6 @@ def _typical(tolerance: object) -> float:
     """The least positive value of a tolerance that differs between elements, or else 0."""
     if isinstance(tolerance, float):
         return tolerance
-    parts = [torch.as_tensor(part).detach().flatten() for part in flatten(tolerance)]
+    given = [float(x) if isinstance(x, int) else x for x in flatten(tolerance)]  # may pass int64
+    parts = [torch.as_tensor(part).detach().flatten() for part in given]
     return min((float(x[x > 0].min()) for x in parts if (x > 0).any()), default=0.0)

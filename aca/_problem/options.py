@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, TypedDict, get_args
@@ -57,7 +58,8 @@ class Options:
         jump_t: Times at which `func` is discontinuous. Steps land on them, and never evaluate
             `func` across one.
         neval_max: The most evaluations of `func` in the forward pass, and likewise in refining
-            steps. Needing more raises `StepLimitError`.
+            steps. Needing more raises `StepLimitError`: before the first step, if `h`, `max_step`
+            or the step times show a need for over 1000, and no `event` or `callback` is given.
         args: A tuple of further arguments, as in `func(t, z, *args)`. Tensors in it get gradients.
         gradient: How to differentiate. The modes agree to rounding, unless steps are refined.
             "aca" stores the input of each step, and rebuilds one step's graph at a time.
@@ -134,6 +136,8 @@ class Options:
                 values[name] = default
             elif values[name] is not default and name in _RULES:
                 is_allowed, allowed = _RULES[name]
+                if isinstance(values[name], np.ndarray) and values[name].size == 1:
+                    values[name] = values[name].flat[0]
                 if not is_allowed(values[name]):
                     raise bad_value(name, values[name], allowed)
         _check_combinations(self, stepper_for(self.method))
@@ -184,6 +188,8 @@ OptionsLike = Options | Mapping[str, Any] | None
 
 DEFAULTS = {field.name: field.default for field in fields(Options)}
 
+_LARGEST: Any = sys.float_info.max
+
 # Keys of torch_ACA and TorchDiffEqPack that cannot change a correct result.
 _WITHOUT_EFFECT = {
     "print_direction",
@@ -192,6 +198,20 @@ _WITHOUT_EFFECT = {
     "regenerate_graph",
     "delete_graph",
     "interpolation_method",
+}
+
+# What other solvers call our options. The nearest spelling would often be the wrong option.
+_OTHER_NAMES = {
+    **dict.fromkeys(("step_size", "stepsize", "step", "dt", "dt0", "first_step", "h0"), "h"),
+    **dict.fromkeys(("max_steps", "max_num_steps", "maxiters", "mxstep", "max_nfe"), "neval_max"),
+    **dict.fromkeys(("dtmax", "dt_max", "hmax"), "max_step"),
+    **dict.fromkeys(("dtmin", "dt_min", "hmin"), "min_step"),
+    **dict.fromkeys(("t", "ts", "saveat"), "t_eval"),
+    "solver": "method",
+    "reltol": "rtol",
+    "abstol": "atol",
+    "tstops": "step_t",
+    "grid_constructor": "grid",
 }
 
 
@@ -243,13 +263,26 @@ def budget_bytes(budget: Any) -> int | None:
         return None
     number, prefix, binary = match.groups()
     unit = (1024 if binary else 1000) ** " kmg".index(prefix or " ")
-    return round(float(number) * unit) or None
+    size = float(number) * unit
+    return (round(size) or None) if size < math.inf else None
 
 
 def bad_value(name: str, value: Any, allowed: str, hint: str = "") -> OptionError:
-    shown = repr(value)
+    try:
+        shown = repr(value)
+    except (ValueError, RecursionError):  # an int with thousands of digits, or a very deep nest
+        shown = f"too large to show (type {type(value).__name__})"
     shown = shown if len(shown) <= 120 else shown[:117] + "..."
     return OptionError(f"{name} must be {allowed}, but is {shown}.{hint}")
+
+
+def overflows(value: Any) -> bool:
+    """Whether this is an exact number, such as 10**400, that no float can hold."""
+    return isinstance(value, numbers.Rational) and not -_LARGEST <= value <= _LARGEST
+
+
+def _is_float(value: Any) -> bool:
+    return _is_real(value) and not overflows(value)
 
 
 def _is_real(value: Any) -> bool:
@@ -268,11 +301,11 @@ def _is_group(value: Any) -> bool:
 
 _FLAG = (lambda x: isinstance(x, int | np.bool_) and x in (0, 1), "True or False")
 _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
-    "h": (lambda x: _is_real(x) and 0 < abs(x) < math.inf, "a finite number other than 0"),
+    "h": (lambda x: _is_float(x) and 0 < abs(x) < math.inf, "a finite number other than 0"),
     "safety": (lambda x: _is_real(x) and 0 < x <= 1, "a number above 0 and at most 1"),
-    "min_step": (lambda x: _is_real(x) and 0 <= x < math.inf, "a finite number, at least 0"),
-    "max_step": (lambda x: _is_real(x) and x > 0, "a number above 0"),
-    "gradient_rtol": (lambda x: _is_real(x) and x > 0, "a number above 0, or math.inf"),
+    "min_step": (lambda x: _is_float(x) and 0 <= x < math.inf, "a finite number, at least 0"),
+    "max_step": (lambda x: _is_float(x) and x > 0, "a number above 0, or math.inf"),
+    "gradient_rtol": (lambda x: _is_float(x) and x > 0, "a number above 0, or math.inf"),
     "neval_max": (_is_count, "a whole number, at least 1"),
     "checkpoints": (_is_count, "a whole number, at least 1"),
     "memory_budget": (
@@ -347,7 +380,5 @@ def _check_foreign_key(name: str, value: Any) -> None:
                 "dense_output=True), then read sol.z, sol.stats and sol.evaluate(t)."
             )
     elif name not in _WITHOUT_EFFECT:
-        raise OptionError(
-            f"Unknown option {name!r}.{suggestion(name, DEFAULTS)} "
-            f"The options are {', '.join(DEFAULTS)}."
-        )
+        hint = suggestion(_OTHER_NAMES.get(name, name), DEFAULTS)
+        raise OptionError(f"Unknown option {name!r}.{hint} The options are {', '.join(DEFAULTS)}.")

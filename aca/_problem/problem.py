@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from aca._errors import OptionError, warn
+from aca._errors import Interrupted, OptionError, StepLimitError, warn
 from aca._problem.field import Call, Field
 from aca._problem.gradient_control import GradientControl, build_gradient_control
 from aca._problem.options import Gradient, Options, bad_value, changed, stepper_for
@@ -24,10 +25,13 @@ from aca.solvers.control import (
     StepLimits,
     initial_step,
 )
+from aca.solvers.runge_kutta import RungeKutta
 from aca.solvers.stepper import Stepper, VectorField
 from aca.solvers.tolerance import Tolerance
 
 _STEP_CONTROL = ("rtol", "atol", "norm", "safety", "min_step", "max_step")
+_BRIEF_SOLVE = 1000  # evaluations; a shorter solve runs into its limit, and shows how far it got
+_MOST_STEPS = 999_000_000  # whatever `neval_max` is: `stats.step_times` alone would fill 32 GB
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,36 @@ class Problem:
         """The number of steps, if it is known before they are taken."""
         if self.tolerance is not None or self.options.event is not None:
             return None
-        return sum(1 for _ in islice(self.timeline.fixed_steps(), int(self.options.neval_max)))
+        most = min(int(self.options.neval_max), _MOST_STEPS)
+        return sum(1 for _ in islice(self.timeline.fixed_steps(), most))
+
+    def refuse_too_many_steps(self) -> None:
+        """Raise now if even the longest steps allowed would run into the step limit."""
+        timeline, options, stepper = self.timeline, self.options, self.stepper
+        if options.event is not None or timeline.start == timeline.end:
+            return
+        h = self.limits.max_step if self.tolerance else math.inf
+        h = timeline.spacing.value if timeline.spacing else h
+        longest = h + 8 * math.ulp(max(abs(timeline.start), abs(timeline.end)))
+        steps = max(len(timeline.stops), abs(timeline.end / longest - timeline.start / longest) - 1)
+        cost = 1
+        if isinstance(stepper, RungeKutta):
+            cost = stepper.stage_count - stepper.carried_states
+        # A callback may end the solve early, by raising.
+        if steps * cost > max(self.field.limit, _BRIEF_SOLVE) and options.callback is None:
+            reason = f"it needs more than neval_max={self.field.limit} evaluations"
+            advice = "Take longer steps, or raise neval_max."
+        elif steps > _MOST_STEPS:
+            reason, advice = "it needs more memory than a solve may take", "Take longer steps."
+        else:
+            return
+        source = "the step size" if timeline.spacing else "max_step"
+        source = "the given step times" if steps == len(timeline.stops) else source
+        cause = Interrupted(
+            StepLimitError, f"{reason}, for about {steps + 1:.2g} steps set by {source}", advice
+        )
+        cause.h = min(h, abs(timeline.stops[0] - timeline.start))
+        raise cause
 
     def controller(self, field: VectorField, slope: State) -> Controller:
         """A controller for one solve. Guessing the first step costs one evaluation of `field`."""

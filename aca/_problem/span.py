@@ -122,7 +122,11 @@ def _check_resolution(
 ) -> None:
     """Far from 0, the field's time may be coarse, and a short step may not move time at all."""
     farthest = max(abs(t) for t in (start, end) if math.isfinite(t))
-    resolution = farthest * torch.finfo(layout.time_dtype).eps
+    limits = torch.finfo(layout.time_dtype)
+    for name, t in (("t0", start), ("t1", start if options.event is not None else end)):
+        if abs(t) > limits.max:
+            raise bad_value(name, t, f"within the range of {layout.time_dtype}, as func sees t so")
+    resolution = farthest * limits.eps
     if resolution > max(0.01, 1e-3 * abs(end - start)):
         warn(f"func sees t in {layout.time_dtype}, so only to {resolution:.2g}. Start nearer to 0.")
     for name in ("h", "max_step") if has_spacing else ("max_step",):

@@ -11,11 +11,16 @@ from torch import Tensor
 from aca._errors import OptionError
 from aca.solvers.combine import State
 
+MOST_LEVELS = 256
+"""Nests are walked by recursion, which takes up to three of Python's 1000 frames per level."""
+
 
 class Layout:
     """The nesting, shapes and dtypes of a state. It holds none of the tensors."""
 
     def __init__(self, z0: Any) -> None:
+        if is_too_deep(z0):
+            raise OptionError(f"z0 must be a finite nest of tensors, but is {describe(z0)}.")
         members = flatten(z0)
         _check_members(members)
         self.is_tensor = isinstance(z0, Tensor)
@@ -64,12 +69,29 @@ def flatten(value: Any) -> list[Any]:
     return [member for child in children for member in flatten(child)]
 
 
+def is_too_deep(value: Any) -> bool:
+    """Whether a nest has more than `MOST_LEVELS` levels, as one that contains itself does."""
+    level = [value]
+    for _ in range(MOST_LEVELS + 1):
+        nests = {id(x): x for x in level if _is_nest(x)}.values()
+        if not nests:
+            return False
+        level = [child for x in nests for child in (x.values() if isinstance(x, dict) else x)]
+    return True
+
+
 def describe(value: Any) -> str:
     """The nesting and shapes of a value, for a message."""
+    if is_too_deep(value):
+        return f"a {type(value).__name__} that contains itself or is over {MOST_LEVELS} levels deep"
+    return _describe(value)
+
+
+def _describe(value: Any) -> str:
     if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{key!r}: {describe(item)}" for key, item in value.items()) + "}"
+        return "{" + ", ".join(f"{key!r}: {_describe(item)}" for key, item in value.items()) + "}"
     if _is_nest(value):
-        return "(" + ", ".join(map(describe, value)) + ")"
+        return "(" + ", ".join(map(_describe, value)) + ")"
     if isinstance(value, Tensor | torch.Size):
         return f"Tensor{list(value.shape if isinstance(value, Tensor) else value)}"
     return "None" if value is None else type(value).__name__

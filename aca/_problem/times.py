@@ -10,13 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aca._problem.options import bad_value
+from aca._problem.options import bad_value, overflows
+from aca._problem.state import is_too_deep
 from aca._torch.autograd import transforms_active
 
 CONSTANT = 0
 """The source of every time that needs no gradient."""
 
 _SINGLE_EPS = torch.finfo(torch.float32).eps
+_TOO_MANY_TIMES = 10**8  # reading this many would take minutes, and more than 10 GB
 
 
 class Moment(NamedTuple):
@@ -57,7 +59,9 @@ class TimeReader:
         return moments[0]
 
     def many(self, name: str, value: Any, *, finite: bool = True) -> list[Moment]:
-        moments = self._read(value)
+        if _has_too_many(value):
+            raise bad_value(name, value, f"fewer than {_TOO_MANY_TIMES:,} times")
+        moments = None if is_too_deep(value) else self._read(value)
         if moments is None:
             raise bad_value(name, value, "real numbers, in at most one dimension")
         if any(math.isnan(t) or (finite and math.isinf(t)) for t, _ in moments):
@@ -80,10 +84,10 @@ class TimeReader:
             is_numeric = value.dtype.kind in "fiu"
             return self._read_tensor(torch.from_numpy(np.array(value))) if is_numeric else None
         if isinstance(value, numbers.Real) and not isinstance(value, bool):
-            return [Moment(float(value))]
+            return [Moment(math.nan if overflows(value) else float(value))]
         if not isinstance(value, list | tuple | range):
             return None
-        items = [self._read(item) or [] for item in value]
+        items = [[] if _has_too_many(item) else self._read(item) or [] for item in value]
         return [item[0] for item in items] if all(len(item) == 1 for item in items) else None
 
     def _read_tensor(self, times: Tensor) -> list[Moment] | None:
@@ -100,3 +104,10 @@ class TimeReader:
         first, self._sources = self._sources, self._sources + len(values)
         self._differentiable.append(flat)
         return [Moment(t, first + i) for i, t in enumerate(values)]
+
+
+def _has_too_many(times: Any) -> bool:
+    """A range or a broadcast array can stand for more times than memory holds."""
+    if isinstance(times, range):
+        return bool(times[_TOO_MANY_TIMES - 1 :])  # `len` overflows on a long range
+    return isinstance(times, Tensor | np.ndarray) and math.prod(times.shape) >= _TOO_MANY_TIMES

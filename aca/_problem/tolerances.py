@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from aca._errors import OptionError
 from aca._problem.distributed import SharedNorm
-from aca._problem.options import Options, bad_value
+from aca._problem.options import Options, bad_value, overflows
 from aca._problem.state import Layout, broadcasts, describe
 from aca.solvers.combine import State
 from aca.solvers.tolerance import Norm, Tolerance, default_norm
@@ -37,9 +38,9 @@ def _per_member(name: str, value: Any, layout: Layout) -> list[float | Tensor]:
 
 
 def _checked(name: str, value: Any, shape: torch.Size) -> float | Tensor:
-    if isinstance(value, numbers.Real) and float(value) >= 0:
+    if isinstance(value, numbers.Real) and not overflows(value) and float(value) >= 0:
         return float(value)
-    if isinstance(value, Tensor | np.ndarray):
+    if isinstance(value, Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "bfiu"):
         tensor = torch.as_tensor(value).detach()
         tensor = tensor.reshape(()) if tensor.numel() == 1 else tensor
         if not broadcasts(tensor.shape, shape):
@@ -62,7 +63,8 @@ def _tensors(values: list[float | Tensor], layout: Layout) -> list[Tensor]:
         dtype = carried.to_real()
         least = torch.finfo(dtype).tiny  # so that no error in an element that is 0 is not 0/0
         if isinstance(value, float):
-            tensor = torch.scalar_tensor(max(value, least), dtype=dtype, device=layout.device)
+            held = value if value == math.inf else min(max(value, least), torch.finfo(dtype).max)
+            tensor = torch.scalar_tensor(held, dtype=dtype, device=layout.device)
         else:
             tensor = value.to(dtype).to(layout.device).clamp(min=least)
         tensors.append(tensor)
