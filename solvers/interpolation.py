@@ -10,6 +10,7 @@ from torch import Tensor
 
 from aca.solvers.combine import Scalar
 from aca.solvers.order import Array
+from aca.solvers.transfer import upload
 
 
 def stage_weights(coefficients: Array, theta: Array | Tensor, h: Scalar) -> Tensor:
@@ -18,7 +19,7 @@ def stage_weights(coefficients: Array, theta: Array | Tensor, h: Scalar) -> Tens
         return torch.from_numpy(
             theta[:, None] ** np.arange(1, len(coefficients) + 1) @ coefficients * h
         )
-    rows, column = theta.new_tensor(coefficients), theta[:, None]
+    rows, column = upload(coefficients, theta.dtype, theta.device), theta[:, None]
     weights = column * rows[-1]
     for power in reversed(range(len(rows) - 1)):
         weights = column * (weights + rows[power])
@@ -33,7 +34,7 @@ def interpolate(
     This is a matrix product written as multiply-adds, which neither autocast nor TF32 rounds, and
     which needs no temporary when there is an `out`.
     """
-    weights = weights.to(z0.dtype.to_real()).to(z0.device)
+    weights = upload(weights, z0.dtype.to_real(), z0.device)
     columns = weights.reshape(*weights.shape, *[1] * (z0.dim() - 1)).unbind(1)
     for stage, column in zip(stages, columns, strict=True):
         z0 = torch.addcmul(z0, stage, column, out=out)

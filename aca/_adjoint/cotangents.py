@@ -23,6 +23,7 @@ from aca._problem.times import Moment
 from aca._replay.replayer import Cotangents
 from aca.solvers.combine import State
 from aca.solvers.stepper import Step, VectorField
+from aca.solvers.transfer import take_rows, upload
 
 
 @dataclass
@@ -114,7 +115,7 @@ class OutputCotangents:
         for reading, rows in self._readings_by_step.get(n, ()):
             times += [reading.times[row] for row in rows]
             blocks.append([None] * len(self._values))
-            blocks[-1][reading.member] = reading.cotangent[rows]
+            blocks[-1][reading.member] = take_rows(reading.cotangent, rows)
         return times, _joined(blocks)
 
     @cached_property
@@ -183,6 +184,8 @@ def add(a: Cotangents, b: Cotangents) -> Cotangents:
 
 
 def rows_of(cotangents: Cotangents, rows: int | slice | list[int]) -> Cotangents:
+    if isinstance(rows, list):
+        return [None if block is None else take_rows(block, rows) for block in cotangents]
     return [None if cotangent is None else cotangent[rows] for cotangent in cotangents]
 
 
@@ -218,7 +221,6 @@ def _weighted(weights: Tensor, block: Tensor) -> Tensor:
     if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
         with torch.autocast(kind, enabled=False):
             return _weighted(weights, block)
-    flat = weights.t().to(block.dtype).to(block.device) @ block.reshape(
-        len(block), block[0].numel()
-    )
+    weights = upload(weights.t(), block.dtype, block.device)
+    flat = weights @ block.reshape(len(block), block[0].numel())
     return flat.view(len(flat), *block.shape[1:])

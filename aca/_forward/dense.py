@@ -17,6 +17,7 @@ from aca._torch.autograd import backward_pass_id
 from aca.solvers.combine import Scalar, State
 from aca.solvers.interpolation import interpolate, stage_weights
 from aca.solvers.order import Array
+from aca.solvers.transfer import take_rows, upload
 
 
 class Reading(NamedTuple):
@@ -70,9 +71,12 @@ class Dense:
         direction = np.sign(self.knots[-1] - self.knots[0])
         inner = direction * np.array(self.knots[1:-1])
         index = np.searchsorted(inner, direction * np.array(values)).tolist()
-        start, h = self.knot_tensor[index], self.knot_tensor.diff()[index]
+        start, h = take_rows(self.knot_tensor, index), take_rows(self.knot_tensor.diff(), index)
         weights = stage_weights(self.coefficients, (times - start) / h, h[:, None])
-        rows = [(piece if len(piece) == 1 else piece[index]).unbind(1) for piece in self.pieces]
+        rows = [
+            (piece if len(piece) == 1 else take_rows(piece, index)).unbind(1)
+            for piece in self.pieces
+        ]
         members = [interpolate(z0, stages, weights) for z0, *stages in rows]
         for m, member in enumerate(members):
             if self.readings is not None and member.grad_fn is not None:
@@ -80,21 +84,19 @@ class Dense:
         return members
 
     def at_one(self, value: float, time: Tensor | None = None) -> State:
-        times = self.knot_tensor.new_tensor([value]) if time is None else time.reshape(1)
+        times = self.knot_tensor.new_full((1,), value) if time is None else time.reshape(1)
         return [member[0] for member in self.at([value], times)]
 
 
 def time_tensor(times: Sequence[Scalar], device: torch.device) -> Tensor:
     dtype = precise_dtype(device)
     if not any(isinstance(t, Tensor) for t in times):
-        return torch.tensor(times, dtype=dtype, device=device)
-    return torch.stack([torch.as_tensor(t, dtype=dtype, device=device) for t in times])
+        return upload(times, dtype, device)
+    return torch.stack([upload(t, dtype, device) for t in times])
 
 
 def moment_tensor(timeline: Timeline, moments: list[Moment], device: torch.device) -> Tensor:
-    return torch.as_tensor(
-        timeline.moments_with_grad(moments), dtype=precise_dtype(device), device=device
-    )
+    return upload(timeline.moments_with_grad(moments), precise_dtype(device), device)
 
 
 def tangent_line(timeline: Timeline, z0: State, slope: State) -> Dense:

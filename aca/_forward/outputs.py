@@ -17,6 +17,7 @@ from aca._torch.autograd import transforms_active
 from aca.solvers.combine import State
 from aca.solvers.interpolation import interpolate, stage_weights
 from aca.solvers.stepper import Step, Stepper, VectorField
+from aca.solvers.transfer import upload
 
 
 class OutputCollector:
@@ -104,7 +105,7 @@ def concatenate(blocks: list[State]) -> State:
 
 def output_weights(stepper: Stepper, start: Any, h: Any, times: Any) -> Tensor:
     if isinstance(h, Tensor) and not isinstance(times, Tensor):
-        times = h.new_tensor(times)
+        times = upload(times, h.dtype, h.device)
     return stage_weights(stepper.interpolant.weights, (times - start) / h, h)
 
 

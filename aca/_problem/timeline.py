@@ -15,6 +15,7 @@ from aca._problem.times import CONSTANT, Moment
 from aca.solvers.combine import Scalar
 from aca.solvers.control import uniform_grid
 from aca.solvers.stepper import Interval
+from aca.solvers.transfer import take_rows, upload
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ class Timeline:
         sources = [moment.source for moment in moments]
         if self.shift is None or not any(sources):
             return np.array(values)
-        return self.shift.new_tensor(values) + self.shift[sources]
+        return upload(values, self.shift.dtype, self.shift.device) + take_rows(self.shift, sources)
 
     def outputs_until(self, t: float) -> int:
         """How many output times come no later than `t`."""
