@@ -36,7 +36,10 @@ class DangerWatch(Observer):
         self._watches_rest = math.isinf(problem.limits.max_step)
         self._steps, self._span = 0, 0.0
         self._motions: list[tuple[float, Tensor]] = []
-        self._rates: list[Tensor] = []
+        response = self._stepper.response
+        self._stiff_rate = _STIFF * response.stability_bound if response else math.inf
+        self._stiff_tests: Tensor | int = 0
+        """A running count on the device, where a list would take 512 bytes for each test."""
         self._last_stage: tuple[State, State] | None = None
 
     def after_attempt(self, attempt: Attempt) -> None:
@@ -62,15 +65,14 @@ class DangerWatch(Observer):
 
     def warn_if_seen(self, why_unrefined: str, advice: str) -> None:
         motions = [motion for h, motion in self._motions if h >= _LONG_STEP * self._span]
-        sizes = [size.double() if size.is_cpu else size.float() for size in motions + self._rates]
+        counts = [self._stiff_tests] if isinstance(self._stiff_tests, Tensor) else []
+        sizes = [size.double() if size.is_cpu else size.float() for size in motions + counts]
         values = torch.stack(sizes).tolist() if sizes else []
-        response = self._stepper.response
-        bound = _STIFF * response.stability_bound if response else math.inf
         if any(motion < _AT_REST for motion in values[: len(motions)]):
             warn_unrefined(
                 "the state is at rest, so the steps grew unchecked", why_unrefined, advice
             )
-        elif sum(rate > bound for rate in values[len(motions) :]) >= _LEAST_STIFF_TESTS:
+        elif sum(values[len(motions) :]) >= _LEAST_STIFF_TESTS:
             warn_unrefined("the steps are at the limit of stability", why_unrefined, advice)
 
     @torch.no_grad()
@@ -80,7 +82,8 @@ class DangerWatch(Observer):
         (slope, offset), self._last_stage = self._last_stage, None
         if following.carry.slope and following.step.interval.first == following.t0:  # no jump
             change = [a - b for a, b in zip(following.carry.slope, slope, strict=True)]
-            self._rates.append((joint_norm(change) / joint_norm(offset)).detach())
+            is_stiff = joint_norm(change) / joint_norm(offset) > self._stiff_rate
+            self._stiff_tests = is_stiff + self._stiff_tests
 
 
 def joint_norm(members: State) -> Tensor:
