@@ -33,7 +33,7 @@ from aca._forward.loop import Observer
 from aca._problem.options import Gradient, Options, bad_value, stepper_for
 from aca._problem.problem import Problem, build_problem
 from aca._problem.state import Layout, flatten
-from aca._problem.times import TimeReader
+from aca._problem.times import TimeReader, precise_dtype
 from aca._solution import Solution
 from aca._solve import run
 from aca._torch.compiler import untraced
@@ -306,7 +306,9 @@ class _Call:
         event_t = solution.t
         ends = zip(flatten(self._y0), flatten(solution.z), strict=True)
         if isinstance(t, Tensor) and t.is_floating_point():
-            event_t = event_t.to(t)
+            event_t = event_t.to(
+                precise_dtype(event_t.device) if t.dtype == torch.float64 else t.dtype
+            )
         return event_t, Layout(self._y0).nest([torch.stack(pair) for pair in ends])
 
     def solve(self, t: Tensor, **ours: Any) -> Solution:
