@@ -57,7 +57,9 @@ class Check:
             "replayed it, so the gradient would be wrong. Likely causes: a tensor was changed "
             "after the forward pass (call backward() before optimizer.step()); func draws Python's "
             "or NumPy's random numbers (use torch's); or its result depends on a counter, or on "
-            'state in a large container (pass that in args). gradient="backprop" replays nothing.'
+            "state in a large container (pass that in args); or cuDNN draws an RNN's dropout masks "
+            "(put nn.Dropout between single-layer RNNs, or set torch.backends.cudnn.enabled = "
+            'False). gradient="backprop" replays nothing.'
         )
 
 

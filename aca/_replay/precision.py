@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -32,8 +34,8 @@ class Precision:
         """The precision of the solver's own arithmetic."""
         self.low_eps = _coarsest([*layout.dtypes, *self._autocast.values()])
         """The coarsest precision in use."""
-        if layout.device.type == "cuda" and layout.time_dtype == torch.float32:
-            self.low_eps = max(self.low_eps, _TF32_EPS)  # convolutions use TF32 by default
+        if layout.time_dtype == torch.float32 and _allows_tf32(layout.device):
+            self.low_eps = max(self.low_eps, _TF32_EPS)
 
     @property
     def allowance(self) -> float:
@@ -79,16 +81,35 @@ def uncached_casts() -> Iterator[None]:
         torch.set_autocast_cache_enabled(was_enabled)
 
 
+class _FastPath:
+    """The flag is process-wide, so the first user clears it and the last one restores it."""
+
+    lock, users, was_enabled = threading.Lock(), 0, True
+
+
 @contextmanager
 def without_inference_kernels() -> Iterator[None]:
     """Disable attention's fast path, which runs without grad and treats padding differently."""
-    was_enabled = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
+    with _FastPath.lock:
+        if not _FastPath.users:
+            _FastPath.was_enabled = torch.backends.mha.get_fastpath_enabled()
+        _FastPath.users += 1
+        torch.backends.mha.set_fastpath_enabled(False)
     try:
         yield
     finally:
-        if was_enabled:  # the flag is global: only the thread that cleared it may set it again
-            torch.backends.mha.set_fastpath_enabled(True)
+        with _FastPath.lock:
+            _FastPath.users -= 1
+            if not _FastPath.users:
+                torch.backends.mha.set_fastpath_enabled(_FastPath.was_enabled)
+
+
+def _allows_tf32(device: torch.device) -> bool:
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):
+        return False
+    cudnn: Any = torch.backends.cudnn
+    kernels = [torch.backends.cuda.matmul, *([cudnn.conv, cudnn.rnn] if cudnn.enabled else [])]
+    return any(kind.fp32_precision == "tf32" for kind in kernels)
 
 
 def _attention_backends() -> list[SDPBackend]:
