@@ -13,6 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from torch._C._profiler import _ExtraFields_Allocation
 
+# From torch 2.15, cuBLAS otherwise allocates a workspace in every call, which would count towards
+# each peak. This must be set before the process's first matrix product on CUDA.
+os.environ.setdefault("TORCH_CUBLAS_WORKSPACE_CACHE", "1")
+
 _PROFILER_CHATTER = re.compile(rb"(Profiler\w*|DeviceProperties|CPUAllocator)\.cpp:\d+\]")
 
 
@@ -33,21 +37,43 @@ def measure(fn: Callable[[], object], device: torch.device | str = "cpu") -> Usa
     a tensor that is older than the call does not lower the count, since its size is not known.
     """
     device = torch.device(device)
-    if device.type == "cuda":
-        return _measure_cuda(fn, device)
     if device.type == "cpu":
         return _measure_cpu(fn)
-    raise ValueError(f"Memory can be measured on 'cpu' or 'cuda', not on {device.type!r}.")
+    backend = getattr(torch, device.type, None)
+    if not hasattr(backend, "max_memory_allocated"):
+        raise ValueError(f"Memory can be measured on 'cpu' or 'cuda', not on {device.type!r}.")
+    return _measure_accelerator(fn, device, backend)
 
 
-def _measure_cuda(fn: Callable[[], object], device: torch.device) -> Usage:
-    torch.cuda.synchronize(device)
-    torch.cuda.reset_peak_memory_stats(device)
-    entry = torch.cuda.memory_allocated(device)
+def _measure_accelerator(fn: Callable[[], object], device: torch.device, backend: Any) -> Usage:
+    _allocate_workspaces(device)
+    _settle(device, backend)
+    backend.reset_peak_memory_stats(device)
+    entry = backend.memory_allocated(device)
     fn()
-    torch.cuda.synchronize(device)
-    peak, live = torch.cuda.max_memory_allocated(device), torch.cuda.memory_allocated(device)
+    _settle(device, backend)
+    peak, live = backend.max_memory_allocated(device), backend.memory_allocated(device)
     return Usage(peak - entry, live - entry)
+
+
+def _allocate_workspaces(device: torch.device) -> None:
+    """cuBLAS allocates on the first product in each thread, and the backward pass has its own."""
+    with torch.inference_mode(False), torch.enable_grad():
+        x = torch.ones(8, 8, device=device, requires_grad=True)
+        y = torch.nn.functional.linear(x, x, x[0]) @ x  # with a bias, cuBLASLt does the work
+        y.register_hook(lambda gradient: torch.nn.functional.linear(gradient, x, x[0]))
+        torch.autograd.grad(y.sum(), x)
+
+
+def _settle(device: torch.device, backend: Any) -> None:
+    """Wait for the device's autograd thread, which frees tensors after `backward` has returned.
+
+    That thread takes its tasks in turn, so it has finished once it has run a pass over no bytes.
+    """
+    with torch.inference_mode(False), torch.enable_grad():
+        nothing = torch.empty(0, device=device, requires_grad=True)
+        torch.autograd.grad(nothing.clone(), nothing, nothing.detach())
+    backend.synchronize(device)
 
 
 def _measure_cpu(fn: Callable[[], object]) -> Usage:
