@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+DEVICE ?= cuda
 
-.PHONY: demo test test-all lint wheel-check benchmarks
+.PHONY: demo test test-all lint wheel-check benchmarks gpu-check
 
 demo: $(VENV)/.has-plot
 	$(BIN)/python -m examples.demo
@@ -25,6 +26,15 @@ wheel-check: $(VENV)/.has-dev
 
 benchmarks: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks.speed
+
+# Installs nothing if PYTHON names an interpreter or the environment exists, so it works offline.
+ifeq ($(origin PYTHON),file)
+gpu-check: $(if $(wildcard $(BIN)/python),,$(VENV)/.has-dev)
+	$(BIN)/python -m benchmarks.gpu_check --device $(DEVICE)
+else
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check --device $(DEVICE)
+endif
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
