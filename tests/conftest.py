@@ -2,6 +2,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests import simdevice
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # the problems are tiny, and the tests run in parallel
@@ -22,6 +24,49 @@ def float64():
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
+_no_stand_in = simdevice.why_unavailable()
+STAND_IN = pytest.param(
+    simdevice.NAME, marks=pytest.mark.skipif(bool(_no_stand_in), reason=_no_stand_in)
+)
+
+
+@pytest.fixture(params=["cpu", STAND_IN, pytest.param("cuda", marks=needs_cuda)])
 def device(request):
-    return torch.device(request.param)
+    if request.param == simdevice.NAME:
+        with simdevice.in_use() as stand_in:
+            yield stand_in
+    else:
+        yield torch.device(request.param)
+
+
+def _device_of(item):
+    if needs_cuda.mark in item.iter_markers("skipif"):
+        return "cuda"
+    return item.callspec.params.get("device") if hasattr(item, "callspec") else None
+
+
+def pytest_addoption(parser):
+    choices = ["cpu", simdevice.NAME, "cuda"]
+    parser.addoption("--device", choices=choices, help="run only the device tests, on this device")
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks
+def pytest_collection_modifyitems(config, items):
+    if chosen := config.getoption("--device"):
+        config.hook.pytest_deselected(items=[x for x in items if _device_of(x) != chosen])
+        items[:] = [item for item in items if _device_of(item) == chosen]
+    for item in items:
+        mark = item.get_closest_marker("slow_on_stand_in")
+        if mark and _device_of(item) == simdevice.NAME:
+            spared = mark.kwargs.get("unless", {})
+            params = item.callspec.params
+            if not (spared and all(params[name] in values for name, values in spared.items())):
+                item.add_marker(pytest.mark.slow)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_finish(session):
+    """Each process, xdist's workers too, gets here before its first test."""
+    is_needed = any(_device_of(item) == simdevice.NAME for item in session.items)
+    if is_needed and not _no_stand_in and not session.config.option.collectonly:
+        simdevice.register()

@@ -19,6 +19,7 @@ import aca
 from aca._compile import cache, program, rewrites
 from benchmarks import workloads
 from benchmarks.accuracy.hidden import CASES
+from tests import simdevice
 from tests.helpers import (
     INV_E,
     ORDERS,
@@ -85,6 +86,7 @@ def assert_matches_on_its_own_steps(func, options, tolerance=1e-11, **more):
 
 @inductor
 def test_compiled_for_real_and_only_once(graphs, device):
+    simdevice.skip_for(device, "Inductor backend")
     func = Net(width=20).float().to(device)
     optimizer = torch.optim.SGD(func.parameters(), 0.1)
     for round_ in range(3):
@@ -111,6 +113,7 @@ def test_cache_keeps_no_model_alive():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", workloads.WORKLOADS)
 def test_workloads(name, device):
+    simdevice.skip_for(device, "Inductor backend")
     torch.set_default_dtype(torch.float32)
     try:
         with device:

@@ -172,6 +172,7 @@ def test_finite_differences_for_adaptive_steps_and_grids():
 @pytest.mark.parametrize("method", ORDERS)
 @pytest.mark.parametrize("more", [{}, {"gradient": "stagewise"}, {"checkpoints": 2}])
 @pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.slow_on_stand_in(unless={"method": ["rk4", "dopri5", "alf"]})
 def test_equals_backprop_on_the_same_steps(method, more, sign, device):
     func, z0 = Net().to(device), torch.randn(4, 3, device=device, requires_grad=True)
     times = (sign * torch.tensor([0, 0.2, 0.21, 0.9, 1])).requires_grad_()

@@ -7,11 +7,13 @@ import weakref
 
 import pytest
 import torch
+import torch._dynamo  # or the first budget imports it, and a cycle made then holds that solve
 from torch import nn
 
 import aca
 from benchmarks import workloads
 from benchmarks.memory import measure
+from tests import simdevice
 from tests.helpers import MODES, Net, every_mode, least_budget
 
 BATCH, SIZE = 32, 32
@@ -45,6 +47,7 @@ def peak(func, z0, steps, **options):
 
 
 @pytest.mark.parametrize("gradient", ["aca", "stagewise"])
+@pytest.mark.slow_on_stand_in
 def test_peak_grows_by_one_state_per_step_and_nothing_else(problem, gradient):
     few, some, many = (peak(*problem, steps, gradient=gradient) for steps in (10, 100, 1000))
     assert (some - few, many - some) == (90 * STATE, 900 * STATE)
@@ -58,6 +61,7 @@ def test_the_same_measure_sees_backprop_grow(problem):
 @pytest.mark.parametrize(
     "options", [{"checkpoints": 8}, {"method": "alf_fixed", "gradient": "reversible"}]
 )
+@pytest.mark.slow_on_stand_in
 def test_constant_memory(problem, options):
     assert peak(*problem, 1000, **options) <= 1.01 * peak(*problem, 100, **options)
 
@@ -84,6 +88,7 @@ def test_stagewise_holds_one_evaluations_graph(device):
     assert staged < 0.3 * whole
 
 
+@pytest.mark.slow_on_stand_in
 def test_200_training_iterations_leave_what_two_do(device):
     def training(iterations):
         func = Net(nn.Dropout(0.1), nn.BatchNorm1d(8)).to(device)
@@ -245,7 +250,10 @@ STEPS = {
 
 @pytest.mark.parametrize("field", FIELDS)
 @pytest.mark.parametrize("steps", STEPS)
+@pytest.mark.slow_on_stand_in(unless={"field": ["cheap"]})
 def test_budget_is_kept(field, steps, device):
+    if field == "conv":
+        simdevice.skip_for(device, "convolutions")
     func, z0 = (x.to(device) for x in FIELDS[field]())
     least = least_budget(func, z0, STEPS[steps])
     with pytest.raises(aca.OptionError):

@@ -461,3 +461,11 @@ def test_closed_forms_of_the_cases():
     assert truths == pytest.approx([0.2366351, 0.1300576, -2.720489], rel=1e-6)
     case = hard.ring()
     assert case.error(solve(case, method="rk4", h=0.005).z) < 1e-6
+
+
+@pytest.mark.parametrize("feature", ["outputs", "event", "dense", "checkpoints"])
+@pytest.mark.parametrize("name", ["decay", "forcing"])
+def test_on_the_device(name, feature, device):
+    with device:
+        case = QUICK[name]()
+    assert case.error(FEATURES[feature](case)) < 0.02

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import aca
+from tests import simdevice
 from tests.helpers import (
     INV_E,
     MODES,
@@ -123,6 +124,7 @@ def test_500_adam_steps_stay_with_backprop():
 @every_mode
 @pytest.mark.parametrize("forward_is_cast", [True, False])
 def test_autocast_is_as_in_the_forward_pass(mode, forward_is_cast, device):
+    simdevice.skip_for(device, "autocast")
     func, z0, seen = Net().float().to(device), torch.randn(4, 3).float().to(device), set()
     func.layers[0].register_forward_hook(lambda module, args, out: seen.add(out.dtype))
 

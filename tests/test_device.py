@@ -1,0 +1,255 @@
+"""What differs on an accelerator: the host's waits, and a backward pass on another thread."""
+
+import contextlib
+import contextvars
+import math
+import threading
+import warnings
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+import aca
+from aca._replay import precision
+from aca._torch.autograd import next_node_number
+from aca.solvers.transfer import take_rows, upload
+from benchmarks.memory import measure
+from tests import simdevice
+from tests.conftest import STAND_IN, needs_cuda
+from tests.helpers import MODES, Net, assert_same, by_backprop, least_budget
+
+pytestmark = pytest.mark.usefixtures("float64")
+
+on_accelerators = pytest.mark.parametrize(
+    "device", [STAND_IN, pytest.param("cuda", marks=needs_cuda)], indirect=True
+)
+
+
+# Waits
+
+
+def count_waits(function, device):
+    """The function's result, and how many reads and blocking uploads it made."""
+    if device.type == simdevice.NAME:
+        before, result, after = simdevice.counters(), function(), simdevice.counters()
+        return result, after.reads - before.reads + after.blocking_uploads - before.blocking_uploads
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            result = function()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return result, sum("called a synchronizing" in str(warning.message) for warning in caught)
+
+
+READINGS = ["end", "outputs", "output times with grad", "start with grad", "dense", "dense times"]
+GRADIENTS = {
+    "aca": {},
+    "checkpoints": {"checkpoints": 3},
+    "stagewise": {"gradient": "stagewise"},
+    "backprop": {"gradient": "backprop"},
+}
+
+
+def waits_of_solve(device, reading, length, options):
+    """The stats and the waits of each pass, for a solve with four outputs in a unit of time."""
+    torch.manual_seed(0)
+    func, z0 = Net().to(device), torch.randn(4, 3, device=device, requires_grad=True)
+    times = torch.linspace(0.07, length - 0.07, 4 * length, device=device)
+    times.requires_grad_("times" in reading)
+    if reading.startswith("dense"):
+        options = options | {"dense_output": True}
+    elif reading != "end":
+        options = options | {"t_eval": times}
+    if reading in ("start with grad", "dense times"):
+        options = options | {"t0": torch.zeros((), device=device, requires_grad=True)}
+
+    def forward():
+        solution = aca.solve(lambda t, z: func(t, z) + torch.cos(5 * t), z0, options, t1=length)
+        return solution.stats, solution.evaluate(times) if "dense" in reading else solution.z
+
+    (stats, z), forwards = count_waits(forward, device)
+    _, backwards = count_waits(z.sin().sum().backward, device)
+    return stats, forwards, backwards
+
+
+@on_accelerators
+def test_waits_are_counted(device):
+    x = torch.ones(2, device=device)
+    for wait in (x.tolist, x.sum().item, lambda: x.new_tensor([1.0]), lambda: x[[1, 0]]):
+        assert count_waits(wait, device)[1] == 1
+    assert count_waits(lambda: take_rows(upload([3, 4], x.dtype, x.device), [1]), device)[1] == 0
+
+
+@on_accelerators
+@pytest.mark.parametrize("reading", READINGS)
+@pytest.mark.parametrize("gradient", [*GRADIENTS, "reversible"])
+def test_fixed_steps_never_wait(device, reading, gradient):
+    mode = GRADIENTS.get(gradient, {"method": "alf_fixed", "gradient": "reversible"})
+    options = {"method": "midpoint", "h": 0.25} | mode
+    (_, *few), (_, *many) = (waits_of_solve(device, reading, n, options) for n in (1, 3))
+    assert few == many
+    assert many[0] <= 6
+    assert many[1] <= 3
+
+
+@on_accelerators
+@pytest.mark.parametrize("reading", READINGS)
+@pytest.mark.parametrize("gradient", GRADIENTS)
+def test_adaptive_steps_wait_once(device, reading, gradient):
+    options = {"rtol": 1e-3, "atol": 1e-3} | GRADIENTS[gradient]
+    extras = []
+    for length in (1, 6):
+        stats, forwards, backwards = waits_of_solve(device, reading, length, options)
+        assert stats.refined == 0
+        extras.append((forwards - stats.accepted - stats.rejected, backwards - stats.accepted))
+    (few_forwards, few_backwards), (many_forwards, many_backwards) = extras
+    # Backprop cannot refine, so after enough steps it reads once whether it should warn.
+    assert many_forwards - (gradient == "backprop") <= few_forwards <= 9
+    assert many_backwards <= few_backwards <= 2
+
+
+# The device's own autograd thread
+
+
+@on_accelerators
+def test_backward_pass_has_a_thread_of_its_own(device):
+    x, threads = torch.ones(2, device=device, requires_grad=True), []
+    x.register_hook(lambda _: threads.append(threading.current_thread()))
+    (2 * x).sum().backward()
+    assert threads != [threading.current_thread()]
+
+
+def assert_gradient_of_backprop(field, z0, inputs, options):
+    actual, expected = (
+        torch.autograd.grad(aca.solve(field, z0, x).z.sin().sum(), inputs, retain_graph=True)
+        for x in (options, by_backprop(options))
+    )
+    assert_same(actual, expected, 1e-9)
+
+
+class Hamiltonian(nn.Module):
+    """Runs autograd itself. On an accelerator, another thread makes the nodes of that gradient."""
+
+    def __init__(self, device):
+        super().__init__()
+        self.energy = nn.Sequential(nn.Linear(3, 64), nn.Tanh(), nn.Linear(64, 1, bias=False))
+        self.to(device)
+        self.w = torch.randn(3, device=device, requires_grad=True)
+        self.inputs = [self.w, *self.parameters()]
+        # Each thread numbers its own nodes. Put this one well ahead, as earlier training would.
+        numbers = []
+        probe = self.w.exp()
+        probe.register_hook(lambda _: numbers.append(next_node_number()))
+        torch.autograd.grad(probe.sum(), self.w)
+        while next_node_number() < numbers[0] + 5000:
+            self.w.view(3)
+        self.context = self.w.exp()
+
+    def forward(self, t, z):
+        with torch.enable_grad():
+            energy = self.energy(z.requires_grad_() + self.context).sum()
+            return -torch.autograd.grad(energy, z, create_graph=True)[0]
+
+
+@pytest.mark.parametrize("mode", ["aca-fixed", "stagewise-adaptive"])
+def test_field_that_runs_autograd_on_a_computed_context(mode, device):
+    func, z0 = Hamiltonian(device), torch.randn(4, 3, device=device)
+    assert_gradient_of_backprop(func, z0, func.inputs, MODES[mode])
+
+
+def test_field_that_runs_autograd_keeps_its_budget(device):
+    func, z0 = Hamiltonian(device), torch.randn(256, 3, device=device)
+    options, kept = MODES["aca-fixed"], []
+    budget = least_budget(func, z0, options)
+
+    def train():
+        kept.append(aca.solve(func, z0, options, memory_budget=budget).z)
+        torch.autograd.grad(kept[0].sum(), func.inputs)
+
+    assert measure(train, device).peak - kept[0].nbytes <= budget
+
+
+@contextlib.contextmanager
+def default_device(device):
+    torch.set_default_device(device)
+    try:
+        yield
+    finally:
+        torch.set_default_device(None)
+
+
+@pytest.mark.parametrize("setting", [torch.device, default_device], ids=["with", "set_default"])
+def test_replay_has_the_default_device(setting, device):
+    with setting(device):
+        w, z0 = torch.randn(3, 3, requires_grad=True), torch.randn(4, 3)
+        field = lambda t, z: torch.sin(z @ (w + torch.eye(3)))  # noqa: E731
+        assert_gradient_of_backprop(field, z0, [w], MODES["aca-fixed"])
+
+
+def test_replay_has_the_context_variables(device):
+    rate, func = contextvars.ContextVar("rate", default=1.0), Net().to(device)
+    rate.set(3.0)
+    field, z0 = lambda t, z: rate.get() * func(t, z), torch.randn(4, 3, device=device)
+    assert_gradient_of_backprop(field, z0, list(func.parameters()), MODES["aca-fixed"])
+
+
+# The rest
+
+
+@pytest.mark.parametrize("interface", [aca.odeint, aca.odeint_adjoint])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_event_time_is_on_the_states_device(interface, dtype, device):
+    y0 = torch.ones((), device=device, requires_grad=True)
+    t0 = torch.zeros((), dtype=dtype, requires_grad=True)
+    event_t, _ = aca.odeint_event(
+        lambda t, y: -y, y0, t0, event_fn=lambda t, y: y - 0.5, odeint_interface=interface
+    )
+    assert (event_t.device, event_t.dtype) == (y0.device, dtype)
+    found = [x.item() for x in (event_t, *torch.autograd.grad(event_t, [y0, t0]))]
+    assert found == pytest.approx([math.log(2), 1, 1], rel=1e-5)
+
+
+@needs_cuda
+def test_dropout_inside_cudnn_is_named_in_the_error():
+    rnn = nn.LSTM(3, 3, num_layers=2, dropout=0.5).cuda()
+    field, z0 = lambda t, z: rnn(z)[0], torch.randn(4, 3, device="cuda")
+    with pytest.raises(aca.ReplayError, match="cuDNN"):
+        aca.solve(field, z0, MODES["aca-fixed"]).z.sum().backward()
+    with torch.backends.cudnn.flags(enabled=False):
+        aca.solve(field, z0, MODES["aca-fixed"]).z.sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("capability", "matmul", "cudnn", "expected"),
+    [
+        ((9, 0), "ieee", "ieee", False),
+        ((9, 0), "tf32", "ieee", True),
+        ((8, 0), "ieee", "tf32", True),
+        ((7, 5), "tf32", "tf32", False),
+    ],
+)
+def test_check_is_looser_only_where_tf32_is_allowed(
+    capability, matmul, cudnn, expected, monkeypatch
+):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert isinstance(precision._allows_tf32(torch.device("cuda")), bool)  # with the real flags
+    monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(fp32_precision=matmul))
+    kernels = SimpleNamespace(fp32_precision=cudnn)
+    monkeypatch.setattr(
+        torch.backends, "cudnn", SimpleNamespace(enabled=True, conv=kernels, rnn=kernels)
+    )
+    assert precision._allows_tf32(torch.device("cuda")) == expected
+    assert not precision._allows_tf32(torch.device("cpu"))
+
+
+def test_attention_fast_path_is_off_until_the_last_of_overlapping_solves_ends():
+    first, second = precision.without_inference_kernels(), precision.without_inference_kernels()
+    first.__enter__()
+    with second:
+        first.__exit__(None, None, None)
+        assert not torch.backends.mha.get_fastpath_enabled()
+    assert torch.backends.mha.get_fastpath_enabled()
