@@ -128,7 +128,8 @@ def _adjoint_plan(
             refinement = Refinement(problem.control, danger, bool(budget) or mode == "stagewise")
         elif danger:
             danger.warn_if_seen(
-                "with the leapfrog methods", "Use another method, or limit the steps with max_step."
+                "with the leapfrog methods",
+                "Use another method, or a max_step that is short for every mode.",
             )
         adjoint = Adjoint(
             writer.log, store, recorder.finish(), make_tape, pullback, stats, progress, refinement
@@ -146,7 +147,7 @@ def _adjoint_plan(
 
 def _warn_of_backprop(danger: DangerWatch, trajectory: Trajectory) -> Trajectory:
     if transforms_active() or any(x.requires_grad for x in trajectory.values + trajectory.pieces):
-        advice = 'Use gradient="aca" (as odeint_adjoint does), or limit the steps with max_step.'
+        advice = "Use gradient='aca' (as odeint_adjoint does), or a max_step that is short for every mode."
         danger.warn_if_seen('with gradient="backprop"', advice)
     return trajectory
 

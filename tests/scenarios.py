@@ -424,8 +424,8 @@ def lazy_module_before_dropout(solve):
 @scenario
 def backward_hooks_removed_before_backward(solve):
     func = Net()
-    first = func.layers[1].register_full_backward_hook(lambda module, g, _: (g[0].clamp(min=0),))
-    func.layers[1].register_full_backward_hook(lambda module, g, _: (-g[0],))
+    first = func.layers[1].register_full_backward_hook(lambda module, g, _: (g[0].flip(1),))
+    func.layers[1].register_full_backward_hook(lambda module, g, _: (g[0] * torch.arange(8) / 8,))
     pre = func.layers[2].register_full_backward_pre_hook(lambda module, g: (2 * g[0],))
     return train(solve, func, func.parameters(), between=lambda: (first.remove(), pre.remove()))
 

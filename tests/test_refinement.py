@@ -70,7 +70,7 @@ def test_tight_tolerances(make):
 
 def test_error_falls_with_gradient_rtol_where_no_screen_can_see_it():
     """The state moves, and the forcing that it does not feel is too fast for its steps."""
-    w, errors = leaf(0.0), []
+    w, errors = leaf(1e-12), []
     truth = (math.cos(60) + 20 * math.sin(60) - math.exp(-3)) / 401
     for tolerance in (math.inf, 1e-3, 1e-6, 1e-9):
         field = lambda t, z: w * torch.cos(20 * t) - z  # noqa: E731
@@ -409,9 +409,9 @@ def test_refinement_has_an_allowance_of_its_own():
     with pytest.raises(aca.StepLimitError, match=r"backward pass.*neval_max=60") as caught:
         solution.z[0].backward()
     assert 0 < caught.value.t <= 10
-    solution = solve(case, neval_max=330)
+    solution = solve(case, neval_max=380)
     assert case.error(solution.z) < 0.02
-    assert solution.stats.nfe_forward + solution.stats.nfe_backward > 330
+    assert solution.stats.nfe_forward + solution.stats.nfe_backward > 380
 
 
 def test_extra_evaluations_are_counted_and_leave_buffers_and_hooks_alone():
@@ -469,3 +469,60 @@ def test_on_the_device(name, feature, device):
     with device:
         case = QUICK[name]()
     assert case.error(FEATURES[feature](case)) < 0.02
+
+
+@pytest.mark.parametrize("method", METHODS[:4])
+def test_zero_forcing_beside_something_that_moves(method):
+    w = leaf([0.0, 0.1])
+    z = aca.solve(lambda t, z: w * torch.cos(5 * t) * z, torch.ones(2), t1=3, method=method).z
+    assert torch.autograd.grad(z[0], w)[0][0] == pytest.approx(0.1300576, rel=0.02)
+
+
+@pytest.mark.parametrize(("method", "frequency", "t1"), [("tsit5", 6, 1), ("dopri8", 5, 5)])
+def test_batch_of_oscillators_with_one_at_rest(method, frequency, t1):
+    u, stiffness = leaf([0.0, 0.0]), torch.tensor([0.3, frequency**2])
+    field = lambda t, z: torch.stack([z[1], u - stiffness * z[0] - 0.5 * z[1]])  # noqa: E731
+    z = aca.solve(field, torch.tensor([[1.0, 0], [0, 0]]), t1=t1, method=method).z
+    truth = torch.matrix_exp(t1 * torch.tensor([[0, 1, 0], [-(frequency**2), -0.5, 1], [0, 0, 0]]))
+    assert torch.autograd.grad(z[0, 1], u)[0][1] == pytest.approx(truth[0, 2].item(), rel=0.02)
+
+
+def test_estimate_that_vanishes_by_chance():
+    z0 = leaf(0.0)  # bosh3's is exactly 0 at h = 1, on which the steps land
+    aca.solve(lambda t, z: -z, z0, t1=2, method="bosh3").z.backward()
+    assert z0.grad == pytest.approx(math.exp(-2), rel=0.01)
+    for method in METHODS[:3]:
+        case = hard.forcing(frequency=50)
+        assert case.error(solve(case, method=method).z) < 0.02
+
+
+def test_dense_output_read_inside_another_solve_keeps_its_gradient_and_warns():
+    def gradient(**options):
+        case = hard.steady(60)
+        inner = solve(case, dense_output=True, **options)
+        z = aca.solve(lambda t, z: inner.evaluate(t), torch.zeros(()), t1=60, method="rk4", h=3).z
+        return torch.autograd.grad(z, case.wrt)
+
+    with pytest.warns(UserWarning, match="inside another solve"):
+        assert_same(gradient(), gradient(gradient_rtol=math.inf))
+
+
+def test_function_that_can_be_differentiated_only_once_and_a_sparse_weight():
+    class Negate(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.factor = -2
+            return -2 * x
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return vars(ctx).pop("factor") * gradient
+
+    z0, weight = leaf([[0.0]]), torch.ones(1, 1).to_sparse().requires_grad_()
+    aca.solve(lambda t, z: torch.sparse.mm(weight, Negate.apply(z)), z0, t1=5).z.backward()
+    assert z0.grad.item() == pytest.approx(math.exp(-10), rel=0.02)
+
+
+def test_long_max_step_does_not_hide_the_warning():
+    with pytest.warns(UserWarning, match=DANGER):
+        solve(hard.pendulum(), gradient="backprop", max_step=5)

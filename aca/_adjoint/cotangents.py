@@ -116,7 +116,26 @@ class OutputCotangents:
             times += [reading.times[row] for row in rows]
             blocks.append([None] * len(self._values))
             blocks[-1][reading.member] = take_rows(reading.cotangent, rows)
+        if not times and n >= self._first_piece:  # see `has_readings`; the piece tells their sum
+            row = n - self._first_piece
+            return [sum(self._log.ends(n)) / 2], rows_of(rows_of(self._pieces, row), slice(1))
         return times, _joined(blocks)
+
+    def has_readings(self, n: int) -> bool:
+        """Whether `dense_inside` accounts for the cotangent of step n's piece.
+
+        It does not if that came from a nested backward pass, or from a derivative of dense output.
+        """
+        if n < self._first_piece:
+            return True
+        (t0, t1), (times, values) = self._log.ends(n), self.dense_inside(n)
+        weights = output_weights(self._log.stepper, t0, t1 - t0, np.array(times))
+        implied = weighted_rows(torch.nn.functional.pad(weights, (1, 0), value=1.0), values)
+        pairs = zip(rows_of(self._pieces, n - self._first_piece), implied, strict=True)
+        return all(
+            x is None or bool((x - (0 if y is None else y)).norm() <= 1e-3 * x.norm())
+            for x, y in pairs
+        )
 
     @cached_property
     def _readings_by_step(self) -> dict[int, list[tuple[Reading, list[int]]]]:

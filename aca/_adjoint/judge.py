@@ -7,6 +7,7 @@ each step is pulled back as recorded, and then looked at again if it is suspect:
     the step is suspect if                    and is checked by        against
     `gradient_rtol` was given                 the error estimate       that tolerance
     z hardly moved, and the field uses t      a linearised estimate    a limit tied to the motion
+    a weight is zero, and the field uses t    a linearised estimate    a few tolerances
     z hardly moved, and its error was near 0  a frozen Jacobian        a tenth of the tolerance
     z moved, and its error was near 0         the error estimate       a tenth of the tolerance
     the cotangent has a fast mode             a frozen Jacobian        a gross error
@@ -19,8 +20,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from aca._adjoint.screen import Sizes, Tap, blind_steps, norm_or_zero
 from aca._adjoint.substeps import Explained, Substeps
@@ -28,14 +31,43 @@ from aca._adjoint.tape import Tape
 from aca._problem.gradient_control import GradientControl
 from aca._replay.replayer import Cotangents
 
-_GROSS = 20  # tolerances; ordinary networks reach about 6 in a single step
-_FREE_SHARE = 1 / 7  # of a gross error, which each step may make without it being added up
-_STILL, _BRISK = 3, 100  # a step's motion, in tolerances
+_STILL, _BRISK, _AT_REST = 3, 100, 1e-3  # a step's motion, in tolerances
 _LONG = 1 / 30  # of the whole solve
 _AMPLIFICATION = 30  # from a step's error in the state to its error in a gradient, when healthy
-_SUDDEN_GROWTH = 30  # of the cotangent within one step
 _STIFF = 0.75  # of the stability bound
 _AUDIT_EVERY = 100  # steps; this finds a fast mode that is too faint for the tap
+
+
+class Limits(NamedTuple):
+    """Bounds on a step's relative error. They are set by measurement on networks and PDEs."""
+
+    tolerance: float
+    noise: float
+    """What rounding alone can put into an estimate."""
+    gross: float
+    """The sum of errors at which a solve stops counting as healthy."""
+    free: float
+    """The error that each step may make without adding to that sum."""
+    stiff: float
+    """The bound for a mode at the limit of stability."""
+
+    @classmethod
+    def of(cls, control: GradientControl, tape: Tape, wants_start: bool) -> Limits:
+        precision, rtol = tape.replayer.recording.precision, control.rtol
+        noise = max(30 * precision.eps, 2 * precision.low_eps)
+        # Ordinary networks reach 6 tolerances in one step at rtol=1e-3, and 30 at 1e-8. The square
+        # root keeps a margin above both.
+        gross = max(20 * rtol, 20 * noise, 0.6 * math.sqrt(rtol))
+        return cls(
+            # At a tight tolerance, kinks cost substeps without end. Only the user may ask for one.
+            tolerance=max(control.every_step or max(rtol, 1e-6), noise),
+            noise=noise,
+            gross=gross,
+            free=gross / 7 * (1 if wants_start else 2),
+            # Such a mode never decays, in the state (where its size is about rtol) or in the
+            # cotangent. Their product enters the gradient at every step, some 100 times amplified.
+            stiff=max(2e-5 / (rtol * tape.log.steps), noise),
+        )
 
 
 class Judge:
@@ -43,32 +75,23 @@ class Judge:
 
     def __init__(self, control: GradientControl, tape: Tape, wants_start: bool) -> None:
         self._control, self._log, self._response = control, tape.log, tape.stepper.response
-        precision, rtol = tape.replayer.recording.precision, control.rtol
-        self._noise = max(30 * precision.eps, 2 * precision.low_eps)
-        # At a tight tolerance, kinks cost substeps without end. So only the user may ask for one.
-        self.tolerance = max(control.every_step or max(rtol, 1e-6), self._noise)
-        self._gross = max(_GROSS * rtol, _GROSS * self._noise, 0.6 * math.sqrt(rtol))
-        self._free = _FREE_SHARE * self._gross * (1 if wants_start else 2)
-        self._free_once_wrong = max(self.tolerance, self._free / 6)
-        # At the limit of stability a fast mode never decays, in the state or in the cotangent.
-        # Their product enters the gradient at every step, so even a faint one can add up.
-        self._stiff_limit = max(2e-5 / (rtol * tape.log.steps), self._noise)
-        self._wants_start = wants_start
-        self._generators = tape.replayer.effects.generators
+        self._recording, self._wants_start = tape.replayer.recording, wants_start
+        self.limits = Limits.of(control, tape, wants_start)
         self._blind = blind_steps(tape.log.times, tape.log.errors)
         self._long = _LONG * abs(tape.log.times[-1] - tape.log.times[0])
         self.size = 0.0
         """The norm of the latest cotangent."""
         self.is_broken = False
         """Whether NaN or inf has come in. It then flows on unchecked, as GradScaler needs."""
-        self._peak = self._excess = self._motion = self._allowed = self._incoming = 0.0
+        self._peak = self._motion = self._allowed = self._incoming = 0.0
+        self._free, self._error_sum, self._follows_wrong = self.limits.free, 0.0, False
         self._fine_length, self._fine_count = 0.0, 0
-        self._follows_wrong = False
-        self._reads_time: bool | None = None
+        self._zero_weights: list[float] | None = None
+        """For each of the field's tensors, whether it has an element that is exactly zero."""
 
     @property
     def is_random(self) -> bool:
-        return self._generators.are_replayed
+        return self._recording.effects.generators.are_replayed
 
     @property
     def floor(self) -> float:
@@ -84,15 +107,21 @@ class Judge:
         self, n: int, cotangent: Cotangents, tap: Tap, look: Callable[[], Substeps]
     ) -> bool:
         """Judge step n after its pullback. `look` gives the means to examine it."""
-        guess, motion, is_broken = self._control.agree(*self._screen(n, cotangent, tap, look))
+        screened = self._screen(n, cotangent, tap, look)
+        guess, motion, is_broken, is_dormant = self._control.agree(
+            *screened, any(self._zero_weights or ())
+        )
         self.is_broken = bool(is_broken)
-        if is_broken or not (found := self._examine(n, cotangent, guess, motion, look)):
+        if is_broken or not (
+            found := self._examine(n, cotangent, guess, motion, bool(is_dormant), look)
+        ):
             return False
         error, limit = found
-        self._excess += max(error - self._free, 0)
-        self._follows_wrong = error > limit or (error > self._free and self._excess > self._gross)
-        if self._follows_wrong:
-            self._free, self._excess = self._free_once_wrong, math.inf
+        self._error_sum += max(error - self._free, 0)
+        is_gross = error > self._free and self._error_sum > self.limits.gross
+        self._follows_wrong = error > limit or is_gross
+        if self._follows_wrong:  # the solve is not healthy, so there is no reason left to spare it
+            self._free, self._error_sum = max(self.limits.tolerance, self.limits.free / 6), math.inf
         return self._follows_wrong
 
     def _examine(
@@ -101,40 +130,43 @@ class Judge:
         cotangent: Cotangents,
         guess: float,
         motion: float,
+        is_dormant: bool,
         look: Callable[[], Substeps],
     ) -> tuple[float, float] | None:
         """A suspect step's relative error, and the limit above which it is wrong by itself."""
-        agree, (t0, t1), response = self._control.agree, self._log.ends(n), self._response
+        agree, (t0, t1), limits = self._control.agree, self._log.ends(n), self.limits
         if self._control.every_step and not agree(self.is_random)[0]:
-            return agree(look().attempt(t0, t1, cotangent).error)[0], self.tolerance
+            return agree(look().attempt(t0, t1, cotangent).error)[0], limits.tolerance
+        # By chance an estimate can be far below the error, so these limits ask for all that a
+        # healthy step is sure to give. At rest, the tap's guess is a second opinion.
         is_still = motion < _STILL and abs(t1 - t0) >= self._long
-        if is_still and self._reads_time is None:
-            self._reads_time = bool(agree(look().reads_time())[0])
-        # By chance an estimate can be far below the error. So these limits ask for all that a
-        # healthy step is sure to give.
-        if is_still and self._reads_time:
-            of_state = _AMPLIFICATION * self._log.errors[n]
-            explained = Explained(
-                of_state * self._control.rtol, of_state * self._allowed * self._incoming
-            )
-            (error,) = agree(look().attempt(t0, t1, cotangent, explained).error)
-            return error, max(self.tolerance * max(0.01, motion / _STILL), self._noise)
+        least = guess if is_still and motion < _AT_REST else 0.0
+        if is_dormant or (is_still and self._recording.reads_time):
+            (error,) = agree(look().attempt(t0, t1, cotangent, self._explained(n)).error)
+            limit = limits.tolerance * max(0.01, motion / _STILL) if is_still else self._free
+            if error > max(limit, limits.noise) or is_still:
+                return max(error, least), max(limit, limits.noise)
         if n in self._blind and not self._skips_blind(abs(t1 - t0)):
-            if is_still and response:
+            if is_still and self._response:
                 (error,) = agree(look().frozen_error(cotangent, self.floor)[0])
             else:
                 (error,) = agree(look().attempt(t0, t1, cotangent).error)
             self._fine_length = abs(t1 - t0)
-            self._fine_count = self._fine_count + 1 if error < 0.01 * self.tolerance else 0
-            return error, max(0.1 * self.tolerance, self._noise)
+            self._fine_count = self._fine_count + 1 if error < 0.01 * limits.tolerance else 0
+            return max(error, least), max(0.1 * limits.tolerance, limits.noise)
         is_audited = n >= _AUDIT_EVERY and (self._log.steps - n) % _AUDIT_EVERY == 1
-        if response and (guess > self._free or self._follows_wrong or is_audited):
+        if self._response and (guess > self._free or self._follows_wrong or is_audited):
             error, rate = agree(*look().frozen_error(cotangent, self._least_scale()))
-            return (
-                error,
-                self._stiff_limit if rate > _STIFF * response.stability_bound else math.inf,
-            )
+            is_stiff = rate > _STIFF * self._response.stability_bound
+            return error, limits.stiff if is_stiff else math.inf
         return None
+
+    def _explained(self, n: int) -> Explained:
+        """The state's error says nothing of a weight that is zero, so that gets no allowance."""
+        of_state = _AMPLIFICATION * self._log.errors[n]
+        of_gradient = of_state * self._allowed * self._incoming
+        zeros = self._zero_weights or [0.0] * len(self._recording.tensors)
+        return Explained(of_state * self._control.rtol, [0.0 if x else of_gradient for x in zeros])
 
     def _least_scale(self) -> float:
         """The gradients of the field's tensors come mostly from where the cotangent is largest."""
@@ -151,14 +183,16 @@ class Judge:
         if self.size:
             values, incoming = tap.norms.tolist(), self.size
         else:  # no later step has measured it
-            size = norm_or_zero(look().total_cotangent(cotangent), tap.norms).reshape(1)
-            incoming, *values = torch.cat([size, tap.norms]).tolist()
+            size = norm_or_zero(look().total_cotangent(cotangent), tap.norms)
+            zeros = self._find_zero_weights(size)
+            incoming, *values = torch.cat([torch.stack([size, *zeros]), tap.norms]).tolist()
+            self._zero_weights, values = values[: len(zeros)], values[len(zeros) :]
         sizes, (t0, t1), control = Sizes(*values), self._log.ends(n), self._control
         self.size, self._peak = sizes.cotangent, max(self._peak, incoming)
         scale = max(incoming, self._least_scale())
         guess = sizes.error(self._response, t1 - t0) / scale if self._response else 0.0
-        if not sizes.cotangent <= _SUDDEN_GROWTH * scale:
-            guess = math.inf
+        if self._response and sizes.is_unstable(self._response, scale):
+            guess = max(self._free * 2, guess if math.isfinite(guess) else math.inf)
         self._incoming, self._allowed = (
             incoming,
             max(control.rtol * sizes.state + control.atol, 1e-300),
@@ -167,6 +201,14 @@ class Judge:
         motion = math.inf if self.is_random else sizes.motion / self._allowed
         self._motion = motion if math.isfinite(motion) else self._motion
         return guess, motion, not math.isfinite(incoming)
+
+    def _find_zero_weights(self, like: Tensor) -> list[Tensor]:
+        """A weight of zero hides what it multiplies, which matters if that may depend on time."""
+        if not self._recording.reads_time or self.is_random:
+            return []
+        tensors = self._recording.tensors
+        weights = tensors[: len(tensors) - (self._log.timeline.shift is not None)]
+        return [(x == 0).any().to(like) if x.layout == torch.strided else like * 0 for x in weights]
 
     def _skips_blind(self, h: float) -> bool:
         """Under `max_step` every step may be blind. After two that are fine, check one in eight."""

@@ -22,7 +22,12 @@ from aca._stats import Stats
 from aca._torch.autograd import is_batched
 from aca.solvers.control import AdaptiveController, Stalled, StepLimits
 
-_LIMIT_THE_STEPS = "Limit the steps with max_step."
+_LIMIT_THE_STEPS = "Pass a max_step that is short for every mode."
+_UNKNOWN_TIMES = "where dense output was read inside another solve, or differentiated twice"
+# An estimate can pass by chance on a substep that is far too long. So substeps start short, and
+# approach their limit from below.
+_FIRST_SUBSTEP = 0.01  # of the step
+_LIMITS = StepLimits(most_growth=2.7)
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,7 @@ class Refinement:
 
     def applies(self, cotangents: Cotangents) -> bool:
         """Whether this backward pass can be checked. If not, this warns of any danger."""
-        if torch.is_grad_enabled() or not self.readings.are_complete:
+        if torch.is_grad_enabled():
             why = "under create_graph=True"
         elif any(cotangent is not None and is_batched(cotangent) for cotangent in cotangents):
             why = "for batched cotangents, as in jacobian(vectorize=True)"
@@ -71,7 +76,7 @@ class Refiner:
         self._pullback, self._judge, self._stats = pullback, judge, stats
         self.position = math.nan, 0.0
         """The time and the size of the latest substep."""
-        self._next_h = math.inf
+        self._next_h = 0.0
         self._evaluations = 0
         self._has_given_up = False
 
@@ -83,15 +88,20 @@ class Refiner:
             return self._pullback(tape, step_input, cotangent, None)
 
         def look() -> Substeps:
-            field = stagewise_field(tape.replayer, n) if self._is_stagewise else tape.replayer
+            # A step is pulled back twice, which a custom Function or compiled code may not allow.
+            by_stages = self._is_stagewise or tape.replayer.recording.has_custom_nodes
+            field = stagewise_field(tape.replayer, n) if by_stages else tape.replayer
             return Substeps(tape, field, step_input, judge.floor)
 
         totals_before, tap = tape.replayer.save_totals(), judge.tap(n)
         pulled = self._pullback(tape, step_input, cotangent, tap)
         if not judge.is_wrong(n, cotangent, tap, look):
             return pulled
-        if self._control.agree(judge.is_random)[0]:
-            self._give_up("if func draws random numbers")
+        is_random, is_unread = self._control.agree(
+            judge.is_random, not tape.outputs.has_readings(n)
+        )
+        if is_random or is_unread:
+            self._give_up("if func draws random numbers" if is_random else _UNKNOWN_TIMES)
             return pulled
         del pulled
         tape.replayer.totals = list(totals_before)
@@ -110,9 +120,9 @@ class Refiner:
         """Pull back through one step by adaptive substeps, last first."""
         t, start, field = substeps.end, substeps.start, tape.replayer.field
         # The errors of many substeps add up. At tight tolerances the estimate is cautious enough.
-        tolerance = max(self._judge.tolerance / 10, min(self._judge.tolerance, 1e-4))
-        h = min(self._next_h, abs(t - start) / 2)
-        controller = AdaptiveController(h, tape.stepper.error_order or 1, [start], StepLimits())
+        tolerance = max(self._judge.limits.tolerance / 10, min(self._judge.limits.tolerance, 1e-4))
+        h = min(self._next_h or _FIRST_SUBSTEP * abs(t - start), 0.4 * abs(t - start))
+        controller = AdaptiveController(h, tape.stepper.error_order or 1, [start], _LIMITS)
         cotangent = substeps.open(cotangent)
         while t != start:
             earlier, count = controller.propose(t), field.count

@@ -14,6 +14,9 @@ from aca.solvers.combine import Scalar, State
 from aca.solvers.response import Response
 from aca.solvers.stepper import Transform, VectorField
 
+_SUDDEN_GROWTH = 6  # of the cotangent within one step
+_NEARLY_UNSTABLE = 0.8  # of the stability bound
+
 
 class Sizes(NamedTuple):
     """Norms, each over all members."""
@@ -35,6 +38,16 @@ class Sizes(NamedTuple):
         a power iteration. Both norms are from one evaluation, so a kink cannot inflate their ratio.
         """
         return abs(h) * self.at_point / self.at_slope if self.at_slope else 0.0
+
+    def is_unstable(self, response: Response, incoming: float) -> bool:
+        """Whether the step amplified the cotangent so much that a small `rate` cannot be trusted.
+
+        That happens if the state's elements differ much in scale, as a position and a speed may.
+        """
+        at_limit = response.second_stage(_NEARLY_UNSTABLE * response.stability_bound)
+        return not (
+            self.cotangent <= _SUDDEN_GROWTH * incoming and self.at_point <= at_limit * incoming
+        )
 
     def error(self, response: Response, h: float) -> float:
         """A guess at the local error of the cotangent, as if it had just that one fast mode."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,11 +22,10 @@ from aca._adjoint.tape import StepInput, Tape
 from aca._forward.danger import joint_norm
 from aca._forward.dense import Dense, time_tensor
 from aca._forward.outputs import interpolant_stages, read_outputs, read_piece
-from aca._replay.operations import Operations
 from aca._replay.replayer import Cotangents, accumulate, fresh_leaves
 from aca.solvers.combine import Scalar, State
 from aca.solvers.interpolation import interpolate, stage_weights
-from aca.solvers.stepper import Invoke, Step, Transform, VectorField
+from aca.solvers.stepper import Step, Transform, VectorField
 from aca.solvers.tolerance import blend
 
 # Errors are relative. A value that is smaller than this share of its peers counts as that large.
@@ -49,8 +49,8 @@ class Explained(NamedTuple):
 
     of_cotangent: float
     """Relative."""
-    of_gradients: float
-    """Absolute."""
+    of_gradients: Sequence[float]
+    """Absolute, for each of the field's tensors."""
 
 
 class Substeps:
@@ -73,8 +73,8 @@ class Substeps:
     ) -> Trial:
         """Pull back from `t1` to `t0`, and estimate the error of doing so.
 
-        With `linearised`, every stage sees the state at the step's start, so that the kinks of a
-        ReLU play no part, and only the error beyond what is explained counts.
+        With `linearised`, every stage sees the state at the step's start, so that the state crosses
+        no kink of a ReLU, and only the error beyond what is explained counts.
         """
         tape, stepper = self._tape, self._tape.stepper
         field = _pinned(self._field, self._checkpoint.z) if linearised else self._field
@@ -94,7 +94,7 @@ class Substeps:
         of_errors = [tape.replayer.pull_apart(e, total, z, self._n, retain=True) for e in errors]
         del errors
         pulled, gradients = tape.replayer.pull_apart(results, weights, z, self._n)
-        explained = linearised or Explained(0.0, 0.0)
+        explained = linearised or Explained(0.0, [0.0] * len(gradients))
         sizes = [
             self._relative(*of_error, total, pulled, gradients, explained) for of_error in of_errors
         ]
@@ -115,7 +115,7 @@ class Substeps:
         interval = tape.log.timeline.interval(self.start, self.end)
         tape.replayer.effects.restore(self._checkpoint.effects)
         with torch.enable_grad():
-            slope = tape.replayer(interval.first, point)
+            slope = self._field(interval.first, point)
 
         def transposed(t: Scalar, z: State, transform: Transform | None = None) -> State:
             return _filled(tape.replayer.pull_to_inputs(slope, z, point), point)
@@ -128,20 +128,6 @@ class Substeps:
         size, growth, *sizes = torch.stack(list(norms)).tolist()
         rate = abs(self.end - self.start) * growth / sizes[0] if sizes[0] else 0.0
         return blend(sizes) / max(size, least_size, 1e-300), rate
-
-    def reads_time(self) -> bool:
-        """Whether the field uses t. If its operations cannot be seen, as in TorchScript, it may."""
-        unread: list[bool] = []
-
-        def watched(invoke: Invoke, t: Tensor, z: State) -> State:
-            with Operations(map(id, [t, *z])) as readers:
-                slope = invoke(t, z)
-            unread.append(id(t) in readers.unread and len(readers.unread) <= len(z))
-            return slope
-
-        self._tape.replayer.effects.restore(self._checkpoint.effects)
-        self._tape.replayer.values((self.start + self.end) / 2, self._checkpoint.z, watched)
-        return not unread[0]
 
     def close(self, cotangent: Cotangents) -> Cotangents:
         """Add what the substeps have not covered to the cotangent of the step's input."""
@@ -156,7 +142,7 @@ class Substeps:
                     list(map(tape.timeline.with_grad, (self.start, self.end))), step.z0[0].device
                 )
                 dense = Dense([self.start, self.end], ends, piece, tape.stepper.interpolant.weights)
-                values = dense.at(times, ends.new_tensor(times))
+                values = dense.at(times, time_tensor(times, ends.device))
             tape.replayer.pull(values, _negated(weights), [], n)
         return add(
             cotangent,
@@ -249,8 +235,8 @@ class Substeps:
             self._seen_sizes = scales
         least = _SMALL_GRADIENT * max(scales, default=0.0) or 1.0
         relative = [
-            (e - explained.of_gradients) / max(scale, least)
-            for e, scale in zip(errors, scales, strict=True)
+            (e - excused) / max(scale, least)
+            for e, scale, excused in zip(errors, scales, explained.of_gradients, strict=False)
         ]
         return max(0.0, max(of_state) - explained.of_cotangent, *relative)
 
@@ -271,13 +257,15 @@ def commit(trial: Trial, totals: Cotangents) -> None:
 
 def _read(tensors: list[Tensor | None]) -> list[float]:
     """The norm of each, with one wait for the device."""
-    given = [
-        x if x.layout == torch.strided else x.coalesce().values() for x in tensors if x is not None
-    ]
+    given = [_stored_elements(x) for x in tensors if x is not None]
     dtype = given[0].dtype
     wide = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in given)
     norms = iter(torch.stack([vector_norm(x).to(given[0].device, dtype) for x in wide]).tolist())
     return [0.0 if x is None else next(norms) for x in tensors]
+
+
+def _stored_elements(x: Tensor) -> Tensor:
+    return x if x.layout == torch.strided else (x.coalesce() if x.is_sparse else x).values()
 
 
 def _filled(cotangent: Cotangents, like: State) -> State:

@@ -33,7 +33,6 @@ class DangerWatch(Observer):
     def __init__(self, problem: Problem) -> None:
         assert problem.tolerance is not None
         self._tolerance, self._stepper = problem.tolerance, problem.stepper
-        self._watches_rest = math.isinf(problem.limits.max_step)
         self._steps, self._span = 0, 0.0
         self._motions: list[tuple[float, Tensor]] = []
         response = self._stepper.response
@@ -52,7 +51,7 @@ class DangerWatch(Observer):
         if self._steps % _STIFFNESS_TEST_EVERY == 0:
             with torch.no_grad():
                 self._last_stage = self._stepper.last_stage(step)
-        if attempt.error < BLIND_ERROR and self._watches_rest and h >= _LONG_STEP * self._span:
+        if attempt.error < BLIND_ERROR and h >= _LONG_STEP * self._span:
             with torch.no_grad():
                 scale = self._tolerance.scale(step.z0, step.z1)
                 motion = [

@@ -37,13 +37,10 @@ class Readings:
     """
 
     def __init__(self) -> None:
-        self.are_complete = True
-        """False once `create_graph` has let cotangents reach the pieces by other ways."""
         self._by_pass: dict[int, list[Reading]] = {}
 
     def note(self, times: Sequence[float], pieces: list[int], member: int, cotangents: Any) -> None:
-        self.are_complete &= not torch.is_grad_enabled()
-        if cotangents[0] is not None and self.are_complete:
+        if cotangents[0] is not None and not torch.is_grad_enabled():
             # Drop the notes of passes that never reached the adjoint, such as one for the times.
             self._by_pass = {(key := backward_pass_id()): self._by_pass.get(key, [])}
             self._by_pass[key].append(Reading(times, pieces, member, cotangents[0]))

@@ -77,7 +77,7 @@ class SharedNorm(_Channel):
 class Consensus(_Channel):
     """Lets the ranks base a decision in the backward pass on the same few numbers."""
 
-    _MOST_VALUES = 3
+    _MOST_VALUES = 4
 
     def __init__(self, group: Any, device: torch.device) -> None:
         super().__init__(group, device, self._MOST_VALUES * dist.get_world_size(group))

@@ -80,7 +80,7 @@ class Options:
             reaches zero. Two crossings within one step are missed.
         dense_output: Whether to keep each step's input and stages, for `Solution.evaluate`.
         callback: Called as `callback(t, h, z, accepted)` after each attempt to step by the signed
-            `h` from state `z` at time `t`.
+            `h` from state `z` at time `t`. `z` is a copy for logging; a loss should use `t_eval`.
         compile: Whether to compile the step and its backward pass. Not with "stagewise" or
             "reversible".
         process_group: A `torch.distributed` group whose ranks share one error norm, and so take

@@ -7,6 +7,7 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from aca._errors import ReplayError
 from aca._problem.field import Field, without_graph
@@ -20,7 +21,7 @@ from aca._replay.places import tensors_in
 from aca._replay.stored_values import any_uses_sealed, seal
 from aca._torch.autograd import is_sharded_by_fsdp, next_node_number, node_number, versions
 from aca.solvers.combine import Scalar, State
-from aca.solvers.stepper import Transform
+from aca.solvers.stepper import Invoke, Transform
 
 _LEAST_PROBES = 2  # the second call shows whether the field reuses values from the first
 
@@ -42,6 +43,7 @@ class Probe:
 
     def __init__(self, captured: Captured, effects: SideEffects) -> None:
         self.is_needed = True
+        self.reads_time = self.has_custom_nodes = False
         self.uses_hidden_graph = False
         """Whether an evaluation used a non-leaf that no captured slot holds."""
         self._captured, self._effects = captured, effects
@@ -98,13 +100,22 @@ class Probe:
         is_first, note_draws = self._count == 0, self._effects.generators.noting
         before_write = buffers.copy_before_write if is_first and buffers.has_uncopied else None
         operations = Operations(self._stored if self._count == 1 else (), before_write, note_draws)
+
+        def watched(invoke: Invoke, t: Tensor, z: State) -> State:
+            operations.unread.update(map(id, [t, *z]))
+            slope = transform(invoke, t, z) if transform else invoke(t, z)
+            is_opaque = operations.unread.issuperset(map(id, z))  # as TorchScript is
+            self.reads_time |= is_opaque or id(t) not in operations.unread
+            return slope
+
         with torch.enable_grad(), operations:
-            slope = field.evaluate(t, inputs, transform)
-        self._unread = operations.unread
+            slope = field.evaluate(t, inputs, watched if is_first else transform)
+        self._unread = set() if is_first else operations.unread
         found = survey(slope, self._non_leaves, first_node)
         self._past_inputs.update({id(tensor): tensor for tensor in [*inputs, *self._markers]})
         own = set(map(id, [*inputs, *self._markers]))
         tensors = [tensor for tensor in found.tensors if id(tensor) not in own]
+        self.has_custom_nodes |= any(isinstance(node, BackwardCFunction) for node in found.nodes)
         _refuse_sharding(found)
         self._refuse_recurrence(slope, found._replace(tensors=tensors))
         if is_first:

@@ -62,6 +62,9 @@ class Recording:
     """The ids of the captured tensors that required no grad."""
     shares_graphs: bool
     """Whether an evaluation may use a graph that is not its own, such as a cached value's."""
+    reads_time: bool
+    has_custom_nodes: bool
+    """Whether its graph holds an `autograd.Function`, as that of compiled code does."""
     context: Context
     """With `default_device`, what the thread of a backward pass would otherwise lack."""
     default_device: torch.device
@@ -205,6 +208,8 @@ class Recorder:
             final,
             self._constants,
             probe.shares_graphs,
+            probe.reads_time,
+            probe.has_custom_nodes,
             copy_context(),
             torch.get_default_device(),
         )

@@ -129,16 +129,24 @@ class Replayer:
         self, results: State, cotangents: Cotangents, inputs: State, step: int, retain: bool = False
     ) -> tuple[Cotangents, Cotangents]:
         """Like `pull`, but return the field's gradients too, and leave `totals` alone."""
-        totals, self.totals = self.totals, [None] * len(self.totals)
-        try:
+        with self._other_totals():
             return self.pull(results, cotangents, inputs, step, retain), self.totals
-        finally:
-            self.totals = totals
 
     def pull_to_inputs(self, results: State, cotangents: State, inputs: State) -> Cotangents:
         """Pull back to `inputs` alone, and keep the graph."""
         results, weights = with_weights(results, list(cotangents))
-        return list(pull_back(results, weights, inputs, True)) if results else [None] * len(inputs)
+        with self._other_totals():  # a stagewise evaluation adds to them regardless
+            return (
+                list(pull_back(results, weights, inputs, True)) if results else [None] * len(inputs)
+            )
+
+    @contextmanager
+    def _other_totals(self) -> Iterator[None]:
+        totals, self.totals = self.totals, [None] * len(self.totals)
+        try:
+            yield
+        finally:
+            self.totals = totals
 
     def save_totals(self) -> Cotangents:
         """The totals as they are now. Until the next call, no pull writes into these tensors."""
