@@ -125,7 +125,7 @@ def _adjoint_plan(
         progress, refinement = problem.options.progress, None
         if danger and problem.control and problem.may_refine:
             danger.finish()
-            refinement = Refinement(problem.control, danger, bool(budget) or mode == "stagewise")
+            refinement = Refinement(problem.control, danger, mode == "stagewise")
         elif danger:
             danger.warn_if_seen(
                 "with the leapfrog methods",
@@ -147,7 +147,7 @@ def _adjoint_plan(
 
 def _warn_of_backprop(danger: DangerWatch, trajectory: Trajectory) -> Trajectory:
     if transforms_active() or any(x.requires_grad for x in trajectory.values + trajectory.pieces):
-        advice = "Use gradient='aca' (as odeint_adjoint does), or a max_step that is short for every mode."
+        advice = 'Use odeint_adjoint or gradient="aca", or a max_step that is short for every mode.'
         danger.warn_if_seen('with gradient="backprop"', advice)
     return trajectory
 

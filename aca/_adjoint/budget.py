@@ -77,15 +77,14 @@ class Budget:
 def _working_bytes(problem: Problem, footprint: Footprint, recorder: Recorder, mode: str) -> int:
     """The most that the backward pass holds apart from checkpoints; the forward pass holds less."""
     stages = problem.stepper.stages_held(problem.interpolates)
-    plain = _step_bytes(problem, footprint, recorder, mode, stages)
     if not problem.may_refine:
-        return plain
-    # Substeps go stage by stage. Their error estimate needs more stages, and their inputs come from
-    # the original step's interpolant.
-    stages = problem.stepper.stages_held(True) + 1
-    states = (stages + _REFINING_STATES) * sum(member.nbytes for member in problem.z0)
+        return _step_bytes(problem, footprint, recorder, mode, stages)
+    # A substep's error estimate needs another stage, and its input comes from the original step's
+    # interpolant.
+    original = problem.stepper.stages_held(True) + 1
+    states = (original + _REFINING_STATES) * sum(member.nbytes for member in problem.z0)
     extra = states + _REFINING_GRADIENT_COPIES * _gradient_bytes(recorder)
-    return max(plain, _step_bytes(problem, footprint, recorder, "stagewise", stages) + extra)
+    return _step_bytes(problem, footprint, recorder, mode, stages + 1) + extra
 
 
 def _gradient_bytes(recorder: Recorder) -> int:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from aca._graph import Survey
 from aca._problem.state import flatten
-from aca._replay.graph import Survey
 from aca._replay.recorder import Watcher
 from aca._torch.autograd import (
     StorageWeakRef,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from aca._adjoint.tape import Tape
 from aca._errors import ReplayError
-from aca._replay.graph import edge_of, leaves_of, survey
+from aca._graph import edge_of, leaves_of, survey
 from aca._replay.replayer import Cotangents, Replayer, fresh_leaves, with_weights
 from aca.solvers.combine import State
 

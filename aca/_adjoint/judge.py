@@ -138,7 +138,7 @@ class Judge:
         if self._control.every_step and not agree(self.is_random)[0]:
             return agree(look().attempt(t0, t1, cotangent).error)[0], limits.tolerance
         # By chance an estimate can be far below the error, so these limits ask for all that a
-        # healthy step is sure to give. At rest, the tap's guess is a second opinion.
+        # healthy step is sure to give. At rest, the rate h·ρ gives a second opinion.
         is_still = motion < _STILL and abs(t1 - t0) >= self._long
         least = guess if is_still and motion < _AT_REST else 0.0
         if is_dormant or (is_still and self._recording.reads_time):
@@ -148,7 +148,8 @@ class Judge:
                 return max(error, least), max(limit, limits.noise)
         if n in self._blind and not self._skips_blind(abs(t1 - t0)):
             if is_still and self._response:
-                (error,) = agree(look().frozen_error(cotangent, self.floor)[0])
+                error, rate = agree(*look().frozen_error(cotangent, self.floor))
+                least = self._response.error(rate) if motion < _AT_REST else 0.0
             else:
                 (error,) = agree(look().attempt(t0, t1, cotangent).error)
             self._fine_length = abs(t1 - t0)

@@ -123,10 +123,11 @@ class Substeps:
         v = _filled(self.total_cotangent(cotangent), point)
         step = tape.stepper.step(transposed, interval, v, tape.stepper.start(transposed, 0.0, v))
         errors = tape.stepper.errors(transposed, step)
-        del step
-        norms = map(joint_norm, [v, transposed(0.0, errors[0]), *errors])
-        size, growth, *sizes = torch.stack(list(norms)).tolist()
-        rate = abs(self.end - self.start) * growth / sizes[0] if sizes[0] else 0.0
+        norms = list(map(joint_norm, [v, step.stages[0], transposed(0.0, errors[0]), *errors]))
+        size, speed, growth, *sizes = torch.stack(norms).tolist()
+        # An estimate that has vanished shows no mode, so take the cotangent's own rate.
+        quotient = growth / sizes[0] if sizes[0] > 1e-6 * size else speed / (size or 1.0)
+        rate = abs(self.end - self.start) * quotient
         return blend(sizes) / max(size, least_size, 1e-300), rate
 
     def close(self, cotangent: Cotangents) -> Cotangents:
@@ -191,8 +192,11 @@ class Substeps:
         return slice(0 if t0 == self.start else first, len(self._times) if t1 == self.end else last)
 
     def _with_outputs(self, cotangent: Cotangents, t0: float, t1: float) -> Cotangents:
+        # The shares differ, or the cotangents of a difference of two outputs would cancel.
         rows = self._rows(t0, t1)
-        if not (shares := [[(time.value - t0) / (t1 - t0)] for time in self._times[rows]]):
+        if not (
+            shares := [[0.5 + 0.5 * (time.value - t0) / (t1 - t0)] for time in self._times[rows]]
+        ):
             return cotangent
         summed = weighted_rows(torch.tensor(shares, device="cpu"), rows_of(self._weights, rows))
         return add(cotangent, rows_of(summed, 0))

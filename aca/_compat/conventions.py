@@ -17,12 +17,12 @@ from aca._adjoint.function import Targets
 from aca._errors import Interrupted, SolveError, StepLimitError
 from aca._forward.dense import time_tensor
 from aca._forward.loop import Attempt, Observer
+from aca._graph import edge_of, leaves_of, nodes_behind
 from aca._problem.field import Field
 from aca._problem.problem import Problem
 from aca._problem.state import Layout, broadcasts
 from aca._problem.timeline import Timeline
 from aca._problem.times import Moment
-from aca._replay.graph import edge_of, leaves_of, nodes_behind
 from aca._replay.recorder import Recording
 from aca.solvers.combine import State
 

@@ -21,8 +21,8 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
+from aca._graph import Edge, edge_of, survey
 from aca._problem.state import flatten
-from aca._replay.graph import Edge, edge_of, survey
 from aca._torch.autograd import (
     TorchDispatchMode,
     has_hooks,

@@ -11,7 +11,6 @@ generators     the same for random number generators
 effects        those three together: a field's side effects
 probe          which tensors need gradients
 operations     watching the torch operations of one evaluation
-graph          reading an evaluation's autograd graph
 stored_values  values that the field stores for other code, which have no gradient
 sharing        keeping threads that share a field apart
 precision      autocast, and how closely a replay can be expected to match

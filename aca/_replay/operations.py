@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from aca._problem.state import flatten
 
 # Only a shortcut. A draw that it misses is found later, at the cost of one evaluation.
-_MAY_DRAW = re.compile("rand|drop|normal|uniform|bernoulli|multinomial|gumbel|attention|lstm|gru")
+_MAY_DRAW = re.compile("rand|drop|normal|uniform|bernoulli|multinomial|gumbel")
 
 
 class Operations(TorchFunctionMode):

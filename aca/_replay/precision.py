@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from aca._graph import Survey
 from aca._problem.state import Layout
-from aca._replay.graph import Survey
 from aca._torch.autograd import result_types
 
 _TF32_EPS = 2.0**-10

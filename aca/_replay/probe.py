@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from aca._errors import ReplayError
+from aca._graph import Edge, Survey, edge_of, survey
 from aca._problem.field import Field, without_graph
 from aca._replay.bindings import Change
 from aca._replay.buffers import ACCUMULATORS
 from aca._replay.captured import Captured
 from aca._replay.effects import SideEffects
-from aca._replay.graph import Edge, Survey, edge_of, survey
 from aca._replay.operations import Operations
 from aca._replay.places import tensors_in
 from aca._replay.stored_values import any_uses_sealed, seal

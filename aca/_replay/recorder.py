@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from aca._errors import ReplayError
+from aca._graph import Survey
 from aca._problem.field import Field, without_graph
 from aca._replay.captured import Captured
 from aca._replay.effects import SideEffects, Snapshot
-from aca._replay.graph import Survey
 from aca._replay.precision import Precision, uncached_casts, without_inference_kernels
 from aca._replay.probe import Probe
 from aca._replay.sharing import claim

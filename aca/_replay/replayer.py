@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from aca._errors import ReplayError
+from aca._graph import leaves_of
 from aca._problem.field import without_graph
 from aca._problem.times import as_float
-from aca._replay.graph import leaves_of
 from aca._replay.precision import uncached_casts, without_inference_kernels
 from aca._replay.recorder import Recording
 from aca._torch.autograd import hooks_muted, is_freed_graph_error, pull_back, versions

@@ -35,8 +35,8 @@ class Sealed(Tensor):
         if name in _COPIES or (args and _has_graph(args[0])):
             args = (_plain(Tensor.detach, args[:1]), *args[1:])
         result = _plain(func, args, kwargs)
-        reads_shape = name.endswith("_like") or name.startswith("new_")
-        is_template = name.endswith(("_as", "to")) and not isinstance(args[0], Sealed)
+        reads_shape = name.endswith("like") or name.startswith("new_")
+        is_template = name.split("_")[-1] in ("as", "to") and not isinstance(args[0], Sealed)
         if name in _CUTS or reads_shape or is_template or not torch.is_grad_enabled():
             return result
         operands = [] if is_in_place(name) else flatten([args, kwargs])
