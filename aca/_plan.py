@@ -116,16 +116,17 @@ def _adjoint_plan(
             raise
 
     def finish(trajectory: Trajectory) -> Trajectory:
-        mode = budget.close_store(writer.log.steps, stats) if budget else problem.gradient
+        mode = budget.close_store(writer.log, stats) if budget else problem.gradient
+        by_stages = mode == "stagewise" or problem.stepper.has_many_stages
         make_tape: Callable[..., Tape] = Tape
-        pullback: Pullback = stage_by_stage if mode == "stagewise" else whole_step
+        pullback: Pullback = stage_by_stage if by_stages else whole_step
         if compiled:
             make_tape, pullback = partial(CompiledTape, compiled.backward), CompiledTape.pull_step
         store.finish(writer.log.steps, writer.result)
         progress, refinement = problem.options.progress, None
         if danger and problem.control and problem.may_refine:
             danger.finish()
-            refinement = Refinement(problem.control, danger, mode == "stagewise")
+            refinement = Refinement(problem.control, danger, by_stages)
         elif danger:
             danger.warn_if_seen(
                 "with the leapfrog methods",

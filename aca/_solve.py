@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from aca._adjoint.function import Targets
-from aca._errors import Interrupted, OptionError, SolveError, StepLimitError
+from aca._errors import Interrupted, OptionError, SolveError, StepLimitError, StepSizeError
 from aca._forward.dense import Dense, moment_tensor, tangent_line, time_tensor
 from aca._forward.events import Event
 from aca._forward.integrate import Trajectory, integrate
@@ -71,8 +71,12 @@ def _explain(cause: Interrupted, problem: Problem, stats: Stats) -> SolveError:
     )
     if cause.kind is StepLimitError and problem.options.event is not None:
         message += " Check that event can reach zero in this direction of time."
-    if cause.kind is StepLimitError and problem.stepper.advice and stats.accepted and not is_noisy:
-        message += f" {problem.stepper.advice}"
+    if (
+        cause.kind in (StepLimitError, StepSizeError)
+        and stats.accepted + stats.rejected
+        and not is_noisy
+    ):
+        message = f"{message} {problem.stepper.advice}".rstrip()
     return cause.kind(message, t, cause.h, stats)
 
 
@@ -119,6 +123,11 @@ def _stay_at_start(problem: Problem, stats: Stats, fired: bool) -> Solution:
     """A solve that takes no step. The field matters only for the gradients of times."""
     timeline, device = problem.timeline, problem.z0[0].device
     needs_slope = timeline.shift is not None or problem.options.dense_output
+    if needs_slope and problem.options.mass is not None:
+        raise OptionError(
+            "With mass, a solve that takes no step has no slope to give to dense_output or "
+            "to the gradients of times."
+        )
     if needs_slope:
         slope = problem.field(timeline.first_time(), problem.z0)
     else:

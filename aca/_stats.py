@@ -23,6 +23,7 @@ class Stats:
             None means no limit.
         refined: The number of steps that the latest backward pass refined, because they did not
             resolve the gradient.
+        jacobians: The number of Jacobians that the forward pass formed.
 
     Example:
         >>> import aca, torch
@@ -40,6 +41,7 @@ class Stats:
     gradient: str = "aca"
     checkpoints: int | None = None
     refined: int = 0
+    jacobians: int = 0
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # An older file lacks the counts that were added since.

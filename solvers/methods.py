@@ -8,8 +8,10 @@ from functools import cache, lru_cache, partial
 
 import numpy as np
 
+from aca.solvers.chebyshev import Chebyshev
 from aca.solvers.dop853 import DOP853
 from aca.solvers.leapfrog import Leapfrog
+from aca.solvers.rosenbrock import Rosenbrock
 from aca.solvers.runge_kutta import RungeKutta
 from aca.solvers.stepper import Stepper
 from aca.solvers.tableau import ButcherTableau, with_hermite_interpolant
@@ -100,6 +102,8 @@ STEPPERS: dict[str, Callable[[], Stepper]] = {
     # An adaptive leapfrog step's error is half its distance from the line z + h·v, as in MALI.
     "alf": partial(Leapfrog, replace(_MIDPOINT, b_error=[-1 / 2, 1 / 2])),
     "alf_fixed": partial(Leapfrog, _MIDPOINT),
+    "rodas5p": Rosenbrock,
+    "rkc": Chebyshev,
 }
 """Each is made at its first use, since checking a tableau's order conditions takes time."""
 

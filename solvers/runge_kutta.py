@@ -20,6 +20,11 @@ from aca.solvers.tableau import (
 class RungeKutta(Stepper):
     """The stepper for a tableau. A step evaluates only the stages that its result needs."""
 
+    advice = (
+        "If the problem is stiff, try method='rodas5p' for a small system, or 'rkc' for a large "
+        "diffusive one."
+    )
+
     def __init__(self, tableau: ButcherTableau) -> None:
         self.tableau = tableau = with_interpolant(tableau)
         self.stage_count = solution_stages(tableau)
@@ -65,7 +70,7 @@ class RungeKutta(Stepper):
             1.0, self._beyond_last_stage, step.stages
         )
 
-    def stages_held(self, interpolated: bool) -> int:
+    def stages_held(self, interpolated: bool, choices: None = None) -> int:
         return max(self.stage_count, self.interpolant.stages[-1] + 1 if interpolated else 0)
 
     def _extend(self, field: VectorField, step: Step, count: int) -> None:

@@ -56,8 +56,8 @@ class Carry(NamedTuple):
     """f(t, z). It is not stored, because `Stepper.start` gives it again."""
     state: State = []  # noqa: RUF012
     """Values that z does not determine, such as a velocity. They are stored and differentiated."""
-    cache: Any = None
-    """Anything else that `start` computes, such as a Jacobian."""
+    linearization: Any = None
+    """The field's Jacobian, if `start` forms it."""
 
 
 @dataclass(slots=True)
@@ -91,6 +91,13 @@ class Stepping(Protocol):
         """The carry at a point where no earlier step has handed one on."""
         return Carry(field(t, z))
 
+    def choose(self, field: VectorField, interval: Interval, z: State, carry: Carry) -> Any:
+        """The `choices` that `step` would make, if making them takes evaluations of the field.
+
+        A tape asks for them first, so that the step itself evaluates only what a replay will.
+        """
+        return None
+
     def step(
         self, field: VectorField, interval: Interval, z: State, carry: Carry, choices: Any = None
     ) -> Step:
@@ -119,6 +126,8 @@ class Stepper(Stepping, Protocol):
     interpolant: Interpolant
     carried_states: int = 0
     """The size of `Carry.state`, in states."""
+    has_many_stages: bool = False
+    """Whether a step's graph is too large to hold, and must be differentiated stage by stage."""
     advice: str = ""
     """A sentence for the error message of a solve that takes too many steps."""
     response: Response | None = None
@@ -138,8 +147,12 @@ class Stepper(Stepping, Protocol):
         """A slope from near the step's end, and (z1 - its input) / h, to test for stiffness."""
         return None
 
-    def stages_held(self, interpolated: bool) -> int:
+    def stages_held(self, interpolated: bool, choices: Any = None) -> int:
         """The most stages that a replayed step holds, for `memory_budget`."""
+
+    def extra_states(self, size: int) -> int:
+        """What it holds besides, in states, if a state has `size` real numbers."""
+        return 0
 
 
 @runtime_checkable

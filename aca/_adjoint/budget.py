@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from aca._adjoint.footprint import Footprint
+from aca._adjoint.log import StepLog
 from aca._adjoint.schedules import best_positions, reversal_advances, thinned
 from aca._adjoint.stores import KeepSome
 from aca._errors import OptionError
@@ -12,6 +14,7 @@ from aca._problem.options import budget_bytes
 from aca._problem.problem import Problem
 from aca._replay.recorder import Recorder
 from aca._stats import Stats
+from aca.solvers.vector import real_size
 
 _SCRATCH_TENSORS = 4  # a kernel's operands, result and workspace, in units of the largest tensor
 _GRADIENT_COPIES = 3  # the total, one step's part, and one evaluation's
@@ -26,14 +29,24 @@ class Budget:
     """Works out how many checkpoints each gradient mode can afford, and picks the fastest mode."""
 
     def __init__(self, problem: Problem, footprint: Footprint, recorder: Recorder) -> None:
-        given = problem.options.memory_budget
-        total = budget_bytes(given) or 0
-        state = sum(member.nbytes for member in problem.z0)
+        self._problem, self._footprint, self._recorder = problem, footprint, recorder
+        self._count_slots(None)
+
+    def _count_slots(self, choices: Any) -> None:
+        problem, recorder, given = (
+            self._problem,
+            self._recorder,
+            self._problem.options.memory_budget,
+        )
+        total, state = budget_bytes(given) or 0, sum(member.nbytes for member in problem.z0)
         per_checkpoint = (
             state * (1 + problem.stepper.carried_states) + 2 * recorder.snapshot_bytes()
         )
-        fixed = {mode: _working_bytes(problem, footprint, recorder, mode) for mode in _STEP_COST}
-        self._problem = problem
+        modes = ["stagewise"] if problem.stepper.has_many_stages else _STEP_COST
+        fixed = {
+            mode: _working_bytes(problem, self._footprint, recorder, mode, choices)
+            for mode in modes
+        }
         self.slots = {
             mode: (total - size) // max(per_checkpoint, 1)
             for mode, size in fixed.items()
@@ -56,8 +69,11 @@ class Budget:
         self._store = KeepSome(stats, self.slots[mode], steps)
         return self._store
 
-    def close_store(self, steps: int, stats: Stats) -> str:
-        """Choose the mode for good, now that the forward pass has taken `steps` steps."""
+    def close_store(self, log: StepLog, stats: Stats) -> str:
+        """Choose the mode for good, now that the forward pass is over."""
+        steps = log.steps
+        if self._problem.stepper.has_many_stages:  # only now is the longest step known
+            self._count_slots(max(log.choices.values()))
         mode = self._fastest(steps, self._store.stored(steps) if self._steps is None else None)
         stats.gradient, stats.checkpoints = mode, self.slots[mode]
         self._store.shrink(self.slots[mode], steps)
@@ -74,9 +90,11 @@ class Budget:
         return min(self.slots, key=cost)
 
 
-def _working_bytes(problem: Problem, footprint: Footprint, recorder: Recorder, mode: str) -> int:
+def _working_bytes(
+    problem: Problem, footprint: Footprint, recorder: Recorder, mode: str, choices: Any
+) -> int:
     """The most that the backward pass holds apart from checkpoints; the forward pass holds less."""
-    stages = problem.stepper.stages_held(problem.interpolates)
+    stages = problem.stepper.stages_held(problem.interpolates, choices)
     if not problem.may_refine:
         return _step_bytes(problem, footprint, recorder, mode, stages)
     # A substep's error estimate needs another stage, and its input comes from the original step's
@@ -100,6 +118,7 @@ def _step_bytes(
     # A stage's value is freed as its cotangent is made. "stagewise" also keeps the stage's input.
     per_stage = 1 + (mode == "stagewise") + problem.interpolates + (timeline.shift is not None)
     states = per_stage * stages + _SWEEP_STATES * (1 + stepper.carried_states)
+    states += stepper.extra_states(sum(map(real_size, problem.z0)))
     if options.event is not None:
         states += 3 * (stages + 1)  # the last step's piece, a copy and its cotangent
     if timeline.shift is not None or problem.field.layout.is_promoted:

@@ -148,6 +148,7 @@ class Refiner:
             StepLimitError,
             "refining the steps that do not resolve the gradient needs more than "
             f"neval_max={self._control.neval_max} evaluations",
-            "Raise neval_max, loosen gradient_rtol, or use a method of higher order. "
+            "Raise neval_max, loosen gradient_rtol, or use a method of higher order, or "
+            "'rodas5p' if the problem is stiff. "
             "gradient_rtol=math.inf gives the unrefined gradient, which is probably wrong.",
         )

@@ -23,9 +23,10 @@ from aca._problem.problem import Problem
 from aca._replay.recorder import Recorder
 from aca.solvers.combine import Scalar, State
 from aca.solvers.stepper import Carry, Interval, Step, Stepping, Transform, VectorField
+from aca.solvers.tolerance import Tolerance
 
 
-class TapeWriter(Observer):
+class TapeWriter(Observer, Stepping):
     """Stands between the loop and its stepper, and fills a log and a store.
 
     It must be made straight after the solve's first `start`.
@@ -33,7 +34,6 @@ class TapeWriter(Observer):
 
     def __init__(self, problem: Problem, stepper: Stepping, recorder: Recorder, store: Store):
         self.log = StepLog(problem.timeline, problem.stepper, [problem.timeline.start])
-        self.error_size = stepper.error_size
         self._stepper, self._recorder, self._store = stepper, recorder, store
         self._before_start = self._before_step = self._after_step = recorder.first_mark
         self._after_start = recorder.serial
@@ -48,10 +48,14 @@ class TapeWriter(Observer):
     def step(
         self, field: VectorField, interval: Interval, z: State, carry: Carry, choices: Any = None
     ) -> Step:
+        choices = self._stepper.choose(field, interval, z, carry)
         self._before_step = self._recorder.mark()
         step = self._stepper.step(field, interval, z, carry, choices)
         self._after_step = self._recorder.mark()
         return step
+
+    def error_size(self, field: VectorField, step: Step, tolerance: Tolerance) -> float:
+        return self._stepper.error_size(field, step, tolerance)
 
     def next_carry(self, step: Step) -> Carry | None:
         if carry := self._stepper.next_carry(step):

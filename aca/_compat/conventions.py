@@ -116,7 +116,7 @@ class AttemptLimit(Observer):
         gap = bisect.bisect(self._inner_times, self._sign * t)
         self._attempts[gap] += 1
         if self._attempts[gap] > self._most:
-            advice = "Raise it, or loosen rtol and atol; the problem may be stiff."
+            advice = "Raise it, or loosen rtol and atol."
             raise Interrupted(StepLimitError, f"max_num_steps={self._most:g} was exceeded", advice)
 
 

@@ -52,7 +52,7 @@ _CALLBACKS = ("callback_step", "callback_accept_step", "callback_reject_step")
 _ADAPTIVE = ("safety", "min_step", "max_step", "norm", "step_t", "jump_t")
 _OWN = (
     *("gradient", "checkpoints", "memory_budget", "compile", "process_group", "neval_max"),
-    *("gradient_rtol", "args", "callback", "progress", "print_neval"),
+    *("gradient_rtol", "mass", "args", "callback", "progress", "print_neval"),
 )
 _KNOWN = (
     *(*_ADAPTIVE, *_OWN, "first_step", "ifactor", "dfactor", "max_num_steps", "dtype"),
@@ -90,7 +90,7 @@ def odeint(
             Fixed-step methods take `step_size` or `grid_constructor` (without either they step on
             `t`), `interp` and `perturb`. These of `aca.Options` pass through: `gradient`,
             `checkpoints`, `memory_budget`, `compile`, `process_group`, `neval_max`, `args`,
-            `gradient_rtol`, `callback`, `progress` and `print_neval`.
+            `gradient_rtol`, `mass`, `callback`, `progress` and `print_neval`.
         event_fn: Stop where `event_fn(t, y)` first reaches zero. `t` must then hold two times: the
             start, and one that gives only the direction.
 
@@ -340,9 +340,11 @@ class _Call:
         field, timeline = problem.field, problem.timeline
         if self._perturbs:
             timeline = replace(timeline, jumps=EveryTime())
+        loose = LooseField(field.call, field.layout, field.limit)
+        loose.second_call_context = field.second_call_context
         return replace(
             problem,
-            field=LooseField(field.call, field.layout, field.limit),
+            field=loose,
             timeline=GridOutputs(**vars(timeline)) if self._outputs_follow_grid else timeline,
             limits=replace(problem.limits, **self._limits),
         )

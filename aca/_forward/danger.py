@@ -72,7 +72,8 @@ class DangerWatch(Observer):
                 "the state is at rest, so the steps grew unchecked", why_unrefined, advice
             )
         elif sum(values[len(motions) :]) >= _LEAST_STIFF_TESTS:
-            warn_unrefined("the steps are at the limit of stability", why_unrefined, advice)
+            stiff = f"{advice} {self._stepper.advice}"
+            warn_unrefined("the steps are at the limit of stability", why_unrefined, stiff)
 
     @torch.no_grad()
     def _test_stiffness(self, following: Attempt) -> None:

@@ -80,13 +80,17 @@ class Loop:
         field, tolerance = self.field, problem.tolerance
         t, z, end = timeline.start, problem.z0, timeline.end
         carry, self._carry = self._carry, None
-        controller = problem.controller(field, carry.slope if carry else [])
+        assert carry is not None  # a loop runs once
+        stats.jacobians += carry.linearization is not None
+        controller = problem.controller(field, carry.slope)
         while t != end:
             t1 = controller.propose(t)
             self.h, interval = t1 - t, timeline.interval(t, t1)
             for observer in self._observers:
                 observer.before_attempt(t, self.h, z)
-            carry = carry or stepper.start(field, interval.first, z)
+            if carry is None:
+                carry = stepper.start(field, interval.first, z)
+                stats.jacobians += carry.linearization is not None
             step = stepper.step(field, interval, z, carry)
             error = stepper.error_size(field, step, tolerance) if tolerance else 0.0
             problem.field.check_results()

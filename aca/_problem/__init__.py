@@ -1,13 +1,16 @@
 """From a call to a checked `Problem`.
 
-options      the options, and the checks that need no state
-state        nested states, flattened once
-field        the user's function on flat states
-times        reading the times that a user gives, and keeping their gradients apart
-timeline     the times of one solve: its ends, stops, jumps and output times
-span         building the timeline from the options
-tolerances   building the tolerance from the options
-distributed  one error norm for several processes
+options           the options, and the checks that need no state
+state             nested states, flattened once
+field             the user's function on flat states
+times             reading the times that a user gives, and keeping their gradients apart
+timeline          the times of one solve: its ends, stops, jumps and output times
+span              building the timeline from the options
+tolerances        building the tolerance from the options
 gradient_control  the settings of the gradient's own error control
-problem      all of these together
+distributed       one error norm for several processes
+stiff             fitting a stiff method to the problem
+jacobian, mass    what `rodas5p` needs of the problem
+spectrum          what `rkc` needs of it
+problem           all of these together
 """

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,7 @@ from aca.solvers.combine import Scalar, State
 from aca.solvers.stepper import Invoke, Transform
 
 _GUARDED_CALLS = 2
+_MOST_BORROWED = 16  # slopes
 
 
 class Call:
@@ -25,6 +27,8 @@ class Call:
     def __init__(self, func: Callable[..., Any], args: tuple[Any, ...]) -> None:
         self.func = func
         self.args = args
+        self.mass: Tensor | None = None
+        """It stands here so that it gets its gradient as the field's own tensors do."""
 
 
 class Field:
@@ -41,12 +45,15 @@ class Field:
         self.limit = limit
         self.refused: tuple[Scalar, State] | None = None
         """The input of the evaluation that would have passed the limit."""
+        self.second_call_context: Callable[[], AbstractContextManager[object]] = nullcontext
+        """Set before the first call. The second shows what the function does at every call."""
         self._copies = True
         self._guarded_calls = _GUARDED_CALLS
         self._misbehaves = False
         self._first_results: list[Tensor] = []
         self._borrowed: State | None = []
         self._borrowed_versions: list[int] = []
+        self._most_borrowed = _MOST_BORROWED * len(layout.shapes)
 
     def __call__(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
         # Flows call requires_grad_ on their input, which must not reach the caller's tensor.
@@ -72,6 +79,8 @@ class Field:
             raise Interrupted(SolveError, "func wrote into its input z", advice)
         self._borrowed += without_graph(slope)
         self._borrowed_versions += versions(slope)
+        if len(self._borrowed) > self._most_borrowed:  # a step may have hundreds of stages
+            self.check_results()
         return slope
 
     def add_evaluations(self, count: int) -> None:
@@ -79,8 +88,7 @@ class Field:
             raise Interrupted(
                 StepLimitError,
                 f"it needs more than neval_max={self.limit} evaluations",
-                "Raise neval_max, or take longer steps. If the steps are tiny the problem may be "
-                "stiff, and stiffness holds explicit methods to tiny steps at any tolerance.",
+                "Raise neval_max, or take longer steps.",
             )
         self.count += count
 
@@ -136,7 +144,8 @@ class Field:
     def _evaluate_on_copies(self, invoke: Invoke, t: Scalar, z: State) -> State:
         inputs = self.copy_inputs(z)
         before = versions(inputs)
-        slope = invoke(self.time(t), inputs)
+        with self.second_call_context() if self._guarded_calls == 1 else nullcontext():
+            slope = invoke(self.time(t), inputs)
         if self._guarded_calls:
             self._observe(slope, wrote_input=versions(inputs) != before)
         return [part.clone() for part in slope]

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from aca._errors import OptionError, suggestion
 from aca.solvers.methods import NAMES, named_stepper, tableau_stepper
+from aca.solvers.rosenbrock import Rosenbrock
 from aca.solvers.stepper import Invertible, Stepper
 from aca.solvers.tableau import ButcherTableau
 
@@ -36,7 +37,8 @@ class Options:
     Args:
         method: An `aca.ButcherTableau`, or a name in any letter case. The adaptive methods are
             "dopri5" (the default), "tsit5", "dopri8", "bosh3", "fehlberg2", "heun_euler" and
-            "alf". The fixed-step methods, which need `h` or `grid`, are "euler", "midpoint",
+            "alf"; for stiff problems, "rodas5p" (small systems) and "rkc" (large diffusive
+            ones). The fixed-step methods, which need `h` or `grid`, are "euler", "midpoint",
             "heun2", "heun3", "rk4", "rk38" and "alf_fixed".
         t0: The start time. Default: the start of `grid`, or 0.
         t1: The end time. Default: the end of `grid`, or the last of `t_eval`, or 1. If it is below
@@ -61,6 +63,9 @@ class Options:
             steps. Needing more raises `StepLimitError`: before the first step, if `h`, `max_step`
             or the step times show a need for over 1000, and no `event` or `callback` is given.
         args: A tuple of further arguments, as in `func(t, z, *args)`. Tensors in it get gradients.
+        mass: For "rodas5p", the constant M in M·z' = func(t, z), over the flattened state: a
+            matrix or its diagonal. It may require grad. If it is singular, the equations must be
+            of index 1, and `z0` must meet their constraints. Default: the identity.
         gradient: How to differentiate. The modes agree to rounding, unless steps are refined.
             "aca" stores the input of each step, and rebuilds one step's graph at a time.
             "stagewise" rebuilds the graph of one evaluation at a time: less memory, more time.
@@ -118,6 +123,7 @@ class Options:
     neval_max: int = 500_000
     args: Sequence[Any] = ()
     gradient: Gradient | None = None
+    mass: Any = None
     gradient_rtol: float | None = None
     checkpoints: int | None = None
     memory_budget: int | str | None = None
@@ -172,6 +178,7 @@ class Overrides(TypedDict, total=False):
     neval_max: int | None
     args: Sequence[Any] | None
     gradient: Gradient | None
+    mass: Any
     gradient_rtol: float | None
     checkpoints: int | None
     memory_budget: int | str | None
@@ -353,6 +360,15 @@ def _check_combinations(options: Options, stepper: Stepper) -> None:
     if gradient == "reversible" and not isinstance(stepper, Invertible):
         allowed = "'alf' or 'alf_fixed' with gradient='reversible', which inverts each step"
         raise bad_value("method", options.method, allowed)
+    if options.mass is not None and not isinstance(stepper, Rosenbrock):
+        raise OptionError(
+            f"mass and method={options.method!r:.40} cannot be combined: use 'rodas5p'."
+        )
+    if options.process_group is not None and stepper.has_many_stages:
+        raise OptionError(
+            "process_group and method='rkc' cannot be combined: the ranks' steps would have "
+            "different numbers of stages."
+        )
     if options.gradient_rtol is not None and options.gradient_rtol < math.inf:
         _check_refinable(options, stepper)
     if options.min_step > options.max_step:

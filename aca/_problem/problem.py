@@ -14,6 +14,7 @@ from aca._problem.gradient_control import GradientControl, build_gradient_contro
 from aca._problem.options import Gradient, Options, bad_value, changed, stepper_for
 from aca._problem.span import build_timeline
 from aca._problem.state import Layout, flatten
+from aca._problem.stiff import fit_stepper
 from aca._problem.timeline import Timeline
 from aca._problem.times import as_float
 from aca._problem.tolerances import build_tolerance
@@ -125,11 +126,16 @@ def build_problem(
     needs_adjoint = bool(
         changed(options, "checkpoints", "memory_budget") or (control and control.every_step)
     )
+    field = Field(Call(func, tuple(options.args)), layout, int(options.neval_max))
+    members, timeline = (
+        layout.promote(flatten(z0)),
+        build_timeline(options, layout, adaptive=adaptive),
+    )
     return Problem(
-        field=Field(Call(func, tuple(options.args)), layout, int(options.neval_max)),
-        z0=layout.promote(flatten(z0)),
-        timeline=build_timeline(options, layout, adaptive=adaptive),
-        stepper=stepper,
+        field=field,
+        z0=members,
+        timeline=timeline,
+        stepper=fit_stepper(stepper, field, members, timeline, options),
         tolerance=tolerance,
         limits=StepLimits(float(options.safety), float(options.min_step), float(options.max_step)),
         gradient=options.gradient or ("aca" if needs_adjoint else default_gradient),

@@ -257,6 +257,13 @@ def script_attribute_names(module: Any) -> list[str]:
     return list(filter(lookup("_c.hasattr", module), names))
 
 
+def is_undifferentiable_node(node: Node) -> bool:
+    """Whether the node only raises, as those that `once_differentiable` makes do."""
+    return type(node).__name__ in ("Error", "NotImplemented") or node.name().endswith(
+        ("::Error", "::NotImplemented")
+    )
+
+
 def is_sharded_by_fsdp(leaves: Iterable[Tensor], nodes: Iterable[Node]) -> bool:
     """Whether a graph holds FSDP1's flat parameter, or the node that FSDP2 adds to its inputs.
 

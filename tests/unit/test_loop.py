@@ -22,17 +22,17 @@ class Scripted(Stepping, Observer):
 
     def start(self, field, t, z):
         self.calls.append("start")
-        return Carry(cache="started")
+        return Carry(linearization="started")
 
     def step(self, field, interval, z, carry, choices=None):
-        self.calls.append((interval.start, interval.h, carry.cache))
+        self.calls.append((interval.start, interval.h, carry.linearization))
         return Step(interval, z, [z[0] + interval.h], [])
 
     def error_size(self, field, step, tolerance):
         return self.errors.pop(0)
 
     def next_carry(self, step):
-        return Carry(cache="handed on") if self.hands_on else None
+        return Carry(linearization="handed on") if self.hands_on else None
 
 
 def run(stepper, observers=(), limits=None, **options):
@@ -41,7 +41,7 @@ def run(stepper, observers=(), limits=None, **options):
     )
     problem = replace(problem, limits=replace(problem.limits, **(limits or {})))
     stats = Stats(step_times=[problem.timeline.start])
-    loop = Loop(problem, problem.field, stepper, Carry(cache="first"), observers)
+    loop = Loop(problem, problem.field, stepper, Carry(linearization="first"), observers)
     return list(loop.steps(stats)), stats
 
 

@@ -45,7 +45,7 @@ class Substeps(Stepper):
         last = field(step.interval.last, step.z1)
         return [[step.interval.h * (b - a) for a, b in zip(step.stages[1], last, strict=True)]]
 
-    def stages_held(self, interpolated):
+    def stages_held(self, interpolated, choices=None):
         return 5
 
 
@@ -59,14 +59,14 @@ class LinearlyImplicitEuler(Stepper):
 
     def start(self, field, t, z):
         slope, jacobian = field(t, z, slope_and_jacobian)
-        return Carry([slope], cache=jacobian)
+        return Carry([slope], linearization=jacobian)
 
     def step(self, field, interval, z, carry, choices=None):
-        matrix = torch.eye(len(z[0])) - interval.h * carry.cache
+        matrix = torch.eye(len(z[0])) - interval.h * carry.linearization
         stages = [[torch.linalg.solve(matrix, carry.slope[0])]]
         return Step(interval, z, combine(z, interval.h, EULER, stages), stages)
 
-    def stages_held(self, interpolated):
+    def stages_held(self, interpolated, choices=None):
         return 1
 
 
@@ -110,7 +110,7 @@ def test_differentiating_the_field_outside_a_transform_is_loud(use):
     class Careless(LinearlyImplicitEuler):
         def start(self, field, t, z):
             jacobian = torch.autograd.functional.jacobian(lambda x: field(t, [x])[0], z[0])
-            return Carry(field(t, z), cache=jacobian)
+            return Carry(field(t, z), linearization=jacobian)
 
     with pytest.raises(aca.ReplayError, match="inside a transform"):
         aca.solve(Decay(), torch.ones(1), use(Careless), h=0.25)

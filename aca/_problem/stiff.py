@@ -1,0 +1,78 @@
+"""Fitting a stiff method to one problem, and refusing the problems that it cannot solve."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aca._errors import OptionError
+from aca._problem.field import Field
+from aca._problem.jacobian import Linearizer
+from aca._problem.mass import build_mass, require_consistent
+from aca._problem.options import Options
+from aca._problem.spectrum import PowerIteration
+from aca._problem.timeline import Timeline
+from aca._problem.tolerances import build_tolerance
+from aca._torch.autograd import AroundDraws, transforms_active
+from aca.solvers.chebyshev import Chebyshev
+from aca.solvers.combine import State
+from aca.solvers.rosenbrock import Rosenbrock
+from aca.solvers.stepper import Stepper
+from aca.solvers.vector import real_size
+
+_LARGEST_DENSE = 4096  # real numbers in the state; its Jacobian then takes 128 MiB in float64
+
+
+def fit_stepper(
+    stepper: Stepper, field: Field, z0: State, timeline: Timeline, options: Options
+) -> Stepper:
+    """The stepper with what it needs to know of this problem. Most need nothing."""
+    if not isinstance(stepper, Rosenbrock | Chebyshev):
+        return stepper
+    field.second_call_context = partial(_refusing_draws, options.method, field.layout.device)
+    if isinstance(stepper, Chebyshev):
+        span = abs(timeline.end - timeline.start)
+        return Chebyshev(PowerIteration(span if math.isfinite(span) else 1.0, options.grid is None))
+    if (size := sum(map(real_size, z0))) > _LARGEST_DENSE:
+        raise OptionError(
+            f"method='rodas5p' forms a dense Jacobian, so the state may hold at most "
+            f"{_LARGEST_DENSE} real numbers, but it has {size}. Use 'rkc' for a large diffusive "
+            "system, or solve a batch in smaller parts."
+        )
+    if transforms_active():
+        raise OptionError(
+            "method='rodas5p' cannot run under torch.func transforms or forward-mode AD. "
+            "Use torch.autograd.functional instead."
+        )
+    check_start = None
+    if options.mass is not None:
+        field.call.mass = mass = build_mass(options.mass, z0)
+        tolerance = build_tolerance(replace(options, process_group=None), field.layout)
+        check_start = partial(require_consistent, mass, tolerance)
+    return Rosenbrock(Linearizer(field.call, check_start))
+
+
+def _refusing_draws(method: object, device: torch.device) -> AroundDraws:
+    def states(own: torch.Generator | None) -> list[Tensor]:
+        if own is not None or device.type in ("cpu", "meta"):
+            return [(own or torch.default_generator).get_state()]
+        return [torch.get_rng_state(), torch.get_device_module(device).get_rng_state(device)]
+
+    def refuse(draw: Callable[[], Any], args: Any) -> Any:
+        own = getattr(draw, "keywords", {}).get("generator")
+        before, result = states(own), draw()
+        if not all(map(torch.equal, before, states(own))):
+            raise OptionError(
+                f"method={method!r} needs derivatives of func, but func draws random numbers at "
+                "every call. Draw them once before the solve, put dropout in eval mode, or use a "
+                "fixed-step explicit method."
+            )
+        return result
+
+    return AroundDraws(refuse)

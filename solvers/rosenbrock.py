@@ -1,0 +1,147 @@
+"""Rodas5P, a Rosenbrock method for stiff systems (Hairer and Wanner, section IV.7).
+
+Each stage solves one linear system, with no Newton iteration. So a step is a fixed sequence of
+operations, which replays exactly. Gradients flow through the Jacobian too.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aca.solvers import rodas5p
+from aca.solvers.combine import Scalar, State, combine, nonzero_terms, weighted_sum
+from aca.solvers.stepper import Carry, Interpolant, Interval, Step, Stepper, Transform, VectorField
+from aca.solvers.tolerance import Tolerance
+from aca.solvers.vector import from_vector, to_vector
+
+_INPUTS = [nonzero_terms(row) for row in rodas5p.A]
+_COUPLINGS = [nonzero_terms([rodas5p.GAMMA * c for c in row]) for row in rodas5p.C]
+_CHANGE = [*rodas5p.A[-1], 1.0]
+_DENSE_ROWS = np.array([_CHANGE, *rodas5p.H])
+# The interpolant is z0 + θ·(z1 - z0) + (θ - θ²)·K_1 + (θ² - θ³)·K_2 + (θ³ - θ⁴)·K_3.
+_DENSE_WEIGHTS = np.array([[1, 1, 0, 0], [0, -1, 1, 0], [0, 0, -1, 1], [0, 0, 0, -1]], float)
+_POWERS = np.arange(1, 5)
+_MIDDLE = nonzero_terms((0.5**_POWERS @ _DENSE_WEIGHTS @ _DENSE_ROWS).tolist())
+_MIDDLE_RATE = nonzero_terms(
+    (_POWERS * 0.5 ** (_POWERS - 1) @ _DENSE_WEIGHTS @ _DENSE_ROWS).tolist()
+)
+
+
+class Linearization(NamedTuple):
+    """The equation M·z' = f at one point, on the state as a vector."""
+
+    jacobian: Tensor
+    time_derivative: Tensor
+    """∂f/∂t. It is empty if the field reads t in a way that autograd cannot follow."""
+    mass: Tensor | None = None
+    """A matrix, or its diagonal. None stands for the identity."""
+
+    def times_mass(self, vector: Tensor) -> Tensor:
+        if self.mass is None:
+            return vector
+        product = self.mass * vector  # not `@`, which autocast would round
+        return product if product.dim() == 1 else product.sum(1)
+
+
+class _System:
+    """M - h·γ·J, factorised. If it is singular the solutions are not finite, so the step fails."""
+
+    def __init__(self, linearization: Linearization, h: Scalar) -> None:
+        self.linearization = linearization
+        jacobian, _, mass = linearization
+        mass = jacobian.new_ones(len(jacobian)) if mass is None else mass
+        matrix = (mass if mass.dim() == 2 else mass.diag()) - rodas5p.GAMMA * h * jacobian
+        self._factors = torch.linalg.lu_factor_ex(matrix)[:2]  # `_ex` does not wait for the device
+
+    def solve(self, vector: Tensor) -> Tensor:
+        return torch.linalg.lu_solve(*self._factors, vector.unsqueeze(1)).squeeze(1)
+
+
+@dataclass(slots=True)
+class _RosenbrockStep(Step):
+    """Its stages are the vectors u_i."""
+
+    system: Any = None
+
+
+@dataclass(frozen=True, eq=False)
+class Rosenbrock(Stepper):
+    """The stepper for Rodas5P."""
+
+    linearize: Transform | None = None
+    """Returns the members of the slope, and then the parts of a `Linearization`."""
+
+    error_order = 5
+    interpolant = Interpolant([0, 1, 2, 3], _DENSE_WEIGHTS)
+    advice = "If the problem is not stiff, 'dopri5' is cheaper."
+
+    def start(self, field: VectorField, t: Scalar, z: State) -> Carry:
+        found = field(t, z, self.linearize)
+        return Carry(found[: len(z)], linearization=Linearization(*found[len(z) :]))
+
+    def step(
+        self, field: VectorField, interval: Interval, z: State, carry: Carry, choices: None = None
+    ) -> Step:
+        h, start, slope = interval.h, [to_vector(z)], to_vector(carry.slope)
+        system, drift = _System(carry.linearization, h), carry.linearization.time_derivative
+        if len(drift) < len(slope):
+            drift = _time_difference(field, interval, z, slope)
+        increments: list[State] = []
+        point = start
+        for inputs, couplings, time, d in zip(
+            _INPUTS, _COUPLINGS, rodas5p.TIMES, rodas5p.D, strict=True
+        ):
+            if inputs:
+                point = combine(start, 1.0, inputs, increments)
+                slope = to_vector(field(interval.time(time), from_vector(point[0], z)))
+            right = rodas5p.GAMMA * h * (slope + h * d * drift if d else slope)
+            if couplings:
+                right = right + carry.linearization.times_mass(
+                    weighted_sum(1.0, couplings, increments)[0]
+                )
+            increments.append([system.solve(right)])
+        z1 = from_vector(point[0] + increments[-1][0], z)
+        return _RosenbrockStep(interval, z, z1, increments, None, system)
+
+    def errors(self, field: VectorField, step: Step) -> list[State]:
+        return [from_vector(step.stages[-1][0], step.z0)]
+
+    @torch.no_grad()
+    def error_size(self, field: VectorField, step: Step, tolerance: Tolerance) -> float:
+        """The error at the step's end, or that of its interpolant, whichever is larger.
+
+        A stiff mode is exact at the end of a step of any length, and so the end alone would allow
+        steps that cannot be interpolated. The residual in the middle shows that.
+        """
+        system, h, z = step.system, step.interval.h, step.z0  # type: ignore[attr-defined]
+        (middle,) = combine([to_vector(z)], 1.0, _MIDDLE, step.stages)
+        slope = to_vector(field(step.interval.time(0.5), from_vector(middle, z)))
+        rate = system.linearization.times_mass(weighted_sum(1.0, _MIDDLE_RATE, step.stages)[0])
+        miss = system.solve(rodas5p.GAMMA * (h * slope - rate))
+        error = torch.maximum(step.stages[-1][0].abs(), miss.abs())
+        return tolerance.judge([from_vector(error, z)], z, step.z1)
+
+    def stage(self, field: VectorField, step: Step, index: int) -> State:
+        terms = nonzero_terms(_DENSE_ROWS[index].tolist())
+        return from_vector(weighted_sum(1 / step.interval.h, terms, step.stages)[0], step.z0)
+
+    def stages_held(self, interpolated: bool, choices: None = None) -> int:
+        return len(_INPUTS) + 1
+
+    def extra_states(self, size: int) -> int:
+        # The Jacobian, the matrix and its factors, and the gradients and temporaries of each.
+        return 14 * size + 4 * len(_INPUTS)
+
+
+def _time_difference(field: VectorField, interval: Interval, z: State, slope: Tensor) -> Tensor:
+    """∂f/∂t by a finite difference into the step."""
+    t, h = (float(x.detach() if isinstance(x, Tensor) else x) for x in (interval.start, interval.h))
+    delta = min(math.sqrt(torch.finfo(slope.dtype).eps) * max(abs(t), abs(h)), abs(h) / 2)
+    delta = math.copysign(delta, h)
+    return (to_vector(field(interval.first + delta, z)) - slope) / delta
