@@ -9,10 +9,10 @@ demo: $(VENV)/.has-plot
 	$(BIN)/python -m examples.demo
 
 test: $(VENV)/.has-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -q
 
 test-all: $(VENV)/.has-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile -q -m ""
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -q -m ""
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

@@ -71,11 +71,7 @@ def _explain(cause: Interrupted, problem: Problem, stats: Stats) -> SolveError:
     )
     if cause.kind is StepLimitError and problem.options.event is not None:
         message += " Check that event can reach zero in this direction of time."
-    if (
-        cause.kind in (StepLimitError, StepSizeError)
-        and stats.accepted + stats.rejected
-        and not is_noisy
-    ):
+    if cause.kind in (StepLimitError, StepSizeError) and problem.field.count and not is_noisy:
         message = f"{message} {problem.stepper.advice}".rstrip()
     return cause.kind(message, t, cause.h, stats)
 

@@ -59,8 +59,10 @@ class _System:
         matrix = (mass if mass.dim() == 2 else mass.diag()) - rodas5p.GAMMA * h * jacobian
         self._factors = torch.linalg.lu_factor_ex(matrix)[:2]  # `_ex` does not wait for the device
 
-    def solve(self, vector: Tensor) -> Tensor:
-        return torch.linalg.lu_solve(*self._factors, vector.unsqueeze(1)).squeeze(1)
+    def solve(self, vector: Tensor, adjoint: bool = False) -> Tensor:
+        return torch.linalg.lu_solve(*self._factors, vector.unsqueeze(1), adjoint=adjoint).squeeze(
+            1
+        )
 
 
 @dataclass(slots=True)
@@ -130,6 +132,15 @@ class Rosenbrock(Stepper):
     def stage(self, field: VectorField, step: Step, index: int) -> State:
         terms = nonzero_terms(_DENSE_ROWS[index].tolist())
         return from_vector(weighted_sum(1 / step.interval.h, terms, step.stages)[0], step.z0)
+
+    @torch.no_grad()
+    def damp(self, step: Step, cotangent: State) -> tuple[State, State]:
+        system = step.system  # type: ignore[attr-defined]
+        of_z = solved = system.solve(to_vector(cotangent), adjoint=True)
+        if (mass := system.linearization.mass) is not None:
+            of_z = system.linearization._replace(mass=mass.t()).times_mass(solved)
+        of_slope = rodas5p.GAMMA * step.interval.h * solved
+        return from_vector(of_z, cotangent), from_vector(of_slope, cotangent)
 
     def stages_held(self, interpolated: bool, choices: None = None) -> int:
         return len(_INPUTS) + 1

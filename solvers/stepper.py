@@ -115,7 +115,7 @@ class Stepping(Protocol):
 
 
 class Stepper(Stepping, Protocol):
-    """A method. It holds only coefficients, so any step can be taken again at any time.
+    """A method. A step depends only on its arguments, so it can be taken again at any time.
 
     A replay calls `start` and `step` with the inputs and choices of the forward pass. They must
     then evaluate the field at the same points, in the same order.
@@ -153,6 +153,13 @@ class Stepper(Stepping, Protocol):
     def extra_states(self, size: int) -> int:
         """What it holds besides, in states, if a state has `size` real numbers."""
         return 0
+
+
+class Damping(Protocol):
+    """A stepper that takes any state to where the stiff modes have died out, within one step."""
+
+    def damp(self, step: Step, cotangent: State) -> tuple[State, State]:
+        """Pull back through a linearly implicit Euler step: the cotangents of z0 and of f(z0)."""
 
 
 @runtime_checkable

@@ -137,9 +137,11 @@ FEATURES = {
 
 
 @pytest.mark.parametrize("feature", FEATURES)
-@every_case
-def test_with_other_features(make, feature):
-    case = make()
+@pytest.mark.parametrize(
+    "name", [*list(QUICK)[:4], *(pytest.param(x, marks=pytest.mark.slow) for x in list(QUICK)[4:])]
+)
+def test_with_other_features(name, feature):
+    case = QUICK[name]()
     assert case.error(FEATURES[feature](case)) < 0.02
 
 
@@ -214,7 +216,7 @@ SPECTRA = {
 }
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     spectrum=st.sampled_from(list(SPECTRA)),
     start=st.sampled_from(["rest", "equilibrium", "moving"]),

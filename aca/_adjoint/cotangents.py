@@ -131,11 +131,17 @@ class OutputCotangents:
         (t0, t1), (times, values) = self._log.ends(n), self.dense_inside(n)
         weights = output_weights(self._log.stepper, t0, t1 - t0, np.array(times))
         implied = weighted_rows(torch.nn.functional.pad(weights, (1, 0), value=1.0), values)
-        pairs = zip(rows_of(self._pieces, n - self._first_piece), implied, strict=True)
-        return all(
-            x is None or bool((x - (0 if y is None else y)).norm() <= 1e-3 * x.norm())
-            for x, y in pairs
-        )
+        scale = 1 + float(weights.abs().max())
+        for piece, found, value in zip(
+            rows_of(self._pieces, n - self._first_piece), implied, values, strict=True
+        ):
+            if piece is None:
+                continue
+            # The cotangents at an event's time may cancel, which leaves their rounding.
+            size = piece.norm() + (0 if value is None else 0.1 * scale * value.norm())
+            if (piece if found is None else piece - found).norm() > 1e-4 * size:
+                return False
+        return True
 
     @cached_property
     def _readings_by_step(self) -> dict[int, list[tuple[Reading, list[int]]]]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -25,7 +25,7 @@ from aca._forward.outputs import interpolant_stages, read_outputs, read_piece
 from aca._replay.replayer import Cotangents, accumulate, fresh_leaves
 from aca.solvers.combine import Scalar, State
 from aca.solvers.interpolation import interpolate, stage_weights
-from aca.solvers.stepper import Step, Transform, VectorField
+from aca.solvers.stepper import Damping, Step, Transform, VectorField
 from aca.solvers.tolerance import blend
 
 # Errors are relative. A value that is smaller than this share of its peers counts as that large.
@@ -62,6 +62,7 @@ class Substeps:
         self.start, self.end = tape.log.ends(self._n)
         self._times, self._weights = tape.outputs.inside(self._n)
         self._original: tuple[Step, list[State]] | None = None
+        self._damping = cast(Damping, tape.stepper) if hasattr(tape.stepper, "damp") else None
         self._seen_sizes: list[float] = []
 
     def total_cotangent(self, cotangent: Cotangents) -> Cotangents:
@@ -82,23 +83,50 @@ class Substeps:
         tape.replayer.effects.restore(self._checkpoint.effects)
         with torch.enable_grad():
             interval = tape.timeline.interval(t0, t1)
-            step = stepper.step(field, interval, z, stepper.start(field, interval.first, z))
+            carry = stepper.start(field, interval.first, z)
+            step = stepper.step(field, interval, z, carry)
+            slope = carry.slope if self._damping else []
+            del carry
             errors, results, weights = stepper.errors(field, step), step.z1, cotangent
             if times := self._times[rows]:
                 results = results + read_outputs(
                     stepper, field, tape.timeline, step, (t0, t1), times
                 )
                 weights = weights + rows_of(self._weights, rows)
-        del step
+        step.stages = []  # frees those that the graph does not need
         total = self._with_outputs(cotangent, t0, t1)
         of_errors = [tape.replayer.pull_apart(e, total, z, self._n, retain=True) for e in errors]
         del errors
+        if self._damping is not None:
+            of_errors = [self._lasting(self._damping, step, slope, *error) for error in of_errors]
+        del step, slope
         pulled, gradients = tape.replayer.pull_apart(results, weights, z, self._n)
         explained = linearised or Explained(0.0, [0.0] * len(gradients))
         sizes = [
             self._relative(*of_error, total, pulled, gradients, explained) for of_error in of_errors
         ]
         return Trial(pulled, gradients, blend(sizes))
+
+    def _lasting(
+        self,
+        damping: Damping,
+        step: Step,
+        slope: State,
+        error: Cotangents,
+        of_gradients: Cotangents,
+    ) -> tuple[Cotangents, Cotangents]:
+        """What the steps before this one will leave of its error.
+
+        The estimate also counts perturbations of the stiff modes, which no earlier step can hand
+        on. Their shares in the cotangent and in the gradients are large, and cancel.
+        """
+        # They can be so large that it takes two steps to damp them.
+        once, first = damping.damp(step, _filled(error, step.z0))
+        damped, second = damping.damp(step, once)
+        _, more = self._tape.replayer.pull_apart(
+            slope, add(list(first), list(second)), step.z0, self._n, retain=True
+        )
+        return list(damped), add(of_gradients, more)
 
     def unless_negligible(self, cotangent: Cotangents) -> Cotangents:
         """Zeros in place of a cotangent that has died out, so that the substeps may grow again."""
@@ -168,12 +196,23 @@ class Substeps:
         """A substep's input, from the original interpolant. Substeps may be too unstable for it."""
         if t == self.start:
             return self._checkpoint.z
+        if self._damping is not None:  # an interpolated state would excite the stiff modes
+            return self._step_to(t)
         (step, stages), h = self._original_step(), self.end - self.start
         theta = np.array([(t - self.start) / h])
         weights = stage_weights(self._tape.stepper.interpolant.weights, theta, h)
         return [
             interpolate(z[None], [k[m] for k in stages], weights)[0] for m, z in enumerate(step.z0)
         ]
+
+    @torch.no_grad()
+    def _step_to(self, t: float) -> State:
+        tape, field, z = self._tape, self._tape.replayer.values, self._checkpoint.z
+        interval = tape.log.timeline.interval(self.start, t)
+        tape.replayer.effects.restore(self._checkpoint.effects)
+        return tape.stepper.step(
+            field, interval, z, tape.stepper.start(field, interval.first, z)
+        ).z1
 
     @torch.no_grad()
     def _original_step(self) -> tuple[Step, list[State]]:

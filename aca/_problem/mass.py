@@ -71,6 +71,6 @@ def require_consistent(
     is_stuck = bool(((residual != 0) & ~rows.any(1)).any())
     if is_stuck or default_norm([x / unit for x, unit in zip(correction, scale, strict=True)]) > 1:
         raise OptionError(
-            f"z0 breaks a constraint: where mass is singular, func(t0, z0) must be 0, but it is off "
-            f"by {float(residual.abs().max()):.3g}. Solve the constraints for z0 first."
+            "z0 breaks a constraint: where mass is singular, func(t0, z0) must be 0, but it is "
+            f"off by {float(residual.abs().max()):.3g}. Solve the constraints for z0 first."
         )

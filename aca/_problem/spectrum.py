@@ -20,6 +20,8 @@ _SAFETY = 1.2
 _SETTLED = 0.01  # the relative change of the estimate at which the iteration ends
 _LEAST_FIRST_ROUNDS, _MOST_ROUNDS = 5, 30
 _FRESH_SHARE = 0.01  # of a vector with every mode, in case another mode has become the fastest
+_HARMLESS_RATE = 0.3  # |h|·ρ, so far inside the fewest stages' range that an old estimate will do
+_OLDEST = 20  # steps
 _MOST_RATE = 6.5e7  # |h|·ρ, which takes 10,000 stages
 _MOST_TURNING = 900  # radians over the whole solve
 
@@ -31,7 +33,7 @@ class PowerIteration:
         self._span, self._is_adaptive = span, is_adaptive
         self._vector: Tensor | None = None
         self._radius = self._frequency = 0.0
-        self._time = math.nan
+        self._time, self._age = math.nan, 0
 
     @torch.no_grad()
     def __call__(self, field: VectorField, interval: Interval, z: State, slope: State) -> float:
@@ -39,9 +41,11 @@ class PowerIteration:
         # After a rejected attempt, look harder: the estimate may have been too low.
         least_rounds = _LEAST_FIRST_ROUNDS if self._vector is None or t == self._time else 1
         self._time = t
-        self._iterate(
-            field, as_float(interval.first), [x.detach() for x in z], to_vector(slope), least_rounds
-        )
+        self._age += 1
+        if least_rounds > 1 or h * self._radius > _HARMLESS_RATE or self._age > _OLDEST:
+            point = [x.detach() for x in z]
+            self._iterate(field, as_float(interval.first), point, to_vector(slope), least_rounds)
+            self._age = 0
         # Error control copes with a slow oscillation, by short steps. Fixed steps cannot.
         if (
             self._frequency * self._span > _MOST_TURNING
@@ -81,8 +85,10 @@ class PowerIteration:
             image = (to_vector(field(t, nudged)) - slope) / nudge
             if not 0 < (gain := float(vector_norm(image))) < math.inf:
                 return  # a constant field, or a nudge out of its domain: keep the last estimate
+            # For an oscillation the gain alternates between two values.
+            is_settled = any(abs(gain - earlier) <= _SETTLED * gain for earlier in gains)
             trail, gains = [*trail[-2:], image / gain], [*gains[-1:], gain]
-            if rounds >= least_rounds and abs(gain - gains[0]) <= _SETTLED * gain:
+            if rounds >= least_rounds and is_settled:
                 break
         self._vector, self._radius = trail[-1], max(gains[rounds == 1 :])
         if len(trail) == 3:
