@@ -1,1 +1,4 @@
 """Measurements of speed, memory and accuracy. Each command is `python -m benchmarks.NAME`."""
+
+EXPLICIT_WORKLOADS = ("tiny", "series", "flow", "conv", "pde")
+"""The workloads that dopri5 solves with no further options, so that every peer can run them."""

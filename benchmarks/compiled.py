@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import diffrax_process
+from benchmarks import EXPLICIT_WORKLOADS, diffrax_process
 from benchmarks.cli import add_selection, make_parser
 from benchmarks.contenders import aca_solution, entered
 from benchmarks.contest import Result, compete, describe
@@ -17,7 +17,7 @@ from benchmarks.gradients import Gradient, converted, gradient_error, relative_e
 from benchmarks.reference import reference_gradient
 from benchmarks.report import Report, legend, notes, results_table, scientific, table, three_digits
 from benchmarks.targets import targets_table
-from benchmarks.workloads import WORKLOADS, Workload, make
+from benchmarks.workloads import Workload, make
 
 _AGREEMENT = 0.05
 """No workload's tolerance explains a larger error: diffrax would be solving another problem."""
@@ -89,7 +89,7 @@ def _first_call_table(calls: Mapping[str, Result]) -> str:
 
 def main(argv: Sequence[str] | None = None) -> dict[str, dict[str, Result]]:
     parser = make_parser("compiled", __doc__, repeats=7)
-    add_selection(parser, "--workloads", WORKLOADS, WORKLOADS)
+    add_selection(parser, "--workloads", EXPLICIT_WORKLOADS, EXPLICIT_WORKLOADS)
     parser.add_argument(
         "--skip-first-call", action="store_true", help="do not time compiling, the slow part"
     )

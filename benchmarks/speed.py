@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from benchmarks import EXPLICIT_WORKLOADS
 from benchmarks.cli import add_selection, make_parser
 from benchmarks.contenders import BUDGET, CONTENDERS, aca_solution, entered
 from benchmarks.contest import Result, compete
@@ -11,7 +12,7 @@ from benchmarks.gradients import converted
 from benchmarks.reference import reference_gradient
 from benchmarks.report import Report, legend, results_table
 from benchmarks.targets import targets_table
-from benchmarks.workloads import WORKLOADS, Workload, make
+from benchmarks.workloads import Workload, make
 
 DEFAULT_CONTENDERS = (
     "torchdiffeq",
@@ -33,7 +34,7 @@ def _budget_choice(workload: Workload) -> str:
 
 def main(argv: Sequence[str] | None = None) -> dict[str, dict[str, Result]]:
     parser = make_parser("speed", __doc__, repeats=5)
-    add_selection(parser, "--workloads", WORKLOADS, WORKLOADS)
+    add_selection(parser, "--workloads", EXPLICIT_WORKLOADS, EXPLICIT_WORKLOADS)
     add_selection(parser, "--contenders", CONTENDERS, DEFAULT_CONTENDERS)
     args = parser.parse_args(argv)
 

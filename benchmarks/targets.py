@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from benchmarks import EXPLICIT_WORKLOADS
 from benchmarks.contest import Result
 from benchmarks.report import MIB, table
-from benchmarks.workloads import WORKLOADS
 
 
 @dataclass(frozen=True)
@@ -54,16 +54,15 @@ TARGETS = (
         "torchdiffeq",
         {"series": 0.25, "flow": 0.15, "conv": 0.35, "pde": 0.07},
     ),
-    Target(
-        "aca", "time", "unchecked", dict.fromkeys(("tiny", "series", "flow", "conv", "pde"), 1.05)
-    ),
+    Target("aca", "time", "unchecked", dict.fromkeys(EXPLICIT_WORKLOADS, 1.05)),
     Target("stagewise", "peak memory", "torchdiffeq-adjoint", {"conv": 0.5}),
     Target("budget", "peak memory", None, {"pde": 12}),
+    Target("rkc", "time", "unchecked", {"diffusion": 0.15}),
     Target("compiled", "time", "diffrax", {"tiny": 1.0, "series": 0.7, "flow": 0.8, "pde": 0.3}),
     Target("compiled", "time", "aca", {"conv": 1.0}),
-    Target("compiled", "peak memory", "aca", dict.fromkeys(WORKLOADS, 1.25)),
-    Target("cold-cache", "time", None, dict.fromkeys(WORKLOADS, 60)),
-    Target("warm-cache", "time", None, dict.fromkeys(WORKLOADS, 10)),
+    Target("compiled", "peak memory", "aca", dict.fromkeys(EXPLICIT_WORKLOADS, 1.25)),
+    Target("cold-cache", "time", None, dict.fromkeys(EXPLICIT_WORKLOADS, 60)),
+    Target("warm-cache", "time", None, dict.fromkeys(EXPLICIT_WORKLOADS, 10)),
 )
 
 

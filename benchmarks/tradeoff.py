@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from benchmarks import plotting
+from benchmarks import EXPLICIT_WORKLOADS, plotting
 from benchmarks.cli import add_selection, make_parser
 from benchmarks.contenders import CONTENDERS, entered
 from benchmarks.contest import EVALUATION_LIMIT, Result, compete
@@ -16,7 +16,7 @@ from benchmarks.gradients import converted
 from benchmarks.plotting import Point
 from benchmarks.reference import reference_gradient
 from benchmarks.report import MIB, Report, environment, legend, results_table
-from benchmarks.workloads import WORKLOADS, make
+from benchmarks.workloads import make
 
 DEFAULT_CONTENDERS = (
     "aca",
@@ -86,7 +86,7 @@ def draw(runs: Mapping[str, Mapping[str, Result]], hardware: str) -> Figure:
 
 def main(argv: Sequence[str] | None = None) -> dict[str, dict[str, Result]]:
     parser = make_parser("tradeoff", __doc__, repeats=5)
-    add_selection(parser, "--workloads", WORKLOADS, ["conv", "pde"])
+    add_selection(parser, "--workloads", EXPLICIT_WORKLOADS, ["conv", "pde"])
     add_selection(parser, "--contenders", CONTENDERS, DEFAULT_CONTENDERS)
     args = parser.parse_args(argv)
 

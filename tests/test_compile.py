@@ -18,7 +18,7 @@ from torch import nn
 
 import aca
 from aca._compile import cache, program, rewrites
-from benchmarks import workloads
+from benchmarks import EXPLICIT_WORKLOADS, workloads
 from benchmarks.accuracy.hidden import CASES
 from tests import simdevice
 from tests.helpers import (
@@ -112,7 +112,7 @@ def test_cache_keeps_no_model_alive():
 
 @inductor
 @pytest.mark.slow
-@pytest.mark.parametrize("name", workloads.WORKLOADS)
+@pytest.mark.parametrize("name", EXPLICIT_WORKLOADS)
 def test_workloads(name, device):
     simdevice.skip_for(device, "Inductor backend")
     torch.set_default_dtype(torch.float32)

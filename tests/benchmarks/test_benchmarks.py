@@ -8,7 +8,16 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks import compiled, diffrax_process, overhead, plotting, speed, textbook, tradeoff
+from benchmarks import (
+    EXPLICIT_WORKLOADS,
+    compiled,
+    diffrax_process,
+    overhead,
+    plotting,
+    speed,
+    textbook,
+    tradeoff,
+)
 from benchmarks.accuracy import __main__ as accuracy
 from benchmarks.accuracy import hidden, methods, problems, refinement, steps, sweeps
 from benchmarks.accuracy.study import ACA, ADJOINT, BACKPROP, Settings
@@ -21,7 +30,7 @@ from benchmarks.reference import reference_gradient
 from benchmarks.report import MIB
 from benchmarks.targets import targets_table
 from benchmarks.timing import typical_times
-from benchmarks.workloads import WORKLOADS, make
+from benchmarks.workloads import make
 
 CPU = torch.device("cpu")
 NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -130,7 +139,7 @@ def test_a_cached_reference_is_not_reused_for_another_problem(tmp_path):
     assert len(list(tmp_path.iterdir())) == 2
 
 
-@pytest.mark.parametrize("workload_name", WORKLOADS)
+@pytest.mark.parametrize("workload_name", EXPLICIT_WORKLOADS)
 def test_every_default_contender_solves_the_same_problem(workload_name):
     workload = shrunk(workload_name)
     reference = reference_gradient(workload)
@@ -290,7 +299,8 @@ def test_a_diffrax_gradient_that_disagrees_is_not_timed():
 
 @NEEDS_DIFFRAX
 @pytest.mark.parametrize(
-    "name", [n if n == "flow" else pytest.param(n, marks=pytest.mark.slow) for n in WORKLOADS]
+    "name",
+    [n if n == "flow" else pytest.param(n, marks=pytest.mark.slow) for n in EXPLICIT_WORKLOADS],
 )
 def test_diffrax_solves_the_same_problem(name):
     workload = shrunk(name)
