@@ -23,10 +23,18 @@ TIGHTENING = 1e-3
 _LEAST_SEGMENTS = 8
 
 
-def reference_gradient(workload: Workload, cache: Path | None = None) -> Gradient:
-    """Backpropagate through torchdiffeq in float64. ``cache`` is a folder for the result."""
+def reference_gradient(
+    workload: Workload, cache: Path | None = None, h: float | None = None
+) -> Gradient:
+    """Backpropagate through torchdiffeq in float64. ``cache`` is a folder for the result.
+
+    With ``h``, take rk4 steps of that size. On a stiff problem, adaptive steps would hover at the
+    edge of stability, which spoils the gradient.
+    """
     exact = converted(workload, dtype=torch.float64)
     exact = replace(exact, rtol=exact.rtol * TIGHTENING, atol=exact.atol * TIGHTENING)
+    fixed_steps: dict[str, object] = {"method": "rk4", "options": {"step_size": h}}
+    exact = replace(exact, options={} if h is None else fixed_steps)
     if cache is None:
         return differentiate(_solve_in_segments, exact)
     path = cache / f"{_fingerprint(exact)}.pt"
@@ -53,7 +61,9 @@ def _solve_in_segments(workload: Workload) -> State:
 
 def _advance(workload: Workload, span: Tensor, *parts: Tensor) -> tuple[Tensor, ...]:
     z = nest_like(workload.z0, parts)
-    paths = torchdiffeq.odeint(workload.func, z, span, rtol=workload.rtol, atol=workload.atol)
+    paths = torchdiffeq.odeint(
+        workload.func, z, span, rtol=workload.rtol, atol=workload.atol, **workload.options
+    )
     return tuple(path[-1] for path in members(paths))
 
 
@@ -61,7 +71,7 @@ def _fingerprint(workload: Workload) -> str:
     """Changes with the problem's numbers, its field's code and the code of the reference."""
     sources = [Path(inspect.getfile(code)) for code in (type(workload.func), Workload, _advance)]
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources))
-    digest.update(repr((workload.func, workload.rtol, workload.atol)).encode())
+    digest.update(repr((workload.func, workload.rtol, workload.atol, workload.options)).encode())
     for tensor in (*workload.func.state_dict().values(), *members(workload.z0), workload.times):
         digest.update(tensor.cpu().numpy().tobytes())
     return digest.hexdigest()[:16]
