@@ -1,12 +1,13 @@
 """The short examples: each learns, its mathematics is right, and its command draws a plot."""
 
+import re
 import subprocess
 import sys
 
 import pytest
 import torch
 
-from examples import bouncing_ball, demo, latent_ode, normalising_flow, three_body
+from examples import bouncing_ball, demo, latent_ode, normalising_flow, robertson, three_body
 
 
 @pytest.fixture(autouse=True)
@@ -67,6 +68,13 @@ def test_gravity_is_the_slope_of_the_potential():
     (slope,) = torch.autograd.grad(potential, positions)
     _, acceleration = three_body.gravity(None, (positions, three_body.VELOCITIES), masses)
     torch.testing.assert_close(masses[:, None] * acceleration, -slope)
+
+
+def test_robertsons_rates_are_recovered_and_plotted(tmp_path, capsys):
+    robertson.main(["--iterations", "10", "--out", str(tmp_path)])
+    found = [float(rate) for rate in re.findall(r"recovered (\S+),", capsys.readouterr().out)]
+    assert found == pytest.approx(robertson.RATES.tolist(), rel=0.05)
+    assert is_png(tmp_path / "robertson.png")
 
 
 def test_the_restitution_is_learned():
