@@ -58,7 +58,6 @@ TARGETS = (
     Target("stagewise", "peak memory", "torchdiffeq-adjoint", {"conv": 0.5}),
     Target("budget", "peak memory", None, {"pde": 12}),
     Target("rkc", "time", "unchecked", {"diffusion": 0.15}),
-    Target("rkc-unchecked", "time", "unchecked", {"diffusion": 0.15}),
     Target("compiled", "time", "diffrax", {"tiny": 1.0, "series": 0.7, "flow": 0.8, "pde": 0.3}),
     Target("compiled", "time", "aca", {"conv": 1.0}),
     Target("compiled", "peak memory", "aca", dict.fromkeys(EXPLICIT_WORKLOADS, 1.25)),

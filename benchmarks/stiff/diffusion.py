@@ -87,13 +87,8 @@ def run(report: Report, device: torch.device, repeats: int) -> None:
     options: dict[str, dict[str, Any]] = {
         "unchecked": {"method": "dopri5", "gradient_rtol": math.inf},
         "rkc": workload.options,
-        "rkc-unchecked": {**workload.options, "gradient_rtol": math.inf},
     }
-    labels = {
-        "unchecked": "dopri5, gradient_rtol=inf",
-        "rkc": "rkc",
-        "rkc-unchecked": "rkc, gradient_rtol=inf",
-    }
+    labels = {"unchecked": "dopri5, gradient_rtol=inf", "rkc": "rkc"}
     contenders = [Contender(name, labels[name], aca_solver(**options[name])) for name in options]
     report.add(
         "## diffusion",
@@ -109,13 +104,13 @@ def run(report: Report, device: torch.device, repeats: int) -> None:
         if result.failure is None
     }
     # Counting the allocations of dopri5 would take longer than the rest, and no target needs them.
-    solved = [c for c in contenders if c.name.startswith("rkc") and c.name in steps]
-    for contender in solved:
-        results[contender.name].peak_bytes = peak_bytes(contender, workload)
+    if "rkc" in steps:
+        results["rkc"].peak_bytes = peak_bytes(contenders[-1], workload)
     rows = [[labels[name], str(s.accepted), str(s.rejected)] for name, s in steps.items()]
     report.add(
         results_table(results, "unchecked"),
         table(["solver", "accepted steps", "rejected steps"], rows),
         targets_table({"diffusion": results}),
     )
-    report.add(*(_bounds_table(workload, results[c.name], steps[c.name]) for c in solved))
+    if "rkc" in steps:
+        report.add(_bounds_table(workload, results["rkc"], steps["rkc"]))

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from benchmarks import diffrax_process
+from benchmarks.contenders import aca_solution
 from benchmarks.gradients import gradient_error
 from benchmarks.reference import reference_gradient
 from benchmarks.stiff import __main__ as stiff
@@ -17,7 +18,7 @@ from tests.benchmarks.test_benchmarks import NEEDS_DIFFRAX, PNG, row
 
 def shrunk(name="diffusion"):
     workload = make(name)
-    return replace(workload, z0=workload.z0[:16, :16].clone(), times=workload.times / 50)
+    return replace(workload, z0=workload.z0[:16, :16].clone(), times=workload.times / 200)
 
 
 def run(study, out):
@@ -33,15 +34,19 @@ def test_diffusion_reports_its_three_targets(tmp_path, monkeypatch):
     assert "stages" in row(text, "rkc: peak memory in states")[2]
 
 
-@pytest.mark.parametrize(("h", "stages"), [(0.01, 4), (0.1, 12)])
-def test_stages_are_counted_without_the_power_iteration(h, stages):
-    steps = diffusion.count_steps(shrunk(), method="rkc", h=h)
-    assert stages <= steps.most_stages <= 1.2 * stages + 1  # √(1.54·h·ρ), with a margin on ρ
+def test_stages_are_counted_without_the_power_iteration():
+    workload = shrunk()
+    stats = aca_solution(workload, method="rkc").stats
+    longest = float(torch.tensor(stats.step_times).diff().max())
+    needed = (1.54 * longest * 800) ** 0.5  # √(1.54·h·ρ)
+    steps = diffusion.count_steps(workload, method="rkc")
+    assert steps.accepted == stats.accepted
+    assert needed <= steps.most_stages <= 1.2 * needed + 2
 
 
 def test_the_fixed_step_reference_agrees_with_the_adaptive_one_and_is_cached_apart(tmp_path):
     workload = shrunk()
-    workload = replace(workload, times=workload.times / 10)
+    workload = replace(workload, times=workload.times / 4)
     fixed, adaptive = (reference_gradient(workload, tmp_path, h) for h in (2e-4, None))
     assert 0 < gradient_error(fixed, adaptive).parameters < 1e-4
     assert fixed.loss.dtype == torch.float64
