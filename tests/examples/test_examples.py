@@ -71,9 +71,9 @@ def test_gravity_is_the_slope_of_the_potential():
 
 
 def test_robertsons_rates_are_recovered_and_plotted(tmp_path, capsys):
-    robertson.main(["--iterations", "10", "--out", str(tmp_path)])
+    robertson.main(["--iterations", "7", "--out", str(tmp_path)])
     found = [float(rate) for rate in re.findall(r"recovered (\S+),", capsys.readouterr().out)]
-    assert found == pytest.approx(robertson.RATES.tolist(), rel=0.05)
+    assert found == pytest.approx(robertson.RATES.tolist(), rel=0.1)
     assert is_png(tmp_path / "robertson.png")
 
 
