@@ -1,6 +1,5 @@
 """Recover the three rate constants of Robertson's stiff reactions from noisy concentrations."""
 
-import math
 import sys
 from pathlib import Path
 
@@ -32,7 +31,6 @@ def reactions(t: Tensor, z: Tensor, rates: Tensor) -> Tensor:
 def concentrations(rates: Tensor, times: Tensor = TIMES, rtol: float = 1e-3) -> Tensor:
     """(times, species). B stays below 4e-5, so the absolute tolerance must be far smaller."""
     options = {"method": "rodas5p", "t0": 0.0, "t_eval": times, "rtol": rtol, "atol": 1e-6 * rtol}
-    options["gradient_rtol"] = math.inf  # differentiate the steps as taken, without refining them
     return aca.odesolve_adjoint(reactions, START, options, args=(rates,))
 
 

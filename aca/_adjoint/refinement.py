@@ -122,6 +122,9 @@ class Refiner:
         # The errors of many substeps add up. At tight tolerances the estimate is cautious enough.
         tolerance = max(self._judge.limits.tolerance / 10, min(self._judge.limits.tolerance, 1e-4))
         h = min(self._next_h or _FIRST_SUBSTEP * abs(t - start), 0.4 * abs(t - start))
+        if substeps.damping is not None:
+            # Its error peaks for substeps as short as the stiff modes, so approach from above.
+            h = 0.5 * abs(t - start)
         controller = AdaptiveController(h, tape.stepper.error_order or 1, [start], _LIMITS)
         cotangent = substeps.open(cotangent)
         while t != start:

@@ -62,7 +62,7 @@ class Substeps:
         self.start, self.end = tape.log.ends(self._n)
         self._times, self._weights = tape.outputs.inside(self._n)
         self._original: tuple[Step, list[State]] | None = None
-        self._damping = cast(Damping, tape.stepper) if hasattr(tape.stepper, "damp") else None
+        self.damping = cast(Damping, tape.stepper) if hasattr(tape.stepper, "damp") else None
         self._seen_sizes: list[float] = []
 
     def total_cotangent(self, cotangent: Cotangents) -> Cotangents:
@@ -85,7 +85,7 @@ class Substeps:
             interval = tape.timeline.interval(t0, t1)
             carry = stepper.start(field, interval.first, z)
             step = stepper.step(field, interval, z, carry)
-            slope = carry.slope if self._damping else []
+            slope = carry.slope if self.damping else []
             del carry
             errors, results, weights = stepper.errors(field, step), step.z1, cotangent
             if times := self._times[rows]:
@@ -97,8 +97,8 @@ class Substeps:
         total = self._with_outputs(cotangent, t0, t1)
         of_errors = [tape.replayer.pull_apart(e, total, z, self._n, retain=True) for e in errors]
         del errors
-        if self._damping is not None:
-            of_errors = [self._lasting(self._damping, step, slope, *error) for error in of_errors]
+        if self.damping is not None:
+            of_errors = [self._lasting(self.damping, step, slope, *error) for error in of_errors]
         del step, slope
         pulled, gradients = tape.replayer.pull_apart(results, weights, z, self._n)
         explained = linearised or Explained(0.0, [0.0] * len(gradients))
@@ -196,7 +196,7 @@ class Substeps:
         """A substep's input, from the original interpolant. Substeps may be too unstable for it."""
         if t == self.start:
             return self._checkpoint.z
-        if self._damping is not None:  # an interpolated state would excite the stiff modes
+        if self.damping is not None:  # an interpolated state would excite the stiff modes
             return self._step_to(t)
         (step, stages), h = self._original_step(), self.end - self.start
         theta = np.array([(t - self.start) / h])
