@@ -122,6 +122,9 @@ class Rosenbrock(Stepper):
         steps that cannot be interpolated. The residual in the middle shows that.
         """
         system, h, z = step.system, step.interval.h, step.z0  # type: ignore[attr-defined]
+        if system.linearization.mass is not None and _is_brief_after_a_jump(step.interval):
+            # A constraint may have jumped, and no interpolant can follow that.
+            return tolerance.judge(self.errors(field, step), z, step.z1)
         (middle,) = combine([to_vector(z)], 1.0, _MIDDLE, step.stages)
         slope = to_vector(field(step.interval.time(0.5), from_vector(middle, z)))
         rate = system.linearization.times_mass(weighted_sum(1.0, _MIDDLE_RATE, step.stages)[0])
@@ -156,3 +159,8 @@ def _time_difference(field: VectorField, interval: Interval, z: State, slope: Te
     delta = min(math.sqrt(torch.finfo(slope.dtype).eps) * max(abs(t), abs(h)), abs(h) / 2)
     delta = math.copysign(delta, h)
     return (to_vector(field(interval.first + delta, z)) - slope) / delta
+
+
+def _is_brief_after_a_jump(interval: Interval) -> bool:
+    start, first, h = (float(x) for x in (interval.start, interval.first, interval.h))
+    return start != first and abs(h) < 1e-4 * abs(start)

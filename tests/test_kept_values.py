@@ -117,3 +117,35 @@ def test_module_with_kept_values_can_be_copied_and_used_again():
     twin = copy.deepcopy(func)
     twin(torch.tensor(0.0), torch.ones(3)).sum().backward()
     assert twin.layers[1].weight_orig.grad is not None
+
+
+class Identity(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+def into_a_slice(kept):
+    total = torch.zeros(2)
+    total[0].add_(kept)
+    return total.sum()
+
+
+@pytest.mark.parametrize(
+    "route",
+    [
+        into_a_slice,
+        lambda kept: torch.as_tensor(kept, dtype=torch.float32),
+        lambda kept: aca.solve(Decay(), kept, EULER).z,
+        Identity.apply,
+    ],
+)
+def test_kept_value_is_loud_by_other_routes_too(route):
+    _, z, kept = solve_keeping("new dict", VALUES["of the state"])
+    assert f"{kept:.2f}" == "0.15"
+    with pytest.raises(aca.ReplayError, match="stored during a solve"):
+        (z + route(kept)).backward()

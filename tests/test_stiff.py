@@ -86,7 +86,16 @@ def test_van_der_pol():
     assert z.tolist() == pytest.approx([1.706167732, -8.928097e-4], rel=1e-3)
 
 
-@pytest.mark.parametrize("read", [lambda t: t, float, lambda t: t.numpy().item(), torch.detach])
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda t: t,
+        float,
+        lambda t: (t * 1).numpy().item(),
+        lambda t: torch.full((), t),
+        torch.detach,
+    ],
+)
 def test_stiff_mode_follows_its_forcing_between_the_steps_too(read):
     w, times = leaf(3.0), torch.linspace(0.05, 2, 40)
     func = lambda t, z: -1e6 * (z - torch.cos(w * read(t)))  # noqa: E731
@@ -404,3 +413,23 @@ def test_singular_matrix_is_a_rejected_step():
 def test_explicit_method_names_the_stiff_ones(options):
     with pytest.raises(aca.SolveError, match=r"stiff.*'rodas5p'.*'rkc'"):
         aca.solve(lambda t, z: -1e6 * z, torch.ones(1), options)
+
+
+def test_rkc_on_a_grid_follows_a_spectral_radius_that_grows():
+    func = lambda t, z: -2 * (1 + 1000 * t) * (z - t.cos())  # noqa: E731
+    z = aca.solve(func, torch.ones(1), method="rkc", grid=torch.linspace(0, 1, 21)).z
+    assert z.item() == pytest.approx(0.54072, rel=0.01)
+
+
+def test_constraint_that_jumps():
+    func = lambda t, z: torch.stack([z[1] - z[0], 2.0 * (t >= 0.5) - z[1]])  # noqa: E731
+    z = aca.solve(func, torch.zeros(2), RODAS, mass=[1, 0], jump_t=[0.5]).z
+    assert z.tolist() == pytest.approx([2 - 2 * math.exp(-0.5), 2], rel=1e-5)
+
+
+def test_derivatives_that_are_infinite_at_the_start_or_zero_throughout():
+    k = leaf(1.0)
+    assert aca.solve(lambda t, z: t.sqrt() + 0 * z, torch.zeros(()), RODAS).z == pytest.approx(
+        2 / 3, rel=1e-4
+    )
+    assert aca.solve(lambda t, z: k * z.sign(), torch.ones(()), RODAS).z.item() == pytest.approx(2)

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from aca._errors import OptionError
 from aca._graph import leaves_of, nodes_behind
 from aca._problem.field import Call, without_graph
+from aca._problem.state import flatten
 from aca._torch.autograd import is_undifferentiable_node, pull_back
 from aca.solvers.combine import State
 from aca.solvers.stepper import Invoke
 from aca.solvers.vector import from_vector, to_vector
 
 _LONGEST_LOOP = 8  # rows; beyond this, one batched backward pass beats a loop of them
-_EXPORTS = ("__float__", "__array__", "item", "tolist", "numpy", "detach")
+_EXPORTS = ("__float__", "__array__", "item", "tolist", "numpy")
 
 
 class Linearizer:
@@ -31,6 +35,7 @@ class Linearizer:
     ) -> None:
         self._call, self._check_start = call, check_start
         self._is_first = self._can_batch = True
+        self._hides_time = False
 
     def __call__(self, invoke: Invoke, t: Tensor, z: State) -> State:
         may_keep_graph = torch.is_grad_enabled()
@@ -39,8 +44,7 @@ class Linearizer:
             point, time = (
                 x.clone() if x.requires_grad else x.clone().requires_grad_() for x in given
             )
-            watched = time.clone().as_subclass(_WatchedTime)
-            slope = invoke(watched, [x.clone() for x in from_vector(point, z)])
+            slope = self._evaluate(invoke, time, given[1], from_vector(point, z))
             vector = to_vector(slope)
             # The graph is needed only if it leads somewhere besides the two tensors made here.
             keeps_graph = may_keep_graph and (
@@ -53,9 +57,21 @@ class Linearizer:
         if self._is_first and self._check_start is not None:
             self._check_start(without_graph(z), vector.detach(), jacobian.detach())
         self._is_first = False
-        found = [*slope, jacobian, drift[:0] if watched.is_exported else drift]
+        found = [*slope, jacobian, drift[:0] if self._hides_time else drift]
         mass = [] if self._call.mass is None else [self._call.mass.clone()]
         return (found if keeps_graph else without_graph(found)) + mass
+
+    def _evaluate(self, invoke: Invoke, time: Tensor, plain_time: Tensor, z: State) -> State:
+        """The first call finds out whether autograd can follow what the field does with t."""
+        if self._is_first:
+            try:
+                with _TimeWatch(seen := time.clone()) as watch:
+                    slope = invoke(seen, [x.clone() for x in z])
+                self._hides_time = watch.is_hidden
+                return slope
+            except TypeError:  # `torch.full` takes t as a number only if it requires no grad
+                self._hides_time = True
+        return invoke((plain_time if self._hides_time else time).clone(), [x.clone() for x in z])
 
     def _derivatives(
         self, slope: Tensor, point: Tensor, time: Tensor, keeps_graph: bool
@@ -75,24 +91,37 @@ class Linearizer:
                 None if parts[0] is None else torch.stack(parts)
                 for parts in zip(*rows, strict=True)
             ]
-        jacobian, drift = found
+        # An infinite derivative, as that of a square root at 0, is left to error control.
+        jacobian, drift = (None if x is None else x.nan_to_num(0, 0, 0) for x in found)
         return (
             slope.new_zeros(size, size) if jacobian is None else jacobian.to(slope.dtype),
             slope.new_zeros(size) if drift is None else drift.to(slope.dtype),
         )
 
 
-class _WatchedTime(Tensor):
-    """The time, which notes if the field takes it out of autograd's sight, as `float(t)` does."""
+class _TimeWatch(TorchFunctionMode):
+    """Notes if a value computed from t leaves autograd's sight, as in `math.cos(3 * t)`."""
 
-    is_exported = False
+    def __init__(self, t: Tensor) -> None:
+        super().__init__()
+        self.is_hidden = False
+        self._from_time = {id(t): t}
 
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not any(id(x) in self._from_time for x in flatten([args, kwargs])):
+            return func(*args, **(kwargs or {}))
         if getattr(func, "__name__", "") in _EXPORTS:
-            args[0].is_exported = True
-            args = (Tensor.__torch_function__(Tensor.detach, (), args[:1]), *args[1:])
-        return Tensor.__torch_function__(func, (), args, kwargs)
+            args = (args[0].detach(), *args[1:])
+        result = func(*args, **(kwargs or {}))
+        for x in flatten(result):
+            if isinstance(x, Tensor) and x.requires_grad:
+                self._from_time[id(x)] = x
+            elif isinstance(x, Tensor):
+                is_blank = getattr(func, "__name__", "").startswith(("zeros", "ones", "new_zeros"))
+                self.is_hidden |= x.is_floating_point() and not is_blank
+            else:
+                self.is_hidden |= isinstance(x, float | np.ndarray)
+        return result
 
 
 def _require_second_derivative(slope: Tensor, point: Tensor) -> None:
@@ -101,7 +130,7 @@ def _require_second_derivative(slope: Tensor, point: Tensor) -> None:
     weights = torch.ones_like(slope, requires_grad=True)
     try:
         (row,) = torch.autograd.grad(slope, point, weights, create_graph=True, allow_unused=True)
-        if row is None:
+        if row is None or not (row.requires_grad or row.any()):  # a constant, or a step function
             return
         if not row.requires_grad or any(map(is_undifferentiable_node, nodes_behind([row.grad_fn]))):
             raise NotImplementedError("an operation in it has no second derivative")

@@ -42,7 +42,9 @@ class PowerIteration:
         least_rounds = _LEAST_FIRST_ROUNDS if self._vector is None or t == self._time else 1
         self._time = t
         self._age += 1
-        if least_rounds > 1 or h * self._radius > _HARMLESS_RATE or self._age > _OLDEST:
+        # Without error control, nothing would reject a step whose estimate is too old.
+        may_wait = self._is_adaptive and least_rounds == 1 and self._age <= _OLDEST
+        if not may_wait or h * self._radius > _HARMLESS_RATE:
             point = [x.detach() for x in z]
             self._iterate(field, as_float(interval.first), point, to_vector(slope), least_rounds)
             self._age = 0

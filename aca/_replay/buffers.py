@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from aca._replay.captured import Captured
-from aca._torch.autograd import is_view, versions
+from aca._replay.stored_values import unseal
+from aca._torch.autograd import base_of, versions
 
 # A tensor's initial value is lost unless it is copied before the field runs. Only small tensors are
 # copied, since a large one may be a data set. A "loose" tensor is one that is not a registered
@@ -85,7 +86,7 @@ class Buffers:
 
     def with_graphs(self) -> list[Tensor]:
         """The tensors that gained a graph, as the field wrote into them with grad enabled."""
-        return [x for x in self._real.values() if x.grad_fn is not None and not is_view(x)]
+        return [x for x in self._real.values() if x.grad_fn is not None and base_of(x) is None]
 
     def detach(self) -> list[Tensor]:
         return [tensor.detach_() for tensor in self.with_graphs()]
@@ -142,7 +143,7 @@ class Buffers:
 
 def _watched(captured: Captured) -> Values:
     for identity in ACCUMULATORS.keys() & captured.tensors.keys():
-        ACCUMULATORS.pop(identity).__class__ = Tensor
+        unseal(ACCUMULATORS.pop(identity))
     constant = {
         identity: tensor
         for identity, tensor in captured.tensors.items()

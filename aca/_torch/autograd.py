@@ -63,10 +63,17 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
         return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
-@needs("torch.Tensor._is_view")
-def is_view(tensor: Tensor) -> bool:
-    """Views cannot be detached in place."""
-    return tensor._is_view()
+@needs("torch.Tensor._base")
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that this is a view of. Views cannot be detached in place."""
+    return tensor._base
+
+
+@needs("torch.Tensor._backward_hooks")
+def remove_hooks(leaf: Tensor) -> None:
+    """Undo every `register_hook`, without the handles."""
+    if leaf._backward_hooks:
+        leaf._backward_hooks.clear()
 
 
 @needs("torch.multiprocessing.reductions.StorageWeakRef.cdata")

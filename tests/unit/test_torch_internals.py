@@ -120,8 +120,13 @@ def test_versions():
     assert _torch.versions([torch.ones(1), torch.ones(1).add_(1), uncounted]) == [0, 1, 0]
 
 
-def test_is_view():
-    assert [_torch.is_view(x) for x in (torch.ones(2), torch.ones(2)[0])] == [False, True]
+def test_base_and_removing_hooks():
+    x = leaf([1.0, 2.0])
+    assert _torch.base_of(x) is None
+    assert _torch.base_of(x[0]) is x
+    x.register_hook(torch.neg)
+    _torch.remove_hooks(x)
+    assert torch.autograd.grad(x[0], x)[0][0] == 1
 
 
 def test_transforms_active():
