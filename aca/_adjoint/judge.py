@@ -54,6 +54,7 @@ class Limits(NamedTuple):
     @classmethod
     def of(cls, control: GradientControl, tape: Tape, wants_start: bool) -> Limits:
         precision, rtol = tape.replayer.recording.precision, control.rtol
+        steps = tape.log.steps
         noise = max(30 * precision.eps, 2 * precision.low_eps)
         # Ordinary networks reach 6 tolerances in one step at rtol=1e-3, and 30 at 1e-8. The square
         # root keeps a margin above both.
@@ -66,7 +67,8 @@ class Limits(NamedTuple):
             free=gross / 7 * (1 if wants_start else 2),
             # Such a mode never decays, in the state (where its size is about rtol) or in the
             # cotangent. Their product enters the gradient at every step, some 100 times amplified.
-            stiff=max(2e-5 / (rtol * tape.log.steps), noise),
+            # Short solves get more room: there, refining costs the most and gains the least.
+            stiff=max(2e-5 / (rtol * steps) * max(1, 400 / steps), noise),
         )
 
 

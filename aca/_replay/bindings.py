@@ -135,11 +135,18 @@ class Bindings:
         )
         self._values = values
 
+    def _places(self) -> list[Place]:
+        """Those that may have changed. Most places are hook tables that stay empty."""
+        places = self._captured.places
+        return [
+            p
+            for p in places
+            if (type(p) is not Hooks or p.owner or p.initial) and p not in self.logs
+        ]
+
     def _changes(self) -> list[Change]:
         changes = []
-        for place in self._captured.places:
-            if place in self.logs:
-                continue
+        for place in self._places():
             before, now = self._latest.get(place, place.initial), place.read()
             if not (keys := _differing(now, before)):
                 continue
@@ -158,9 +165,7 @@ class Bindings:
 
     def _present_values(self) -> Values:
         """The present value of every slot that a replay may write."""
-        contents = {
-            place: place.read() for place in self._captured.places if place not in self.logs
-        }
+        contents = {place: place.read() for place in self._places()}
         moved = [Slot(p, key) for p, now in contents.items() for key in _differing(now, p.initial)]
         return {
             slot: contents[slot.place].get(slot.key, MISSING)

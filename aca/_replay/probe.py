@@ -102,14 +102,17 @@ class Probe:
         operations = Operations(self._stored if self._count == 1 else (), before_write, note_draws)
 
         def watched(invoke: Invoke, t: Tensor, z: State) -> State:
-            operations.unread.update(map(id, [t, *z]))
-            slope = transform(invoke, t, z) if transform else invoke(t, z)
-            is_opaque = operations.unread.issuperset(map(id, z))  # as TorchScript is
-            self.reads_time |= is_opaque or id(t) not in operations.unread
+            operations.made.update({id(member): member for member in z})
+            operations.unread.update(map(id, [t, *z] if is_first else ()))
+            with operations:
+                slope = transform(invoke, t, z) if transform else invoke(t, z)
+            if is_first:
+                is_opaque = operations.unread.issuperset(map(id, z))  # as TorchScript is
+                self.reads_time = is_opaque or id(t) not in operations.unread
             return slope
 
-        with torch.enable_grad(), operations:
-            slope = field.evaluate(t, inputs, watched if is_first else transform)
+        with torch.enable_grad():
+            slope = field.evaluate(t, inputs, watched)
         self._unread = set() if is_first else operations.unread
         found = survey(slope, self._non_leaves, first_node)
         self._past_inputs.update({id(tensor): tensor for tensor in [*inputs, *self._markers]})
