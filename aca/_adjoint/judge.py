@@ -103,7 +103,8 @@ class Judge:
     def tap(self, n: int) -> Tap:
         t0, t1 = self._log.ends(n)
         h = abs(t1 - t0)
-        return Tap(h >= self._long and (self._motion < _BRISK or h >= 3 * self._long))
+        measures_motion = h >= self._long and (self._motion < _BRISK or h >= 3 * self._long)
+        return Tap(measures_motion, self._response is not None)
 
     def is_wrong(
         self, n: int, cotangent: Cotangents, tap: Tap, look: Callable[[], Substeps]

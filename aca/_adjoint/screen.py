@@ -63,8 +63,8 @@ class Tap:
     norms: Tensor
     """`Sizes`, on the device."""
 
-    def __init__(self, measures_motion: bool = True) -> None:
-        self._measures_motion = measures_motion
+    def __init__(self, measures_motion: bool = True, measures_rate: bool = True) -> None:
+        self._measures_motion, self._measures_rate = measures_motion, measures_rate
         self._calls = 0
         self._at_slope: Cotangents = []
         self._at_point: Cotangents = []
@@ -83,7 +83,7 @@ class Tap:
                         member.grad_fn.register_prehook(found.extend)
             return slope
 
-        return tapped
+        return tapped if self._measures_rate else field
 
     def measure(self, z0: State, z1: State, cotangent: Cotangents) -> Tensor:
         """Call this after the pullback, with the cotangent that it returned."""

@@ -112,5 +112,6 @@ class PowerIteration:
 
 def _every_mode(like: Tensor) -> Tensor:
     """A unit vector with a share of every mode. It uses none of the user's generators."""
-    values = np.random.default_rng(0).standard_normal(len(like))
-    return upload(values / np.linalg.norm(values), like.dtype, like.device)
+    generator = torch.Generator().manual_seed(0)
+    values = torch.randn(len(like), generator=generator, dtype=torch.float32, device="cpu")
+    return upload(values / vector_norm(values), like.dtype, like.device)
