@@ -14,7 +14,10 @@ class Leapfrog(RungeKutta):
     """
 
     carried_states = 1
-    advice = "The leapfrog methods are unstable where solutions decay: try another."
+    advice = (
+        "The leapfrog methods are unstable where solutions decay: try another, "
+        "such as method='rodas5p' if the problem is stiff."
+    )
 
     def next_carry(self, step: Step) -> Carry:
         velocity, slope = step.stages
