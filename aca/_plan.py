@@ -14,20 +14,21 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from aca._adjoint.backward import BackwardPass
 from aca._adjoint.budget import Budget
 from aca._adjoint.footprint import Footprint
 from aca._adjoint.function import Adjoint, Targets
-from aca._adjoint.refinement import Refinement
+from aca._adjoint.refinement import Refinement, StepRefiner
 from aca._adjoint.reversible import Invert
 from aca._adjoint.stagewise import stage_by_stage
-from aca._adjoint.stores import KeepAll, KeepSome, Store
+from aca._adjoint.stores import Store, plain_store
 from aca._adjoint.sweep import Pullback, whole_step
 from aca._adjoint.tape import Tape
 from aca._adjoint.writer import MarkBeforeHooks, TapeWriter
 from aca._compile.compiled import CompiledSolve, SignatureWatcher, compile_or_warn
-from aca._compile.tape import CompiledTape
+from aca._compile.tape import CompiledTape, open_tape
 from aca._errors import OptionError, ReplayError
-from aca._forward.danger import DangerWatch
+from aca._forward.danger import DangerWatch, under_backprop
 from aca._forward.integrate import Trajectory
 from aca._forward.loop import Loop, Observer
 from aca._problem.problem import Problem
@@ -116,26 +117,34 @@ def _adjoint_plan(
             raise
 
     def finish(trajectory: Trajectory) -> Trajectory:
-        mode = budget.close_store(writer.log, stats) if budget else problem.gradient
+        mode = (
+            budget.close_store(writer.log.steps, writer.log.choices, stats)
+            if budget
+            else problem.gradient
+        )
         by_stages = mode == "stagewise" or problem.stepper.has_many_stages
         make_tape: Callable[..., Tape] = Tape
         pullback: Pullback = stage_by_stage if by_stages else whole_step
         if compiled:
-            make_tape, pullback = partial(CompiledTape, compiled.backward), CompiledTape.pull_step
+            make_tape, pullback = partial(open_tape, compiled.backward), CompiledTape.pull_step
         store.finish(writer.log.steps, writer.result)
-        progress, refinement = problem.options.progress, None
+        refinement = None
         if danger and problem.control and problem.may_refine:
             danger.finish()
-            refinement = Refinement(problem.control, danger, by_stages)
+            refiner = partial(StepRefiner, by_stages)
+            refinement = Refinement(problem.control, danger.warn_if_seen, refiner)
         elif danger:
             danger.warn_if_seen(
                 "with the leapfrog methods",
                 "Use another method, or a max_step that is short for every mode.",
             )
-        adjoint = Adjoint(
-            writer.log, store, recorder.finish(), make_tape, pullback, stats, progress, refinement
+        log, progress = writer.log, problem.options.progress
+        backward = BackwardPass(
+            partial(make_tape, log), log.times, store, pullback, refinement, stats, progress
         )
-        trajectory = adjoint.attach(trajectory, problem.z0, targets)
+        adjoint = Adjoint(backward, store, recorder.finish(), stats, problem.timeline.shift)
+        trajectory = _attached(adjoint, problem, trajectory, targets)
+        trajectory = trajectory._replace(readings=refinement.readings if refinement else None)
         return compiled.finish(trajectory) if compiled else trajectory
 
     observers = [writer, danger, *observers] if danger else [writer, *observers]
@@ -146,19 +155,26 @@ def _adjoint_plan(
     )
 
 
+def _attached(
+    adjoint: Adjoint, problem: Problem, trajectory: Trajectory, targets: Targets
+) -> Trajectory:
+    values, members = trajectory.values, len(problem.z0)
+    if problem.timeline.outputs is None:  # the caller may write into it; the replay check needs it
+        values = [member.clone() for member in values]
+    results = adjoint.attach(values + trajectory.pieces, problem.z0, targets)
+    return trajectory._replace(values=results[:members], pieces=results[members:])
+
+
 def _warn_of_backprop(danger: DangerWatch, trajectory: Trajectory) -> Trajectory:
     if transforms_active() or any(x.requires_grad for x in trajectory.values + trajectory.pieces):
-        advice = 'Use odeint_adjoint or gradient="aca", or a max_step that is short for every mode.'
-        danger.warn_if_seen('with gradient="backprop"', advice)
+        danger.warn_if_seen(*under_backprop())
     return trajectory
 
 
 def _store(problem: Problem, stats: Stats) -> Store:
     if problem.gradient == "reversible":
         return Invert(stats, problem.stepper)
-    if problem.options.checkpoints is None:
-        return KeepAll(stats)
-    return KeepSome(stats, int(problem.options.checkpoints), problem.count_steps())
+    return plain_store(problem, stats)
 
 
 def _is_left_to_autograd(problem: Problem) -> bool:

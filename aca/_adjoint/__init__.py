@@ -22,6 +22,7 @@ refinement    error control for the gradient: redoing a step that does not resol
 judge         which steps those are
 screen        nearly free measurements that show which steps are suspect
 substeps      differentiating a step as adaptive substeps
+error_size    how large the error of a substep's pullback is
 stores        keeping the inputs of all steps, or of some
 schedules     which inputs to keep when only some fit
 reversible    working the inputs out by inverting the steps
@@ -29,5 +30,6 @@ stagewise     a pullback that holds one evaluation's graph at a time
 higher_order  the backward pass under `create_graph`
 footprint     the memory of one evaluation
 budget        which store and pullback fit a memory budget
+backward      which sweep a backward pass takes
 function      the autograd Function that joins the result to the caller's graph
 """

@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from aca._adjoint.footprint import Footprint
-from aca._adjoint.log import StepLog
 from aca._adjoint.schedules import best_positions, reversal_advances, thinned
 from aca._adjoint.stores import KeepSome
 from aca._errors import OptionError
 from aca._problem.options import budget_bytes
-from aca._problem.problem import Problem
+from aca._problem.problem import BaseProblem
 from aca._replay.recorder import Recorder
 from aca._stats import Stats
 from aca.solvers.vector import real_size
@@ -28,7 +27,7 @@ _STEP_COST = {"aca": 3, "stagewise": 4}  # in graph-free steps
 class Budget:
     """Works out how many checkpoints each gradient mode can afford, and picks the fastest mode."""
 
-    def __init__(self, problem: Problem, footprint: Footprint, recorder: Recorder) -> None:
+    def __init__(self, problem: BaseProblem, footprint: Footprint, recorder: Recorder) -> None:
         self._problem, self._footprint, self._recorder = problem, footprint, recorder
         self._count_slots(None)
 
@@ -69,11 +68,10 @@ class Budget:
         self._store = KeepSome(stats, self.slots[mode], steps)
         return self._store
 
-    def close_store(self, log: StepLog, stats: Stats) -> str:
+    def close_store(self, steps: int, choices: dict[int, Any], stats: Stats) -> str:
         """Choose the mode for good, now that the forward pass is over."""
-        steps = log.steps
         if self._problem.stepper.has_many_stages:  # only now is the longest step known
-            self._count_slots(max(log.choices.values()))
+            self._count_slots(max(choices.values()))
         mode = self._fastest(steps, self._store.stored(steps) if self._steps is None else None)
         stats.gradient, stats.checkpoints = mode, self.slots[mode]
         self._store.shrink(self.slots[mode], steps)
@@ -91,7 +89,7 @@ class Budget:
 
 
 def _working_bytes(
-    problem: Problem, footprint: Footprint, recorder: Recorder, mode: str, choices: Any
+    problem: BaseProblem, footprint: Footprint, recorder: Recorder, mode: str, choices: Any
 ) -> int:
     """The most that the backward pass holds apart from checkpoints; the forward pass holds less."""
     stages = problem.stepper.stages_held(problem.interpolates, choices)
@@ -110,19 +108,18 @@ def _gradient_bytes(recorder: Recorder) -> int:
 
 
 def _step_bytes(
-    problem: Problem, footprint: Footprint, recorder: Recorder, mode: str, stages: int
+    problem: BaseProblem, footprint: Footprint, recorder: Recorder, mode: str, stages: int
 ) -> int:
-    stepper, timeline, options = problem.stepper, problem.timeline, problem.options
+    stepper, options = problem.stepper, problem.options
     state = sum(member.nbytes for member in problem.z0)
     graphs, snapshots = (stages, 3) if mode == "aca" else (1, 3 + stages)
     # A stage's value is freed as its cotangent is made. "stagewise" also keeps the stage's input.
-    per_stage = 1 + (mode == "stagewise") + problem.interpolates + (timeline.shift is not None)
+    per_stage = 1 + (mode == "stagewise") + problem.interpolates + problem.scales_stages
     states = per_stage * stages + _SWEEP_STATES * (1 + stepper.carried_states)
     states += stepper.extra_states(sum(map(real_size, problem.z0)))
     if options.event is not None:
         states += 3 * (stages + 1)  # the last step's piece, a copy and its cotangent
-    if timeline.shift is not None or problem.field.layout.is_promoted:
-        states += 3 * len(timeline.outputs or ())  # outputs with a graph, or in a wider dtype
+    states += 3 * problem.copied_outputs
     largest = max(footprint.largest, state)
     return (
         graphs * footprint.graph

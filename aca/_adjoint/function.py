@@ -9,21 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aca._adjoint.cotangents import OutputCotangents
-from aca._adjoint.higher_order import differentiable_sweep
-from aca._adjoint.log import StepLog
-from aca._adjoint.refinement import Refinement
 from aca._adjoint.stores import Store
-from aca._adjoint.sweep import Pullback, sweep
-from aca._adjoint.tape import Checkpoints, Tape
-from aca._forward.integrate import Trajectory
-from aca._forward.progress import time_bar
+from aca._adjoint.tape import Checkpoints
 from aca._replay.recorder import Recording
 from aca._replay.replayer import Cotangents, Replayer
 from aca._stats import Stats
 from aca._torch.autograd import graph_is_retained, release_saved_tensors
 from aca._torch.compiler import untraced
 from aca.solvers.combine import State
+
+Backward = Callable[[Checkpoints, Replayer, Cotangents, bool], Cotangents]
+"""Sweeps over a tape, given the results' cotangents and whether z0 or a time needs a gradient.
+
+It returns the cotangent of z0, and leaves the other gradients in the replayer's totals.
+"""
 
 
 class Targets:
@@ -41,35 +40,25 @@ class Targets:
 class Adjoint:
     """All that a solve keeps for its backward pass."""
 
-    log: StepLog
+    backward: Backward
     store: Store
     recording: Recording
-    """Its last tensor is the timeline's shift, if there is one."""
-    make_tape: Callable[..., Tape]
-    pullback: Pullback
     stats: Stats
-    progress: bool
-    refinement: Refinement | None
+    shift: Tensor | None
+    """What carries the gradients of the times. A replayer has it as its last target."""
     unused: Sequence[Tensor] = ()
     """Required targets that the field did not use."""
 
-    def attach(self, trajectory: Trajectory, z0: State, targets: Targets) -> Trajectory:
-        """The trajectory as a function of `z0`, of the targets and of differentiable times."""
-        recording, timeline, values = self.recording, self.log.timeline, trajectory.values
-        if timeline.outputs is None:  # the caller may write into it, and the replay check needs it
-            values = [member.clone() for member in values]
-        inputs = targets.select(recording)
-        if timeline.shift is not None:
-            inputs.append(timeline.shift)
-            recording = recording.with_tensor(timeline.shift)
+    def attach(self, results: State, z0: State, targets: Targets) -> State:
+        """The results as functions of `z0`, of the targets and of differentiable times."""
+        recording, inputs = self.recording, targets.select(self.recording)
+        if self.shift is not None:
+            inputs.append(self.shift)
+            recording = recording.with_tensor(self.shift)
         used = set(map(id, recording.tensors))
         unused = [tensor for tensor in targets.required if id(tensor) not in used]
-        readings = self.refinement.readings if self.refinement else None
         adjoint = replace(self, recording=recording, unused=unused)
-        results = _Attach.apply(adjoint, values + trajectory.pieces, *z0, *inputs, *unused)
-        return trajectory._replace(
-            values=list(results[: len(z0)]), pieces=list(results[len(z0) :]), readings=readings
-        )
+        return list(_Attach.apply(adjoint, results, *z0, *inputs, *unused))
 
 
 class _Attach(torch.autograd.Function):
@@ -96,28 +85,15 @@ class _Attach(torch.autograd.Function):
 def _backward(
     adjoint: Adjoint, checkpoints: Checkpoints, needs_grad: Sequence[bool], cotangents: Cotangents
 ) -> Cotangents:
-    log, members, create_graph = adjoint.log, len(checkpoints[0].z), torch.is_grad_enabled()
+    members, create_graph = len(checkpoints[0].z), torch.is_grad_enabled()
     replayer = Replayer(
         adjoint.recording, needs_grad[members:], checkpoints[0].z if create_graph else None
     )
-    refinement, adjoint.stats.refined = adjoint.refinement, 0
-    readings = refinement.readings.take() if refinement else []
-    outputs = OutputCotangents(log, cotangents[:members], cotangents[members:], readings)
-    refines = refinement is not None and refinement.applies(cotangents)
-    bar = time_bar("backward", log.times[-1], log.times[0], adjoint.progress and not create_graph)
-    count_before = replayer.field.count
+    wants_start = any(needs_grad[:members]) or adjoint.shift is not None
+    adjoint.stats.refined, count_before = 0, replayer.field.count
     try:
-        with replayer.replaying(), bar as show:
-            parts = log, adjoint.store, checkpoints, replayer, outputs, show
-            if create_graph:
-                of_z0 = differentiable_sweep(Tape(*parts))
-            elif refinement is not None and refines:
-                wants_start = any(needs_grad[:members]) or log.timeline.shift is not None
-                of_z0 = refinement.sweep(
-                    adjoint.make_tape(*parts), adjoint.pullback, adjoint.stats, wants_start
-                )
-            else:
-                of_z0 = sweep(adjoint.make_tape(*parts), adjoint.pullback)
+        with replayer.replaying():
+            of_z0 = adjoint.backward(checkpoints, replayer, cotangents, wants_start)
     finally:
         checkpoints.clear()  # a traceback would keep them alive
         adjoint.stats.nfe_backward = replayer.field.count - count_before

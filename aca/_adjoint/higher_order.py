@@ -7,14 +7,14 @@ import math
 import torch
 from torch import Tensor
 
-from aca._adjoint.tape import Tape
+from aca._adjoint.tape import BaseTape
 from aca._errors import ReplayError
 from aca._graph import edge_of, leaves_of, survey
 from aca._replay.replayer import Cotangents, Replayer, fresh_leaves, with_weights
 from aca.solvers.combine import State
 
 
-def differentiable_sweep(tape: Tape) -> Cotangents:
+def differentiable_sweep(tape: BaseTape) -> Cotangents:
     """Take all the steps again as one graph, and differentiate that.
 
     Returns the gradient of z0, and leaves the others in the replayer's totals.
@@ -33,23 +33,21 @@ def differentiable_sweep(tape: Tape) -> Cotangents:
     return list(gradients[: len(z0)])
 
 
-def _rebuild(tape: Tape, z0: State) -> tuple[State, Cotangents]:
+def _rebuild(tape: BaseTape, z0: State) -> tuple[State, Cotangents]:
     results: State = []
     weights: Cotangents = []
     field, held = tape.replayer, tape.checkpoints
     checkpoint = held[0]._replace(z=z0, carried=[])
-    for n in range(tape.log.steps):
+    for n in range(tape.steps):
         step = tape.take(field, n, checkpoint.state, checkpoint.effects)
         checkpoint = tape.after(n, step)
         if n + 1 in held:
             tape.check.compare(n, step.z0, step.z1, held[n + 1].z, math.sqrt(n + 1))
-        readings, cotangents = tape.outputs.read_again(
-            tape.reading(field, n), tape.timeline, n, step
-        )
+        readings, cotangents = tape.readings(field, n, step)
         results += readings
         weights += cotangents
     tape.finish()
-    return results + checkpoint.z, weights + tape.outputs.of_last_state
+    return results + checkpoint.z, weights + tape.last_cotangent
 
 
 def _targets(replayer: Replayer, results: State, z0: State, real_z0: State) -> list[Tensor]:

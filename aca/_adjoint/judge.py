@@ -20,22 +20,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from aca._adjoint.error_size import Explained
 from aca._adjoint.screen import Sizes, Tap, blind_steps, norm_or_zero
-from aca._adjoint.substeps import Explained, Substeps
-from aca._adjoint.tape import Tape
+from aca._adjoint.substeps import Substeps
+from aca._adjoint.tape import BaseTape, Tape
 from aca._problem.gradient_control import GradientControl
+from aca._replay.recorder import Recording
 from aca._replay.replayer import Cotangents
 
-_STILL, _BRISK, _AT_REST = 3, 100, 1e-3  # a step's motion, in tolerances
-_LONG = 1 / 30  # of the whole solve
-_AMPLIFICATION = 30  # from a step's error in the state to its error in a gradient, when healthy
-_STIFF = 0.75  # of the stability bound
-_AUDIT_EVERY = 100  # steps; this finds a fast mode that is too faint for the tap
+STILL, _BRISK, AT_REST = 3, 100, 1e-3  # a step's motion, in tolerances
+LONG = 1 / 30  # of the whole solve
+AMPLIFICATION = 30  # from a step's error in the state to its error in a gradient, when healthy
+STIFF = 0.75  # of the stability bound
+AUDIT_EVERY = 100  # steps; this finds a fast mode that is too faint for the tap
 
 
 class Limits(NamedTuple):
@@ -48,13 +51,11 @@ class Limits(NamedTuple):
     """The sum of errors at which a solve stops counting as healthy."""
     free: float
     """The error that each step may make without adding to that sum."""
-    stiff: float
-    """The bound for a mode at the limit of stability."""
+    rtol: float
 
     @classmethod
-    def of(cls, control: GradientControl, tape: Tape, wants_start: bool) -> Limits:
+    def of(cls, control: GradientControl, tape: BaseTape, wants_start: bool) -> Limits:
         precision, rtol = tape.replayer.recording.precision, control.rtol
-        steps = tape.log.steps
         noise = max(30 * precision.eps, 2 * precision.low_eps)
         # Ordinary networks reach 6 tolerances in one step at rtol=1e-3, and 30 at 1e-8. The square
         # root keeps a margin above both.
@@ -65,11 +66,20 @@ class Limits(NamedTuple):
             noise=noise,
             gross=gross,
             free=gross / 7 * (1 if wants_start else 2),
-            # Such a mode never decays, in the state (where its size is about rtol) or in the
-            # cotangent. Their product enters the gradient at every step, some 100 times amplified.
-            # Short solves get more room: there, refining costs the most and gains the least.
-            stiff=max(2e-5 / (rtol * steps) * max(1, 400 / steps), noise),
+            rtol=rtol,
         )
+
+    @property
+    def of_substeps(self) -> float:
+        """The errors of many substeps add up. At tight tolerances the estimate is cautious."""
+        return max(self.tolerance / 10, min(self.tolerance, 1e-4))
+
+    def stiff(self, steps: Any) -> Any:
+        """The bound for a mode at the limit of stability, given a number or an array of steps."""
+        # Such a mode never decays, in the state (where its size is about rtol) or in the
+        # cotangent. Their product enters the gradient at every step, some 100 times amplified.
+        # Short solves get more room: there, refining costs the most and gains the least.
+        return np.maximum(2e-5 / (self.rtol * steps) * np.maximum(1, 400 / steps), self.noise)
 
 
 class Judge:
@@ -80,7 +90,7 @@ class Judge:
         self._recording, self._wants_start = tape.replayer.recording, wants_start
         self.limits = Limits.of(control, tape, wants_start)
         self._blind = blind_steps(tape.log.times, tape.log.errors)
-        self._long = _LONG * abs(tape.log.times[-1] - tape.log.times[0])
+        self._long = LONG * abs(tape.log.times[-1] - tape.log.times[0])
         self.size = 0.0
         """The norm of the latest cotangent."""
         self.is_broken = False
@@ -142,32 +152,32 @@ class Judge:
             return agree(look().attempt(t0, t1, cotangent).error)[0], limits.tolerance
         # By chance an estimate can be far below the error, so these limits ask for all that a
         # healthy step is sure to give. At rest, the rate h·ρ gives a second opinion.
-        is_still = motion < _STILL and abs(t1 - t0) >= self._long
-        least = guess if is_still and motion < _AT_REST else 0.0
+        is_still = motion < STILL and abs(t1 - t0) >= self._long
+        least = guess if is_still and motion < AT_REST else 0.0
         if is_dormant or (is_still and self._recording.reads_time):
             (error,) = agree(look().attempt(t0, t1, cotangent, self._explained(n)).error)
-            limit = limits.tolerance * max(0.01, motion / _STILL) if is_still else self._free
+            limit = limits.tolerance * max(0.01, motion / STILL) if is_still else self._free
             if error > max(limit, limits.noise) or is_still:
                 return max(error, least), max(limit, limits.noise)
         if n in self._blind and not self._skips_blind(abs(t1 - t0)):
             if is_still and self._response:
                 error, rate = agree(*look().frozen_error(cotangent, self.floor))
-                least = self._response.error(rate) if motion < _AT_REST else 0.0
+                least = self._response.error(rate) if motion < AT_REST else 0.0
             else:
                 (error,) = agree(look().attempt(t0, t1, cotangent).error)
             self._fine_length = abs(t1 - t0)
             self._fine_count = self._fine_count + 1 if error < 0.01 * limits.tolerance else 0
             return max(error, least), max(0.1 * limits.tolerance, limits.noise)
-        is_audited = n >= _AUDIT_EVERY and (self._log.steps - n) % _AUDIT_EVERY == 1
+        is_audited = n >= AUDIT_EVERY and (self._log.steps - n) % AUDIT_EVERY == 1
         if self._response and (guess > self._free or self._follows_wrong or is_audited):
             error, rate = agree(*look().frozen_error(cotangent, self._least_scale()))
-            is_stiff = rate > _STIFF * self._response.stability_bound
-            return error, limits.stiff if is_stiff else math.inf
+            is_stiff = rate > STIFF * self._response.stability_bound
+            return error, limits.stiff(self._log.steps) if is_stiff else math.inf
         return None
 
     def _explained(self, n: int) -> Explained:
         """The state's error says nothing of a weight that is zero, so that gets no allowance."""
-        of_state = _AMPLIFICATION * self._log.errors[n]
+        of_state = AMPLIFICATION * self._log.errors[n]
         of_gradient = of_state * self._allowed * self._incoming
         zeros = self._zero_weights or [0.0] * len(self._recording.tensors)
         return Explained(of_state * self._control.rtol, [0.0 if x else of_gradient for x in zeros])
@@ -188,7 +198,7 @@ class Judge:
             values, incoming = tap.norms.tolist(), self.size
         else:  # no later step has measured it
             size = norm_or_zero(look().total_cotangent(cotangent), tap.norms)
-            zeros = self._find_zero_weights(size)
+            zeros = find_zero_weights(self._recording, self._log.timeline.shift is not None, size)
             incoming, *values = torch.cat([torch.stack([size, *zeros]), tap.norms]).tolist()
             self._zero_weights, values = values[: len(zeros)], values[len(zeros) :]
         sizes, (t0, t1), control = Sizes(*values), self._log.ends(n), self._control
@@ -206,16 +216,16 @@ class Judge:
         self._motion = motion if math.isfinite(motion) else self._motion
         return guess, motion, not math.isfinite(incoming)
 
-    def _find_zero_weights(self, like: Tensor) -> list[Tensor]:
-        """A weight of zero hides what it multiplies, which matters if that may depend on time."""
-        if not self._recording.reads_time or self.is_random:
-            return []
-        tensors = self._recording.tensors
-        weights = tensors[: len(tensors) - (self._log.timeline.shift is not None)]
-        return [(x == 0).any().to(like) if x.layout == torch.strided else like * 0 for x in weights]
-
     def _skips_blind(self, h: float) -> bool:
         """Under `max_step` every step may be blind. After two that are fine, check one in eight."""
         skips = h <= 1.01 * self._fine_length and self._fine_count >= 2 and self._fine_count % 8 > 0
         self._fine_count += skips
         return skips
+
+
+def find_zero_weights(recording: Recording, has_shift: bool, like: Tensor) -> list[Tensor]:
+    """A weight of zero hides what it multiplies, which matters if that may depend on time."""
+    if not recording.reads_time or recording.effects.generators.are_replayed:
+        return []
+    weights = recording.tensors[: len(recording.tensors) - has_shift]
+    return [(x == 0).any().to(like) if x.layout == torch.strided else like * 0 for x in weights]

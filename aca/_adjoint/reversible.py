@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from aca._adjoint.stores import Rewinding, Store
-from aca._adjoint.tape import Checkpoint, Tape
+from aca._adjoint.tape import BaseTape, Checkpoint, Tape
 from aca._errors import ReplayError
 from aca._forward.loop import Attempt
 from aca._replay.effects import Snapshot
@@ -32,18 +32,22 @@ class Invert(Store):
         self._effects: list[Snapshot] = []
         self._latest: Step | None = None
 
-    def add(self, n: int, checkpoint: Checkpoint, attempt: Attempt, effects: Snapshot) -> None:
+    def add(self, n: int, checkpoint: Checkpoint) -> None:
+        self.held[n] = checkpoint
+        self._count(len(self.held), checkpoint)
+
+    def add_step(self, n: int, checkpoint: Checkpoint, attempt: Attempt, effects: Snapshot) -> None:
         self._effects.append(effects)
         if not checkpoint.carried:
-            self.held[n] = checkpoint._replace(carried=self._arriving() + attempt.carry.slope)
-            self._count(len(self.held), self.held[n])
+            self.add(n, checkpoint._replace(carried=self._arriving() + attempt.carry.slope))
         self._latest = attempt.step
 
     def finish(self, steps: int, result: State) -> None:
         self.held[steps] = Checkpoint(result, self._arriving(), self.held[0].effects)
         self._latest = None
 
-    def rewind(self, tape: Tape) -> Rewinding:
+    def rewind(self, tape: BaseTape) -> Rewinding:
+        assert isinstance(tape, Tape)
         drift = _Drift(tape)
         z, v, _ = tape.checkpoints.pop(tape.log.steps)
         for n in reversed(range(tape.log.steps)):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from aca._adjoint.screen import Tap
 from aca._adjoint.sweep import whole_step
-from aca._adjoint.tape import StepInput, Tape
+from aca._adjoint.tape import BaseTape, StepInput
 from aca._problem.field import without_graph
 from aca._replay.replayer import Cotangents, Replayer, fresh_leaves
 from aca.solvers.combine import Scalar, State
@@ -17,7 +17,7 @@ from aca.solvers.stepper import Transform, VectorField
 
 
 def stage_by_stage(
-    tape: Tape, step_input: StepInput, cotangent: Cotangents, tap: Tap | None
+    tape: BaseTape, step_input: StepInput, cotangent: Cotangents, tap: Tap | None
 ) -> Cotangents:
     """Like `whole_step`, at the cost of one more pass over the stages."""
     return whole_step(
@@ -51,7 +51,7 @@ class _Evaluation(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         replayer, n, transform, effects = ctx.call
-        times = fresh_leaves([ctx.t]) if isinstance(ctx.t, Tensor) else []
+        times = fresh_leaves([ctx.t]) if ctx.needs_input_grad[3] else []
         z = fresh_leaves(ctx.saved_tensors)
         replayer.effects.restore(effects)
         with torch.enable_grad():

@@ -10,8 +10,9 @@ from itertools import islice
 from torch import Tensor
 
 from aca._adjoint.schedules import Offline, Online, reversal, thinned
-from aca._adjoint.tape import Checkpoint, Checkpoints, Tape
+from aca._adjoint.tape import BaseTape, Checkpoint, Checkpoints
 from aca._forward.loop import Attempt
+from aca._problem.problem import BaseProblem
 from aca._replay.effects import Snapshot
 from aca._stats import Stats
 from aca.solvers.combine import State
@@ -30,11 +31,15 @@ class Store(ABC):
         self._checkpoint_bytes = self._peak_bytes = 0
 
     @abstractmethod
-    def add(self, n: int, checkpoint: Checkpoint, attempt: Attempt, effects: Snapshot) -> None:
-        """Take note of step n. `effects` are from just before `Stepper.step`."""
+    def add(self, n: int, checkpoint: Checkpoint) -> None:
+        """Take note of the input of step n."""
+
+    def add_step(self, n: int, checkpoint: Checkpoint, attempt: Attempt, effects: Snapshot) -> None:
+        """The same, with more of the step. `effects` are from just before `Stepper.step`."""
+        self.add(n, checkpoint)
 
     @abstractmethod
-    def rewind(self, tape: Tape) -> Rewinding:
+    def rewind(self, tape: BaseTape) -> Rewinding:
         """Each step's input, from the last step to the first. This uses up `tape.checkpoints`."""
 
     def finish(self, steps: int, result: State) -> None:
@@ -67,14 +72,14 @@ class Store(ABC):
 class KeepAll(Store):
     """Stores the input of every step."""
 
-    def add(self, n: int, checkpoint: Checkpoint, attempt: Attempt, effects: Snapshot) -> None:
+    def add(self, n: int, checkpoint: Checkpoint) -> None:
         self.held[n] = checkpoint
         self._peak_bytes += sum(member.nbytes for member in checkpoint.state)
         self._stats.checkpoint_bytes = self._peak_bytes
 
-    def rewind(self, tape: Tape) -> Rewinding:
-        del tape.checkpoints[tape.log.steps]
-        for n in reversed(range(tape.log.steps)):
+    def rewind(self, tape: BaseTape) -> Rewinding:
+        del tape.checkpoints[tape.steps]
+        for n in reversed(range(tape.steps)):
             yield n, tape.checkpoints.pop(n), 1.0
 
 
@@ -86,7 +91,7 @@ class KeepSome(Store):
         self._slots = slots
         self._placement = Online(slots) if steps is None else Offline(steps, slots)
 
-    def add(self, n: int, checkpoint: Checkpoint, attempt: Attempt, effects: Snapshot) -> None:
+    def add(self, n: int, checkpoint: Checkpoint) -> None:
         # The newest input belongs to the step being worked on. It needs a slot once another comes.
         if n and (dropped := self._placement.admit(n - 1)) is not None:
             del self.held[dropped]
@@ -103,8 +108,8 @@ class KeepSome(Store):
             del self.held[n]
         self._slots = slots
 
-    def rewind(self, tape: Tape) -> Rewinding:
-        held, steps = tape.checkpoints, tape.log.steps
+    def rewind(self, tape: BaseTape) -> Rewinding:
+        held, steps = tape.checkpoints, tape.steps
         del held[steps]
         if steps - 1 in held:
             steps -= 1
@@ -121,3 +126,10 @@ class KeepSome(Store):
         # Only z0 and the result. If a retained graph pinned the others, memory would double when
         # the first backward pass fills the slots anew. A second pass starts again from z0.
         return [0, max(self.held)]
+
+
+def plain_store(problem: BaseProblem, stats: Stats) -> Store:
+    """The store that the `checkpoints` option asks for."""
+    if problem.options.checkpoints is None:
+        return KeepAll(stats)
+    return KeepSome(stats, int(problem.options.checkpoints), problem.count_steps())

@@ -9,7 +9,7 @@ import torch
 
 from aca._adjoint.cotangents import any_given
 from aca._adjoint.screen import Tap
-from aca._adjoint.tape import StepInput, Tape
+from aca._adjoint.tape import BaseTape, StepInput
 from aca._replay.replayer import Cotangents, fresh_leaves
 from aca.solvers.stepper import VectorField
 
@@ -20,21 +20,21 @@ If it is given a tap, it also takes the tap's measurements.
 """
 
 
-def sweep(tape: Tape, pullback: Pullback, skips: bool = True) -> Cotangents:
+def sweep(tape: BaseTape, pullback: Pullback, skips: bool = True) -> Cotangents:
     """The cotangent of z0. The gradients of the field's tensors add up in the tape's replayer.
 
     Steps that have no cotangent are skipped, unless `skips` is false.
     """
-    cotangent = tape.outputs.of_last_state
+    cotangent = tape.last_cotangent
     for step_input in tape.rewind():
-        if any_given(cotangent) or tape.outputs.touches(step_input.n) or not skips:
+        if any_given(cotangent) or tape.is_read(step_input.n) or not skips:
             cotangent = pullback(tape, step_input, cotangent, None)
     tape.finish()
     return cotangent
 
 
 def whole_step(
-    tape: Tape,
+    tape: BaseTape,
     step_input: StepInput,
     cotangent: Cotangents,
     tap: Tap | None,

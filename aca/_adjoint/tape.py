@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import count
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from aca._adjoint.cotangents import OutputCotangents, add
 from aca._adjoint.log import StepLog
+from aca._forward.dense import Reading
 from aca._replay.check import Check
 from aca._replay.effects import Snapshot
 from aca._replay.replayer import Cotangents, Replayer
@@ -48,30 +50,58 @@ class StepInput(NamedTuple):
     """By what factor rounding may make the replay miss `end` further than usual."""
 
 
-@dataclass
-class Tape:
-    """The recorded steps during one backward pass, which uses up `checkpoints`."""
+class BaseTape(ABC):
+    """The recorded steps during one backward pass, which uses up `checkpoints`.
 
-    log: StepLog
-    store: Store
-    checkpoints: Checkpoints
-    replayer: Replayer
-    outputs: OutputCotangents
-    show_progress: Callable[[float], None]
+    The stores and the sweeps need no more than this, and so serve both forward loops.
+    """
 
-    def __post_init__(self) -> None:
-        self.stepper, self.timeline = self.log.stepper, self.log.timeline
-        if self.timeline.shift is not None:
-            self.timeline = replace(self.timeline, shift=self.replayer.targets[-1])
-        self.check = Check(self.replayer.recording.precision, self.log.times)
+    last_cotangent: Cotangents
+    """The cotangent of the last step's result."""
+
+    def __init__(
+        self,
+        times: Sequence[float],
+        store: Store,
+        checkpoints: Checkpoints,
+        replayer: Replayer,
+        show_progress: Callable[[float], None],
+    ) -> None:
+        self.store, self.checkpoints, self.replayer = store, checkpoints, replayer
+        self.steps = len(times) - 1
+        self.check = Check(replayer.recording.precision, times)
+        self._times, self._show_progress = times, show_progress
+
+    @abstractmethod
+    def take(self, field: VectorField, n: int, state: State, effects: Snapshot) -> Step:
+        """Take step n, with the field's side effects put back as the forward pass had them."""
+
+    @abstractmethod
+    def after(self, n: int, step: Step) -> Checkpoint:
+        """The checkpoint of step n + 1. Call this straight after taking step n."""
+
+    @abstractmethod
+    def is_read(self, n: int) -> bool:
+        """Whether step n may have any cotangent besides that of its result."""
+
+    @abstractmethod
+    def readings(self, field: VectorField, n: int, step: Step) -> tuple[State, Cotangents]:
+        """All that the user took from step n, with its graph, and the cotangent of each part."""
+
+    def results(
+        self, field: VectorField, n: int, step: Step, cotangent: Cotangents
+    ) -> tuple[State, Cotangents]:
+        """All that later steps and the user took from step n, and the cotangent of each."""
+        readings, weights = self.readings(field, n, step)
+        return step.z1 + readings, cotangent + weights
 
     def rewind(self) -> Iterator[StepInput]:
         """The input of each step, from the last step to the first."""
-        end = self.checkpoints[self.log.steps].z
+        end = self.checkpoints[self.steps].z
         for n, checkpoint, slack in self.store.rewind(self):
             yield StepInput(n, checkpoint, end, slack)
             end = checkpoint.z
-            self.show_progress(self.log.times[n])
+            self._show_progress(self._times[n])
 
     def replay(self, field: VectorField, step_input: StepInput, state: State) -> Step:
         """Take the step again from `state`, and check that it ends where it did before."""
@@ -80,10 +110,42 @@ class Tape:
         self.check.compare(n, step.z0, step.z1, end, slack)
         return step
 
+    @torch.no_grad()
+    def advance(self, checkpoint: Checkpoint, start: int, stop: int) -> Checkpoint:
+        """The checkpoint of step `stop`, recomputed without a graph from that of step `start`."""
+        field = self.replayer.values
+        for n in range(start, stop):
+            checkpoint = self.after(n, self.take(field, n, checkpoint.state, checkpoint.effects))
+        return checkpoint
+
+    def finish(self) -> None:
+        self.check.finish()
+
+
+class Tape(BaseTape):
+    """The steps of the loop whose times are floats."""
+
+    def __init__(
+        self, log: StepLog, cotangents: Cotangents, readings: list[Reading], *parts: Any
+    ) -> None:
+        """`parts` are the arguments of `BaseTape` that follow the times."""
+        super().__init__(log.times, *parts)
+        members = len(self.checkpoints[0].z)
+        outputs = OutputCotangents(log, cotangents[:members], cotangents[members:], readings)
+        self.log, self.outputs, self.last_cotangent = log, outputs, outputs.of_last_state
+        self.stepper, self.timeline = log.stepper, log.timeline
+        if self.timeline.shift is not None:
+            self.timeline = replace(self.timeline, shift=self.replayer.targets[-1])
+
+    def is_read(self, n: int) -> bool:
+        return self.outputs.touches(n)
+
+    def readings(self, field: VectorField, n: int, step: Step) -> tuple[State, Cotangents]:
+        return self.outputs.read_again(self.reading(field, n), self.timeline, n, step)
+
     def results(
         self, field: VectorField, n: int, step: Step, cotangent: Cotangents
     ) -> tuple[State, Cotangents]:
-        """All that later steps and the user took from step n, and the cotangent of each."""
         field = self.reading(field, n)
         results = step.z1 + self._carried(n, step) if len(cotangent) > len(step.z1) else step.z1
         if self.timeline.shift is not None:
@@ -109,14 +171,10 @@ class Tape:
 
         return resuming
 
-    def finish(self) -> None:
-        self.check.finish()
-
     def interval(self, n: int) -> Interval:
         return self.timeline.interval(*self.log.ends(n))
 
     def take(self, field: VectorField, n: int, state: State, effects: Snapshot) -> Step:
-        """Take step n, with the field's side effects put back as the forward pass had them."""
         interval, members = self.interval(n), len(self.replayer.field.layout.shapes)
         z, carried = state[:members], state[members:]
         self.replayer.effects.restore(effects)
@@ -126,17 +184,8 @@ class Tape:
         return self.stepper.step(field, interval, z, carry, self.log.choices.get(n))
 
     def after(self, n: int, step: Step) -> Checkpoint:
-        """The checkpoint of step n + 1. Call this straight after taking step n."""
         effects = self.log.before_start.get(n + 1) or self.replayer.effects.snapshot()
         return Checkpoint(step.z1, self._carried(n, step), effects)
-
-    @torch.no_grad()
-    def advance(self, checkpoint: Checkpoint, start: int, stop: int) -> Checkpoint:
-        """The checkpoint of step `stop`, recomputed without a graph from that of step `start`."""
-        field = self.replayer.values
-        for n in range(start, stop):
-            checkpoint = self.after(n, self.take(field, n, checkpoint.state, checkpoint.effects))
-        return checkpoint
 
     def _carried(self, n: int, step: Step) -> State:
         carry = self.stepper.next_carry(step) if self.log.hands_on(n) else None

@@ -88,7 +88,7 @@ class TapeWriter(Observer, Stepping):
         log.errors.append(attempt.error)
         self._after_accepted = self._after_step.serial
         checkpoint = Checkpoint(step.z0, attempt.carry.state, self._before_start.snapshot)
-        self._store.add(n, checkpoint, attempt, self._before_step.snapshot)
+        self._store.add_step(n, checkpoint, attempt, self._before_step.snapshot)
         self.result = step.z1
 
 

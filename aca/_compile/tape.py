@@ -58,6 +58,11 @@ def backward_graphs(
     return BackwardGraphs(tensors, function, program.graph(function, examples), advance)
 
 
+def open_tape(graphs: BackwardGraphs, *parts: Any) -> Tape:
+    """Compiled graphs cannot be differentiated again, so `create_graph` replays eagerly."""
+    return Tape(*parts) if torch.is_grad_enabled() else CompiledTape(graphs, *parts)
+
+
 class CompiledTape(Tape):
     """A tape that recomputes and differentiates its steps by compiled graphs."""
 

@@ -6,6 +6,5 @@ outputs    reads output times and interpolation pieces from a step
 dense      the solution between steps, from those pieces
 events     finds the time of an event, and differentiates it
 danger     signs that the steps may not resolve the gradient
-progress   a danger     signs that the steps may not resolve the gradient
-progress bar over time
+progress   a progress bar over time
 """

@@ -14,6 +14,7 @@ from torch.linalg import vector_norm
 from aca._errors import warn
 from aca._forward.loop import Attempt, Observer
 from aca._problem.problem import Problem
+from aca._torch.autograd import transforms_active
 from aca.solvers.combine import State
 from aca.solvers.tolerance import largest_rms
 
@@ -96,4 +97,14 @@ def warn_unrefined(danger: str, why_unrefined: str, advice: str) -> None:
     warn(
         f"The gradient may be wrong although the solution is accurate: {danger}, and steps are "
         f"not refined {why_unrefined}. {advice} gradient_rtol=math.inf turns this warning off."
+    )
+
+
+def under_backprop() -> tuple[str, str]:
+    """Why steps that autograd differentiates are not refined, and what to do about it."""
+    if transforms_active():
+        return "under torch.func transforms", "Pass a max_step that is short for every mode."
+    return (
+        'with gradient="backprop"',
+        'Use odeint_adjoint or gradient="aca", or a max_step that is short for every mode.',
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -36,12 +37,11 @@ _MOST_STEPS = 999_000_000  # whatever `neval_max` is: `stats.step_times` alone w
 
 
 @dataclass(frozen=True)
-class Problem:
-    """What to solve and by which method. How to run it is the plan's business."""
+class BaseProblem(ABC):
+    """What to solve and by which method, apart from the times. How to run it is not said here."""
 
     field: Field
     z0: State
-    timeline: Timeline
     stepper: Stepper
     tolerance: Tolerance | None
     """None where the steps are fixed."""
@@ -52,19 +52,52 @@ class Problem:
     options: Options
 
     @property
+    def may_refine(self) -> bool:
+        """Whether the adjoint's backward pass may take a step as substeps."""
+        return self.control is not None and not self.stepper.carried_states
+
+    @property
+    @abstractmethod
     def interpolates(self) -> bool:
         """Whether anything may be read from between the ends of a step."""
+
+    @property
+    @abstractmethod
+    def scales_stages(self) -> bool:
+        """Whether a replayed step holds each stage a second time, times a tensor h."""
+
+    @property
+    @abstractmethod
+    def copied_outputs(self) -> int:
+        """How many outputs the backward pass may compute again, or hold in another dtype."""
+
+    @abstractmethod
+    def count_steps(self) -> int | None:
+        """The number of steps, if it is known before they are taken."""
+
+
+@dataclass(frozen=True)
+class Problem(BaseProblem):
+    """A problem whose times are floats."""
+
+    timeline: Timeline
+
+    @property
+    def interpolates(self) -> bool:
         timeline = self.timeline
         between = any(output.value not in timeline.sources for output in timeline.outputs or ())
         return between or self.options.dense_output or self.options.event is not None
 
     @property
-    def may_refine(self) -> bool:
-        """Whether the adjoint's backward pass may take a step as substeps."""
-        return self.control is not None and not self.stepper.carried_states
+    def scales_stages(self) -> bool:
+        return self.timeline.shift is not None
+
+    @property
+    def copied_outputs(self) -> int:
+        copies = self.timeline.shift is not None or self.field.layout.is_promoted
+        return len(self.timeline.outputs or ()) if copies else 0
 
     def count_steps(self) -> int | None:
-        """The number of steps, if it is known before they are taken."""
         if self.tolerance is not None or self.options.event is not None:
             return None
         most = min(int(self.options.neval_max), _MOST_STEPS)

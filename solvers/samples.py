@@ -1,0 +1,38 @@
+"""Values that have one entry per sample, beside states whose members start with the batch axis.
+
+With `batch_dims` 0 there is no batch axis: the whole state is one sample, and such a value is 0-d.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from aca.solvers.combine import State
+
+
+def spread(per_sample: Tensor, member: Tensor) -> Tensor:
+    """Append axes, so that the value broadcasts along the member's leading axes, not its last."""
+    missing = member.dim() - per_sample.dim()
+    return per_sample[(..., *[None] * missing)] if missing and per_sample.dim() else per_sample
+
+
+def select(mask: Tensor, chosen: State, others: State) -> State:
+    """Each sample from `chosen` where its mask is set. NaN in the rest goes nowhere."""
+    return [torch.where(spread(mask, a), a, b) for a, b in zip(chosen, others, strict=True)]
+
+
+def sample_size(member: Tensor, batch_dims: int) -> int:
+    return math.prod(member.shape[batch_dims:])
+
+
+def sample_norms(members: State, batch_dims: int) -> Tensor:
+    """The Euclidean norm of each sample, over all members."""
+    norms = [
+        vector_norm(x, dim=tuple(range(batch_dims, x.dim()))) if x.dim() > batch_dims else x.abs()
+        for x in members
+    ]
+    return norms[0] if len(norms) == 1 else vector_norm(torch.stack(norms), dim=0)
