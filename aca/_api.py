@@ -7,8 +7,8 @@ from typing import Any
 
 from typing_extensions import Unpack
 
+from aca._problem.build import build_problem
 from aca._problem.options import Gradient, Options, OptionsLike, Overrides, merge
-from aca._problem.problem import build_problem
 from aca._problem.state import Layout, flatten
 from aca._solution import Solution
 from aca._solve import run
@@ -126,7 +126,7 @@ def solve_for_state(
     func: Callable[..., Any], z0: Any, options: Options, default_gradient: Gradient = "aca"
 ) -> Any:
     solution = run(build_problem(func, z0, options, default_gradient))
-    if solution.t.shape != (1,) or _count(options.t_eval) != 1:
+    if options.t_eval is None or len(solution.t) != 1 or _count(options.t_eval) != 1:
         return solution.z
     return Layout(z0).nest([member[0] for member in flatten(solution.z)])
 

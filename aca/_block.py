@@ -11,13 +11,12 @@ from torch import nn
 from typing_extensions import Unpack
 
 from aca._api import solve
-from aca._errors import warn
+from aca._errors import bad_value, warn
 from aca._problem.options import (
     DEFAULTS,
     Options,
     OptionsLike,
     Overrides,
-    bad_value,
     changed,
     merge,
 )

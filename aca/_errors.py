@@ -130,6 +130,20 @@ class Interrupted(Exception):
         self.reason = reason
         self.advice = advice
         self.h = 0.0
+        self.t: float | None = None
+        """Where the solve stopped, if that is not the last of `stats.step_times`."""
+        self.ends: tuple[float, float] | None = None
+        """The start and the end of the solve that failed, if each sample has its own."""
+        self.sample: int | None = None
+
+
+def bad_value(name: str, value: Any, allowed: str, hint: str = "") -> OptionError:
+    try:
+        shown = repr(value)
+    except (ValueError, RecursionError):  # an int with thousands of digits, or a very deep nest
+        shown = f"too large to show (type {type(value).__name__})"
+    shown = shown if len(shown) <= 120 else shown[:117] + "..."
+    return OptionError(f"{name} must be {allowed}, but is {shown}.{hint}")
 
 
 def suggestion(word: object, known: Iterable[str]) -> str:

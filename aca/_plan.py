@@ -12,12 +12,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
-from torch import Tensor
 
 from aca._adjoint.backward import BackwardPass
 from aca._adjoint.budget import Budget
 from aca._adjoint.footprint import Footprint
 from aca._adjoint.function import Adjoint, Targets
+from aca._adjoint.need import is_left_to_autograd, needs_gradient, own_node
 from aca._adjoint.refinement import Refinement, StepRefiner
 from aca._adjoint.reversible import Invert
 from aca._adjoint.stagewise import stage_by_stage
@@ -27,7 +27,6 @@ from aca._adjoint.tape import Tape
 from aca._adjoint.writer import MarkBeforeHooks, TapeWriter
 from aca._compile.compiled import CompiledSolve, SignatureWatcher, compile_or_warn
 from aca._compile.tape import CompiledTape, open_tape
-from aca._errors import OptionError, ReplayError
 from aca._forward.danger import DangerWatch, under_backprop
 from aca._forward.integrate import Trajectory
 from aca._forward.loop import Loop, Observer
@@ -55,8 +54,8 @@ def choose_plan(
     scope: ExitStack,
 ) -> Plan:
     """`scope` must stay open until the plan has finished."""
-    if _is_left_to_autograd(problem):
-        problem = replace(problem, z0=[_own_node(member) for member in problem.z0])
+    if is_left_to_autograd(problem):
+        problem = replace(problem, z0=[own_node(member) for member in problem.z0])
         for observer in observers:
             observer.before_solve(problem)
         carry = problem.stepper.start(problem.field, problem.timeline.first_time(), problem.z0)
@@ -78,7 +77,9 @@ def choose_plan(
         for observer in observers:
             observer.before_solve(problem)
         carry = problem.stepper.start(recorder, problem.timeline.first_time(), problem.z0)
-        records = grad_enabled and _needs_gradient(problem, recorder, targets)
+        records = grad_enabled and needs_gradient(
+            problem, recorder, targets, problem.timeline.shift
+        )
         budget = Budget(problem, footprint, recorder) if footprint else None
         compiled = None
         if signature:
@@ -175,36 +176,3 @@ def _store(problem: Problem, stats: Stats) -> Store:
     if problem.gradient == "reversible":
         return Invert(stats, problem.stepper)
     return plain_store(problem, stats)
-
-
-def _is_left_to_autograd(problem: Problem) -> bool:
-    """Whether the loop runs as plain PyTorch code. Under `no_grad`, that records nothing."""
-    mode, compiles = problem.gradient, problem.options.compile
-    if not transforms_active():
-        return not compiles and (mode == "backprop" or not torch.is_grad_enabled())
-    if mode != "backprop" and torch.is_grad_enabled():
-        raise ReplayError(
-            f"gradient={mode!r} cannot run under torch.func transforms or forward-mode AD. "
-            'Pass gradient="backprop", which can.'
-        )
-    if compiles:
-        raise OptionError(
-            "compile cannot be combined with torch.func transforms or forward-mode AD."
-        )
-    return True
-
-
-def _own_node(member: Tensor) -> Tensor:
-    """An alias of a member of z0, for the field's first call.
-
-    A field may differentiate with respect to its input. If that were z0 itself, the derivative
-    would also run through every captured tensor that was computed from z0.
-    """
-    has_graph = torch.is_grad_enabled() or transforms_active()
-    return member.view_as(member) if has_graph else member.detach()
-
-
-def _needs_gradient(problem: Problem, recorder: Recorder, targets: Targets) -> bool:
-    if recorder.expects_gradients or problem.timeline.shift is not None:
-        return True
-    return any(tensor.requires_grad for tensor in [*problem.z0, *targets.required])

@@ -6,13 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from aca._errors import OptionError
 from aca._forward.dense import Dense, time_tensor
-from aca._problem.options import Time, Times
+from aca._problem.options import Options, Time, Times
 from aca._problem.state import Layout
-from aca._problem.times import TimeReader, is_near
+from aca._problem.times import TimeReader, is_near, precise_dtype
 from aca._stats import Stats
 from aca._torch.compiler import untraced
 
@@ -23,10 +24,19 @@ class Solution:
 
     Attributes:
         t: The output times that were reached, of shape (T,). Without `t_eval`, the time at which
-            the solve ended, as a 0-d tensor.
+            the solve ended, as a 0-d tensor. With `per_sample` the shapes are (T, B) and (B,), and
+            all times are listed, with their NaN padding.
         z: The state at `t`, nested like `z0`. With `t_eval`, a member of shape S gives (T, *S).
         stats: The counts of steps, evaluations and stored bytes. `help(sol.stats)` lists them.
         event_t: The time of the event, as a differentiable 0-d tensor; None if none happened.
+            With `on_event`, this is only the event that `max_events` lets end the solve. With
+            `per_sample` it has shape (B,), and NaN for each sample that no event ended.
+        event_times: The times of all events, differentiable: of shape (N,), or with `per_sample`
+            (N, B), padded with NaN. None without `event`.
+        reached: Which outputs the solve arrived at, as a bool tensor shaped like `t`. One that was
+            not reached repeats the sample's last that was, or its `z0`, and passes no gradient.
+        failed: With `per_sample`, which samples `on_failure="stop"` gave up on, as a bool tensor of
+            shape (B,). Otherwise None.
 
     Example:
         >>> import aca, torch
@@ -40,6 +50,17 @@ class Solution:
     stats: Stats
     event_t: Tensor | None = None
     _evaluate: Callable[[Any], Any] | None = field(default=None, repr=False)
+    event_times: Tensor | None = None
+    reached: Tensor = None  # type: ignore[assignment]
+    failed: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        if self.reached is None and isinstance(self.t, Tensor):
+            vars(self)["reached"] = torch.ones(self.t.shape, dtype=torch.bool, device=self.t.device)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()  # an older file has no `reached`
 
     @untraced
     def evaluate(self, t: Time | Times) -> Any:
@@ -50,7 +71,8 @@ class Solution:
 
         Args:
             t: One time, or a sequence or 1-d tensor of T times in any order. A tensor that
-                requires a gradient gets one.
+                requires a gradient gets one. With `per_sample`, also a table of shape (T, B), in
+                which NaN gives the sample's last state without a gradient.
 
         Returns:
             For one time, a state shaped like `z0`. For T times, a member of shape S gives (T, *S).
@@ -100,3 +122,10 @@ class Evaluator:
             if not is_near(value, min(max(value, low), high), eps, span):
                 hint = "" if self.is_whole else " For earlier times, pass dense_output=True."
                 raise OptionError(f"t must be within [{low}, {high}], but is {value}.{hint}")
+
+
+def reported_dtype(options: Options, layout: Layout) -> torch.dtype:
+    """Times come back in the field's dtype, or in float64 if they were given so as tensors."""
+    given = (options.t0, options.t1, options.t_eval)
+    double = any(isinstance(t, Tensor) and t.dtype == torch.float64 for t in given)
+    return precise_dtype(layout.device) if double else layout.time_dtype

@@ -17,30 +17,32 @@ from aca._forward.loop import Callback, Observer
 from aca._noise import is_stopped_by_noise
 from aca._plan import choose_plan
 from aca._problem.distributed import SharedNorm
-from aca._problem.options import Options
-from aca._problem.problem import Problem
-from aca._problem.state import Layout
-from aca._problem.times import Moment, precise_dtype
-from aca._solution import Evaluator, Solution
+from aca._problem.problem import Problem, TurnProblem
+from aca._problem.times import Moment
+from aca._solution import Evaluator, Solution, reported_dtype
 from aca._stats import Stats
 from aca._torch.autograd import is_vmap_error, transforms_active
+from aca._turns.plan import solve_in_turns
 from aca.solvers.combine import State
 
 
 def run(
-    problem: Problem, observers: Sequence[Observer] = (), targets: Targets | None = None
+    problem: Problem | TurnProblem,
+    observers: Sequence[Observer] = (),
+    targets: Targets | None = None,
 ) -> Solution:
     options = problem.options
     checkpoints = None if options.checkpoints is None else int(options.checkpoints)
     stats = Stats(
-        step_times=[problem.timeline.start], gradient=problem.gradient, checkpoints=checkpoints
+        step_times=[problem.extent.start], gradient=problem.gradient, checkpoints=checkpoints
     )
-    if options.callback is not None:
-        observers = [*observers, Callback(options.callback, problem.field.layout)]
     try:
         with _together(problem):
             problem.refuse_too_many_steps()
-            solution = _solve(problem, observers, targets or Targets(), stats)
+            if isinstance(problem, TurnProblem):
+                solution = solve_in_turns(problem, targets or Targets(), stats)
+            else:
+                solution = _solve(problem, observers, targets or Targets(), stats)
     except Interrupted as cause:
         failure = _explain(cause, problem, stats)
         problem.field.finish()  # drops the slopes that it holds, since the traceback keeps it alive
@@ -61,22 +63,33 @@ def run(
         del failure  # or the error and this frame would form a cycle
 
 
-def _explain(cause: Interrupted, problem: Problem, stats: Stats) -> SolveError:
-    t, timeline = stats.step_times[-1], problem.timeline
+def _explain(cause: Interrupted, problem: Problem | TurnProblem, stats: Stats) -> SolveError:
+    t = stats.step_times[-1] if cause.t is None else cause.t
+    start, end = cause.ends or problem.extent[:2]
     is_noisy = is_stopped_by_noise(problem, cause, stats)
     advice = _FRESH_NOISE if is_noisy else cause.advice
+    whose, unit = ("", "steps") if cause.sample is None else (f" of sample {cause.sample}", "turns")
     message = (
-        f"The solve from {timeline.start:.6g} to {timeline.end:.6g} stopped at t={t:.9g}, after "
-        f"{stats.accepted} steps and with h={cause.h:.3g}: {cause.reason}. {advice}"
+        f"The solve{whose} from {start:.6g} to {end:.6g} stopped at t={t:.9g}, after "
+        f"{stats.accepted} {unit} and with h={cause.h:.3g}: {cause.reason}. {advice}"
     )
     if cause.kind is StepLimitError and problem.options.event is not None:
         message += " Check that event can reach zero in this direction of time."
     if cause.kind in (StepLimitError, StepSizeError) and problem.field.count and not is_noisy:
         message = f"{message} {problem.stepper.advice}".rstrip()
+    if cause.sample is not None and problem.options.on_failure == "raise" and stats.accepted:
+        message += ' on_failure="stop" gives up on such a sample, and finishes the others.'
+    elif _may_be_a_batch(problem) and cause.kind is not SolveError and problem.field.count:
+        message += "" if is_noisy else _TRY_PER_SAMPLE
     return cause.kind(message, t, cause.h, stats)
 
 
-def _together(problem: Problem) -> AbstractContextManager[None]:
+def _may_be_a_batch(problem: Problem | TurnProblem) -> bool:
+    sizes = {shape[0] if shape else 0 for shape in problem.field.layout.shapes}
+    return len(sizes) == 1 and min(sizes) > 1 and not problem.options.per_sample
+
+
+def _together(problem: Problem | TurnProblem) -> AbstractContextManager[None]:
     norm = problem.tolerance and problem.tolerance.norm
     return norm.failing_together() if isinstance(norm, SharedNorm) else nullcontext()
 
@@ -84,9 +97,11 @@ def _together(problem: Problem) -> AbstractContextManager[None]:
 def _solve(
     problem: Problem, observers: Sequence[Observer], targets: Targets, stats: Stats
 ) -> Solution:
-    timeline = problem.timeline
-    event = None if problem.options.event is None else Event(problem.options.event, problem.field)
-    fires_at_start = event is not None and event.has_happened(timeline.start, problem.z0)
+    timeline, options = problem.timeline, problem.options
+    if options.callback is not None:
+        observers = [*observers, Callback(options.callback, problem.field.layout)]
+    event = None if options.event is None else Event(options, problem.field)
+    fires_at_start = event is not None and event.fires_at_start(timeline.start, problem.z0)
     if fires_at_start or timeline.start == timeline.end:
         return _stay_at_start(problem, stats, fires_at_start)
     with ExitStack() as scope:
@@ -149,7 +164,7 @@ def _solution(
     event_t: Tensor | None,
 ) -> Solution:
     timeline, layout, options = problem.timeline, problem.field.layout, problem.options
-    dtype = _reported_dtype(options, layout)
+    dtype = reported_dtype(options, layout)
     if timeline.outputs is not None:
         t = moment_tensor(timeline, timeline.outputs[: len(values[0])], layout.device)
     elif event_t is not None:
@@ -163,20 +178,20 @@ def _solution(
         None if dense is None else Evaluator(dense, layout, end.value, eps, options.dense_output)
     )
     event_t = None if event_t is None else event_t.to(dtype)
-    return Solution(t.to(dtype), layout.present(values), stats, event_t, evaluator)
-
-
-def _reported_dtype(options: Options, layout: Layout) -> torch.dtype:
-    """Times come back in the field's dtype, or in float64 if they were given so as tensors."""
-    given = (options.t0, options.t1, options.t_eval)
-    double = any(isinstance(t, Tensor) and t.dtype == torch.float64 for t in given)
-    return precise_dtype(layout.device) if double else layout.time_dtype
+    event_times = None if event_t is None else event_t[None]
+    if event_t is None and options.event is not None:
+        event_times = torch.empty(0, dtype=dtype, device=layout.device)
+    return Solution(t.to(dtype), layout.present(values), stats, event_t, evaluator, event_times)
 
 
 _FRESH_NOISE = (
     "func gives different results for the same t and z, as it does if it draws fresh random noise "
     "or a dropout mask at every call, and error control shrinks the steps to follow that. Draw the "
     "noise once before the solve, or use a fixed-step method."
+)
+_TRY_PER_SAMPLE = (
+    " If the first axis is a batch of independent problems, per_sample=True gives each its own "
+    "steps, and names the one that fails."
 )
 _NO_ADAPTIVE_VMAP = (
     "An adaptive method cannot run under vmap, since each sample would need its own steps. Pass "

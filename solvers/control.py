@@ -13,9 +13,9 @@ from aca.solvers.combine import State, combine
 from aca.solvers.stepper import VectorField
 from aca.solvers.tolerance import Tolerance
 
-_CAUTIOUS_STEP = 1e-6
-_MOST_NON_FINITE_TRIALS = 30  # the step has shrunk by 1e-21 by then
-_STRETCH = 1.01  # a step may grow by this much to reach a stop, rather than leave a sliver
+CAUTIOUS_STEP = 1e-6
+MOST_NON_FINITE_TRIALS = 30  # the step has shrunk by 1e-21 by then
+STRETCH = 1.01  # a step may grow by this much to reach a stop, rather than leave a sliver
 
 
 class Controller(Protocol):
@@ -93,7 +93,7 @@ class AdaptiveController(Controller):
     def propose(self, t: float) -> float:
         stop = self._stops[-1]
         h = max(self.h, _resolution(t))
-        longest = h if self._rejections else min(_STRETCH * h, self._limits.max_step)
+        longest = h if self._rejections else min(STRETCH * h, self._limits.max_step)
         if abs(stop - t) <= longest + _resolution(t):
             return stop
         return t + math.copysign(h, stop - t)
@@ -122,7 +122,7 @@ class AdaptiveController(Controller):
         if at_min_step and finite and self._limits.accept_at_min_step:
             self.forced_steps += 1
             return True
-        hopeless = self._non_finite_trials >= _MOST_NON_FINITE_TRIALS
+        hopeless = self._non_finite_trials >= MOST_NON_FINITE_TRIALS
         if at_min_step or hopeless or h <= 3 * _resolution(t):
             raise Stalled(non_finite=not finite, at_min_step=at_min_step)
         return False
@@ -160,7 +160,7 @@ def initial_step(
         scale = tolerance.scale(z0, z0)
         d0, d1 = tolerance.size(z0, scale), tolerance.size(slope, scale)
     informative = 1e-5 < d0 < math.inf and 1e-5 < d1 < math.inf
-    h0 = min(0.01 * d0 / d1 if informative else _CAUTIOUS_STEP, abs(room) / 2)
+    h0 = min(0.01 * d0 / d1 if informative else CAUTIOUS_STEP, abs(room) / 2)
     signed = math.copysign(h0, room)
     ahead = field(t0 + signed, combine(z0, signed, ((0, 1.0),), [slope]))
     with torch.no_grad():
@@ -169,8 +169,11 @@ def initial_step(
         return h0
     rate = max(d1, change / h0)
     if rate <= 1e-15:
-        return max(_CAUTIOUS_STEP, 1e-3 * h0)
+        return max(CAUTIOUS_STEP, 1e-3 * h0)
+    return min(100 * h0, (first_aim(error_order) / rate) ** (1 / error_order))
+
+
+def first_aim(error_order: int) -> float:
     # The book aims at 0.01. High-order methods have error constants near 1e-3, and would spend
     # whole steps on growing out of that; a first step that is too long costs only one attempt.
-    aim = 10 if error_order >= 5 else 0.01
-    return min(100 * h0, (aim / rate) ** (1 / error_order))
+    return 10 if error_order >= 5 else 0.01

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from aca.solvers.order import Array
 
 
 class Response:
-    """Sizes are for a mode of size 1, and an imaginary ρ, where these polynomials do not vanish."""
+    """Sizes are for a mode of size 1, and an imaginary ρ, where these polynomials do not vanish.
+
+    A rate may be a number or an array.
+    """
 
     def __init__(self, a: Array, b: Array, b_error: Array) -> None:
         powers = [np.linalg.matrix_power(a, k) for k in range(len(a))]
@@ -19,18 +24,19 @@ class Response:
         self.stability_bound = float(rates[np.argmax(np.abs(np.polyval(growth, -rates)) > 1)])
         """The rate beyond which the step amplifies a mode that should decay."""
 
-    def error(self, rate: float) -> float:
+    def error(self, rate: Any) -> Any:
         """The size of the embedded error estimate."""
         return _size(self._error, rate)
 
-    def second_stage(self, rate: float) -> float:
+    def second_stage(self, rate: Any) -> Any:
         """The size of the cotangent at the second stage's input."""
         return _size(self._cotangent, rate)
 
 
-def _size(coefficients: list[float], rate: float) -> float:
+def _size(coefficients: list[float], rate: Any) -> Any:
     """|x·p(x)| at x = i·rate. On plain numbers, this is several times faster than `np.polyval`."""
-    x, total = complex(0, min(rate, 1e6)), 0j
+    x = 1j * (np.minimum(rate, 1e6) if isinstance(rate, np.ndarray) else min(rate, 1e6))
+    total = 0 * x
     for coefficient in coefficients:
         total = (total + coefficient) * x
     return abs(total)

@@ -26,6 +26,8 @@ _CHANGE = [*rodas5p.A[-1], 1.0]
 _DENSE_ROWS = np.array([_CHANGE, *rodas5p.H])
 # The interpolant is z0 + θ·(z1 - z0) + (θ - θ²)·K_1 + (θ² - θ³)·K_2 + (θ³ - θ⁴)·K_3.
 _DENSE_WEIGHTS = np.array([[1, 1, 0, 0], [0, -1, 1, 0], [0, 0, -1, 1], [0, 0, 0, -1]], float)
+BRIEF_STEP = 1e-4
+"""A step after a jump that is shorter than this share of t need not be interpolated well."""
 _POWERS = np.arange(1, 5)
 _MIDDLE = nonzero_terms((0.5**_POWERS @ _DENSE_WEIGHTS @ _DENSE_ROWS).tolist())
 _MIDDLE_RATE = nonzero_terms(
@@ -45,8 +47,18 @@ class Linearization(NamedTuple):
     def times_mass(self, vector: Tensor) -> Tensor:
         if self.mass is None:
             return vector
-        product = self.mass * vector  # not `@`, which autocast would round
-        return product if product.dim() == 1 else product.sum(1)
+        if self.mass.dim() == 1:
+            return self.mass * vector
+        return (self.mass * vector.unsqueeze(-2)).sum(-1)  # not `@`, which autocast would round
+
+    def in_unit_time(self, h: Tensor) -> Linearization:
+        """The same for M·dz/ds = h·f, where t = t0 + s·h. Each sample has its own h."""
+        h = h.to(self.jacobian.dtype)[..., None]
+        jacobian = self.jacobian * h[..., None]
+        if self.mass is not None:  # M alone may be singular, and a step of h = 0 must stay finite
+            unit = torch.eye(jacobian.shape[-1], dtype=h.dtype, device=h.device)
+            jacobian = torch.where(h[..., None] == 0, -unit, jacobian)
+        return Linearization(jacobian, self.time_derivative * (h * h), self.mass)
 
 
 class _System:
@@ -55,14 +67,13 @@ class _System:
     def __init__(self, linearization: Linearization, h: Scalar) -> None:
         self.linearization = linearization
         jacobian, _, mass = linearization
-        mass = jacobian.new_ones(len(jacobian)) if mass is None else mass
+        mass = jacobian.new_ones(jacobian.shape[-1]) if mass is None else mass
         matrix = (mass if mass.dim() == 2 else mass.diag()) - rodas5p.GAMMA * h * jacobian
         self._factors = torch.linalg.lu_factor_ex(matrix)[:2]  # `_ex` does not wait for the device
 
     def solve(self, vector: Tensor, adjoint: bool = False) -> Tensor:
-        return torch.linalg.lu_solve(*self._factors, vector.unsqueeze(1), adjoint=adjoint).squeeze(
-            1
-        )
+        column = vector.unsqueeze(-1)
+        return torch.linalg.lu_solve(*self._factors, column, adjoint=adjoint).squeeze(-1)
 
 
 @dataclass(slots=True)
@@ -78,6 +89,8 @@ class Rosenbrock(Stepper):
 
     linearize: Transform | None = None
     """Returns the members of the slope, and then the parts of a `Linearization`."""
+    batch_dims: int = 0
+    """1 if each sample is a system of its own."""
 
     error_order = 5
     interpolant = Interpolant([0, 1, 2, 3], _DENSE_WEIGHTS)
@@ -90,9 +103,9 @@ class Rosenbrock(Stepper):
     def step(
         self, field: VectorField, interval: Interval, z: State, carry: Carry, choices: None = None
     ) -> Step:
-        h, start, slope = interval.h, [to_vector(z)], to_vector(carry.slope)
+        h, start, slope = interval.h, [self._vector(z)], self._vector(carry.slope)
         system, drift = _System(carry.linearization, h), carry.linearization.time_derivative
-        if len(drift) < len(slope):
+        if drift.shape[-1] < slope.shape[-1]:
             drift = _time_difference(field, interval, z, slope)
         increments: list[State] = []
         point = start
@@ -101,7 +114,7 @@ class Rosenbrock(Stepper):
         ):
             if inputs:
                 point = combine(start, 1.0, inputs, increments)
-                slope = to_vector(field(interval.time(time), from_vector(point[0], z)))
+                slope = self._vector(field(interval.time(time), from_vector(point[0], z)))
             right = rodas5p.GAMMA * h * (slope + h * d * drift if d else slope)
             if couplings:
                 right = right + carry.linearization.times_mass(
@@ -125,8 +138,8 @@ class Rosenbrock(Stepper):
         if system.linearization.mass is not None and _is_brief_after_a_jump(step.interval):
             # A constraint may have jumped, and no interpolant can follow that.
             return tolerance.judge(self.errors(field, step), z, step.z1)
-        (middle,) = combine([to_vector(z)], 1.0, _MIDDLE, step.stages)
-        slope = to_vector(field(step.interval.time(0.5), from_vector(middle, z)))
+        (middle,) = combine([self._vector(z)], 1.0, _MIDDLE, step.stages)
+        slope = self._vector(field(step.interval.time(0.5), from_vector(middle, z)))
         rate = system.linearization.times_mass(weighted_sum(1.0, _MIDDLE_RATE, step.stages)[0])
         miss = system.solve(rodas5p.GAMMA * (h * slope - rate))
         error = torch.maximum(step.stages[-1][0].abs(), miss.abs())
@@ -139,7 +152,7 @@ class Rosenbrock(Stepper):
     @torch.no_grad()
     def damp(self, step: Step, cotangent: State) -> tuple[State, State]:
         system = step.system  # type: ignore[attr-defined]
-        of_z = solved = system.solve(to_vector(cotangent), adjoint=True)
+        of_z = solved = system.solve(self._vector(cotangent), adjoint=True)
         if (mass := system.linearization.mass) is not None:
             of_z = system.linearization._replace(mass=mass.t()).times_mass(solved)
         of_slope = rodas5p.GAMMA * step.interval.h * solved
@@ -152,6 +165,9 @@ class Rosenbrock(Stepper):
         # The Jacobian, the matrix and its factors, and the gradients and temporaries of each.
         return 14 * size + 4 * len(_INPUTS)
 
+    def _vector(self, members: State) -> Tensor:
+        return to_vector(members, self.batch_dims)
+
 
 def _time_difference(field: VectorField, interval: Interval, z: State, slope: Tensor) -> Tensor:
     """∂f/∂t by a finite difference into the step."""
@@ -163,4 +179,4 @@ def _time_difference(field: VectorField, interval: Interval, z: State, slope: Te
 
 def _is_brief_after_a_jump(interval: Interval) -> bool:
     start, first, h = (float(x) for x in (interval.start, interval.first, interval.h))
-    return start != first and abs(h) < 1e-4 * abs(start)
+    return start != first and abs(h) < BRIEF_STEP * abs(start)

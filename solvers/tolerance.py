@@ -5,19 +5,31 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from aca.solvers.combine import State
+from aca.solvers.samples import sample_norms, sample_size
 
-Norm = Callable[[State], float]
+Norm = Callable[[State], Any]
+"""From a scaled error to its size: a float, or for a `SampleTolerance` a tensor."""
 
 
 def largest_rms(scaled: State) -> Tensor:
     """The largest root mean square among the members. NaN wins, so that it is never missed."""
     sizes = [torch.linalg.vector_norm(x) / math.sqrt(max(x.numel(), 1)) for x in scaled]
     return sizes[0] if len(sizes) == 1 else torch.stack(sizes).max()
+
+
+def sample_rms(scaled: State, batch_dims: int) -> Tensor:
+    """`largest_rms` for each sample."""
+    sizes = [
+        sample_norms([x], batch_dims) / math.sqrt(max(sample_size(x, batch_dims), 1))
+        for x in scaled
+    ]
+    return sizes[0] if len(sizes) == 1 else torch.stack(sizes).amax(0)
 
 
 def default_norm(scaled: State) -> float:
@@ -50,7 +62,7 @@ class Tolerance:
             for start, end, rtol, atol in zip(z0, z1, self.rtol, self.atol, strict=True)
         ]
 
-    def size(self, x: State, scale: State) -> float:
+    def size(self, x: State, scale: State) -> Any:
         return self.norm([part / unit for part, unit in zip(x, scale, strict=True)])
 
     def judge(self, errors: Sequence[State], z0: State, z1: State) -> float:
@@ -59,3 +71,20 @@ class Tolerance:
                 return self.judge(errors, z0, z1)
         scale = self.scale(z0, z1)
         return blend([self.size(error, scale) for error in errors])
+
+
+@dataclass(frozen=True)
+class SampleTolerance(Tolerance):
+    """A tolerance whose `norm`, `size` and `judge` give a tensor, with one size per sample."""
+
+    @torch.no_grad()
+    def judge(self, errors: Sequence[State], z0: State, z1: State) -> Any:
+        scale = self.scale(z0, z1)
+        fine, *others = (self.size(error, scale).detach() for error in errors)
+        if not others:
+            return fine
+        (coarse,) = others
+        blended = fine * (fine / (fine * fine + 0.01 * coarse * coarse).sqrt())
+        return torch.where(
+            fine == 0, fine, torch.where((fine + coarse) ** 2 < math.inf, blended, math.inf)
+        )

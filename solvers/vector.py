@@ -6,25 +6,27 @@ import torch
 from torch import Tensor
 
 from aca.solvers.combine import State
+from aca.solvers.samples import sample_size
 
 
-def to_vector(members: State) -> Tensor:
-    """The members joined, in their widest dtype. A complex element takes two entries."""
-    parts = [
-        (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).reshape(-1) for x in members
-    ]
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
+def to_vector(members: State, batch_dims: int = 0) -> Tensor:
+    """Each sample's members joined, in their widest dtype. A complex element takes two entries."""
+    reals = (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in members)
+    parts = [x.flatten(batch_dims) if x.dim() > batch_dims else x.unsqueeze(-1) for x in reals]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
 
 def from_vector(vector: Tensor, like: State) -> State:
     """The inverse of `to_vector`."""
-    parts = [vector] if len(like) == 1 else vector.split([real_size(x) for x in like])
+    dims = vector.dim() - 1
+    parts = [vector] if len(like) == 1 else vector.split([real_size(x, dims) for x in like], -1)
     members = []
     for part, x in zip(parts, like, strict=True):
-        value = torch.complex(part[::2], part[1::2]) if x.is_complex() else part
-        members.append(value.reshape(x.shape).to(x.dtype))
+        value = torch.complex(part[..., ::2], part[..., 1::2]) if x.is_complex() else part
+        value = value if value.shape == x.shape else value.reshape(x.shape)
+        members.append(value if value.dtype == x.dtype else value.to(x.dtype))
     return members
 
 
-def real_size(member: Tensor) -> int:
-    return member.numel() * (1 + member.is_complex())
+def real_size(member: Tensor, batch_dims: int = 0) -> int:
+    return sample_size(member, batch_dims) * (1 + member.is_complex())

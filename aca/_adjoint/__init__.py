@@ -30,6 +30,7 @@ stagewise     a pullback that holds one evaluation's graph at a time
 higher_order  the backward pass under `create_graph`
 footprint     the memory of one evaluation
 budget        which store and pullback fit a memory budget
+need          whether a solve needs any of this
 backward      which sweep a backward pass takes
 function      the autograd Function that joins the result to the caller's graph
 """

@@ -70,8 +70,8 @@ class Budget:
 
     def close_store(self, steps: int, choices: dict[int, Any], stats: Stats) -> str:
         """Choose the mode for good, now that the forward pass is over."""
-        if self._problem.stepper.has_many_stages:  # only now is the longest step known
-            self._count_slots(max(choices.values()))
+        if choices or self._footprint.other_graphs:  # the longest step and the resets are known
+            self._count_slots(max(choices.values(), default=None))
         mode = self._fastest(steps, self._store.stored(steps) if self._steps is None else None)
         stats.gradient, stats.checkpoints = mode, self.slots[mode]
         self._store.shrink(self.slots[mode], steps)
@@ -116,13 +116,14 @@ def _step_bytes(
     # A stage's value is freed as its cotangent is made. "stagewise" also keeps the stage's input.
     per_stage = 1 + (mode == "stagewise") + problem.interpolates + problem.scales_stages
     states = per_stage * stages + _SWEEP_STATES * (1 + stepper.carried_states)
-    states += stepper.extra_states(sum(map(real_size, problem.z0)))
+    states += stepper.extra_states(sum(real_size(x, int(options.per_sample)) for x in problem.z0))
     if options.event is not None:
         states += 3 * (stages + 1)  # the last step's piece, a copy and its cotangent
     states += 3 * problem.copied_outputs
     largest = max(footprint.largest, state)
     return (
         graphs * footprint.graph
+        + footprint.other_graphs
         + max(_SCRATCH_TENSORS * largest, footprint.peak - footprint.graph + 2 * largest)
         + states * state
         + _GRADIENT_COPIES * _gradient_bytes(recorder)

@@ -29,6 +29,8 @@ class Footprint(Watcher):
     def __init__(self) -> None:
         self.graph = 0
         """The bytes that the evaluation's graph keeps."""
+        self.other_graphs = 0
+        """The same for the event and reset functions that have been called so far, together."""
         self.largest = 0
         """The largest tensor that it makes, or whose gradient it needs."""
         self.peak = 0
@@ -40,13 +42,19 @@ class Footprint(Watcher):
             return invoke(t, z)
 
     def read_graph(self, found: Survey, captured: Iterable[Tensor]) -> None:
+        self.graph = self._measure(found, captured)
+
+    def read_other_graph(self, found: Survey, captured: Iterable[Tensor]) -> None:
+        self.other_graphs += self._measure(found, captured)
+
+    def _measure(self, found: Survey, captured: Iterable[Tensor]) -> int:
         saved = dict(_storage(tensor) for node in found.nodes for tensor in saved_by(node))
         existing = {
             _storage(tensor)[0] for tensor in [*filter(_is_plain, captured), *found.tensors]
         }
-        self.graph = sum(size for address, size in saved.items() if address not in existing)
         results = (result for node in found.nodes for result in result_types(node))
         self.largest = max([self.largest, *(d.itemsize * math.prod(shape) for d, shape in results)])
+        return sum(size for address, size in saved.items() if address not in existing)
 
 
 class _Allocations(TorchDispatchMode):

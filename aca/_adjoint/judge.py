@@ -205,7 +205,7 @@ class Judge:
         self.size, self._peak = sizes.cotangent, max(self._peak, incoming)
         scale = max(incoming, self._least_scale())
         guess = sizes.error(self._response, t1 - t0) / scale if self._response else 0.0
-        if self._response and sizes.is_unstable(self._response, scale):
+        if self._response and not sizes.is_stable(self._response, scale):
             guess = max(self._free * 2, guess if math.isfinite(guess) else math.inf)
         self._incoming, self._allowed = (
             incoming,

@@ -21,11 +21,11 @@ _NEARLY_UNSTABLE = 0.8  # of the stability bound
 class Sizes(NamedTuple):
     """Norms, each over all members."""
 
-    cotangent: float
+    cotangent: Any
     """Of the cotangent of the step's input."""
-    at_slope: float
+    at_slope: Any
     """Of the cotangent of the second stage's slope."""
-    at_point: float
+    at_point: Any
     """Of the cotangent of that stage's input: the last one times the transposed Jacobian."""
     state: float = 0.0
     motion: float = math.inf
@@ -39,14 +39,15 @@ class Sizes(NamedTuple):
         """
         return abs(h) * self.at_point / self.at_slope if self.at_slope else 0.0
 
-    def is_unstable(self, response: Response, incoming: float) -> bool:
-        """Whether the step amplified the cotangent so much that a small `rate` cannot be trusted.
+    def is_stable(self, response: Response, incoming: Any) -> Any:
+        """False if the step amplified the cotangent so much that a small `rate` cannot be trusted.
 
         That happens if the state's elements differ much in scale, as a position and a speed may.
+        The sizes may be arrays.
         """
         at_limit = response.second_stage(_NEARLY_UNSTABLE * response.stability_bound)
-        return not (
-            self.cotangent <= _SUDDEN_GROWTH * incoming and self.at_point <= at_limit * incoming
+        return (self.cotangent <= _SUDDEN_GROWTH * incoming) & (
+            self.at_point <= at_limit * incoming
         )
 
     def error(self, response: Response, h: float) -> float:

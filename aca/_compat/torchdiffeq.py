@@ -26,12 +26,15 @@ from aca._compat.conventions import (
 from aca._errors import (
     OptionError,
     SolveError,
+    bad_value,
     suggestion,
     warn,
 )
 from aca._forward.loop import Observer
-from aca._problem.options import Gradient, Options, bad_value, stepper_for
-from aca._problem.problem import Problem, build_problem
+from aca._host import is_any, is_vmapped
+from aca._problem.build import build_problem
+from aca._problem.options import Gradient, Options, batch_hint, stepper_for
+from aca._problem.problem import Problem, TurnProblem
 from aca._problem.state import Layout, flatten
 from aca._problem.times import TimeReader, precise_dtype
 from aca._solution import Solution
@@ -53,7 +56,9 @@ _ADAPTIVE = ("safety", "min_step", "max_step", "norm", "step_t", "jump_t")
 _OWN = (
     *("gradient", "checkpoints", "memory_budget", "compile", "process_group", "neval_max"),
     *("gradient_rtol", "mass", "args", "callback", "progress", "print_neval"),
+    *("per_sample", "on_failure", "on_jump", "event_direction"),
 )
+_TURNS = "per_sample, on_jump or vmap"
 _KNOWN = (
     *(*_ADAPTIVE, *_OWN, "first_step", "ifactor", "dfactor", "max_num_steps", "dtype"),
     *("step_size", "grid_constructor", "interp", "perturb"),
@@ -80,7 +85,8 @@ def odeint(
         func: The field. It returns dy/dt, shaped like `y`. Its methods `callback_step`,
             `callback_accept_step` and `callback_reject_step`, if any, are called with (t, y, dt).
         y0: The state at `t[0]`: a tensor, or any nest of tuples, lists and dicts of tensors.
-        t: The output times, of shape (T,), increasing or decreasing.
+        t: The output times, of shape (T,), increasing or decreasing. With the option
+            `per_sample`, also (T, B).
         rtol: The relative tolerance of an adaptive method: a number, or one per member.
         atol: The absolute tolerance, in the same forms.
         method: A name that `aca.Options` lists, or an `aca.ButcherTableau`. Default: "dopri5".
@@ -90,7 +96,8 @@ def odeint(
             Fixed-step methods take `step_size` or `grid_constructor` (without either they step on
             `t`), `interp` and `perturb`. These of `aca.Options` pass through: `gradient`,
             `checkpoints`, `memory_budget`, `compile`, `process_group`, `neval_max`, `args`,
-            `gradient_rtol`, `mass`, `callback`, `progress` and `print_neval`.
+            `gradient_rtol`, `mass`, `callback`, `progress`, `print_neval`, `per_sample`,
+            `on_failure`, `on_jump` and `event_direction`.
         event_fn: Stop where `event_fn(t, y)` first reaches zero. `t` must then hold two times: the
             start, and one that gives only the direction.
 
@@ -221,7 +228,9 @@ def odeint_event(
     if getattr(odeint_interface, "__module__", "").startswith("torchdiffeq"):
         allowed = "aca.odeint or aca.odeint_adjoint, which differentiate the event's time"
         raise bad_value("odeint_interface", odeint_interface, allowed)
-    start = _as_time(t0).reshape(-1)
+    start = _as_time(t0)
+    is_batch = start.numel() > 1 and (kwargs.get("options") or {}).get("per_sample")
+    start = start[None] if is_batch else start.reshape(-1)
     later = start.detach() + (-1 if reverse_time else 1) * (1 + start.detach().abs())
     return odeint_interface(func, y0, torch.cat([start, later]), event_fn=event_fn, **kwargs)
 
@@ -298,11 +307,28 @@ class _Call:
         return self.solve(t, t_eval=t, neval_max=sys.maxsize).z
 
     def until_event(self, t: Tensor, event_fn: Callable[..., Tensor]) -> tuple[Tensor, Any]:
+        if self._has_own_times(t):
+            return self._each_until_event(t, event_fn)
         times = _values(t)
         if len(times) != 2 or times[0] == times[1]:
             raise bad_value("t", t, "two times with event_fn: the start, and one for the direction")
         never = math.copysign(math.inf, times[1] - times[0])
-        solution = self.solve(t, t1=never, event=event_fn)
+        return self._at_event(t, self.solve(t, t1=never, event=event_fn))
+
+    def _each_until_event(self, t: Tensor, event_fn: Callable[..., Tensor]) -> tuple[Tensor, Any]:
+        if len(t) != 2 or is_any(t[0] == t[1]):
+            raise bad_value("t", t, "two times with event_fn: the start, and one for the direction")
+        return self._at_event(
+            t, self.solve(t, t1=(t[1] - t[0]).detach() * math.inf, event=event_fn)
+        )
+
+    def _has_own_times(self, t: Any) -> bool:
+        """Whether the samples have different times, which Python cannot read as one list."""
+        if not isinstance(t, Tensor) or not t.numel():
+            return False
+        return (t.dim() == 2 and bool(self._given.get("per_sample"))) or is_vmapped(t)
+
+    def _at_event(self, t: Tensor, solution: Solution) -> tuple[Tensor, Any]:
         event_t = solution.t
         ends = zip(flatten(self._y0), flatten(solution.z), strict=True)
         if isinstance(t, Tensor) and t.is_floating_point():
@@ -312,7 +338,7 @@ class _Call:
         return event_t, Layout(self._y0).nest([torch.stack(pair) for pair in ends])
 
     def solve(self, t: Tensor, **ours: Any) -> Solution:
-        times = _values(t)
+        times = [0.0] if self._has_own_times(t) else _values(t)
         is_adaptive = stepper_for(self._method).error_order is not None
         ours.update(self._adaptive(times) if is_adaptive else self._fixed(t, "event" in ours))
         ours.update({name: self._given.pop(name) for name in _OWN if name in self._given})
@@ -325,6 +351,11 @@ class _Call:
             problem = self._problem(Options(t0=t[0], **ours))
             if any(callbacks):
                 self._observers.append(Callbacks(problem.field.layout, *callbacks))
+            if self._observers and isinstance(problem, TurnProblem):
+                raise OptionError(
+                    f"max_num_steps and func's callback methods cannot be combined with {_TURNS}. "
+                    "Use the options neval_max and callback."
+                )
             return run(problem, self._observers, self._targets)
         except SolveError as error:
             raise as_assertion(error) from None
@@ -335,19 +366,21 @@ class _Call:
             error.args = (f"{theirs.get(name, name)} {rest}",)
             raise
 
-    def _problem(self, options: Options) -> Problem:
+    def _problem(self, options: Options) -> Problem | TurnProblem:
         problem = build_problem(self._func, self._y0, options, self._gradient)
-        field, timeline = problem.field, problem.timeline
-        if self._perturbs:
-            timeline = replace(timeline, jumps=EveryTime())
+        field, limits = problem.field, replace(problem.limits, **self._limits)
         loose = LooseField(field.call, field.layout, field.limit)
         loose.second_call_context = field.second_call_context
-        return replace(
-            problem,
-            field=loose,
-            timeline=GridOutputs(**vars(timeline)) if self._outputs_follow_grid else timeline,
-            limits=replace(problem.limits, **self._limits),
-        )
+        if isinstance(problem, TurnProblem):
+            if self._perturbs:
+                raise OptionError(f"perturb cannot be combined with {_TURNS}. Use jump_t.")
+            return replace(problem, field=loose, limits=limits)
+        timeline = problem.timeline
+        if self._perturbs:
+            timeline = replace(timeline, jumps=EveryTime())
+        if self._outputs_follow_grid:
+            timeline = GridOutputs(**vars(timeline))
+        return replace(problem, field=loose, limits=limits, timeline=timeline)
 
     def _adaptive(self, times: list[float]) -> dict[str, Any]:
         given = self._given
@@ -434,5 +467,5 @@ def _interpolating(method: str | ButcherTableau, interp: str) -> str | ButcherTa
 def _values(t: Tensor) -> list[float]:
     is_sequence = isinstance(t, list | tuple) or getattr(t, "ndim", 0) == 1
     if not is_sequence or not (times := TimeReader(torch.device("cpu")).many("t", t)):
-        raise bad_value("t", t, "a one-dimensional tensor of at least one time")
+        raise bad_value("t", t, "a one-dimensional tensor of at least one time", batch_hint(t, 1))
     return [moment.value for moment in times]

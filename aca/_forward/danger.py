@@ -16,15 +16,16 @@ from aca._forward.loop import Attempt, Observer
 from aca._problem.problem import Problem
 from aca._torch.autograd import transforms_active
 from aca.solvers.combine import State
+from aca.solvers.stepper import Stepper
 from aca.solvers.tolerance import largest_rms
 
 BLIND_ERROR = 1e-5
 """A step whose error is below this fraction of the tolerance was not held back by its error."""
 
-_AT_REST = 1e-3  # a step's motion, in tolerances
-_LONG_STEP = 0.05  # of the whole solve
-_STIFF = 0.8  # of the stability bound
-_STIFFNESS_TEST_EVERY = 5
+AT_REST = 1e-3  # a step's motion, in tolerances
+LONG_STEP = 0.05  # of the whole solve
+STIFF = 0.8  # of the stability bound
+STIFFNESS_TEST_EVERY = 5
 _LEAST_STIFF_TESTS = 3
 
 
@@ -37,7 +38,7 @@ class DangerWatch(Observer):
         self._steps, self._span = 0, 0.0
         self._motions: list[tuple[float, Tensor]] = []
         response = self._stepper.response
-        self._stiff_rate = _STIFF * response.stability_bound if response else math.inf
+        self._stiff_rate = STIFF * response.stability_bound if response else math.inf
         self._stiff_tests: Tensor | int = 0
         """A running count on the device, where a list would take 512 bytes for each test."""
         self._last_stage: tuple[State, State] | None = None
@@ -49,10 +50,10 @@ class DangerWatch(Observer):
             return
         step, h = attempt.step, abs(attempt.t1 - attempt.t0)
         self._steps, self._span = self._steps + 1, self._span + h
-        if self._steps % _STIFFNESS_TEST_EVERY == 0:
+        if self._steps % STIFFNESS_TEST_EVERY == 0:
             with torch.no_grad():
                 self._last_stage = self._stepper.last_stage(step)
-        if attempt.error < BLIND_ERROR and h >= _LONG_STEP * self._span:
+        if attempt.error < BLIND_ERROR and h >= LONG_STEP * self._span:
             with torch.no_grad():
                 scale = self._tolerance.scale(step.z0, step.z1)
                 motion = [
@@ -64,17 +65,12 @@ class DangerWatch(Observer):
         self._last_stage = None
 
     def warn_if_seen(self, why_unrefined: str, advice: str) -> None:
-        motions = [motion for h, motion in self._motions if h >= _LONG_STEP * self._span]
+        motions = [motion for h, motion in self._motions if h >= LONG_STEP * self._span]
         counts = [self._stiff_tests] if isinstance(self._stiff_tests, Tensor) else []
         sizes = [size.double() if size.is_cpu else size.float() for size in motions + counts]
         values = torch.stack(sizes).tolist() if sizes else []
-        if any(motion < _AT_REST for motion in values[: len(motions)]):
-            warn_unrefined(
-                "the state is at rest, so the steps grew unchecked", why_unrefined, advice
-            )
-        elif sum(values[len(motions) :]) >= _LEAST_STIFF_TESTS:
-            stiff = f"{advice} {self._stepper.advice}"
-            warn_unrefined("the steps are at the limit of stability", why_unrefined, stiff)
+        is_at_rest = any(motion < AT_REST for motion in values[: len(motions)])
+        warn_of(is_at_rest, sum(values[len(motions) :]), self._stepper, why_unrefined, advice)
 
     @torch.no_grad()
     def _test_stiffness(self, following: Attempt) -> None:
@@ -91,6 +87,16 @@ def joint_norm(members: State) -> Tensor:
     if len(members) == 1:
         return vector_norm(members[0])
     return vector_norm(torch.stack([vector_norm(member) for member in members]))
+
+
+def warn_of(
+    is_at_rest: bool, stiff_tests: float, stepper: Stepper, why_unrefined: str, advice: str
+) -> None:
+    if is_at_rest:
+        warn_unrefined("the state is at rest, so the steps grew unchecked", why_unrefined, advice)
+    elif stiff_tests >= _LEAST_STIFF_TESTS:
+        advice = f"{advice} {stepper.advice}"
+        warn_unrefined("the steps are at the limit of stability", why_unrefined, advice)
 
 
 def warn_unrefined(danger: str, why_unrefined: str, advice: str) -> None:

@@ -23,8 +23,9 @@ from aca.solvers.transfer import take_rows, upload
 class Reading(NamedTuple):
     """The cotangents of one member at the times of one call of `Dense.at`."""
 
-    times: Sequence[float]
-    pieces: list[int]
+    times: Any
+    """Floats; or from the turn loop a table of fractions of their steps."""
+    pieces: Any
     """The piece that each time falls in."""
     member: int
     cotangent: Tensor
@@ -39,7 +40,7 @@ class Readings:
     def __init__(self) -> None:
         self._by_pass: dict[int, list[Reading]] = {}
 
-    def note(self, times: Sequence[float], pieces: list[int], member: int, cotangents: Any) -> None:
+    def note(self, times: Any, pieces: Any, member: int, cotangents: Any) -> None:
         if cotangents[0] is not None and not torch.is_grad_enabled():
             # Drop the notes of passes that never reached the adjoint, such as one for the times.
             self._by_pass = {(key := backward_pass_id()): self._by_pass.get(key, [])}

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from aca._errors import Interrupted, NonFiniteError, OptionError, warn
+from aca._errors import warn
+from aca._forward.crossings import Bracket, NearZero, Scan
+from aca._forward.curve import Curve
 from aca._forward.dense import Dense
-from aca._problem.field import Field, needs_enable_grad
-from aca._problem.state import describe
-from aca._torch.autograd import is_no_grad_error, transforms_active
-from aca.solvers.combine import Scalar, State
+from aca._forward.event_function import EXACT_DERIVATIVES, EventFunction, derivative, returned_nan
+from aca._problem.field import Field
+from aca._problem.options import Options
+from aca._problem.times import precise_dtype
+from aca._torch.autograd import transforms_active
+from aca.solvers.combine import State
 from aca.solvers.roots import bracket_zero
-
-_EXACT_DERIVATIVES = 3
 
 
 class Crossing(NamedTuple):
@@ -30,33 +31,39 @@ class Crossing(NamedTuple):
 
 
 class Event:
-    """An event function, and the side of zero on which each of its components began."""
+    """The event that ends a solve of the loop whose times are floats."""
 
-    def __init__(self, function: Callable[[Tensor, Any], Any], field: Field) -> None:
-        self._function = function
-        self._field = field
-        self._signs: Tensor | None = None
+    def __init__(self, options: Options, field: Field) -> None:
+        self._values, device = EventFunction(options, field), field.layout.device
+        self._clock = torch.zeros((), dtype=precise_dtype(device), device=device)
 
-    def has_happened(self, t: float, z: State) -> bool:
-        """Whether a component has reached zero. The first call must be for the start."""
-        return self._distance(t, z)[0] <= 0
+    @torch.no_grad()
+    def fires_at_start(self, t: float, z: State) -> bool:
+        values = _checked(self._values(t, z))
+        return bool(((values == 0) & (self._values.directions == 0)).any())
 
-    def locate(self, step: Dense) -> Crossing:
-        """Find the first zero on the interpolant of a step that ends past it."""
+    @torch.no_grad()
+    def search(self, curve: Curve, t0: float, t1: float) -> Bracket | None:
+        """The part of a step in which the first crossing lies, if there is one."""
+        scan = Scan(lambda theta, z: self._values(t0 + theta * (t1 - t0), z), curve, self._clock)
+        if not scan.may_cross():
+            return None
+        bracket = scan.bracket(NearZero.none(_checked(scan.values)[0]), self._values.directions)
+        return bracket if bracket.is_found else None
+
+    @torch.no_grad()
+    def locate(self, step: Dense, bracket: Bracket) -> Crossing:
         t0, t1 = step.knots
+        inside, outside = (t1 if x == 1 else t0 + float(x) * (t1 - t0) for x in bracket[1:3])
+        known = {inside: bracket.at_inside, outside: bracket.at_outside}
 
         def distance(t: float) -> float:
-            size = self._distance(t, step.at_one(t))[0]
-            return min(size, 0.0) if t == t1 else size  # the step's own end said so
+            if t not in known:
+                known[t] = _checked(self._values(t, step.at_one(t)))
+            return float(bracket.margins(known[t]).min())
 
-        time, reached = bracket_zero(distance, t0, t1)
-        # Ask just past the root: before it, a component of smaller scale may be nearer to zero.
-        for fraction in (0.0, 1e-9, 1e-6, 1e-3, 1.0):
-            past = reached + fraction * (t1 - reached)
-            size, component = self._distance(past, step.at_one(past))
-            if size <= 0:
-                break
-        return Crossing(time, reached, component)
+        time, reached = bracket_zero(distance, inside, outside)
+        return Crossing(time, reached, int(bracket.margins(known[reached]).argmin()))
 
     def differentiable_time(self, crossing: Crossing, dense: Dense) -> Tensor:
         """The crossing's time, with the gradient that the implicit function theorem gives it.
@@ -74,48 +81,17 @@ class Event:
             return time
         frozen = [piece.detach() for piece in dense.pieces]
         curve = replace(dense, knot_tensor=dense.knot_tensor.detach(), pieces=frozen, readings=None)
-        rate = _derivative(lambda t: residual(curve, t), time)
+        rate = float(derivative(lambda t: residual(curve, t), time))
         if rate == 0 or not math.isfinite(rate):
             warn(f"event changes at rate {rate} where it fires, so event_t has no gradient.")
             return time
-        for order in range(_EXACT_DERIVATIVES):
+        for order in range(EXACT_DERIVATIVES):
             value = residual(dense, time) if order else value
             time = time - (value - value.detach()).to(time.dtype) / rate
         return time
 
-    @torch.no_grad()
-    def _distance(self, t: float, z: State) -> tuple[float, int]:
-        """The least signed component, which is positive until the event, and its index."""
-        values = self._values(t, z)
-        if self._signs is None:
-            self._signs = values.sign()
-        least, component = (values * self._signs).min(0)
-        if math.isnan(size := float(least)):
-            advice = "Check event, and that the state is finite."
-            raise Interrupted(NonFiniteError, "event returned NaN", advice)
-        return size, int(component)
 
-    def _values(self, t: Scalar, z: State) -> Tensor:
-        try:
-            values = self._function(self._field.time(t), self._field.layout.present_copy(z))
-        except RuntimeError as error:
-            if is_no_grad_error(error):
-                raise needs_enable_grad("event") from error
-            raise
-        if not (isinstance(values, Tensor) and values.is_floating_point() and values.numel()):
-            came = (
-                values.dtype if isinstance(values, Tensor) and values.numel() else describe(values)
-            )
-            raise OptionError(f"event must return a real floating tensor, but returned {came}.")
-        return values.reshape(-1)
-
-
-def _derivative(function: Callable[[Tensor], Tensor], at: Tensor) -> float:
-    if transforms_active():
-        return float(torch.func.grad(function)(at).detach())
-    at = at.detach().requires_grad_()
-    value = function(at)
-    if not value.requires_grad:
-        return 0.0
-    # The event's own tensors may hang on a graph that the caller has yet to use.
-    return float(torch.autograd.grad(value, at, retain_graph=True, materialize_grads=True)[0])
+def _checked(values: Tensor) -> Tensor:
+    if values.isnan().any():
+        raise returned_nan()
+    return values

@@ -7,17 +7,17 @@ from typing import NamedTuple
 
 import torch
 
-from aca._errors import Interrupted, StepLimitError
+from aca._forward.crossings import Bracket
+from aca._forward.curve import Curve
 from aca._forward.dense import Dense, Readings, time_tensor
+from aca._forward.event_function import HORIZON, never_happens
 from aca._forward.events import Crossing, Event
 from aca._forward.loop import Attempt, Loop
-from aca._forward.outputs import OutputCollector, concatenate, read_piece
+from aca._forward.outputs import OutputCollector, concatenate, interpolant_stages, read_piece
 from aca._forward.progress import time_bar
 from aca._problem.problem import Problem
 from aca._stats import Stats
 from aca.solvers.combine import State
-
-_HORIZON = 1e15  # steps that grow without bound get this far before anything overflows
 
 
 class Trajectory(NamedTuple):
@@ -42,31 +42,34 @@ def integrate(loop: Loop, event: Event | None, stats: Stats) -> Trajectory:
     with time_bar("forward", timeline.start, timeline.end, problem.options.progress) as show:
         for attempt in loop.steps(stats):
             z, ends = attempt.step.z1, (attempt.t0, attempt.t1)
-            stops_here = event is not None and _ends_past(event, problem, attempt)
-            if stops_here or problem.options.dense_output:
+            bracket = None if event is None else _search(event, loop, attempt)
+            if bracket or problem.options.dense_output:
                 pieces.append(read_piece(problem.stepper, loop.reading_field, attempt.step))
                 knots[-1:] = ends
-            if event is not None and stops_here:
-                crossing = _locate(event, problem, knots[-2:], pieces[-1])
+            if event is not None and bracket:
+                crossing = _locate(event, problem, knots[-2:], pieces[-1], bracket)
             outputs.read(attempt.step, ends, crossing.reached if crossing else attempt.t1)
             show(attempt.t1)
-            if stops_here:
+            if bracket:
                 break
             del attempt  # or its stages would stay alive through the next step
     values = z if timeline.outputs is None else outputs.stacked()
     return Trajectory(values, concatenate(pieces), knots, crossing)
 
 
-def _ends_past(event: Event, problem: Problem, attempt: Attempt) -> bool:
-    if event.has_happened(attempt.t1, attempt.step.z1):
-        return True
-    timeline = problem.timeline
-    if math.isinf(timeline.end) and abs(attempt.t1) > _HORIZON * max(1, abs(timeline.start)):
-        raise Interrupted(StepLimitError, "the event has not happened", "It probably never will.")
-    return False
+def _search(event: Event, loop: Loop, attempt: Attempt) -> Bracket | None:
+    stepper, timeline, (t0, t1, step, *_) = loop.problem.stepper, loop.problem.timeline, attempt
+    stages = interpolant_stages(stepper, loop.reading_field, step)
+    curve = Curve(step.z0, step.z1, stages, (t1 - t0) * stepper.interpolant.weights)
+    bracket = event.search(curve, t0, t1)
+    if not bracket and math.isinf(timeline.end) and abs(t1) > HORIZON * max(1, abs(timeline.start)):
+        raise never_happens()
+    return bracket
 
 
 @torch.no_grad()
-def _locate(event: Event, problem: Problem, ends: list[float], piece: State) -> Crossing:
+def _locate(
+    event: Event, problem: Problem, ends: list[float], piece: State, bracket: Bracket
+) -> Crossing:
     times = time_tensor(ends, piece[0].device)
-    return event.locate(Dense(ends, times, piece, problem.stepper.interpolant.weights))
+    return event.locate(Dense(ends, times, piece, problem.stepper.interpolant.weights), bracket)

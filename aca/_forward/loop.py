@@ -97,7 +97,7 @@ class Loop:
             try:
                 attempt = Attempt(t, t1, step, carry, error, controller.judge(t, t1, error))
             except Stalled as stalled:
-                raise _why_stalled(stalled, problem.limits.min_step) from None
+                raise why_stalled(stalled, problem.limits.min_step) from None
             for observer in self._observers:
                 observer.after_attempt(attempt)
             if attempt.is_accepted:
@@ -113,7 +113,7 @@ class Loop:
             warn(f"{forced} steps of min_step={problem.limits.min_step} missed the tolerance.")
 
 
-def _why_stalled(stalled: Stalled, min_step: float) -> Interrupted:
+def why_stalled(stalled: Stalled, min_step: float) -> Interrupted:
     if stalled.non_finite and not stalled.at_min_step:
         return Interrupted(
             NonFiniteError,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -29,6 +30,22 @@ class Call:
         self.args = args
         self.mass: Tensor | None = None
         """It stands here so that it gets its gradient as the field's own tensors do."""
+        self.others: dict[str, Callable[..., Any]] = {}
+        """Likewise the options that an `OtherFunction` calls, by name."""
+
+
+@dataclass(frozen=True)
+class OtherFunction:
+    """A `Transform` that calls a function such as `on_jump` in place of `func`.
+
+    The call is recorded and replayed as an evaluation is, but does not count as one.
+    """
+
+    name: str
+    transform: Transform
+
+    def __call__(self, invoke: Invoke, t: Tensor, z: State) -> State:
+        return self.transform(invoke, t, z)
 
 
 class Field:
@@ -62,6 +79,8 @@ class Field:
 
     def evaluate(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
         """Call the function on `z` itself. The function may call `requires_grad_` on it."""
+        if type(transform) is OtherFunction:
+            return transform(self.invoke, self.time(t), self.copy_inputs(z))
         try:
             self.add_evaluations(1)
         except Interrupted:
@@ -131,7 +150,7 @@ class Field:
             and result.dtype == layout.working_dtypes[0]
         ):
             return [result]
-        return _conform(self.split(result), result, layout)
+        return conform(self.split(result), result, layout)
 
     def split(self, result: Any) -> list[Any] | None:
         """The members of the function's result, or None if it is not nested like the state."""
@@ -167,23 +186,24 @@ def _share_memory(a: Tensor, b: Tensor) -> bool:
     return a is b if transforms_active() else a.data_ptr() == b.data_ptr()
 
 
-def _conform(parts: list[Any] | None, result: Any, layout: Layout) -> State:
+def conform(parts: list[Any] | None, result: Any, layout: Layout, name: str = "func") -> State:
+    """The `parts` of a function's result, checked against the state and in its working dtypes."""
     if parts is None or [getattr(part, "shape", None) for part in parts] != layout.shapes:
-        raise _wrong_result(layout, result)
+        raise _wrong_result(layout, result, name)
     slope = []
     for part, dtype in zip(parts, layout.working_dtypes, strict=True):
         if not isinstance(part, Tensor):
-            raise _wrong_result(layout, result)
+            raise _wrong_result(layout, result, name)
         if part.is_complex() and not dtype.is_complex:
-            raise OptionError(f"func returned {part.dtype} for a real state. Make z0 complex.")
+            raise OptionError(f"{name} returned {part.dtype} for a real state. Make z0 complex.")
         slope.append(part if part.dtype == dtype else part.to(dtype))
     return slope
 
 
-def _wrong_result(layout: Layout, result: Any) -> OptionError:
+def _wrong_result(layout: Layout, result: Any, name: str) -> OptionError:
     return OptionError(
-        f"func must return dz/dt with the nesting and shapes of z0: expected {layout}, "
-        f"but got {describe(result)}."
+        f"{name} must return {'dz/dt' if name == 'func' else 'a state'} with the nesting and "
+        f"shapes of z0: expected {layout}, but got {describe(result)}."
     )
 
 

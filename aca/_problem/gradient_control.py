@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
+from aca._host import to_host
 from aca._problem.distributed import Consensus
 from aca._problem.options import Options
 from aca._problem.state import Layout, flatten
@@ -22,7 +23,7 @@ class GradientControl:
     rtol: float
     """The state's relative tolerance, as one number."""
     atol: float
-    """The norm of the state's absolute tolerance."""
+    """The norm of the absolute tolerance of the state, or with `per_sample` of one sample."""
     neval_max: int
     consensus: Consensus | None
 
@@ -40,7 +41,7 @@ def build_gradient_control(options: Options, layout: Layout) -> GradientControl 
     if every_step == math.inf:
         return None
     rtol, atol = _typical(options.rtol), _typical(options.atol)
-    elements = sum(shape.numel() for shape in layout.shapes)
+    elements = sum(shape[int(options.per_sample) :].numel() for shape in layout.shapes)
     group = options.process_group
     consensus = None if group is None else Consensus(group, layout.device)
     return GradientControl(
@@ -57,5 +58,5 @@ def _typical(tolerance: object) -> float:
     if isinstance(tolerance, float):
         return tolerance
     given = [float(x) if isinstance(x, int) else x for x in flatten(tolerance)]  # may pass int64
-    parts = [torch.as_tensor(part).detach().flatten() for part in given]
+    parts = [to_host([torch.as_tensor(part) * 1.0]) for part in given]
     return min((float(x[x > 0].min()) for x in parts if (x > 0).any()), default=0.0)

@@ -14,7 +14,7 @@ from aca._errors import OptionError
 from aca._graph import leaves_of, nodes_behind
 from aca._problem.field import Call, without_graph
 from aca._problem.state import flatten
-from aca._torch.autograd import is_undifferentiable_node, pull_back
+from aca._torch.autograd import is_undifferentiable_node, pull_back, transforms_active
 from aca.solvers.combine import State
 from aca.solvers.stepper import Invoke
 from aca.solvers.vector import from_vector, to_vector
@@ -26,25 +26,39 @@ _EXPORTS = ("__float__", "__array__", "item", "tolist", "numpy")
 class Linearizer:
     """A `Transform` for one solve. It returns the slope's members, J, ∂f/∂t and any mass.
 
-    `check_start` is given the state, the slope as a vector and J, at the first call.
+    `check_start` is given the state, the slope as a vector and J, at the first call. With a batch
+    axis, one backward pass gives a row of every sample's Jacobian.
     """
 
     def __init__(
-        self, call: Call, check_start: Callable[[State, Tensor, Tensor], None] | None
+        self,
+        call: Call,
+        check_start: Callable[[State, Tensor, Tensor], None] | None,
+        batch_dims: int,
     ) -> None:
-        self._call, self._check_start = call, check_start
+        self._call, self._check_start, self._batch_dims = call, check_start, batch_dims
         self._is_first = self._can_batch = True
         self._hides_time = False
 
     def __call__(self, invoke: Invoke, t: Tensor, z: State) -> State:
-        may_keep_graph = torch.is_grad_enabled()
+        linearize = self._by_transforms if transforms_active() else self._by_autograd
+        *slope, jacobian, drift = linearize(invoke, t, z)
+        if self._is_first and self._check_start is not None:
+            vector = to_vector(slope, self._batch_dims).detach()
+            self._check_start(without_graph(z), vector, jacobian.detach())
+        self._is_first = False
+        mass = [] if self._call.mass is None else [self._call.mass.clone()]
+        return [*slope, jacobian, drift[..., :0] if self._hides_time else drift, *mass]
+
+    def _by_autograd(self, invoke: Invoke, t: Tensor, z: State) -> State:
+        may_keep_graph, dims = torch.is_grad_enabled(), self._batch_dims
         with torch.inference_mode(False), torch.enable_grad():
-            given = [x if may_keep_graph else x.detach() for x in (to_vector(z), t)]
+            given = [x if may_keep_graph else x.detach() for x in (to_vector(z, dims), t)]
             point, time = (
                 x.clone() if x.requires_grad else x.clone().requires_grad_() for x in given
             )
             slope = self._evaluate(invoke, time, given[1], from_vector(point, z))
-            vector = to_vector(slope)
+            vector = to_vector(slope, dims)
             # The graph is needed only if it leads somewhere besides the two tensors made here.
             keeps_graph = may_keep_graph and (
                 any(x.requires_grad for x in given)
@@ -52,13 +66,17 @@ class Linearizer:
             )
             if keeps_graph and self._is_first:
                 _require_second_derivative(vector, point)
-            jacobian, drift = self._derivatives(vector, point, time, keeps_graph)
-        if self._is_first and self._check_start is not None:
-            self._check_start(without_graph(z), vector.detach(), jacobian.detach())
-        self._is_first = False
-        found = [*slope, jacobian, drift[:0] if self._hides_time else drift]
-        mass = [] if self._call.mass is None else [self._call.mass.clone()]
-        return (found if keeps_graph else without_graph(found)) + mass
+            found = [*slope, *_by_sample(vector, *self._rows(vector, point, time, keeps_graph))]
+        return found if keeps_graph else without_graph(found)
+
+    def _by_transforms(self, invoke: Invoke, t: Tensor, z: State) -> State:
+        def function(point: Tensor, time: Tensor) -> Tensor:
+            slope = self._evaluate(invoke, time, t, from_vector(point, z))
+            return to_vector(slope, self._batch_dims)
+
+        vector, pull, *_ = torch.func.vjp(function, to_vector(z, self._batch_dims), t)
+        rows = torch.func.vmap(pull)(_unit_rows(vector))
+        return [*from_vector(vector, z), *_by_sample(vector, *rows)]
 
     def _evaluate(self, invoke: Invoke, time: Tensor, plain_time: Tensor, z: State) -> State:
         """The first call finds out whether autograd can follow what the field does with t."""
@@ -72,12 +90,10 @@ class Linearizer:
                 self._hides_time = True
         return invoke((plain_time if self._hides_time else time).clone(), [x.clone() for x in z])
 
-    def _derivatives(
-        self, slope: Tensor, point: Tensor, time: Tensor, keeps_graph: bool
-    ) -> tuple[Tensor, Tensor]:
-        size, inputs = len(point), (point, time)
+    def _rows(self, slope: Tensor, point: Tensor, time: Tensor, keeps_graph: bool) -> Any:
+        """The derivatives of each element of the slope, stacked. None stands for zeros."""
+        size, inputs, unit = slope.shape[-1], (point, time), _unit_rows(slope)
         found: Any = None if slope.requires_grad and size else (None, None)
-        unit = torch.eye(size, dtype=slope.dtype, device=slope.device)
         settings = {"retain_graph": True, "create_graph": keeps_graph, "allow_unused": True}
         if found is None and size > _LONGEST_LOOP and self._can_batch:
             try:
@@ -90,12 +106,26 @@ class Linearizer:
                 None if parts[0] is None else torch.stack(parts)
                 for parts in zip(*rows, strict=True)
             ]
-        # An infinite derivative, as that of a square root at 0, is left to error control.
-        jacobian, drift = (None if x is None else x.nan_to_num(0, 0, 0) for x in found)
-        return (
-            slope.new_zeros(size, size) if jacobian is None else jacobian.to(slope.dtype),
-            slope.new_zeros(size) if drift is None else drift.to(slope.dtype),
+        return found
+
+
+def _unit_rows(slope: Tensor) -> Tensor:
+    size = slope.shape[-1]
+    unit = torch.eye(size, dtype=slope.dtype, device=slope.device)
+    return unit.expand(*slope.shape[:-1], size, size).movedim(-2, 0)
+
+
+def _by_sample(slope: Tensor, by_z: Tensor | None, by_t: Tensor | None) -> State:
+    """J and ∂f/∂t from their rows. An infinite derivative, as of √0, is left to error control."""
+    return [
+        slope.new_zeros(shape)
+        if rows is None
+        else rows.nan_to_num(0, 0, 0).movedim(0, axis).to(slope.dtype)
+        for rows, axis, shape in (
+            (by_z, -2, (*slope.shape, slope.shape[-1])),
+            (by_t, -1, slope.shape),
         )
+    ]
 
 
 class _TimeWatch(TorchFunctionMode):

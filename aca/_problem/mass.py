@@ -8,14 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aca._errors import OptionError
-from aca._problem.options import bad_value
+from aca._errors import OptionError, bad_value
+from aca._host import is_any, to_host
 from aca.solvers.combine import State
-from aca.solvers.tolerance import Tolerance, default_norm
+from aca.solvers.tolerance import Tolerance, sample_rms
 from aca.solvers.vector import from_vector, to_vector
 
 
 def build_mass(given: Any, z0: State) -> Tensor:
+    """`z0` is one sample's."""
     count, like = sum(x.numel() for x in z0), to_vector(z0)
     allowed = (
         f"a finite matrix of shape [{count}, {count}], or its diagonal, over the flattened state"
@@ -25,7 +26,7 @@ def build_mass(given: Any, z0: State) -> Tensor:
     except (TypeError, ValueError, RuntimeError):
         raise bad_value("mass", given, allowed) from None
     mass = mass.reshape(1) if mass.dim() == 0 else mass
-    if mass.shape not in ((count,), (count, count)) or not mass.isfinite().all():
+    if mass.shape not in ((count,), (count, count)) or is_any(~mass.isfinite()):
         raise bad_value("mass", given, allowed)
     if not any(x.is_complex() for x in z0):
         if mass.is_complex():
@@ -57,20 +58,26 @@ def require_consistent(
     mass: Tensor, tolerance: Tolerance, z0: State, slope: Tensor, jacobian: Tensor
 ) -> None:
     """Raise if z0 misses the constraints of a singular mass by more than the tolerance."""
+    dims, like = slope.dim() - 1, slope
     mass, slope, jacobian = (x.detach().cpu().double() for x in (mass, slope, jacobian))
     if mass.dim() == 1:
-        constraints = torch.eye(len(mass), dtype=mass.dtype, device="cpu")[mass == 0]
+        constraints = (mass == 0).to(mass.dtype).diag()
     else:
         left, sizes, _ = torch.linalg.svd(mass)
-        constraints = left.t()[sizes <= 4 * torch.finfo(to_vector(z0).dtype).eps * sizes[0]]
-    residual, rows = constraints @ slope, constraints @ jacobian
-    if not (len(residual) and residual.isfinite().all() and rows.isfinite().all()):
+        constraints = left.t() * (sizes <= 4 * torch.finfo(like.dtype).eps * sizes[0])[:, None]
+    if not is_any(constraints != 0):
         return
-    correction = from_vector((torch.linalg.pinv(rows) @ residual).to(to_vector(z0)), z0)
-    scale = tolerance.scale(z0, z0)
-    is_stuck = bool(((residual != 0) & ~rows.any(1)).any())
-    if is_stuck or default_norm([x / unit for x, unit in zip(correction, scale, strict=True)]) > 1:
+    # A slope that is not finite is for the solve itself to report.
+    residual = (constraints @ slope.unsqueeze(-1)).nan_to_num(0, 0, 0)
+    rows = constraints @ jacobian
+    correction = from_vector((torch.linalg.pinv(rows) @ residual).squeeze(-1).to(like), z0)
+    scaled = [x / unit for x, unit in zip(correction, tolerance.scale(z0, z0), strict=True)]
+    is_stuck = ((residual[..., 0] != 0) & ~rows.any(-1)).any(-1)
+    is_broken = is_stuck | (sample_rms(scaled, dims).cpu() > 1)
+    (misses,) = to_host([residual.abs().amax((-2, -1)) * is_broken])
+    if misses.any():
+        where = f" in sample {misses.argmax() % len(slope)}" if dims else ""
         raise OptionError(
-            "z0 breaks a constraint: where mass is singular, func(t0, z0) must be 0, but it is "
-            f"off by {float(residual.abs().max()):.3g}. Solve the constraints for z0 first."
+            f"z0 breaks a constraint{where}: where mass is singular, func(t0, z0) must be 0, but "
+            f"it is off by {misses.max():.3g}. Solve the constraints for z0 first."
         )

@@ -14,10 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aca._errors import OptionError, suggestion
+from aca._errors import OptionError, bad_value, suggestion
+from aca._host import is_vmapped
+from aca._problem.combinations import check_combinations
 from aca.solvers.methods import NAMES, named_stepper, tableau_stepper
-from aca.solvers.rosenbrock import Rosenbrock
-from aca.solvers.stepper import Invertible, Stepper
+from aca.solvers.stepper import Stepper
 from aca.solvers.tableau import ButcherTableau
 
 Time = float | Tensor
@@ -82,7 +83,7 @@ class Options:
             picks the fastest `gradient` and `checkpoints` that fit. Not with either of those,
             `compile` or `process_group`.
         event: The solve stops where a component of `event(t, z)`, a scalar or a vector, first
-            reaches zero. Two crossings within one step are missed.
+            reaches zero.
         dense_output: Whether to keep each step's input and stages, for `Solution.evaluate`.
         callback: Called as `callback(t, h, z, accepted)` after each attempt to step by the signed
             `h` from state `z` at time `t`. `z` is a copy for logging; a loss should use `t_eval`.
@@ -92,6 +93,22 @@ class Options:
             the same steps, as a collective inside `func` needs. Not with `event`.
         progress: Whether to show a progress bar, in both passes.
         print_neval: Whether to print the number of evaluations in the forward pass.
+        per_sample: Whether the first axis of every member is a batch of B independent problems,
+            each with its own steps. `func` then sees `t` of shape (B,). `t0`, `t1` and `h` may have
+            shape (B,), and `t_eval`, `grid`, `step_t` and `jump_t` shape (T, B), with NaN after a
+            sample's last time. `norm` returns (B,), `event` returns (B,) or (B, K), and `callback`
+            gets tensors. Not with "rkc", the leapfrog methods or `process_group`.
+        on_failure: With `per_sample`, "stop" gives up on a failing sample and finishes the others;
+            see `Solution.failed`. A sample that fails at its first evaluation always raises.
+        on_jump: Called as `on_jump(t, z, index)` at `jump_t[index]`. It returns the state from
+            which the solve goes on. A jump at `t0` is applied, and one at `t1` is not. `index` is
+            an int, or with `per_sample` a long tensor of shape (B,).
+        on_event: Called as `on_event(t, z, fired)` at an event, which then does not end the solve.
+            It returns the state to go on from. `fired` is a bool tensor shaped like `event`'s
+            result.
+        event_direction: -1 or 1 to count only falling or rising crossings, and then a zero at the
+            start does not fire; 0 to count both. One value, or one per component.
+        max_events: With `on_event`, the event of this number ends the solve, before its reset.
 
     Raises:
         OptionError: If a value is not allowed, or two options cannot be combined. Times and
@@ -129,11 +146,17 @@ class Options:
     memory_budget: int | str | None = None
     event: Callable[[Tensor, Any], Tensor] | None = None
     dense_output: bool = False
-    callback: Callable[[float, float, Any, bool], object] | None = None
+    callback: Callable[[Any, Any, Any, Any], object] | None = None
     compile: bool = False
     process_group: Any = None
     progress: bool = False
     print_neval: bool = False
+    per_sample: bool = False
+    on_failure: Literal["raise", "stop"] = "raise"
+    on_jump: Callable[[Tensor, Any, Any], Any] | None = None
+    on_event: Callable[[Tensor, Any, Tensor], Any] | None = None
+    event_direction: Any = 0
+    max_events: int | None = None
 
     def __post_init__(self) -> None:
         values = vars(self)
@@ -144,9 +167,13 @@ class Options:
                 is_allowed, allowed = _RULES[name]
                 if isinstance(values[name], np.ndarray) and values[name].size == 1:
                     values[name] = values[name].flat[0]
-                if not is_allowed(values[name]):
-                    raise bad_value(name, values[name], allowed)
-        _check_combinations(self, stepper_for(self.method))
+                if not (_is_read_later(self, name) or is_allowed(values[name])):
+                    hint = batch_hint(values[name], 0) if name == "h" else ""
+                    raise bad_value(name, values[name], allowed, hint)
+        stepper, gradient, modes = stepper_for(self.method), self.gradient, get_args(Gradient)
+        if gradient is not None and gradient not in modes:
+            raise bad_value("gradient", gradient, f"one of {modes}", suggestion(gradient, modes))
+        check_combinations(self, stepper, changed(self, *DEFAULTS))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "format": 1}
@@ -184,11 +211,17 @@ class Overrides(TypedDict, total=False):
     memory_budget: int | str | None
     event: Callable[[Tensor, Any], Tensor] | None
     dense_output: bool | None
-    callback: Callable[[float, float, Any, bool], object] | None
+    callback: Callable[[Any, Any, Any, Any], object] | None
     compile: bool | None
     process_group: Any
     progress: bool | None
     print_neval: bool | None
+    per_sample: bool | None
+    on_failure: Literal["raise", "stop"] | None
+    on_jump: Callable[[Tensor, Any, Any], Any] | None
+    on_event: Callable[[Tensor, Any, Tensor], Any] | None
+    event_direction: Any
+    max_events: int | None
 
 
 OptionsLike = Options | Mapping[str, Any] | None
@@ -274,18 +307,36 @@ def budget_bytes(budget: Any) -> int | None:
     return (round(size) or None) if size < math.inf else None
 
 
-def bad_value(name: str, value: Any, allowed: str, hint: str = "") -> OptionError:
-    try:
-        shown = repr(value)
-    except (ValueError, RecursionError):  # an int with thousands of digits, or a very deep nest
-        shown = f"too large to show (type {type(value).__name__})"
-    shown = shown if len(shown) <= 120 else shown[:117] + "..."
-    return OptionError(f"{name} must be {allowed}, but is {shown}.{hint}")
-
-
 def overflows(value: Any) -> bool:
     """Whether this is an exact number, such as 10**400, that no float can hold."""
     return isinstance(value, numbers.Rational) and not -_LARGEST <= value <= _LARGEST
+
+
+def batch_hint(times: Any, dims: int) -> str:
+    """A sentence for times that have one axis more than the `dims` that are allowed."""
+    shape: Any = getattr(times, "shape", ())
+    while isinstance(times, list | tuple) and times and len(shape) <= dims + 1:
+        shape, times = (*shape, len(times)), times[0]
+        shape += getattr(times, "shape", ())
+    if len(shape) != dims + 1 or math.prod(shape) == 1:
+        return ""
+    return " For times that differ between the samples of a batch, pass per_sample=True."
+
+
+def _is_read_later(options: Options, name: str) -> bool:
+    """Whether this is an `h` with several values, which the solve checks as it does other times."""
+    if name != "h":
+        return False
+    return bool(options.per_sample) or (isinstance(options.h, Tensor) and is_vmapped(options.h))
+
+
+def _is_direction(value: Any) -> bool:
+    try:
+        signs = np.asarray(value.detach().cpu() if isinstance(value, Tensor) else value)
+    except (ValueError, TypeError):
+        return False
+    is_numeric = signs.dtype.kind in "iuf" and signs.size > 0
+    return is_numeric and bool(np.isin(signs, (-1, 0, 1)).all())
 
 
 def _is_float(value: Any) -> bool:
@@ -328,64 +379,13 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "compile": _FLAG,
     "progress": _FLAG,
     "print_neval": _FLAG,
+    "per_sample": _FLAG,
+    "on_failure": (lambda x: isinstance(x, str) and x in ("raise", "stop"), '"raise" or "stop"'),
+    "on_jump": (callable, "callable"),
+    "on_event": (callable, "callable"),
+    "event_direction": (_is_direction, "-1, 0 or 1, or one of these per component of event"),
+    "max_events": (_is_count, "a whole number, at least 1"),
 }
-
-_EXCLUSIVE = {
-    ("h", "grid"): "each sets the steps",
-    ("memory_budget", "gradient"): "the budget chooses the gradient mode",
-    ("memory_budget", "checkpoints"): "the budget chooses the number of checkpoints",
-    ("memory_budget", "compile"): "the memory of a compiled step cannot be predicted",
-    ("process_group", "event"): "the ranks would stop at different times",
-    ("process_group", "memory_budget"): "the ranks could choose different schedules",
-}
-_EXCLUDED_BY_GRADIENT = {
-    ("backprop", "checkpoints"): "backpropagation keeps every step",
-    ("reversible", "checkpoints"): "a reversible solve stores no checkpoints",
-    ("reversible", "compile"): "only whole steps are compiled, and only forwards",
-    ("stagewise", "compile"): "only whole steps are compiled",
-}
-
-
-def _check_combinations(options: Options, stepper: Stepper) -> None:
-    gradient, modes = options.gradient, get_args(Gradient)
-    if gradient is not None and gradient not in modes:
-        raise bad_value("gradient", gradient, f"one of {modes}", suggestion(gradient, modes))
-    given = changed(options, *DEFAULTS)
-    for (first, second), reason in _EXCLUSIVE.items():
-        if first in given and second in given:
-            raise OptionError(f"{first} and {second} cannot be combined: {reason}.")
-    for (mode, name), reason in _EXCLUDED_BY_GRADIENT.items():
-        if gradient == mode and name in given:
-            raise OptionError(f"gradient={mode!r} and {name} cannot be combined: {reason}.")
-    if gradient == "reversible" and not isinstance(stepper, Invertible):
-        allowed = "'alf' or 'alf_fixed' with gradient='reversible', which inverts each step"
-        raise bad_value("method", options.method, allowed)
-    if options.mass is not None and not isinstance(stepper, Rosenbrock):
-        raise OptionError(
-            f"mass and method={options.method!r:.40} cannot be combined: use 'rodas5p'."
-        )
-    if options.process_group is not None and stepper.has_many_stages:
-        raise OptionError(
-            "process_group and method='rkc' cannot be combined: the ranks' steps would have "
-            "different numbers of stages."
-        )
-    if options.gradient_rtol is not None and options.gradient_rtol < math.inf:
-        _check_refinable(options, stepper)
-    if options.min_step > options.max_step:
-        raise OptionError(f"min_step={options.min_step} is above max_step={options.max_step}.")
-
-
-def _check_refinable(options: Options, stepper: Stepper) -> None:
-    method = f"method={options.method!r}" if isinstance(options.method, str) else "this method"
-    if options.gradient in ("backprop", "reversible"):
-        other, reason = f"gradient={options.gradient!r}", "that mode cannot refine a step"
-    elif options.grid is not None or stepper.error_order is None:
-        other, reason = method if options.grid is None else "grid", "fixed steps are never refined"
-    elif stepper.carried_states:
-        other, reason = method, "its steps carry a velocity, and cannot be refined"
-    else:
-        return
-    raise OptionError(f"gradient_rtol and {other} cannot be combined: {reason}.")
 
 
 def _check_foreign_key(name: str, value: Any) -> None:

@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
-from typing import Any
 
-from aca._errors import Interrupted, OptionError, StepLimitError, warn
-from aca._problem.field import Call, Field
-from aca._problem.gradient_control import GradientControl, build_gradient_control
-from aca._problem.options import Gradient, Options, bad_value, changed, stepper_for
-from aca._problem.span import build_timeline
-from aca._problem.state import Layout, flatten
-from aca._problem.stiff import fit_stepper
+from torch import Tensor
+
+from aca._errors import Interrupted, StepLimitError
+from aca._problem.field import Field
+from aca._problem.gradient_control import GradientControl
+from aca._problem.options import Gradient, Options
+from aca._problem.schedule import Extent, Schedule
 from aca._problem.timeline import Timeline
 from aca._problem.times import as_float
-from aca._problem.tolerances import build_tolerance
 from aca.solvers.combine import State
 from aca.solvers.control import (
     AdaptiveController,
@@ -31,7 +28,6 @@ from aca.solvers.runge_kutta import RungeKutta
 from aca.solvers.stepper import Stepper, VectorField
 from aca.solvers.tolerance import Tolerance
 
-_STEP_CONTROL = ("rtol", "atol", "norm", "safety", "min_step", "max_step")
 _BRIEF_SOLVE = 1000  # evaluations; a shorter solve runs into its limit, and shows how far it got
 _MOST_STEPS = 999_000_000  # whatever `neval_max` is: `stats.step_times` alone would fill 32 GB
 
@@ -75,6 +71,38 @@ class BaseProblem(ABC):
     def count_steps(self) -> int | None:
         """The number of steps, if it is known before they are taken."""
 
+    @property
+    @abstractmethod
+    def extent(self) -> Extent:
+        """The times that decide how many steps the solve needs at least."""
+
+    def refuse_too_many_steps(self) -> None:
+        """Raise now if even the longest steps allowed would run into the step limit."""
+        (start, end, spacing, stops), options, stepper = self.extent, self.options, self.stepper
+        if options.event is not None or start == end:
+            return
+        h = self.limits.max_step if self.tolerance else spacing
+        longest = h + 8 * math.ulp(max(abs(start), abs(end)))
+        steps = max(stops, abs(end / longest - start / longest) - 1)
+        cost = 1
+        if isinstance(stepper, RungeKutta):
+            cost = stepper.stage_count - stepper.carried_states
+        # A callback may end the solve early, by raising.
+        if steps * cost > max(self.field.limit, _BRIEF_SOLVE) and options.callback is None:
+            reason = f"it needs more than neval_max={self.field.limit} evaluations"
+            advice = "Take longer steps, or raise neval_max."
+        elif steps > _MOST_STEPS:
+            reason, advice = "it needs more memory than a solve may take", "Take longer steps."
+        else:
+            return
+        source = "the step size" if spacing < math.inf else "max_step"
+        source = "the given step times" if steps == stops else source
+        cause = Interrupted(
+            StepLimitError, f"{reason}, for about {steps + 1:.2g} steps set by {source}", advice
+        )
+        cause.h = min(h, abs(end - start) / stops)
+        raise cause
+
 
 @dataclass(frozen=True)
 class Problem(BaseProblem):
@@ -103,33 +131,11 @@ class Problem(BaseProblem):
         most = min(int(self.options.neval_max), _MOST_STEPS)
         return sum(1 for _ in islice(self.timeline.fixed_steps(), most))
 
-    def refuse_too_many_steps(self) -> None:
-        """Raise now if even the longest steps allowed would run into the step limit."""
-        timeline, options, stepper = self.timeline, self.options, self.stepper
-        if options.event is not None or timeline.start == timeline.end:
-            return
-        h = self.limits.max_step if self.tolerance else math.inf
-        h = timeline.spacing.value if timeline.spacing else h
-        longest = h + 8 * math.ulp(max(abs(timeline.start), abs(timeline.end)))
-        steps = max(len(timeline.stops), abs(timeline.end / longest - timeline.start / longest) - 1)
-        cost = 1
-        if isinstance(stepper, RungeKutta):
-            cost = stepper.stage_count - stepper.carried_states
-        # A callback may end the solve early, by raising.
-        if steps * cost > max(self.field.limit, _BRIEF_SOLVE) and options.callback is None:
-            reason = f"it needs more than neval_max={self.field.limit} evaluations"
-            advice = "Take longer steps, or raise neval_max."
-        elif steps > _MOST_STEPS:
-            reason, advice = "it needs more memory than a solve may take", "Take longer steps."
-        else:
-            return
-        source = "the step size" if timeline.spacing else "max_step"
-        source = "the given step times" if steps == len(timeline.stops) else source
-        cause = Interrupted(
-            StepLimitError, f"{reason}, for about {steps + 1:.2g} steps set by {source}", advice
-        )
-        cause.h = min(h, abs(timeline.stops[0] - timeline.start))
-        raise cause
+    @property
+    def extent(self) -> Extent:
+        timeline = self.timeline
+        spacing = timeline.spacing.value if timeline.spacing else math.inf
+        return Extent(timeline.start, timeline.end, spacing, len(timeline.stops))
 
     def controller(self, field: VectorField, slope: State) -> Controller:
         """A controller for one solve. Guessing the first step costs one evaluation of `field`."""
@@ -144,44 +150,44 @@ class Problem(BaseProblem):
         return AdaptiveController(h, order, timeline.stops, self.limits)
 
 
-def build_problem(
-    func: Callable[..., Any], z0: Any, options: Options, default_gradient: Gradient = "aca"
-) -> Problem:
-    if not callable(func):
-        raise bad_value("func", func, "callable as func(t, z)")
-    layout = Layout(z0)
-    stepper = stepper_for(options.method)
-    adaptive = stepper.error_order is not None and options.grid is None
-    tolerance = build_tolerance(options, layout) if adaptive else None
-    if not adaptive:
-        _check_fixed_steps(options, layout)
-    control = build_gradient_control(options, layout) if adaptive else None
-    needs_adjoint = bool(
-        changed(options, "checkpoints", "memory_budget") or (control and control.every_step)
-    )
-    field = Field(Call(func, tuple(options.args)), layout, int(options.neval_max))
-    members, timeline = (
-        layout.promote(flatten(z0)),
-        build_timeline(options, layout, adaptive=adaptive),
-    )
-    return Problem(
-        field=field,
-        z0=members,
-        timeline=timeline,
-        stepper=fit_stepper(stepper, field, members, timeline, options),
-        tolerance=tolerance,
-        limits=StepLimits(float(options.safety), float(options.min_step), float(options.max_step)),
-        gradient=options.gradient or ("aca" if needs_adjoint else default_gradient),
-        control=control,
-        options=options,
-    )
+@dataclass(frozen=True)
+class TurnProblem(BaseProblem):
+    """A problem whose times are tensors."""
 
+    schedule: Schedule
+    first_step: Tensor | None
+    """The size of an adaptive solve's first step, if the user gave it."""
 
-def _check_fixed_steps(options: Options, layout: Layout) -> None:
-    method = f"method={options.method!r}" if isinstance(options.method, str) else "this method"
-    if options.h is None and options.grid is None:
-        raise OptionError(f"{method} takes fixed steps, so it needs h or grid.")
-    if unused := changed(options, *_STEP_CONTROL):
-        build_tolerance(replace(options, process_group=None), layout)  # bad values are still errors
-        cause = method if options.grid is None else "grid"
-        warn(f"Steps are fixed with {cause}, so these have no effect: {', '.join(unused)}.")
+    @property
+    def times_have_grad(self) -> bool:
+        """Whether a step may start at a differentiable time."""
+        return self.schedule.shift is not None or self.options.on_event is not None
+
+    @property
+    def pads(self) -> bool:
+        """Whether several samples share the results, which must then have one length for all."""
+        return bool(self.options.per_sample)
+
+    def step_start(self, t: Tensor) -> Tensor:
+        """The samples' time for a step, without the graph that an ended sample's event gave it."""
+        return t if self.times_have_grad or not t.requires_grad else t.detach()
+
+    @property
+    def interpolates(self) -> bool:
+        options = self.options
+        return options.t_eval is not None or options.dense_output or options.event is not None
+
+    @property
+    def scales_stages(self) -> bool:
+        return True
+
+    @property
+    def copied_outputs(self) -> int:
+        return 0 if self.schedule.outputs is None else len(self.schedule.outputs)
+
+    def count_steps(self) -> None:
+        return None
+
+    @property
+    def extent(self) -> Extent:
+        return self.schedule.extent

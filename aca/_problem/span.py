@@ -7,8 +7,8 @@ from itertools import pairwise
 
 import torch
 
-from aca._errors import OptionError, warn
-from aca._problem.options import Options, bad_value
+from aca._errors import OptionError, bad_value, warn
+from aca._problem.options import Options
 from aca._problem.state import Layout
 from aca._problem.timeline import Timeline
 from aca._problem.times import CONSTANT, Moment, TimeReader, as_float, is_near
@@ -31,7 +31,7 @@ def build_timeline(options: Options, layout: Layout, *, adaptive: bool) -> Timel
     sources = dict([*inner, end, start])  # of equal times, the last listed gets the gradient
     stops = sorted(sources.keys() - {start.value}, reverse=end.value < start.value)
     has_spacing = options.h is not None and not adaptive
-    _check_resolution(options, start.value, end.value, layout, has_spacing)
+    check_resolution(options, start.value, end.value, layout, has_spacing)
     return Timeline(
         start=start.value,
         stops=stops or [end.value],
@@ -117,7 +117,7 @@ def _within(moments: list[Moment], start: Moment, end: Moment, eps: float) -> li
     return [moment for moment in snapped if low <= moment.value <= high]
 
 
-def _check_resolution(
+def check_resolution(
     options: Options, start: float, end: float, layout: Layout, has_spacing: bool
 ) -> None:
     """Far from 0, the field's time may be coarse, and a short step may not move time at all."""

@@ -6,56 +6,53 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from aca._errors import OptionError
-from aca._problem.field import Field
 from aca._problem.jacobian import Linearizer
 from aca._problem.mass import build_mass, require_consistent
-from aca._problem.options import Options
+from aca._problem.problem import BaseProblem
 from aca._problem.spectrum import PowerIteration
-from aca._problem.timeline import Timeline
 from aca._problem.tolerances import build_tolerance
-from aca._torch.autograd import AroundDraws, transforms_active
+from aca._torch.autograd import AroundDraws
 from aca.solvers.chebyshev import Chebyshev
-from aca.solvers.combine import State
 from aca.solvers.rosenbrock import Rosenbrock
-from aca.solvers.stepper import Stepper
 from aca.solvers.vector import real_size
+
+P = TypeVar("P", bound=BaseProblem)
 
 _LARGEST_DENSE = 4096  # real numbers in the state; its Jacobian then takes 128 MiB in float64
 
 
-def fit_stepper(
-    stepper: Stepper, field: Field, z0: State, timeline: Timeline, options: Options
-) -> Stepper:
-    """The stepper with what it needs to know of this problem. Most need nothing."""
+def fit_stepper(problem: P) -> P:
+    """The problem with a stepper that knows what it needs to of it. Most need nothing."""
+    stepper, field, z0, options = problem.stepper, problem.field, problem.z0, problem.options
     if not isinstance(stepper, Rosenbrock | Chebyshev):
-        return stepper
+        return problem
     field.second_call_context = partial(_refusing_draws, options.method, field.layout.device)
     if isinstance(stepper, Chebyshev):
-        span = abs(timeline.end - timeline.start)
-        return Chebyshev(PowerIteration(span if math.isfinite(span) else 1.0, options.grid is None))
-    if (size := sum(map(real_size, z0))) > _LARGEST_DENSE:
+        span = abs(problem.extent.end - problem.extent.start)
+        radius = PowerIteration(span if math.isfinite(span) else 1.0, options.grid is None)
+        return replace(problem, stepper=Chebyshev(radius))
+    batch_dims = int(options.per_sample)
+    if (size := sum(real_size(x, batch_dims) for x in z0)) > _LARGEST_DENSE:
         raise OptionError(
             f"method='rodas5p' forms a dense Jacobian, so the state may hold at most "
             f"{_LARGEST_DENSE} real numbers, but it has {size}. Use 'rkc' for a large diffusive "
-            "system, or solve a batch in smaller parts."
-        )
-    if transforms_active():
-        raise OptionError(
-            "method='rodas5p' cannot run under torch.func transforms or forward-mode AD. "
-            "Use torch.autograd.functional instead."
+            "system, or per_sample=True for a batch of small ones."
         )
     check_start = None
     if options.mass is not None:
-        field.call.mass = mass = build_mass(options.mass, z0)
-        tolerance = build_tolerance(replace(options, process_group=None), field.layout)
+        field.call.mass = mass = build_mass(
+            options.mass, [x.new_empty(x.shape[batch_dims:]) for x in z0]
+        )
+        tolerance = build_tolerance(replace(options, process_group=None, norm=None), field.layout)
         check_start = partial(require_consistent, mass, tolerance)
-    return Rosenbrock(Linearizer(field.call, check_start))
+    linearizer = Linearizer(field.call, check_start, batch_dims)
+    return replace(problem, stepper=Rosenbrock(linearizer, batch_dims))
 
 
 def _refusing_draws(method: object, device: torch.device) -> AroundDraws:

@@ -10,15 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aca._problem.options import bad_value, overflows
+from aca._errors import bad_value
+from aca._problem.options import batch_hint, overflows
 from aca._problem.state import is_too_deep
 from aca._torch.autograd import transforms_active
 
 CONSTANT = 0
 """The source of every time that needs no gradient."""
 
-_SINGLE_EPS = torch.finfo(torch.float32).eps
-_TOO_MANY_TIMES = 10**8  # reading this many would take minutes, and more than 10 GB
+SINGLE_EPS = torch.finfo(torch.float32).eps
+TOO_MANY_TIMES = 10**8  # reading this many would take minutes, and more than 10 GB
 
 
 class Moment(NamedTuple):
@@ -55,15 +56,17 @@ class TimeReader:
     def one(self, name: str, value: Any, *, finite: bool = True) -> Moment:
         moments = self.many(name, value, finite=finite)
         if len(moments) != 1:
-            raise bad_value(name, value, "a number or a one-element tensor")
+            raise bad_value(name, value, "a number or a one-element tensor", batch_hint(value, 0))
         return moments[0]
 
     def many(self, name: str, value: Any, *, finite: bool = True) -> list[Moment]:
-        if _has_too_many(value):
-            raise bad_value(name, value, f"fewer than {_TOO_MANY_TIMES:,} times")
+        if has_too_many(value):
+            raise bad_value(name, value, f"fewer than {TOO_MANY_TIMES:,} times")
         moments = None if is_too_deep(value) else self._read(value)
         if moments is None:
-            raise bad_value(name, value, "real numbers, in at most one dimension")
+            raise bad_value(
+                name, value, "real numbers, in at most one dimension", batch_hint(value, 1)
+            )
         if any(math.isnan(t) or (finite and math.isinf(t)) for t, _ in moments):
             raise bad_value(name, value, "finite")
         return moments
@@ -87,14 +90,14 @@ class TimeReader:
             return [Moment(math.nan if overflows(value) else float(value))]
         if not isinstance(value, list | tuple | range):
             return None
-        items = [[] if _has_too_many(item) else self._read(item) or [] for item in value]
+        items = [[] if has_too_many(item) else self._read(item) or [] for item in value]
         return [item[0] for item in items] if all(len(item) == 1 for item in items) else None
 
     def _read_tensor(self, times: Tensor) -> list[Moment] | None:
         if times.is_complex() or (times.dim() > 1 and times.numel() != 1):
             return None
         if times.is_floating_point() and times.dtype != torch.float64:
-            self.eps = _SINGLE_EPS
+            self.eps = SINGLE_EPS
         flat = times.reshape(-1)
         transformed = transforms_active()
         values = [float(t) for t in (flat.detach() if transformed else flat.tolist())]
@@ -106,8 +109,8 @@ class TimeReader:
         return [Moment(t, first + i) for i, t in enumerate(values)]
 
 
-def _has_too_many(times: Any) -> bool:
+def has_too_many(times: Any) -> bool:
     """A range or a broadcast array can stand for more times than memory holds."""
     if isinstance(times, range):
-        return bool(times[_TOO_MANY_TIMES - 1 :])  # `len` overflows on a long range
-    return isinstance(times, Tensor | np.ndarray) and math.prod(times.shape) >= _TOO_MANY_TIMES
+        return bool(times[TOO_MANY_TIMES - 1 :])  # `len` overflows on a long range
+    return isinstance(times, Tensor | np.ndarray) and math.prod(times.shape) >= TOO_MANY_TIMES

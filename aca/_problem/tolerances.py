@@ -11,12 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aca._errors import OptionError
+from aca._errors import OptionError, bad_value
+from aca._host import is_any
 from aca._problem.distributed import SharedNorm
-from aca._problem.options import Options, bad_value, overflows
+from aca._problem.options import Options, overflows
 from aca._problem.state import Layout, broadcasts, describe
 from aca.solvers.combine import State
-from aca.solvers.tolerance import Norm, Tolerance, default_norm
+from aca.solvers.tolerance import Norm, SampleTolerance, Tolerance, default_norm, sample_rms
 
 
 def build_tolerance(options: Options, layout: Layout) -> Tolerance:
@@ -27,6 +28,27 @@ def build_tolerance(options: Options, layout: Layout) -> Tolerance:
     if options.process_group is not None:
         norm = SharedNorm(options.process_group, layout, norm)
     return Tolerance(_tensors(rtol, layout), _tensors(atol, layout), norm or default_norm)
+
+
+def build_sample_tolerance(options: Options, layout: Layout) -> SampleTolerance:
+    plain = build_tolerance(options, layout)
+    batch = layout.shapes[0][: int(options.per_sample)]
+
+    def norm(scaled: State) -> Tensor:
+        if options.norm is None:
+            return sample_rms(scaled, len(batch))
+        size = options.norm(layout.nest(scaled))
+        if not batch:
+            _require_one_number(size)
+            return torch.as_tensor(size, device=layout.device).reshape(()).abs()
+        if not isinstance(size, Tensor) or size.shape != batch:
+            raise OptionError(
+                f"With per_sample, norm must return one size per sample, of shape {list(batch)}, "
+                f"but returned {describe(size)}."
+            )
+        return size.abs()
+
+    return SampleTolerance(plain.rtol, plain.atol, norm)
 
 
 def _per_member(name: str, value: Any, layout: Layout) -> list[float | Tensor]:
@@ -48,13 +70,13 @@ def _checked(name: str, value: Any, shape: torch.Size) -> float | Tensor:
                 f"{name} must broadcast to the state's {list(shape)}, "
                 f"but has shape {list(tensor.shape)}."
             )
-        if not tensor.is_complex() and bool((tensor >= 0).all()):
+        if not tensor.is_complex() and not is_any(~(tensor >= 0)):
             return tensor
     raise bad_value(name, value, "a number or a tensor, at least 0")
 
 
 def _is_zero(value: float | Tensor) -> bool:
-    return value == 0 if isinstance(value, float) else value.numel() > 0 and not value.any()
+    return value == 0 if isinstance(value, float) else value.numel() > 0 and not is_any(value != 0)
 
 
 def _tensors(values: list[float | Tensor], layout: Layout) -> list[Tensor]:
@@ -74,8 +96,12 @@ def _tensors(values: list[float | Tensor], layout: Layout) -> list[Tensor]:
 def _flat_norm(norm: Callable[[Any], Any], layout: Layout) -> Norm:
     def flat(scaled: State) -> float:
         size = norm(layout.nest(scaled))
-        if not (isinstance(size, numbers.Real) or (isinstance(size, Tensor) and size.numel() == 1)):
-            raise OptionError(f"norm must return one number, but returned {describe(size)}.")
+        _require_one_number(size)
         return abs(float(size))
 
     return flat
+
+
+def _require_one_number(size: Any) -> None:
+    if not (isinstance(size, numbers.Real) or (isinstance(size, Tensor) and size.numel() == 1)):
+        raise OptionError(f"norm must return one number, but returned {describe(size)}.")

@@ -12,6 +12,7 @@ effects        those three together: a field's side effects
 probe          which tensors need gradients
 operations     watching the torch operations of one evaluation
 stored_values  values that the field stores for other code, which have no gradient
+aside          evaluating for a diagnosis, with the side effects undone
 sharing        keeping threads that share a field apart
 precision      autocast, and how closely a replay can be expected to match
 """

@@ -56,17 +56,20 @@ class Bindings:
     def snapshot_bytes(self) -> int:
         return sum(t.nbytes for value in self._values.values() for t in tensors_in(value))
 
-    def scan(self) -> list[Change]:
-        """Find the slots that the field has rebound since the last scan, and track them."""
+    def scan(self, after_func: bool = True) -> list[Change]:
+        """Find the slots that were rebound since the last scan, and track them.
+
+        Only func can have counters. What a reset counts may decide its result, and so is state.
+        """
         changes = self._changes()
         for slot, old, new in changes:
             if slot not in self._written:
                 self._state[slot] = None
                 self._captured.extend(new, slot)
             self._written[slot] = None
-            if self._scans < 2 and type(new) is int and (old is MISSING or _is_below(old, new)):
+            if after_func and self._scans < 2 and _has_risen(old, new):
                 self._rises[slot] += 1
-        self._scans += 1
+        self._scans += after_func
         if self._scans == 2:
             self._state = {slot: None for slot in self._state if not self._is_counter(slot)}
         return changes
@@ -196,8 +199,8 @@ class Bindings:
         return slot in self._rises and self._rises[slot] == min(self._scans, 2)
 
 
-def _is_below(old: Any, new: int) -> bool:
-    return type(old) is int and old < new
+def _has_risen(old: Any, new: Any) -> bool:
+    return type(new) is int and (old is MISSING or (type(old) is int and old < new))
 
 
 def _differing(a: dict[Any, Any], b: dict[Any, Any]) -> list[Any]:

@@ -74,7 +74,7 @@ class Buffers:
     def after_first_call(self) -> None:
         """Find the tensors that the call wrote. BatchNorm's writes leave the version as it was."""
         by_version = self._moved()
-        self._unversioned = {i for i in self._differing() if i not in by_version}
+        self._unversioned |= set(self._differing()).difference(by_version, self.advancing)
         if born := {i: tensor for i, tensor in self._lazy.items() if not is_lazy(tensor)}:
             # A lazy module's buffers had no value to compare with, so assume that they change.
             self._real.update(born)

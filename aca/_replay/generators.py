@@ -113,6 +113,12 @@ class Generators:
             set_state(state)
 
 
+def saved_draws(device: torch.device) -> Callable[[], None]:
+    """A function that takes back all later draws from the default generators."""
+    generators = Generators([device], ())
+    return partial(generators._write, generators._states)
+
+
 def _contents(states: States) -> bytes:
     """Bytes compare several times faster than tensors do."""
     return b"".join([state.numpy().tobytes() for state in states])

@@ -11,7 +11,7 @@ from torch.autograd.function import BackwardCFunction
 
 from aca._errors import ReplayError
 from aca._graph import Edge, Survey, edge_of, survey
-from aca._problem.field import Field, without_graph
+from aca._problem.field import Field, OtherFunction, without_graph
 from aca._replay.bindings import Change
 from aca._replay.buffers import ACCUMULATORS
 from aca._replay.captured import Captured
@@ -39,6 +39,8 @@ class Probe:
        the field keeps differentiable values. After that the field runs without grad.
     4. When the forward pass ends, `used` lists the tensors that were found, and
        `seal_kept_values` protects the values that the field stored for other code.
+
+    Every call of an `OtherFunction` is probed.
     """
 
     def __init__(self, captured: Captured, effects: SideEffects) -> None:
@@ -48,6 +50,7 @@ class Probe:
         """Whether an evaluation used a non-leaf that no captured slot holds."""
         self._captured, self._effects = captured, effects
         self._count = 0
+        self._called: set[str | None] = set()
         differentiable = [tensor for tensor in captured.tensors.values() if tensor.requires_grad]
         self._unseen = set(map(id, differentiable))
         self._non_leaves: dict[Edge, Tensor] = {
@@ -77,6 +80,10 @@ class Probe:
         """Whether an evaluation may use a graph that is not its own, such as a cached value's."""
         return self.uses_hidden_graph or self._keeps_caches
 
+    def is_new(self, name: str | None) -> bool:
+        """Whether the `OtherFunction` of this name has yet to be called. None stands for func."""
+        return name not in self._called
+
     def used(self) -> list[Tensor]:
         """The tensors that require grad and that some evaluation used."""
         return [*self._used.values(), *self._uncaptured.values()]
@@ -97,9 +104,12 @@ class Probe:
     ) -> State:
         """Evaluate with grad. This empties `inputs`, so as to see whether the field keeps them."""
         buffers, first_node = self._effects.buffers, next_node_number()
-        is_first, note_draws = self._count == 0, self._effects.generators.noting
-        before_write = buffers.copy_before_write if is_first and buffers.has_uncopied else None
-        operations = Operations(self._stored if self._count == 1 else (), before_write, note_draws)
+        name = transform.name if isinstance(transform, OtherFunction) else None
+        is_new, is_first = self.is_new(name), self._count == 0
+        self._called.add(name)
+        before_write = buffers.copy_before_write if is_new and buffers.has_uncopied else None
+        stored = self._stored if self._count == 1 and name is None else ()
+        operations = Operations(stored, before_write, self._effects.generators.noting)
 
         def watched(invoke: Invoke, t: Tensor, z: State) -> State:
             operations.made.update({id(member): member for member in z})
@@ -112,7 +122,7 @@ class Probe:
             return slope
 
         with torch.enable_grad():
-            slope = field.evaluate(t, inputs, watched)
+            slope = field.evaluate(t, inputs, OtherFunction(name, watched) if name else watched)
         self._unread = set() if is_first else operations.unread
         found = survey(slope, self._non_leaves, first_node)
         self._past_inputs.update({id(tensor): tensor for tensor in [*inputs, *self._markers]})
@@ -121,7 +131,7 @@ class Probe:
         self.has_custom_nodes |= any(isinstance(node, BackwardCFunction) for node in found.nodes)
         _refuse_sharding(found)
         self._refuse_recurrence(slope, found._replace(tensors=tensors))
-        if is_first:
+        if is_new:
             buffers.after_first_call()
         if read_graph is not None:
             read_graph(found)
@@ -130,7 +140,7 @@ class Probe:
         del found, inputs[:]
         self._follow_buffers()
         self._follow_kept(operations.made.values(), first_node)
-        self._learn(tensors, meets_older_graph, first_node)
+        self._learn(tensors, meets_older_graph, first_node, is_func=name is None)
         return slope
 
     def seal_kept_values(self) -> None:
@@ -175,7 +185,9 @@ class Probe:
         self._keeps_values |= bool(written)
         self._markers = [_mark(buffer) for buffer in self._effects.buffers.detach()]
 
-    def _learn(self, tensors: list[Tensor], meets_older_graph: bool, first_node: int) -> None:
+    def _learn(
+        self, tensors: list[Tensor], meets_older_graph: bool, first_node: int, is_func: bool
+    ) -> None:
         new = [t for t in tensors if id(t) not in self._used]
         for tensor in new:
             is_held = id(tensor) in self._captured.tensors or tensor.grad_fn is not None
@@ -184,9 +196,9 @@ class Probe:
             self._unseen.discard(id(tensor))
             self._keeps_caches |= id(tensor) in self._made_by_field
         self.uses_hidden_graph |= meets_older_graph
-        self._count += 1
-        if self._count <= _LEAST_PROBES or new or self._made_by_field:
-            for change in self._effects.bindings.scan():
+        self._count += is_func
+        if self._count <= _LEAST_PROBES or new or self._made_by_field or not is_func:
+            for change in self._effects.bindings.scan(is_func):
                 self._follow_kept(tensors_in(change.new), first_node)  # if made by compiled code
                 self._follow(change)
         # A cached value needs its graph, and only a graph shows which kept values to seal.

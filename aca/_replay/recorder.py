@@ -14,7 +14,7 @@ from torch import Tensor
 
 from aca._errors import ReplayError
 from aca._graph import Survey
-from aca._problem.field import Field, without_graph
+from aca._problem.field import Field, OtherFunction, without_graph
 from aca._replay.captured import Captured
 from aca._replay.effects import SideEffects, Snapshot
 from aca._replay.precision import Precision, uncached_casts, without_inference_kernels
@@ -45,6 +45,9 @@ class Watcher:
 
     def read_graph(self, found: Survey, captured: Iterable[Tensor]) -> None:
         pass
+
+    def read_other_graph(self, found: Survey, captured: Iterable[Tensor]) -> None:
+        """The same for the first call of each `OtherFunction`."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +113,9 @@ class Recorder:
         # The inputs require grad, as they would under backpropagation. They are aliases, since
         # flows call `requires_grad_` on them.
         inputs = [member.detach().requires_grad_() for member in z]
+        if type(transform) is OtherFunction:
+            read_graph = self._read_other_graph if self._probe.is_new(transform.name) else None
+            return self._probe.evaluate(self._field, t, inputs, transform, read_graph)
         if self._probe.is_needed:
             return self._probe.evaluate(self._field, t, inputs, transform)
         return without_graph(self._field.evaluate(t, inputs, transform))
@@ -130,6 +136,11 @@ class Recorder:
             x.detach().requires_grad_(flag) for x, flag in zip(z, self._first_flags, strict=True)
         ]
         return self._probe.evaluate(self._field, t, inputs, watched, read_graph)
+
+    def _read_other_graph(self, found: Survey) -> None:
+        self._precision.read_graph(found)
+        if self._watcher:
+            self._watcher.read_other_graph(found, self._captured.tensors.values())
 
     @property
     def expects_gradients(self) -> bool:

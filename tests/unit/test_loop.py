@@ -9,7 +9,7 @@ import torch
 import aca
 from aca._errors import Interrupted
 from aca._forward.loop import Loop, Observer
-from aca._problem.problem import build_problem
+from aca._problem.build import build_problem
 from aca._stats import Stats
 from aca.solvers.stepper import Carry, Step, Stepping
 

@@ -1,0 +1,68 @@
+"""Reading tensors into Python, also under `vmap`, which forbids `item` and `bool`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aca._torch.autograd import transforms_active
+
+
+def to_host(rows: Sequence[Tensor]) -> np.ndarray:
+    """Tensors of one shape as the rows of a matrix, with one wait for the device.
+
+    A row has a column for each element. Under `vmap` it has one for each element of each call.
+    """
+    stacked = torch.stack(list(rows)).detach()
+    return _unwrapped(stacked)[0] if transforms_active() else _as_matrix(stacked)
+
+
+def is_any(mask: Tensor) -> bool:
+    """Whether any element is set; under `vmap`, in any call."""
+    return bool(to_host([mask.any()]).any() if transforms_active() else mask.any())
+
+
+def is_vmapped(tensor: Tensor) -> bool:
+    """Whether the tensor differs between the calls of an enclosing `vmap`."""
+    return transforms_active() and _unwrapped(tensor.detach().reshape(1, -1)[:, :1])[1]
+
+
+def _as_matrix(tensor: Tensor) -> np.ndarray:
+    tensor = tensor.float() if tensor.dtype == torch.bfloat16 else tensor  # which NumPy lacks
+    return tensor.cpu().numpy().reshape(len(tensor), tensor.numel() // len(tensor))
+
+
+def _unwrapped(tensor: Tensor) -> tuple[np.ndarray, bool]:
+    reader = _Reader()
+    _Read.apply(tensor, reader)
+    return reader.matrix, reader.was_batched
+
+
+class _Reader:
+    matrix: np.ndarray
+    was_batched = False
+
+
+class _Read(torch.autograd.Function):
+    """`torch.func` takes off its wrappers, one level at a time, before it calls `forward`."""
+
+    @staticmethod
+    def forward(tensor: Tensor, reader: _Reader) -> None:
+        reader.matrix = _as_matrix(tensor)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> None:
+        return None
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, tensor: Tensor, reader: _Reader) -> tuple[None, None]:
+        reader.was_batched = True
+        return _Read.apply(tensor.movedim(in_dims[0], 1), reader), None

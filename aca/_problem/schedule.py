@@ -1,0 +1,124 @@
+"""The times of a solve as tensors, with one entry per sample: the counterpart of `Timeline`."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from aca.solvers.stepper import Interval
+
+NO_STOP = -1
+_START, _SPACING, _FIRST_STOP = 0, 1, 2  # rows of `shift`
+
+
+class Extent(NamedTuple):
+    """What Python knows of a schedule: the times of the sample that has the most to do."""
+
+    start: float
+    end: float
+    spacing: float
+    """inf if there is no uniform grid."""
+    stops: int
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Where each sample starts and ends, and every time between that the user has named.
+
+    Its times are signed: each is the true time multiplied by `direction`, and so they all increase.
+    They have no graph. A time that requires grad is its value plus its entry in `shift`, a tensor
+    of zeros. Tables have the time axis first, and inf after a sample's last time.
+    """
+
+    direction: Tensor
+    start: Tensor
+    spacing: Tensor | None
+    """The step of a uniform grid."""
+    stops: Tensor
+    """The times that steps must land on, in order. Only those of resets may repeat."""
+    last_stop: Tensor
+    """The row of `stops` that holds the end."""
+    resets: Tensor | None
+    """For each stop, the index in `jump_t` that `on_jump` is called with there, or -1."""
+    jumps: Tensor | None
+    """The times at which the field is discontinuous, in order along the last axis."""
+    outputs: Tensor | None
+    output_keys: Tensor | None
+    """Along the last axis: the time that a step must reach to be read for each output."""
+    shift: Tensor | None
+    """Its rows are for the start, the spacing, the stops and the outputs."""
+    eps: float
+    """The precision of the coarsest time that the user gave."""
+    time_dtype: torch.dtype
+    extent: Extent
+
+    @property
+    def batch_dims(self) -> int:
+        return self.start.dim()
+
+    @property
+    def end(self) -> Tensor:
+        return pick(self.stops, self.last_stop)
+
+    def start_with_grad(self) -> Tensor:
+        return self.start if self.shift is None else self.start + self.shift[_START]
+
+    def with_grad(self, t: Tensor, stop: Tensor) -> Tensor:
+        """The end of a step, which is the stop of that row or else a time of the controller's."""
+        if self.shift is None:
+            return t
+        of_grid: Tensor | float = 0.0
+        if self.spacing is not None:
+            steps = ((t - self.start) / self.spacing).round()
+            of_grid = self.shift[_START] + steps * self.shift[_SPACING]
+        return t + torch.where(stop == NO_STOP, of_grid, pick(self.shift, stop + _FIRST_STOP))
+
+    def outputs_with_grad(self, rows: Tensor) -> Tensor:
+        """The output times in `rows`, which has a leading axis of its own."""
+        assert self.outputs is not None
+        times = self.outputs.gather(0, rows)
+        if self.shift is None:
+            return times
+        return times + self.shift.gather(0, rows + (_FIRST_STOP + len(self.stops)))
+
+    def outputs_until(self, t: Tensor) -> Tensor:
+        """How many outputs have been read once a step has reached `t`."""
+        assert self.output_keys is not None
+        return count_until(self.output_keys, t)
+
+    def jumps_at(self, t: Tensor) -> Tensor:
+        assert self.jumps is not None
+        return (
+            self.jumps.gather(-1, (count_until(self.jumps, t) - 1).clamp(min=0)[..., None])[..., 0]
+            == t
+        )
+
+    def interval(self, t0: Tensor, t1: Tensor) -> Interval:
+        """The step between two signed times, in true time."""
+        start, end = self.direction * t0, self.direction * t1
+        if self.jumps is None:
+            return Interval(start, end - start, start, end)
+        return Interval(start, end - start, start + self._nudge(t0, 1), end + self._nudge(t1, -1))
+
+    def _nudge(self, t: Tensor, side: int) -> Tensor:
+        """The offset that puts the field's time, in its own dtype, on one side of a jump."""
+        true = self.direction * t.detach()
+        towards = (side * math.inf * self.direction).to(self.time_dtype)
+        beside = torch.nextafter(true.to(self.time_dtype), towards)
+        return torch.where(self.jumps_at(t.detach()), beside - true, 0.0)
+
+
+def pick(table: Tensor, row: Tensor) -> Tensor:
+    """One entry of each sample's column."""
+    return table.gather(0, row[None])[0]
+
+
+def count_until(keys: Tensor, t: Tensor) -> Tensor:
+    """How many of each sample's keys, which are in order along the last axis, are at most `t`."""
+    if torch.compiler.is_exporting():  # ONNX has no search
+        return (keys <= t[..., None]).sum(-1)
+    return torch.searchsorted(keys, t[..., None], right=True)[..., 0]

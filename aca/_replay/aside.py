@@ -1,0 +1,95 @@
+"""Evaluating the field for a diagnosis, and leaving no trace of it."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from aca._problem.field import Field, without_graph
+from aca._replay.captured import Captured
+from aca._replay.places import MISSING, same, substitute
+from aca._torch.autograd import transforms_active
+from aca.solvers.combine import Scalar, State
+from aca.solvers.stepper import Invoke
+
+_LARGEST_CLONE = 2**20  # elements; a larger tensor that is no buffer may be a data set
+
+
+class Aside:
+    """Calls that are not counted, and whose side effects are undone."""
+
+    def __init__(self, field: Field) -> None:
+        self._field, self._captured = field, Captured(field.call)
+
+    def evaluate(self, t: Scalar, z: State, invoke: Invoke | None = None) -> State:
+        """Evaluate on clones of the field's buffers, and put its attributes back afterwards."""
+        field, captured = self._field, self._captured
+        clones = {
+            identity: x.clone()
+            for identity, x in captured.tensors.items()
+            if not x.requires_grad and (identity in captured.buffers or x.numel() <= _LARGEST_CLONE)
+        }
+        differentiable = not transforms_active()
+        inputs = [x.detach().requires_grad_() if differentiable else x for x in z]
+        try:
+            for place, key in {slot for identity in clones for slot in captured.slots[identity]}:
+                place.write(key, substitute(place.initial[key], clones))
+            slope = (invoke or field.invoke)(field.time(t), field.copy_inputs(inputs))
+            return [part.clone() for part in without_graph(slope)]
+        finally:
+            for place in captured.places:
+                now = place.read()
+                for key in {**place.initial, **now}:
+                    if not same(before := place.initial.get(key, MISSING), now.get(key, MISSING)):
+                        place.write(key, before)
+
+    def generators_preserved(self) -> AbstractContextManager[Callable[[], bool]]:
+        """Undo the draws from every generator in reach. Yields a test of whether there were any."""
+        return _generators_preserved(self._captured, self._field.layout.device)
+
+
+@contextmanager
+def _generators_preserved(captured: Captured, device: torch.device) -> Iterator[Callable[[], bool]]:
+    held = [value for place in captured.places for value in place.initial.values()]
+    owners = [torch.default_generator, random, np.random, *captured.generators, *held]
+    accessors = [pair for owner in owners if (pair := _accessors(owner))]
+    if device.type not in ("cpu", "meta"):
+        backend = torch.get_device_module(device)
+        get, put = backend.get_rng_state, backend.set_rng_state
+        accessors.append((partial(get, device=device), partial(put, device=device)))
+    states = [get() for get, _ in accessors]
+
+    def undo_draws() -> Iterator[Callable[[], object]]:
+        for (get, put), state in zip(accessors, states, strict=True):
+            if _comparable(get()) != _comparable(state):
+                yield partial(put, state)
+
+    try:
+        yield lambda: any(undo_draws())
+    finally:
+        for undo in undo_draws():
+            undo()
+
+
+def _accessors(owner: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] | None:
+    """The functions that get and set a generator's state. None for anything else."""
+    if owner is np.random or isinstance(owner, torch.Generator | np.random.RandomState):
+        return owner.get_state, owner.set_state
+    if owner is random or type(owner) is random.Random:
+        return owner.getstate, owner.setstate
+    if isinstance(owner, np.random.Generator):
+        bits = owner.bit_generator
+        return partial(getattr, bits, "state"), partial(setattr, bits, "state")
+    return None
+
+
+def _comparable(state: Any) -> Any:
+    if isinstance(state, dict | tuple):
+        return list(map(_comparable, state.values() if isinstance(state, dict) else state))
+    return state.tolist() if isinstance(state, torch.Tensor | np.ndarray) else state

@@ -1,0 +1,33 @@
+"""The second forward loop, whose clock is a tensor: for `per_sample`, resets and `vmap`.
+
+In one turn every running sample attempts one step of its own length. The clock has shape (B,) with
+`per_sample`. Otherwise it is 0-d, and the whole state is one sample. Start reading at `loop`.
+
+    while any sample is running:
+        proposal = propose(clock)                    # clock
+        step = UnitStep(t, proposal.end, z)          # step
+        verdict = assess(step)                       # clock
+        move, clock = advance(verdict, hit)          # clock, events
+        z, t, outputs = finish_turn(move, step)      # finish
+
+A `Move` holds all that was decided. Given it, `UnitStep` and `finish_turn` are plain differentiable
+code, and the backward pass replays just those two. The time is the last member of a checkpoint.
+
+step        one step for every sample, by the usual steppers
+clock       where each step ends, and whether it is accepted
+move        what a turn decided, on the device and on the host
+events      finding each sample's event within its step
+finish      reading the outputs, moving back to an event, and the resets
+loop        turns until no sample is running
+failures    why a sample failed
+danger      signs that the steps may not resolve the gradient
+results     collecting what the turns give
+dense       the solution between steps
+tape        recording turns, and taking them again
+judge       which samples' steps do not resolve the gradient
+substeps    differentiating those steps as substeps
+refinement  both of those, as a pullback
+coupling    the check that the samples are independent
+plan        choosing between plain autograd and the adjoint
+solution    from the results to a `Solution`
+"""

@@ -1,0 +1,84 @@
+"""What a turn decided for each sample. It is a constant to the turn's derivative."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aca.solvers.transfer import upload
+
+
+class Move(NamedTuple):
+    """Each entry has one element per sample: a tensor on the device, or an array on the host."""
+
+    moves: Any
+    """Whether the sample's step is accepted."""
+    live: Any
+    """Whether that step depends on the field. One of length zero need not."""
+    end: Any
+    """The signed time at which the step ends."""
+    stop: Any
+    """The row of the stop that `end` is, or `NO_STOP`."""
+    first_output: Any
+    last_output: Any
+    """The step holds the outputs from the first up to, but not including, this one."""
+    reads: Any
+    """Whether anything is read from the step's interpolant."""
+    jump: Any
+    """The index that `on_jump` is called with at the step's end, or -1."""
+
+
+HOST_DTYPES = Move(bool, bool, np.float64, np.int32, np.int32, np.int32, bool, np.int32)
+
+
+class Hit(NamedTuple):
+    """The events of a turn in which some sample has one."""
+
+    fires: Tensor
+    theta: Tensor
+    """The last fraction of the step before the zero."""
+    past: Tensor
+    """The first fraction at or past it."""
+    fired: Tensor
+    """Which components have crossed there, along a last axis."""
+    rate: Tensor
+    """The derivative of the first of those by θ. It is inf if the time gets no gradient."""
+    number: Tensor
+    """How many events the sample has had before."""
+    resets: Tensor
+    """Whether `on_event` is applied. Otherwise the event ends the sample's solve."""
+
+
+class Summary(NamedTuple):
+    """What Python must know of a move, so as to skip the work that no sample needs."""
+
+    width: int
+    """The most outputs that any sample's step holds."""
+    reads: bool
+    any_live: bool
+    all_live: bool
+    any_zero_length: bool
+    jump: int
+    """The largest of `Move.jump`."""
+
+    @classmethod
+    def of(cls, move: Move, t: np.ndarray) -> Summary:
+        """`move` is on the host, and so is `t`, the times at which its steps begin."""
+        return cls(
+            int((move.last_output - move.first_output).max()),
+            bool(move.reads.any()),
+            bool(move.live.any()),
+            bool(move.live.all()),
+            bool((move.moves & (move.end == t)).any()),
+            int(move.jump.max()),
+        )
+
+
+def to_device(array: np.ndarray, like: Tensor) -> Tensor:
+    """An array whose first axis has an element per sample, as a tensor to go with the clock."""
+    dtype = {"b": torch.bool, "i": torch.long}.get(array.dtype.kind, like.dtype)
+    tensor = upload(torch.from_numpy(array), dtype, like.device)
+    return tensor if like.dim() else tensor[0]

@@ -1,0 +1,118 @@
+"""Running the turn loop: under plain autograd, or with a tape and the adjoint."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from aca._adjoint.backward import BackwardPass
+from aca._adjoint.budget import Budget
+from aca._adjoint.footprint import Footprint
+from aca._adjoint.function import Adjoint, Targets
+from aca._adjoint.need import is_left_to_autograd, needs_gradient, own_node
+from aca._adjoint.refinement import Refinement
+from aca._adjoint.stagewise import stage_by_stage
+from aca._adjoint.stores import plain_store
+from aca._adjoint.sweep import whole_step
+from aca._errors import Interrupted
+from aca._forward.danger import under_backprop
+from aca._problem.problem import TurnProblem
+from aca._replay.recorder import Recorder
+from aca._solution import Solution
+from aca._stats import Stats
+from aca._torch.autograd import transforms_active
+from aca._turns.coupling import hinting_at_shapes, require_independent
+from aca._turns.loop import Listener, TurnLoop
+from aca._turns.refinement import TurnRefiner
+from aca._turns.results import Results
+from aca._turns.solution import assemble
+from aca._turns.tape import TurnTape, TurnWriter
+from aca.solvers.stepper import Carry, VectorField
+
+
+def solve_in_turns(problem: TurnProblem, targets: Targets, stats: Stats) -> Solution:
+    if is_left_to_autograd(problem):
+        problem = replace(problem, z0=[own_node(member) for member in problem.z0])
+        return _by_autograd(problem, _start(problem, problem.field), stats)
+    grad_enabled = torch.is_grad_enabled()
+    footprint = None if problem.options.memory_budget is None else Footprint()
+    with ExitStack() as scope:
+        recorder = Recorder(problem.field, problem.z0, scope, footprint)
+        with recorder.recording():
+            carry = _start(problem, recorder)
+            budget = Budget(problem, footprint, recorder) if footprint else None
+        if grad_enabled and needs_gradient(problem, recorder, targets, problem.schedule.shift):
+            return _by_adjoint(problem, recorder, carry, budget, targets, stats)
+        # Nothing needs a gradient so far. If a tensor that does turns up, autograd will see it.
+        return _by_autograd(problem, carry, stats)
+
+
+def _start(problem: TurnProblem, field: VectorField) -> Carry:
+    start = problem.schedule.start_with_grad()
+    with hinting_at_shapes() if problem.options.per_sample else nullcontext():
+        return problem.stepper.start(
+            field, problem.schedule.interval(start, start).first, problem.z0
+        )
+
+
+def _run(problem: TurnProblem, loop: TurnLoop) -> Results:
+    try:
+        return loop.run()
+    except Interrupted:
+        require_independent(problem, loop.state, loop.finisher.event)  # it may be the cause
+        raise
+
+
+def _by_autograd(problem: TurnProblem, carry: Carry, stats: Stats) -> Solution:
+    loop = TurnLoop(problem, problem.field, carry, Listener(problem), stats)
+    results = _run(problem, loop)
+    require_independent(problem, loop.state, loop.finisher.event)
+    if loop.danger and (transforms_active() or any(x.requires_grad for x in results.flat())):
+        loop.danger.warn_if_seen(*under_backprop())
+    return assemble(problem, loop, results, stats, None)
+
+
+def _by_adjoint(
+    problem: TurnProblem,
+    recorder: Recorder,
+    carry: Carry,
+    budget: Budget | None,
+    targets: Targets,
+    stats: Stats,
+) -> Solution:
+    store = budget.open_store(stats) if budget else plain_store(problem, stats)
+    inputs = [*problem.z0, problem.schedule.start_with_grad()]
+    try:
+        with recorder.recording():
+            writer = TurnWriter(problem, recorder, store)
+            loop = TurnLoop(problem, recorder, carry, writer, stats)
+            loop.state = inputs
+            results = _run(problem, loop)
+            require_independent(problem, loop.state, loop.finisher.event)
+    except BaseException:
+        store.held.clear()  # a traceback would keep the checkpoints alive
+        raise
+    log, turns = writer.log, len(writer.log.entries)
+    if not turns:
+        return assemble(problem, loop, results, stats, None)
+    log.times, log.rest, log.event = list(stats.step_times), loop.rest, loop.finisher.event
+    log.lengths = list(map(len, results))
+    mode = budget.close_store(turns, log.choices, stats) if budget else problem.gradient
+    by_stages = mode == "stagewise" or problem.stepper.has_many_stages
+    store.finish(turns, results.state)
+    refinement = None
+    if problem.control and loop.danger:
+        refiner = partial(TurnRefiner, by_stages)
+        refinement = Refinement(problem.control, loop.danger.warn_if_seen, refiner)
+    pullback, progress = stage_by_stage if by_stages else whole_step, problem.options.progress
+    backward = BackwardPass(
+        partial(TurnTape, log), log.times, store, pullback, refinement, stats, progress
+    )
+    adjoint = Adjoint(backward, store, recorder.finish(), stats, problem.schedule.shift)
+    # The caller may write into the last state, and the replay check needs it.
+    flat = results._replace(state=[x.detach().clone() for x in results.state]).flat()
+    results = Results.from_flat(adjoint.attach(flat, inputs, targets), log.lengths)
+    return assemble(problem, loop, results, stats, refinement.readings if refinement else None)

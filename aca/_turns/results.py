@@ -1,0 +1,99 @@
+"""Collecting what the turns give, and handing each turn its share of the cotangents."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from aca._host import to_host
+from aca._problem.problem import TurnProblem
+from aca._torch.autograd import transforms_active
+from aca._turns.finish import Turn
+from aca._turns.move import Hit, Move
+from aca.solvers.combine import State
+
+
+class Results(NamedTuple):
+    """The differentiable results of a solve, or their cotangents. A part may be empty."""
+
+    state: list[Any]
+    """The last members, and the last signed time."""
+    outputs: list[Any]
+    """Each has a spare last row, to which the samples that have no output in a turn write."""
+    event_times: list[Any]
+    """One table of signed times, with such a row too."""
+    pieces: list[Any]
+    """`Turn.piece`, with a leading axis for the turns."""
+
+    def flat(self) -> list[Any]:
+        return [tensor for part in self for tensor in part]
+
+    @classmethod
+    def from_flat(cls, flat: list[Any], lengths: list[int]) -> Results:
+        items: Iterator[Any] = iter(flat)
+        return cls(*(list(islice(items, length)) for length in lengths))
+
+
+class Collector:
+    """The results so far. Without a graph, outputs go straight into their final place."""
+
+    def __init__(self, problem: TurnProblem) -> None:
+        self._problem, times = problem, problem.schedule.outputs
+        rows = 0 if times is None else len(times) + 1
+        self._outputs = [x.new_zeros(rows, *x.shape) for x in problem.z0] if rows else []
+        self._in_place = not (torch.is_grad_enabled() or transforms_active())
+        self._blocks: list[State] = []
+        self._events: list[State] = []
+        self._pieces: list[State] = []
+        self.piece_ends: State = []
+        """For each piece, the signed time up to which it holds; -inf if the sample did not move."""
+
+    def add(self, turn: Turn, move: Move, hit: Hit | None) -> None:
+        if turn.output_rows is not None and self._in_place:
+            index = _index(turn.output_rows)
+            for table, block in zip(self._outputs, turn.outputs, strict=True):
+                table[index] = block
+        elif turn.output_rows is not None:
+            self._blocks.append([turn.output_rows, *turn.outputs])
+        if hit is not None:
+            self._events.append([event_rows(hit), turn.z1[-1][None]])
+        if turn.piece:
+            self._pieces.append(turn.piece)
+            self.piece_ends.append(torch.where(move.moves, turn.z1[-1].detach(), -math.inf))
+
+    def results(self, state: State, event_counts: Tensor | None) -> Results:
+        event_times = []
+        if event_counts is not None:
+            most = int(to_host([event_counts]).max(initial=0))
+            blank = state[-1].new_full((most + 1, *state[-1].shape), math.nan)
+            event_times = _written([blank], self._events)
+        pieces = [torch.stack(part) for part in zip(*self._pieces, strict=True)]
+        return Results(state, _written(self._outputs, self._blocks), event_times, pieces)
+
+
+def event_rows(hit: Hit) -> Tensor:
+    """The row of `Results.event_times` that each sample writes to."""
+    return torch.where(hit.fires, hit.number, -1)[None]
+
+
+def rows_of(table: Tensor, rows: Tensor) -> Tensor:
+    """The rows of a table that each sample has named. `rows` has a leading axis of its own."""
+    return table[_index(rows)]
+
+
+def _index(rows: Tensor) -> tuple[Tensor, ...]:
+    return (rows, torch.arange(rows.shape[1], device=rows.device)) if rows.dim() == 2 else (rows,)
+
+
+def _written(tables: State, blocks: list[State]) -> State:
+    """The tables with all blocks in place. Each block is its rows, and then one part per table."""
+    if not blocks:
+        return tables
+    rows, *parts = (torch.cat(column) for column in zip(*blocks, strict=True))
+    index = _index(rows % len(tables[0]))
+    return [table.index_put(index, part) for table, part in zip(tables, parts, strict=True)]
