@@ -16,6 +16,7 @@ from torch import Tensor
 
 from aca.solvers import rodas5p
 from aca.solvers.combine import Scalar, State, combine, nonzero_terms, weighted_sum
+from aca.solvers.product import product
 from aca.solvers.stepper import Carry, Interpolant, Interval, Step, Stepper, Transform, VectorField
 from aca.solvers.tolerance import Tolerance
 from aca.solvers.vector import from_vector, to_vector
@@ -26,6 +27,7 @@ _CHANGE = [*rodas5p.A[-1], 1.0]
 _DENSE_ROWS = np.array([_CHANGE, *rodas5p.H])
 # The interpolant is z0 + θ·(z1 - z0) + (θ - θ²)·K_1 + (θ² - θ³)·K_2 + (θ³ - θ⁴)·K_3.
 _DENSE_WEIGHTS = np.array([[1, 1, 0, 0], [0, -1, 1, 0], [0, 0, -1, 1], [0, 0, 0, -1]], float)
+_LARGEST_INVERSE = 16
 BRIEF_STEP = 1e-4
 """A step after a jump that is shorter than this share of t need not be interpolated well."""
 _POWERS = np.arange(1, 5)
@@ -69,10 +71,16 @@ class _System:
         jacobian, _, mass = linearization
         mass = jacobian.new_ones(jacobian.shape[-1]) if mass is None else mass
         matrix = (mass if mass.dim() == 2 else mass.diag()) - rodas5p.GAMMA * h * jacobian
-        self._factors = torch.linalg.lu_factor_ex(matrix)[:2]  # `_ex` does not wait for the device
+        # The `_ex` forms do not wait for the device. For many small systems, a product with the
+        # inverse is several times faster than substitution, above all in the backward pass.
+        self._inverts = matrix.dim() == 3 and matrix.shape[-1] <= _LARGEST_INVERSE
+        factorise: Any = torch.linalg.inv_ex if self._inverts else torch.linalg.lu_factor_ex
+        self._factors = factorise(matrix)[:-1]
 
     def solve(self, vector: Tensor, adjoint: bool = False) -> Tensor:
         column = vector.unsqueeze(-1)
+        if self._inverts:
+            return product(self._factors[0].mT if adjoint else self._factors[0], column).squeeze(-1)
         return torch.linalg.lu_solve(*self._factors, column, adjoint=adjoint).squeeze(-1)
 
 

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from aca.solvers.combine import State
 from aca.solvers.order import Array
-from aca.solvers.samples import spread
+from aca.solvers.product import product
+from aca.solvers.samples import sample_size
 from aca.solvers.transfer import upload
 
 
@@ -34,31 +35,29 @@ class Curve:
     def along_tangent(self, theta: Tensor) -> State:
         """Where each sample would be at its `theta`, if it kept its slope at the start."""
         first = upload(self.coefficients[0], theta.dtype, theta.device)
-        weights = first.reshape(-1, 1, *[1] * theta.dim()) * theta
-        return [member[0] for member in self._combined(weights)]
+        return [member[0] for member in self._combined(theta[None, ..., None] * first)]
 
     def weights(self, theta: Tensor) -> Tensor:
-        """b_i(θ), with the stage axis first."""
+        """b_i(θ), along a new last axis."""
         powers = [theta]
         for _ in self.coefficients[1:]:
             powers.append(powers[-1] * theta)
-        return torch.tensordot(
-            upload(self.coefficients.T, theta.dtype, theta.device), torch.stack(powers), 1
-        )
+        coefficients = upload(self.coefficients, theta.dtype, theta.device)
+        flat = product(torch.stack(powers).reshape(len(powers), -1).t(), coefficients)
+        return flat.reshape(*theta.shape, flat.shape[1])
 
     def detached(self) -> Curve:
         z0, z1, *stages = ([x.detach() for x in z] for z in (self.z0, self.z1, *self.stages))
         return Curve(z0, z1, stages, self.coefficients)
 
     def _combined(self, weights: Tensor) -> State:
-        # These are multiply-adds, since autocast and TF32 would round a matrix product.
+        count, batch_dims = len(weights), weights.dim() - 2
         if not self.stages:
-            return [member.expand(weights.shape[1], *member.shape) for member in self.z0]
+            return [member.expand(count, *member.shape) for member in self.z0]
         members = []
         for m, member in enumerate(self.z0):
-            total = member[None]
-            columns = spread(weights.to(member.dtype.to_real()), total[None]).unbind()
-            for stage, column in zip(self.stages, columns, strict=True):
-                total = torch.addcmul(total, stage[m], column)
-            members.append(total)
+            stages = torch.stack([stage[m] for stage in self.stages], batch_dims)
+            rows = stages.reshape(*stages.shape[: batch_dims + 1], sample_size(member, batch_dims))
+            change = product(weights.to(member.dtype).transpose(0, batch_dims), rows)
+            members.append(change.transpose(0, batch_dims).reshape(count, *member.shape) + member)
         return members

@@ -90,6 +90,6 @@ def _accessors(owner: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] 
 
 
 def _comparable(state: Any) -> Any:
-    if isinstance(state, dict | tuple):
+    if isinstance(state, dict) or (isinstance(state, tuple) and not isinstance(state[0], int)):
         return list(map(_comparable, state.values() if isinstance(state, dict) else state))
-    return state.tolist() if isinstance(state, torch.Tensor | np.ndarray) else state
+    return np.asarray(state).tobytes() if isinstance(state, torch.Tensor | np.ndarray) else state

@@ -41,8 +41,10 @@ class SampleDense:
         *pieces, span = (rows_of(piece, turns) for piece in self.pieces)
         start, end = span.unbind(-1)
         theta = (times - start) / torch.where(end == start, 1.0, end - start)
-        z0, *stages = map(list, zip(*(piece.unbind(times.dim()) for piece in pieces), strict=True))
-        members = Curve(z0, z0, stages, self.coefficients).at_one(theta)
+        pieces = [piece.flatten(0, times.dim() - 1) for piece in pieces]  # each time is a sample
+        z0, *stages = map(list, zip(*(piece.unbind(1) for piece in pieces), strict=True))
+        flat = Curve(z0, z0, stages, self.coefficients).at_one(theta.flatten())
+        members = [member.unflatten(0, times.shape) for member in flat]
         for m, member in enumerate(members):
             if self.readings is not None and member.grad_fn is not None:
                 member.grad_fn.register_prehook(

@@ -95,9 +95,10 @@ class Finisher:
             times = schedule.outputs_with_grad(rows.clamp(max=count - 1))
             elapsed, h = torch.where(is_held, times - start, 0.0), end - start
             values = curve.at(elapsed / torch.where(h == 0, 1.0, h))
-            if schedule.shift is None:
+            if schedule.shift is None and self.problem.tolerance is None:
+                # Without error control the slope at a step's end may be NaN, and need not be used.
                 values = select(times == end, [x[None] for x in curve.z1], values)
-            elif summary.any_zero_length:
+            elif schedule.shift is not None and summary.any_zero_length:
                 drift = elapsed * schedule.direction * (h == 0)
                 values = [
                     x + spread(drift.to(x.dtype.to_real()), x) * slope.detach()

@@ -25,6 +25,8 @@ from aca.solvers.samples import sample_norms
 
 Look = Callable[[], TurnSubsteps]
 
+_EARLY = 0.5  # of a limit; a guess may be this far below the truth
+
 
 class SampleTap(screen.Tap):
     """Measures the first three of `screen.Sizes` for each sample."""
@@ -50,7 +52,7 @@ class SampleJudge:
         self._long = judge.LONG * sum((entry.h for entry in self._entries), np.zeros(1))
         self._steps = np.maximum(sum(entry.h > 0 for entry in self._entries), 1)
         self._blind = _blind_steps(self._entries)
-        self._peak, self._error_sum = np.zeros((2, len(self._long)))
+        self._peak, self._error_sum, self._guess_sum = np.zeros((3, len(self._long)))
         self._free = np.full_like(self._long, self.limits.free)
         self._follows_wrong, self._is_broken = np.zeros((2, len(self._long)), np.bool_)
         self._zero_weights: list[bool] | None = None
@@ -82,8 +84,12 @@ class SampleJudge:
         self._peak = np.where(
             is_judged & np.isfinite(incoming), np.maximum(self._peak, incoming), self._peak
         )
-        guess = self._guess(entry, size, at_slope, at_point)
-        error, limit = self._examine(n, is_judged, guess, look)
+        guess, is_fast = self._guess(entry, size, at_slope, at_point)
+        # Among many samples some guess is always high, and the whole batch pays for a look. So wait
+        # until the errors could come near to being gross, unless the step is close to unstable.
+        self._guess_sum += np.where(is_judged, np.fmax(guess - self._free, 0), 0)
+        is_fast = (guess > self._free) & (is_fast | (self._guess_sum > _EARLY * limits.gross))
+        error, limit = self._examine(n, is_judged, guess, is_fast, look)
         is_examined = ~np.isnan(limit)
         if not is_examined.any():
             return is_examined
@@ -98,18 +104,19 @@ class SampleJudge:
 
     def _guess(
         self, entry: Entry, size: np.ndarray, at_slope: np.ndarray, at_point: np.ndarray
-    ) -> np.ndarray:
-        """A guess at the cotangent's relative error, as `screen.Sizes` makes it."""
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A guess at the cotangent's relative error, and whether the step is close to unstable."""
         if (response := self._response) is None:
-            return np.zeros_like(size)
+            return np.zeros_like(size), size < 0
         scale = np.maximum(self._incoming, self._least_scale())
         rate = np.where(at_slope > 0, entry.h * at_point / at_slope, 0)
         guess = np.fmin(at_point / response.second_stage(rate), size) * response.error(rate) / scale
         is_stable = screen.Sizes(size, at_slope, at_point).is_stable(response, scale)
-        return np.where(is_stable, guess, np.fmax(2 * self._free, guess))
+        guess = np.where(is_stable, guess, np.fmax(2 * self._free, guess))
+        return guess, ~is_stable | (rate > _EARLY * response.stability_bound)
 
     def _examine(
-        self, n: int, pending: np.ndarray, guess: np.ndarray, look: Look
+        self, n: int, pending: np.ndarray, guess: np.ndarray, is_fast: np.ndarray, look: Look
     ) -> tuple[np.ndarray, np.ndarray]:
         """Each suspect's relative error and its limit. The limit is NaN for the other samples."""
         entry, limits, response = self._entries[n], self.limits, self._response
@@ -146,10 +153,7 @@ class SampleJudge:
             settle(mask, look().error(mask), tenth)
         # All samples are audited in the same turns, since the batch pays for each.
         is_audited = n >= judge.AUDIT_EVERY and (len(self._entries) - n) % judge.AUDIT_EVERY == 1
-        if (
-            response
-            and (mask := pending & ((guess > self._free) | self._follows_wrong | is_audited)).any()
-        ):
+        if response and (mask := pending & (is_fast | self._follows_wrong | is_audited)).any():
             error, rate = look().frozen_error(mask, self._least_scale())
             is_stiff = rate > judge.STIFF * response.stability_bound
             settle(mask, error, np.where(is_stiff, limits.stiff(self._steps), np.inf))

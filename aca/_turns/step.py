@@ -41,7 +41,8 @@ class UnitStep:
 
     Only the `live` samples move; None means all. The field sees the others at `rest`, an input
     that it has had before. Their own state might give NaN, or an infinite derivative, and a zero
-    cotangent times that would put NaN into the gradients that the samples share.
+    cotangent times that would put NaN into the gradients that the samples share. Unless the
+    field's derivative is known to be finite at `rest`, each stage is cut off from the one before.
     """
 
     step: Step
@@ -57,9 +58,10 @@ class UnitStep:
         z: State,
         live: Tensor | None,
         rest: State,
+        is_rest_smooth: bool = False,
     ) -> None:
         self._stepper, self._field, self._z, self._rest = problem.stepper, field, z, rest
-        self._live, schedule = live, problem.schedule
+        self._guarded, schedule = None if is_rest_smooth else live, problem.schedule
         t0 = problem.step_start(t0)
         if live is not None:
             t0, t1 = (torch.where(live, t, schedule.start) for t in (t0, t1))
@@ -69,9 +71,12 @@ class UnitStep:
         self._lengths = [spread(self.h.to(x.dtype.to_real()), x) for x in z]
 
     def __call__(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
-        if self._live is not None and torch.is_grad_enabled():
-            z = select(self._live, z, self._rest)  # so that no NaN flows back to an earlier stage
-        return self._scaled(self._field(self.interval.time(float(t)), z))
+        if self._guarded is not None and torch.is_grad_enabled():
+            z = select(self._guarded, z, self._rest)
+        time = (
+            self.interval.last if t == 1 else torch.add(self.interval.start, self.h, alpha=float(t))
+        )
+        return self._scaled(self._field(time if t else self.interval.first, z))
 
     def take(self, choose: Choose, carry: Carry | None = None) -> UnitStep:
         """`carry` is the result of `Stepper.start`, if the caller has it already."""
@@ -95,7 +100,8 @@ class UnitStep:
         z1 = self.step.z1 if moved is None else select(moved, self.step.z1, self._z)
         stages = []
         if reads is not None:
-            self._live = reads if reads.dim() else self._live  # for the stages that come on demand
+            if reads.dim():  # a stage that comes on demand is of no concern to the other samples
+                self._guarded = reads
             stages = interpolant_stages(self._stepper, self, self.step)
         return TurnCurve(self._z, z1, stages, self._stepper.interpolant.weights, self._slope)
 

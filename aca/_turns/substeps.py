@@ -113,7 +113,9 @@ class TurnSubsteps:
             piece = of_pieces[self._n].movedim(self._dims, 0)
             miss, size = piece, piece.norm()
             for theta, cotangents in self._dense_reads:
-                weights = torch.cat([torch.ones_like(theta)[None], self._curve.weights(theta)])
+                weights = torch.cat(
+                    [torch.ones_like(theta)[None], self._curve.weights(theta).movedim(-1, 0)]
+                )
                 part = cotangents[m][None]
                 miss = miss - (spread(weights.to(size.dtype), part) * part).sum(1)
                 size = size + 0.1 * part.norm()

@@ -21,7 +21,7 @@ from aca._forward.event_function import EXACT_DERIVATIVES, EventFunction
 from aca._problem.problem import TurnProblem
 from aca._replay.effects import Snapshot
 from aca._replay.recorder import Recorder
-from aca._replay.replayer import Cotangents
+from aca._replay.replayer import Cotangents, fresh_leaves
 from aca._turns.finish import Finisher, Turn
 from aca._turns.loop import Listener, Report
 from aca._turns.move import Hit, Move, Summary, to_device
@@ -126,6 +126,7 @@ class TurnTape(BaseTape):
         self.last_cotangent = self.cotangents.state
         orders = EXACT_DERIVATIVES if torch.is_grad_enabled() else 1
         self._finisher = Finisher(self.problem, log.event, orders)
+        self._is_rest_smooth: bool | None = None
         self._latest: tuple[int, Move, Hit | None] | None = None
 
     def decisions(self, n: int) -> tuple[Move, Hit | None]:
@@ -151,10 +152,24 @@ class TurnTape(BaseTape):
                 self.replayer.effects.restore(log.before_step[n])
             return log.choices.get(n)
 
+        live = None if log.entries[n].summary.all_live else move.live
+        if live is not None and self._is_rest_smooth is None:
+            self._is_rest_smooth = self._test_rest(effects)
         self.replayer.effects.restore(effects)
         end = problem.schedule.with_grad(move.end, move.stop)
-        live = None if log.entries[n].summary.all_live else move.live
-        return UnitStep(problem, field, t, end, z, live, log.rest).take(resume)
+        is_smooth = bool(self._is_rest_smooth)
+        return UnitStep(problem, field, t, end, z, live, log.rest, is_smooth).take(resume)
+
+    def _test_rest(self, effects: Snapshot) -> bool:
+        """Whether the field's derivative is finite where the idle samples are evaluated."""
+        schedule, z = self.log.problem.schedule, fresh_leaves(self.log.rest)
+        if not schedule.start.is_cpu:
+            return False  # asking would take a wait, which costs more than the guards
+        self.replayer.effects.restore(effects)
+        with torch.enable_grad():
+            slope = self.replayer(schedule.interval(schedule.start, schedule.start).first, z)
+        pulled = self.replayer.pull_to_inputs(slope, list(map(torch.zeros_like, slope)), z)
+        return not any(x is not None and bool(x.any()) for x in pulled)
 
     def finish_turn(self, field: VectorField, n: int, t: Tensor, curve: TurnCurve) -> Turn:
         log, (move, hit) = self.log, self.decisions(n)
