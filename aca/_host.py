@@ -22,7 +22,12 @@ def to_host(rows: Sequence[Tensor]) -> np.ndarray:
 
 
 def is_any(mask: Tensor) -> bool:
-    """Whether any element is set; under `vmap`, in any call."""
+    """Whether any element is set; under `vmap`, in any call.
+
+    Under `torch.export` there are no values, and this is False. So use it there only to validate.
+    """
+    if torch.compiler.is_exporting():
+        return False
     return bool(to_host([mask.any()]).any() if transforms_active() else mask.any())
 
 

@@ -17,7 +17,13 @@ from aca._adjoint.backward import BackwardPass
 from aca._adjoint.budget import Budget
 from aca._adjoint.footprint import Footprint
 from aca._adjoint.function import Adjoint, Targets
-from aca._adjoint.need import is_left_to_autograd, needs_gradient, own_node
+from aca._adjoint.need import (
+    is_differentiated,
+    is_left_to_autograd,
+    needs_gradient,
+    note_transforms,
+    own_node,
+)
 from aca._adjoint.refinement import Refinement, StepRefiner
 from aca._adjoint.reversible import Invert
 from aca._adjoint.stagewise import stage_by_stage
@@ -59,6 +65,7 @@ def choose_plan(
         for observer in observers:
             observer.before_solve(problem)
         carry = problem.stepper.start(problem.field, problem.timeline.first_time(), problem.z0)
+        note_transforms(problem, problem.z0 + carry.slope, stats)
         may_differentiate = torch.is_grad_enabled() or transforms_active()
         if problem.control is None or not may_differentiate:
             return Plan(
@@ -167,7 +174,7 @@ def _attached(
 
 
 def _warn_of_backprop(danger: DangerWatch, trajectory: Trajectory) -> Trajectory:
-    if transforms_active() or any(x.requires_grad for x in trajectory.values + trajectory.pieces):
+    if is_differentiated(trajectory.values + trajectory.pieces):
         danger.warn_if_seen(*under_backprop())
     return trajectory
 

@@ -37,7 +37,8 @@ def run(
         step_times=[problem.extent.start], gradient=problem.gradient, checkpoints=checkpoints
     )
     try:
-        with _together(problem):
+        # `torch.jit.trace` checks its graph against one made without grad, so both must be alike.
+        with torch.enable_grad() if torch.jit.is_tracing() else _together(problem):
             problem.refuse_too_many_steps()
             if isinstance(problem, TurnProblem):
                 solution = solve_in_turns(problem, targets or Targets(), stats)
@@ -47,8 +48,9 @@ def run(
         failure = _explain(cause, problem, stats)
         problem.field.finish()  # drops the slopes that it holds, since the traceback keeps it alive
     except RuntimeError as error:
-        if problem.tolerance and transforms_active() and is_vmap_error(error):
-            raise OptionError(_NO_ADAPTIVE_VMAP) from error
+        decides = isinstance(problem, Problem) and (problem.tolerance or options.event)
+        if decides and transforms_active() and is_vmap_error(error):
+            raise OptionError(_LATE_VMAP) from error
         raise
     else:
         if options.print_neval:
@@ -100,7 +102,7 @@ def _solve(
     timeline, options = problem.timeline, problem.options
     if options.callback is not None:
         observers = [*observers, Callback(options.callback, problem.field.layout)]
-    event = None if options.event is None else Event(options, problem.field)
+    event = None if options.event is None else Event(options, problem.field, problem.ends_on_zero)
     fires_at_start = event is not None and event.fires_at_start(timeline.start, problem.z0)
     if fires_at_start or timeline.start == timeline.end:
         return _stay_at_start(problem, stats, fires_at_start)
@@ -193,7 +195,8 @@ _TRY_PER_SAMPLE = (
     " If the first axis is a batch of independent problems, per_sample=True gives each its own "
     "steps, and names the one that fails."
 )
-_NO_ADAPTIVE_VMAP = (
-    "An adaptive method cannot run under vmap, since each sample would need its own steps. Pass "
-    'h with a fixed-step method, or grid, together with gradient="backprop".'
+_LATE_VMAP = (
+    "vmap refused an operation; see the error above. If the solver's own step control made it, "
+    "then func, event or norm uses a mapped tensor, but not in the first call, and the solve took "
+    "all calls to be alike. Make z0 depend on it, as in z0 + 0 * x.sum()."
 )

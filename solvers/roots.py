@@ -30,3 +30,12 @@ def bracket_zero(g: Callable[[float], float], inside: float, outside: float) -> 
             outside, below, above = t, value, above / 2 if moved_inside is False else above
         moved_inside = value > 0
     return inside, outside
+
+
+def first_float_at_zero(g: Callable[[float], float], inside: float, outside: float) -> float:
+    """Bisect a narrow bracket until `g` is exactly zero, or no float lies between its ends."""
+    for _ in range(64):  # floats are dense without end near 0
+        if g(outside) == 0 or (middle := (inside + outside) / 2) in (inside, outside):
+            break
+        inside, outside = (middle, outside) if g(middle) > 0 else (inside, middle)
+    return outside

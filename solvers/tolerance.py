@@ -25,11 +25,14 @@ def largest_rms(scaled: State) -> Tensor:
 
 def sample_rms(scaled: State, batch_dims: int) -> Tensor:
     """`largest_rms` for each sample."""
-    sizes = [
-        sample_norms([x], batch_dims) / math.sqrt(max(sample_size(x, batch_dims), 1))
-        for x in scaled
-    ]
+    sizes = [_rms(x, batch_dims) for x in scaled]
     return sizes[0] if len(sizes) == 1 else torch.stack(sizes).amax(0)
+
+
+def _rms(x: Tensor, batch_dims: int) -> Tensor:
+    if isinstance(size := sample_size(x, batch_dims), int):
+        return sample_norms([x], batch_dims) / math.sqrt(max(size, 1))
+    return x.abs().square().mean(tuple(range(batch_dims, x.dim()))).sqrt()  # its size is symbolic
 
 
 def default_norm(scaled: State) -> float:
@@ -77,8 +80,8 @@ class Tolerance:
 class SampleTolerance(Tolerance):
     """A tolerance whose `norm`, `size` and `judge` give a tensor, with one size per sample."""
 
-    @torch.no_grad()
     def judge(self, errors: Sequence[State], z0: State, z1: State) -> Any:
+        z0, z1, *errors = ([x.detach() for x in z] for z in (z0, z1, *errors))
         scale = self.scale(z0, z1)
         fine, *others = (self.size(error, scale).detach() for error in errors)
         if not others:

@@ -6,27 +6,59 @@ import torch
 from torch import Tensor
 
 from aca._adjoint.function import Targets
-from aca._errors import OptionError, ReplayError
+from aca._errors import OptionError, warn
+from aca._problem.options import changed
 from aca._problem.problem import BaseProblem
 from aca._replay.recorder import Recorder
-from aca._torch.autograd import transforms_active
+from aca._stats import Stats
+from aca._torch.autograd import forward_mode_active, has_graph, transforms_active
+from aca.solvers.combine import State
 
 
 def is_left_to_autograd(problem: BaseProblem) -> bool:
     """Whether the loop runs as plain PyTorch code. Under `no_grad`, that records nothing."""
     mode, compiles = problem.gradient, problem.options.compile
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+        return True
     if not transforms_active():
         return not compiles and (mode == "backprop" or not torch.is_grad_enabled())
-    if mode != "backprop" and torch.is_grad_enabled():
-        raise ReplayError(
-            f"gradient={mode!r} cannot run under torch.func transforms or forward-mode AD. "
-            'Pass gradient="backprop", which can.'
-        )
     if compiles:
         raise OptionError(
             "compile cannot be combined with torch.func transforms or forward-mode AD."
         )
     return True
+
+
+def note_transforms(problem: BaseProblem, tensors: State, stats: Stats) -> None:
+    """Tell the user what `torch.func` makes of the options, given z0 and the first slope.
+
+    The adjoint cannot run there. Forward mode needs no tape, but reverse mode keeps every graph.
+    """
+    options = problem.options
+    if not transforms_active() or problem.gradient == "backprop":
+        return
+    stats.gradient = "backprop"
+    if problem.control and problem.control.every_step:
+        warn("gradient_rtol has no effect under torch.func transforms or forward-mode AD.")
+    if not (torch.is_grad_enabled() and any(map(has_graph, tensors))):
+        return
+    advice = (
+        "Use backward() for the adjoint's memory, or jvp or jacfwd with nothing that requires grad"
+    )
+    for name in changed(options, "checkpoints", "memory_budget"):
+        raise OptionError(
+            f"{name} cannot be combined with reverse mode under torch.func, which keeps every "
+            f"step's graph. {advice}."
+        )
+    warn(
+        "Under torch.func transforms, reverse mode keeps every step's graph, so memory grows with "
+        f'the number of steps. {advice}. gradient="backprop" turns this warning off.'
+    )
+
+
+def is_differentiated(results: State) -> bool:
+    """Whether a derivative of these results is being taken, or may be later."""
+    return forward_mode_active() or any(map(has_graph, results))
 
 
 def own_node(member: Tensor) -> Tensor:
@@ -35,8 +67,8 @@ def own_node(member: Tensor) -> Tensor:
     A field may differentiate with respect to its input. If that were z0 itself, the derivative
     would also run through every captured tensor that was computed from z0.
     """
-    has_graph = torch.is_grad_enabled() or transforms_active()
-    return member.view_as(member) if has_graph else member.detach()
+    is_followed = torch.is_grad_enabled() or transforms_active()
+    return member.view_as(member) if is_followed else member.detach()
 
 
 def needs_gradient(

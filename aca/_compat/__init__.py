@@ -1,6 +1,8 @@
 """Other libraries' names and conventions, translated. Nothing outside this package knows them.
 
 torchdiffeq  odeint and its relatives
+translation  from their arguments to a solve
+patch        putting them in the place of torchdiffeq's
 conventions  where torchdiffeq's behaviour differs from that of `solve`
 old_pickles  private names that older files hold
 torch_aca    the names of torch_ACA

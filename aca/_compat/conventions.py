@@ -20,7 +20,7 @@ from aca._forward.loop import Attempt, Observer
 from aca._graph import edge_of, leaves_of, nodes_behind
 from aca._problem.field import Field
 from aca._problem.problem import Problem
-from aca._problem.state import Layout, broadcasts
+from aca._problem.state import Layout, broadcasts, flatten
 from aca._problem.timeline import Timeline
 from aca._problem.times import Moment
 from aca._replay.recorder import Recording
@@ -140,6 +140,18 @@ class AdjointParams(Targets):
             return not ids.isdisjoint(map(id, leaves_of([tensor])))
 
         return [tensor if leads_to_listed(tensor) else None for tensor in recording.tensors]
+
+
+def joined(y: Any) -> Any:
+    """The members, each with a zero derivative by the others, as if they were parts of one tensor.
+
+    A loss that reads only one of them then gives all inputs a gradient, be it zeros.
+    """
+    members = flatten(y)
+    if len(members) == 1 or not (tracked := [x for x in members if x.requires_grad]):
+        return y
+    zero = torch.stack([x[:0].sum().real for x in tracked]).sum()
+    return Layout(y).nest([x + zero for x in members])
 
 
 @cache

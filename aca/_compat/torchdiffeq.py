@@ -1,68 +1,23 @@
-"""torchdiffeq's functions, as a translation onto the one solver. There are no numerics here."""
+"""torchdiffeq's four functions, on the one solver."""
 
 from __future__ import annotations
 
-import math
-import sys
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
-from functools import cache
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from aca._compat.conventions import (
     AdjointParams,
-    AttemptLimit,
-    Callback,
-    Callbacks,
-    EveryTime,
-    GridOutputs,
-    LooseField,
-    as_assertion,
 )
+from aca._compat.translation import Translation, as_time
 from aca._errors import (
     OptionError,
-    SolveError,
     bad_value,
-    suggestion,
-    warn,
 )
-from aca._forward.loop import Observer
-from aca._host import is_any, is_vmapped
-from aca._problem.build import build_problem
-from aca._problem.options import Gradient, Options, batch_hint, stepper_for
-from aca._problem.problem import Problem, TurnProblem
-from aca._problem.state import Layout, flatten
-from aca._problem.times import TimeReader, precise_dtype
-from aca._solution import Solution
-from aca._solve import run
 from aca._torch.compiler import untraced
-from aca.solvers.runge_kutta import RungeKutta
-from aca.solvers.tableau import ButcherTableau, with_hermite_interpolant, with_linear_interpolant
-
-_SUBSTITUTES = {
-    "explicit_adams": "'rk4' with a step_size",
-    "implicit_adams": "'rk4' with a step_size, or 'dopri5'",
-    "fixed_adams": "'rk4' with a step_size, or 'dopri5'",
-    "scipy_solver": "'dopri5' (SciPy's RK45), 'bosh3' (RK23) or 'dopri8' (DOP853)",
-}
-_INTERPOLANTS = {"linear": with_linear_interpolant, "cubic": with_hermite_interpolant}
-_CALLBACKS = ("callback_step", "callback_accept_step", "callback_reject_step")
-# Options that mean the same in both libraries, and those that only this one has.
-_ADAPTIVE = ("safety", "min_step", "max_step", "norm", "step_t", "jump_t")
-_OWN = (
-    *("gradient", "checkpoints", "memory_budget", "compile", "process_group", "neval_max"),
-    *("gradient_rtol", "mass", "args", "callback", "progress", "print_neval"),
-    *("per_sample", "on_failure", "on_jump", "event_direction"),
-)
-_TURNS = "per_sample, on_jump or vmap"
-_KNOWN = (
-    *(*_ADAPTIVE, *_OWN, "first_step", "ifactor", "dfactor", "max_num_steps", "dtype"),
-    *("step_size", "grid_constructor", "interp", "perturb"),
-)
+from aca.solvers.tableau import ButcherTableau
 
 
 @untraced
@@ -114,7 +69,7 @@ def odeint(
         >>> aca.odeint(lambda t, y: -y, torch.tensor(1.0), torch.tensor([0.0, 1.0, 2.0]))
         tensor([1.0000, 0.3679, 0.1353])
     """
-    call = _Call(func, y0, rtol, atol, method, options, "backprop")
+    call = Translation(func, y0, rtol, atol, method, options, "backprop")
     return call.integrate(t) if event_fn is None else call.until_event(t, event_fn)
 
 
@@ -174,7 +129,7 @@ def odeint_adjoint(
     listed = None if adjoint_params is None else tuple(adjoint_params)
     if not all(isinstance(tensor, Tensor) for tensor in listed or ()):
         raise bad_value("adjoint_params", listed, "tensors")
-    call = _Call(
+    call = Translation(
         func,
         y0,
         rtol,
@@ -207,6 +162,7 @@ def odeint_event(
         y0: The state at `t0`: a tensor, or any nest of tuples, lists and dicts of tensors.
         t0: The start, a tensor of one element.
         event_fn: The solve stops where a component of `event_fn(t, y)` first reaches zero.
+            If it is exactly zero at some time, that time is returned.
         reverse_time: Whether to solve towards earlier times.
         odeint_interface: The function that solves: `aca.odeint` or `aca.odeint_adjoint`.
         **kwargs: Passed on to `odeint_interface`. A fixed-step method needs the option `step_size`.
@@ -228,7 +184,7 @@ def odeint_event(
     if getattr(odeint_interface, "__module__", "").startswith("torchdiffeq"):
         allowed = "aca.odeint or aca.odeint_adjoint, which differentiate the event's time"
         raise bad_value("odeint_interface", odeint_interface, allowed)
-    start = _as_time(t0)
+    start = as_time(t0)
     is_batch = start.numel() > 1 and (kwargs.get("options") or {}).get("per_sample")
     start = start[None] if is_batch else start.reshape(-1)
     later = start.detach() + (-1 if reverse_time else 1) * (1 + start.detach().abs())
@@ -273,199 +229,6 @@ def odeint_dense(
         >>> y(torch.tensor([2.0, 1.0]))
         tensor([0.1353, 0.3679])
     """
-    call = _Call(func, y0, rtol, atol, method, options, "backprop")
-    t = torch.stack([_as_time(end).cpu().reshape(()) for end in (t0, t1)])
+    call = Translation(func, y0, rtol, atol, method, options, "backprop")
+    t = torch.stack([as_time(end).cpu().reshape(()) for end in (t0, t1)])
     return call.solve(t, t1=t[1], dense_output=True).evaluate
-
-
-class _Call:
-    """One call. Each option is taken out of `_given` as it is translated."""
-
-    def __init__(
-        self,
-        func: Callable[..., Any],
-        y0: Any,
-        rtol: Any,
-        atol: Any,
-        method: str | ButcherTableau | None,
-        options: Mapping[str, Any] | None,
-        gradient: Gradient,
-        targets: AdjointParams | None = None,
-    ) -> None:
-        if not isinstance(options, Mapping | None):
-            raise bad_value("options", options, "a dict")
-        self._func, self._y0 = func, y0
-        self._tolerances = {"rtol": _our_tolerance(rtol, y0), "atol": _our_tolerance(atol, y0)}
-        self._method = _our_method(method)
-        self._given = {name: value for name, value in (options or {}).items() if value is not None}
-        self._gradient, self._targets = gradient, targets
-        self._observers: list[Observer] = []
-        self._limits: dict[str, Any] = {}
-        self._perturbs = self._outputs_follow_grid = False
-
-    def integrate(self, t: Tensor) -> Any:
-        return self.solve(t, t_eval=t, neval_max=sys.maxsize).z
-
-    def until_event(self, t: Tensor, event_fn: Callable[..., Tensor]) -> tuple[Tensor, Any]:
-        if self._has_own_times(t):
-            return self._each_until_event(t, event_fn)
-        times = _values(t)
-        if len(times) != 2 or times[0] == times[1]:
-            raise bad_value("t", t, "two times with event_fn: the start, and one for the direction")
-        never = math.copysign(math.inf, times[1] - times[0])
-        return self._at_event(t, self.solve(t, t1=never, event=event_fn))
-
-    def _each_until_event(self, t: Tensor, event_fn: Callable[..., Tensor]) -> tuple[Tensor, Any]:
-        if len(t) != 2 or is_any(t[0] == t[1]):
-            raise bad_value("t", t, "two times with event_fn: the start, and one for the direction")
-        return self._at_event(
-            t, self.solve(t, t1=(t[1] - t[0]).detach() * math.inf, event=event_fn)
-        )
-
-    def _has_own_times(self, t: Any) -> bool:
-        """Whether the samples have different times, which Python cannot read as one list."""
-        if not isinstance(t, Tensor) or not t.numel():
-            return False
-        return (t.dim() == 2 and bool(self._given.get("per_sample"))) or is_vmapped(t)
-
-    def _at_event(self, t: Tensor, solution: Solution) -> tuple[Tensor, Any]:
-        event_t = solution.t
-        ends = zip(flatten(self._y0), flatten(solution.z), strict=True)
-        if isinstance(t, Tensor) and t.is_floating_point():
-            event_t = event_t.to(
-                precise_dtype(event_t.device) if t.dtype == torch.float64 else t.dtype
-            )
-        return event_t, Layout(self._y0).nest([torch.stack(pair) for pair in ends])
-
-    def solve(self, t: Tensor, **ours: Any) -> Solution:
-        times = [0.0] if self._has_own_times(t) else _values(t)
-        is_adaptive = stepper_for(self._method).error_order is not None
-        ours.update(self._adaptive(times) if is_adaptive else self._fixed(t, "event" in ours))
-        ours.update({name: self._given.pop(name) for name in _OWN if name in self._given})
-        callbacks = self._callbacks(is_adaptive)
-        for name in self._given:
-            reason = "does not apply to this method" if name in _KNOWN else "is unknown"
-            hint = "" if name in _KNOWN else suggestion(name, _KNOWN)
-            warn(f"The option {name!r} {reason}, and has no effect.{hint}")
-        try:
-            problem = self._problem(Options(t0=t[0], **ours))
-            if any(callbacks):
-                self._observers.append(Callbacks(problem.field.layout, *callbacks))
-            if self._observers and isinstance(problem, TurnProblem):
-                raise OptionError(
-                    f"max_num_steps and func's callback methods cannot be combined with {_TURNS}. "
-                    "Use the options neval_max and callback."
-                )
-            return run(problem, self._observers, self._targets)
-        except SolveError as error:
-            raise as_assertion(error) from None
-        except OptionError as error:
-            step = "first_step" if is_adaptive else "step_size"
-            theirs = {"h": step, "t_eval": "t", "grid": "t, or what grid_constructor returns,"}
-            name, _, rest = str(error).partition(" ")
-            error.args = (f"{theirs.get(name, name)} {rest}",)
-            raise
-
-    def _problem(self, options: Options) -> Problem | TurnProblem:
-        problem = build_problem(self._func, self._y0, options, self._gradient)
-        field, limits = problem.field, replace(problem.limits, **self._limits)
-        loose = LooseField(field.call, field.layout, field.limit)
-        loose.second_call_context = field.second_call_context
-        if isinstance(problem, TurnProblem):
-            if self._perturbs:
-                raise OptionError(f"perturb cannot be combined with {_TURNS}. Use jump_t.")
-            return replace(problem, field=loose, limits=limits)
-        timeline = problem.timeline
-        if self._perturbs:
-            timeline = replace(timeline, jumps=EveryTime())
-        if self._outputs_follow_grid:
-            timeline = GridOutputs(**vars(timeline))
-        return replace(problem, field=loose, limits=limits, timeline=timeline)
-
-    def _adaptive(self, times: list[float]) -> dict[str, Any]:
-        given = self._given
-        given.pop("dtype", None)  # times are always kept in double precision
-        growth, shrinkage = float(given.pop("ifactor", 10)), float(given.pop("dfactor", 0.2))
-        if not (growth >= 1 and 0 < shrinkage <= 1):
-            raise OptionError(
-                f"Need ifactor ≥ 1 and 0 < dfactor ≤ 1, not {growth} and {shrinkage}."
-            )
-        self._limits = {
-            "most_growth": growth,
-            "most_shrinkage": shrinkage,
-            "accept_at_min_step": True,
-        }
-        if "max_num_steps" in given:
-            self._observers.append(AttemptLimit(float(given.pop("max_num_steps")), times))
-        same = {name: given.pop(name) for name in _ADAPTIVE if name in given}
-        return {
-            "method": self._method,
-            "h": given.pop("first_step", None),
-            **self._tolerances,
-            **same,
-        }
-
-    def _fixed(self, t: Tensor, has_event: bool) -> dict[str, Any]:
-        given = self._given
-        given.pop("norm", None)  # ignored without a warning, as rtol and atol are
-        interp = given.pop("interp", "linear")
-        if interp not in _INTERPOLANTS:
-            raise bad_value("interp", interp, "'linear' or 'cubic'")
-        self._perturbs = bool(given.pop("perturb", False))
-        # torchdiffeq's `odeint` gives no gradient to the time of an output on the grid. Its
-        # `odeint_adjoint` does.
-        self._outputs_follow_grid = interp == "linear" and self._gradient == "backprop"
-        h, make_grid = given.pop("step_size", None), given.pop("grid_constructor", None)
-        if h is not None and make_grid is not None:
-            raise OptionError(
-                "step_size and grid_constructor cannot be combined: each sets the steps."
-            )
-        if h is None and has_event:
-            raise OptionError("With event_fn, a fixed-step method needs the option step_size.")
-        grid = None
-        if h is None:
-            grid = t if make_grid is None else make_grid(self._func, self._y0, t)
-        return {"method": _interpolating(self._method, interp), "h": h, "grid": grid}
-
-    def _callbacks(
-        self, is_adaptive: bool
-    ) -> tuple[Callback | None, Callback | None, Callback | None]:
-        before, accept, reject = (getattr(self._func, name, None) for name in _CALLBACKS)
-        for name in _CALLBACKS:
-            if hasattr(self._func, f"{name}_adjoint"):
-                warn(f"{name}_adjoint is never called, as there is no adjoint solve. Use {name}.")
-        if not is_adaptive and (accept or reject):
-            warn("A fixed-step method calls only callback_step: it neither accepts nor rejects.")
-            accept = reject = None
-        return before, accept, reject
-
-
-def _our_method(method: str | ButcherTableau | None) -> str | ButcherTableau:
-    name = method.lower() if isinstance(method, str) else None
-    if name in _SUBSTITUTES:
-        raise OptionError(f"aca has no method {method!r}. The nearest is {_SUBSTITUTES[name]}.")
-    return "rk38" if name == "rk4" else method or "dopri5"
-
-
-def _our_tolerance(value: Any, y0: Any) -> Any:
-    """In torchdiffeq, an iterable is per member of a tuple, and per element of a tensor."""
-    if isinstance(y0, Tensor):
-        return np.array(value) if isinstance(value, list | tuple) else value
-    return tuple(value) if isinstance(value, Tensor) and value.dim() else value
-
-
-def _as_time(t: Tensor | float) -> Tensor:
-    return t if isinstance(t, Tensor) else torch.tensor(t, dtype=torch.float64)
-
-
-@cache
-def _interpolating(method: str | ButcherTableau, interp: str) -> str | ButcherTableau:
-    stepper = stepper_for(method)
-    return _INTERPOLANTS[interp](stepper.tableau) if type(stepper) is RungeKutta else method
-
-
-def _values(t: Tensor) -> list[float]:
-    is_sequence = isinstance(t, list | tuple) or getattr(t, "ndim", 0) == 1
-    if not is_sequence or not (times := TimeReader(torch.device("cpu")).many("t", t)):
-        raise bad_value("t", t, "a one-dimensional tensor of at least one time", batch_hint(t, 1))
-    return [moment.value for moment in times]

@@ -22,7 +22,7 @@ class Curve:
     z1: State
     stages: list[State]
     """Empty if nothing is read from inside the step, or if the step has length zero."""
-    coefficients: Array
+    coefficients: Array | Tensor
     """As in `Interpolant.weights`."""
 
     def at(self, theta: Tensor) -> State:
@@ -40,7 +40,7 @@ class Curve:
     def weights(self, theta: Tensor) -> Tensor:
         """b_i(θ), along a new last axis."""
         powers = [theta]
-        for _ in self.coefficients[1:]:
+        for _ in range(1, len(self.coefficients)):
             powers.append(powers[-1] * theta)
         coefficients = upload(self.coefficients, theta.dtype, theta.device)
         flat = product(torch.stack(powers).reshape(len(powers), -1).t(), coefficients)

@@ -19,7 +19,7 @@ from aca._problem.options import Options
 from aca._problem.times import precise_dtype
 from aca._torch.autograd import transforms_active
 from aca.solvers.combine import State
-from aca.solvers.roots import bracket_zero
+from aca.solvers.roots import bracket_zero, first_float_at_zero
 
 
 class Crossing(NamedTuple):
@@ -33,7 +33,8 @@ class Crossing(NamedTuple):
 class Event:
     """The event that ends a solve of the loop whose times are floats."""
 
-    def __init__(self, options: Options, field: Field) -> None:
+    def __init__(self, options: Options, field: Field, ends_on_zero: bool) -> None:
+        self._field, self._ends_on_zero = field, ends_on_zero
         self._values, device = EventFunction(options, field), field.layout.device
         self._clock = torch.zeros((), dtype=precise_dtype(device), device=device)
 
@@ -63,7 +64,13 @@ class Event:
             return float(bracket.margins(known[t]).min())
 
         time, reached = bracket_zero(distance, inside, outside)
-        return Crossing(time, reached, int(bracket.margins(known[reached]).argmin()))
+        component = int(bracket.margins(known[reached]).argmin())
+        if self._ends_on_zero:
+            # The function sees a rounded time, so prefer the time that it sees.
+            first = first_float_at_zero(distance, time, reached)
+            zeros = (t for t in (float(self._field.time(first)), first) if distance(t) == 0)
+            time = next(zeros, time)
+        return Crossing(time, reached, component)
 
     def differentiable_time(self, crossing: Crossing, dense: Dense) -> Tensor:
         """The crossing's time, with the gradient that the implicit function theorem gives it.

@@ -16,5 +16,6 @@ stiff             fitting a stiff method to the problem
 jacobian, mass    what `rodas5p` needs of the problem
 spectrum          what `rkc` needs of it
 problem           all of these together
+tracing           what can be exported or traced
 build             making one from a call
 """

@@ -4,18 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from aca._errors import OptionError, bad_value, warn
+from aca._host import is_vmapped
+from aca._problem.combinations import refuse_for_turns
 from aca._problem.field import Call, Field
 from aca._problem.gradient_control import build_gradient_control
-from aca._problem.options import Gradient, Options, changed, stepper_for
+from aca._problem.options import TIME_OPTIONS, Gradient, Options, changed, stepper_for
 from aca._problem.problem import Problem, TurnProblem
 from aca._problem.sample_span import build_schedule
 from aca._problem.span import build_timeline
 from aca._problem.state import Layout, flatten
 from aca._problem.stiff import fit_stepper
 from aca._problem.tolerances import build_sample_tolerance, build_tolerance
+from aca._problem.tracing import needs_loop_in_graph, refuse_unexportable, refuse_unfaithful_trace
+from aca._torch.autograd import vmap_active
 from aca.solvers.control import StepLimits
 
 _STEP_CONTROL = ("rtol", "atol", "norm", "safety", "min_step", "max_step")
@@ -26,18 +34,59 @@ def build_problem(
 ) -> Problem | TurnProblem:
     if not callable(func):
         raise bad_value("func", func, "callable as func(t, z)")
+    problem_for = partial(_build, func, z0, options, default_gradient)
+    if torch.jit.is_tracing():
+        refuse_unfaithful_trace(options)
+    if torch.compiler.is_exporting():
+        refuse_unexportable(options)
+        return problem_for(has_turns=needs_loop_in_graph(options))
+    if changed(options, "per_sample", "on_jump", "on_event"):
+        return problem_for(has_turns=True)
+    if not vmap_active():
+        return problem_for(has_turns=False)
+    # The loop whose times are floats serves if all calls of `vmap` take the same steps.
+    if not _any_vmapped([getattr(options, name) for name in (*TIME_OPTIONS, "rtol", "atol")]):
+        problem = problem_for(has_turns=False)
+        if not _steps_may_differ(problem):
+            return problem
+    refuse_for_turns(options, stepper_for(options.method), "vmap")
+    return problem_for(has_turns=True)
+
+
+def _steps_may_differ(problem: Problem) -> bool:
+    """This costs an evaluation, since `func` may capture what `vmap` maps over."""
+    field, options = problem.field, problem.options
+    if problem.tolerance is None and options.event is None:
+        return False
+    if _any_vmapped([problem.z0, options.mass]):
+        return True
+    calls = [(field.call.func, field.call.args), *([(options.event, ())] if options.event else [])]
+    t = problem.timeline.first_time()
+    return any(
+        _any_vmapped(function(field.time(t), field.layout.present_copy(problem.z0), *args))
+        for function, args in calls
+    )
+
+
+def _any_vmapped(nest: Any) -> bool:
+    return any(isinstance(x, Tensor) and is_vmapped(x) for x in flatten(nest))
+
+
+def _build(
+    func: Callable[..., Any], z0: Any, options: Options, default_gradient: Gradient, has_turns: bool
+) -> Any:
     layout, stepper = Layout(z0), stepper_for(options.method)
     if options.per_sample:
         _check_batch(layout)
     field = Field(Call(func, tuple(options.args)), layout, int(options.neval_max))
     members = layout.promote(flatten(z0))
     adaptive = stepper.error_order is not None and options.grid is None
-    has_turns = bool(changed(options, "per_sample", "on_jump", "on_event"))
     make_tolerance = build_sample_tolerance if has_turns else build_tolerance
     tolerance = make_tolerance(options, layout) if adaptive else None
     if not adaptive:
         _check_fixed_steps(options, layout)
-    control = build_gradient_control(options, layout) if adaptive else None
+    is_controlled = adaptive and not torch.compiler.is_exporting()
+    control = build_gradient_control(options, layout) if is_controlled else None
     needs_adjoint = changed(options, "checkpoints", "memory_budget") or (
         control and control.every_step
     )

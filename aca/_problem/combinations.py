@@ -41,7 +41,9 @@ def check_combinations(options: Options, stepper: Stepper, given: list[str]) -> 
     for name, (needed, reason) in _NEEDS.items():
         if name in given and needed not in given:
             raise OptionError(f"{name} needs {needed}: {reason}.")
-    _check_tensor_clock(options, stepper, given)
+    for name in ("per_sample", "on_jump", "on_event"):
+        if name in given:
+            refuse_for_turns(options, stepper, name)
     for (first, second), reason in _EXCLUSIVE.items():
         if first in given and second in given:
             raise OptionError(f"{first} and {second} cannot be combined: {reason}.")
@@ -79,18 +81,19 @@ def _check_refinable(options: Options, stepper: Stepper) -> None:
     raise OptionError(f"gradient_rtol and {other} cannot be combined: {reason}.")
 
 
-def _check_tensor_clock(options: Options, stepper: Stepper, given: list[str]) -> None:
-    for name in ("per_sample", "on_jump", "on_event"):
-        if name not in given:
-            continue
-        if options.process_group is not None:
-            other, reason = "process_group", "the ranks could not agree on their steps"
-        elif options.gradient == "reversible":
-            other, reason = "gradient='reversible'", "such a step cannot be inverted"
-        elif stepper.carried_states:
-            other, reason = f"method={options.method!r}", "its velocity cannot start afresh"
-        elif stepper.has_many_stages and name == "per_sample":
-            other, reason = "method='rkc'", "each sample would need its own number of stages"
-        else:
-            continue
-        raise OptionError(f"{name} and {other} cannot be combined: {reason}.")
+def refuse_for_turns(options: Options, stepper: Stepper, name: str) -> None:
+    """Raise if the turn loop, which `name` calls for, cannot serve these options."""
+    if options.process_group is not None:
+        other, reason = "process_group", "the ranks could not agree on their steps"
+    elif options.gradient == "reversible":
+        other, reason = "gradient='reversible'", "such steps cannot be inverted"
+    elif stepper.carried_states:
+        other, reason = (
+            f"method={options.method!r}",
+            "the leapfrog methods need one clock and no resets",
+        )
+    elif stepper.has_many_stages and name in ("per_sample", "vmap"):
+        other, reason = "method='rkc'", "each sample would need its own number of stages"
+    else:
+        return
+    raise OptionError(f"{name} and {other} cannot be combined: {reason}.")

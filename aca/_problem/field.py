@@ -183,7 +183,8 @@ def without_graph(tensors: State) -> State:
 
 
 def _share_memory(a: Tensor, b: Tensor) -> bool:
-    return a is b if transforms_active() else a.data_ptr() == b.data_ptr()
+    has_no_memory = transforms_active() or torch.compiler.is_exporting()
+    return a is b if has_no_memory else a.data_ptr() == b.data_ptr()
 
 
 def conform(parts: list[Any] | None, result: Any, layout: Layout, name: str = "func") -> State:

@@ -71,7 +71,7 @@ class Options:
             "aca" stores the input of each step, and rebuilds one step's graph at a time.
             "stagewise" rebuilds the graph of one evaluation at a time: less memory, more time.
             "reversible" inverts the steps instead of storing them, and needs "alf" or "alf_fixed".
-            "backprop" keeps every step's graph, and is the only mode for `torch.func` transforms.
+            "backprop" keeps every step's graph, as all do in `torch.func`'s reverse mode.
             Default: "aca", unless the function that you call names another.
         gradient_rtol: Error control for the gradient of an adaptive solve. By default the backward
             pass checks the steps that look suspect, and refines those that do not resolve the
@@ -228,6 +228,8 @@ OptionsLike = Options | Mapping[str, Any] | None
 
 DEFAULTS = {field.name: field.default for field in fields(Options)}
 
+TIME_OPTIONS = ("t0", "t1", "t_eval", "h", "grid", "step_t", "jump_t")
+
 _LARGEST: Any = sys.float_info.max
 
 # Keys of torch_ACA and TorchDiffEqPack that cannot change a correct result.
@@ -324,10 +326,12 @@ def batch_hint(times: Any, dims: int) -> str:
 
 
 def _is_read_later(options: Options, name: str) -> bool:
-    """Whether this is an `h` with several values, which the solve checks as it does other times."""
+    """Whether this is an `h` that is not one number. The solve checks it with the other times."""
     if name != "h":
         return False
-    return bool(options.per_sample) or (isinstance(options.h, Tensor) and is_vmapped(options.h))
+    h = options.h
+    is_unreadable = isinstance(h, Tensor) and (torch.compiler.is_exporting() or is_vmapped(h))
+    return bool(options.per_sample) or is_unreadable
 
 
 def _is_direction(value: Any) -> bool:

@@ -109,6 +109,8 @@ class Problem(BaseProblem):
     """A problem whose times are floats."""
 
     timeline: Timeline
+    ends_on_zero: bool = False
+    """Whether an event that is exactly zero somewhere ends the solve there, not just before."""
 
     @property
     def interpolates(self) -> bool:
@@ -162,11 +164,6 @@ class TurnProblem(BaseProblem):
     def times_have_grad(self) -> bool:
         """Whether a step may start at a differentiable time."""
         return self.schedule.shift is not None or self.options.on_event is not None
-
-    @property
-    def pads(self) -> bool:
-        """Whether several samples share the results, which must then have one length for all."""
-        return bool(self.options.per_sample)
 
     def step_start(self, t: Tensor) -> Tensor:
         """The samples' time for a step, without the graph that an ended sample's event gave it."""

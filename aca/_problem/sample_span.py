@@ -17,6 +17,8 @@ from aca._problem.span import check_resolution
 from aca._problem.state import Layout
 from aca._torch.autograd import transforms_active
 
+_UNKNOWN = Extent(0.0, 0.0, math.inf, 1)
+
 
 class _Span(NamedTuple):
     """Signed times, without their graphs."""
@@ -51,7 +53,7 @@ def build_schedule(
     h = None if options.h is None else reader.one("h", options.h).abs()
     start, end = _read_ends(reader, options, grid, outputs)
     last = end if outputs is None else _last(outputs, start)
-    backwards = torch.where(end == start, last < start, end < start)
+    backwards = (end < start) | ((end == start) & (last < start))
     direction = 1 - 2 * backwards.to(start.dtype)
     start, end = direction * start, direction * end
     grid, outputs, jumps, landings = (
@@ -73,7 +75,12 @@ def build_schedule(
     spacing = None if adaptive or h is None else h
     if h is not None:
         _check_step(reader, options, h.detach(), span, adaptive)
-    extent = _check(reader, options, layout, direction, span, spacing, last_stop)
+    is_exporting = torch.compiler.is_exporting()
+    extent = (
+        _UNKNOWN
+        if is_exporting
+        else _check(reader, options, layout, direction, span, spacing, last_stop)
+    )
     tables = [start[None], (start if spacing is None else spacing)[None], shifts]
     tables += [] if outputs is None else [outputs]
     has_grad = transforms_active() or any(table.requires_grad for table in tables)
@@ -87,10 +94,11 @@ def build_schedule(
         jumps=None if jumps is None else _as_keys(_padded(span.snapped(jumps.detach())).sort(0)[0]),
         outputs=values,
         output_keys=None if keys is None else _as_keys(keys),
-        shift=_shift(torch.cat(tables)) if has_grad else None,
+        shift=_shift(torch.cat(tables)) if has_grad and not is_exporting else None,
         eps=reader.eps,
         time_dtype=layout.time_dtype,
         extent=extent,
+        is_invalid=reader.faulty() if is_exporting else None,
     )
     return schedule, h.detach() if adaptive and h is not None else None
 
@@ -215,7 +223,7 @@ def _check(
         direction * span.start, direction * span.end, step, last_stop + 1
     )
     if not starts.size:
-        return Extent(0.0, 0.0, math.inf, 1)
+        return _UNKNOWN
     far = np.abs([starts, np.nan_to_num(ends, posinf=0, neginf=0)]).max(0).argmax()
     check_resolution(options, float(starts[far]), float(ends[far]), layout, False)
     busiest = (np.abs(ends - starts) / (1 if spacing is None else steps)).argmax()

@@ -71,6 +71,9 @@ class SampleTimeReader:
         """Have `raise_faults` raise if `is_bad` is set for any sample."""
         self._faults.append((is_bad.expand(self._batch), name, value, allowed))
 
+    def faulty(self) -> Tensor:
+        return torch.stack([fault[0] for fault in self._faults]).any(0)
+
     def raise_faults(self, *wanted: Tensor) -> np.ndarray:
         """Raise for the first fault, if there is one. Returns `wanted`, as `to_host` does."""
         rows = to_host([*wanted, *(fault[0] for fault in self._faults)])

@@ -55,6 +55,8 @@ class Schedule:
     """The precision of the coarsest time that the user gave."""
     time_dtype: torch.dtype
     extent: Extent
+    is_invalid: Tensor | None
+    """Under `torch.export`, which cannot raise: the samples whose times break a rule."""
 
     @property
     def batch_dims(self) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aca._torch.autograd import AroundDraws
+from aca._torch.autograd import AroundDraws, transforms_active
 from aca.solvers.combine import State
 
 States = list[Tensor]
@@ -115,6 +115,8 @@ class Generators:
 
 def saved_draws(device: torch.device) -> Callable[[], None]:
     """A function that takes back all later draws from the default generators."""
+    if transforms_active():  # which wrap the generators' states, so that they cannot be set
+        return lambda: None
     generators = Generators([device], ())
     return partial(generators._write, generators._states)
 

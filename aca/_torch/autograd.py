@@ -89,6 +89,27 @@ def transforms_active() -> bool:
     return in_dual_level or torch._C._are_functorch_transforms_active()
 
 
+@needs("torch.autograd.forward_ad._current_level")
+def forward_mode_active() -> bool:
+    """Whether `jvp` or a dual level encloses the caller."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+@needs("torch._C._functorch.get_interpreter_stack", fallback=transforms_active)
+def vmap_active() -> bool:
+    """Whether `vmap` encloses the caller, as it does under `jacfwd` too."""
+    stack = torch._C._functorch.get_interpreter_stack() or ()
+    return any(level.key().name == "Vmap" for level in stack)
+
+
+@needs("torch._C._functorch.is_functorch_wrapped_tensor", "torch._C._functorch.get_unwrapped")
+def has_graph(tensor: Tensor) -> bool:
+    """`requires_grad` at any level of `torch.func`. The attribute tells only of the innermost."""
+    while not tensor.requires_grad and torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor.requires_grad
+
+
 def _cannot_disable_hooks() -> bool:
     """Torch refuses to disable saved-tensor hooks while some are active."""
     try:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -20,6 +20,12 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
+_WHY_UNTRACED = (
+    "aca solves outside Dynamo. Leave out fullgraph=True and pass compile=True to the solve; "
+    "or for torch.export, pass strict=False."
+)
+
+
 def untraced(function: Callable[P, R]) -> Callable[P, R]:
     """`torch.compiler.disable`, without the seconds it takes to import the compiler for it."""
     disabled: list[Callable[P, R]] = []
@@ -29,10 +35,38 @@ def untraced(function: Callable[P, R]) -> Callable[P, R]:
         if "torch._dynamo" not in sys.modules:
             return function(*args, **kwargs)
         if not disabled:
-            disabled.append(torch.compiler.disable(function))
+            disabled.append(torch.compiler.disable(function, reason=_WHY_UNTRACED))
         return disabled[0](*args, **kwargs)
 
     return call
+
+
+def depends_on_traced_input(tensor: Tensor) -> bool:
+    """Under `torch.jit.trace`, whether the tensor's values were computed from an input."""
+    nodes, seen = [lookup("torch._C._get_value_trace")(tensor).node()], set()
+    for node in nodes:  # the loop appends to this list
+        if node.kind() == "prim::Param":
+            return True
+        is_cast = node.kind() == "aten::type_as"  # its second operand gives only a dtype
+        for value in list(node.inputs())[: 1 if is_cast else None]:
+            if value.unique() not in seen and node.kind() != "prim::TracedAttr":
+                seen.add(value.unique())
+                nodes.append(value.node())
+    return False
+
+
+def while_loop(
+    goes_on: Callable[..., Tensor],
+    body: Callable[..., tuple[Tensor, ...]],
+    carried: Sequence[Tensor],
+    captured: Sequence[Tensor],
+) -> tuple[Tensor, ...]:
+    """The operator behind `torch.while_loop`. Both functions take `carried`, and then `captured`.
+
+    The public function finds the captured tensors with Dynamo, which cannot follow most fields.
+    """
+    operator = lookup("torch._higher_order_ops.while_loop:while_loop_op")
+    return operator(goes_on, body, tuple(carried), tuple(captured))
 
 
 def materialized(matrix: Tensor) -> Tensor:

@@ -29,5 +29,7 @@ substeps    differentiating those steps as substeps
 refinement  both of those, as a pullback
 coupling    the check that the samples are independent
 plan        choosing between plain autograd and the adjoint
+export      the loop as part of an exported graph
+graph_loop  the `while` that it takes
 solution    from the results to a `Solution`
 """

@@ -65,7 +65,7 @@ class Finisher:
         if summary.width:
             outputs, rows = self._read_outputs(curve, move, summary, start, end)
         piece = self._piece(curve, move, start, end) if problem.options.dense_output else []
-        if hit is not None or summary.jump >= 0:
+        if hit is not None or summary.jumps:
             # What the user's functions see of the samples that they are not called for.
             own = [x.detach() for x in (*z1, t1)]
             others = select(move.moves, own, [*rest, schedule.start])
@@ -77,9 +77,13 @@ class Finisher:
                 assert self.event is not None
                 fired = (hit.fired & hit.resets[..., None]).reshape(self.event.shape)
                 z1 = self._reset(field, "on_event", hit.resets, [*z1, t1], others, fired)
-        if summary.jump >= 0:
-            index = move.jump.clamp(min=0) if problem.pads else summary.jump
-            z1 = self._reset(field, "on_jump", move.jump >= 0, [*z1, t1], others, index)
+        if summary.jumps and schedule.batch_dims:
+            z1 = self._reset(
+                field, "on_jump", move.jump >= 0, [*z1, t1], others, move.jump.clamp(min=0)
+            )
+        else:
+            for index in summary.jumps:  # there are several only under vmap
+                z1 = self._reset(field, "on_jump", move.jump == index, [*z1, t1], others, index)
         return Turn(
             UNIT, [*curve.z0, t], [*z1, t1], [], outputs=outputs, output_rows=rows, piece=piece
         )

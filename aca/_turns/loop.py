@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from aca._adjoint.need import is_differentiated
 from aca._errors import Interrupted, StepLimitError, warn
 from aca._forward.event_function import EXACT_DERIVATIVES, EventFunction
 from aca._forward.progress import time_bar
@@ -15,7 +16,7 @@ from aca._host import is_any, to_host
 from aca._problem.problem import TurnProblem
 from aca._replay.generators import saved_draws
 from aca._stats import Stats
-from aca._torch.autograd import transforms_active
+from aca._torch.autograd import has_graph, transforms_active
 from aca._turns import failures
 from aca._turns.clock import (
     Verdict,
@@ -31,7 +32,7 @@ from aca._turns.danger import SampleDangerWatch
 from aca._turns.events import EventWatch
 from aca._turns.finish import Finisher, Turn, has_slope
 from aca._turns.move import HOST_DTYPES, Hit, Move, Summary
-from aca._turns.results import Collector, Results
+from aca._turns.results import Collector, Results, is_batch
 from aca._turns.step import TurnCurve, UnitStep
 from aca.solvers.combine import State
 from aca.solvers.sample_control import Proposal
@@ -185,7 +186,7 @@ class TurnLoop:
         self._listener.after_turn(turn, report, summary, hit)
         self.collector.add(turn, move, hit)
         self.state = turn.z1
-        if summary.jump >= 0 or hit is not None:
+        if summary.jumps or hit is not None:
             self._after_resets(hit)
 
     def _step(self, proposal: Proposal, live: Tensor, carry: Carry | None) -> UnitStep:
@@ -267,17 +268,17 @@ class TurnLoop:
         if (callback := problem.options.callback) is not None:
             t, direction = self._before.t, problem.schedule.direction
             facts: list[Any] = [direction * t, direction * (proposal.end - t), move.moves.clone()]
-            t, h, is_accepted = facts if problem.pads else (x.item() for x in facts)
+            t, h, is_accepted = facts if is_batch(problem, facts) else (x.item() for x in facts)
             callback(t, h, problem.field.layout.present_copy(self.state[:-1]), is_accepted)
 
     def _must_retake(self, unit: UnitStep, report: Report) -> bool:
         """Whether a graph holds a rejected attempt. Its NaN could reach the shared gradients."""
-        has_graph = transforms_active() or any(x.requires_grad for x in unit.step.z1)
-        return has_graph and bool((report.was_running > report.move.moves).any())
+        has_rejections = bool((report.was_running > report.move.moves).any())
+        return has_rejections and any(map(has_graph, unit.step.z1))
 
     def _after_resets(self, hit: Hit | None) -> None:
         is_at_start = self.clock.t == self._problem.schedule.start
         self.rest = select(is_at_start, [x.detach() for x in self.state[:-1]], self.rest)
-        may_differentiate = self._listener.records or self.state[-1].requires_grad
+        may_differentiate = self._listener.records or is_differentiated(self.state[-1:])
         if hit is not None and may_differentiate and is_any(~has_slope(hit)):
             warn("event does not change where it fires, so that time has no gradient.")

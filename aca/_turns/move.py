@@ -61,8 +61,8 @@ class Summary(NamedTuple):
     any_live: bool
     all_live: bool
     any_zero_length: bool
-    jump: int
-    """The largest of `Move.jump`."""
+    jumps: list[int]
+    """The indices in `Move.jump`, each once."""
 
     @classmethod
     def of(cls, move: Move, t: np.ndarray) -> Summary:
@@ -73,7 +73,7 @@ class Summary(NamedTuple):
             bool(move.live.any()),
             bool(move.live.all()),
             bool((move.moves & (move.end == t)).any()),
-            int(move.jump.max()),
+            sorted(set(move.jump[move.jump >= 0].tolist())),
         )
 
 

@@ -12,7 +12,13 @@ from aca._adjoint.backward import BackwardPass
 from aca._adjoint.budget import Budget
 from aca._adjoint.footprint import Footprint
 from aca._adjoint.function import Adjoint, Targets
-from aca._adjoint.need import is_left_to_autograd, needs_gradient, own_node
+from aca._adjoint.need import (
+    is_differentiated,
+    is_left_to_autograd,
+    needs_gradient,
+    note_transforms,
+    own_node,
+)
 from aca._adjoint.refinement import Refinement
 from aca._adjoint.stagewise import stage_by_stage
 from aca._adjoint.stores import plain_store
@@ -23,8 +29,8 @@ from aca._problem.problem import TurnProblem
 from aca._replay.recorder import Recorder
 from aca._solution import Solution
 from aca._stats import Stats
-from aca._torch.autograd import transforms_active
 from aca._turns.coupling import hinting_at_shapes, require_independent
+from aca._turns.export import solve_for_export
 from aca._turns.loop import Listener, TurnLoop
 from aca._turns.refinement import TurnRefiner
 from aca._turns.results import Results
@@ -34,9 +40,13 @@ from aca.solvers.stepper import Carry, VectorField
 
 
 def solve_in_turns(problem: TurnProblem, targets: Targets, stats: Stats) -> Solution:
+    if torch.compiler.is_exporting():
+        return solve_for_export(problem, stats)
     if is_left_to_autograd(problem):
         problem = replace(problem, z0=[own_node(member) for member in problem.z0])
-        return _by_autograd(problem, _start(problem, problem.field), stats)
+        carry = _start(problem, problem.field)
+        note_transforms(problem, problem.z0 + carry.slope, stats)
+        return _by_autograd(problem, carry, stats)
     grad_enabled = torch.is_grad_enabled()
     footprint = None if problem.options.memory_budget is None else Footprint()
     with ExitStack() as scope:
@@ -70,7 +80,7 @@ def _by_autograd(problem: TurnProblem, carry: Carry, stats: Stats) -> Solution:
     loop = TurnLoop(problem, problem.field, carry, Listener(problem), stats)
     results = _run(problem, loop)
     require_independent(problem, loop.state, loop.finisher.event)
-    if loop.danger and (transforms_active() or any(x.requires_grad for x in results.flat())):
+    if loop.danger and is_differentiated(results.flat()):
         loop.danger.warn_if_seen(*under_backprop())
     return assemble(problem, loop, results, stats, None)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from aca._host import to_host
+from aca._host import is_vmapped, to_host
 from aca._problem.problem import TurnProblem
 from aca._torch.autograd import transforms_active
 from aca._turns.finish import Turn
@@ -74,6 +74,11 @@ class Collector:
             event_times = _written([blank], self._events)
         pieces = [torch.stack(part) for part in zip(*self._pieces, strict=True)]
         return Results(state, _written(self._outputs, self._blocks), event_times, pieces)
+
+
+def is_batch(problem: TurnProblem, tensors: State) -> bool:
+    """Whether the tensors are for several samples, whose results need padding to one length."""
+    return bool(problem.options.per_sample) or any(map(is_vmapped, tensors))
 
 
 def event_rows(hit: Hit) -> Tensor:

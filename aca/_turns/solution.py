@@ -15,7 +15,7 @@ from aca._solution import Solution, reported_dtype
 from aca._stats import Stats
 from aca._turns.dense import SampleDense, SampleEvaluator
 from aca._turns.loop import TurnLoop
-from aca._turns.results import Results, rows_of
+from aca._turns.results import Results, is_batch, rows_of
 from aca.solvers.combine import State
 from aca.solvers.samples import select, spread
 
@@ -26,8 +26,12 @@ def assemble(
     layout, options, direction = problem.field.layout, problem.options, problem.schedule.direction
     dtype = reported_dtype(options, layout)
     *last, end = results.state
+    pads = is_batch(problem, results.state)
     if problem.schedule.outputs is not None:
         t, z, reached = output_table(problem, results.outputs, loop.clock.outputs)
+        if not pads:
+            count = int(loop.clock.outputs)
+            t, z, reached = t[:count], [member[:count] for member in z], reached[:count]
     else:
         t, z, reached = end, last, ~loop.failed
         if options.on_failure == "stop":
@@ -36,7 +40,7 @@ def assemble(
     if loop.events is not None:
         event_times = (direction * results.event_times[0][:-1]).to(dtype)
         has_ended = loop.events.has_ended & ~loop.failed
-        if problem.pads or has_ended:
+        if pads or has_ended:
             event_t = torch.where(has_ended, direction * end, math.nan).to(dtype)
     last_times = [x for x in (event_t, None if options.t_eval is not None else t) if x is not None]
     evaluator = None
@@ -64,9 +68,6 @@ def output_table(
     reached = rows < counts
     t = schedule.outputs_with_grad(rows.expand(reached.shape))
     t, z = torch.where(schedule.outputs < math.inf, t, math.nan), [table[:-1] for table in tables]
-    if not problem.pads:
-        count = int(counts)
-        return t[:count], [member[:count] for member in z], reached[:count]
     if torch.compiler.is_exporting() or is_any(~reached):
         last = [rows_of(table, (counts - 1)[None])[0].detach() for table in tables]
         z = select(reached, z, select(counts > 0, last, [x.detach() for x in problem.z0]))

@@ -1,0 +1,61 @@
+"""What `torch.export` and `torch.jit.trace` can capture of a solve, and what they cannot."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from aca._errors import OptionError
+from aca._problem.combinations import refuse_for_turns
+from aca._problem.options import TIME_OPTIONS, Options, changed, stepper_for
+from aca._problem.state import flatten
+from aca._torch.compiler import depends_on_traced_input
+from aca.solvers.runge_kutta import RungeKutta
+
+_NOT_EXPORTED = {
+    "event": "finding one needs decisions in Python",
+    "on_jump": "each reset is a call from Python",
+    "dense_output": "its size depends on the input",
+    "callback": "the exported program calls no Python",
+    "process_group": "the exported program has no other ranks",
+}
+
+
+def refuse_unexportable(options: Options) -> None:
+    for name in changed(options, *_NOT_EXPORTED):
+        raise OptionError(f"A solve with {name} cannot be exported: {_NOT_EXPORTED[name]}.")
+    stepper = stepper_for(options.method)
+    if not isinstance(stepper, RungeKutta):
+        raise OptionError(
+            f"A solve with method={options.method!r} cannot be exported: it needs derivatives of "
+            "func. Use an explicit Runge-Kutta method, such as 'dopri5'."
+        )
+    if needs_loop_in_graph(options):
+        refuse_for_turns(options, stepper, "exporting adaptive steps or tensor times")
+
+
+def needs_loop_in_graph(options: Options) -> bool:
+    """Otherwise the steps are known now, and the exported graph lists them one after the other."""
+    return _is_adaptive(options) or bool(options.per_sample) or bool(_tensor_times(options))
+
+
+def refuse_unfaithful_trace(options: Options) -> None:
+    """A trace holds the steps that its example took, whatever input it is given later."""
+    causes = changed(options, "event", "per_sample", "on_jump")
+    if _is_adaptive(options) or not isinstance(stepper_for(options.method), RungeKutta):
+        causes.append("adaptive steps")
+    if any(map(depends_on_traced_input, _tensor_times(options))):
+        causes.append("times that depend on an input")
+    if causes:
+        raise OptionError(
+            f"torch.jit.trace cannot capture a solve with {causes[0]}: it would repeat this "
+            "input's steps for every other. Use torch.export, or for ONNX pass dynamo=True."
+        )
+
+
+def _is_adaptive(options: Options) -> bool:
+    return stepper_for(options.method).error_order is not None and options.grid is None
+
+
+def _tensor_times(options: Options) -> list[Tensor]:
+    times = flatten([getattr(options, name) for name in TIME_OPTIONS])
+    return [time for time in times if isinstance(time, Tensor)]

@@ -1,0 +1,85 @@
+"""A `while` loop inside an exported graph, whose body may be any code that torch can trace."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from aca._problem.state import flatten, rebuild_sequence
+from aca._torch.compiler import while_loop
+
+
+def graph_loop(
+    goes_on: Callable[..., Tensor], body: Callable[..., list[Tensor]], first: list[Tensor]
+) -> tuple[Tensor, ...]:
+    """`while goes_on(*x): x = body(*x)`, in the graph. `body` may capture any tensor."""
+    count, first = len(first), _owned(first)
+    with _Captures(first) as trial:
+        body(*first)
+
+    def lifted(*flat: Tensor) -> tuple[Tensor, ...]:
+        with _Substitution(dict(zip(trial.captured, flat[count:], strict=True)), trial.literals):
+            return tuple(_owned(body(*flat[:count])))
+
+    # A loop's inputs may not share memory, and nothing in it is differentiated.
+    captured = [x.detach().clone() for x in trial.captured.values()]
+    return while_loop(lambda *flat: goes_on(*flat[:count]), lifted, first, captured)
+
+
+def _owned(tensors: list[Tensor]) -> list[Tensor]:
+    return [x.detach().clone(memory_format=torch.contiguous_format) for x in tensors]
+
+
+def _is_literal(func: Any, args: Any) -> bool:
+    """Whether this call makes a tensor from Python data. A loop's body cannot hold such a one."""
+    is_constructor = func in (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
+    data = args[func is Tensor.new_tensor :]
+    return is_constructor and not any(isinstance(x, Tensor) for x in flatten(data))
+
+
+class _Captures(TorchFunctionMode):
+    """Finds the tensors that code uses although they are neither its inputs nor its own results."""
+
+    def __init__(self, inputs: list[Tensor]) -> None:
+        super().__init__()
+        self._own = {id(x): x for x in inputs}
+        self.captured: dict[int, Tensor] = {}
+        self.literals: list[int] = []
+        """The ids of those that it made from Python data, in order."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for x in flatten([args, kwargs]):
+            if isinstance(x, Tensor) and id(x) not in self._own:
+                self.captured[id(x)] = x
+        result = func(*args, **(kwargs or {}))
+        if _is_literal(func, args):
+            self.captured[id(result)] = result
+            self.literals.append(id(result))
+        else:
+            made = (x for x in flatten(result) if isinstance(x, Tensor))
+            self._own.update({id(x): x for x in made if id(x) not in self.captured})
+        return result
+
+
+class _Substitution(TorchFunctionMode):
+    """Gives each operation the loop's own inputs in place of the captured tensors."""
+
+    def __init__(self, inputs: dict[int, Tensor], literals: list[int]) -> None:
+        super().__init__()
+        self._inputs, self._literals = inputs, iter(literals)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _is_literal(func, args):
+            return self._inputs[next(self._literals)].clone()
+        return func(*self._replaced(args), **self._replaced(kwargs or {}))
+
+    def _replaced(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self._replaced(item) for key, item in value.items()}
+        if isinstance(value, tuple | list) and not isinstance(value, torch.Size):
+            return rebuild_sequence(value, list(map(self._replaced, value)))
+        return self._inputs.get(id(value), value)
