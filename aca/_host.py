@@ -12,12 +12,12 @@ from torch import Tensor
 from aca._torch.autograd import transforms_active
 
 
-def to_host(rows: Sequence[Tensor]) -> np.ndarray:
+def to_host(rows: Sequence[Tensor] | Tensor) -> np.ndarray:
     """Tensors of one shape as the rows of a matrix, with one wait for the device.
 
     A row has a column for each element. Under `vmap` it has one for each element of each call.
     """
-    stacked = torch.stack(list(rows)).detach()
+    stacked = (rows if isinstance(rows, Tensor) else torch.stack(list(rows))).detach()
     return _unwrapped(stacked)[0] if transforms_active() else _as_matrix(stacked)
 
 

@@ -31,8 +31,10 @@ from aca._adjoint.stores import Store, plain_store
 from aca._adjoint.sweep import Pullback, whole_step
 from aca._adjoint.tape import Tape
 from aca._adjoint.writer import MarkBeforeHooks, TapeWriter
-from aca._compile.compiled import CompiledSolve, SignatureWatcher, compile_or_warn
-from aca._compile.tape import CompiledTape, open_tape
+from aca._compile.admission import SignatureWatcher, compile_or_warn
+from aca._compile.chebyshev import CompiledChebyshev
+from aca._compile.compiled import CompiledSolve, compile_steps
+from aca._compile.program import Program
 from aca._forward.danger import DangerWatch, under_backprop
 from aca._forward.integrate import Trajectory
 from aca._forward.loop import Loop, Observer
@@ -90,12 +92,24 @@ def choose_plan(
         budget = Budget(problem, footprint, recorder) if footprint else None
         compiled = None
         if signature:
-            compiled = compile_or_warn(problem, recorder, signature, records, has_hooks)
+            build = partial(compile_steps, problem, records)
+            t = problem.timeline.first_time()
+            compiled = compile_or_warn(problem, recorder, signature.signature, t, carry, build)
     if records:
-        return _adjoint_plan(problem, recorder, carry, observers, targets, stats, budget, compiled)
-    # Nothing needs a gradient so far. If a tensor that does turns up later, autograd will see it.
-    loop = Loop(problem, problem.field, compiled or problem.stepper, carry, observers)
-    return Plan(loop, torch.no_grad(), compiled.finish) if compiled else Plan(loop, nullcontext())
+        plan = _adjoint_plan(problem, recorder, carry, observers, targets, stats, budget, compiled)
+    else:
+        # Nothing needs a gradient so far. If a tensor that does turns up, autograd will see it.
+        loop = Loop(problem, problem.field, compiled or problem.stepper, carry, observers)
+        plan = Plan(loop, torch.no_grad() if compiled else nullcontext())
+    return _checking_at_end(plan, compiled.program) if compiled and has_hooks else plan
+
+
+def _checking_at_end(plan: Plan, program: Program) -> Plan:
+    def finish(trajectory: Trajectory) -> Trajectory:
+        program.require_unchanged()
+        return plan.finish(trajectory)
+
+    return replace(plan, finish=finish)
 
 
 def _adjoint_plan(
@@ -106,7 +120,7 @@ def _adjoint_plan(
     targets: Targets,
     stats: Stats,
     budget: Budget | None,
-    compiled: CompiledSolve | None,
+    compiled: CompiledSolve | CompiledChebyshev | None,
 ) -> Plan:
     store = budget.open_store(stats) if budget else _store(problem, stats)
     writer = TapeWriter(problem, compiled or problem.stepper, recorder, store)
@@ -134,7 +148,7 @@ def _adjoint_plan(
         make_tape: Callable[..., Tape] = Tape
         pullback: Pullback = stage_by_stage if by_stages else whole_step
         if compiled:
-            make_tape, pullback = partial(open_tape, compiled.backward), CompiledTape.pull_step
+            make_tape, pullback = compiled.backward()
         store.finish(writer.log.steps, writer.result)
         refinement = None
         if danger and problem.control and problem.may_refine:
@@ -148,12 +162,18 @@ def _adjoint_plan(
             )
         log, progress = writer.log, problem.options.progress
         backward = BackwardPass(
-            partial(make_tape, log), log.times, store, pullback, refinement, stats, progress
+            partial(Tape, log),
+            partial(make_tape, log),
+            log.times,
+            store,
+            pullback,
+            refinement,
+            stats,
+            progress,
         )
         adjoint = Adjoint(backward, store, recorder.finish(), stats, problem.timeline.shift)
         trajectory = _attached(adjoint, problem, trajectory, targets)
-        trajectory = trajectory._replace(readings=refinement.readings if refinement else None)
-        return compiled.finish(trajectory) if compiled else trajectory
+        return trajectory._replace(readings=refinement.readings if refinement else None)
 
     observers = [writer, danger, *observers] if danger else [writer, *observers]
     return Plan(

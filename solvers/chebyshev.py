@@ -7,32 +7,35 @@ so each step takes as many stages as its length and the field's spectral radius 
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import NamedTuple, Protocol
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from aca.solvers.combine import State, weighted_sum
+from aca.solvers.combine import Scalar, State, weighted_sum
 from aca.solvers.stepper import Carry, Interpolant, Interval, Step, Stepper, VectorField
 
 _MEAN_SLOPE, _END_SLOPE = 1, 2
 _HERMITE = np.array([[1, 0, 0], [-2, 3, -1], [1, -2, 1]], float)
 
 
-class _Stage(NamedTuple):
+class Row(NamedTuple):
     """D_j = μ·D_(j-1) + ν·D_(j-2) + h·(of_slope·f_(j-1) + of_first·f_0), where D_j = Y_j - z0."""
 
-    mu: float
-    nu: float
-    of_slope: float
-    of_first: float
-    time: float
-    """Of f_(j-1), as a fraction of the step."""
+    mu: Any
+    nu: Any
+    of_slope: Any
+    of_first: Any
+    time: Any
+    """Of f_(j-1). In `_recurrence` it is a fraction of the step."""
 
 
 @lru_cache(maxsize=64)
-def _recurrence(stages: int) -> list[_Stage]:
+def _recurrence(stages: int) -> list[Row]:
     w0 = 1 + 2 / (13 * stages**2)
     value, first, second = [1.0, w0], [0.0, 1.0], [0.0, 0.0]  # Chebyshev's T_j at w0, T' and T''
     for _ in range(2, stages + 1):
@@ -41,13 +44,41 @@ def _recurrence(stages: int) -> list[_Stage]:
         value.append(2 * w0 * value[-1] - value[-2])
     w1 = first[-1] / second[-1]
     b = [second[max(j, 2)] / first[max(j, 2)] ** 2 for j in range(stages + 1)]
-    rows = [_Stage(0.0, 0.0, 0.0, b[1] * w1, 0.0)]
+    rows = [Row(0.0, 0.0, 0.0, b[1] * w1, 0.0)]
     for j in range(2, stages + 1):
         of_slope = 2 * w1 * b[j] / b[j - 1]
         of_first = (b[j - 1] * value[j - 1] - 1) * of_slope
         time = w1 * b[j - 1] * first[j - 1]
-        rows.append(_Stage(of_slope * w0 / w1, -b[j] / b[j - 2], of_slope, of_first, time))
+        rows.append(Row(of_slope * w0 / w1, -b[j] / b[j - 2], of_slope, of_first, time))
     return rows
+
+
+def next_change(
+    field: VectorField, h: Scalar, row: Row, z: State, first: State, change: State, before: State
+) -> State:
+    """D_j, from `change` and `before`, which are the two that precede it."""
+    slope = field(row.time, [a + b for a, b in zip(z, change, strict=True)])
+    if isinstance(row.mu, Tensor):  # in a compiled graph, which serves every row
+        weights = torch.stack([h * row.of_slope, h * row.of_first, row.mu, row.nu])
+        following = []
+        for a, b, c, d in zip(slope, first, change, before, strict=True):
+            w = weights.to(a.dtype.to_real())
+            following.append(w[0] * a + w[1] * b + w[2] * c + w[3] * d)
+        return following
+    following = weighted_sum(h, ((0, row.of_slope), (1, row.of_first)), [slope, first])
+    for total, last, earlier in zip(following, change, before, strict=True):
+        total.add_(last, alpha=row.mu)
+        if row.nu:
+            total.add_(earlier, alpha=row.nu)
+    return following
+
+
+class FusedStages(ABC):
+    """A field that computes a whole stage by itself, as a compiled one does."""
+
+    @abstractmethod
+    def next_change(self, h: Scalar, row: Row, *states: State) -> State:
+        """The function `next_change`, with this as its field."""
 
 
 class SpectralRadius(Protocol):
@@ -81,15 +112,11 @@ class Chebyshev(Stepper):
         first, *others = _recurrence(choices or self.choose(field, interval, z, carry))
         h = interval.h
         # Working on differences from z keeps the rounding of many stages small.
-        change, before = weighted_sum(h, ((0, first.of_first),), [carry.slope]), None
-        for mu, nu, of_slope, of_first, time in others:
-            slope = field(interval.time(time), [a + b for a, b in zip(z, change, strict=True)])
-            following = weighted_sum(h, ((0, of_slope), (1, of_first)), [slope, carry.slope])
-            for total, last, earlier in zip(following, change, before or change, strict=True):
-                total.add_(last, alpha=mu)
-                if before:
-                    total.add_(earlier, alpha=nu)
-            change, before = following, change
+        change = before = weighted_sum(h, ((0, first.of_first),), [carry.slope])
+        recur = field.next_change if isinstance(field, FusedStages) else partial(next_change, field)
+        for j, (mu, nu, of_slope, of_first, time) in enumerate(others):
+            row = Row(mu, nu if j else 0.0, of_slope, of_first, interval.time(time))  # D_0 is 0
+            change, before = recur(h, row, z, carry.slope, change, before), change
         z1 = [a + b for a, b in zip(z, change, strict=True)]
         return Step(
             interval,

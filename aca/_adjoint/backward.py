@@ -23,6 +23,8 @@ class BackwardPass:
 
     open_tape: Callable[..., BaseTape]
     """Takes the cotangents, the readings of dense output, and the arguments of `BaseTape`."""
+    open_fast_tape: Callable[..., BaseTape]
+    """The same, or a compiled tape, whose graphs cannot be differentiated again."""
     times: Sequence[float]
     store: Store
     pullback: Pullback
@@ -42,7 +44,8 @@ class BackwardPass:
         refines = refinement is not None and refinement.applies(cotangents)
         shown = self.progress and not create_graph
         with time_bar("backward", self.times[-1], self.times[0], shown) as show:
-            tape = self.open_tape(cotangents, readings, self.store, checkpoints, replayer, show)
+            open_tape = self.open_tape if create_graph else self.open_fast_tape
+            tape = open_tape(cotangents, readings, self.store, checkpoints, replayer, show)
             if create_graph:
                 return differentiable_sweep(tape)
             if refinement is not None and refines:

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 from torch import Tensor
 
-Graph = Callable[[list[Tensor]], list[Tensor]]
-"""A compiled function from input tensors to results. A call may empty the list of inputs."""
-
 _CAPACITY = 64
 _MOST_VARIANTS = 8
+
+
+class Graph(NamedTuple):
+    run: Callable[[list[Tensor]], list[Tensor]]
+    """From input tensors to results. A call may empty the list of inputs."""
+    evaluations: int
+    """How many evaluations of the field a call stands for."""
 
 
 class NotCompilable(Exception):
@@ -53,6 +59,8 @@ class GraphCache:
                 f"a Python number in it has taken {_MOST_VARIANTS} values, and each needs a graph "
                 "of its own (keep it in a tensor)"
             )
+        if sys.stderr is not None and sys.stderr.isatty():
+            print("aca: compiling a graph, which may take half a minute ...", file=sys.stderr)
         try:
             graph = build()
         except NotCompilable as error:

@@ -2,38 +2,25 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
-from weakref import WeakSet
 
-from torch import Tensor
-
+from aca._adjoint.sweep import Pullback
+from aca._adjoint.tape import Tape
 from aca._compile.cache import NotCompilable
+from aca._compile.chebyshev import CompiledChebyshev
 from aca._compile.graphs import Forward
 from aca._compile.program import Program
-from aca._compile.signature import Signature, record
-from aca._compile.tape import backward_graphs
-from aca._errors import warn
-from aca._forward.integrate import Trajectory
+from aca._compile.tape import CompiledTape, backward_graphs, example_inputs
 from aca._problem.problem import Problem
-from aca._replay.recorder import Recorder, Watcher
+from aca._problem.times import as_float
+from aca.solvers.chebyshev import Chebyshev
 from aca.solvers.combine import State
 from aca.solvers.runge_kutta import RungeKutta
-from aca.solvers.stepper import Carry, Interval, Invoke, Step, Stepping, VectorField
+from aca.solvers.stepper import Carry, Interval, Step, Stepping, VectorField
 from aca.solvers.tolerance import Tolerance, blend, default_norm
-
-_WARNED: WeakSet[Any] = WeakSet()
-
-
-class SignatureWatcher(Watcher):
-    """Records the signature of the solve's first evaluation."""
-
-    signature: Signature
-
-    def watch(self, invoke: Invoke, t: Tensor, z: State) -> State:
-        slope, self.signature = record(invoke, t, z)
-        return slope
 
 
 @dataclass(slots=True)
@@ -45,7 +32,7 @@ class CompiledSolve(Stepping):
     """Takes a solve's steps by a compiled graph. Stages that only outputs need stay eager."""
 
     def __init__(
-        self, problem: Problem, method: RungeKutta, program: Program, checks_at_end: bool
+        self, problem: Problem, method: RungeKutta, differentiates: bool, program: Program
     ) -> None:
         tolerance = problem.tolerance
         tolerances = (
@@ -59,18 +46,25 @@ class CompiledSolve(Stepping):
             all_stages=problem.interpolates,
             tolerance_shapes=tuple(x.shape for x in tolerances),
         )
-        slope = problem.z0 if function.reuses_stage else []
-        self._graph = program.graph(
-            function, lambda: [*(x.new_zeros(x.shape) for x in slope), *tolerances]
+        graph = program.graph(
+            function,
+            lambda: [
+                *example_inputs(program),
+                *(program.example_state() if function.reuses_stage else []),
+                *tolerances,
+            ],
         )
-        self._program, self._checks_at_end = program, checks_at_end
+        self.program, self._run, self._evaluations = program, graph.run, graph.evaluations
         self._constants = [*tolerances, *program.tensors.values]
-        self._times, self._count = program.tensors.times, problem.field.add_evaluations
-        self._reuses_stage, self._evaluations = function.reuses_stage, function.evaluations
+        self._times, self._count = program.tensors.numbers, program.tensors.count
+        self._reuses_stage, self._has_shift = (
+            function.reuses_stage,
+            problem.timeline.shift is not None,
+        )
         self._stages_end = function.members * (1 + function.returned_stages)
         self._end_stage = method.stage_count if function.all_stages else 1
-        self.backward: Any = None
-        """The graphs of the backward pass, if there will be one."""
+        if differentiates:
+            self._backward = backward_graphs(problem, method, program)
 
     def step(
         self, field: VectorField, interval: Interval, z: State, carry: Carry, choices: None = None
@@ -78,7 +72,8 @@ class CompiledSolve(Stepping):
         members, end = self._function.members, self._stages_end
         self._count(self._evaluations)
         given = [x.contiguous() for x in (z + carry.slope if self._reuses_stage else z)]
-        results = list(self._graph([self._times(interval), *given, *self._constants]))
+        times = self._times(list(map(as_float, interval)) if self._has_shift else interval)
+        results = list(self._run([times, *given, *self._constants]))
         stages = [carry.slope] if self._reuses_stage else []
         stages += [results[i : i + members] for i in range(members, end, members)]
         return _CompiledStep(interval, z, results[:members], stages, None, results[end:])
@@ -95,49 +90,16 @@ class CompiledSolve(Stepping):
         """The carry is empty if the graph evaluates its own first stage."""
         return Carry(step.stages[self._end_stage]) if self._reuses_stage else Carry()
 
-    def finish(self, trajectory: Trajectory) -> Trajectory:
-        if self._checks_at_end:
-            self._program.require_unchanged()
-        return trajectory
+    def backward(self) -> tuple[Callable[..., Tape], Pullback]:
+        """What opens the tape of a backward pass, and what pulls back through its steps."""
+        return partial(CompiledTape, self._backward), CompiledTape.pull_step
 
 
-def compile_or_warn(
-    problem: Problem,
-    recorder: Recorder,
-    watcher: SignatureWatcher,
-    differentiates: bool,
-    has_hooks: bool,
-) -> CompiledSolve | None:
-    """Call this after the first evaluation. `has_hooks` says that user code runs between steps."""
-    try:
-        method = _compilable_method(problem, watcher.signature.obstacle or recorder.obstacle())
-        program = Program(problem, recorder, watcher.signature)
-        compiled = CompiledSolve(problem, method, program, has_hooks)
-        if differentiates:
-            compiled.backward = backward_graphs(problem, method, program, recorder.used())
-    except NotCompilable as reason:
-        _warn_once(problem.field.call.func, reason)
-        return None
-    recorder.stop_watching()  # a field without branches or side effects has nothing more to show
-    return compiled
-
-
-def _compilable_method(problem: Problem, obstacle: str | None) -> RungeKutta:
-    if obstacle is not None:
-        raise NotCompilable(obstacle)
-    if problem.timeline.shift is not None:
-        raise NotCompilable("the times of the solve require grad")
+def compile_steps(
+    problem: Problem, differentiates: bool, program: Program
+) -> CompiledSolve | CompiledChebyshev:
+    if isinstance(problem.stepper, Chebyshev):
+        return CompiledChebyshev(problem, differentiates, program)
     if type(problem.stepper) is not RungeKutta:
-        raise NotCompilable(f"{type(problem.stepper).__name__} methods have no compiled form")
-    if problem.z0[0].is_meta:
-        raise NotCompilable("the state is on the meta device")
-    return problem.stepper
-
-
-def _warn_once(func: Any, reason: NotCompilable) -> None:
-    owner = getattr(func, "__self__", func)  # each look-up makes a new bound method
-    with suppress(TypeError):  # not every callable can be hashed and weakly held
-        if owner in _WARNED:
-            return
-        _WARNED.add(owner)
-    warn(f"func runs eagerly in spite of compile=True, because {reason}.")
+        raise NotCompilable("this method has no compiled form for these options")
+    return CompiledSolve(problem, problem.stepper, differentiates, program)

@@ -52,12 +52,12 @@ class Forward:
         return self.evaluations if self.all_stages else int(self.reuses_stage)
 
     def __call__(self, field: VectorField, inputs: Iterator[Tensor]) -> list[Tensor]:
-        interval, z = Interval(*next(inputs).unbind()), _take(inputs, self.members)
-        slope = _take(inputs, self.members) if self.reuses_stage else field(interval.first, z)
+        interval, z = Interval(*next(inputs).unbind()), take(inputs, self.members)
+        slope = take(inputs, self.members) if self.reuses_stage else field(interval.first, z)
         step = self.stepper.step(field, interval, z, Carry(slope))
         errors: State = []
         if self.adaptive:
-            tolerance = Tolerance(_take(inputs, self.members), _take(inputs, self.members))
+            tolerance = Tolerance(take(inputs, self.members), take(inputs, self.members))
             scale = tolerance.scale(z, step.z1)
             for error in self.stepper.errors(field, step):
                 scaled = [part / unit for part, unit in zip(error, scale, strict=True)]
@@ -81,35 +81,40 @@ class Backward:
     """Which of the field's tensors have totals."""
     screens: bool
     """Whether to return a `Tap`'s measurements last."""
-
-    @property
-    def evaluations(self) -> int:
-        return max([self.stepper.stage_count, *(stage + 1 for stage in self.read_stages)])
+    moves_times: bool
+    """Whether to return the cotangent of the times, after the totals."""
 
     def __call__(self, field: VectorField, inputs: Iterator[Tensor]) -> list[Tensor]:
-        interval = Interval(*next(inputs).unbind())
-        z = fresh_leaves(_take(inputs, self.members))
-        cotangents = _take(inputs, self.members * (1 + len(self.read_stages)))
-        totals, tensors = _take(inputs, len(self.wanted)), list(inputs)
+        times = next(inputs).detach().requires_grad_(self.moves_times)
+        z = fresh_leaves(take(inputs, self.members))
+        cotangents = take(inputs, self.members * (1 + len(self.read_stages)))
+        totals, tensors = take(inputs, len(self.wanted)), list(inputs)
         tap = Tap()
         field = tap.around(field) if self.screens else field
         with torch.enable_grad():
+            interval = Interval(*times.unbind())
             step = self.stepper.step(field, interval, z, Carry(field(interval.first, z)))
             stages = [self.stepper.stage(field, step, index) for index in self.read_stages]
-        results, weights = with_weights([*step.z1, *chain(*stages)], list(cotangents))
-        targets = [*z, *(tensors[i] for i in self.wanted)]
-        gradients = torch.autograd.grad(results, targets, weights, materialize_grads=True)
-        parts = gradients[self.members :]
-        if any(part.is_sparse for part in parts):
-            raise NotCompilable("it has a sparse gradient")
-        of_z, sums = (
-            list(gradients[: self.members]),
-            [a + b for a, b in zip(totals, parts, strict=True)],
-        )
+        targets = [*z, *(tensors[i] for i in self.wanted), *[times] * self.moves_times]
+        gradients = gradients_of([*step.z1, *chain(*stages)], cotangents, targets)
+        of_z, sums = gradients[: self.members], added(totals, gradients[self.members :])
         if self.screens:
             sums.append(tap.measure(without_graph(z), without_graph(step.z1), list(of_z)))
         return of_z + sums
 
 
-def _take(inputs: Iterator[Tensor], count: int) -> list[Tensor]:
+def gradients_of(results: State, cotangents: State, targets: list[Tensor]) -> list[Tensor]:
+    results, weights = with_weights(results, list(cotangents))
+    gradients = torch.autograd.grad(results, targets, weights, materialize_grads=True)
+    if any(gradient.is_sparse for gradient in gradients):
+        raise NotCompilable("it has a sparse gradient")
+    return list(gradients)
+
+
+def added(totals: list[Tensor], parts: list[Tensor]) -> list[Tensor]:
+    """The leading parts added to the totals, and then the other parts as they are."""
+    return [a + b for a, b in zip(totals, parts, strict=False)] + parts[len(totals) :]
+
+
+def take(inputs: Iterator[Tensor], count: int) -> list[Tensor]:
     return list(islice(inputs, count))

@@ -2,81 +2,118 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from aca._compile.cache import CACHE, Graph, NotCompilable
-from aca._compile.graphs import Backward, Forward
+from aca._compile.counters import Counters
 from aca._compile.rewrites import REWRITES
 from aca._compile.signature import Signature, record
 from aca._errors import ReplayError
-from aca._problem.field import without_graph
-from aca._problem.problem import Problem
-from aca._problem.times import as_float, precise_dtype
+from aca._problem.field import Field, without_graph
+from aca._problem.problem import BaseProblem
+from aca._problem.times import precise_dtype
 from aca._replay.recorder import Recorder
-from aca._replay.replayer import fresh_leaves
-from aca._torch.autograd import hooks_muted
+from aca._replay.replayer import Replayer, fresh_leaves
+from aca._torch.autograd import hooks_muted, versions
 from aca._torch.compiler import compile_graph, trace_graph
 from aca.solvers.combine import Scalar, State
-from aca.solvers.stepper import Interval
+from aca.solvers.stepper import Transform, VectorField
+from aca.solvers.transfer import upload
 
 _LARGEST_COPY = 64 * 1024
 _FAST_LOOPS = 2**13  # elements; below this, waking a second thread costs more than it saves
 
 
+Traced = Callable[[VectorField, Iterator[Tensor]], list[Tensor]]
+"""A function of the field and of flat inputs, the field's own tensors last. It is also the graph's
+key in the cache, so it must be hashable and hold no tensor."""
+
+
 class Program:
-    """Makes graphs while the field is as the forward pass found it."""
+    """Makes graphs while the field is as its first evaluation, at time `t`, left it."""
 
-    def __init__(self, problem: Problem, recorder: Recorder, signature: Signature) -> None:
-        self.tensors = Tensors(signature.tensors, problem.field.layout.device)
+    def __init__(
+        self,
+        problem: BaseProblem,
+        recorder: Recorder,
+        signature: Signature,
+        counters: Counters,
+        t: Scalar,
+    ) -> None:
+        self.tensors = Tensors(signature.tensors, problem.field, counters)
         self._field, self._recorder, self._z0 = problem.field, recorder, problem.z0
-        self._start = as_float(problem.timeline.first_time())
-        self._key = signature.key()
+        self._start = t.detach() if isinstance(t, Tensor) else t
+        self._key, self._versions = signature.key(), versions(signature.tensors)
 
-    def graph(self, function: Forward | Backward, examples: Callable[[], list[Tensor]]) -> Graph:
-        """`function` compiled. `examples` makes what lies between z and the field's tensors."""
+    def graph(
+        self, function: Traced, examples: Callable[[], list[Tensor]], key: Hashable = None
+    ) -> Graph:
+        """`function` compiled. `examples` makes its inputs, up to the field's tensors.
+
+        `key` stands for a function that cannot be its own key.
+        """
         family, constants = self._key
         settings = (torch.get_num_threads(), torch.get_default_dtype())
         return CACHE.get(
-            (function, settings, family), constants, lambda: self._build(function, examples())
+            (key or function, settings, family),
+            constants,
+            lambda: self._build(function, examples()),
         )
 
+    def example_state(self) -> State:
+        return [member.detach().clone(memory_format=torch.contiguous_format) for member in self._z0]
+
+    def wanted(self) -> tuple[int, ...]:
+        """Which of the field's tensors get gradients."""
+        used = set(map(id, self._recorder.used()))
+        return tuple(i for i, tensor in enumerate(self.tensors.values) if id(tensor) in used)
+
     def require_unchanged(self) -> None:
-        """For the end of a solve in which the user's other functions have run."""
-        signature = self._signature_now()
-        same = [id(a) for a in signature.tensors] == [id(b) for b in self.tensors.values]
-        if not same or signature.obstacle or signature.key() != self._key:
+        """For a solve in which the user's other functions have run."""
+        with self.tensors.counters.paused():
+            _, signature = evaluate_and_record(self._field, self._start, self._z0)
+        if (
+            not self._matches(signature, self.tensors.values)
+            or versions(signature.tensors) != self._versions
+        ):
             raise ReplayError(
-                "func changed during the solve, probably in a callback, but its compiled steps did "
-                "not. Leave out compile, or make the change between solves."
+                "func changed during the solve, probably in a callback or a reset, but its "
+                "compiled steps did not. Leave out compile, make the change between solves, or "
+                "keep what changes in the state."
             )
 
-    def _build(self, function: Forward | Backward, examples: list[Tensor]) -> Graph:
-        z0 = [member.detach().contiguous().clone() for member in self._z0]
+    def _matches(self, signature: Signature, tensors: list[Tensor]) -> bool:
+        has_same_tensors = list(map(id, signature.tensors)) == list(map(id, tensors))
+        return has_same_tensors and not signature.obstacle and signature.key() == self._key
+
+    def _build(self, function: Traced, inputs: list[Tensor]) -> Graph:
+        calls = count()
+
+        def field(t: Scalar, z: State, transform: Transform | None = None) -> State:
+            next(calls)
+            return self._evaluate(t, z, transform)
+
         with self._stand_ins() as tensors, torch.compiler.set_stance("force_eager"):
-            again = self._signature_now()
-            if again.obstacle:
-                raise NotCompilable(again.obstacle)
-            if again.key() != self._key or list(map(id, again.tensors)) != list(map(id, tensors)):
-                raise NotCompilable("it does not do the same thing each time that it is called")
-            start = self._start
-            inputs = [
-                self.tensors.times(Interval(start, 0.0, start, start)).clone(),
-                *z0,
-                *examples,
-            ]
+            with self.tensors.counters.paused():
+                # Twice, in case the value of a counter enters the arithmetic.
+                for _ in range(1 + bool(self.tensors.counters.slots)):
+                    _, again = evaluate_and_record(self._field, self._start, self._z0)
+                if not self._matches(again, tensors):
+                    unsteady = "it does not do the same thing each time that it is called"
+                    raise NotCompilable(again.obstacle or unsteady)
             with torch.autocast(self._field.layout.device.type, enabled=False):
                 traced = trace_graph(
-                    lambda *flat: _owned(function(self._evaluate, iter(flat))),
-                    [*inputs, *tensors],
-                    REWRITES,
+                    lambda *flat: _owned(function(field, iter(flat))), [*inputs, *tensors], REWRITES
                 )
                 _copy_constants(traced)
-                return compile_graph(traced, without_graph([*inputs, *tensors]), _FAST_LOOPS)
+                run = compile_graph(traced, without_graph([*inputs, *tensors]), _FAST_LOOPS)
+        return Graph(run, next(calls))
 
     @contextmanager
     def _stand_ins(self) -> Iterator[list[Tensor]]:
@@ -86,37 +123,63 @@ class Program:
         with self._recorder.swapped(swaps), hooks_muted(real):
             yield [swaps.get(id(x), x) for x in real]
 
-    def _signature_now(self) -> Signature:
-        with torch.enable_grad():
-            inputs = self._field.copy_inputs(fresh_leaves(self._z0))
-            return record(self._field.invoke, self._field.time(self._start), inputs)[1]
-
-    def _evaluate(self, t: Scalar, z: State, transform: Any = None) -> State:
+    def _evaluate(self, t: Scalar, z: State, transform: Transform | None) -> State:
         """Evaluate as the recorded call did, whose inputs required grad."""
-        keeps_graph = torch.is_grad_enabled()
-        with torch.enable_grad(), self._recorder.autocast():
-            inputs = self._field.copy_inputs(z if keeps_graph else fresh_leaves(z))
-            slope = self._field.invoke(self._field.time(t), inputs)
+        keeps_graph, field = torch.is_grad_enabled(), self._field
+
+        def invoke(t: Tensor, z: State) -> State:
+            with torch.enable_grad(), self._recorder.autocast(), self.tensors.counters.paused():
+                return field.invoke(t, field.copy_inputs(z))
+
+        z = z if keeps_graph else fresh_leaves(z)
+        slope = transform(invoke, field.time(t), z) if transform else invoke(field.time(t), z)
         return slope if keeps_graph else without_graph(slope)
 
 
-class Tensors:
-    """The inputs that every graph of a solve takes: the times, and the field's tensors."""
+def evaluate_and_record(field: Field, t: Scalar, z: State) -> tuple[State, Signature]:
+    """An evaluation that the solve does not count, and its signature."""
 
-    def __init__(self, values: list[Tensor], device: torch.device) -> None:
-        self.values = values
-        self._device = device
-        self._times = torch.empty(len(Interval._fields), dtype=precise_dtype(device), device="cpu")
-        self._times_view = self._times.numpy()
+    def invoke(t: Tensor, z: State) -> State:
+        mass = field.call.mass  # which the graphs must take as an input too
+        return field.invoke(t, z) + ([] if mass is None else [mass.clone()])
+
+    with torch.enable_grad():
+        slope, signature = record(invoke, field.time(t), field.copy_inputs(fresh_leaves(z)))
+    return without_graph(slope[: len(z)]), signature
+
+
+class Tensors:
+    """What every graph of a solve is called with: the field's tensors, and a few numbers."""
+
+    def __init__(self, values: list[Tensor], field: Field, counters: Counters) -> None:
+        self.values, self.counters = values, counters
+        self._field, self._device = field, field.layout.device
+        self._has_counters = bool(counters.slots or counters.tensors)
+        self._numbers: dict[int, tuple[Tensor, Any]] = {}
         self._fingerprints: list[Tensor] = []
 
-    def times(self, interval: Interval) -> Tensor:
+    def numbers(self, values: Sequence[Any]) -> Tensor:
+        """Floats as a tensor, which is valid until the next call."""
+        dtype = precise_dtype(self._device)
         if self._device.type != "cpu":
-            return torch.tensor(interval, dtype=self._times.dtype).to(
-                self._device, non_blocking=True
-            )
-        self._times_view[:] = interval  # several times cheaper than making a tensor
-        return self._times
+            return upload(values, dtype, self._device)
+        if len(values) not in self._numbers:
+            tensor = torch.empty(len(values), dtype=dtype, device="cpu")
+            self._numbers[len(values)] = tensor, tensor.numpy()
+        tensor, view = self._numbers[len(values)]
+        view[:] = values  # several times cheaper than making a tensor
+        return tensor
+
+    def count(self, evaluations: int, is_replay: bool = False) -> None:
+        """Count a graph's evaluations, for the solve and for the field's own counters."""
+        self._field.add_evaluations(evaluations)
+        if self._has_counters:
+            self.counters.add(evaluations, is_replay=is_replay)
+
+    def positions(self, wanted: Sequence[int], replayer: Replayer) -> list[int]:
+        """Where each of these tensors stands among a replayer's."""
+        position = {id(tensor): i for i, tensor in enumerate(replayer.recording.tensors)}
+        return [position[id(self.values[i])] for i in wanted]
 
     def remember(self) -> None:
         self._fingerprints = [_fingerprint(tensor) for tensor in self.values]

@@ -15,6 +15,7 @@ from torch import Tensor
 from aca._torch.compiler import materialized
 
 _LARGEST_FUSED_PRODUCT = 2**14  # multiplications; above this a BLAS call is faster
+_LARGEST_FUSED_SYSTEM = 64  # likewise, for each matrix of a batch
 _TANH_SATURATES = 9.0  # beyond this argument, tanh rounds to 1 in float32
 _TANH_TERMS = 16
 
@@ -24,6 +25,15 @@ def _mm(a: Tensor, b: Tensor) -> Any:
     if not (is_small and a.is_cpu and a.dtype in (torch.float32, torch.float64)):
         return NotImplemented
     return _product(a, b).contiguous()
+
+
+def _bmm(a: Tensor, b: Tensor) -> Any:
+    is_small = 0 < a[0].numel() * b.shape[2] <= _LARGEST_FUSED_SYSTEM
+    return (
+        (a.unsqueeze(3) * b.unsqueeze(1)).sum(2)
+        if is_small and a.is_cpu and a.dtype in (torch.float32, torch.float64)
+        else NotImplemented
+    )
 
 
 def _addmm(bias: Tensor, a: Tensor, b: Tensor, **scales: float) -> Any:
@@ -75,6 +85,7 @@ def _horner(coefficients: list[float], x: Tensor) -> Tensor:
 
 REWRITES: dict[Any, Callable[..., Any]] = {
     torch.ops.aten.mm.default: _mm,
+    torch.ops.aten.bmm.default: _bmm,
     torch.ops.aten.addmm.default: _addmm,
     torch.ops.aten.tanh.default: _tanh,
 }

@@ -34,6 +34,7 @@ from aca.solvers.combine import State
 from aca.solvers.stepper import Invoke
 
 _LITERAL = torch.ops.aten.lift_fresh.default  # how `torch.tensor(...)` enters a computation
+_ADDS = (torch.ops.aten.add_.Tensor, torch.ops.aten.add_.Scalar)
 _INDEXING = (torch.ops.aten.index.Tensor, torch.ops.aten.index_put.default)
 _CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 _EXPORTS = {
@@ -56,6 +57,10 @@ class Signature:
     """The field's own tensors (neither inputs nor results of operations), in order of first use."""
     obstacle: str | None = None
     """The reason why the field cannot be compiled, or None if there is none."""
+    counters: dict[int, tuple[Tensor, float]] = field(default_factory=dict)
+    """By id: the tensors that it only adds a number to, and that number. They are not recorded."""
+    writes: bool = False
+    """Whether it writes into any other tensor that it keeps."""
 
     def family(self) -> tuple[Any, ...]:
         """The part of the key that ignores constants: the operations and the layouts."""
@@ -75,7 +80,9 @@ def record(invoke: Invoke, t: Tensor, z: State) -> tuple[State, Signature]:
         log.signature.obstacle = "it draws Python's or NumPy's random numbers"
     log.signature.arguments.append(log.describe(slope))
     _record_custom_backward(log, slope, z, first_node)
-    if versions(log.signature.tensors) != log.first_versions:
+    reads_counter = not log.signature.counters.keys().isdisjoint(map(id, log.signature.tensors))
+    if reads_counter or versions(log.signature.tensors) != log.first_versions:
+        log.signature.writes = True
         log.signature.obstacle = "it writes into a tensor that it keeps"
     if any(_bytes(tensor) != contents for tensor, contents in log.borrowed):
         log.signature.obstacle = "it writes into a NumPy array that it uses as a tensor"
@@ -143,6 +150,10 @@ class _Log(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         signature, kwargs = self.signature, kwargs or {}
+        if op in _ADDS and self._is_counter(*args, **kwargs):
+            _, earlier = signature.counters.get(id(args[0]), (None, 0))
+            signature.counters[id(args[0])] = args[0], earlier + args[1]
+            return op(*args)
         signature.operations.append(op)
         if op is _LITERAL:
             self._note_literal(args[0])
@@ -168,6 +179,10 @@ class _Log(TorchDispatchMode):
         if id(value) not in self._numbers:
             self._admit(value)
         return self._numbers[id(value)], value.requires_grad
+
+    def _is_counter(self, tensor: Tensor, amount: Any, *more: Any, **named: Any) -> bool:
+        is_kept = id(tensor) not in self._numbers and not tensor.requires_grad
+        return is_kept and type(amount) in (int, float) and not (more or named)
 
     def _note_literal(self, literal: Tensor) -> None:
         seen = self.exports.seen

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from aca._adjoint.cotangents import add
+from aca._adjoint.cotangents import StepCotangents, add
 from aca._adjoint.screen import Tap
 from aca._adjoint.tape import Checkpoint, StepInput, Tape
 from aca._compile.cache import Graph
 from aca._compile.graphs import Backward, Forward
 from aca._compile.program import Program, Tensors
+from aca._forward.dense import time_tensor
 from aca._problem.problem import Problem
-from aca._replay.replayer import Cotangents
+from aca._replay.replayer import Cotangents, Replayer, fresh_leaves
 from aca.solvers.combine import State
 from aca.solvers.runge_kutta import RungeKutta
-from aca.solvers.stepper import Interval
+from aca.solvers.stepper import Interval, Step
 
 
 @dataclass(frozen=True)
@@ -33,34 +34,69 @@ class BackwardGraphs:
     """A step without error estimate, for recomputing between checkpoints."""
 
 
-def backward_graphs(
-    problem: Problem, method: RungeKutta, program: Program, used: list[Tensor]
-) -> BackwardGraphs:
-    tensors, z0, used_ids = program.tensors, problem.z0, set(map(id, used))
-    wanted = tuple(i for i, tensor in enumerate(tensors.values) if id(tensor) in used_ids)
+def example_inputs(program: Program) -> list[Tensor]:
+    """The times and the state, with which the inputs of every step's graph begin."""
+    return [
+        program.tensors.numbers([0.0] * len(Interval._fields)).clone(),
+        *program.example_state(),
+    ]
+
+
+def backward_graphs(problem: Problem, method: RungeKutta, program: Program) -> BackwardGraphs:
+    tensors, z0, moves_times = program.tensors, problem.z0, problem.timeline.shift is not None
     stages, _, ends_with_slope = method.interpolant
     own_stages = stages[:-1] if ends_with_slope else stages  # see `OutputCotangents.of_step`
+    if moves_times:  # the outputs are then read eagerly, from the stages that the step takes itself
+        own_stages = list(range(method.stage_count))
+    reads = problem.interpolates or (moves_times and problem.timeline.outputs is not None)
     function = Backward(
         method,
         len(z0),
-        tuple(own_stages if problem.interpolates else ()),
-        wanted,
+        tuple(own_stages if reads else ()),
+        program.wanted(),
         problem.may_refine,
+        moves_times,
     )
 
     def examples() -> list[Tensor]:
         cotangents = [x.new_zeros(x.shape) for x in z0 * (1 + len(function.read_stages))]
-        return [*cotangents, *_zero_totals(function, tensors)]
+        return [*example_inputs(program), *cotangents, *zero_totals(function.wanted, tensors)]
 
-    recomputes = problem.options.checkpoints is not None
-    advance = program.graph(Forward(method, len(z0)), list) if recomputes else None
+    advance = None
+    if problem.options.checkpoints is not None or (moves_times and reads):
+        step = Forward(method, len(z0), all_stages=moves_times and reads)
+        advance = program.graph(step, lambda: example_inputs(program))
     tensors.remember()
     return BackwardGraphs(tensors, function, program.graph(function, examples), advance)
 
 
-def open_tape(graphs: BackwardGraphs, *parts: Any) -> Tape:
-    """Compiled graphs cannot be differentiated again, so `create_graph` replays eagerly."""
-    return Tape(*parts) if torch.is_grad_enabled() else CompiledTape(graphs, *parts)
+class Totals:
+    """Calls the graphs that add to a replayer's totals, during one backward pass."""
+
+    def __init__(self, tensors: Tensors, wanted: tuple[int, ...], replayer: Replayer) -> None:
+        self._tensors, self._replayer = tensors, replayer
+        self.values = tensors.as_remembered()
+        self._slots = tensors.positions(wanted, replayer)
+        for i, total in zip(self._slots, zero_totals(wanted, tensors), strict=True):
+            replayer.totals[i] = total
+
+    def run(self, graph: Graph, inputs: list[Tensor], members: int) -> list[Tensor]:
+        """The graph's results, without the totals, which follow the first `members` of them."""
+        self._tensors.count(graph.evaluations, True)
+        totals: list[Any] = self._replayer.totals
+        for i in self._slots:
+            inputs.append(totals[i].contiguous())
+            totals[i] = None  # so that the call can free it as it goes
+        inputs += self.values
+        results = list(graph.run(inputs))
+        for i, total in zip(self._slots, results[members:], strict=False):
+            totals[i] = total
+        del results[members : members + len(self._slots)]
+        return results
+
+    def finish(self) -> None:
+        for i in set(self._slots).difference(self._replayer.wanted):
+            self._replayer.totals[i] = None
 
 
 class CompiledTape(Tape):
@@ -68,78 +104,84 @@ class CompiledTape(Tape):
 
     def __init__(self, graphs: BackwardGraphs, *parts: Any) -> None:
         super().__init__(*parts)
-        self._graphs, self._tensors = graphs, graphs.tensors.as_remembered()
-        position = {id(tensor): i for i, tensor in enumerate(self.replayer.recording.tensors)}
-        self._slots = [position[id(graphs.tensors.values[i])] for i in graphs.function.wanted]
-        """Where each total that the graph updates stands among the replayer's."""
-        for i, total in zip(
-            self._slots, _zero_totals(graphs.function, graphs.tensors), strict=True
-        ):
-            self.replayer.totals[i] = total
-        self._count = self.replayer.field.add_evaluations
-        self._evaluations = graphs.function.evaluations
+        self._graphs, self._numbers = graphs, graphs.tensors.numbers
+        self._totals = Totals(graphs.tensors, graphs.function.wanted, self.replayer)
+        self._float_times = replace(self.timeline, shift=None)
 
     def pull_step(
         self, step_input: StepInput, cotangent: Cotangents, tap: Tap | None
     ) -> Cotangents:
         """A `Pullback`: one call recomputes the step, differentiates it and adds to the totals."""
-        interval, direct = self.interval(step_input.n), self.outputs.of_step(step_input.n)
-        cotangent, function = add(cotangent, direct.z1), self._graphs.function
-        end_stage = function.stepper.end_stage
+        n, function, z = step_input.n, self._graphs.function, step_input.checkpoint.z
+        interval = self._float_times.interval(*self.log.ends(n))
+        if function.moves_times:
+            direct = self._pull_readings(n, interval, step_input.checkpoint)
+        else:
+            direct = self.outputs.of_step(n)
+        cotangent, end_stage = add(cotangent, direct.z1), function.stepper.end_stage
         if end_stage in direct.stages and end_stage not in function.read_stages:
             # The cotangent of f(t1, z1) normally enters through the next step's first stage. There
             # is no such step here, so take one of length zero.
             still = Interval(interval.last, 0.0, interval.last, interval.last)
-            cotangent = self._pull(still, step_input.end, cotangent, {0: direct.stages[end_stage]})
-        cotangent = self._pull(interval, step_input.checkpoint.z, cotangent, direct.stages, tap)
-        return add(cotangent, direct.z0)
+            stages = {0: direct.stages[end_stage]}
+            cotangent = [*self._pull(still, step_input.end, cotangent, stages)[: len(z)]]
+        results = self._pull(interval, z, cotangent, direct.stages)
+        if function.moves_times:
+            with torch.enable_grad():
+                times = time_tensor(self.interval(n), z[0].device)
+            self.replayer.pull([times], [results[len(z)]], [], n)
+        if tap:
+            tap.norms = results[-1]
+        return add([*results[: len(z)]], direct.z0)
 
     def advance(self, checkpoint: Checkpoint, start: int, stop: int) -> Checkpoint:
-        graph, tensors = self._graphs.advance, self._graphs.tensors
-        assert graph is not None  # a store that recomputes comes with `checkpoints`
-        z = [member.contiguous() for member in checkpoint.z]
+        z = checkpoint.z
         for n in range(start, stop):
-            z = list(graph([tensors.times(self.interval(n)), *z, *self._tensors]))
-        self._count((stop - start) * self._graphs.function.stepper.stage_count)
+            z = self._step(self._float_times.interval(*self.log.ends(n)), z)[: len(z)]
         return checkpoint._replace(z=z)
 
     def finish(self) -> None:
-        for i in set(self._slots).difference(self.replayer.wanted):
-            self.replayer.totals[i] = None
+        self._totals.finish()
         super().finish()
 
+    def _step(self, interval: Interval, z: State) -> State:
+        graph = self._graphs.advance
+        assert graph is not None  # it is built for every solve that recomputes a step's values
+        self._graphs.tensors.count(graph.evaluations, True)
+        return list(graph.run([self._numbers(interval), *dense(z, z), *self._totals.values]))
+
+    def _pull_readings(self, n: int, interval: Interval, checkpoint: Checkpoint) -> StepCotangents:
+        """`OutputCotangents.of_step` for times that require grad. Their share joins the totals."""
+        z = checkpoint.z
+        if not (self._graphs.function.read_stages and self.is_read(n)):
+            return StepCotangents()
+        leaves, members = fresh_leaves(z + self._step(interval, z)), len(z)
+        z0, z1, *stages = (leaves[i : i + members] for i in range(0, len(leaves), members))
+        self.replayer.effects.restore(checkpoint.effects)
+        with torch.enable_grad():
+            results, weights = self.readings(
+                self.replayer, n, Step(self.interval(n), z0, z1, stages)
+            )
+        pulled = self.replayer.pull(results, weights, leaves, n)
+        of_z0, of_z1, *of_stages = (pulled[i : i + members] for i in range(0, len(leaves), members))
+        return StepCotangents(of_z0, of_z1, dict(enumerate(of_stages)))
+
     def _pull(
-        self,
-        interval: Interval,
-        z: State,
-        cotangent: Cotangents,
-        stages: dict[int, Cotangents],
-        tap: Tap | None = None,
-    ) -> Cotangents:
-        graphs = self._graphs
-        self._count(self._evaluations)
-        inputs = [graphs.tensors.times(interval), *_dense(z, z), *_dense(cotangent, z)]
-        for stage in graphs.function.read_stages:
-            inputs += _dense(stages.get(stage) or [None] * len(z), z)
-        totals: list[Any] = self.replayer.totals
-        for i in self._slots:
-            inputs.append(totals[i].contiguous())
-            totals[i] = None  # so that the call can free it as it goes
-        inputs += self._tensors
-        results = graphs.pull(inputs)
-        for i, total in zip(self._slots, results[len(z) :], strict=False):
-            totals[i] = total
-        if tap:
-            tap.norms = results[-1]
-        return list(results[: len(z)])
+        self, interval: Interval, z: State, cotangent: Cotangents, stages: dict[int, Cotangents]
+    ) -> list[Tensor]:
+        inputs = [self._numbers(interval), *dense(z, z), *dense(cotangent, z)]
+        for stage in self._graphs.function.read_stages:
+            inputs += dense(stages.get(stage) or [None] * len(z), z)
+        return self._totals.run(self._graphs.pull, inputs, len(z))
 
 
-def _zero_totals(function: Backward, tensors: Tensors) -> State:
-    likes = (tensors.values[i] for i in function.wanted)
+def zero_totals(wanted: tuple[int, ...], tensors: Tensors) -> State:
+    likes = (tensors.values[i] for i in wanted)
     return [x.new_zeros(x.shape, dtype=torch.promote_types(x.dtype, torch.float32)) for x in likes]
 
 
-def _dense(cotangent: Sequence[Tensor | None], like: State) -> State:
+def dense(cotangent: Sequence[Tensor | None], like: State) -> State:
+    """Members in the layout that graphs take, with zeros for None."""
     return [
         x.new_zeros(x.shape) if part is None else part.resolve_conj().contiguous()
         for part, x in zip(cotangent, like, strict=True)

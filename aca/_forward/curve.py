@@ -46,6 +46,14 @@ class Curve:
         flat = product(torch.stack(powers).reshape(len(powers), -1).t(), coefficients)
         return flat.reshape(*theta.shape, flat.shape[1])
 
+    def pull(self, theta: Tensor, cotangent: Tensor) -> State:
+        """The cotangent of each stage, given that of one member of `at(theta)`."""
+        batch_dims, shape = theta.dim() - 1, cotangent.shape[1:]
+        weights = self.weights(theta).to(cotangent.dtype).movedim(0, -1)
+        rows = cotangent.reshape(*theta.shape, sample_size(cotangent, theta.dim()))
+        parts = product(weights, rows.transpose(0, batch_dims)).transpose(0, batch_dims)
+        return list(parts.reshape(len(parts), *shape).contiguous().unbind())
+
     def detached(self) -> Curve:
         z0, z1, *stages = ([x.detach() for x in z] for z in (self.z0, self.z1, *self.stages))
         return Curve(z0, z1, stages, self.coefficients)

@@ -25,6 +25,7 @@ from aca._problem.tolerances import build_sample_tolerance, build_tolerance
 from aca._problem.tracing import needs_loop_in_graph, refuse_unexportable, refuse_unfaithful_trace
 from aca._torch.autograd import vmap_active
 from aca.solvers.control import StepLimits
+from aca.solvers.rosenbrock import Rosenbrock
 
 _STEP_CONTROL = ("rtol", "atol", "norm", "safety", "min_step", "max_step")
 
@@ -43,7 +44,11 @@ def build_problem(
     if changed(options, "per_sample", "on_jump", "on_event"):
         return problem_for(has_turns=True)
     if not vmap_active():
-        return problem_for(has_turns=False)
+        # Only the turn loop has a compiled form of "rodas5p".
+        is_rosenbrock = isinstance(stepper_for(options.method), Rosenbrock)
+        return problem_for(
+            has_turns=is_rosenbrock and bool(options.compile) and not options.process_group
+        )
     # The loop whose times are floats serves if all calls of `vmap` take the same steps.
     if not _any_vmapped([getattr(options, name) for name in (*TIME_OPTIONS, "rtol", "atol")]):
         problem = problem_for(has_turns=False)

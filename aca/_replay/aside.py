@@ -13,7 +13,7 @@ import torch
 
 from aca._problem.field import Field, without_graph
 from aca._replay.captured import Captured
-from aca._replay.places import MISSING, same, substitute
+from aca._replay.places import MISSING, Slot, same, substitute
 from aca._torch.autograd import transforms_active
 from aca.solvers.combine import Scalar, State
 from aca.solvers.stepper import Invoke
@@ -37,17 +37,29 @@ class Aside:
         }
         differentiable = not transforms_active()
         inputs = [x.detach().requires_grad_() if differentiable else x for x in z]
-        try:
+        with self.bindings_preserved():
             for place, key in {slot for identity in clones for slot in captured.slots[identity]}:
                 place.write(key, substitute(place.initial[key], clones))
             slope = (invoke or field.invoke)(field.time(t), field.copy_inputs(inputs))
             return [part.clone() for part in without_graph(slope)]
+
+    @contextmanager
+    def bindings_preserved(self) -> Iterator[Callable[[], list[Any]]]:
+        """Put attributes and variables back. Yields a function that lists their new values."""
+        try:
+            yield lambda: [place.get(key) for place, key in self._changed()]
         finally:
-            for place in captured.places:
-                now = place.read()
-                for key in {**place.initial, **now}:
-                    if not same(before := place.initial.get(key, MISSING), now.get(key, MISSING)):
-                        place.write(key, before)
+            for place, key in self._changed():
+                place.write(key, place.initial.get(key, MISSING))
+
+    def _changed(self) -> list[Slot]:
+        contents = ((place, place.read()) for place in self._captured.places)
+        return [
+            Slot(place, key)
+            for place, now in contents
+            for key in {**place.initial, **now}
+            if not same(place.initial.get(key, MISSING), now.get(key, MISSING))
+        ]
 
     def generators_preserved(self) -> AbstractContextManager[Callable[[], bool]]:
         """Undo the draws from every generator in reach. Yields a test of whether there were any."""

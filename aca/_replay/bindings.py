@@ -113,6 +113,22 @@ class Bindings:
             self._reset_to(present)
             self._swaps, self._values = {}, {}
 
+    @contextmanager
+    def swapped(self, swaps: dict[int, Tensor]) -> Iterator[None]:
+        """Replace tensors meanwhile, and leave all else as it is now."""
+        present = {slot: slot.place.get(slot.key) for slot in self._slots_of(swaps)}
+        try:
+            for (place, key), value in present.items():
+                place.write(key, substitute(value, swaps))
+            yield
+        finally:
+            for (place, key), value in present.items():
+                place.write(key, value)
+
+    def counters(self) -> list[Slot]:
+        """The slots that have held a higher integer after each of the first calls."""
+        return list(filter(self._is_counter, self._rises))
+
     def to_write(self, swapped: Iterable[int]) -> set[int]:
         """The ids of the containers that a replay will write, if it swaps these tensors."""
         slots = [*self._present_values(), *self._slots_of(swapped)]

@@ -98,7 +98,8 @@ class Recorder:
         self._first_flags = [bool(watcher) or member.requires_grad for member in z0]
         self._is_watching = True
         self.used, self.autocast = self._probe.used, self._precision.autocast
-        self.swapped = self._effects.bindings.rewound
+        self.swapped = self._effects.bindings.swapped
+        self.rising_slots = self._effects.bindings.counters
         self.serial = 0
 
     def __call__(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
@@ -163,17 +164,19 @@ class Recorder:
     def copied_bytes(self) -> int:
         return self._effects.buffers.copied_bytes
 
-    def obstacle(self) -> str | None:
-        """Why the field is not a pure function of its tensors, if it has shown that so far."""
+    @property
+    def has_side_effects(self) -> bool:
         self.mark()
-        effects = self._effects
-        obstacles = {
-            "it draws random numbers": effects.generators.any_drawn,
-            "it updates a buffer, as BatchNorm does in training": effects.buffers.any_written,
-            "it sets an attribute or a variable, such as a counter": effects.bindings.any_written,
-            "it uses a computed tensor that is out of reach": self._probe.uses_hidden_graph,
-        }
-        return next((reason for reason, applies in obstacles.items() if applies), None)
+        return not self._effects.is_static
+
+    def obstacle(self, counted: set[int]) -> str | None:
+        """Why the field cannot be compiled, given the ids of the tensors that it only counts in."""
+        self.mark()
+        if self._effects.buffers.advancing - counted:
+            return "it updates a buffer, as BatchNorm does in training"
+        if self._probe.uses_hidden_graph:
+            return "it uses a computed tensor that is out of reach"
+        return None
 
     def stop_watching(self) -> None:
         """Look for no more tensors or side effects. Only for a field that is known to be pure."""

@@ -15,6 +15,7 @@ code, and the backward pass replays just those two. The time is the last member 
 
 step        one step for every sample, by the usual steppers
 clock       where each step ends, and whether it is accepted
+attempt     those two together, and what the host is told of them
 move        what a turn decided, on the device and on the host
 events      finding each sample's event within its step
 finish      reading the outputs, moving back to an event, and the resets
@@ -28,6 +29,8 @@ judge       which samples' steps do not resolve the gradient
 substeps    differentiating those steps as substeps
 refinement  both of those, as a pullback
 coupling    the check that the samples are independent
+graphs      the parts of a turn that `compile=True` traces
+compiled    the two passes by those graphs
 plan        choosing between plain autograd and the adjoint
 export      the loop as part of an exported graph
 graph_loop  the `while` that it takes

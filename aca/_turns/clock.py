@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -35,6 +37,11 @@ class Clock(NamedTuple):
     """How many outputs have been read."""
     pace: Pace
 
+    @classmethod
+    def from_flat(cls, tensors: Iterator[Tensor]) -> Clock:
+        t, running, stop, outputs, *pace = islice(tensors, 4 + len(Pace._fields))
+        return cls(t, running, stop, outputs, Pace(*pace))
+
 
 class Verdict(NamedTuple):
     is_accepted: Tensor
@@ -47,13 +54,20 @@ class Verdict(NamedTuple):
     pace: Pace
 
 
+def blank_clock(problem: TurnProblem) -> Clock:
+    """The clock at the start, but for the size of the first step."""
+    start = problem.schedule.start
+    count = torch.zeros_like(start, dtype=torch.long)
+    return Clock(start, count == 0, count, count, Pace.starting_at(start * 0, problem.limits))
+
+
 def start_clock(problem: TurnProblem, field: VectorField, slope: State) -> Clock:
     """Guessing the first step costs one evaluation of `field`."""
-    start, h = problem.schedule.start, problem.first_step
-    if h is None:
-        h = torch.zeros_like(start) if problem.tolerance is None else _guess(problem, field, slope)
-    count = torch.zeros_like(start, dtype=torch.long)
-    return Clock(start, count == 0, count, count, Pace.starting_at(h, problem.limits))
+    clock, h = blank_clock(problem), problem.first_step
+    if problem.tolerance is None:
+        return clock
+    h = _guess(problem, field, slope) if h is None else h
+    return clock._replace(pace=Pace.starting_at(h, problem.limits))
 
 
 def _guess(problem: TurnProblem, field: VectorField, slope: State) -> Tensor:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from aca._forward import danger
@@ -12,26 +11,24 @@ from aca.solvers.samples import sample_norms
 from aca.solvers.stepper import Stepper
 
 
+def looks_stiff(stepper: Stepper, unit: UnitStep) -> Tensor | None:
+    """Compare h·ρ from two nearby slopes with the stability bound, if the step has such slopes."""
+    if stepper.response is None:
+        return None
+    following, last = stepper.next_carry(unit.step), stepper.last_stage(unit.step)
+    if following is None or last is None:
+        return None
+    change = [a - b for a, b in zip(following.slope, last[0], strict=True)]
+    rate = sample_norms(change, unit.h.dim()) / sample_norms(last[1], unit.h.dim())
+    return rate > danger.STIFF * stepper.response.stability_bound
+
+
 class SampleDangerWatch:
     """Looks for a sample at rest, and for one whose steps are at the limit of stability."""
 
     def __init__(self, stepper: Stepper) -> None:
-        self._stepper, self._turns = stepper, 0
+        self._stepper = stepper
         self._span = self._longest_rest = self._stiff_tests = np.zeros(1)
-
-    @torch.no_grad()
-    def test_stiffness(self, unit: UnitStep) -> Tensor | None:
-        """Now and then, compare h·ρ from two nearby slopes with the stability bound."""
-        self._turns += 1
-        stepper, dims = self._stepper, unit.h.dim()
-        if self._turns % danger.STIFFNESS_TEST_EVERY or stepper.response is None:
-            return None
-        following, last = stepper.next_carry(unit.step), stepper.last_stage(unit.step)
-        if following is None or last is None:
-            return None
-        change = [a - b for a, b in zip(following.slope, last[0], strict=True)]
-        rate = sample_norms(change, dims) / sample_norms(last[1], dims)
-        return rate > danger.STIFF * stepper.response.stability_bound
 
     def note(
         self, h: np.ndarray, error: np.ndarray, motion: np.ndarray, is_stiff: np.ndarray

@@ -6,10 +6,12 @@ import math
 from enum import IntEnum
 
 import numpy as np
+from torch import Tensor
 
 from aca._errors import Interrupted, NonFiniteError, SolveError
 from aca._forward.event_function import never_happens, returned_nan
 from aca._forward.loop import why_stalled
+from aca._host import to_host
 from aca._problem.problem import TurnProblem
 from aca.solvers.control import Stalled
 
@@ -51,12 +53,13 @@ def bad_start() -> Interrupted:
     )
 
 
-def blame(problem: TurnProblem, cause: Interrupted, rows: np.ndarray) -> Interrupted:
-    """Tell `cause` which samples failed, and where.
-
-    `rows` has the columns of `to_host`, and says for each: whether it failed, its true time, the
-    length of its attempt, its start and its end.
-    """
+def blame(
+    problem: TurnProblem, cause: Interrupted, fails: Tensor, t: Tensor, end: Tensor
+) -> Interrupted:
+    """Tell `cause` which samples failed, in attempts between the signed times `t` and `end`."""
+    schedule = problem.schedule
+    true_t, *span = (schedule.direction * x for x in (t, schedule.start, schedule.end))
+    rows = to_host([fails, true_t, end - t, *span])
     columns = np.flatnonzero(rows[0])
     _, cause.t, cause.h, *ends = rows[:, columns[0]].tolist()
     cause.ends = ends[0], ends[1]

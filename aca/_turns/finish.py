@@ -16,6 +16,7 @@ from aca._forward.event_function import EventFunction
 from aca._host import is_any
 from aca._problem.field import OtherFunction, conform, needs_enable_grad
 from aca._problem.problem import TurnProblem
+from aca._problem.schedule import Schedule
 from aca._torch.autograd import is_no_grad_error, transforms_active
 from aca._turns.clock import is_finite
 from aca._turns.events import first_fired
@@ -91,26 +92,21 @@ class Finisher:
     def _read_outputs(
         self, curve: TurnCurve, move: Move, summary: Summary, start: Tensor, end: Tensor
     ) -> tuple[State, Tensor]:
-        schedule, width = self.problem.schedule, summary.width
-        assert schedule.outputs is not None
-        rows = move.first_output + spread(torch.arange(width, device=end.device), end[None])
-        is_held, count = rows < move.last_output, len(schedule.outputs)
-        if summary.reads:
-            times = schedule.outputs_with_grad(rows.clamp(max=count - 1))
-            elapsed, h = torch.where(is_held, times - start, 0.0), end - start
-            values = curve.at(elapsed / torch.where(h == 0, 1.0, h))
-            if schedule.shift is None and self.problem.tolerance is None:
-                # Without error control the slope at a step's end may be NaN, and need not be used.
-                values = select(times == end, [x[None] for x in curve.z1], values)
-            elif schedule.shift is not None and summary.any_zero_length:
-                drift = elapsed * schedule.direction * (h == 0)
-                values = [
-                    x + spread(drift.to(x.dtype.to_real()), x) * slope.detach()
-                    for x, slope in zip(values, curve.slope, strict=True)
-                ]
-        else:
-            values = [x.expand(width, *x.shape) for x in curve.z1]
-        return values, torch.where(is_held, rows, count)
+        schedule = self.problem.schedule
+        rows, theta, times = output_fractions(schedule, move, summary, start, end)
+        values = (
+            curve.at(theta) if summary.reads else [x.expand(len(rows), *x.shape) for x in curve.z1]
+        )
+        if schedule.shift is None and self.problem.tolerance is None and summary.reads:
+            # Without error control the slope at a step's end may be NaN, and need not be used.
+            values = select(times == end, [x[None] for x in curve.z1], values)
+        elif schedule.shift is not None and summary.any_zero_length:
+            drift = theta * schedule.direction * (end == start)
+            values = [
+                x + spread(drift.to(x.dtype.to_real()), x) * slope.detach()
+                for x, slope in zip(values, curve.slope, strict=True)
+            ]
+        return values, rows
 
     def _piece(self, curve: TurnCurve, move: Move, start: Tensor, end: Tensor) -> State:
         zeros = [torch.zeros_like(x) for x in curve.z0]
@@ -179,6 +175,21 @@ class Finisher:
             lender = due.to(torch.uint8).argmax(0, keepdim=True)
             reset = evaluate(select(is_sound, others, [x.detach()[lender] for x in state]))
         return select(due, reset, state[:-1])
+
+
+def output_fractions(
+    schedule: Schedule, move: Move, summary: Summary, start: Tensor, end: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`Turn.output_rows`, and for each its fraction of the step and its signed time.
+
+    In a step of length zero, the fraction is of a step of length one.
+    """
+    assert schedule.outputs is not None
+    rows = move.first_output + spread(torch.arange(summary.width, device=end.device), end[None])
+    is_held, count, h = rows < move.last_output, len(schedule.outputs), end - start
+    times = schedule.outputs_with_grad(rows.clamp(max=count - 1))
+    theta = (times - start).masked_fill(~is_held, 0) / (h + (h == 0))
+    return rows.masked_fill(~is_held, count), theta, times
 
 
 def has_slope(hit: Hit) -> Tensor:

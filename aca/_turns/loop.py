@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from aca._adjoint.need import is_differentiated
 from aca._errors import Interrupted, StepLimitError, warn
+from aca._forward.danger import STIFFNESS_TEST_EVERY
 from aca._forward.event_function import EXACT_DERIVATIVES, EventFunction
 from aca._forward.progress import time_bar
 from aca._host import is_any, to_host
@@ -18,72 +18,20 @@ from aca._replay.generators import saved_draws
 from aca._stats import Stats
 from aca._torch.autograd import has_graph, transforms_active
 from aca._turns import failures
-from aca._turns.clock import (
-    Verdict,
-    advance,
-    assess,
+from aca._turns.attempt import Attempt, Attempter, Listener, Report, Steps, conclude
+from aca._turns.clock import Clock, (
     is_finite,
-    needs_field,
     propose,
     start_clock,
-    stop_row,
 )
 from aca._turns.danger import SampleDangerWatch
 from aca._turns.events import EventWatch
-from aca._turns.finish import Finisher, Turn, has_slope
-from aca._turns.move import HOST_DTYPES, Hit, Move, Summary
+from aca._turns.finish import Finisher, has_slope
+from aca._turns.move import Hit, Move, Summary
 from aca._turns.results import Collector, Results, is_batch
 from aca._turns.step import TurnCurve, UnitStep
-from aca.solvers.combine import State
-from aca.solvers.sample_control import Proposal
 from aca.solvers.samples import select
-from aca.solvers.stepper import Carry, Interval, VectorField
-
-
-class Report(NamedTuple):
-    """A turn as the host sees it. Reading it is the turn's one wait for the device."""
-
-    move: Move
-    t: np.ndarray
-    """The signed time before the turn."""
-    was_running: np.ndarray
-    next_t: np.ndarray
-    is_running: np.ndarray
-    direction: np.ndarray
-    failure: np.ndarray
-    error: np.ndarray
-    motion: np.ndarray
-    is_stiff: np.ndarray
-    may_cross: np.ndarray
-
-    @property
-    def h(self) -> np.ndarray:
-        """The length of each accepted step, and 0 for the other samples."""
-        return (self.move.end - self.t) * self.move.moves
-
-
-class Listener:
-    """Is told how far a turn has come. A tape's writer replaces these methods."""
-
-    records = False
-
-    def __init__(self, problem: TurnProblem) -> None:
-        self._stepper = problem.stepper
-
-    def before_start(self) -> None:
-        pass
-
-    def choose(self, field: VectorField, interval: Interval, z: State, carry: Carry) -> Any:
-        return self._stepper.choose(field, interval, z, carry)
-
-    def after_step(self) -> None:
-        pass
-
-    def before_finish(self) -> None:
-        pass
-
-    def after_turn(self, turn: Turn, report: Report, summary: Summary, hit: Hit | None) -> None:
-        """Called only if some sample moved."""
+from aca.solvers.stepper import Carry, VectorField
 
 
 class TurnLoop:
@@ -95,10 +43,12 @@ class TurnLoop:
         field: VectorField,
         carry: Carry,
         listener: Listener,
+        attempter: Attempter,
         stats: Stats,
     ) -> None:
         self._problem, self._field, self._listener, self._stats = problem, field, listener, stats
-        self._carry: Carry | None = carry
+        self._attempter, self._slope = attempter, carry.slope
+        self._forms_jacobians = carry.linearization is not None
         self._has_graph = torch.is_grad_enabled() or transforms_active()
         self.state = [*problem.z0, problem.schedule.start_with_grad()]
         """Each sample's members, and its signed time."""
@@ -128,55 +78,79 @@ class TurnLoop:
 
     def _start(self) -> bool:
         problem, start = self._problem, self._problem.schedule.start
-        assert self._carry is not None
-        self._stats.jacobians += self._carry.linearization is not None
+        slope, self._slope = self._slope, []
         if problem.tolerance is not None or problem.options.on_failure == "stop":
-            is_bad = ~is_finite([*problem.z0, *self._carry.slope], start.dim())
+            is_bad = ~is_finite([*problem.z0, *slope], start.dim())
             if is_any(is_bad):
-                raise self._blamed(failures.bad_start(), is_bad, start, start)
+                raise failures.blame(problem, failures.bad_start(), is_bad, start, start)
         if self.events is not None and self._listener.records:
             # Until the recorder has seen the event's tensors, it looks for them in every call.
             self._field(problem.schedule.direction * start, problem.z0, self.finisher.event_call())
-        self.clock = start_clock(problem, self._field, self._carry.slope)
+        self.clock = start_clock(problem, self._field, slope)
         return start.numel() > 0
 
     def _turn_or_stop(self) -> bool:
-        self._before = clock = self.clock
-        proposal = propose(self._problem, clock)
+        clock, problem = self.clock, self._problem
         try:
-            return self._turn(proposal)
+            return self._turn(clock)
         except Interrupted as cause:
             if cause.t is not None:
                 raise
             # The cause is the field's, such as the limit on evaluations, and concerns all samples.
-            if cause.kind is StepLimitError and self._problem.options.on_failure == "stop":
-                self.failed, self.clock = self.failed | clock.running, clock
+            if cause.kind is StepLimitError and problem.options.on_failure == "stop":
+                self.failed = self.failed | clock.running
                 return False
-            raise self._blamed(cause, clock.running, clock.t, proposal.end) from None
+            raise failures.blame(
+                problem, cause, clock.running, clock.t, propose(problem, clock).end
+            ) from None
+        finally:
+            self._stats.jacobians = self._forms_jacobians * (1 + self._attempter.starts)
 
-    def _turn(self, proposal: Proposal) -> bool:
+    def _turn(self, clock: Clock) -> bool:
         """Take one turn. Returns whether any sample is still running."""
-        problem, carry, self._carry = self._problem, self._carry, None
-        take_back_draws = saved_draws(proposal.end.device) if self._has_graph else None
-        unit = self._step(proposal, needs_field(problem, self._before, proposal), carry)
-        verdict = assess(problem, self._before, proposal, unit)
-        move, hit, report = self._decide(proposal, verdict, unit)
+        problem, turns = self._problem, self._stats.accepted + self._stats.rejected + 1
+        take_back_draws = saved_draws(clock.t.device) if self._has_graph else None
+        tests_stiffness = self.danger is not None and turns % STIFFNESS_TEST_EVERY == 0
+        attempt, steps = self._attempter.attempt(clock, self.state, self.rest, tests_stiffness)
+        attempt, hit, report = self._look_for_events(clock, attempt, steps)
         problem.field.check_results()
-        if report.move.moves.any():
-            summary = Summary.of(report.move, report.t)
-            if take_back_draws and self._must_retake(unit, report):
-                del unit
-                take_back_draws()
-                unit = self._step(proposal, move.live, carry)
-                if problem.tolerance is not None:  # so that the same numbers have been drawn
-                    problem.stepper.errors(unit, unit.step)
-            curve = unit.curve_for(move, summary)
+        if report.failure.any():
+            self._fail(clock, attempt)
+        if not report.move.moves.any():
+            self._note(clock, attempt, report, tests_stiffness)
+            return bool(report.is_running.any())
+        if take_back_draws and _holds_rejected(steps, report):
+            del steps
+            take_back_draws()
+            steps = unit = self._attempter.step(
+                clock, attempt.proposal, self.state, attempt.move.live, self.rest
+            )
+            if problem.tolerance is not None:  # so that the same numbers have been drawn
+                problem.stepper.errors(unit, unit.step)
             del unit
-            self._note(report, proposal, move)
-            self._finish(curve, move, summary, hit, report)
-        else:
-            self._note(report, proposal, move)
+        summary = Summary.of(report.move, report.t)
+        curve = steps.curve_for(attempt.move, summary)
+        del steps
+        self._note(clock, attempt, report, tests_stiffness)
+        self._finish(curve, attempt.move, summary, hit, report)
         return bool(report.is_running.any())
+
+    def _look_for_events(
+        self, clock: Clock, attempt: Attempt, steps: Steps
+    ) -> tuple[Attempt, Hit | None, Report]:
+        if (events := self.events) is None:
+            return attempt, None, Report.read(attempt.facts)
+        proposal, move, hit = attempt.proposal, attempt.move, None
+        curve = steps.curve(move.live, move.live)
+        report = Report.read(
+            attempt.facts, events.scan(clock.t, move.end, curve, move.moves, self.rest)
+        )
+        if np.any(report.may_cross):
+            verdict, hit = events.locate(attempt.verdict)
+            attempt = conclude(self._problem, clock, proposal, verdict, attempt.is_stiff, hit)
+            report = Report.read(attempt.facts)
+        events.release()
+        return attempt, hit, report
 
     def _finish(
         self, curve: TurnCurve, move: Move, summary: Summary, hit: Hit | None, report: Report
@@ -189,72 +163,19 @@ class TurnLoop:
         if summary.jumps or hit is not None:
             self._after_resets(hit)
 
-    def _step(self, proposal: Proposal, live: Tensor, carry: Carry | None) -> UnitStep:
-        problem, listener, (*z, t) = self._problem, self._listener, self.state
-        end = problem.schedule.with_grad(proposal.end, stop_row(self._before, proposal))
-        if carry is None:
-            listener.before_start()
-        unit = UnitStep(problem, self._field, t, end, z, live, self.rest).take(
-            listener.choose, carry
-        )
-        listener.after_step()
-        self._stats.jacobians += carry is None and unit.carry.linearization is not None
-        return unit
-
-    def _decide(
-        self, proposal: Proposal, verdict: Verdict, unit: UnitStep
-    ) -> tuple[Move, Hit | None, Report]:
-        """Look for events, and move the clock on."""
-        problem, clock, events, hit = self._problem, self._before, self.events, None
-        is_stiff = self.danger.test_stiffness(unit) if self.danger else None
-        may_cross = None
-        if events is not None:
-            live = verdict.is_accepted & needs_field(problem, clock, proposal)
-            curve = unit.curve(live, live)
-            may_cross = events.scan(clock.t, proposal.end, curve, verdict.is_accepted, self.rest)
-        move, self.clock = advance(problem, clock, proposal, verdict)
-        report = self._report(move, verdict, is_stiff, may_cross)
-        if events is not None:
-            if report.may_cross.any():
-                verdict, hit = events.locate(verdict)
-                move, self.clock = advance(problem, clock, proposal, verdict, hit)
-                report = self._report(move, verdict, is_stiff, None)
-            events.release()
-        if report.failure.any():
-            self._fail(verdict, proposal)
-        return move, hit, report
-
-    def _report(self, move: Move, verdict: Verdict, *flags: Tensor | None) -> Report:
-        before, after, direction = self._before, self.clock, self._problem.schedule.direction
-        no = torch.zeros_like(before.running)
-        rows = to_host(
-            [
-                *(*move, before.t, before.running, after.t, after.running, direction),
-                *(verdict.failure, verdict.error, verdict.motion),
-                *(no if flag is None else flag for flag in flags),
-            ]
-        )
-        on_host = Move(*(row.astype(dtype) for row, dtype in zip(rows, HOST_DTYPES, strict=False)))
-        return Report(on_host, *rows[len(move) :])
-
-    def _fail(self, verdict: Verdict, proposal: Proposal) -> None:
-        problem, t, fails = self._problem, self._before.t, verdict.failure != 0
-        self.failed = self.failed | fails
+    def _fail(self, clock: Clock, attempt: Attempt) -> None:
+        problem, verdict, end = self._problem, attempt.verdict, attempt.proposal.end
+        self.failed = self.failed | (verdict.failure != 0)
         if problem.options.on_failure == "raise":
-            rows = to_host(
-                [verdict.failure, problem.schedule.direction * t, proposal.end - t, verdict.error]
-            )
+            true_t = problem.schedule.direction * clock.t
+            rows = to_host([verdict.failure, true_t, end - clock.t, verdict.error])
             cause = failures.explain(problem, *rows[:, np.flatnonzero(rows[0])[0]].tolist())
-            raise self._blamed(cause, fails, t, proposal.end)
+            raise failures.blame(problem, cause, verdict.failure != 0, clock.t, end)
 
-    def _blamed(self, cause: Interrupted, fails: Tensor, t: Tensor, end: Tensor) -> Interrupted:
-        schedule = self._problem.schedule
-        true_t, *ends = (schedule.direction * x for x in (t, schedule.start, schedule.end))
-        return failures.blame(self._problem, cause, to_host([fails, true_t, end - t, *ends]))
-
-    def _note(self, report: Report, proposal: Proposal, move: Move) -> None:
-        """Tell the counts, the danger watch and the user's callback of a turn."""
+    def _note(self, clock: Clock, attempt: Attempt, report: Report, tested_stiffness: bool) -> None:
+        """Move the clock on, and tell the counts, the danger watch and the user's callback."""
         problem, stats, moves = self._problem, self._stats, report.move.moves
+        self.clock = attempt.clock
         if moves.any():
             stats.accepted += 1
             behind = np.where(report.was_running, report.next_t, np.inf).argmin()
@@ -264,21 +185,25 @@ class TurnLoop:
         if problem.limits.accept_at_min_step:
             self._forced_steps += int((moves & (report.error > 1)).sum())
         if self.danger is not None:
-            self.danger.note(report.h, report.error, report.motion, report.is_stiff)
+            self.danger.note(
+                report.h, report.error, report.motion, report.is_stiff * tested_stiffness
+            )
         if (callback := problem.options.callback) is not None:
-            t, direction = self._before.t, problem.schedule.direction
-            facts: list[Any] = [direction * t, direction * (proposal.end - t), move.moves.clone()]
+            t, end, direction = clock.t, attempt.proposal.end, problem.schedule.direction
+            facts: list[Any] = [direction * t, direction * (end - t), attempt.move.moves.clone()]
             t, h, is_accepted = facts if is_batch(problem, facts) else (x.item() for x in facts)
             callback(t, h, problem.field.layout.present_copy(self.state[:-1]), is_accepted)
 
-    def _must_retake(self, unit: UnitStep, report: Report) -> bool:
-        """Whether a graph holds a rejected attempt. Its NaN could reach the shared gradients."""
-        has_rejections = bool((report.was_running > report.move.moves).any())
-        return has_rejections and any(map(has_graph, unit.step.z1))
-
     def _after_resets(self, hit: Hit | None) -> None:
+        self._attempter.after_resets()
         is_at_start = self.clock.t == self._problem.schedule.start
         self.rest = select(is_at_start, [x.detach() for x in self.state[:-1]], self.rest)
         may_differentiate = self._listener.records or is_differentiated(self.state[-1:])
         if hit is not None and may_differentiate and is_any(~has_slope(hit)):
             warn("event does not change where it fires, so that time has no gradient.")
+
+
+def _holds_rejected(steps: Steps, report: Report) -> bool:
+    """Whether a graph holds a rejected attempt. Its NaN could reach the shared gradients."""
+    has_rejections = bool((report.was_running > report.move.moves).any())
+    return has_rejections and isinstance(steps, UnitStep) and any(map(has_graph, steps.step.z1))

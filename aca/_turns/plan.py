@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -22,21 +23,28 @@ from aca._adjoint.need import (
 from aca._adjoint.refinement import Refinement
 from aca._adjoint.stagewise import stage_by_stage
 from aca._adjoint.stores import plain_store
-from aca._adjoint.sweep import whole_step
+from aca._adjoint.sweep import Pullback, whole_step
+from aca._compile.admission import SignatureWatcher, compile_or_warn
+from aca._compile.program import Program
 from aca._errors import Interrupted
 from aca._forward.danger import under_backprop
 from aca._problem.problem import TurnProblem
 from aca._replay.recorder import Recorder
 from aca._solution import Solution
 from aca._stats import Stats
+from aca._turns.attempt import Attempter, Listener
+from aca._turns.compiled import CompiledAttempter, CompiledTurnTape, TurnGraphs, compile_turns
 from aca._turns.coupling import hinting_at_shapes, require_independent
 from aca._turns.export import solve_for_export
-from aca._turns.loop import Listener, TurnLoop
+from aca._turns.loop import TurnLoop
 from aca._turns.refinement import TurnRefiner
 from aca._turns.results import Results
 from aca._turns.solution import assemble
 from aca._turns.tape import TurnTape, TurnWriter
+from aca.solvers.combine import Scalar
 from aca.solvers.stepper import Carry, VectorField
+
+Compiled = tuple[TurnGraphs, Program]
 
 
 def solve_in_turns(problem: TurnProblem, targets: Targets, stats: Stats) -> Solution:
@@ -46,40 +54,67 @@ def solve_in_turns(problem: TurnProblem, targets: Targets, stats: Stats) -> Solu
         problem = replace(problem, z0=[own_node(member) for member in problem.z0])
         carry = _start(problem, problem.field)
         note_transforms(problem, problem.z0 + carry.slope, stats)
-        return _by_autograd(problem, carry, stats)
-    grad_enabled = torch.is_grad_enabled()
-    footprint = None if problem.options.memory_budget is None else Footprint()
+        return _by_autograd(problem, carry, None, stats)
+    options, grad_enabled = problem.options, torch.is_grad_enabled()
+    signature = SignatureWatcher() if options.compile else None
+    footprint = None if options.memory_budget is None else Footprint()
     with ExitStack() as scope:
-        recorder = Recorder(problem.field, problem.z0, scope, footprint)
+        recorder, compiled = (
+            Recorder(problem.field, problem.z0, scope, signature or footprint),
+            None,
+        )
         with recorder.recording():
             carry = _start(problem, recorder)
             budget = Budget(problem, footprint, recorder) if footprint else None
-        if grad_enabled and needs_gradient(problem, recorder, targets, problem.schedule.shift):
-            return _by_adjoint(problem, recorder, carry, budget, targets, stats)
+            records = grad_enabled and needs_gradient(
+                problem, recorder, targets, problem.schedule.shift
+            )
+            if signature and problem.schedule.start.numel():
+                build, t = partial(compile_turns, problem, carry, records), _first_time(problem)
+                compiled = compile_or_warn(problem, recorder, signature.signature, t, carry, build)
+        if records:
+            return _by_adjoint(problem, recorder, carry, budget, compiled, targets, stats)
         # Nothing needs a gradient so far. If a tensor that does turns up, autograd will see it.
-        return _by_autograd(problem, carry, stats)
+        with torch.no_grad() if compiled else nullcontext():
+            return _by_autograd(problem, carry, compiled, stats)
+
+
+def _first_time(problem: TurnProblem) -> Scalar:
+    start = problem.schedule.start_with_grad()
+    return problem.schedule.interval(start, start).first
 
 
 def _start(problem: TurnProblem, field: VectorField) -> Carry:
-    start = problem.schedule.start_with_grad()
     with hinting_at_shapes() if problem.options.per_sample else nullcontext():
-        return problem.stepper.start(
-            field, problem.schedule.interval(start, start).first, problem.z0
-        )
+        return problem.stepper.start(field, _first_time(problem), problem.z0)
 
 
-def _run(problem: TurnProblem, loop: TurnLoop) -> Results:
+def _run(
+    problem: TurnProblem,
+    field: VectorField,
+    carry: Carry,
+    listener: Listener,
+    compiled: Compiled | None,
+    stats: Stats,
+) -> tuple[TurnLoop, Results]:
+    parts = problem, field, listener
+    attempter = CompiledAttempter(*parts, *compiled) if compiled else Attempter(*parts, carry)
+    loop = TurnLoop(problem, field, carry, listener, attempter, stats)
     try:
-        return loop.run()
+        results = loop.run()
     except Interrupted:
         require_independent(problem, loop.state, loop.finisher.event)  # it may be the cause
         raise
-
-
-def _by_autograd(problem: TurnProblem, carry: Carry, stats: Stats) -> Solution:
-    loop = TurnLoop(problem, problem.field, carry, Listener(problem), stats)
-    results = _run(problem, loop)
     require_independent(problem, loop.state, loop.finisher.event)
+    if compiled and (problem.options.callback or problem.options.event):
+        compiled[1].require_unchanged()
+    return loop, results
+
+
+def _by_autograd(
+    problem: TurnProblem, carry: Carry, compiled: Compiled | None, stats: Stats
+) -> Solution:
+    loop, results = _run(problem, problem.field, carry, Listener(problem), compiled, stats)
     if loop.danger and is_differentiated(results.flat()):
         loop.danger.warn_if_seen(*under_backprop())
     return assemble(problem, loop, results, stats, None)
@@ -90,6 +125,7 @@ def _by_adjoint(
     recorder: Recorder,
     carry: Carry,
     budget: Budget | None,
+    compiled: Compiled | None,
     targets: Targets,
     stats: Stats,
 ) -> Solution:
@@ -98,10 +134,7 @@ def _by_adjoint(
     try:
         with recorder.recording():
             writer = TurnWriter(problem, recorder, store)
-            loop = TurnLoop(problem, recorder, carry, writer, stats)
-            loop.state = inputs
-            results = _run(problem, loop)
-            require_independent(problem, loop.state, loop.finisher.event)
+            loop, results = _run(problem, recorder, carry, writer, compiled, stats)
     except BaseException:
         store.held.clear()  # a traceback would keep the checkpoints alive
         raise
@@ -117,9 +150,23 @@ def _by_adjoint(
     if problem.control and loop.danger:
         refiner = partial(TurnRefiner, by_stages)
         refinement = Refinement(problem.control, loop.danger.warn_if_seen, refiner)
-    pullback, progress = stage_by_stage if by_stages else whole_step, problem.options.progress
+    open_tape: Callable[..., TurnTape] = partial(TurnTape, log)
+    open_fast_tape = open_tape
+    pullback: Pullback = stage_by_stage if by_stages else whole_step
+    if compiled:
+        open_fast_tape, pullback = (
+            partial(CompiledTurnTape, compiled[0], log),
+            CompiledTurnTape.pull_turn,
+        )
     backward = BackwardPass(
-        partial(TurnTape, log), log.times, store, pullback, refinement, stats, progress
+        open_tape,
+        open_fast_tape,
+        log.times,
+        store,
+        pullback,
+        refinement,
+        stats,
+        problem.options.progress,
     )
     adjoint = Adjoint(backward, store, recorder.finish(), stats, problem.schedule.shift)
     # The caller may write into the last state, and the replay check needs it.

@@ -100,8 +100,7 @@ class UnitStep:
         z1 = self.step.z1 if moved is None else select(moved, self.step.z1, self._z)
         stages = []
         if reads is not None:
-            if reads.dim():  # a stage that comes on demand is of no concern to the other samples
-                self._guarded = reads
+            self._guarded = reads  # a stage that comes on demand does not concern the others
             stages = interpolant_stages(self._stepper, self, self.step)
         return TurnCurve(self._z, z1, stages, self._stepper.interpolant.weights, self._slope)
 

@@ -22,8 +22,8 @@ from aca._problem.problem import TurnProblem
 from aca._replay.effects import Snapshot
 from aca._replay.recorder import Recorder
 from aca._replay.replayer import Cotangents, fresh_leaves
+from aca._turns.attempt import Listener, Report
 from aca._turns.finish import Finisher, Turn
-from aca._turns.loop import Listener, Report
 from aca._turns.move import Hit, Move, Summary, to_device
 from aca._turns.results import Results, event_rows, rows_of
 from aca._turns.step import TurnCurve, UnitStep
@@ -75,6 +75,8 @@ class TurnWriter(Listener):
 
     def before_start(self) -> None:
         self._before_start, self._after_start = self._now(), None
+        self._before_step: Snapshot | None = None
+        self._choices = None
 
     def choose(self, field: VectorField, interval: Interval, z: State, carry: Carry) -> Any:
         self._after_start = self._after_start or self._now()
@@ -95,7 +97,7 @@ class TurnWriter(Listener):
             (log.before_step, self._after_start, self._before_step),
             (log.before_finish, self._after_step, self._before_finish),
         ):
-            if actual is not replayed:
+            if actual is not None and actual is not replayed:
                 snapshots[n] = actual
         if self._choices is not None:
             log.choices[n] = self._choices

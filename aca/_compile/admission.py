@@ -1,0 +1,134 @@
+"""Whether a field can be compiled: after its first call, it must be a pure function of tensors.
+
+It may count its calls, and its first call may draw or compute values and keep them. A field that
+shows any such side effect is therefore called a second time, and judged by that call.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+
+from aca._compile.cache import NotCompilable
+from aca._compile.counters import Counters, WatchedCount
+from aca._compile.program import Program, evaluate_and_record
+from aca._compile.signature import Signature, record
+from aca._errors import warn
+from aca._problem.problem import BaseProblem
+from aca._replay.aside import Aside
+from aca._replay.recorder import Recorder, Watcher
+from aca.solvers.combine import Scalar, State
+from aca.solvers.stepper import Carry, Invoke
+
+T = TypeVar("T")
+
+_WARNED: WeakSet[Any] = WeakSet()
+
+
+class SignatureWatcher(Watcher):
+    """Records the signature of the solve's first evaluation."""
+
+    signature: Signature
+
+    def watch(self, invoke: Invoke, t: Tensor, z: State) -> State:
+        slope, self.signature = record(invoke, t, z)
+        return slope
+
+
+def compile_or_warn(
+    problem: BaseProblem,
+    recorder: Recorder,
+    first: Signature,
+    t: Scalar,
+    carry: Carry,
+    build: Callable[[Program], T],
+) -> T | None:
+    """Call this after the first evaluation, which was at `t` and gave `carry`."""
+    try:
+        compiled = build(_admit(problem, recorder, first, t, carry))
+    except NotCompilable as reason:
+        _warn_once(problem.field.call.func, reason)
+        return None
+    if not problem.field.call.others:
+        recorder.stop_watching()  # a field without branches or side effects has no more to show
+    return compiled
+
+
+def _admit(
+    problem: BaseProblem, recorder: Recorder, first: Signature, t: Scalar, carry: Carry
+) -> Program:
+    if problem.z0[0].is_meta:
+        raise NotCompilable("the state is on the meta device")
+    if problem.stepper.carried_states:
+        raise NotCompilable("the leapfrog methods have no compiled form")
+    if first.writes:
+        raise NotCompilable("it writes into a tensor that it keeps")
+    _refuse(recorder.obstacle(counted=set(first.counters)))
+    signature, counters = first, Counters(tensors=list(first.counters.values()))
+    # A first call that formed a Jacobian did more than evaluate the field.
+    if recorder.has_side_effects or carry.linearization is not None:
+        signature = _second_look(problem, recorder, counters, t, carry.slope)
+    _refuse(signature.obstacle)
+    if signature is not first and _lacks_some(recorder, signature):
+        recorder(t, problem.z0)  # which finds the differentiable values that the first call kept
+        _refuse(recorder.obstacle(counted=set(first.counters)))
+    return Program(problem, recorder, signature, counters, t)
+
+
+def _second_look(
+    problem: BaseProblem, recorder: Recorder, counters: Counters, t: Scalar, slope: State
+) -> Signature:
+    """Evaluate again, undo that, and add the counters in attributes and variables to `counters`."""
+    aside, reads = Aside(problem.field), {slot: list[str]() for slot in recorder.rising_slots()}
+    counts = {slot: slot.place.get(slot.key) for slot in reads}
+    with (
+        counters.paused(),
+        aside.generators_preserved() as has_drawn,
+        aside.bindings_preserved() as written,
+    ):
+        for slot, count in counts.items():
+            slot.place.write(slot.key, WatchedCount.of(count, reads[slot]))
+        again, signature = evaluate_and_record(problem.field, t, problem.z0)
+        was_read = {slot for slot in reads if reads[slot]}
+        if has_drawn():
+            raise NotCompilable("it draws random numbers")
+        if any(type(value) is not WatchedCount for value in written()):
+            raise NotCompilable("it sets an attribute or a variable at every call")
+        increments = {slot: int(slot.place.get(slot.key)) - count for slot, count in counts.items()}
+    counters.slots = {slot: increment for slot, increment in increments.items() if increment}
+    if signature.obstacle:
+        return signature
+    if not was_read.isdisjoint(counters.slots):
+        raise NotCompilable("it reads its own counter, which a compiled step cannot do")
+    if signature.counters or not all(map(_agree, slope, again)):
+        raise NotCompilable("it does not do the same thing each time that it is called")
+    return signature
+
+
+def _agree(a: Tensor, b: Tensor) -> bool:
+    rounding = 32 * torch.finfo(a.dtype).eps * torch.linalg.vector_norm(a)
+    return not torch.linalg.vector_norm(a - b) > rounding
+
+
+def _lacks_some(recorder: Recorder, signature: Signature) -> bool:
+    used = set(map(id, recorder.used()))
+    return any(x.grad_fn is not None and id(x) not in used for x in signature.tensors)
+
+
+def _refuse(obstacle: str | None) -> None:
+    if obstacle is not None:
+        raise NotCompilable(obstacle)
+
+
+def _warn_once(func: Any, reason: NotCompilable) -> None:
+    owner = getattr(func, "__self__", func)  # each look-up makes a new bound method
+    with suppress(TypeError):  # not every callable can be hashed and weakly held
+        if owner in _WARNED:
+            return
+        _WARNED.add(owner)
+    warn(f"func runs eagerly in spite of compile=True, because {reason}.")
