@@ -1,7 +1,7 @@
 """Learn a ball's restitution from the times of its bounces, by differentiating through events."""
 
+import math
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -19,18 +19,8 @@ GRAVITY, DRAG, DROP_HEIGHT = 9.81, 0.05, 2.0
 RESTITUTION, FIRST_GUESS = 0.8, 0.4
 BOUNCES = 5
 NOISE = 0.005  # seconds
-LONGEST_FLIGHT = 5.0
-CLEARANCE = 1e-9  # a flight that began exactly on the floor would end at once
-TOLERANCES = {"rtol": 1e-7, "atol": 1e-9}
 
 State = tuple[Tensor, Tensor]  # height, velocity
-
-
-@dataclass(frozen=True)
-class Flight:
-    t0: Tensor
-    z0: State
-    t1: Tensor
 
 
 def fall(t: Tensor, state: State) -> State:
@@ -42,22 +32,29 @@ def height(t: Tensor, state: State) -> Tensor:
     return state[0]
 
 
-def flights(restitution: Tensor) -> list[Flight]:
-    t = restitution.new_zeros(())
-    state = (restitution.new_tensor(DROP_HEIGHT), restitution.new_zeros(()))
-    flown = []
-    for _ in range(BOUNCES):
-        landing = aca.solve(fall, state, TOLERANCES, t0=t, t1=t + LONGEST_FLIGHT, event=height)
-        if landing.event_t is None:
-            raise ValueError(f"with restitution {restitution:.2f} the ball does not come down")
-        flown.append(Flight(t, state, landing.event_t))
-        t = landing.event_t
-        state = (restitution.new_tensor(CLEARANCE), -restitution * landing.z[1])
-    return flown
+def drop(restitution: Tensor, dense_output: bool = False) -> aca.Solution:
+    """One solve, from the release to the last bounce."""
+
+    def bounce(t: Tensor, state: State, fired: Tensor) -> State:
+        return state[0], -restitution * state[1]
+
+    return aca.solve(
+        fall,
+        (restitution.new_tensor(DROP_HEIGHT), restitution.new_zeros(())),
+        t1=math.inf,
+        event=height,
+        on_event=bounce,
+        max_events=BOUNCES,
+        rtol=1e-7,
+        atol=1e-9,
+        dense_output=dense_output,
+    )
 
 
 def bounce_times(restitution: Tensor) -> Tensor:
-    return torch.stack([flight.t1 for flight in flights(restitution)])
+    times = drop(restitution).event_times
+    assert times is not None
+    return times
 
 
 def observe() -> Tensor:
@@ -78,11 +75,9 @@ def fit(heard: Tensor, iterations: int) -> Tensor:
 
 def path(restitution: Tensor) -> tuple[Tensor, Tensor]:
     """Times and heights, for drawing."""
-    times, heights = [], []
-    for flight in flights(restitution):
-        times.append(torch.linspace(flight.t0, flight.t1, 40, dtype=torch.float64))
-        heights.append(aca.solve(fall, flight.z0, TOLERANCES, t0=flight.t0, t_eval=times[-1]).z[0])
-    return torch.cat(times), torch.cat(heights)
+    solution = drop(restitution, dense_output=True)
+    times = torch.linspace(0, solution.t, 1000, dtype=torch.float64)
+    return times, solution.evaluate(times)[0]
 
 
 def plot(heard: Tensor, restitution: Tensor) -> Figure:

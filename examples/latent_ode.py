@@ -13,7 +13,7 @@ from tqdm import trange
 if not __package__:  # run as a script: find the other examples from any working directory
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from aca import odeint_adjoint
+import aca
 from examples import cli
 
 SPAN, OBSERVATIONS, NOISE = 6.0, 16, 0.05
@@ -66,11 +66,9 @@ class LatentODE(nn.Module):
         return mean, log_spread - 2  # start narrow, or the noise drowns the first gradients
 
     def decode(self, z0: Tensor, times: Tensor) -> Tensor:
-        """One solve over the union of all times, from which each series picks its own."""
-        union, index = torch.cat([torch.zeros(1), times.flatten()]).unique(return_inverse=True)
-        z = odeint_adjoint(self.dynamics, z0, union, rtol=1e-3, atol=1e-4)
-        own = z[index[1:].view_as(times), torch.arange(len(z0))[:, None]]
-        return self.readout(own).squeeze(-1)
+        """Each series takes its own steps, to its own times. The solver puts time first."""
+        z = aca.solve(self.dynamics, z0, per_sample=True, t_eval=times.T, rtol=1e-3, atol=1e-4).z
+        return self.readout(z).squeeze(-1).T
 
     def negative_elbo(self, times: Tensor, values: Tensor) -> Tensor:
         mean, log_spread = self.encode(times, values)

@@ -7,7 +7,15 @@ import sys
 import pytest
 import torch
 
-from examples import bouncing_ball, demo, latent_ode, normalising_flow, robertson, three_body
+from examples import (
+    bouncing_ball,
+    demo,
+    dosing,
+    latent_ode,
+    normalising_flow,
+    robertson,
+    three_body,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -113,4 +121,24 @@ def test_each_series_is_decoded_at_its_own_times():
     model, z0 = latent_ode.LatentODE(), torch.randn(3, latent_ode.LATENT)
     times = torch.tensor([[0.0, 1.0], [0.3, 1.0], [0.1, 0.6]])
     alone = torch.cat([model.decode(z0[[row]], times[[row]]) for row in range(3)])
-    torch.testing.assert_close(model.decode(z0, times), alone, rtol=0, atol=2e-3)
+    torch.testing.assert_close(model.decode(z0, times), alone, rtol=0, atol=1e-4)
+
+
+def test_the_drugs_kinetics_are_recovered_and_plotted(tmp_path, capsys):
+    dosing.main(["--iterations", "9", "--out", str(tmp_path)])
+    found = [float(value) for value in re.findall(r"recovered (\S+),", capsys.readouterr().out)]
+    assert found == pytest.approx(dosing.TRUTH.tolist(), rel=0.05)
+    assert is_png(tmp_path / "dosing.png")
+
+
+def test_each_subjects_concentrations_and_their_gradient_match_the_closed_form():
+    trial, parameters = dosing.Trial.draw(), dosing.TRUTH.clone().requires_grad_()
+    absorption, elimination, volume = parameters
+    since = (trial.sample_times[:, None] - trial.dose_times).nan_to_num(0).clamp(min=0)
+    curves = (-elimination * since).exp() - (-absorption * since).exp()
+    blood = (trial.doses * curves).sum(1) * absorption / (absorption - elimination)
+    exact = blood / (volume * trial.weights / 70)
+    solved = dosing.concentrations(parameters, trial)
+    torch.testing.assert_close(solved, exact, rtol=0, atol=0.01)
+    slopes = [torch.autograd.grad(x.square().sum(), parameters) for x in (solved, exact)]
+    torch.testing.assert_close(*slopes, rtol=0.01, atol=0)
