@@ -2,3 +2,7 @@
 
 EXPLICIT_WORKLOADS = ("tiny", "series", "flow", "conv", "pde")
 """The workloads that dopri5 solves with no further options, so that every peer can run them."""
+
+PER_SAMPLE_WORKLOADS = ("irregular", "kinetics")
+
+ALL_WORKLOADS = (*EXPLICIT_WORKLOADS, *PER_SAMPLE_WORKLOADS, "diffusion")

@@ -29,7 +29,9 @@ def aca_solution(workload: Workload, **options: Any) -> aca.Solution:
     later = workload.times[1:]
     span: dict[str, Any] = {"t_eval": later} if len(later) > 1 else {"t1": float(later)}
     tolerances = {} if "h" in options else {"rtol": workload.rtol, "atol": workload.atol}
-    return aca.solve(workload.func, workload.z0, {**span, **tolerances, **options})
+    return aca.solve(
+        workload.func, workload.z0, {**span, **tolerances, **workload.options, **options}
+    )
 
 
 def aca_solver(**options: Any) -> Solver:

@@ -23,7 +23,9 @@ class Problem(NamedTuple):
     z0: list[np.ndarray]
     parameters: list[np.ndarray]
     buffers: list[np.ndarray]
-    times: list[float]
+    times: np.ndarray  # (T,), or (T, B) if they differ by sample
+    per_sample: bool
+    solver: str
     rtol: float
     atol: float
     platform: str
@@ -39,7 +41,7 @@ class Outcome(NamedTuple):
     loss: float
     z0_gradient: list[np.ndarray]
     parameter_gradient: list[np.ndarray]
-    accepted: int
+    accepted: int  # with per-sample steps, of the sample that made the most attempts
     rejected: int
     settings: Settings
     first_call_seconds: float
@@ -61,23 +63,27 @@ class DiffraxProcess:
     def __exit__(self, *exception: object) -> None:
         self._pool.shutdown(cancel_futures=True)
 
-    def load(self, name: str, workload: Workload, tune: bool = True) -> Outcome:
+    def load(
+        self, name: str, workload: Workload, solver: str = "Dopri5", tune: bool = True
+    ) -> Outcome:
         """Compile the workload, with the same weights and initial state, and solve it once."""
-        return self._pool.submit(_load, _as_problem(name, workload), tune).result()
+        return self._pool.submit(_load, _as_problem(name, workload, solver), tune).result()
 
-    def seconds(self) -> float:
-        """Time one pass of the loaded workload, by the worker's clock."""
-        return self._pool.submit(_seconds).result()
+    def seconds(self, solver: str) -> float:
+        """Time one pass of the workload that ``solver`` last loaded, by the worker's clock."""
+        return self._pool.submit(_seconds, solver).result()
 
 
-def _as_problem(name: str, workload: Workload) -> Problem:
+def _as_problem(name: str, workload: Workload, solver: str) -> Problem:
     device = workload.times.device
     return Problem(
         name,
         _arrays(workload.z0 if isinstance(workload.z0, tuple) else [workload.z0]),
         _arrays(workload.func.parameters()),
         _arrays(workload.func.buffers()),
-        workload.times.tolist(),
+        workload.times.cpu().numpy(),
+        bool(workload.options.get("per_sample")),
+        solver,
         workload.rtol,
         workload.atol,
         device.type,
@@ -91,18 +97,17 @@ def _arrays(tensors: Iterable[Tensor]) -> list[np.ndarray]:
 
 # The rest runs in the worker.
 
-_loaded: JittedPass
+_loaded: dict[str, JittedPass] = {}
 
 
 def _load(problem: Problem, tune: bool) -> Outcome:
-    global _loaded
     # JAX would otherwise reserve most of a GPU that PyTorch also needs.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     from benchmarks.jax_solver import fastest_pass
 
-    _loaded = fastest_pass(problem, tune)
-    return _loaded.outcome
+    _loaded[problem.solver] = fastest_pass(problem, tune)
+    return _loaded[problem.solver].outcome
 
 
-def _seconds() -> float:
-    return _loaded.seconds()
+def _seconds(solver: str) -> float:
+    return _loaded[solver].seconds()

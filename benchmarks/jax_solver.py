@@ -18,6 +18,7 @@ Array = Any
 Weights = list[Array]  # in the order of the PyTorch module's parameters()
 
 _ROOMY_MAX_STEPS = 256
+_STIFF_MAX_STEPS = {"kinetics": 4096, "diffusion": 4096}
 _TUNING_ROUNDS = 4
 
 
@@ -55,12 +56,22 @@ def _allen_cahn(t: Array, state: list[Array], args: tuple[Weights, list[Array]])
     return [diffusion * (neighbours - 4 * u) + reaction * u * (1 - u * u)]
 
 
+def _robertson(t: Array, state: list[Array], args: tuple[Weights, list[Array]]) -> list[Array]:
+    """For one sample."""
+    (a, b, c), (k1, k2, k3) = state[0], jnp.exp(args[0][0])
+    r1, r2, r3 = k1 * a, k2 * b * b, k3 * b * c
+    return [jnp.stack([r3 - r1, r1 - r2 - r3, r2])]
+
+
 FIELDS: dict[str, Callable[..., list[Array]]] = {
     "tiny": _autonomous,
     "series": _autonomous,
     "flow": _flow,
     "conv": _conv,
     "pde": _allen_cahn,
+    "irregular": _autonomous,
+    "kinetics": _robertson,
+    "diffusion": _allen_cahn,
 }
 
 
@@ -68,19 +79,24 @@ def _largest_rms(state: list[Array]) -> Array:
     return reduce(jnp.maximum, [jnp.sqrt(jnp.mean(part * part)) for part in state])
 
 
-def _loss(
-    problem: Problem, settings: Settings, z0: list[Array], weights: Weights, buffers: list[Array]
-) -> tuple[Array, tuple[Array, Array, Array]]:
-    later = problem.times[1:]
+def _solve(
+    problem: Problem,
+    settings: Settings,
+    times: Array,
+    z0: list[Array],
+    weights: Weights,
+    buffers: list[Array],
+) -> tuple[list[Array], Array, Array, Array]:
+    """The outputs, whether it succeeded, and the accepted and rejected steps."""
     solution = diffrax.diffeqsolve(
         diffrax.ODETerm(FIELDS[problem.name]),
-        diffrax.Dopri5(scan_kind=settings.scan_kind),
-        t0=problem.times[0],
-        t1=later[-1],
+        getattr(diffrax, problem.solver)(scan_kind=settings.scan_kind),
+        t0=times[0],
+        t1=times[-1],
         dt0=None,
         y0=z0,
         args=(weights, buffers),
-        saveat=diffrax.SaveAt(ts=jnp.array(later)) if len(later) > 1 else diffrax.SaveAt(t1=True),
+        saveat=diffrax.SaveAt(ts=times[1:]) if len(times) > 2 else diffrax.SaveAt(t1=True),
         stepsize_controller=diffrax.PIDController(problem.rtol, problem.atol, norm=_largest_rms),
         adjoint=diffrax.RecursiveCheckpointAdjoint(checkpoints=settings.max_steps),
         max_steps=settings.max_steps,
@@ -88,13 +104,28 @@ def _loss(
     )
     succeeded = solution.result == diffrax.RESULTS.successful
     steps = solution.stats["num_accepted_steps"], solution.stats["num_rejected_steps"]
-    return sum(jnp.mean(part * part) for part in solution.ys), (succeeded, *steps)
+    return (solution.ys, succeeded, *steps)
+
+
+def _loss(
+    problem: Problem, settings: Settings, z0: list[Array], weights: Weights, buffers: list[Array]
+) -> tuple[Array, tuple[Array, Array, Array]]:
+    solve: Any = partial(_solve, problem, settings)
+    if problem.per_sample:
+        times_axis = 1 if problem.times.ndim == 2 else None
+        weights_axis = 0 if problem.name == "kinetics" else None  # its rates differ by sample
+        solve = jax.vmap(solve, (times_axis, 0, weights_axis, None))
+    outputs, succeeded, accepted, rejected = solve(jnp.array(problem.times), z0, weights, buffers)
+    slowest = jnp.argmax(accepted + rejected)
+    facts = succeeded.all(), accepted.ravel()[slowest], rejected.ravel()[slowest]
+    return sum(jnp.mean(part * part) for part in outputs), facts
 
 
 class JittedPass:
     """One forward and backward pass, compiled, with a checkpoint for every step."""
 
     def __init__(self, problem: Problem, settings: Settings) -> None:
+        jax.config.update("jax_enable_x64", problem.z0[0].dtype == "float64")
         device = jax.devices(problem.platform)[problem.device_index]
         self._inputs = jax.device_put((problem.z0, problem.parameters, problem.buffers), device)
         loss = partial(_loss, problem, settings)
@@ -118,7 +149,7 @@ class JittedPass:
 
 def fastest_pass(problem: Problem, tune: bool) -> JittedPass:
     """Tuning tells diffrax its own step count, which sizes its buffers and which no user knows."""
-    roomy = JittedPass(problem, Settings(_ROOMY_MAX_STEPS))
+    roomy = JittedPass(problem, Settings(_STIFF_MAX_STEPS.get(problem.name, _ROOMY_MAX_STEPS)))
     if not tune:
         return roomy
     snug = roomy.outcome.accepted + roomy.outcome.rejected + 1

@@ -55,6 +55,8 @@ def solve_with_torchode(workload: Workload) -> State:
     """Eager backpropagation with the step sizes held constant, as in the other solvers."""
     import torchode  # here, so that the other contenders run without it
 
+    if workload.options.get("per_sample"):
+        return _solve_each_with_torchode(workload)
     row = _Row(workload.z0)
     term = torchode.ODETerm(lambda t, y: row.pack(workload.func(t[0], row.unpack(y))))
     controller = torchode.IntegralController(
@@ -72,3 +74,21 @@ def solve_with_torchode(workload: Workload) -> State:
     if status != torchode.Status.SUCCESS:
         raise RuntimeError(status.name)
     return nest_like(workload.z0, row.split(solution.ys[0]))
+
+
+def _solve_each_with_torchode(workload: Workload) -> State:
+    """A row for each sample, with its own times and its own steps."""
+    import torchode
+
+    term = torchode.ODETerm(workload.func)
+    controller = torchode.IntegralController(workload.atol, workload.rtol, term=term)
+    solver = torchode.AutoDiffAdjoint(
+        torchode.Dopri5(term=term), controller, backprop_through_step_size_control=False
+    ).to(workload.times.device)
+    times = workload.times
+    solution = solver.solve(
+        torchode.InitialValueProblem(workload.z0, times[0], times[-1], times[1:].T.contiguous())
+    )
+    if solution.status.any():
+        raise RuntimeError(torchode.Status(int(solution.status.max())).name)
+    return solution.ys.transpose(0, 1)

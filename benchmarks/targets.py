@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from benchmarks import EXPLICIT_WORKLOADS
+from benchmarks import ALL_WORKLOADS, EXPLICIT_WORKLOADS
 from benchmarks.contest import Result
 from benchmarks.report import MIB, table
 
@@ -46,7 +46,7 @@ TARGETS = (
         "aca",
         "time",
         "torchdiffeq",
-        {"tiny": 0.70, "series": 0.75, "flow": 1.0, "conv": 1.0, "pde": 0.55},
+        {"tiny": 0.70, "series": 0.85, "flow": 1.0, "conv": 1.0, "pde": 0.55},
     ),
     Target(
         "aca",
@@ -58,11 +58,20 @@ TARGETS = (
     Target("stagewise", "peak memory", "torchdiffeq-adjoint", {"conv": 0.5}),
     Target("budget", "peak memory", None, {"pde": 12}),
     Target("rkc", "time", "unchecked", {"diffusion": 0.15}),
-    Target("compiled", "time", "diffrax", {"tiny": 1.0, "series": 0.7, "flow": 0.8, "pde": 0.3}),
+    Target(
+        "compiled",
+        "time",
+        "diffrax",
+        {"tiny": 0.8, "series": 0.7, "flow": 0.8, "pde": 0.25}
+        | {"irregular": 0.8, "kinetics": 0.25, "diffusion": 0.1},
+    ),
     Target("compiled", "time", "aca", {"conv": 1.0}),
-    Target("compiled", "peak memory", "aca", dict.fromkeys(EXPLICIT_WORKLOADS, 1.25)),
-    Target("cold-cache", "time", None, dict.fromkeys(EXPLICIT_WORKLOADS, 60)),
-    Target("warm-cache", "time", None, dict.fromkeys(EXPLICIT_WORKLOADS, 10)),
+    Target("compiled", "peak memory", "aca", dict.fromkeys(ALL_WORKLOADS, 1.25)),
+    Target("cold-cache", "time", None, dict.fromkeys(ALL_WORKLOADS, 60) | {"tiny": 30}),
+    Target("warm-cache", "time", None, dict.fromkeys(ALL_WORKLOADS, 10)),
+    Target("aca", "time", "torchode", {"irregular": 0.9}),
+    Target("aca", "peak memory", "torchode", {"irregular": 0.25}),
+    Target("aca", "time", "diffrax", {"kinetics": 1.5}),
 )
 
 

@@ -12,15 +12,12 @@ from benchmarks.contenders import Contender, aca_solution, aca_solver
 from benchmarks.contest import Result, compete, peak_bytes
 from benchmarks.gradients import converted, members
 from benchmarks.memory import measure
-from benchmarks.reference import reference_gradient
+from benchmarks.reference import DIFFUSION_H, reference_gradient
 from benchmarks.report import Report, results_table, scientific, table
 from benchmarks.targets import targets_table, verdict
 from benchmarks.workloads import Workload, make
 
 GRADIENT_ERROR_LIMIT = 5e-3
-
-REFERENCE_H = 1 / 400
-"""The spectral radius is about 800, so h·ρ is 2. rk4 is stable up to 2.78."""
 
 
 class Steps(NamedTuple):
@@ -94,9 +91,9 @@ def run(report: Report, device: torch.device, repeats: int) -> None:
         "## diffusion",
         f"One forward and backward pass in float32. Times are medians of {repeats} rounds in which "
         "the methods take turns. Ratios are to dopri5. Evaluations are those of the field, forward "
-        f"+ backward. Errors are relative, against rk4 in float64 with h = {REFERENCE_H:g}.",
+        f"+ backward. Errors are relative, against rk4 in float64 with h = {DIFFUSION_H:g}.",
     )
-    reference = reference_gradient(workload, report.path.parent / "references", REFERENCE_H)
+    reference = reference_gradient(workload, report.path.parent / "references", DIFFUSION_H)
     results = compete(contenders, workload, reference, repeats, with_memory=False)
     steps = {
         name: count_steps(workload, **options[name])

@@ -12,6 +12,7 @@ from benchmarks import (
     EXPLICIT_WORKLOADS,
     compiled,
     diffrax_process,
+    diffrax_race,
     overhead,
     plotting,
     speed,
@@ -292,9 +293,9 @@ def test_a_diffrax_gradient_that_disagrees_is_not_timed():
     truth = problems.exponential(1, 1, 1e-5).closed_form
     z0, k = truth.z0[0].numpy(), truth.parameters[0].numpy()
     outcome = diffrax_process.Outcome(float(truth.loss), [z0], [k], 1, 0, None, 0.0)
-    assert compiled.check_diffrax(outcome, truth).failure is None
+    assert diffrax_race.check_diffrax(outcome, truth).failure is None
     for wrong in ({"parameter_gradient": [2 * k]}, {"loss": math.nan}):
-        assert "disagrees" in compiled.check_diffrax(outcome._replace(**wrong), truth).failure
+        assert "disagrees" in diffrax_race.check_diffrax(outcome._replace(**wrong), truth).failure
 
 
 @NEEDS_DIFFRAX
@@ -305,7 +306,7 @@ def test_a_diffrax_gradient_that_disagrees_is_not_timed():
 def test_diffrax_solves_the_same_problem(name):
     workload = shrunk(name)
     with diffrax_process.DiffraxProcess() as process:
-        gradient = compiled.as_gradient(process.load(name, workload, tune=False))
+        gradient = diffrax_race.as_gradient(process.load(name, workload, tune=False))
     reference = reference_gradient(workload)
     assert float(gradient.loss) == pytest.approx(float(reference.loss), rel=10 * workload.rtol)
     assert max(gradient_error(gradient, reference)) < 100 * workload.rtol
