@@ -6,12 +6,15 @@ import os
 import re
 import sys
 import tempfile
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch._C._profiler import _ExtraFields_Allocation
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 # From torch 2.15, cuBLAS otherwise allocates a workspace in every call, which would count towards
 # each peak. This must be set before the process's first matrix product on CUDA.
@@ -43,6 +46,40 @@ def measure(fn: Callable[[], object], device: torch.device | str = "cpu") -> Usa
     if not hasattr(backend, "max_memory_allocated"):
         raise ValueError(f"Memory can be measured on 'cpu' or 'cuda', not on {device.type!r}.")
     return _measure_accelerator(fn, device, backend)
+
+
+def peak_of_results(fn: Callable[[], object]) -> int:
+    """The peak bytes in the tensors that operators return during ``fn``, without their workspaces.
+
+    For long calls: ``measure`` keeps a record of every allocation, which can fill the machine.
+    """
+    with _ResultCounter() as counter:
+        fn()
+    return counter.peak
+
+
+class _ResultCounter(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.peak = self._live = 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        given = _storages((args, kwargs))
+        for key, storage in _storages(result).items():
+            if key not in given:  # else it is a view, or was written in place
+                self._count(storage.nbytes())
+                weakref.finalize(storage, self._count, -storage.nbytes())
+        return result
+
+    def _count(self, change: int) -> None:
+        self._live += change
+        self.peak = max(self.peak, self._live)
+
+
+def _storages(nest: Any) -> dict[int, torch.UntypedStorage]:
+    found = [x.untyped_storage() for x in tree_leaves(nest) if isinstance(x, torch.Tensor)]
+    return {id(storage): storage for storage in found}
 
 
 def _measure_accelerator(fn: Callable[[], object], device: torch.device, backend: Any) -> Usage:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from benchmarks.contenders import CONTENDERS, aca_solution
+from benchmarks.contenders import CONTENDERS, Contender, aca_solution
 from benchmarks.contest import pass_stopwatch, peak_bytes
-from benchmarks.gradients import members
+from benchmarks.gradients import differentiate, members
+from benchmarks.memory import peak_of_results
 from benchmarks.report import Report, mebibytes, milliseconds, table
 from benchmarks.timing import typical_times
 from benchmarks.workloads import Workload
@@ -57,7 +59,16 @@ def with_resets(workload: Workload, kind: str, count: int) -> Workload:
     return replace(workload, times=times, options=options[kind] | {"checkpoints": CHECKPOINTS})
 
 
-def _growth_table(title: str, workloads: Mapping[str, Workload], repeats: int) -> str:
+def _long_peak(contender: Contender, workload: Workload) -> int:
+    return peak_of_results(partial(differentiate, contender.solver, workload))
+
+
+def _growth_table(
+    title: str,
+    workloads: Mapping[str, Workload],
+    repeats: int,
+    peak: Callable[[Contender, Workload], int] = peak_bytes,
+) -> str:
     """A row for each workload, with ratios to the first."""
     contender, counts, peaks = CONTENDERS["aca"], {}, {}
     for label, workload in workloads.items():
@@ -65,7 +76,7 @@ def _growth_table(title: str, workloads: Mapping[str, Workload], repeats: int) -
         torch.autograd.grad(solution.z.sum(), list(workload.func.parameters()))
         stats = solution.stats
         counts[label] = [str(stats.accepted), f"{stats.nfe_forward} + {stats.nfe_backward}"]
-        peaks[label] = peak_bytes(contender, workload)
+        peaks[label] = peak(contender, workload)
     stopwatches = {label: pass_stopwatch(contender, x) for label, x in workloads.items()}
     seconds, first = typical_times(stopwatches, repeats), next(iter(workloads))
     rows = [
@@ -102,8 +113,8 @@ def run_resets(report: Report, workload: Workload, repeats: int) -> None:
         f"and a reset every {PERIOD}. The first table stops at the same times, and resets nothing. "
         "Ratios are to a table's first row. With a fixed number of checkpoints, a longer solve "
         "recomputes each step more often, which shows in the backward pass's evaluations. The "
-        "peak counts tensors, and not the tape's records on the host.",
+        "peak counts the tensors that operators return, and not the tape's records on the host.",
     )
     for kind in ("no reset", "on_jump", "on_event"):
         counts = {f"{count:,}": with_resets(workload, kind, count) for count in RESETS}
-        report.add(_growth_table(kind, counts, repeats))
+        report.add(_growth_table(kind, counts, repeats, _long_peak))

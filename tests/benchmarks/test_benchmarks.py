@@ -26,7 +26,7 @@ from benchmarks.contenders import CONTENDERS, Contender, aca_solution, aca_solve
 from benchmarks.contest import Result, check, compete
 from benchmarks.first_call import first_calls
 from benchmarks.gradients import converted, differentiate, gradient_error, members, nest_like
-from benchmarks.memory import Usage, measure
+from benchmarks.memory import Usage, measure, peak_of_results
 from benchmarks.reference import reference_gradient
 from benchmarks.report import MIB
 from benchmarks.targets import targets_table
@@ -76,6 +76,16 @@ def test_measure_tells_the_peak_from_what_stays_alive(device):
         return block(16, device)
 
     assert measure(allocate, device) == Usage(peak=17 * 1024, live=1024)
+
+
+def test_the_peak_of_results_counts_neither_views_nor_what_was_freed():
+    older = block(64)
+
+    def allocate():
+        block(8)
+        return older[1:].zero_(), block(1).view(2, -1), block(16)
+
+    assert peak_of_results(allocate) == 17 * 1024
 
 
 def test_measure_is_not_confused_by_an_earlier_measurement():
