@@ -19,11 +19,7 @@ from aca._stats import Stats
 from aca._torch.autograd import has_graph, transforms_active
 from aca._turns import failures
 from aca._turns.attempt import Attempt, Attempter, Listener, Report, Steps, conclude
-from aca._turns.clock import Clock, (
-    is_finite,
-    propose,
-    start_clock,
-)
+from aca._turns.clock import Clock, is_finite, propose, start_clock
 from aca._turns.danger import SampleDangerWatch
 from aca._turns.events import EventWatch
 from aca._turns.finish import Finisher, has_slope
