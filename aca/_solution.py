@@ -72,7 +72,8 @@ class Solution:
         Args:
             t: One time, or a sequence or 1-d tensor of T times in any order. A tensor that
                 requires a gradient gets one. With `per_sample`, also a table of shape (T, B), in
-                which NaN gives the sample's last state without a gradient.
+                which NaN gives the sample's last state without a gradient. Each time of a 1-d
+                tensor is for all samples, unless that tensor is `event_t` itself.
 
         Returns:
             For one time, a state shaped like `z0`. For T times, a member of shape S gives (T, *S).

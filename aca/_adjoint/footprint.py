@@ -20,7 +20,7 @@ from aca._torch.autograd import (
     storage_id,
 )
 from aca.solvers.combine import State
-from aca.solvers.stepper import Invoke
+from aca.solvers.stepper import Invoke, Transform
 
 
 class Footprint(Watcher):
@@ -36,10 +36,10 @@ class Footprint(Watcher):
         self.peak = 0
         """The most that it holds at once, with or without a graph."""
 
-    def watch(self, invoke: Invoke, t: Tensor, z: State) -> State:
+    def watch(self, invoke: Invoke, transform: Transform | None, t: Tensor, z: State) -> State:
         # A fused TorchScript graph would hide the tensors that it saves.
         with torch.jit.optimized_execution(False), _Allocations(self):
-            return invoke(t, z)
+            return super().watch(invoke, transform, t, z)
 
     def read_graph(self, found: Survey, captured: Iterable[Tensor]) -> None:
         self.graph = self._measure(found, captured)

@@ -23,7 +23,7 @@ from aca._problem.problem import BaseProblem
 from aca._replay.aside import Aside
 from aca._replay.recorder import Recorder, Watcher
 from aca.solvers.combine import Scalar, State
-from aca.solvers.stepper import Carry, Invoke
+from aca.solvers.stepper import Carry, Invoke, Transform
 
 T = TypeVar("T")
 
@@ -35,9 +35,12 @@ class SignatureWatcher(Watcher):
 
     signature: Signature
 
-    def watch(self, invoke: Invoke, t: Tensor, z: State) -> State:
-        slope, self.signature = record(invoke, t, z)
-        return slope
+    def watch(self, invoke: Invoke, transform: Transform | None, t: Tensor, z: State) -> State:
+        def recorded(t: Tensor, z: State) -> State:
+            slope, self.signature = record(invoke, t, z)
+            return slope
+
+        return super().watch(recorded, transform, t, z)
 
 
 def compile_or_warn(
@@ -70,7 +73,7 @@ def _admit(
         raise NotCompilable("it writes into a tensor that it keeps")
     _refuse(recorder.obstacle(counted=set(first.counters)))
     signature, counters = first, Counters(tensors=list(first.counters.values()))
-    # A first call that formed a Jacobian did more than evaluate the field.
+    # A first call that formed a Jacobian gave the field other inputs than later ones do.
     if recorder.has_side_effects or carry.linearization is not None:
         signature = _second_look(problem, recorder, counters, t, carry.slope)
     _refuse(signature.obstacle)

@@ -22,6 +22,7 @@ from aca._replay.recorder import Recorder
 from aca._replay.replayer import Replayer, fresh_leaves
 from aca._torch.autograd import hooks_muted, versions
 from aca._torch.compiler import compile_graph, trace_graph
+from aca._torch.wrapper import with_workspace
 from aca.solvers.combine import Scalar, State
 from aca.solvers.stepper import Transform, VectorField
 from aca.solvers.transfer import upload
@@ -113,7 +114,7 @@ class Program:
                 )
                 _copy_constants(traced)
                 run = compile_graph(traced, without_graph([*inputs, *tensors]), _FAST_LOOPS)
-        return Graph(run, next(calls))
+        return Graph(run, next(calls), with_workspace(run))
 
     @contextmanager
     def _stand_ins(self) -> Iterator[list[Tensor]]:

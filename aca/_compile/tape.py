@@ -71,24 +71,27 @@ def backward_graphs(problem: Problem, method: RungeKutta, program: Program) -> B
 
 
 class Totals:
-    """Calls the graphs that add to a replayer's totals, during one backward pass."""
+    """Calls the graph that adds to a replayer's totals, during one backward pass."""
 
-    def __init__(self, tensors: Tensors, wanted: tuple[int, ...], replayer: Replayer) -> None:
+    def __init__(
+        self, graph: Graph, tensors: Tensors, wanted: tuple[int, ...], replayer: Replayer
+    ) -> None:
         self._tensors, self._replayer = tensors, replayer
+        self._run, self._evaluations = graph.bind(), graph.evaluations
         self.values = tensors.as_remembered()
         self._slots = tensors.positions(wanted, replayer)
         for i, total in zip(self._slots, zero_totals(wanted, tensors), strict=True):
             replayer.totals[i] = total
 
-    def run(self, graph: Graph, inputs: list[Tensor], members: int) -> list[Tensor]:
+    def run(self, inputs: list[Tensor], members: int) -> list[Tensor]:
         """The graph's results, without the totals, which follow the first `members` of them."""
-        self._tensors.count(graph.evaluations, True)
+        self._tensors.count(self._evaluations, True)
         totals: list[Any] = self._replayer.totals
         for i in self._slots:
             inputs.append(totals[i].contiguous())
             totals[i] = None  # so that the call can free it as it goes
         inputs += self.values
-        results = list(graph.run(inputs))
+        results = list(self._run(inputs))
         for i, total in zip(self._slots, results[members:], strict=False):
             totals[i] = total
         del results[members : members + len(self._slots)]
@@ -105,8 +108,10 @@ class CompiledTape(Tape):
     def __init__(self, graphs: BackwardGraphs, *parts: Any) -> None:
         super().__init__(*parts)
         self._graphs, self._numbers = graphs, graphs.tensors.numbers
-        self._totals = Totals(graphs.tensors, graphs.function.wanted, self.replayer)
-        self._float_times = replace(self.timeline, shift=None)
+        self._totals = Totals(graphs.pull, graphs.tensors, graphs.function.wanted, self.replayer)
+        self._float_times = self.timeline
+        if self.timeline.shift is not None:
+            self._float_times = replace(self.timeline, shift=None)
 
     def pull_step(
         self, step_input: StepInput, cotangent: Cotangents, tap: Tap | None
@@ -172,7 +177,7 @@ class CompiledTape(Tape):
         inputs = [self._numbers(interval), *dense(z, z), *dense(cotangent, z)]
         for stage in self._graphs.function.read_stages:
             inputs += dense(stages.get(stage) or [None] * len(z), z)
-        return self._totals.run(self._graphs.pull, inputs, len(z))
+        return self._totals.run(inputs, len(z))
 
 
 def zero_totals(wanted: tuple[int, ...], tensors: Tensors) -> State:

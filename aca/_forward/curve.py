@@ -25,9 +25,12 @@ class Curve:
     coefficients: Array | Tensor
     """As in `Interpolant.weights`."""
 
-    def at(self, theta: Tensor) -> State:
-        """The states at `theta`. Its first axis, which the result gets too, lists the fractions."""
-        return self._combined(self.weights(theta))
+    def at(self, theta: Tensor, samples: Tensor | None = None) -> State:
+        """The states at `theta`. Its first axis, which the result gets too, lists the fractions.
+
+        With `samples`, its columns are for those samples.
+        """
+        return self._combined(self.weights(theta), samples)
 
     def at_one(self, theta: Tensor) -> State:
         return [member[0] for member in self.at(theta[None])]
@@ -46,25 +49,19 @@ class Curve:
         flat = product(torch.stack(powers).reshape(len(powers), -1).t(), coefficients)
         return flat.reshape(*theta.shape, flat.shape[1])
 
-    def pull(self, theta: Tensor, cotangent: Tensor) -> State:
-        """The cotangent of each stage, given that of one member of `at(theta)`."""
-        batch_dims, shape = theta.dim() - 1, cotangent.shape[1:]
-        weights = self.weights(theta).to(cotangent.dtype).movedim(0, -1)
-        rows = cotangent.reshape(*theta.shape, sample_size(cotangent, theta.dim()))
-        parts = product(weights, rows.transpose(0, batch_dims)).transpose(0, batch_dims)
-        return list(parts.reshape(len(parts), *shape).contiguous().unbind())
-
     def detached(self) -> Curve:
         z0, z1, *stages = ([x.detach() for x in z] for z in (self.z0, self.z1, *self.stages))
         return Curve(z0, z1, stages, self.coefficients)
 
-    def _combined(self, weights: Tensor) -> State:
+    def _combined(self, weights: Tensor, samples: Tensor | None = None) -> State:
         count, batch_dims = len(weights), weights.dim() - 2
         if not self.stages:
             return [member.expand(count, *member.shape) for member in self.z0]
         members = []
         for m, member in enumerate(self.z0):
             stages = torch.stack([stage[m] for stage in self.stages], batch_dims)
+            if samples is not None:
+                member, stages = member.index_select(0, samples), stages.index_select(0, samples)
             rows = stages.reshape(*stages.shape[: batch_dims + 1], sample_size(member, batch_dims))
             change = product(weights.to(member.dtype).transpose(0, batch_dims), rows)
             members.append(change.transpose(0, batch_dims).reshape(count, *member.shape) + member)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -79,13 +79,11 @@ class Schedule:
             of_grid = self.shift[_START] + steps * self.shift[_SPACING]
         return t + torch.where(stop == NO_STOP, of_grid, pick(self.shift, stop + _FIRST_STOP))
 
-    def outputs_with_grad(self, rows: Tensor) -> Tensor:
-        """The output times in `rows`, which has a leading axis of its own."""
+    def outputs_with_grad(self, index: Any = ...) -> Tensor:
         assert self.outputs is not None
-        times = self.outputs.gather(0, rows)
         if self.shift is None:
-            return times
-        return times + self.shift.gather(0, rows + (_FIRST_STOP + len(self.stops)))
+            return self.outputs[index]
+        return self.outputs[index] + self.shift[_FIRST_STOP + len(self.stops) :][index]
 
     def outputs_until(self, t: Tensor) -> Tensor:
         """How many outputs have been read once a step has reached `t`."""

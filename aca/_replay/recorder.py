@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import Context, copy_context
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -40,8 +39,8 @@ class Watcher:
     large as a replay's.
     """
 
-    def watch(self, invoke: Invoke, t: Tensor, z: State) -> State:
-        return invoke(t, z)
+    def watch(self, invoke: Invoke, transform: Transform | None, t: Tensor, z: State) -> State:
+        return transform(invoke, t, z) if transform else invoke(t, z)
 
     def read_graph(self, found: Survey, captured: Iterable[Tensor]) -> None:
         pass
@@ -127,7 +126,7 @@ class Recorder:
         self.serial = 1
 
         def watched(invoke: Invoke, t: Tensor, z: State) -> State:
-            return watcher.watch(partial(transform, invoke) if transform else invoke, t, z)
+            return watcher.watch(invoke, transform, t, z)
 
         def read_graph(found: Survey) -> None:
             self._precision.read_graph(found)

@@ -18,7 +18,8 @@ clock       where each step ends, and whether it is accepted
 attempt     those two together, and what the host is told of them
 move        what a turn decided, on the device and on the host
 events      finding each sample's event within its step
-finish      reading the outputs, moving back to an event, and the resets
+outputs     reading the outputs that fall in the steps
+finish      those, moving back to an event, and the resets
 loop        turns until no sample is running
 failures    why a sample failed
 danger      signs that the steps may not resolve the gradient

@@ -20,16 +20,17 @@ from aca._compile.cache import Graph, NotCompilable
 from aca._compile.graphs import take
 from aca._compile.program import Program, Tensors
 from aca._compile.tape import Totals, dense, zero_totals
+from aca._forward.curve import Curve
 from aca._problem.problem import TurnProblem
 from aca._problem.state import flatten
 from aca._replay.effects import Snapshot
 from aca._replay.replayer import Cotangents, fresh_leaves
 from aca._turns.attempt import Attempt, Attempter, Listener, Steps
 from aca._turns.clock import Clock, Verdict, blank_clock
-from aca._turns.finish import Turn, output_fractions
+from aca._turns.finish import Turn
 from aca._turns.graphs import TurnFunctions
 from aca._turns.move import Move, Summary
-from aca._turns.results import rows_of
+from aca._turns.outputs import find_slots, pull_outputs
 from aca._turns.step import TurnCurve
 from aca._turns.tape import TurnTape
 from aca.solvers.combine import State
@@ -105,7 +106,7 @@ class CompiledAttempter(Attempter):
         program: Program,
     ) -> None:
         super().__init__(problem, field, listener, None)
-        self._graphs, self._program = graphs, program
+        self._graphs, self._program, self._run = graphs, program, graphs.attempt.bind()
 
     def attempt(
         self, clock: Clock, state: State, rest: State, tests_stiffness: bool
@@ -115,7 +116,7 @@ class CompiledAttempter(Attempter):
         self.starts += 1
         graphs.tensors.count(graphs.attempt.evaluations)
         given = [x.contiguous() for x in (*clock[:-1], *clock.pace, *z, *rest)]
-        results = iter(graphs.attempt.run([*graphs.constants, *given, *graphs.tensors.values]))
+        results = iter(self._run([*graphs.constants, *given, *graphs.tensors.values]))
         self._listener.after_step()
         proposal = Proposal(*take(results, 2))
         verdict = Verdict._make([*take(results, 4), Pace(*take(results, 3))])
@@ -146,7 +147,11 @@ class CompiledTurnTape(TurnTape):
 
     def __init__(self, graphs: TurnGraphs, *parts: Any) -> None:
         super().__init__(*parts)
-        self._graphs, self._totals = graphs, Totals(graphs.tensors, graphs.wanted, self.replayer)
+        assert graphs.pull is not None
+        self._graphs, self._totals = (
+            graphs,
+            Totals(graphs.pull, graphs.tensors, graphs.wanted, self.replayer),
+        )
 
     def take(self, field: VectorField, n: int, state: State, effects: Snapshot) -> Turn:
         self.replayer.effects.restore(effects)
@@ -162,9 +167,8 @@ class CompiledTurnTape(TurnTape):
             of_input, of_curve = self._pull_finish(step_input, cotangent)
         else:
             of_input, of_curve = self._pull_outputs(n, t, cotangent)
-        assert graphs.pull is not None
         inputs = self._inputs(n, step_input.checkpoint.z) + dense(of_curve, z * (1 + graphs.stages))
-        results = self._totals.run(graphs.pull, inputs, len(z))
+        results = self._totals.run(inputs, len(z))
         if tap:
             tap.norms = results[-1]
         if not problem.times_have_grad:
@@ -208,20 +212,16 @@ class CompiledTurnTape(TurnTape):
         of_z0: Cotangents = [None] * members
         of_stages: list[Cotangents] = [[None] * members for _ in range(self._graphs.stages)]
         if summary.width:
-            move = self.decisions(n)[0]
-            rows, theta, _ = output_fractions(
-                self.problem.schedule, move, summary, t.detach(), move.end
-            )
-            curve = TurnCurve([], [], [], self.problem.stepper.interpolant.weights, [])
+            move, weights = self.decisions(n)[0], self.problem.stepper.interpolant.weights
+            slots = find_slots(self.problem.schedule, move, summary, t.detach(), move.end)
             for m, table in enumerate(self.cotangents.outputs):
                 if table is None:
                     continue
-                block = rows_of(table, rows)
-                if not summary.reads:
-                    (of_z1[m],) = add([of_z1[m]], [block.sum(0)])
+                of_z0[m], *parts = pull_outputs(Curve([], [], [], weights), slots, table)
+                if not summary.reads:  # each output is the result of its step
+                    (of_z1[m],), of_z0[m] = add([of_z1[m]], [of_z0[m]]), None
                     continue
-                of_z0[m] = block.sum(0)
-                for stage, part in zip(of_stages, curve.pull(theta, block), strict=True):
+                for stage, part in zip(of_stages, parts, strict=True):
                     stage[m] = part
         return [*of_z0, of_t], [*of_z1, *chain(*of_stages)]
 

@@ -68,7 +68,10 @@ class SampleEvaluator:
         if any(t is time for time in self.last_times):
             return self.layout.present([member.clone() for member in members])
         if self.dense is None:
-            raise OptionError("Solution.evaluate needs a solve with dense_output=True.")
+            raise OptionError(
+                "Solution.evaluate needs a solve with dense_output=True, unless it is given the "
+                "solution's own event_t."
+            )
         reader = SampleTimeReader(end.shape, self.layout.device)
         times = schedule.direction * reader.many("t", t)
         nearest = times.detach().clamp(schedule.start, end.detach())

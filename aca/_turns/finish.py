@@ -16,14 +16,14 @@ from aca._forward.event_function import EventFunction
 from aca._host import is_any
 from aca._problem.field import OtherFunction, conform, needs_enable_grad
 from aca._problem.problem import TurnProblem
-from aca._problem.schedule import Schedule
 from aca._torch.autograd import is_no_grad_error, transforms_active
 from aca._turns.clock import is_finite
 from aca._turns.events import first_fired
 from aca._turns.move import Hit, Move, Summary
+from aca._turns.outputs import Index, find_slots, read_outputs
 from aca._turns.step import UNIT, TurnCurve
 from aca.solvers.combine import State
-from aca.solvers.samples import select, spread
+from aca.solvers.samples import select
 from aca.solvers.stepper import Invoke, Step, VectorField
 
 
@@ -32,9 +32,9 @@ class Turn(Step):
     """A finished turn. Its `z0` and `z1` have the signed time as a last member."""
 
     outputs: State
-    """Each has a leading axis of `Summary.width`."""
-    output_rows: Tensor | None
-    """Which output each of those is. Where a sample has fewer, this is one past the last."""
+    """Each has a leading axis for the `Slots`."""
+    output_index: Index | None
+    """Where those belong in the tables of outputs."""
     piece: State
     """For dense output: each member's input and stages, and last the ends of the step."""
 
@@ -62,9 +62,10 @@ class Finisher:
         start, end = problem.step_start(t), schedule.with_grad(move.end, move.stop)
         z1, t1 = curve.z1, torch.where(move.moves, end, t)
         outputs: State = []
-        rows = None
+        index = None
         if summary.width:
-            outputs, rows = self._read_outputs(curve, move, summary, start, end)
+            slots = find_slots(schedule, move, summary, start, end)
+            outputs, index = read_outputs(problem, curve, slots, summary, end == start), slots.index
         piece = self._piece(curve, move, start, end) if problem.options.dense_output else []
         if hit is not None or summary.jumps:
             # What the user's functions see of the samples that they are not called for.
@@ -83,30 +84,11 @@ class Finisher:
                 field, "on_jump", move.jump >= 0, [*z1, t1], others, move.jump.clamp(min=0)
             )
         else:
-            for index in summary.jumps:  # there are several only under vmap
-                z1 = self._reset(field, "on_jump", move.jump == index, [*z1, t1], others, index)
+            for jump in summary.jumps:  # there are several only under vmap
+                z1 = self._reset(field, "on_jump", move.jump == jump, [*z1, t1], others, jump)
         return Turn(
-            UNIT, [*curve.z0, t], [*z1, t1], [], outputs=outputs, output_rows=rows, piece=piece
+            UNIT, [*curve.z0, t], [*z1, t1], [], outputs=outputs, output_index=index, piece=piece
         )
-
-    def _read_outputs(
-        self, curve: TurnCurve, move: Move, summary: Summary, start: Tensor, end: Tensor
-    ) -> tuple[State, Tensor]:
-        schedule = self.problem.schedule
-        rows, theta, times = output_fractions(schedule, move, summary, start, end)
-        values = (
-            curve.at(theta) if summary.reads else [x.expand(len(rows), *x.shape) for x in curve.z1]
-        )
-        if schedule.shift is None and self.problem.tolerance is None and summary.reads:
-            # Without error control the slope at a step's end may be NaN, and need not be used.
-            values = select(times == end, [x[None] for x in curve.z1], values)
-        elif schedule.shift is not None and summary.any_zero_length:
-            drift = theta * schedule.direction * (end == start)
-            values = [
-                x + spread(drift.to(x.dtype.to_real()), x) * slope.detach()
-                for x, slope in zip(values, curve.slope, strict=True)
-            ]
-        return values, rows
 
     def _piece(self, curve: TurnCurve, move: Move, start: Tensor, end: Tensor) -> State:
         zeros = [torch.zeros_like(x) for x in curve.z0]
@@ -175,21 +157,6 @@ class Finisher:
             lender = due.to(torch.uint8).argmax(0, keepdim=True)
             reset = evaluate(select(is_sound, others, [x.detach()[lender] for x in state]))
         return select(due, reset, state[:-1])
-
-
-def output_fractions(
-    schedule: Schedule, move: Move, summary: Summary, start: Tensor, end: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """`Turn.output_rows`, and for each its fraction of the step and its signed time.
-
-    In a step of length zero, the fraction is of a step of length one.
-    """
-    assert schedule.outputs is not None
-    rows = move.first_output + spread(torch.arange(summary.width, device=end.device), end[None])
-    is_held, count, h = rows < move.last_output, len(schedule.outputs), end - start
-    times = schedule.outputs_with_grad(rows.clamp(max=count - 1))
-    theta = (times - start).masked_fill(~is_held, 0) / (h + (h == 0))
-    return rows.masked_fill(~is_held, count), theta, times
 
 
 def has_slope(hit: Hit) -> Tensor:

@@ -124,7 +124,9 @@ class TurnLoop:
             if problem.tolerance is not None:  # so that the same numbers have been drawn
                 problem.stepper.errors(unit, unit.step)
             del unit
-        summary = Summary.of(report.move, report.t)
+        summary = Summary.of(
+            report.move, report.t, problem.options.per_sample and not transforms_active()
+        )
         curve = steps.curve_for(attempt.move, summary)
         del steps
         self._note(clock, attempt, report, tests_stiffness)

@@ -57,6 +57,8 @@ class Summary(NamedTuple):
 
     width: int
     """The most outputs that any sample's step holds."""
+    pairs: np.ndarray | None
+    """Two rows: the number of each output, and its sample. None if samples cannot be listed."""
     reads: bool
     any_live: bool
     all_live: bool
@@ -65,10 +67,16 @@ class Summary(NamedTuple):
     """The indices in `Move.jump`, each once."""
 
     @classmethod
-    def of(cls, move: Move, t: np.ndarray) -> Summary:
+    def of(cls, move: Move, t: np.ndarray, lists_samples: bool) -> Summary:
         """`move` is on the host, and so is `t`, the times at which its steps begin."""
+        counts, pairs = move.last_output - move.first_output, None
+        if (width := int(counts.max())) and lists_samples:
+            samples = np.repeat(np.arange(len(counts)), counts)
+            rows = np.arange(len(samples)) + (move.last_output - counts.cumsum())[samples]
+            pairs = np.stack([rows, samples]).astype(np.int32)
         return cls(
-            int((move.last_output - move.first_output).max()),
+            width,
+            pairs,
             bool(move.reads.any()),
             bool(move.live.any()),
             bool(move.live.all()),
@@ -79,6 +87,11 @@ class Summary(NamedTuple):
 
 def to_device(array: np.ndarray, like: Tensor) -> Tensor:
     """An array whose first axis has an element per sample, as a tensor to go with the clock."""
-    dtype = {"b": torch.bool, "i": torch.long}.get(array.dtype.kind, like.dtype)
-    tensor = upload(torch.from_numpy(array), dtype, like.device)
-    return tensor if like.dim() else tensor[0]
+    tensor, kind = torch.from_numpy(array if like.dim() else array[0, ...]), array.dtype.kind
+    if kind == "i":
+        tensor = tensor.long()
+    return (
+        tensor
+        if like.is_cpu
+        else upload(tensor, like.dtype if kind == "f" else tensor.dtype, like.device)
+    )

@@ -15,7 +15,11 @@ from aca._problem.problem import TurnProblem
 from aca._torch.autograd import transforms_active
 from aca._turns.finish import Turn
 from aca._turns.move import Hit, Move
+from aca._turns.outputs import Index, own_rows
 from aca.solvers.combine import State
+
+Block = tuple[Index, State]
+"""What one turn writes into the tables, and where."""
 
 
 class Results(NamedTuple):
@@ -47,21 +51,20 @@ class Collector:
         rows = 0 if times is None else len(times) + 1
         self._outputs = [x.new_zeros(rows, *x.shape) for x in problem.z0] if rows else []
         self._in_place = not (torch.is_grad_enabled() or transforms_active())
-        self._blocks: list[State] = []
-        self._events: list[State] = []
+        self._blocks: list[Block] = []
+        self._events: list[Block] = []
         self._pieces: list[State] = []
         self.piece_ends: State = []
         """For each piece, the signed time up to which it holds; -inf if the sample did not move."""
 
     def add(self, turn: Turn, move: Move, hit: Hit | None) -> None:
-        if turn.output_rows is not None and self._in_place:
-            index = _index(turn.output_rows)
+        if turn.output_index is not None and self._in_place:
             for table, block in zip(self._outputs, turn.outputs, strict=True):
-                table[index] = block
-        elif turn.output_rows is not None:
-            self._blocks.append([turn.output_rows, *turn.outputs])
+                table[turn.output_index] = block
+        elif turn.output_index is not None:
+            self._blocks.append((turn.output_index, turn.outputs))
         if hit is not None:
-            self._events.append([event_rows(hit), turn.z1[-1][None]])
+            self._events.append((own_rows(event_rows(hit)), [turn.z1[-1][None]]))
         if turn.piece:
             self._pieces.append(turn.piece)
             self.piece_ends.append(torch.where(move.moves, turn.z1[-1].detach(), -math.inf))
@@ -88,17 +91,18 @@ def event_rows(hit: Hit) -> Tensor:
 
 def rows_of(table: Tensor, rows: Tensor) -> Tensor:
     """The rows of a table that each sample has named. `rows` has a leading axis of its own."""
-    return table[_index(rows)]
+    return table[own_rows(rows)]
 
 
-def _index(rows: Tensor) -> tuple[Tensor, ...]:
-    return (rows, torch.arange(rows.shape[1], device=rows.device)) if rows.dim() == 2 else (rows,)
-
-
-def _written(tables: State, blocks: list[State]) -> State:
-    """The tables with all blocks in place. Each block is its rows, and then one part per table."""
+def _written(tables: State, blocks: list[Block]) -> State:
+    """The tables with all blocks in place."""
     if not blocks:
         return tables
-    rows, *parts = (torch.cat(column) for column in zip(*blocks, strict=True))
-    index = _index(rows % len(tables[0]))
-    return [table.index_put(index, part) for table, part in zip(tables, parts, strict=True)]
+    dims = len(blocks[0][0])
+    flat = [
+        [x.flatten(0, dims - 1) for x in (*torch.broadcast_tensors(*index), *parts)]
+        for index, parts in blocks
+    ]
+    rows, *joined = (torch.cat(column) for column in zip(*flat, strict=True))
+    index = (rows % len(tables[0]), *joined[: dims - 1])
+    return [x.index_put(index, part) for x, part in zip(tables, joined[dims - 1 :], strict=True)]

@@ -66,7 +66,7 @@ def output_table(
     assert schedule.outputs is not None
     rows = spread(torch.arange(len(schedule.outputs), device=counts.device), counts[None])
     reached = rows < counts
-    t = schedule.outputs_with_grad(rows.expand(reached.shape))
+    t = schedule.outputs_with_grad()
     t, z = torch.where(schedule.outputs < math.inf, t, math.nan), [table[:-1] for table in tables]
     if torch.compiler.is_exporting() or is_any(~reached):
         last = [rows_of(table, (counts - 1)[None])[0].detach() for table in tables]

@@ -42,7 +42,8 @@ class _WatchedCurve(TurnCurve):
 
     reads: list[_Read] = field(default_factory=list)
 
-    def at(self, theta: Tensor) -> State:
+    def at(self, theta: Tensor, samples: Tensor | None = None) -> State:
+        assert samples is None
         values = super().at(theta)
         leaves = fresh_leaves([torch.zeros_like(x) for x in values])
         self.reads.append(_Read(theta.detach(), leaves))
@@ -77,7 +78,7 @@ class TurnSubsteps:
         tape, n, curve, (t,) = self._tape, self._n, self._curve, fresh_leaves([self._t])
         watched = _WatchedCurve(**{**vars(curve), "z1": fresh_leaves(curve.z1)})
         with torch.enable_grad():
-            turn = tape.finish_turn(tape.replayer, n, t, watched)
+            turn = tape.finish_turn(tape.replayer, n, t, watched, by_sample=True)
             results, weights = tape.results(tape.replayer, n, turn, cotangent)
         leaves = [t, *watched.z1, *(x for read in watched.reads for x in read.cotangents)]
         pulled, gradients = tape.replayer.pull_apart(results, weights, leaves, n)

@@ -173,11 +173,15 @@ class TurnTape(BaseTape):
         pulled = self.replayer.pull_to_inputs(slope, list(map(torch.zeros_like, slope)), z)
         return not any(x is not None and bool(x.any()) for x in pulled)
 
-    def finish_turn(self, field: VectorField, n: int, t: Tensor, curve: TurnCurve) -> Turn:
-        log, (move, hit) = self.log, self.decisions(n)
+    def finish_turn(
+        self, field: VectorField, n: int, t: Tensor, curve: TurnCurve, by_sample: bool = False
+    ) -> Turn:
+        """With `by_sample`, every reading of the curve has a column for each sample."""
+        log, (move, hit), summary = self.log, self.decisions(n), self.log.entries[n].summary
+        summary = summary._replace(pairs=None) if by_sample else summary
         if n in log.before_finish:
             self.replayer.effects.restore(log.before_finish[n])
-        return self._finisher(field, t, curve, move, log.entries[n].summary, hit, log.rest)
+        return self._finisher(field, t, curve, move, summary, hit, log.rest)
 
     def after(self, n: int, step: Step) -> Checkpoint:
         effects = self.log.before_start.get(n + 1) or self.replayer.effects.snapshot()
@@ -191,8 +195,8 @@ class TurnTape(BaseTape):
         """The outputs, the time of any event, and last the piece."""
         turn, given, hit = cast(Turn, step), self.cotangents, self.decisions(n)[1]
         results, weights = [*turn.outputs], []
-        if turn.output_rows is not None:
-            weights = [x if x is None else rows_of(x, turn.output_rows) for x in given.outputs]
+        if turn.output_index is not None:
+            weights = [x if x is None else x[turn.output_index] for x in given.outputs]
         if hit is not None and given.event_times[0] is not None:
             results.append(turn.z1[-1][None])
             weights.append(rows_of(given.event_times[0], event_rows(hit)))
