@@ -163,16 +163,17 @@ class Finisher:
                 raise
             return conform(layout.align(result), result, layout, name)
 
-        def evaluate(others: State) -> State:
-            *z, t = select(due, state, others)
+        def evaluate(inputs: State) -> State:
+            *z, t = inputs
             return field(problem.schedule.direction * t, z, OtherFunction(name, call))
 
-        reset = evaluate(others)
-        if due.dim() and is_any(~(is_sound := due | is_finite(reset, 1))):
+        reset = evaluate(inputs := select(due, state, others))
+        if due.dim() and is_any(~(is_sound := is_finite(reset, 1))):
             # The function is not defined where these samples are. Its NaN would reach the shared
-            # gradients, so lend them the input of a sample that is due.
-            lender = due.to(torch.uint8).argmax(0, keepdim=True)
-            reset = evaluate(select(is_sound, others, [x.detach()[lender] for x in state]))
+            # gradients, so lend them the input of a sound sample, if possible one that is due.
+            lender = (is_sound * (1 + due)).argmax(0, keepdim=True)
+            again = evaluate(select(is_sound, inputs, [x.detach()[lender] for x in inputs]))
+            reset = select(is_sound, again, [x.detach() for x in reset])
         return select(due, reset, state[:-1])
 
 
