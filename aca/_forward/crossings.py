@@ -134,7 +134,7 @@ class Scan:
         return was_near | is_zero, NearZero(band, rounding, side, is_undecided)
 
     def _with_dip(self) -> tuple[Tensor, Tensor]:
-        """The nodes and their values, with one more where a hidden crossing is first predicted."""
+        """The nodes and their values, and more at each predicted dip up to the first real one."""
         nodes, values = self._nodes, self.values
         to_fine = upload(_TO_FINE_GRID, nodes.dtype, nodes.device)
         fine = torch.tensordot(to_fine, values.to(nodes.dtype), 1)
@@ -145,13 +145,17 @@ class Scan:
         middle = torch.arange(1, len(fine) - 1, device=nodes.device)
         side = values[middle // _FINE].sign()
         dips = (offset.abs() <= 1) & (side * bend > 0) & (side * vertex <= 0)
-        if not is_any(dips):
-            return nodes, values
-        position = (middle.reshape(-1, *[1] * (offset.dim() - 1)) + offset) / (len(fine) - 1)
-        theta = torch.where(dips, position, 1.0).amin((0, -1))
-        values = torch.cat([values, self._event(theta, self._curve.at_one(theta))[None]])
-        nodes, order = torch.cat([nodes, theta[None]]).sort(dim=0, stable=True)
-        return nodes, values.gather(0, order[..., None].expand_as(values))
+        while is_any(dips):
+            position = (middle.reshape(-1, *[1] * (offset.dim() - 1)) + offset) / (len(fine) - 1)
+            theta = torch.where(dips, position, 1.0).amin((0, -1))
+            value = self._event(theta, self._curve.at_one(theta))
+            nodes, order = torch.cat([nodes, theta[None]]).sort(dim=0, stable=True)
+            values = torch.cat([values, value[None]])
+            values = values.gather(0, order[..., None].expand_as(values))
+            is_later = position > theta[..., None]
+            is_real = (dips & ~is_later & (side * value <= 0)).any(0).any(-1, keepdim=True)
+            dips = dips & is_later & ~is_real
+        return nodes, values
 
 
 def _row(table: Tensor, row: Tensor) -> Tensor:
