@@ -52,10 +52,9 @@ class EventFunction:
         return values.reshape(*self._batch, len(self.directions)).to(self.directions.dtype)
 
     def _check_first(self, values: Any) -> None:
-        if not (isinstance(values, Tensor) and values.is_floating_point() and values.numel()):
-            came = (
-                values.dtype if isinstance(values, Tensor) and values.numel() else describe(values)
-            )
+        has_values = isinstance(values, Tensor) and 0 not in values.shape[len(self._batch) :]
+        if not (has_values and values.is_floating_point()):
+            came = values.dtype if has_values else describe(values)
             raise OptionError(f"event must return a real floating tensor, but returned {came}.")
         if hasattr(self, "shape"):
             raise OptionError(

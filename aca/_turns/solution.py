@@ -67,6 +67,8 @@ def output_table(
     if not problem.pads:
         count = int(counts)
         return t[:count], [member[:count] for member in z], reached[:count]
+    if not counts.numel():  # an empty batch takes no turn, but a loss still expects a graph
+        return t, [x.expand(len(t), *x.shape).clone() for x in problem.z0], reached
     if torch.compiler.is_exporting() or is_any(~reached):
         last = [rows_of(table, (counts - 1)[None])[0].detach() for table in tables]
         z = select(reached, z, select(counts > 0, last, [x.detach() for x in problem.z0]))
