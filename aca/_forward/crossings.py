@@ -90,8 +90,10 @@ class Scan:
         bend = values.diff(n=2, dim=0).abs().amax(0)
         return ~((values * values[0].sign()).amin(0) > bend).all(-1)
 
-    def bracket(self, near: NearZero, directions: Tensor) -> Bracket:
-        is_near, near = self._decide_sides(near)
+    def bracket(self, near: NearZero, directions: Tensor, reach: Tensor | None = None) -> Bracket:
+        """`reach` is how many steps ahead a slope may be followed; 0 in a step of length zero."""
+        reach = self._nodes[-1] if reach is None else reach
+        is_near, near = self._decide_sides(near, reach)
         nodes, values = self._with_dip()
         deficit = (-values[0] * near.side).clamp(min=0)
         slack = deficit + 2 * near.rounding + torch.finfo(values.dtype).tiny
@@ -115,7 +117,7 @@ class Scan:
             near._replace(band=torch.where(_row(is_near, first), near.band, -1.0)),
         )
 
-    def _decide_sides(self, near: NearZero) -> tuple[Tensor, NearZero]:
+    def _decide_sides(self, near: NearZero, reach: Tensor) -> tuple[Tensor, NearZero]:
         """Give each component that starts at zero the side that it is heading for."""
         start = self.values[0]
         was_near = start.abs() <= near.band
@@ -124,13 +126,16 @@ class Scan:
         is_undecided = is_zero | (was_near & near.is_undecided)
         # The tangent, unlike the curve, cannot come back to zero. The shortest look is best, but a
         # slow component needs a longer one to move by more than its rounding.
-        for fraction in (torch.finfo(start.dtype).eps ** 0.5, 0.03, 1.0):
-            if not is_any(is_undecided):
+        theta = self._nodes[0]
+        for fraction in (torch.finfo(start.dtype).eps ** 0.5, 0.03, *(30.0**n for n in range(9))):
+            if not is_any(is_undecided & (theta < reach)[..., None]):
                 break
-            theta = self._nodes[0] + fraction
+            theta = reach.clamp(max=fraction)
             change = self._event(theta, self._curve.along_tangent(theta)) - start
             shows = is_undecided & (change.abs() > 2 * rounding)
             side, is_undecided = torch.where(shows, change.sign(), side), is_undecided & ~shows
+        # One that shows no slope keeps its side. A later slope is then a fall through zero.
+        is_undecided = is_undecided & ((side == 0) | (reach == 0)[..., None])
         return was_near | is_zero, NearZero(band, rounding, side, is_undecided)
 
     def _with_dip(self) -> tuple[Tensor, Tensor]:

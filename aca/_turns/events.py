@@ -37,6 +37,7 @@ class EventWatch:
         self._near: NearZero | None = None
         self._last_times = torch.full_like(start, -math.inf)[..., None]
         """When each component last fired."""
+        self._longest_step = torch.zeros_like(start)
 
     @torch.no_grad()
     def scan(self, t: Tensor, end: Tensor, curve: Curve, moved: Tensor, rest: State) -> Tensor:
@@ -44,6 +45,7 @@ class EventWatch:
         start = self._problem.schedule.start
         self._t, self._end = (torch.where(moved, time, start) for time in (t, end))
         self._curve, self._moved, self._rest = curve.detached(), moved, rest
+        self._longest_step = self._longest_step.maximum(self._end - self._t)
         self._scan = Scan(self._values, self._curve, t)
         self._near = self._near or NearZero.none(self._scan.values[0])
         self._was_at_start, self._is_at_start = self._is_at_start, self._is_at_start & ~moved
@@ -59,7 +61,9 @@ class EventWatch:
         verdict = failing(verdict, values.isnan().any(0).any(-1), Failure.EVENT_NAN)
         moves = verdict.is_accepted
         with torch.no_grad():
-            bracket = self._scan.bracket(self._near, self._function.directions)
+            h, room = self._end - self._t, self._problem.schedule.end - self._t
+            reach = torch.where(h > 0, self._longest_step.minimum(room) / h, 0.0)
+            bracket = self._scan.bracket(self._near, self._function.directions, reach)
             self._near = NearZero(*select(moves, list(bracket.near), list(self._near)))
             at_start = (values[0] == 0) & (self._function.directions == 0)
             at_start = at_start & (self._was_at_start & moves)[..., None]
