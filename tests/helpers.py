@@ -51,6 +51,18 @@ PRECISE_MODES = {
 }
 every_precise_mode = pytest.mark.parametrize("mode", PRECISE_MODES.values(), ids=PRECISE_MODES)
 
+# For `per_sample` and resets, which have no reversible mode.
+TURN_MODES = {name: mode for name, mode in MODES.items() if "reversible" not in name}
+every_turn_mode = pytest.mark.parametrize("mode", TURN_MODES.values(), ids=TURN_MODES)
+GRADIENTS = {
+    "backprop": {"gradient": "backprop"},
+    "aca": {},
+    "stagewise": {"gradient": "stagewise"},
+    "checkpoints": {"checkpoints": 3},
+    "budget": {"memory_budget": "1MB"},
+}
+every_gradient = pytest.mark.parametrize("gradient", GRADIENTS.values(), ids=GRADIENTS)
+
 
 def by_backprop(options):
     dropped = ("checkpoints", "memory_budget", "compile")
@@ -89,6 +101,13 @@ class Net(nn.Module):
 
 def gradients(tensors):
     return [tensor.grad for tensor in tensors]
+
+
+def gradients_of(loss, inputs):
+    """Zeros for an input that the loss does not depend on."""
+    if not loss.requires_grad:
+        return [torch.zeros_like(x) for x in inputs]
+    return list(torch.autograd.grad(loss, inputs, retain_graph=True, materialize_grads=True))
 
 
 def assert_same(actual, expected, tolerance=1e-11):

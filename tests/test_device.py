@@ -112,6 +112,52 @@ def test_adaptive_steps_wait_once(device, reading, gradient):
     assert many_backwards <= few_backwards <= 2
 
 
+@on_accelerators
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"per_sample": True},
+        {"per_sample": True, "method": "midpoint", "h": 0.5, "checkpoints": 2},
+        {"per_sample": True, "event": lambda t, z: z + 1e3},
+        {"jump_t": [0.5], "on_jump": lambda t, z, index: 2 * z},
+    ],
+    ids=["adaptive", "fixed", "event", "jump"],
+)
+def test_turns_wait_once(device, options):
+    func, extras = Net().to(device), []
+    z0 = torch.randn(2, 3, device=device, requires_grad=True)
+    for length in (1, 4):
+        times = torch.linspace(0.1, length, 3 * length, device=device)
+
+        def forward(times=times):
+            field = lambda t, z: func(t[..., None], z)  # noqa: E731
+            return aca.solve(field, z0, options, t_eval=times)
+
+        solution, forwards = count_waits(forward, device)
+        _, backwards = count_waits(solution.z.sin().sum().backward, device)
+        turns = solution.stats.accepted + solution.stats.rejected
+        extras.append((turns, forwards - turns, backwards - solution.stats.accepted))
+    few, many = extras
+    assert many[0] > few[0]
+    assert many[1] <= few[1]
+    assert many[2] <= few[2]
+
+
+def test_samples_with_resets_give_what_they_give_on_the_host(device):
+    def run(device):
+        z0, k, when = (
+            torch.tensor(x, device=device, requires_grad=True)
+            for x in ([1.0, 0.7], 1.0, [[0.1, 0.4]])
+        )
+        options = {"jump_t": when, "on_jump": lambda t, z, index: z + 0.1 * k, "per_sample": True}
+        options |= {"event": lambda t, z: z - 0.6, "on_event": lambda t, z, fired: z + k}
+        solution = aca.solve(lambda t, z: -k * z, z0, options, t_eval=[0.5, 1])
+        loss = solution.z.sum() + solution.event_times.nansum()
+        return [x.cpu() for x in (loss, *torch.autograd.grad(loss, [z0, k, when]))]
+
+    assert_same(run(device), run("cpu"), 1e-9)
+
+
 # The device's own autograd thread
 
 
