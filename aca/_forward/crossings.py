@@ -90,8 +90,10 @@ class Scan:
         bend = values.diff(n=2, dim=0).abs().amax(0)
         return ~((values * values[0].sign()).amin(0) > bend).all(-1)
 
-    def bracket(self, near: NearZero, directions: Tensor) -> Bracket:
-        is_near, near = self._decide_sides(near)
+    def bracket(self, near: NearZero, directions: Tensor, reach: Tensor | None = None) -> Bracket:
+        """`reach` is how many steps ahead a slope may be followed; 0 in a step of length zero."""
+        reach = self._nodes[-1] if reach is None else reach
+        is_near, near = self._decide_sides(near, reach)
         nodes, values = self._with_dip()
         deficit = (-values[0] * near.side).clamp(min=0)
         slack = deficit + 2 * near.rounding + torch.finfo(values.dtype).tiny
@@ -115,7 +117,7 @@ class Scan:
             near._replace(band=torch.where(_row(is_near, first), near.band, -1.0)),
         )
 
-    def _decide_sides(self, near: NearZero) -> tuple[Tensor, NearZero]:
+    def _decide_sides(self, near: NearZero, reach: Tensor) -> tuple[Tensor, NearZero]:
         """Give each component that starts at zero the side that it is heading for."""
         start = self.values[0]
         was_near = start.abs() <= near.band
@@ -124,17 +126,20 @@ class Scan:
         is_undecided = is_zero | (was_near & near.is_undecided)
         # The tangent, unlike the curve, cannot come back to zero. The shortest look is best, but a
         # slow component needs a longer one to move by more than its rounding.
-        for fraction in (torch.finfo(start.dtype).eps ** 0.5, 0.03, 1.0):
-            if not is_any(is_undecided):
+        theta = self._nodes[0]
+        for fraction in (torch.finfo(start.dtype).eps ** 0.5, 0.03, *(30.0**n for n in range(9))):
+            if not is_any(is_undecided & (theta < reach)[..., None]):
                 break
-            theta = self._nodes[0] + fraction
+            theta = reach.clamp(max=fraction)
             change = self._event(theta, self._curve.along_tangent(theta)) - start
             shows = is_undecided & (change.abs() > 2 * rounding)
             side, is_undecided = torch.where(shows, change.sign(), side), is_undecided & ~shows
+        # One that shows no slope keeps its side. A later slope is then a fall through zero.
+        is_undecided = is_undecided & ((side == 0) | (reach == 0)[..., None])
         return was_near | is_zero, NearZero(band, rounding, side, is_undecided)
 
     def _with_dip(self) -> tuple[Tensor, Tensor]:
-        """The nodes and their values, with one more where a hidden crossing is first predicted."""
+        """The nodes and their values, and more at each predicted dip up to the first real one."""
         nodes, values = self._nodes, self.values
         to_fine = upload(_TO_FINE_GRID, nodes.dtype, nodes.device)
         fine = torch.tensordot(to_fine, values.to(nodes.dtype), 1)
@@ -145,13 +150,17 @@ class Scan:
         middle = torch.arange(1, len(fine) - 1, device=nodes.device)
         side = values[middle // _FINE].sign()
         dips = (offset.abs() <= 1) & (side * bend > 0) & (side * vertex <= 0)
-        if not is_any(dips):
-            return nodes, values
-        position = (middle.reshape(-1, *[1] * (offset.dim() - 1)) + offset) / (len(fine) - 1)
-        theta = torch.where(dips, position, 1.0).amin((0, -1))
-        values = torch.cat([values, self._event(theta, self._curve.at_one(theta))[None]])
-        nodes, order = torch.cat([nodes, theta[None]]).sort(dim=0, stable=True)
-        return nodes, values.gather(0, order[..., None].expand_as(values))
+        while is_any(dips):
+            position = (middle.reshape(-1, *[1] * (offset.dim() - 1)) + offset) / (len(fine) - 1)
+            theta = torch.where(dips, position, 1.0).amin((0, -1))
+            value = self._event(theta, self._curve.at_one(theta))
+            nodes, order = torch.cat([nodes, theta[None]]).sort(dim=0, stable=True)
+            values = torch.cat([values, value[None]])
+            values = values.gather(0, order[..., None].expand_as(values))
+            is_later = position > theta[..., None]
+            is_real = (dips & ~is_later & (side * value <= 0)).any(0).any(-1, keepdim=True)
+            dips = dips & is_later & ~is_real
+        return nodes, values
 
 
 def _row(table: Tensor, row: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ _LARGEST = 4096  # elements; for a larger temporary, keeping it costs more than 
 
 
 def with_workspace(run: Run) -> Callable[[], Run]:
-    """A function that makes copies of `run`. Each has its own temporaries, and is for one thread."""
+    """What makes copies of `run`. Each has temporaries of its own, and is for one thread."""
     function: Any = getattr(run, "__func__", run)
     if not IS_TESTED or _ALLOCATE not in getattr(function, "__globals__", ()):
         return lambda: run

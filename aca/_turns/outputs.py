@@ -26,7 +26,7 @@ Index = tuple[Tensor, ...]
 class Slots(NamedTuple):
     """Where a turn's outputs are. The first two have a leading axis for the slots."""
 
-    index: Index
+    places: Index
     """A spare slot has the row after the last."""
     theta: Tensor
     """The fraction of the step; or in a step of length zero, of one of length one."""
@@ -84,7 +84,7 @@ def read_outputs(
 
 def pull_outputs(curve: Curve, slots: Slots, table: Tensor) -> Tensor:
     """Given the cotangent of one member's table, those of its z0 and of its stages, stacked."""
-    block, weights = table[slots.index], curve.weights(slots.theta)
+    block, weights = table[slots.places], curve.weights(slots.theta)
     weights = torch.cat([torch.ones_like(weights[..., :1]), weights], -1).movedim(-1, 0)
     parts = spread(weights.to(block.dtype.to_real()), block[None]) * block
     if slots.samples is None:
