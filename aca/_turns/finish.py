@@ -65,7 +65,10 @@ class Finisher:
         index = None
         if summary.width:
             slots = find_slots(schedule, move, summary, start, end)
-            outputs, index = read_outputs(problem, curve, slots, summary, end == start), slots.places
+            outputs, index = (
+                read_outputs(problem, curve, slots, summary, end == start),
+                slots.places,
+            )
         piece = self._piece(curve, move, start, end) if problem.options.dense_output else []
         if hit is not None or summary.jumps:
             # What the user's functions see of the samples that they are not called for.

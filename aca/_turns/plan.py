@@ -146,6 +146,7 @@ def _by_adjoint(
     mode = budget.close_store(turns, log.choices, stats) if budget else problem.gradient
     by_stages = mode == "stagewise" or problem.stepper.has_many_stages
     store.finish(turns, results.state)
+    store.held[0] = store.held[0]._replace(z=inputs)  # `create_graph` needs the start's own graph
     refinement = None
     if problem.control and loop.danger:
         refiner = partial(TurnRefiner, by_stages)
