@@ -1,6 +1,7 @@
 """`on_jump` and `on_event`: values, gradients and replay."""
 
 import math
+import warnings
 
 import pytest
 import torch
@@ -432,3 +433,31 @@ def test_reset_that_returns_nan():
     with pytest.raises(aca.NonFiniteError) as caught:
         aca.solve(decay, torch.ones(2), jump_t=[0.5], on_jump=lambda t, z, index: z * NAN)
     assert caught.value.t == 0.5
+
+
+@pytest.mark.parametrize("event", [lambda t, z: z[0].sign(), lambda t, z: z[0].sign() + z[0]])
+def test_event_that_jumps_across_zero_goes_on_firing(event):
+    sol = aca.solve(
+        lambda t, z: torch.stack([z[1], -z[0]]),
+        torch.tensor([1.0, 0.0]),
+        t1=15,
+        rtol=1e-6,
+        event=event,
+        on_event=lambda t, z, fired: z,
+    )
+    torch.testing.assert_close(
+        sol.event_times, torch.pi * (torch.arange(5) + 0.5), rtol=1e-4, atol=0
+    )
+
+
+def test_tied_components_warn_only_if_a_gradient_may_be_taken():
+    def spikes(current):
+        reset = {"event": lambda t, z: z - 1, "on_event": lambda t, z, fired: z * ~fired}
+        return aca.solve(lambda t, z: current - z, torch.zeros(2), **reset).event_times
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert len(spikes(torch.tensor([2.0, 2.0]))) == 1
+        assert len(spikes(leaf([2.0, 2.1]))) == 2
+    with pytest.warns(UserWarning, match="fire at the same time"):
+        spikes(leaf([2.0, 2.0]))

@@ -33,7 +33,10 @@ _SMALL_STATE = 1024  # elements; a larger state is interpolated at one node at a
 class NearZero(NamedTuple):
     """The components that have fired and may still be within rounding of zero.
 
-    The sign of such a value means nothing, so its side is kept here.
+    The sign of such a value means nothing, so its side is kept here. Say that a ball's height was
+    1e-16 just before its zero and -2e-16 just after. Its `rounding` is then 3e-16, and its `band`
+    some tens of times that. After the bounce its slope is positive, and so is its `side`. While it
+    stays in the band, it fires again only by going below zero by more than its rounding.
     """
 
     band: Tensor
@@ -122,7 +125,9 @@ class Scan:
         start = self.values[0]
         was_near = start.abs() <= near.band
         is_zero = (start == 0) & ~was_near
-        band, rounding, side = (torch.where(was_near, x, 0.0) for x in near[:3])
+        band, rounding, side = (
+            torch.where(was_near, x, 0.0) for x in (near.band, near.rounding, near.side)
+        )
         is_undecided = is_zero | (was_near & near.is_undecided)
         # The tangent, unlike the curve, cannot come back to zero. The shortest look is best, but a
         # slow component needs a longer one to move by more than its rounding.

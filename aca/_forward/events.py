@@ -55,7 +55,9 @@ class Event:
     @torch.no_grad()
     def locate(self, step: Dense, bracket: Bracket) -> Crossing:
         t0, t1 = step.knots
-        inside, outside = (t1 if x == 1 else t0 + float(x) * (t1 - t0) for x in bracket[1:3])
+        inside, outside = (
+            t1 if x == 1 else t0 + float(x) * (t1 - t0) for x in (bracket.inside, bracket.outside)
+        )
         known = {inside: bracket.at_inside, outside: bracket.at_outside}
 
         def distance(t: float) -> float:

@@ -87,9 +87,9 @@ def _is_coupled(aside: Aside, invoke: Invoke | None, start: State, later: State)
 
 
 def _cuts(clock: Tensor) -> list[Tensor]:
-    """Ways to split the samples in two. Each pair of the first four is split by one of them."""
+    """Ways to split the samples in two. A coupling shows if it crosses one of them."""
     index = torch.arange(len(clock), device=clock.device)
-    return [index % 2 == 0, 2 * index < len(clock)][: len(clock) - 1]
+    return [index % 2 == 0, 2 * index < len(clock), index % 4 < 2][: len(clock) - 1]
 
 
 def _differs(found: State, expected: State, rounding: float) -> Tensor:

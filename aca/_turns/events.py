@@ -23,6 +23,7 @@ from aca.solvers.samples import select
 _NEAR = 32  # roundings; a component that stays this close to zero has not left it
 _MOST_CHATTER = 20  # events in a row, each of a component that has not left zero since its last
 _HASTY = 1000  # resolutions of time; a component that fires again this soon cannot be followed
+_LEAP = 0.1  # of the largest value so far; a change of this size within one rounding is a jump
 _PATIENT_ROUNDS = 12
 
 
@@ -38,6 +39,7 @@ class EventWatch:
         self._last_times = torch.full_like(start, -math.inf)[..., None]
         """When each component last fired."""
         self._longest_step = torch.zeros_like(start)
+        self._largest = self._last_times
 
     @torch.no_grad()
     def scan(self, t: Tensor, end: Tensor, curve: Curve, moved: Tensor, rest: State) -> Tensor:
@@ -73,12 +75,18 @@ class EventWatch:
                 return verdict, None
             bracket = self._narrow(bracket)
             crossed = (bracket.margins(bracket.at_outside) <= 0) & bracket.is_found[..., None]
-            theta, past = (torch.where(bracket.is_found, x, 0.0) for x in bracket[1:3])
+            ends = bracket.inside, bracket.outside
+            theta, past = (torch.where(bracket.is_found, x, 0.0) for x in ends)
             fired = crossed | at_start
             if self._problem.options.on_event is not None:
+                # A component that jumps across zero is never near it, so go on from past the jump.
+                self._largest = values.abs().amax(0).fmax(self._largest)
+                leap = (bracket.at_outside - bracket.at_inside).abs()
+                leaps = crossed & (leap > _LEAP * self._largest)
+                theta = torch.where(leaps.any(-1), past, theta)
                 verdict = failing(verdict, self._piles_up(theta, fired), Failure.PILE_UP)
                 fired = fired & verdict.is_accepted[..., None]
-                self._note_near(bracket, fired, crossed)
+                self._note_near(bracket, fired & ~leaps, crossed)
         fires, number = fired.any(-1), self.count
         self.count = number + fires
         rate = torch.where(fires & ~starts, self._rate(theta, fired), math.inf)

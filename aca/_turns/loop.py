@@ -197,8 +197,17 @@ class TurnLoop:
         is_at_start = self.clock.t == self._problem.schedule.start
         self.rest = select(is_at_start, [x.detach() for x in self.state[:-1]], self.rest)
         may_differentiate = self._listener.records or is_differentiated(self.state[-1:])
-        if hit is not None and may_differentiate and is_any(~has_slope(hit)):
+        if hit is None or not may_differentiate:
+            return
+        is_flat, is_tied = to_host([~has_slope(hit), hit.resets & (hit.fired.sum(-1) > 1)]).any(1)
+        if is_flat:
             warn("event does not change where it fires, so that time has no gradient.")
+        if is_tied:
+            warn(
+                "Several components of event fire at the same time, and the gradient takes them "
+                "all to follow the first. That is wrong for any input that would set them apart. "
+                "If they belong to independent systems, use per_sample=True."
+            )
 
 
 def _holds_rejected(steps: Steps, report: Report) -> bool:
