@@ -66,14 +66,14 @@ class Linearization(NamedTuple):
 class _System:
     """M - h·γ·J, factorised. If it is singular the solutions are not finite, so the step fails."""
 
-    def __init__(self, linearization: Linearization, h: Scalar) -> None:
+    def __init__(self, linearization: Linearization, h: Scalar, inverts: bool) -> None:
         self.linearization = linearization
         jacobian, _, mass = linearization
         mass = jacobian.new_ones(jacobian.shape[-1]) if mass is None else mass
         matrix = (mass if mass.dim() == 2 else mass.diag()) - rodas5p.GAMMA * h * jacobian
         # The `_ex` forms do not wait for the device. For many small systems, a product with the
         # inverse is several times faster than substitution, above all in the backward pass.
-        self._inverts = matrix.dim() == 3 and matrix.shape[-1] <= _LARGEST_INVERSE
+        self._inverts = inverts or (matrix.dim() == 3 and matrix.shape[-1] <= _LARGEST_INVERSE)
         factorise: Any = torch.linalg.inv_ex if self._inverts else torch.linalg.lu_factor_ex
         self._factors = factorise(matrix)[:-1]
 
@@ -99,6 +99,8 @@ class Rosenbrock(Stepper):
     """Returns the members of the slope, and then the parts of a `Linearization`."""
     batch_dims: int = 0
     """1 if each sample is a system of its own."""
+    inverts: bool = False
+    """Whether to avoid `lu_solve`, whose results are wrong under nested `vmap` (torch 2.14)."""
 
     error_order = 5
     interpolant = Interpolant([0, 1, 2, 3], _DENSE_WEIGHTS)
@@ -112,7 +114,8 @@ class Rosenbrock(Stepper):
         self, field: VectorField, interval: Interval, z: State, carry: Carry, choices: None = None
     ) -> Step:
         h, start, slope = interval.h, [self._vector(z)], self._vector(carry.slope)
-        system, drift = _System(carry.linearization, h), carry.linearization.time_derivative
+        system = _System(carry.linearization, h, self.inverts)
+        drift = carry.linearization.time_derivative
         if drift.shape[-1] < slope.shape[-1]:
             drift = _time_difference(field, interval, z, slope)
         increments: list[State] = []

@@ -17,7 +17,7 @@ from aca._problem.mass import build_mass, require_consistent
 from aca._problem.problem import BaseProblem
 from aca._problem.spectrum import PowerIteration
 from aca._problem.tolerances import build_tolerance
-from aca._torch.autograd import AroundDraws
+from aca._torch.autograd import AroundDraws, vmap_active
 from aca.solvers.chebyshev import Chebyshev
 from aca.solvers.rosenbrock import Rosenbrock
 from aca.solvers.vector import real_size
@@ -52,7 +52,7 @@ def fit_stepper(problem: P) -> P:
         tolerance = build_tolerance(replace(options, process_group=None, norm=None), field.layout)
         check_start = partial(require_consistent, mass, tolerance)
     linearizer = Linearizer(field.call, check_start, batch_dims)
-    return replace(problem, stepper=Rosenbrock(linearizer, batch_dims))
+    return replace(problem, stepper=Rosenbrock(linearizer, batch_dims, vmap_active()))
 
 
 def _refusing_draws(method: object, device: torch.device) -> AroundDraws:
