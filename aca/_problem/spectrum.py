@@ -11,6 +11,7 @@ from torch.linalg import vector_norm
 
 from aca._errors import Interrupted, SolveError
 from aca._problem.times import as_float
+from aca._torch.autograd import outside_transforms
 from aca.solvers.combine import State
 from aca.solvers.stepper import Interval, VectorField
 from aca.solvers.transfer import upload
@@ -113,5 +114,6 @@ class PowerIteration:
 def _every_mode(like: Tensor) -> Tensor:
     """A unit vector with a share of every mode. It uses none of the user's generators."""
     generator = torch.Generator().manual_seed(0)
-    values = torch.randn(len(like), generator=generator, dtype=torch.float32, device="cpu")
+    with outside_transforms():
+        values = torch.randn(len(like), generator=generator, dtype=torch.float32, device="cpu")
     return upload(values / vector_norm(values), like.dtype, like.device)

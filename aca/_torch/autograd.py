@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -100,6 +100,12 @@ def vmap_active() -> bool:
     """Whether `vmap` encloses the caller, as it does under `jacfwd` too."""
     stack = torch._C._functorch.get_interpreter_stack() or ()
     return any(level.key().name == "Vmap" for level in stack)
+
+
+@needs("torch._C._DisableFuncTorch", fallback=nullcontext)
+def outside_transforms() -> AbstractContextManager[object]:
+    """A context for making a constant, in which `vmap` does not object to random numbers."""
+    return torch._C._DisableFuncTorch()
 
 
 @needs("torch._C._functorch.is_functorch_wrapped_tensor", "torch._C._functorch.get_unwrapped")
