@@ -61,6 +61,8 @@ def _steps_may_differ(problem: Problem) -> bool:
     if _any_vmapped([problem.z0, options.mass]):
         return True
     calls = [(field.call.func, field.call.args), *([(options.event, ())] if options.event else [])]
+    if options.norm is not None and problem.tolerance is not None:
+        calls.append((lambda _, z: options.norm(z), ()))  # type: ignore[misc]
     t = problem.timeline.first_time()
     return any(
         _any_vmapped(function(field.time(t), field.layout.present_copy(problem.z0), *args))
