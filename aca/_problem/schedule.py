@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from aca._torch.autograd import vmap_active
 from aca.solvers.stepper import Interval
 
 NO_STOP = -1
@@ -121,6 +122,6 @@ def pick(table: Tensor, row: Tensor) -> Tensor:
 
 def count_until(keys: Tensor, t: Tensor) -> Tensor:
     """How many of each sample's keys, which are in order along the last axis, are at most `t`."""
-    if torch.compiler.is_exporting():  # ONNX has no search
+    if torch.compiler.is_exporting() or vmap_active():  # ONNX has no search, and vmap's warns
         return (keys <= t[..., None]).sum(-1)
     return torch.searchsorted(keys, t[..., None], right=True)[..., 0]
