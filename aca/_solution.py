@@ -11,6 +11,7 @@ from torch import Tensor
 
 from aca._errors import OptionError
 from aca._forward.dense import Dense, time_tensor
+from aca._host import is_vmapped
 from aca._problem.options import Options, Time, Times
 from aca._problem.state import Layout
 from aca._problem.times import TimeReader, is_near, precise_dtype
@@ -104,6 +105,11 @@ class Evaluator:
     is_whole: bool
 
     def __call__(self, t: Any) -> Any:
+        if isinstance(t, Tensor) and is_vmapped(t):
+            raise OptionError(
+                "vmap cannot map over the times of Solution.evaluate if all its calls share the "
+                "solve's steps. Pass all times at once, outside vmap, or map over t_eval."
+            )
         reader = TimeReader(self.layout.device)
         moments = reader.many("t", t)
         values = [moment.value for moment in moments]
