@@ -22,7 +22,12 @@ from aca._problem.span import build_timeline
 from aca._problem.state import Layout, flatten
 from aca._problem.stiff import fit_stepper
 from aca._problem.tolerances import build_sample_tolerance, build_tolerance
-from aca._problem.tracing import needs_loop_in_graph, refuse_unexportable, refuse_unfaithful_trace
+from aca._problem.tracing import (
+    needs_loop_in_graph,
+    refuse_bad_constant_times,
+    refuse_unexportable,
+    refuse_unfaithful_trace,
+)
 from aca._torch.autograd import vmap_active
 from aca.solvers.control import StepLimits
 
@@ -39,7 +44,9 @@ def build_problem(
         refuse_unfaithful_trace(options)
     if torch.compiler.is_exporting():
         refuse_unexportable(options)
-        return problem_for(has_turns=needs_loop_in_graph(options))
+        if has_turns := needs_loop_in_graph(options):
+            refuse_bad_constant_times(options, Layout(z0))
+        return problem_for(has_turns=has_turns)
     if changed(options, "per_sample", "on_jump", "on_event"):
         return problem_for(has_turns=True)
     if not vmap_active():

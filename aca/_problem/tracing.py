@@ -7,7 +7,8 @@ from torch import Tensor
 from aca._errors import OptionError
 from aca._problem.combinations import refuse_for_turns
 from aca._problem.options import TIME_OPTIONS, Options, changed, stepper_for
-from aca._problem.state import flatten
+from aca._problem.span import build_timeline
+from aca._problem.state import Layout, flatten
 from aca._torch.compiler import depends_on_traced_input
 from aca.solvers.runge_kutta import RungeKutta
 
@@ -36,6 +37,15 @@ def refuse_unexportable(options: Options) -> None:
 def needs_loop_in_graph(options: Options) -> bool:
     """Otherwise the steps are known now, and the exported graph lists them one after the other."""
     return _is_adaptive(options) or bool(options.per_sample) or bool(_tensor_times(options))
+
+
+def refuse_bad_constant_times(options: Options, layout: Layout) -> None:
+    """Times that are Python numbers can be checked now. Other bad ones give NaN when it runs."""
+    ends = [getattr(options, name) for name in ("t0", "t1", "h")]
+    lists = [getattr(options, name) for name in TIME_OPTIONS if name not in ("t0", "t1", "h")]
+    times = ends + [t for x in lists for t in (x if isinstance(x, list | tuple) else [x])]
+    if all(isinstance(t, int | float | None) for t in times):
+        build_timeline(options, layout, adaptive=_is_adaptive(options))
 
 
 def refuse_unfaithful_trace(options: Options) -> None:
