@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from aca._errors import OptionError, warn
 from aca._problem.state import flatten, rebuild_sequence
+from aca._torch.autograd import versions
 from aca._torch.compiler import while_loop
 
 
@@ -20,6 +22,7 @@ def graph_loop(
     count, first = len(first), _owned(first)
     with _Captures(first) as trial:
         body(*first)
+    _check_writes(trial)
 
     def lifted(*flat: Tensor) -> tuple[Tensor, ...]:
         with _Substitution(dict(zip(trial.captured, flat[count:], strict=True)), trial.literals):
@@ -28,6 +31,22 @@ def graph_loop(
     # A loop's inputs may not share memory, and nothing in it is differentiated.
     captured = [x.detach().clone() for x in trial.captured.values()]
     return while_loop(lambda *flat: goes_on(*flat[:count]), lifted, first, captured)
+
+
+def _check_writes(trial: _Captures) -> None:
+    """The loop works on copies of the captured tensors, and need not keep what is written there."""
+    now = dict(zip(trial.captured, versions(list(trial.captured.values())), strict=True))
+    written = {key for key, version in trial.first_versions.items() if now[key] != version}
+    if written & trial.read:
+        raise OptionError(
+            "func writes into a tensor that it also reads, such as a buffer, and an exported loop "
+            "cannot carry that from step to step. Call eval(), or make it a part of the state."
+        )
+    if written:
+        warn(
+            "func writes into a tensor, such as a counter or BatchNorm's statistics, and the "
+            "exported loop will not keep what it writes. For inference, call eval() first."
+        )
 
 
 def _owned(tensors: list[Tensor]) -> list[Tensor]:
@@ -50,12 +69,19 @@ class _Captures(TorchFunctionMode):
         self.captured: dict[int, Tensor] = {}
         self.literals: list[int] = []
         """The ids of those that it made from Python data, in order."""
+        self.first_versions: dict[int, int] = {}
+        self.read: set[int] = set()
+        """The ids of those that it used for more than to update them in place."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for x in flatten([args, kwargs]):
-            if isinstance(x, Tensor) and id(x) not in self._own:
-                self.captured[id(x)] = x
+        operands = (x for x in flatten([args, kwargs]) if isinstance(x, Tensor))
+        foreign = [x for x in operands if id(x) not in self._own]
+        for x, version in zip(foreign, versions(foreign), strict=True):
+            if id(x) not in self.captured:
+                self.captured[id(x)], self.first_versions[id(x)] = x, version
         result = func(*args, **(kwargs or {}))
+        if any(isinstance(x, Tensor) for x in flatten(result)):
+            self.read.update(id(x) for x in foreign if x is not result)
         if _is_literal(func, args):
             self.captured[id(result)] = result
             self.literals.append(id(result))
