@@ -55,6 +55,8 @@ def refuse_unfaithful_trace(options: Options) -> None:
         causes.append("adaptive steps")
     if any(map(depends_on_traced_input, _tensor_times(options))):
         causes.append("times that depend on an input")
+    if any(time.requires_grad for time in _tensor_times(options)):
+        causes.append("times that require grad")
     if causes:
         raise OptionError(
             f"torch.jit.trace cannot capture a solve with {causes[0]}: it would repeat this "
