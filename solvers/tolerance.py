@@ -80,6 +80,13 @@ class Tolerance:
 class SampleTolerance(Tolerance):
     """A tolerance whose `norm`, `size` and `judge` give a tensor, with one size per sample."""
 
+    def scale(self, z0: State, z1: State) -> State:
+        scale = super().scale(z0, z1)
+        if not torch.compiler.is_exporting():
+            return scale
+        # ONNX's optimiser drops the addition of a constant below 1e-8, which would leave 0 / 0.
+        return [torch.maximum(x, atol) for x, atol in zip(scale, self.atol, strict=True)]
+
     def judge(self, errors: Sequence[State], z0: State, z1: State) -> Any:
         z0, z1, *errors = ([x.detach() for x in z] for z in (z0, z1, *errors))
         scale = self.scale(z0, z1)
