@@ -110,8 +110,12 @@ class Schedule:
     def _nudge(self, t: Tensor, side: int) -> Tensor:
         """The offset that puts the field's time, in its own dtype, on one side of a jump."""
         true = self.direction * t.detach()
-        towards = (side * math.inf * self.direction).to(self.time_dtype)
-        beside = torch.nextafter(true.to(self.time_dtype), towards)
+        towards, rounded = (x.to(self.time_dtype) for x in (side * self.direction, true))
+        if torch.compiler.is_exporting():  # ONNX has no nextafter, and only float32 constants
+            gap = rounded.abs() * torch.finfo(self.time_dtype).eps
+            beside = rounded + towards * gap.clamp(min=torch.finfo(torch.float32).tiny)
+        else:
+            beside = torch.nextafter(rounded, towards * math.inf)
         return torch.where(self.jumps_at(t.detach()), beside - true, 0.0)
 
 
