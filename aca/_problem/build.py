@@ -27,6 +27,7 @@ from aca._problem.tracing import (
     refuse_bad_constant_times,
     refuse_unexportable,
     refuse_unfaithful_trace,
+    warn_of_onnx_precision,
 )
 from aca._torch.autograd import vmap_active
 from aca.solvers.control import StepLimits
@@ -44,8 +45,9 @@ def build_problem(
         refuse_unfaithful_trace(options)
     if torch.compiler.is_exporting():
         refuse_unexportable(options)
+        warn_of_onnx_precision(layout := Layout(z0))
         if has_turns := needs_loop_in_graph(options):
-            refuse_bad_constant_times(options, Layout(z0))
+            refuse_bad_constant_times(options, layout)
         return problem_for(has_turns=has_turns)
     if changed(options, "per_sample", "on_jump", "on_event"):
         return problem_for(has_turns=True)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
-from aca._errors import OptionError
+from aca._errors import OptionError, warn
 from aca._problem.combinations import refuse_for_turns
 from aca._problem.options import TIME_OPTIONS, Options, changed, stepper_for
 from aca._problem.span import build_timeline
@@ -32,6 +33,14 @@ def refuse_unexportable(options: Options) -> None:
         )
     if needs_loop_in_graph(options):
         refuse_for_turns(options, stepper, "exporting adaptive steps or tensor times")
+
+
+def warn_of_onnx_precision(layout: Layout) -> None:
+    if torch.float64 in layout.dtypes and torch.onnx.is_in_onnx_export():
+        warn(
+            "The ONNX exporter rounds Python numbers to float32, the method's coefficients among "
+            "them, so this float64 solve will be right to only about 7 digits."
+        )
 
 
 def needs_loop_in_graph(options: Options) -> bool:
