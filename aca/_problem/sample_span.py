@@ -170,14 +170,24 @@ def _merge_stops(
     is_passed = (values < span.end) & (
         (values > span.start) | ((values == span.start) & (index >= 0))
     )
-    values, order = torch.where(is_passed, values, math.inf).sort(dim=0, stable=True)
+    values, order = _stable_sort(torch.where(is_passed, values, math.inf))
     repeats = values == torch.cat([torch.full_like(values[:1], math.nan), values[:-1]])
     values = torch.where(repeats & (index.gather(0, order) < 0), math.inf, values)
     # The end goes first, so that it comes before the padding even if it is infinite.
-    stops, final = torch.cat([span.end[None], values]).sort(dim=0, stable=True)
+    stops, final = _stable_sort(torch.cat([span.end[None], values]))
     with_graphs = torch.cat([end[None], given.gather(0, order)]).gather(0, final)
     indices = torch.cat([torch.full_like(index[:1], -1), index.gather(0, order)]).gather(0, final)
     return stops, with_graphs, torch.where(stops < span.end, indices, -1) if resets else None
+
+
+def _stable_sort(table: Tensor) -> tuple[Tensor, Tensor]:
+    if not torch.compiler.is_exporting():
+        return table.sort(dim=0, stable=True)
+    # ONNX has no stable sort. The ranks all differ, so any sort will do for them.
+    row = torch.arange(len(table), device=table.device).reshape(-1, *[1] * (table.dim() - 1))
+    precedes = (table < table[:, None]) | ((table == table[:, None]) & (row < row[:, None]))
+    order = precedes.sum(1).sort(0)[1]
+    return table.gather(0, order), order
 
 
 def _order_around_resets(
