@@ -113,4 +113,5 @@ def has_too_many(times: Any) -> bool:
     """A range or a broadcast array can stand for more times than memory holds."""
     if isinstance(times, range):
         return bool(times[TOO_MANY_TIMES - 1 :])  # `len` overflows on a long range
-    return isinstance(times, Tensor | np.ndarray) and math.prod(times.shape) >= TOO_MANY_TIMES
+    count = math.prod(times.shape) if isinstance(times, Tensor | np.ndarray) else 0
+    return isinstance(count, int) and count >= TOO_MANY_TIMES  # a dynamic size gets no bound
