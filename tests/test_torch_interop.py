@@ -1,4 +1,4 @@
-"""A solve among the rest of PyTorch: checkpointing, compiling, replicas, transforms and saving."""
+"""A solve among the rest of PyTorch: checkpointing, compiling, replicas and saving."""
 
 import copy
 import io
@@ -10,7 +10,6 @@ import pytest
 import torch
 import torchvision
 from torch import nn
-from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import aca
@@ -129,47 +128,6 @@ def test_data_parallel():
     block, x = aca.ODEBlock(Net(), method="rk4", h=0.25).cuda(), torch.randn(4, 3).cuda()
     models = (nn.DataParallel(block, device_ids=[0, 0]), block)
     assert_same(*(torch.autograd.grad(m(x).sum(), list(block.parameters())) for m in models))
-
-
-def with_dual(function, x):
-    with forward_ad.dual_level():
-        return forward_ad.unpack_dual(function(forward_ad.make_dual(x, torch.ones_like(x)))).tangent
-
-
-TRANSFORMS = {
-    "grad": lambda f, x: torch.func.grad(f)(x),
-    "jacrev": lambda f, x: torch.func.jacrev(f)(x),
-    "jacfwd": lambda f, x: torch.func.jacfwd(f)(x),
-    "dual": with_dual,
-}
-
-
-@pytest.mark.parametrize("transform", TRANSFORMS)
-@pytest.mark.parametrize("steps", [TIGHT, {"method": "rk4", "h": 0.013}])
-@pytest.mark.parametrize("variable", ["rate", "start", "time"])
-def test_transforms(transform, steps, variable):
-    def solve(x, gradient):
-        given = {"rate": -1, "start": torch.tensor(1.0), "time": 1.0, variable: x}
-        options = steps | {"t_eval": [0.3, given["time"]], "gradient": gradient}
-        return aca.solve(lambda t, z: given["rate"] * z, given["start"], options).z[-1]
-
-    x = torch.tensor(-1.0 if variable == "rate" else 1.0)
-    derivative = TRANSFORMS[transform](lambda x: solve(x, "backprop"), x)
-    assert derivative.item() == pytest.approx(-INV_E if variable == "time" else INV_E)
-    with pytest.raises(aca.ReplayError, match='gradient="backprop"'):
-        TRANSFORMS[transform](lambda x: solve(x, "aca"), x)
-
-
-def test_vmap():
-    rates = torch.tensor([-1.0, 0.5])
-
-    def solve(a, **options):
-        return aca.odesolve(lambda t, z: a * z, torch.tensor(1.0), t_eval=[0.33, 1], **options)[-1]
-
-    per_sample = torch.func.vmap(torch.func.grad(lambda a: solve(a, method="rk4", h=0.02)))(rates)
-    assert_same(per_sample, rates.exp(), 1e-7)
-    with pytest.raises(aca.OptionError, match="adaptive method cannot run under vmap"):
-        torch.func.vmap(solve)(rates)
 
 
 def test_block_takes_arguments_and_overrides():

@@ -351,3 +351,44 @@ def test_first_callback_of_a_fixed_step_adjoint_runs_without_grad_like_the_other
     func.callback_step = lambda t, y, dt: modes.append((torch.is_grad_enabled(), y.requires_grad))
     aca.odeint_adjoint(func, leaf(1.0), torch.tensor([0.0, 0.5, 1.0]), method="rk4")
     assert modes == [(False, False)] * 2
+
+
+@both
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("method", [{}, {"method": "rk4", "options": {"step_size": 0.3}}])
+@pytest.mark.parametrize("end", [10, -10])
+def test_event_time_is_one_at_which_the_function_is_zero(odeint, dtype, method, end):
+    event_t, _ = aca.odeint_event(
+        lambda t, y: -y / end,
+        torch.ones(1, dtype=dtype),
+        torch.zeros((), dtype=dtype),
+        event_fn=lambda t, y: end - t,
+        reverse_time=end < 0,
+        odeint_interface=odeint,
+        **method,
+    )
+    assert event_t.item() == end
+
+
+@both
+def test_member_that_the_loss_does_not_depend_on_gets_zeros(odeint):
+    def gradient(odeint):
+        y0 = (leaf([1.0, 2.0]), torch.ones(3))
+        y = odeint(lambda t, y: (-y[0], -y[1]), y0, torch.tensor([0.0, 1.0]))
+        y[1].sum().backward()
+        return y0[0].grad.tolist()
+
+    assert gradient(odeint) == [0, 0]
+    assert gradient(torchdiffeq.odeint) == pytest.approx([0, 0], abs=1e-9)
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        *("implicit_euler", "implicit_midpoint", "trapezoid", "radauIIA3", "radauIIA5"),
+        *("gl4", "gl6", "sdirk2", "trbdf2", "scipy_solver"),
+    ],
+)
+def test_implicit_methods_point_to_rodas5p(method):
+    with pytest.raises(aca.OptionError, match=f"no method '{method}'.*'rodas5p'"):
+        solve_decay(method=method)

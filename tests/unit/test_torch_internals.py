@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import aca
 from aca._torch import autograd as _torch
-from aca._torch import support
+from aca._torch import compiler, support
 from tests.helpers import leaf
 
 ROOT = Path(__file__).parents[2]
@@ -135,6 +135,76 @@ def test_transforms_active():
     with forward_ad.dual_level():
         seen.append(_torch.transforms_active())
     assert seen == [False, True, True]
+
+
+def seen_inside(transform, look):
+    seen = []
+    transform(lambda x: seen.append(look(x)) or x)(torch.tensor(1.0))
+    return seen[0]
+
+
+def vmapped(function):
+    return lambda x: torch.func.vmap(function)(x[None])
+
+
+def with_tangent(function):
+    return lambda x: torch.func.jvp(function, (x,), (x,))
+
+
+def with_dual(function):
+    def call(x):
+        with forward_ad.dual_level():
+            function(forward_ad.make_dual(x, x))
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("transform", "expected"),
+    [
+        (lambda f: f, (False, False, False)),
+        (torch.func.grad, (False, False, True)),
+        (vmapped, (False, True, False)),
+        (with_tangent, (True, False, False)),
+        (with_dual, (True, False, False)),
+        (torch.func.jacfwd, (True, True, False)),
+        (lambda f: vmapped(torch.func.grad(f)), (False, True, True)),
+        (lambda f: torch.func.grad(lambda x: vmapped(f)(x)[0]), (False, True, True)),
+        (lambda f: lambda x: vmapped(f)(x.requires_grad_()), (False, True, True)),
+    ],
+)
+def test_which_transforms_are_active(transform, expected):
+    def look(x):
+        return _torch.forward_mode_active(), _torch.vmap_active(), _torch.has_graph(x)
+
+    assert seen_inside(transform, look) == expected
+
+
+def test_outside_transforms_vmap_allows_random_numbers():
+    def draw(_):
+        with _torch.outside_transforms():
+            return torch.rand((), generator=torch.Generator().manual_seed(0)).item()
+
+    assert seen_inside(vmapped, draw) == draw(None)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_depends_on_traced_input():
+    constant, seen = torch.ones(1), []
+
+    def function(x):
+        tensors = (x, x.exp() + constant, constant, constant * 2, constant.type_as(x))
+        seen.extend(map(compiler.depends_on_traced_input, tensors))
+        return x + 1
+
+    torch.jit.trace(function, torch.ones(1, dtype=torch.float64), check_trace=False)
+    assert seen == [True, True, False, False, False]
+
+
+def test_while_loop_takes_the_carried_tensors_and_then_the_captured():
+    carried, captured = [torch.tensor(1)], [torch.tensor(3)]
+    found = compiler.while_loop(lambda x, _: x < 10, lambda x, by: (x * by,), carried, captured)
+    assert [x.item() for x in found] == [27]
 
 
 def test_saved_tensor_hooks_active():
