@@ -12,6 +12,7 @@ from benchmarks import (
     EXPLICIT_WORKLOADS,
     compiled,
     diffrax_process,
+    diffrax_race,
     overhead,
     plotting,
     speed,
@@ -25,7 +26,7 @@ from benchmarks.contenders import CONTENDERS, Contender, aca_solution, aca_solve
 from benchmarks.contest import Result, check, compete
 from benchmarks.first_call import first_calls
 from benchmarks.gradients import converted, differentiate, gradient_error, members, nest_like
-from benchmarks.memory import Usage, measure
+from benchmarks.memory import Usage, measure, peak_of_results
 from benchmarks.reference import reference_gradient
 from benchmarks.report import MIB
 from benchmarks.targets import targets_table
@@ -75,6 +76,16 @@ def test_measure_tells_the_peak_from_what_stays_alive(device):
         return block(16, device)
 
     assert measure(allocate, device) == Usage(peak=17 * 1024, live=1024)
+
+
+def test_the_peak_of_results_counts_neither_views_nor_what_was_freed():
+    older = block(64)
+
+    def allocate():
+        block(8)
+        return older[1:].zero_(), block(1).view(2, -1), block(16)
+
+    assert peak_of_results(allocate) == 17 * 1024
 
 
 def test_measure_is_not_confused_by_an_earlier_measurement():
@@ -292,9 +303,9 @@ def test_a_diffrax_gradient_that_disagrees_is_not_timed():
     truth = problems.exponential(1, 1, 1e-5).closed_form
     z0, k = truth.z0[0].numpy(), truth.parameters[0].numpy()
     outcome = diffrax_process.Outcome(float(truth.loss), [z0], [k], 1, 0, None, 0.0)
-    assert compiled.check_diffrax(outcome, truth).failure is None
+    assert diffrax_race.check_diffrax(outcome, truth).failure is None
     for wrong in ({"parameter_gradient": [2 * k]}, {"loss": math.nan}):
-        assert "disagrees" in compiled.check_diffrax(outcome._replace(**wrong), truth).failure
+        assert "disagrees" in diffrax_race.check_diffrax(outcome._replace(**wrong), truth).failure
 
 
 @NEEDS_DIFFRAX
@@ -305,7 +316,7 @@ def test_a_diffrax_gradient_that_disagrees_is_not_timed():
 def test_diffrax_solves_the_same_problem(name):
     workload = shrunk(name)
     with diffrax_process.DiffraxProcess() as process:
-        gradient = compiled.as_gradient(process.load(name, workload, tune=False))
+        gradient = diffrax_race.as_gradient(process.load(name, workload, tune=False))
     reference = reference_gradient(workload)
     assert float(gradient.loss) == pytest.approx(float(reference.loss), rel=10 * workload.rtol)
     assert max(gradient_error(gradient, reference)) < 100 * workload.rtol
