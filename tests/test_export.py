@@ -4,6 +4,7 @@ import math
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -85,7 +86,7 @@ def test_adaptive_program_passes_no_gradient(program):
 
 @pytest.mark.parametrize("method", ["rk4", pytest.param("alf_fixed", marks=slow)])
 def test_fixed_steps(method):
-    block = aca.ODEBlock(Net(), RK4, method=method, t_eval=[0, 0.2, 0.6, 1])
+    block = aca.ODEBlock(Net(), RK4, method=method, t_eval=np.array([0, 0.2, 0.6, 1]))
     model, x = nn.Sequential(nn.Linear(3, 3), block), torch.randn(7, 3)
     assert_same(exported(model, dynamic_shapes=ANY_BATCH)(x), model(x), 1e-6)
 

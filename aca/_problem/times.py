@@ -84,14 +84,21 @@ class TimeReader:
         if isinstance(value, Tensor):
             return self._read_tensor(value)
         if isinstance(value, np.ndarray | np.generic):
-            is_numeric = value.dtype.kind in "fiu"
-            return self._read_tensor(torch.from_numpy(np.array(value))) if is_numeric else None
+            return self._read_array(np.asarray(value))
         if isinstance(value, numbers.Real) and not isinstance(value, bool):
             return [Moment(math.nan if overflows(value) else float(value))]
         if not isinstance(value, list | tuple | range):
             return None
         items = [[] if has_too_many(item) else self._read(item) or [] for item in value]
         return [item[0] for item in items] if all(len(item) == 1 for item in items) else None
+
+    def _read_array(self, times: np.ndarray) -> list[Moment] | None:
+        """Not by way of a tensor, whose values `torch.export` would hide."""
+        if times.dtype.kind not in "fiu" or (times.ndim > 1 and times.size != 1):
+            return None
+        if times.dtype.kind == "f" and times.itemsize < 8:
+            self.eps = SINGLE_EPS
+        return [Moment(float(t)) for t in times.reshape(-1).tolist()]
 
     def _read_tensor(self, times: Tensor) -> list[Moment] | None:
         if times.is_complex() or (times.dim() > 1 and times.numel() != 1):
