@@ -370,6 +370,20 @@ def test_event_time_is_one_at_which_the_function_is_zero(odeint, dtype, method, 
     assert event_t.item() == end
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_each_samples_event_time_is_one_at_which_the_function_is_zero(dtype):
+    def event_time(end, **options):
+        y0, t0 = torch.ones_like(end), torch.zeros_like(end)
+        arguments = {"event_fn": lambda t, y: end - t, "options": options}
+        return aca.odeint_event(lambda t, y: -y / 10, y0, t0, **arguments)[0]
+
+    ends = torch.linspace(0.1, 10, 30, dtype=dtype)
+    assert torch.equal(torch.func.vmap(event_time)(ends), ends)
+    found = event_time(ends.requires_grad_(), per_sample=True)
+    assert torch.equal(found, ends)
+    assert_same(torch.autograd.grad(found.sum(), ends)[0], torch.ones_like(ends), 1e-6)
+
+
 @both
 def test_member_that_the_loss_does_not_depend_on_gets_zeros(odeint):
     def gradient(odeint):

@@ -28,6 +28,8 @@ from aca.solvers.combine import State
 
 Callback = Callable[[Tensor, Any, Tensor], object]
 
+_NEAR_FLOATS = 8  # the turn loop finds an event's time to within this many
+
 
 class LooseField(Field):
     """A field whose result need only reshape or broadcast to the state."""
@@ -140,6 +142,26 @@ class AdjointParams(Targets):
             return not ids.isdisjoint(map(id, leaves_of([tensor])))
 
         return [tensor if leads_to_listed(tensor) else None for tensor in recording.tensors]
+
+
+def onto_zero(
+    event_fn: Callable[..., Tensor], layout: Layout, t: Tensor, z: Any, end: Tensor
+) -> Tensor:
+    """Move each event time on to a float at which the function is exactly zero, if one is near.
+
+    The turn loop stops just before the zero, and a loop `while t < 10` would never end.
+    `end` is infinite, and gives the direction.
+    """
+    with torch.no_grad():
+        best, is_found, z = t.detach(), t.isnan(), [x.detach() for x in flatten(z)]
+        time = best.to(layout.time_dtype)
+        ahead = end.to(time).expand_as(time)
+        for _ in range(_NEAR_FLOATS):
+            values = torch.as_tensor(event_fn(time.clone(), layout.present_copy(z)))
+            is_zero = (values == 0).reshape(*time.shape, -1).any(-1).to(t.device)
+            best = torch.where(is_zero & ~is_found, time.to(best), best)
+            time, is_found = torch.nextafter(time, ahead), is_found | is_zero
+    return best + (t - t.detach())
 
 
 def joined(y: Any) -> Any:

@@ -23,6 +23,7 @@ from aca._compat.conventions import (
     LooseField,
     as_assertion,
     joined,
+    onto_zero,
 )
 from aca._errors import (
     OptionError,
@@ -98,7 +99,7 @@ class Translation:
         self._gradient, self._targets = gradient, targets
         self._observers: list[Observer] = []
         self._limits: dict[str, Any] = {}
-        self._perturbs = self._outputs_follow_grid = False
+        self._perturbs = self._outputs_follow_grid = self._has_turns = False
 
     def integrate(self, t: Tensor) -> Any:
         # torchdiffeq has no limit on evaluations, but an exported program must come to an end.
@@ -112,14 +113,12 @@ class Translation:
         if len(times) != 2 or times[0] == times[1]:
             raise bad_value("t", t, "two times with event_fn: the start, and one for the direction")
         never = math.copysign(math.inf, times[1] - times[0])
-        return self._at_event(t, self.solve(t, t1=never, event=event_fn))
+        return self._at_event(t, never, event_fn)
 
     def _each_until_event(self, t: Tensor, event_fn: Callable[..., Tensor]) -> tuple[Tensor, Any]:
         if len(t) != 2 or is_any(t[0] == t[1]):
             raise bad_value("t", t, "two times with event_fn: the start, and one for the direction")
-        return self._at_event(
-            t, self.solve(t, t1=(t[1] - t[0]).detach() * math.inf, event=event_fn)
-        )
+        return self._at_event(t, (t[1] - t[0]).detach() * math.inf, event_fn)
 
     def _has_own_times(self, t: Any) -> bool:
         """Whether the times differ between samples or inputs, so that Python cannot list them."""
@@ -128,14 +127,19 @@ class Translation:
         is_table = t.dim() == 2 and bool(self._given.get("per_sample"))
         return is_table or torch.compiler.is_exporting() or is_vmapped(t)
 
-    def _at_event(self, t: Tensor, solution: Solution) -> tuple[Tensor, Any]:
+    def _at_event(
+        self, t: Tensor, never: Tensor | float, event_fn: Callable[..., Tensor]
+    ) -> tuple[Tensor, Any]:
+        solution, layout = self.solve(t, t1=never, event=event_fn), Layout(self._y0)
         event_t = solution.t
+        if self._has_turns:
+            event_t = onto_zero(event_fn, layout, event_t, solution.z, torch.as_tensor(never))
         ends = zip(flatten(self._y0), flatten(solution.z), strict=True)
         if isinstance(t, Tensor) and t.is_floating_point():
             event_t = event_t.to(
                 precise_dtype(event_t.device) if t.dtype == torch.float64 else t.dtype
             )
-        return event_t, joined(Layout(self._y0).nest([torch.stack(pair) for pair in ends]))
+        return event_t, joined(layout.nest([torch.stack(pair) for pair in ends]))
 
     def solve(self, t: Tensor, **ours: Any) -> Solution:
         times = [0.0] if self._has_own_times(t) else _values(t)
@@ -172,6 +176,7 @@ class Translation:
         loose = LooseField(field.call, field.layout, field.limit)
         loose.second_call_context = field.second_call_context
         if isinstance(problem, TurnProblem):
+            self._has_turns = True
             if self._perturbs:
                 raise OptionError(f"perturb cannot be combined with {_TURNS}. Use jump_t.")
             return replace(problem, field=loose, limits=limits)
