@@ -116,12 +116,13 @@ def test_samples_have_their_own_times_and_failures():
     assert found.tolist() == pytest.approx(expected, rel=1e-3, nan_ok=True)
 
 
+@slow
 @pytest.mark.parametrize(
     "settings",
     [
         {"method": "midpoint"},
-        pytest.param({"method": "euler", "options": {"step_size": 0.1}}, marks=slow),
-        pytest.param({"method": "bosh3", "rtol": 1e-3}, marks=slow),
+        {"method": "euler", "options": {"step_size": 0.1}},
+        {"method": "bosh3", "rtol": 1e-3},
     ],
 )
 def test_odeint_with_times_as_an_input(settings):
@@ -187,6 +188,7 @@ def test_field_whose_result_depends_on_what_it_wrote_is_refused():
         exported(aca.ODEBlock(func, CHEAP))
 
 
+@slow
 def test_field_that_counts_in_a_buffer_warns():
     def counts(self, t, z):
         self.buffer += 1

@@ -190,7 +190,7 @@ USES = {
     "odeint": lambda x: aca.odeint(shrink, torch.ones(2), x * torch.tensor([0, 1.0]), **LOOSE),
     "odeint_event": odeint_event,
 }
-QUICK_IN_FORWARD_MODE = ("t_eval", "per_sample", "on_jump", "dense", "mass")
+QUICK_IN_FORWARD_MODE = ("t_eval", "per_sample", "on_jump", "dense")
 
 
 @pytest.mark.parametrize("use", USES)
@@ -344,7 +344,7 @@ def test_forward_modes_memory_is_flat_in_the_steps(transform):
 
 def test_the_same_measure_sees_reverse_mode_grow():
     few, many = peaks(grad)
-    assert many > 3 * few
+    assert many - few > 40 * 32 * 32 * 8  # a state for each further step
 
 
 def warnings_of(function):
