@@ -74,9 +74,11 @@ def _steps_may_differ(problem: Problem) -> bool:
         return False
     if _any_vmapped([problem.z0, options.mass]):
         return True
-    calls = [(field.call.func, field.call.args), *([(options.event, ())] if options.event else [])]
-    if options.norm is not None and problem.tolerance is not None:
-        calls.append((lambda _, z: options.norm(z), ()))  # type: ignore[misc]
+    calls: list[Any] = [(field.call.func, field.call.args)]
+    if options.event is not None:
+        calls.append((options.event, ()))
+    if (norm := options.norm) is not None and problem.tolerance is not None:
+        calls.append((lambda _, z: norm(z), ()))
     t = problem.timeline.first_time()
     return any(
         _any_vmapped(function(field.time(t), field.layout.present_copy(problem.z0), *args))
