@@ -66,8 +66,11 @@ def output_table(
     assert schedule.outputs is not None
     rows = spread(torch.arange(len(schedule.outputs), device=counts.device), counts[None])
     reached = rows < counts
-    t = schedule.outputs_with_grad(rows.expand(reached.shape))
+    t = schedule.outputs_with_grad()
     t, z = torch.where(schedule.outputs < math.inf, t, math.nan), [table[:-1] for table in tables]
+    if not torch.compiler.is_exporting() and not counts.numel():
+        # An empty batch takes no turn, but a loss still expects a graph.
+        return t, [x.expand(len(t), *x.shape).clone() for x in problem.z0], reached
     if torch.compiler.is_exporting() or is_any(~reached):
         last = [rows_of(table, (counts - 1)[None])[0].detach() for table in tables]
         z = select(reached, z, select(counts > 0, last, [x.detach() for x in problem.z0]))
