@@ -22,7 +22,13 @@ from aca._problem.span import build_timeline
 from aca._problem.state import Layout, flatten
 from aca._problem.stiff import fit_stepper
 from aca._problem.tolerances import build_sample_tolerance, build_tolerance
-from aca._problem.tracing import needs_loop_in_graph, refuse_unexportable, refuse_unfaithful_trace
+from aca._problem.tracing import (
+    needs_loop_in_graph,
+    refuse_bad_constant_times,
+    refuse_unexportable,
+    refuse_unfaithful_trace,
+    warn_of_onnx_precision,
+)
 from aca._torch.autograd import vmap_active
 from aca.solvers.control import StepLimits
 from aca.solvers.rosenbrock import Rosenbrock
@@ -40,7 +46,10 @@ def build_problem(
         refuse_unfaithful_trace(options)
     if torch.compiler.is_exporting():
         refuse_unexportable(options)
-        return problem_for(has_turns=needs_loop_in_graph(options))
+        warn_of_onnx_precision(layout := Layout(z0))
+        if has_turns := needs_loop_in_graph(options):
+            refuse_bad_constant_times(options, layout)
+        return problem_for(has_turns=has_turns)
     if changed(options, "per_sample", "on_jump", "on_event"):
         return problem_for(has_turns=True)
     if not vmap_active():
@@ -65,7 +74,11 @@ def _steps_may_differ(problem: Problem) -> bool:
         return False
     if _any_vmapped([problem.z0, options.mass]):
         return True
-    calls = [(field.call.func, field.call.args), *([(options.event, ())] if options.event else [])]
+    calls: list[Any] = [(field.call.func, field.call.args)]
+    if options.event is not None:
+        calls.append((options.event, ()))
+    if (norm := options.norm) is not None and problem.tolerance is not None:
+        calls.append((lambda _, z: norm(z), ()))
     t = problem.timeline.first_time()
     return any(
         _any_vmapped(function(field.time(t), field.layout.present_copy(problem.z0), *args))
