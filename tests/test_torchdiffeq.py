@@ -303,6 +303,7 @@ def test_adjoint_callbacks_warn():
     ("arguments", "message"),
     [
         ({"method": "implicit_adams"}, "nearest is 'rk4'"),
+        ({"options": {"on_event": print}}, "needs aca.solve"),
         ({"method": "scipy_solver"}, "nearest is 'dopri5'"),
         ({"method": "rk4", "options": {"interp": "spline"}}, "interp must be"),
         (

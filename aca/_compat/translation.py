@@ -147,6 +147,8 @@ class Translation:
         ours.update(self._adaptive(times) if is_adaptive else self._fixed(t, "event" in ours))
         ours.update({name: self._given.pop(name) for name in _OWN if name in self._given})
         callbacks = self._callbacks(is_adaptive)
+        for name in {"on_event", "max_events"}.intersection(self._given):
+            raise OptionError(f"{name} needs aca.solve, since event_fn always ends the solve.")
         for name in self._given:
             reason = "does not apply to this method" if name in _KNOWN else "is unknown"
             hint = "" if name in _KNOWN else suggestion(name, _KNOWN)

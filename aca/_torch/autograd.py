@@ -324,3 +324,9 @@ def is_freed_graph_error(error: RuntimeError) -> bool:
 def is_vmap_error(error: RuntimeError) -> bool:
     """Whether `vmap` refused an operation, such as reading a batched tensor as a number."""
     return "vmap" in str(error)
+
+
+def is_shape_error(error: Exception) -> bool:
+    """Whether shapes did not fit, or a tensor of several elements was read as one number."""
+    signs = ("size of tensor", "broadcast", "and shapes", "converted to Scalar", "is ambiguous")
+    return any(sign in str(error) for sign in signs)

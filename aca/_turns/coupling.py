@@ -17,7 +17,7 @@ from aca._errors import OptionError
 from aca._forward.event_function import EventFunction
 from aca._problem.problem import TurnProblem
 from aca._replay.aside import Aside
-from aca._torch.autograd import transforms_active
+from aca._torch.autograd import is_shape_error, transforms_active
 from aca.solvers.combine import State
 from aca.solvers.samples import sample_norms, select
 from aca.solvers.stepper import Invoke
@@ -32,14 +32,7 @@ def hinting_at_shapes() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, OptionError) as error:
-        signs = (
-            "size of tensor",
-            "broadcast",
-            "nesting and shapes",
-            "converted to Scalar",
-            "ambiguous",
-        )
-        if any(sign in str(error) for sign in signs) and len(error.args) == 1:
+        if is_shape_error(error) and len(error.args) == 1:
             error.args = (f"{error}. {_ADVICE}".replace("..", "."),)
         raise
 
