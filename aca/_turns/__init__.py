@@ -25,7 +25,8 @@ failures    why a sample failed
 danger      signs that the steps may not resolve the gradient
 results     collecting what the turns give
 dense       the solution between steps
-tape        recording turns, and taking them again
+writer      recording turns
+tape        taking them again
 judge       which samples' steps do not resolve the gradient
 substeps    differentiating those steps as substeps
 refinement  both of those, as a pullback

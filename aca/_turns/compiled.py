@@ -20,7 +20,6 @@ from aca._compile.cache import Graph, NotCompilable
 from aca._compile.graphs import take
 from aca._compile.program import Program, Tensors
 from aca._compile.tape import Totals, dense, zero_totals
-from aca._forward.curve import Curve
 from aca._problem.problem import TurnProblem
 from aca._problem.state import flatten
 from aca._replay.effects import Snapshot
@@ -30,7 +29,6 @@ from aca._turns.clock import Clock, Verdict, blank_clock
 from aca._turns.finish import Turn
 from aca._turns.graphs import TurnFunctions
 from aca._turns.move import Move, Summary
-from aca._turns.outputs import find_slots, pull_outputs
 from aca._turns.step import TurnCurve
 from aca._turns.tape import TurnTape
 from aca.solvers.combine import State
@@ -162,11 +160,12 @@ class CompiledTurnTape(TurnTape):
     ) -> Cotangents:
         """A `Pullback`: first through what follows the steps, and then by one call through them."""
         n, (*z, t), graphs = step_input.n, step_input.checkpoint.z, self._graphs
-        entry, problem = self.log.entries[n], self.problem
-        if entry.hit or entry.summary.jumps or problem.times_have_grad or self.cotangents.pieces:
-            of_input, of_curve = self._pull_finish(step_input, cotangent)
+        problem = self.problem
+        if self.is_plain(n):
+            of_input, of_curve = self.pull_plain(n, t, cotangent)
+            of_curve += [None] * (len(z) * (1 + graphs.stages) - len(of_curve))
         else:
-            of_input, of_curve = self._pull_outputs(n, t, cotangent)
+            of_input, of_curve = self._pull_finish(step_input, cotangent)
         inputs = self._inputs(n, step_input.checkpoint.z) + dense(of_curve, z * (1 + graphs.stages))
         results = self._totals.run(inputs, len(z))
         if tap:
@@ -199,31 +198,6 @@ class CompiledTurnTape(TurnTape):
         self.check.compare(n, turn.z0, turn.z1, end, slack)
         pulled = replayer.pull(results, weights, [*state, *curve.z1, *chain(*curve.stages)], n)
         return pulled[: len(state)], pulled[len(state) :]
-
-    def _pull_outputs(
-        self, n: int, t: Tensor, cotangent: Cotangents
-    ) -> tuple[Cotangents, Cotangents]:
-        """The same if only outputs follow the steps. They are linear, and so need no graph."""
-        (*of_z1, of_t), summary, members = (
-            cotangent,
-            self.log.entries[n].summary,
-            len(cotangent) - 1,
-        )
-        of_z0: Cotangents = [None] * members
-        of_stages: list[Cotangents] = [[None] * members for _ in range(self._graphs.stages)]
-        if summary.width:
-            move, weights = self.decisions(n)[0], self.problem.stepper.interpolant.weights
-            slots = find_slots(self.problem.schedule, move, summary, t.detach(), move.end)
-            for m, table in enumerate(self.cotangents.outputs):
-                if table is None:
-                    continue
-                of_z0[m], *parts = pull_outputs(Curve([], [], [], weights), slots, table)
-                if not summary.reads:  # each output is the result of its step
-                    (of_z1[m],), of_z0[m] = add([of_z1[m]], [of_z0[m]]), None
-                    continue
-                for stage, part in zip(of_stages, parts, strict=True):
-                    stage[m] = part
-        return [*of_z0, of_t], [*of_z1, *chain(*of_stages)]
 
     def _step(self, n: int, state: State) -> TurnCurve:
         graphs = self._graphs

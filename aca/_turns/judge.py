@@ -19,7 +19,8 @@ from aca._host import to_host
 from aca._problem.gradient_control import GradientControl
 from aca._replay.replayer import Cotangents
 from aca._turns.substeps import TurnSubsteps
-from aca._turns.tape import Entry, TurnTape
+from aca._turns.tape import TurnTape
+from aca._turns.writer import Entry
 from aca.solvers.combine import State
 from aca.solvers.samples import sample_norms
 

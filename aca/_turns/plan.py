@@ -40,7 +40,8 @@ from aca._turns.loop import TurnLoop
 from aca._turns.refinement import TurnRefiner
 from aca._turns.results import Results
 from aca._turns.solution import assemble
-from aca._turns.tape import TurnTape, TurnWriter
+from aca._turns.tape import TurnTape
+from aca._turns.writer import TurnWriter
 from aca.solvers.combine import Scalar
 from aca.solvers.stepper import Carry, VectorField
 

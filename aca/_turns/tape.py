@@ -1,115 +1,29 @@
-"""Recording the turns in which some sample moved, and taking them again.
-
-A replay skips some of the forward pass's evaluations: the guess at the first step, error estimates,
-the search for events, and turns in which no sample moved. Where those changed the field's side
-effects, the log keeps a snapshot from after them.
-"""
+"""Taking the recorded turns again."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, cast
+from dataclasses import replace
+from itertools import chain
+from typing import Any, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from aca._adjoint.stores import Store
-from aca._adjoint.tape import BaseTape, Checkpoint
+from aca._adjoint.cotangents import add
+from aca._adjoint.tape import BaseTape, Checkpoint, StepInput
+from aca._forward.curve import Curve
 from aca._forward.dense import Reading
-from aca._forward.event_function import EXACT_DERIVATIVES, EventFunction
-from aca._problem.problem import TurnProblem
+from aca._forward.event_function import EXACT_DERIVATIVES
 from aca._replay.effects import Snapshot
-from aca._replay.recorder import Recorder
 from aca._replay.replayer import Cotangents, fresh_leaves
-from aca._turns.attempt import Listener, Report
 from aca._turns.finish import Finisher, Turn
-from aca._turns.move import Hit, Move, Summary, to_device
+from aca._turns.move import Hit, Move, to_device
+from aca._turns.outputs import find_slots, pull_outputs
 from aca._turns.results import Results, event_rows, rows_of
-from aca._turns.step import TurnCurve, UnitStep
+from aca._turns.step import UNIT, TurnCurve, UnitStep
+from aca._turns.writer import TurnLog
 from aca.solvers.combine import State
-from aca.solvers.stepper import Carry, Interval, Step, VectorField
-
-
-class Entry(NamedTuple):
-    """One turn. Its arrays are on the host, and have an element per sample."""
-
-    move: Move
-    summary: Summary
-    hit: list[np.ndarray] | None
-    h: np.ndarray
-    """The length of each accepted step, and 0 for the other samples."""
-    error: np.ndarray
-    motion: np.ndarray
-
-
-@dataclass
-class TurnLog:
-    """Written by the forward pass, and only read afterwards."""
-
-    problem: TurnProblem
-    times: list[float] = field(default_factory=list)
-    """`Stats.step_times`."""
-    entries: list[Entry] = field(default_factory=list)
-    choices: dict[int, Any] = field(default_factory=dict)
-    before_start: dict[int, Snapshot] = field(default_factory=dict)
-    before_step: dict[int, Snapshot] = field(default_factory=dict)
-    before_finish: dict[int, Snapshot] = field(default_factory=dict)
-    rest: State = field(default_factory=list)
-    event: EventFunction | None = None
-    lengths: list[int] = field(default_factory=list)
-    """How many tensors each part of the `Results` has."""
-
-
-class TurnWriter(Listener):
-    """Fills a log and a store. It must be made straight after the solve's first `start`."""
-
-    records = True
-
-    def __init__(self, problem: TurnProblem, recorder: Recorder, store: Store) -> None:
-        super().__init__(problem)
-        self.log = TurnLog(replace(problem, z0=[]))
-        self._recorder, self._store = recorder, store
-        self._before_start = self._after_turn = recorder.first_mark.snapshot
-        self._after_start: Snapshot | None = self._now()
-
-    def before_start(self) -> None:
-        self._before_start, self._after_start = self._now(), None
-        self._before_step: Snapshot | None = None
-        self._choices = None
-
-    def choose(self, field: VectorField, interval: Interval, z: State, carry: Carry) -> Any:
-        self._after_start = self._after_start or self._now()
-        self._choices = super().choose(field, interval, z, carry)
-        self._before_step = self._now()
-        return self._choices
-
-    def after_step(self) -> None:
-        self._after_step = self._now()
-
-    def before_finish(self) -> None:
-        self._before_finish = self._now()
-
-    def after_turn(self, turn: Turn, report: Report, summary: Summary, hit: Hit | None) -> None:
-        log, n = self.log, len(self.log.entries)
-        for snapshots, replayed, actual in (
-            (log.before_start, self._after_turn, self._before_start),
-            (log.before_step, self._after_start, self._before_step),
-            (log.before_finish, self._after_step, self._before_finish),
-        ):
-            if actual is not None and actual is not replayed:
-                snapshots[n] = actual
-        if self._choices is not None:
-            log.choices[n] = self._choices
-        on_host = hit and [x.cpu().numpy().reshape(len(report.t), -1).copy() for x in hit]
-        with np.errstate(over="ignore"):
-            sizes = [x.astype(np.float32) for x in (report.h, report.error, report.motion)]
-        log.entries.append(Entry(report.move, summary, on_host, *sizes))
-        self._store.add(n, Checkpoint(turn.z0, [], self._before_start))
-        self._after_turn = self._now()
-
-    def _now(self) -> Snapshot:
-        return self._recorder.mark().snapshot
+from aca.solvers.stepper import Step, VectorField
 
 
 class TurnTape(BaseTape):
@@ -145,6 +59,54 @@ class TurnTape(BaseTape):
         move, summary = self.decisions(n)[0], self.log.entries[n].summary
         curve = self.step(field, n, state, effects).curve_for(move, summary)
         return self.finish_turn(field, n, state[-1], curve)
+
+    def replay(self, field: VectorField, step_input: StepInput, state: State) -> Step:
+        """A plain turn is taken only as far as its curve. `results` knows the rest."""
+        n, checkpoint, end, slack = step_input
+        if not self.is_plain(n):
+            return super().replay(field, step_input, state)
+        move, summary = self.decisions(n)[0], self.log.entries[n].summary
+        curve = self.step(field, n, state, checkpoint.effects).curve_for(move, summary)
+        self.check.compare(n, curve.z0, curve.z1, end[:-1], slack)
+        return Step(UNIT, state, curve.z1, curve.stages)
+
+    def results(
+        self, field: VectorField, n: int, step: Step, cotangent: Cotangents
+    ) -> tuple[State, Cotangents]:
+        if isinstance(step, Turn):
+            return super().results(field, n, step, cotangent)
+        of_input, of_curve = self.pull_plain(n, step.z0[-1], cotangent)
+        return [*step.z0, *step.z1, *chain(*step.stages)], of_input + of_curve
+
+    def is_plain(self, n: int) -> bool:
+        """Whether nothing follows turn n's steps but outputs at constant times."""
+        entry, problem = self.log.entries[n], self.problem
+        return not (
+            entry.hit or entry.summary.jumps or problem.times_have_grad or self.cotangents.pieces
+        )
+
+    def pull_plain(self, n: int, t: Tensor, cotangent: Cotangents) -> tuple[Cotangents, Cotangents]:
+        """The cotangents of a plain turn's input, and of its curve's end and stages.
+
+        Outputs are linear in those, and so need no graph.
+        """
+        (*of_z1, of_t), summary = cotangent, self.log.entries[n].summary
+        interpolant, move = self.problem.stepper.interpolant, self.decisions(n)[0]
+        rows: list[Cotangents] = [
+            [None] * len(of_z1) for _ in range(1 + len(interpolant.stages) * summary.reads)
+        ]
+        if summary.width:
+            slots = find_slots(self.problem.schedule, move, summary, t.detach(), move.end)
+            curve = Curve([], [], [], interpolant.weights)
+            for m, table in enumerate(self.cotangents.outputs):
+                for row, part in zip(
+                    rows, () if table is None else pull_outputs(curve, slots, table), strict=False
+                ):
+                    row[m] = part
+        of_z0, *of_stages = rows
+        if not summary.reads:  # each output is the result of its step
+            of_z0, of_z1 = [None] * len(of_z1), add(of_z1, of_z0)
+        return [*of_z0, of_t], [*of_z1, *chain(*of_stages)]
 
     def step(self, field: VectorField, n: int, state: State, effects: Snapshot) -> UnitStep:
         log, problem, (move, _), (*z, t) = self.log, self.problem, self.decisions(n), state
