@@ -1,4 +1,4 @@
-"""The code in the README and docs runs, their links lead somewhere, and the reference is whole."""
+"""The docs' code runs, their links lead somewhere, and the reference is current."""
 
 import dataclasses
 import re
@@ -9,10 +9,12 @@ import torch
 
 import aca
 from aca._compile import cache, program
-from aca.solvers.methods import NAMES
+from aca.solvers.methods import NAMES, named_stepper
+from docs import update_reference
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+REFERENCE = update_reference.PAGE.read_text(encoding="utf-8")
 
 
 def code_blocks(page):
@@ -65,7 +67,25 @@ def test_links(page):
         assert not anchor or anchor in anchors(target)
 
 
-def test_reference_has_every_name_option_and_method():
-    text = (ROOT / "docs" / "reference.md").read_text().lower()
-    names = [*aca.__all__, *(field.name for field in dataclasses.fields(aca.Options)), *NAMES]
-    assert [name for name in names if not re.search(rf"`{name.lower()}[`(]", text)] == []
+def test_reference_agrees_with_the_docstrings():
+    assert update_reference.updated(REFERENCE) == REFERENCE, "run python -m docs.update_reference"
+
+
+def test_reference_has_every_name():
+    assert [name for name in aca.__all__ if not re.search(rf"[`.]{name}[`(]", REFERENCE)] == []
+
+
+def test_reference_has_every_option_once():
+    listed = " ".join(re.findall(r"generated: options (.*) -->", REFERENCE)).split()
+    assert sorted(listed) == sorted(field.name for field in dataclasses.fields(aca.Options))
+
+
+def test_reference_has_every_method_with_its_aliases():
+    rows = re.findall(r"^\| (`.*)\| (fixed|adaptive) \|", REFERENCE, re.MULTILINE)
+    listed = []
+    for cells, steps in rows:
+        names = re.findall(r"`(\w+)`", cells.lower())
+        (stepper,) = {id(x): x for x in map(named_stepper, names)}.values()
+        assert (stepper.error_order is None) == (steps == "fixed")
+        listed += names
+    assert sorted(listed) == sorted(NAMES)
