@@ -11,6 +11,7 @@ from torch import Tensor
 
 from aca._errors import OptionError
 from aca._forward.dense import Dense, time_tensor
+from aca._host import is_vmapped
 from aca._problem.options import Options, Time, Times
 from aca._problem.state import Layout
 from aca._problem.times import TimeReader, is_near, precise_dtype
@@ -72,7 +73,8 @@ class Solution:
         Args:
             t: One time, or a sequence or 1-d tensor of T times in any order. A tensor that
                 requires a gradient gets one. With `per_sample`, also a table of shape (T, B), in
-                which NaN gives the sample's last state without a gradient.
+                which NaN gives the sample's last state without a gradient. Each time of a 1-d
+                tensor is for all samples, unless that tensor is `event_t` itself.
 
         Returns:
             For one time, a state shaped like `z0`. For T times, a member of shape S gives (T, *S).
@@ -104,6 +106,11 @@ class Evaluator:
     is_whole: bool
 
     def __call__(self, t: Any) -> Any:
+        if isinstance(t, Tensor) and is_vmapped(t):
+            raise OptionError(
+                "vmap cannot map over the times of Solution.evaluate if all its calls share the "
+                "solve's steps. Pass all times at once, outside vmap, or map over t_eval."
+            )
         reader = TimeReader(self.layout.device)
         moments = reader.many("t", t)
         values = [moment.value for moment in moments]

@@ -303,6 +303,7 @@ def test_adjoint_callbacks_warn():
     ("arguments", "message"),
     [
         ({"method": "implicit_adams"}, "nearest is 'rk4'"),
+        ({"options": {"on_event": print}}, "needs aca.solve"),
         ({"method": "scipy_solver"}, "nearest is 'dopri5'"),
         ({"method": "rk4", "options": {"interp": "spline"}}, "interp must be"),
         (
@@ -351,3 +352,58 @@ def test_first_callback_of_a_fixed_step_adjoint_runs_without_grad_like_the_other
     func.callback_step = lambda t, y, dt: modes.append((torch.is_grad_enabled(), y.requires_grad))
     aca.odeint_adjoint(func, leaf(1.0), torch.tensor([0.0, 0.5, 1.0]), method="rk4")
     assert modes == [(False, False)] * 2
+
+
+@both
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("method", [{}, {"method": "rk4", "options": {"step_size": 0.3}}])
+@pytest.mark.parametrize("end", [10, -10])
+def test_event_time_is_one_at_which_the_function_is_zero(odeint, dtype, method, end):
+    event_t, _ = aca.odeint_event(
+        lambda t, y: -y / end,
+        torch.ones(1, dtype=dtype),
+        torch.zeros((), dtype=dtype),
+        event_fn=lambda t, y: end - t,
+        reverse_time=end < 0,
+        odeint_interface=odeint,
+        **method,
+    )
+    assert event_t.item() == end
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_each_samples_event_time_is_one_at_which_the_function_is_zero(dtype):
+    def event_time(end, **options):
+        y0, t0 = torch.ones_like(end), torch.zeros_like(end)
+        arguments = {"event_fn": lambda t, y: end - t, "options": options}
+        return aca.odeint_event(lambda t, y: -y / 10, y0, t0, **arguments)[0]
+
+    ends = torch.linspace(0.1, 10, 30, dtype=dtype)
+    assert torch.equal(torch.func.vmap(event_time)(ends), ends)
+    found = event_time(ends.requires_grad_(), per_sample=True)
+    assert torch.equal(found, ends)
+    assert_same(torch.autograd.grad(found.sum(), ends)[0], torch.ones_like(ends), 1e-6)
+
+
+@both
+def test_member_that_the_loss_does_not_depend_on_gets_zeros(odeint):
+    def gradient(odeint):
+        y0 = (leaf([1.0, 2.0]), torch.ones(3))
+        y = odeint(lambda t, y: (-y[0], -y[1]), y0, torch.tensor([0.0, 1.0]))
+        y[1].sum().backward()
+        return y0[0].grad.tolist()
+
+    assert gradient(odeint) == [0, 0]
+    assert gradient(torchdiffeq.odeint) == pytest.approx([0, 0], abs=1e-9)
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        *("implicit_euler", "implicit_midpoint", "trapezoid", "radauIIA3", "radauIIA5"),
+        *("gl4", "gl6", "sdirk2", "trbdf2", "scipy_solver"),
+    ],
+)
+def test_implicit_methods_point_to_rodas5p(method):
+    with pytest.raises(aca.OptionError, match=f"no method '{method}'.*'rodas5p'"):
+        solve_decay(method=method)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from aca._torch.autograd import vmap_active
 from aca.solvers.stepper import Interval
 
 NO_STOP = -1
@@ -79,13 +80,11 @@ class Schedule:
             of_grid = self.shift[_START] + steps * self.shift[_SPACING]
         return t + torch.where(stop == NO_STOP, of_grid, pick(self.shift, stop + _FIRST_STOP))
 
-    def outputs_with_grad(self, rows: Tensor) -> Tensor:
-        """The output times in `rows`, which has a leading axis of its own."""
+    def outputs_with_grad(self, index: Any = ...) -> Tensor:
         assert self.outputs is not None
-        times = self.outputs.gather(0, rows)
         if self.shift is None:
-            return times
-        return times + self.shift.gather(0, rows + (_FIRST_STOP + len(self.stops)))
+            return self.outputs[index]
+        return self.outputs[index] + self.shift[_FIRST_STOP + len(self.stops) :][index]
 
     def outputs_until(self, t: Tensor) -> Tensor:
         """How many outputs have been read once a step has reached `t`."""
@@ -109,8 +108,12 @@ class Schedule:
     def _nudge(self, t: Tensor, side: int) -> Tensor:
         """The offset that puts the field's time, in its own dtype, on one side of a jump."""
         true = self.direction * t.detach()
-        towards = (side * math.inf * self.direction).to(self.time_dtype)
-        beside = torch.nextafter(true.to(self.time_dtype), towards)
+        towards, rounded = (x.to(self.time_dtype) for x in (side * self.direction, true))
+        if torch.compiler.is_exporting():  # ONNX has no nextafter, and only float32 constants
+            gap = rounded.abs() * torch.finfo(self.time_dtype).eps
+            beside = rounded + towards * gap.clamp(min=torch.finfo(torch.float32).tiny)
+        else:
+            beside = torch.nextafter(rounded, towards * math.inf)
         return torch.where(self.jumps_at(t.detach()), beside - true, 0.0)
 
 
@@ -121,6 +124,6 @@ def pick(table: Tensor, row: Tensor) -> Tensor:
 
 def count_until(keys: Tensor, t: Tensor) -> Tensor:
     """How many of each sample's keys, which are in order along the last axis, are at most `t`."""
-    if torch.compiler.is_exporting():  # ONNX has no search
+    if torch.compiler.is_exporting() or vmap_active():  # ONNX has no search, and vmap's warns
         return (keys <= t[..., None]).sum(-1)
     return torch.searchsorted(keys, t[..., None], right=True)[..., 0]

@@ -23,6 +23,7 @@ from aca.solvers.samples import select
 _NEAR = 32  # roundings; a component that stays this close to zero has not left it
 _MOST_CHATTER = 20  # events in a row, each of a component that has not left zero since its last
 _HASTY = 1000  # resolutions of time; a component that fires again this soon cannot be followed
+_LEAP = 0.1  # of the largest value so far; a change of this size within one rounding is a jump
 _PATIENT_ROUNDS = 12
 
 
@@ -37,6 +38,8 @@ class EventWatch:
         self._near: NearZero | None = None
         self._last_times = torch.full_like(start, -math.inf)[..., None]
         """When each component last fired."""
+        self._longest_step = torch.zeros_like(start)
+        self._largest = self._last_times
 
     @torch.no_grad()
     def scan(self, t: Tensor, end: Tensor, curve: Curve, moved: Tensor, rest: State) -> Tensor:
@@ -44,6 +47,7 @@ class EventWatch:
         start = self._problem.schedule.start
         self._t, self._end = (torch.where(moved, time, start) for time in (t, end))
         self._curve, self._moved, self._rest = curve.detached(), moved, rest
+        self._longest_step = self._longest_step.maximum(self._end - self._t)
         self._scan = Scan(self._values, self._curve, t)
         self._near = self._near or NearZero.none(self._scan.values[0])
         self._was_at_start, self._is_at_start = self._is_at_start, self._is_at_start & ~moved
@@ -59,7 +63,9 @@ class EventWatch:
         verdict = failing(verdict, values.isnan().any(0).any(-1), Failure.EVENT_NAN)
         moves = verdict.is_accepted
         with torch.no_grad():
-            bracket = self._scan.bracket(self._near, self._function.directions)
+            h, room = self._end - self._t, self._problem.schedule.end - self._t
+            reach = torch.where(h > 0, self._longest_step.minimum(room) / h, 0.0)
+            bracket = self._scan.bracket(self._near, self._function.directions, reach)
             self._near = NearZero(*select(moves, list(bracket.near), list(self._near)))
             at_start = (values[0] == 0) & (self._function.directions == 0)
             at_start = at_start & (self._was_at_start & moves)[..., None]
@@ -69,12 +75,18 @@ class EventWatch:
                 return verdict, None
             bracket = self._narrow(bracket)
             crossed = (bracket.margins(bracket.at_outside) <= 0) & bracket.is_found[..., None]
-            theta, past = (torch.where(bracket.is_found, x, 0.0) for x in bracket[1:3])
+            ends = bracket.inside, bracket.outside
+            theta, past = (torch.where(bracket.is_found, x, 0.0) for x in ends)
             fired = crossed | at_start
             if self._problem.options.on_event is not None:
+                # A component that jumps across zero is never near it, so go on from past the jump.
+                self._largest = values.abs().amax(0).fmax(self._largest)
+                leap = (bracket.at_outside - bracket.at_inside).abs()
+                leaps = crossed & (leap > _LEAP * self._largest)
+                theta = torch.where(leaps.any(-1), past, theta)
                 verdict = failing(verdict, self._piles_up(theta, fired), Failure.PILE_UP)
                 fired = fired & verdict.is_accepted[..., None]
-                self._note_near(bracket, fired, crossed)
+                self._note_near(bracket, fired & ~leaps, crossed)
         fires, number = fired.any(-1), self.count
         self.count = number + fires
         rate = torch.where(fires & ~starts, self._rate(theta, fired), math.inf)
