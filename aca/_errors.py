@@ -30,8 +30,8 @@ class OptionError(ValueError):
 class SolveError(RuntimeError):
     """The forward pass cannot go on.
 
-    This is the base class of `NonFiniteError`, `StepSizeError` and `StepLimitError`. Each argument
-    but `message` is kept as an attribute.
+    This is the base class of `NonFiniteError`, `StepSizeError` and `StepLimitError`. It has the
+    attributes `t`, `h` and `stats`.
 
     Args:
         message: The cause, and what to change.

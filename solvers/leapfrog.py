@@ -15,8 +15,8 @@ class Leapfrog(RungeKutta):
 
     carried_states = 1
     advice = (
-        "The leapfrog methods are unstable where solutions decay: try another, "
-        "such as method='rodas5p' if the problem is stiff."
+        "The leapfrog methods become unstable in long solves, and soon where solutions decay. Try "
+        "'dopri5' with checkpoints, or method='rodas5p' if the problem is stiff."
     )
 
     def next_carry(self, step: Step) -> Carry:

@@ -21,7 +21,7 @@ def odesolve_adjoint_sym12(
     """Solve like `aca.odesolve_adjoint`, but invert the steps instead of storing their inputs.
 
     By default `gradient` is "reversible" and `method` is "alf", the asynchronous leapfrog. That
-    method is unstable where solutions decay, so keep it for short or conservative problems.
+    method stalls where solutions decay, and in time even on a pendulum. Keep it for short solves.
 
     Args:
         func: The field, called as `func(t, z, *args)`. It returns dz/dt, shaped like `z`.

@@ -90,7 +90,8 @@ class Options:
         compile: Whether to compile the step and its backward pass. Not with "stagewise" or
             "reversible".
         process_group: A `torch.distributed` group whose ranks share one error norm, and so take
-            the same steps, as a collective inside `func` needs. Not with `event`.
+            the same steps, as a collective inside `func` needs. Not with `event`, `on_jump`,
+            `per_sample`, `memory_budget` or "rkc".
         progress: Whether to show a progress bar, in both passes.
         print_neval: Whether to print the number of evaluations in the forward pass.
         per_sample: Whether the first axis of every member is a batch of B independent problems,
@@ -102,10 +103,10 @@ class Options:
             see `Solution.failed`. A sample that fails at its first evaluation always raises.
         on_jump: Called as `on_jump(t, z, index)` at `jump_t[index]`. It returns the state from
             which the solve goes on. A jump at `t0` is applied, and one at `t1` is not. `index` is
-            an int, or with `per_sample` a long tensor of shape (B,).
+            an int, or with `per_sample` a long tensor of shape (B,). Not with the leapfrog methods.
         on_event: Called as `on_event(t, z, fired)` at an event, which then does not end the solve.
             It returns the state to go on from. `fired` is a bool tensor shaped like `event`'s
-            result.
+            result. Not with the leapfrog methods.
         event_direction: -1 or 1 to count only falling or rising crossings, and then a zero at the
             start does not fire; 0 to count both. One value, or one per component.
         max_events: With `on_event`, the event of this number ends the solve, before its reset.

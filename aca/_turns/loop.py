@@ -199,10 +199,10 @@ class TurnLoop:
         may_differentiate = self._listener.records or is_differentiated(self.state[-1:])
         if hit is None or not may_differentiate:
             return
-        is_flat, is_tied = to_host([~has_slope(hit), hit.resets & (hit.fired.sum(-1) > 1)]).any(1)
-        if is_flat:
+        is_flat, is_tied = to_host([~has_slope(hit), hit.resets & (hit.fired.sum(-1) > 1)])
+        if is_flat.any():
             warn("event does not change where it fires, so that time has no gradient.")
-        if is_tied:
+        if is_tied.any():
             warn(
                 "Several components of event fire at the same time, and the gradient takes them "
                 "all to follow the first. That is wrong for any input that would set them apart. "
