@@ -13,7 +13,7 @@ from functools import partial
 
 import torch
 
-from aca._adjoint.backward import BackwardPass
+from aca._adjoint.backward import BackwardPass, Replay
 from aca._adjoint.budget import Budget
 from aca._adjoint.footprint import Footprint
 from aca._adjoint.function import Adjoint, Targets
@@ -26,9 +26,7 @@ from aca._adjoint.need import (
 )
 from aca._adjoint.refinement import Refinement, StepRefiner
 from aca._adjoint.reversible import Invert
-from aca._adjoint.stagewise import stage_by_stage
 from aca._adjoint.stores import Store, plain_store
-from aca._adjoint.sweep import Pullback, whole_step
 from aca._adjoint.tape import Tape
 from aca._adjoint.writer import MarkBeforeHooks, TapeWriter
 from aca._compile.admission import SignatureWatcher, compile_or_warn
@@ -139,17 +137,10 @@ def _adjoint_plan(
             raise
 
     def finish(trajectory: Trajectory) -> Trajectory:
-        mode = (
-            budget.close_store(writer.log.steps, writer.log.choices, stats)
-            if budget
-            else problem.gradient
-        )
+        log = writer.log
+        mode = budget.close_store(log.steps, log.choices, stats) if budget else problem.gradient
         by_stages = mode == "stagewise" or problem.stepper.has_many_stages
-        make_tape: Callable[..., Tape] = Tape
-        pullback: Pullback = stage_by_stage if by_stages else whole_step
-        if compiled:
-            make_tape, pullback = compiled.backward()
-        store.finish(writer.log.steps, writer.result)
+        store.finish(log.steps, writer.result)
         refinement = None
         if danger and problem.control and problem.may_refine:
             danger.finish()
@@ -160,16 +151,12 @@ def _adjoint_plan(
                 "with the leapfrog methods",
                 "Use another method, or a max_step that is short for every mode.",
             )
-        log, progress = writer.log, problem.options.progress
+        replays = (
+            Replay.eager(partial(Tape, log), by_stages),
+            compiled.replay(log) if compiled else None,
+        )
         backward = BackwardPass(
-            partial(Tape, log),
-            partial(make_tape, log),
-            log.times,
-            store,
-            pullback,
-            refinement,
-            stats,
-            progress,
+            *replays, log.times, store, refinement, stats, problem.options.progress
         )
         adjoint = Adjoint(backward, store, recorder.finish(), stats, problem.timeline.shift)
         trajectory = _attached(adjoint, problem, trajectory, targets)

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from aca._adjoint.backward import Replay
+from aca._adjoint.log import StepLog
 from aca._adjoint.screen import Tap
-from aca._adjoint.stagewise import stagewise_field
-from aca._adjoint.sweep import Pullback, whole_step
+from aca._adjoint.sweep import whole_step
 from aca._adjoint.tape import StepInput, Tape
 from aca._compile.cache import Graph, NotCompilable
 from aca._compile.graphs import gradients_of, take
@@ -53,7 +54,7 @@ class _Stage:
 
 
 class CompiledChebyshev(Stepping):
-    """Takes the inner stages by a graph. The spectral radius and the error estimate stay eager."""
+    """Makes every evaluation by the graph of a stage."""
 
     def __init__(self, problem: Problem, differentiates: bool, program: Program) -> None:
         if problem.timeline.shift is not None:
@@ -72,24 +73,28 @@ class CompiledChebyshev(Stepping):
             program.tensors.remember()
 
     def start(self, field: VectorField, t: Scalar, z: State) -> Carry:
-        return self._stepper.start(field, t, z)
+        return self._stepper.start(self._fused, t, z)
 
     def choose(self, field: VectorField, interval: Interval, z: State, carry: Carry) -> Any:
-        return self._stepper.choose(field, interval, z, carry)
+        return self._stepper.choose(self._fused, interval, z, carry)
 
     def step(
         self, field: VectorField, interval: Interval, z: State, carry: Carry, choices: Any = None
     ) -> Step:
-        return self._stepper.step(_Fused(field, self._stage), interval, z, carry, choices)
+        return self._stepper.step(self._fused, interval, z, carry, choices)
 
     def error_size(self, field: VectorField, step: Step, tolerance: Tolerance) -> float:
-        return self._stepper.error_size(field, step, tolerance)
+        return self._stepper.error_size(self._fused, step, tolerance)
 
     def next_carry(self, step: Step) -> Carry | None:
         return self._stepper.next_carry(step)
 
-    def backward(self) -> tuple[Callable[..., Tape], Pullback]:
-        return partial(_ChebyshevTape, self._backward), _ChebyshevTape.pull_step
+    def replay(self, log: StepLog) -> Replay:
+        return Replay(partial(_ChebyshevTape, self._backward, log), _ChebyshevTape.pull_step)
+
+    @property
+    def _fused(self) -> _Fused:
+        return _Fused(self._stage)
 
     def _stage(self, numbers: list[float], members: State) -> State:
         tensors = self.program.tensors
@@ -99,11 +104,14 @@ class CompiledChebyshev(Stepping):
 
 
 class _Fused(FusedStages):
-    def __init__(self, field: VectorField, stage: Any) -> None:
-        self._field, self._stage = field, stage
+    """A field that is the graph of a stage. With the right row, a stage is just the slope."""
+
+    def __init__(self, stage: Callable[[list[Any], State], State]) -> None:
+        self._stage = stage
 
     def __call__(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
-        return self._field(t, z, transform)
+        zeros = [torch.zeros_like(member) for member in z]
+        return self.next_change(1.0, Row(0.0, 0.0, 1.0, 0.0, t), z, zeros, zeros, zeros)
 
     def next_change(self, h: Scalar, row: Row, *states: State) -> State:
         return self._stage([h, *row], [x for state in states for x in state])
@@ -127,8 +135,7 @@ class _ChebyshevTape(Tape):
     def pull_step(
         self, step_input: StepInput, cotangent: Cotangents, tap: Tap | None
     ) -> Cotangents:
-        field = _Fused(stagewise_field(self.replayer, step_input.n), self.stage)
-        return whole_step(self, step_input, cotangent, tap, field)
+        return whole_step(self, step_input, cotangent, tap, _Fused(self.stage))
 
     def stage(self, numbers: list[float], members: State) -> State:
         return list(_ReplayedStage.apply(self, numbers, *members, *self._targets))

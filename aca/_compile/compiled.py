@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from aca._adjoint.sweep import Pullback
-from aca._adjoint.tape import Tape
+from aca._adjoint.backward import Replay
+from aca._adjoint.log import StepLog
 from aca._compile.cache import NotCompilable
 from aca._compile.chebyshev import CompiledChebyshev
 from aca._compile.graphs import Forward
@@ -90,9 +89,8 @@ class CompiledSolve(Stepping):
         """The carry is empty if the graph evaluates its own first stage."""
         return Carry(step.stages[self._end_stage]) if self._reuses_stage else Carry()
 
-    def backward(self) -> tuple[Callable[..., Tape], Pullback]:
-        """What opens the tape of a backward pass, and what pulls back through its steps."""
-        return partial(CompiledTape, self._backward), CompiledTape.pull_step
+    def replay(self, log: StepLog) -> Replay:
+        return Replay(partial(CompiledTape, self._backward, log), CompiledTape.pull_step)
 
 
 def compile_steps(

@@ -105,22 +105,16 @@ def _build(
         _check_fixed_steps(options, layout)
     is_controlled = adaptive and not torch.compiler.is_exporting()
     control = build_gradient_control(options, layout) if is_controlled else None
-    needs_adjoint = changed(options, "checkpoints", "memory_budget") or (
-        control and control.every_step
-    )
+    checks_every_step = control is not None and control.every_step is not None
+    needs_adjoint = checks_every_step or changed(options, "checkpoints", "memory_budget")
     gradient = options.gradient or ("aca" if needs_adjoint else default_gradient)
     limits = StepLimits(float(options.safety), float(options.min_step), float(options.max_step))
-
-    kind: Any = TurnProblem if has_turns else Problem
-    times: tuple[Any, ...]
-    if has_turns:
-        others = changed(options, "event", "on_jump", "on_event")
-        field.call.others = {name: getattr(options, name) for name in others}
-        times = build_schedule(options, layout, adaptive=adaptive)
-    else:
-        times = (build_timeline(options, layout, adaptive=adaptive),)
-    problem = kind(field, members, stepper, tolerance, limits, gradient, control, options, *times)
-    return fit_stepper(problem)
+    parts = field, members, stepper, tolerance, limits, gradient, control, options
+    if not has_turns:
+        return fit_stepper(Problem(*parts, build_timeline(options, layout, adaptive=adaptive)))
+    others = changed(options, "event", "on_jump", "on_event")
+    field.call.others = {name: getattr(options, name) for name in others}
+    return fit_stepper(TurnProblem(*parts, *build_schedule(options, layout, adaptive=adaptive)))
 
 
 def _check_batch(layout: Layout) -> None:

@@ -7,12 +7,14 @@ resets be any code.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from aca._adjoint.backward import Replay
 from aca._adjoint.cotangents import add
 from aca._adjoint.screen import Tap
 from aca._adjoint.tape import StepInput
@@ -31,6 +33,7 @@ from aca._turns.graphs import TurnFunctions
 from aca._turns.move import Move, Summary
 from aca._turns.step import TurnCurve
 from aca._turns.tape import TurnTape
+from aca._turns.writer import TurnLog
 from aca.solvers.combine import State
 from aca.solvers.sample_control import Pace, Proposal
 from aca.solvers.samples import select
@@ -53,7 +56,7 @@ class TurnGraphs:
 
 def compile_turns(
     problem: TurnProblem, carry: Carry, differentiates: bool, program: Program
-) -> tuple[TurnGraphs, Program]:
+) -> CompiledTurns:
     if problem.stepper.has_many_stages:
         raise NotCompilable("method='rkc' has no compiled form with resets")
     if problem.tolerance is not None and problem.options.norm is not None:
@@ -89,9 +92,19 @@ def compile_turns(
         ):
             step = graph("step", span, 2)
         program.tensors.remember()
-    return TurnGraphs(
+    graphs = TurnGraphs(
         program.tensors, constants, functions.wanted, functions.stages, attempt, pull, step
-    ), program
+    )
+    return CompiledTurns(graphs, program)
+
+
+class CompiledTurns(NamedTuple):
+    graphs: TurnGraphs
+    program: Program
+    """For the forward pass alone, since it holds the recorder and z0."""
+
+    def replay(self, log: TurnLog) -> Replay:
+        return Replay(partial(CompiledTurnTape, self.graphs, log), CompiledTurnTape.pull_turn)
 
 
 class CompiledAttempter(Attempter):

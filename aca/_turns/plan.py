@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 
 import torch
 
-from aca._adjoint.backward import BackwardPass
+from aca._adjoint.backward import BackwardPass, Replay
 from aca._adjoint.budget import Budget
 from aca._adjoint.footprint import Footprint
 from aca._adjoint.function import Adjoint, Targets
@@ -21,11 +20,8 @@ from aca._adjoint.need import (
     own_node,
 )
 from aca._adjoint.refinement import Refinement
-from aca._adjoint.stagewise import stage_by_stage
 from aca._adjoint.stores import plain_store
-from aca._adjoint.sweep import Pullback, whole_step
 from aca._compile.admission import SignatureWatcher, compile_or_warn
-from aca._compile.program import Program
 from aca._errors import Interrupted
 from aca._forward.danger import under_backprop
 from aca._problem.problem import TurnProblem
@@ -33,7 +29,7 @@ from aca._replay.recorder import Recorder
 from aca._solution import Solution
 from aca._stats import Stats
 from aca._turns.attempt import Attempter, Listener
-from aca._turns.compiled import CompiledAttempter, CompiledTurnTape, TurnGraphs, compile_turns
+from aca._turns.compiled import CompiledAttempter, CompiledTurns, compile_turns
 from aca._turns.coupling import hinting_at_shapes, require_independent
 from aca._turns.export import solve_for_export
 from aca._turns.loop import TurnLoop
@@ -44,8 +40,6 @@ from aca._turns.tape import TurnTape
 from aca._turns.writer import TurnWriter
 from aca.solvers.combine import Scalar
 from aca.solvers.stepper import Carry, VectorField
-
-Compiled = tuple[TurnGraphs, Program]
 
 
 def solve_in_turns(problem: TurnProblem, targets: Targets, stats: Stats) -> Solution:
@@ -60,10 +54,8 @@ def solve_in_turns(problem: TurnProblem, targets: Targets, stats: Stats) -> Solu
     signature = SignatureWatcher() if options.compile else None
     footprint = None if options.memory_budget is None else Footprint()
     with ExitStack() as scope:
-        recorder, compiled = (
-            Recorder(problem.field, problem.z0, scope, signature or footprint),
-            None,
-        )
+        recorder = Recorder(problem.field, problem.z0, scope, signature or footprint)
+        compiled = None
         with recorder.recording():
             carry = _start(problem, recorder)
             budget = Budget(problem, footprint, recorder) if footprint else None
@@ -95,7 +87,7 @@ def _run(
     field: VectorField,
     carry: Carry,
     listener: Listener,
-    compiled: Compiled | None,
+    compiled: CompiledTurns | None,
     stats: Stats,
 ) -> tuple[TurnLoop, Results]:
     parts = problem, field, listener
@@ -108,12 +100,12 @@ def _run(
         raise
     require_independent(problem, loop.state, loop.finisher.event)
     if compiled and (problem.options.callback or problem.options.event):
-        compiled[1].require_unchanged()
+        compiled.program.require_unchanged()
     return loop, results
 
 
 def _by_autograd(
-    problem: TurnProblem, carry: Carry, compiled: Compiled | None, stats: Stats
+    problem: TurnProblem, carry: Carry, compiled: CompiledTurns | None, stats: Stats
 ) -> Solution:
     loop, results = _run(problem, problem.field, carry, Listener(problem), compiled, stats)
     if loop.danger and is_differentiated(results.flat()):
@@ -126,7 +118,7 @@ def _by_adjoint(
     recorder: Recorder,
     carry: Carry,
     budget: Budget | None,
-    compiled: Compiled | None,
+    compiled: CompiledTurns | None,
     targets: Targets,
     stats: Stats,
 ) -> Solution:
@@ -152,24 +144,11 @@ def _by_adjoint(
     if problem.control and loop.danger:
         refiner = partial(TurnRefiner, by_stages)
         refinement = Refinement(problem.control, loop.danger.warn_if_seen, refiner)
-    open_tape: Callable[..., TurnTape] = partial(TurnTape, log)
-    open_fast_tape = open_tape
-    pullback: Pullback = stage_by_stage if by_stages else whole_step
-    if compiled:
-        open_fast_tape, pullback = (
-            partial(CompiledTurnTape, compiled[0], log),
-            CompiledTurnTape.pull_turn,
-        )
-    backward = BackwardPass(
-        open_tape,
-        open_fast_tape,
-        log.times,
-        store,
-        pullback,
-        refinement,
-        stats,
-        problem.options.progress,
+    replays = (
+        Replay.eager(partial(TurnTape, log), by_stages),
+        compiled.replay(log) if compiled else None,
     )
+    backward = BackwardPass(*replays, log.times, store, refinement, stats, problem.options.progress)
     adjoint = Adjoint(backward, store, recorder.finish(), stats, problem.schedule.shift)
     # The caller may write into the last state, and the replay check needs it.
     flat = results._replace(state=[x.detach().clone() for x in results.state]).flat()
