@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -21,11 +22,13 @@ from aca._compile.signature import Signature, record
 from aca._errors import warn
 from aca._problem.problem import BaseProblem
 from aca._replay.aside import Aside
+from aca._replay.places import Slot
 from aca._replay.recorder import Recorder, Watcher
 from aca.solvers.combine import Scalar, State
 from aca.solvers.stepper import Carry, Invoke, Transform
 
 T = TypeVar("T")
+_Evaluation = tuple[State, Signature]
 
 _WARNED: WeakSet[Any] = WeakSet()
 
@@ -86,31 +89,57 @@ def _admit(
 def _second_look(
     problem: BaseProblem, recorder: Recorder, counters: Counters, t: Scalar, slope: State
 ) -> Signature:
-    """Evaluate again, undo that, and add the counters in attributes and variables to `counters`."""
-    aside, reads = Aside(problem.field), {slot: list[str]() for slot in recorder.rising_slots()}
-    counts = {slot: slot.place.get(slot.key) for slot in reads}
+    """Evaluate again, undo that, and put what the call counted into `counters`."""
+    rising = recorder.rising_slots()
+    look = partial(_look, problem, counters, t, rising)
+    again, signature = look(watched=rising) or _look_closer(look, counters)
+    if signature.obstacle:
+        return signature
+    if signature.counters or not all(map(_agree, slope, again)):
+        raise NotCompilable("it does not do the same thing each time that it is called")
+    return signature
+
+
+def _look_closer(look: Callable[..., _Evaluation | None], counters: Counters) -> _Evaluation:
+    """The field may read an integer that it has set, such as a size, unless that keeps rising."""
+    look(watched=[])
+    if found := look(watched=list(counters.slots)):
+        return found
+    raise NotCompilable("it reads its own counter, which a compiled step cannot do")
+
+
+def _look(
+    problem: BaseProblem, counters: Counters, t: Scalar, rising: list[Slot], watched: list[Slot]
+) -> _Evaluation | None:
+    """None if the field reads one of the `watched` slots."""
+    aside, counts = Aside(problem.field), {slot: slot.place.get(slot.key) for slot in rising}
     with (
         counters.paused(),
         aside.generators_preserved() as has_drawn,
         aside.bindings_preserved() as written,
     ):
-        for slot, count in counts.items():
-            slot.place.write(slot.key, WatchedCount.of(count, reads[slot]))
-        again, signature = evaluate_and_record(problem.field, t, problem.z0)
-        was_read = {slot for slot in reads if reads[slot]}
+        for slot in watched:
+            slot.place.write(slot.key, WatchedCount(slot))
+        try:
+            evaluation = evaluate_and_record(problem.field, t, problem.z0)
+        except Exception:  # torch and NumPy raise errors of their own for what is no number
+            if watched:
+                return None
+            raise
         if has_drawn():
             raise NotCompilable("it draws random numbers")
-        if any(type(value) is not WatchedCount for value in written()):
-            raise NotCompilable("it sets an attribute or a variable at every call")
-        increments = {slot: int(slot.place.get(slot.key)) - count for slot, count in counts.items()}
+        increments = {slot: _increment(slot, counts.get(slot)) for slot in written()}
     counters.slots = {slot: increment for slot, increment in increments.items() if increment}
-    if signature.obstacle:
-        return signature
-    if not was_read.isdisjoint(counters.slots):
-        raise NotCompilable("it reads its own counter, which a compiled step cannot do")
-    if signature.counters or not all(map(_agree, slope, again)):
-        raise NotCompilable("it does not do the same thing each time that it is called")
-    return signature
+    return evaluation
+
+
+def _increment(slot: Slot, before: int | None) -> int:
+    now = slot.place.get(slot.key)
+    if type(now) is WatchedCount and now.slot == slot:
+        return now.added
+    if type(now) is int and before is not None:
+        return now - before
+    raise NotCompilable("it sets an attribute or a variable at every call")
 
 
 def _agree(a: Tensor, b: Tensor) -> bool:

@@ -5,18 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from aca._replay.places import Slot
-
-_READS = (
-    *("lt", "le", "gt", "ge", "eq", "ne", "bool", "hash", "int", "float", "neg", "format", "str"),
-    *("sub", "mul", "mod", "truediv", "floordiv", "pow", "and", "divmod"),
-    *("rsub", "rmul", "rmod", "rtruediv", "rfloordiv", "rpow", "rand"),
-)
 
 
 @dataclass
@@ -56,34 +50,22 @@ class _SkipAdding(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class WatchedCount(int):
-    """A count that notes in `reads` every use of it but adding to it."""
+class WatchedCount:
+    """Stands in for a count. Every use of it but adding an integer raises.
 
-    reads: list[str]
+    It is no subclass of `int`, whose value C code would read unseen, as in `table[count]`.
+    """
 
-    @classmethod
-    def of(cls, count: int, reads: list[str]) -> WatchedCount:
-        watched = cls(count)
-        watched.reads = reads
-        return watched
+    def __init__(self, slot: Slot, added: int = 0) -> None:
+        self.slot, self.added = slot, added
 
-    def __add__(self, other: int) -> Any:
-        total = int.__add__(self, other)
-        if total is NotImplemented:
-            self.reads.append("add")
-            return total
-        return self.of(total, self.reads)
+    def __add__(self, amount: object) -> WatchedCount:
+        if not isinstance(amount, int):
+            self._refuse()
+        return WatchedCount(self.slot, self.added + amount)
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise TypeError("the field reads its counter")
 
     __radd__ = __add__
-
-
-def _noting(name: str) -> Any:
-    def method(count: WatchedCount, *args: Any) -> Any:
-        count.reads.append(name)
-        return getattr(int, name)(count, *args)
-
-    return method
-
-
-for _name in _READS:
-    setattr(WatchedCount, f"__{_name}__", _noting(f"__{_name}__"))
+    __eq__ = __ne__ = __hash__ = __bool__ = __repr__ = _refuse  # which every object has

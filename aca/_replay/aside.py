@@ -44,10 +44,10 @@ class Aside:
             return [part.clone() for part in without_graph(slope)]
 
     @contextmanager
-    def bindings_preserved(self) -> Iterator[Callable[[], list[Any]]]:
-        """Put attributes and variables back. Yields a function that lists their new values."""
+    def bindings_preserved(self) -> Iterator[Callable[[], list[Slot]]]:
+        """Put attributes and variables back. Yields a function that lists those that changed."""
         try:
-            yield lambda: [place.get(key) for place, key in self._changed()]
+            yield self._changed
         finally:
             for place, key in self._changed():
                 place.write(key, place.initial.get(key, MISSING))
