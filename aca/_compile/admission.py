@@ -30,6 +30,7 @@ from aca.solvers.stepper import Carry, Invoke, Transform
 T = TypeVar("T")
 _Evaluation = tuple[State, Signature]
 
+_READS_COUNTER = "it reads its own counter, which a compiled step cannot do"
 _WARNED: WeakSet[Any] = WeakSet()
 
 
@@ -95,6 +96,8 @@ def _second_look(
     again, signature = look(watched=rising) or _look_closer(look, counters)
     if signature.obstacle:
         return signature
+    if any(x is counter for x in signature.tensors for counter, _ in counters.tensors):
+        raise NotCompilable(_READS_COUNTER)
     if signature.counters or not all(map(_agree, slope, again)):
         raise NotCompilable("it does not do the same thing each time that it is called")
     return signature
@@ -105,7 +108,7 @@ def _look_closer(look: Callable[..., _Evaluation | None], counters: Counters) ->
     look(watched=[])
     if found := look(watched=list(counters.slots)):
         return found
-    raise NotCompilable("it reads its own counter, which a compiled step cannot do")
+    raise NotCompilable(_READS_COUNTER)
 
 
 def _look(
@@ -114,7 +117,7 @@ def _look(
     """None if the field reads one of the `watched` slots."""
     aside, counts = Aside(problem.field), {slot: slot.place.get(slot.key) for slot in rising}
     with (
-        counters.paused(),
+        counters.paused() as skipped,
         aside.generators_preserved() as has_drawn,
         aside.bindings_preserved() as written,
     ):
@@ -130,6 +133,7 @@ def _look(
             raise NotCompilable("it draws random numbers")
         increments = {slot: _increment(slot, counts.get(slot)) for slot in written()}
     counters.slots = {slot: increment for slot, increment in increments.items() if increment}
+    counters.tensors = [(x, skipped[id(x)]) for x, _ in counters.tensors if id(x) in skipped]
     return evaluation
 
 

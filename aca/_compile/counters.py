@@ -12,6 +12,9 @@ from torch.overrides import TorchFunctionMode
 
 from aca._replay.places import Slot
 
+Skipped = dict[int, float]
+"""Amounts, by the id of the tensor that they were meant for."""
+
 
 @dataclass
 class Counters:
@@ -28,12 +31,13 @@ class Counters:
             tensor.add_(amount * evaluations)
 
     @contextmanager
-    def paused(self) -> Iterator[None]:
-        """For calls of the field that must not count, such as those that are traced."""
+    def paused(self) -> Iterator[Skipped]:
+        """For calls of the field that must not count. Yields what they would add to tensors."""
+        skipping = _SkipAdding({id(x) for x, _ in self.tensors})
         before = {slot: slot.place.get(slot.key) for slot in self.slots}
         try:
-            with _SkipAdding({id(x) for x, _ in self.tensors}) if self.tensors else nullcontext():
-                yield
+            with skipping if self.tensors else nullcontext():
+                yield skipping.skipped
         finally:
             for (place, key), value in before.items():
                 place.write(key, value)
@@ -43,9 +47,12 @@ class _SkipAdding(TorchFunctionMode):
     def __init__(self, counters: set[int]) -> None:
         super().__init__()
         self._counters = counters
+        self.skipped: Skipped = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in ("add_", "__iadd__") and id(args[0]) in self._counters:
+        adds = getattr(func, "__name__", "") in ("add_", "__iadd__") and not kwargs
+        if adds and id(args[0]) in self._counters and type(args[-1]) in (int, float):
+            self.skipped[id(args[0])] = self.skipped.get(id(args[0]), 0) + args[-1]
             return args[0]
         return func(*args, **(kwargs or {}))
 
