@@ -145,7 +145,8 @@ def evaluate_and_record(field: Field, t: Scalar, z: State) -> tuple[State, Signa
         return field.invoke(t, z) + ([] if mass is None else [mass.clone()])
 
     with torch.enable_grad():
-        slope, signature = record(invoke, field.time(t), field.copy_inputs(fresh_leaves(z)))
+        inputs = field.copy_inputs(fresh_leaves(z))
+        slope, signature = record(invoke, field.time(t), inputs, is_trial=True)
     return without_graph(slope[: len(z)]), signature
 
 

@@ -25,6 +25,7 @@ from aca._graph import Edge, edge_of, survey
 from aca._problem.state import flatten
 from aca._torch.autograd import (
     TorchDispatchMode,
+    base_of,
     has_hooks,
     hooks_muted,
     next_node_number,
@@ -33,6 +34,7 @@ from aca._torch.autograd import (
 from aca.solvers.combine import State
 from aca.solvers.stepper import Invoke
 
+_WRITES = "it writes into a tensor that it keeps"
 _LITERAL = torch.ops.aten.lift_fresh.default  # how `torch.tensor(...)` enters a computation
 _ADDS = (torch.ops.aten.add_.Tensor, torch.ops.aten.add_.Scalar)
 _INDEXING = (torch.ops.aten.index.Tensor, torch.ops.aten.index_put.default)
@@ -70,9 +72,12 @@ class Signature:
         return self.family(), repr(self.arguments)  # repr tells 1 from 1.0, and NaN equals NaN
 
 
-def record(invoke: Invoke, t: Tensor, z: State) -> tuple[State, Signature]:
-    """Evaluate the field once, and return the slope with the evaluation's signature."""
-    log, first_node = _Log([t, *z]), next_node_number()
+def record(invoke: Invoke, t: Tensor, z: State, is_trial: bool = False) -> tuple[State, Signature]:
+    """Evaluate the field once, and return the slope with the evaluation's signature.
+
+    A trial is no part of the solve, so its writes into the field's tensors are noted and skipped.
+    """
+    log, first_node = _Log([t, *z], is_trial), next_node_number()
     before = _foreign_generators()
     with log, log.exports:
         slope = invoke(t, z)
@@ -83,7 +88,7 @@ def record(invoke: Invoke, t: Tensor, z: State) -> tuple[State, Signature]:
     reads_counter = not log.signature.counters.keys().isdisjoint(map(id, log.signature.tensors))
     if reads_counter or versions(log.signature.tensors) != log.first_versions:
         log.signature.writes = True
-        log.signature.obstacle = "it writes into a tensor that it keeps"
+        log.signature.obstacle = _WRITES
     if any(_bytes(tensor) != contents for tensor, contents in log.borrowed):
         log.signature.obstacle = "it writes into a NumPy array that it uses as a tensor"
     if log.exports.seen and not log.signature.obstacle:
@@ -138,8 +143,9 @@ class _Exports(TorchFunctionMode):
 class _Log(TorchDispatchMode):
     """Writes each dispatched operation into a `Signature`, with tensors replaced by numbers."""
 
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, inputs: Sequence[Tensor], is_trial: bool) -> None:
         super().__init__()
+        self._is_trial = is_trial
         self.signature = Signature(layouts=[(x.shape, x.dtype, x.device) for x in inputs])
         self.first_versions: list[int] = []
         self.exports = _Exports()
@@ -153,7 +159,7 @@ class _Log(TorchDispatchMode):
         if op in _ADDS and self._is_counter(*args, **kwargs):
             _, earlier = signature.counters.get(id(args[0]), (None, 0))
             signature.counters[id(args[0])] = args[0], earlier + args[1]
-            return op(*args)
+            return args[0] if self._is_trial else op(*args)
         signature.operations.append(op)
         if op is _LITERAL:
             self._note_literal(args[0])
@@ -161,6 +167,9 @@ class _Log(TorchDispatchMode):
             named = kwargs and {name: self.describe(value) for name, value in kwargs.items()}
             signature.arguments.append((self.describe(args), named, torch.is_grad_enabled()))
         signature.obstacle = signature.obstacle or _obstacle(op, args)
+        if self._is_trial and _is_in_place(op) and self._is_kept(args[0]):
+            signature.obstacle = _WRITES
+            return args[0]
         result = op(*args, **kwargs)
         for made in result if isinstance(result, tuple | list) else (result,):
             if isinstance(made, Tensor):
@@ -179,6 +188,10 @@ class _Log(TorchDispatchMode):
         if id(value) not in self._numbers:
             self._admit(value)
         return self._numbers[id(value)], value.requires_grad
+
+    def _is_kept(self, value: Any) -> bool:
+        base = base_of(value) if isinstance(value, Tensor) else None
+        return any(x is value or x is base for x in self.signature.tensors)
 
     def _is_counter(self, tensor: Tensor, amount: Any, *more: Any, **named: Any) -> bool:
         is_kept = id(tensor) not in self._numbers and not tensor.requires_grad
@@ -204,6 +217,10 @@ class _Log(TorchDispatchMode):
             return
         layout = (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_conj())
         self.signature.layouts.append(layout)
+
+
+def _is_in_place(op: Any) -> bool:
+    return op.__name__.partition(".")[0].endswith("_") and torch.Tag.inplace_view not in op.tags
 
 
 def _obstacle(op: Any, args: Any) -> str | None:
