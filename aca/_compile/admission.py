@@ -31,6 +31,7 @@ T = TypeVar("T")
 _Evaluation = tuple[State, Signature]
 
 _READS_COUNTER = "it reads its own counter, which a compiled step cannot do"
+_SETS_ATTRIBUTE = "it sets an attribute or a variable at every call"
 _WARNED: WeakSet[Any] = WeakSet()
 
 
@@ -91,7 +92,7 @@ def _second_look(
     problem: BaseProblem, recorder: Recorder, counters: Counters, t: Scalar, slope: State
 ) -> Signature:
     """Evaluate again, undo that, and put what the call counted into `counters`."""
-    rising = recorder.rising_slots()
+    rising = list({slot.address(): slot for slot in recorder.rising_slots()}.values())
     look = partial(_look, problem, counters, t, rising)
     again, signature = look(watched=rising) or _look_closer(look, counters)
     if signature.obstacle:
@@ -131,19 +132,21 @@ def _look(
             raise
         if has_drawn():
             raise NotCompilable("it draws random numbers")
-        increments = {slot: _increment(slot, counts.get(slot)) for slot in written()}
+        if {slot.address() for slot in written()} - {slot.address() for slot in rising}:
+            raise NotCompilable(_SETS_ATTRIBUTE)
+        increments = {slot: _increment(slot, count) for slot, count in counts.items()}
     counters.slots = {slot: increment for slot, increment in increments.items() if increment}
     counters.tensors = [(x, skipped[id(x)]) for x, _ in counters.tensors if id(x) in skipped]
     return evaluation
 
 
-def _increment(slot: Slot, before: int | None) -> int:
+def _increment(slot: Slot, before: int) -> int:
     now = slot.place.get(slot.key)
     if type(now) is WatchedCount and now.slot == slot:
         return now.added
-    if type(now) is int and before is not None:
+    if type(now) is int:
         return now - before
-    raise NotCompilable("it sets an attribute or a variable at every call")
+    raise NotCompilable(_SETS_ATTRIBUTE)
 
 
 def _agree(a: Tensor, b: Tensor) -> bool:

@@ -57,6 +57,11 @@ class Slot(NamedTuple):
     place: Place
     key: Any
 
+    def address(self) -> tuple[int, Any]:
+        """The same for all slots of one variable, whichever function or walk led to them."""
+        owner = self.place.owner
+        return (id(owner[self.key]), None) if type(self.place) is Cells else (id(owner), self.key)
+
 
 class Hooks(Place):
     """A module's hooks. A hook that removes itself, as a lazy module's does, stays gone."""
