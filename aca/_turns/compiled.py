@@ -125,10 +125,11 @@ class CompiledAttempter(Attempter):
         graphs, z = self._graphs, state[:-1]
         self._listener.before_start()
         self.starts += 1
-        graphs.tensors.count(graphs.attempt.evaluations)
         given = [x.contiguous() for x in (*clock[:-1], *clock.pace, *z, *rest)]
         results = iter(self._run([*graphs.constants, *given, *graphs.tensors.values]))
         self._listener.after_step()
+        # Only now, so that the tape logs tensor counters for the resets. A replay adds nothing.
+        graphs.tensors.count(graphs.attempt.evaluations)
         proposal = Proposal(*take(results, 2))
         verdict = Verdict._make([*take(results, 4), Pace(*take(results, 3))])
         move = Move(*take(results, len(Move._fields)))
