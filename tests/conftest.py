@@ -2,6 +2,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from aca._compile import cache, program
 from tests import simdevice
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -19,6 +20,17 @@ def float64():
     torch.set_default_dtype(torch.float64)
     yield
     torch.set_default_dtype(torch.float32)
+
+
+@pytest.fixture
+def graphs(request, monkeypatch):
+    """An empty cache. Its graphs run as they were traced, unless the parameter is "inductor"."""
+    monkeypatch.setattr(program, "CACHE", cache.GraphCache())
+    if getattr(request, "param", "traced") == "traced":
+        monkeypatch.setattr(
+            program, "compile_graph", lambda graph, *_: torch.no_grad()(lambda x: graph(*x))
+        )
+    return program.CACHE
 
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

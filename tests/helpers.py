@@ -63,6 +63,23 @@ GRADIENTS = {
 }
 every_gradient = pytest.mark.parametrize("gradient", GRADIENTS.values(), ids=GRADIENTS)
 
+# The marks of a module that tests compile=True, where running eagerly is a failure.
+COMPILED = [
+    pytest.mark.usefixtures("float64", "graphs"),
+    pytest.mark.filterwarnings("error:func runs eagerly"),
+    pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning"),
+]
+
+
+def quick(cases, *chosen):
+    """Parameters, of which all but the chosen are marked slow."""
+    return [
+        x
+        if x in chosen
+        else pytest.param(*(x if type(x) is tuple else [x]), marks=pytest.mark.slow)
+        for x in cases
+    ]
+
 
 def by_backprop(options):
     dropped = ("checkpoints", "memory_budget", "compile")

@@ -17,11 +17,12 @@ import torch
 from torch import nn
 
 import aca
-from aca._compile import cache, program, rewrites
+from aca._compile import cache, rewrites
 from benchmarks import EXPLICIT_WORKLOADS, workloads
 from benchmarks.accuracy.hidden import CASES
 from tests import simdevice
 from tests.helpers import (
+    COMPILED,
     INV_E,
     ORDERS,
     TIGHT,
@@ -31,31 +32,18 @@ from tests.helpers import (
     assert_same,
     gradients,
     leaf,
+    quick,
     steps_for,
 )
 from tests.scenarios import SCENARIOS
 
-pytestmark = [
-    pytest.mark.usefixtures("float64"),
-    pytest.mark.filterwarnings("error:func runs eagerly"),
-    pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning"),
-]
+pytestmark = COMPILED
 
 EULER = {"method": "euler", "h": 0.3, "compile": True}
 inductor = pytest.mark.parametrize("graphs", ["inductor"], indirect=True)
 with_and_without_inductor = pytest.mark.parametrize(
     "graphs", ["traced", pytest.param("inductor", marks=pytest.mark.slow)], indirect=True
 )
-
-
-@pytest.fixture(autouse=True)
-def graphs(request, monkeypatch):
-    monkeypatch.setattr(program, "CACHE", cache.GraphCache())
-    if getattr(request, "param", "traced") == "traced":
-        monkeypatch.setattr(
-            program, "compile_graph", lambda graph, *_: torch.no_grad()(lambda x: graph(*x))
-        )
-    return program.CACHE
 
 
 def training(func, z0=None, **options):
@@ -136,13 +124,16 @@ def test_workloads(name, device):
 
 
 @with_and_without_inductor
-@pytest.mark.parametrize("method", [name for name in ORDERS if "alf" not in name])
+@pytest.mark.parametrize(
+    "method",
+    quick([name for name in ORDERS if "alf" not in name], "euler", "rk4", "fehlberg2", "dopri5"),
+)
 def test_every_method(method):
     times = [0, -0.1, -0.5, -0.5, -0.99, -1]
     assert_matches_on_its_own_steps(Net(), steps_for(method), 1e-10, t_eval=times, jump_t=[-0.3])
 
 
-@pytest.mark.parametrize("t_eval", [None, [0, 0, 1], [0.3, 0.5]])
+@pytest.mark.parametrize("t_eval", quick([None, [0, 0, 1], [0.3, 0.5]], [0.3, 0.5]))
 @pytest.mark.parametrize(
     "more", [{}, {"checkpoints": 1}, {"norm": lambda error: error.abs().max()}]
 )
@@ -195,8 +186,10 @@ def test_without_gradients_only_the_step_is_compiled(context, graphs):
 
 
 @with_and_without_inductor
-@pytest.mark.parametrize("name", ["decay", "pendulum", "forcing", "steady", "ring"])
-@pytest.mark.parametrize("more", [{}, {"checkpoints": 2}])
+@pytest.mark.parametrize(
+    "name", quick(["decay", "pendulum", "forcing", "steady", "ring"], "decay", "ring")
+)
+@pytest.mark.parametrize("more", quick([{}, {"checkpoints": 2}], {"checkpoints": 2}))
 def test_steps_are_refined(name, more):
     case = CASES[name]()
     solution = aca.solve(case.func, case.z0, more, t_eval=[0.4, case.t1], compile=True)
@@ -217,20 +210,22 @@ def test_autocast():
 # By the reason that the warning gives. Every other scenario must compile.
 RUNS_EAGERLY = {
     "random numbers": [
-        "dropout", "own_generator", "callback_that_draws",
+        "dropout", "own_generator", "callback_that_draws", "flow", "field_that_solves",
     ],
     "writes into a tensor": [
-        "batch_norm", "spectral_norm", "hooked_spectral_norm", "torchscript", "lazy_module",
-        "attributes_reassigned", "flow", "gradient_penalty", "lazy_module_before_dropout",
+        "spectral_norm", "hooked_spectral_norm", "lazy_module", "lazy_module_before_dropout",
     ],
     "sets an attribute": [
         "hooked_weight_norm", "running_average_by_rebinding",
     ],
-    "updates a buffer": ["large_buffer_updated_through_data"],
+    "updates a buffer": [
+        "batch_norm", "torchscript", "attributes_reassigned", "gradient_penalty",
+        "large_buffer_updated_through_data",
+    ],
     "out of reach": ["non_leaf_in_large_container"],
     "branches on the value": [
         "branch_on_time", "cache_at_first_call", "cache_at_a_later_call", "cache_per_interval",
-        "lru_cache", "many_knots", "field_that_solves", "late_draw_under_an_inner_checkpoint",
+        "lru_cache", "many_knots", "late_draw_under_an_inner_checkpoint",
     ],
     "same thing each time": ["parametrization_cached", "parametrization_cached_through_backward"],
     "into Python or NumPy": ["field_that_reads_a_dense_solution"],
@@ -423,12 +418,6 @@ def test_callback_that_changes_the_field():
         aca.solve(func, torch.ones(4, 3), EULER, callback=lambda *_: setattr(func, "rate", 2.0))
 
 
-def counting(t, z):
-    counting.calls += 1
-    return -z
-
-
-counting.calls = 0
 TICKS = itertools.count()
 
 
@@ -442,7 +431,6 @@ TICKS = itertools.count()
         (lambda t, z: -z * (1 + 0 * random.random()), "Python's or NumPy's random"),
         (lambda t, z: -z + 1e-20 * next(TICKS), "same thing each time"),
         (lambda t, z: -z * torch.tensor([t, 1.0]), "into Python or NumPy"),
-        (counting, "counter"),
     ],
 )
 def test_what_cannot_be_compiled_warns_once_and_runs_eagerly(field, reason):

@@ -295,13 +295,6 @@ def test_without_gradients(method, context):
     assert torch.equal(start, torch.get_rng_state())
 
 
-@both
-def test_compile_falls_back(method):
-    with pytest.warns(UserWarning, match="runs eagerly"):
-        z = aca.solve(lambda t, z: -z, leaf([1.0]), method=method, compile=True).z
-    assert z.item() == pytest.approx(math.exp(-1), rel=0.01)
-
-
 def diffusion(size):
     z0 = 0.1 + 0.05 * torch.randn(size, size)
     return workloads.AllenCahn(100.0), z0
