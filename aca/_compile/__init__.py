@@ -1,4 +1,6 @@
-"""Steps and pullbacks as admission  whether a field can be compiled
+"""Steps and pullbacks as compiled graphs.
+
+admission  whether a field can be compiled
 counters   the counts that a field keeps of its own calls
 program    one solve's graphs, bound to its tensors
 signature  what one evaluation did, operation by operation: the key of the cache
