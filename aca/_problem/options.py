@@ -107,8 +107,8 @@ class Options:
         on_event: Called as `on_event(t, z, fired)` at an event, which then does not end the solve.
             It returns the state to go on from. `fired` is a bool tensor shaped like `event`'s
             result. Not with the leapfrog methods.
-        event_direction: -1 or 1 to count only falling or rising crossings, and then a zero at the
-            start does not fire; 0 to count both. One value, or one per component.
+        event_direction: With -1 or 1, only falling or rising crossings count, and a zero at the
+            start does not fire; with 0, both count. One value, or one per component.
         max_events: With `on_event`, the event of this number ends the solve, before its reset.
 
     Raises:
