@@ -17,6 +17,7 @@ from aca._forward.loop import Callback, Observer
 from aca._noise import is_stopped_by_noise
 from aca._plan import choose_plan
 from aca._problem.distributed import SharedNorm
+from aca._problem.options import Options, changed
 from aca._problem.problem import Problem, TurnProblem
 from aca._problem.times import Moment
 from aca._solution import Evaluator, Solution, reported_dtype
@@ -77,6 +78,8 @@ def _explain(cause: Interrupted, problem: Problem | TurnProblem, stats: Stats) -
     )
     if cause.kind is StepLimitError and problem.options.event is not None:
         message += " Check that event can reach zero in this direction of time."
+    if cause.kind is StepLimitError and _default_end_reverses(problem.options, start, end):
+        message += " It runs backwards because t1 is 1 unless you give it."
     if cause.kind in (StepLimitError, StepSizeError) and problem.field.count and not is_noisy:
         message = f"{message} {problem.stepper.advice}".rstrip()
     if cause.sample is not None and problem.options.on_failure == "raise" and stats.accepted:
@@ -84,6 +87,10 @@ def _explain(cause: Interrupted, problem: Problem | TurnProblem, stats: Stats) -
     elif _may_be_a_batch(problem) and cause.kind is not SolveError and problem.field.count:
         message += "" if is_noisy else _TRY_PER_SAMPLE
     return cause.kind(message, t, cause.h, stats)
+
+
+def _default_end_reverses(options: Options, start: float, end: float) -> bool:
+    return end < start and not changed(options, "t1", "t_eval", "grid")
 
 
 def _may_be_a_batch(problem: Problem | TurnProblem) -> bool:

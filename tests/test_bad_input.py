@@ -269,3 +269,13 @@ def test_subclass_keeps_its_own_attributes():
     block = Own()
     block.h = 0.5
     assert (block(torch.ones(())), block.options) == (2.25, "mine")
+
+
+def test_times_given_in_place_of_options():
+    with pytest.raises(aca.OptionError, match="t_eval="):
+        aca.solve(lambda t, z: -z, torch.ones(2), torch.tensor([0.0, 1.0]))
+
+
+def test_late_start_without_an_end():
+    with pytest.raises(aca.StepLimitError, match="t1 is 1 unless"):
+        aca.solve(lambda t, z: t.cos() * z, torch.ones(()), t0=1900, neval_max=50)

@@ -266,7 +266,8 @@ def merge(
             return options
         options = {name: getattr(options, name) for name in changed(options, *DEFAULTS)}
     elif not isinstance(options, Mapping | None):
-        raise bad_value("options", options, "a mapping or an aca.Options")
+        hint = " Pass output times as t_eval=..." if isinstance(options, Tensor | list) else ""
+        raise bad_value("options", options, "a mapping or an aca.Options", hint)
     given = {
         name: x
         for name, x in {**(options or {}), **overrides}.items()

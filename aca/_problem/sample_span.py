@@ -147,7 +147,8 @@ def _fit_outputs(
     is_outside = (values < span.start) | (values > span.end)  # as a float32 time may just be
     values = torch.where(is_outside, span.snapped(values), values)
     earlier = torch.cat([span.start[None], values[:-1]])
-    reader.refuse((values < earlier).any(0), "t_eval", options.t_eval, "in order from t0 on")
+    allowed = "in order from t0 on, with NaN for any padding"
+    reader.refuse((values < earlier).any(0), "t_eval", options.t_eval, allowed)
     is_beyond = _last(values, span.start) > span.end
     if options.grid is not None:
         reader.refuse(is_beyond, "t_eval", options.t_eval, "within grid")

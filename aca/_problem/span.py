@@ -128,7 +128,10 @@ def check_resolution(
             raise bad_value(name, t, f"within the range of {layout.time_dtype}, as func sees t so")
     resolution = farthest * limits.eps
     if resolution > max(0.01, 1e-3 * abs(end - start)):
-        warn(f"func sees t in {layout.time_dtype}, so only to {resolution:.2g}. Start nearer to 0.")
+        warn(
+            f"func sees t in {layout.time_dtype}, which rounds it to about {resolution:.2g}. "
+            "Start nearer to 0, by subtracting the first time from all times."
+        )
     for name in ("h", "max_step") if has_spacing else ("max_step",):
         step = getattr(options, name)
         if abs(as_float(step)) < 2 * math.ulp(farthest):
