@@ -23,7 +23,6 @@ from aca._turns.solution import output_table
 from aca._turns.step import UnitStep
 from aca.solvers.combine import Scalar, State
 from aca.solvers.runge_kutta import RungeKutta
-from aca.solvers.sample_control import Pace
 from aca.solvers.samples import select, spread
 from aca.solvers.stepper import Transform
 from aca.solvers.transfer import upload
@@ -40,8 +39,9 @@ class _Carried(NamedTuple):
 
     @classmethod
     def from_flat(cls, flat: tuple[Tensor, ...], members: int) -> _Carried:
-        turns, failed, t, running, stop, count, h, was_rejected, trials, *states = flat
-        clock = Clock(t, running, stop, count, Pace(h, was_rejected, trials))
+        tensors = iter(flat)
+        turns, failed, clock = next(tensors), next(tensors), Clock.from_flat(tensors)
+        states = list(tensors)
         return cls(turns, failed, clock, states[:members], states[members:])
 
 

@@ -1,4 +1,4 @@
-"""Collecting what the turns give, and handing each turn its share of the cotangents."""
+"""Collecting what the turns give."""
 
 from __future__ import annotations
 
