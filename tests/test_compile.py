@@ -478,6 +478,18 @@ def test_tanh_is_within_a_few_roundings():
     assert rewrites._tanh(torch.tensor(float("nan")).float()).isnan()
 
 
+@pytest.mark.parametrize("shape", [(300,), (20, 15), (300, 1), (6, 7, 8)])
+@pytest.mark.parametrize("dim", [0, -1])
+@pytest.mark.parametrize("shift", [1, -1, 5, -4, 0, 301])
+def test_rolls(shape, dim, shift):
+    x = torch.randn(shape[::-1]).permute(*reversed(range(len(shape))))
+    rolled = rewrites._roll(x, [shift], [dim])
+    if 0 < abs(shift) < shape[dim]:
+        assert torch.equal(rolled, x.roll(shift, dim))
+    else:
+        assert rolled is NotImplemented
+
+
 @pytest.mark.parametrize("sizes", [(20, 2, 50), (20, 50, 2), (50, 20, 2), (1, 1, 1)])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_products(sizes, transposed):

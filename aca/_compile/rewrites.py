@@ -5,19 +5,24 @@ Each returns NotImplemented where the operation is better left as it is.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from numpy.polynomial import Polynomial
 from torch import Tensor
 
 from aca._torch.compiler import materialized
 
 _LARGEST_FUSED_PRODUCT = 2**14  # multiplications; above this a BLAS call is faster
 _LARGEST_FUSED_SYSTEM = 64  # likewise, for each matrix of a batch
+_SMALLEST_WRAPPED = 256  # elements
 _TANH_SATURATES = 9.0  # beyond this argument, tanh rounds to 1 in float32
-_TANH_TERMS = 16
+
+# tanh(x)/x as a ratio of polynomials in x², with the least largest relative error up to saturation.
+# That error is 2.2e-8. The fit is by Lawson's iteration, and the lowest power comes first.
+_TANH_NUMERATOR = [1.0, 0.1338398041, 3.49899624e-3, 2.066126534e-5, 1.341982591e-8]
+_TANH_DENOMINATOR = [1.0, 0.4671730189, 2.589020699e-2, 3.291038644e-4, 7.804730978e-7]
 
 
 def _mm(a: Tensor, b: Tensor) -> Any:
@@ -55,16 +60,21 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
     return (stored.unsqueeze(2) * materialized(b).unsqueeze(0)).sum(1)
 
 
-def _lambert_fraction(terms: int) -> tuple[list[float], list[float]]:
-    """tanh(x)/x = 1/(1 + x²/(3 + x²/(5 + ...))), cut off, as two polynomials in x²."""
-    numerator, denominator = Polynomial([1.0]), Polynomial([2.0 * terms - 1])
-    for odd in range(2 * terms - 3, 0, -2):
-        numerator, denominator = denominator, odd * denominator + Polynomial([0, 1]) * numerator
-    scale = denominator.coef[0]
-    return (numerator.coef / scale).tolist(), (denominator.coef / scale).tolist()
+def _roll(x: Tensor, shifts: list[int], dims: Sequence[int] = ()) -> Any:
+    """A roll as a slice of a wrapped copy, which the rolls of a stencil share.
 
-
-_TANH_NUMERATOR, _TANH_DENOMINATOR = _lambert_fraction(_TANH_TERMS)
+    Inductor would take each index modulo the length, and so fetch the elements one at a time.
+    """
+    if not (x.is_cpu and len(dims) == 1 and x.numel() >= _SMALLEST_WRAPPED):
+        return NotImplemented
+    (shift,), (dim,), length = shifts, dims, x.shape[dims[0]]
+    if not 0 < (width := abs(shift)) < length:
+        return NotImplemented
+    x = materialized(x)
+    if math.prod(x.shape[dim:]) > length:  # whole rows move, and each is read as it lies
+        return x.index_select(dim, (torch.arange(length, device=x.device) - shift) % length)
+    wrapped = torch.cat([x.narrow(dim, -width, width), x, x.narrow(dim, 0, width)], dim)
+    return wrapped.narrow(dim, width - shift, length).contiguous()
 
 
 def _tanh(x: Tensor) -> Any:
@@ -87,5 +97,6 @@ REWRITES: dict[Any, Callable[..., Any]] = {
     torch.ops.aten.mm.default: _mm,
     torch.ops.aten.bmm.default: _bmm,
     torch.ops.aten.addmm.default: _addmm,
+    torch.ops.aten.roll.default: _roll,
     torch.ops.aten.tanh.default: _tanh,
 }

@@ -7,6 +7,7 @@ the graph cache reports the error as a warning, and the solve runs eagerly.
 from __future__ import annotations
 
 import functools
+import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
@@ -69,10 +70,10 @@ def while_loop(
     return operator(goes_on, body, tuple(carried), tuple(captured))
 
 
-def materialized(matrix: Tensor) -> Tensor:
-    """Makes Inductor store the matrix row by row. It is free to ignore `contiguous`."""
+def materialized(tensor: Tensor) -> Tensor:
+    """Makes Inductor store the tensor row by row. It is free to ignore `contiguous`."""
     force_stride_order = lookup("torch._inductor.inductor_prims.force_stride_order")
-    return force_stride_order(matrix, (matrix.shape[1], 1))
+    return force_stride_order(tensor, [math.prod(tensor.shape[i + 1 :]) for i in range(tensor.dim())])
 
 
 def trace_graph(
