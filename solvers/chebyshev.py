@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, Protocol
@@ -19,7 +21,7 @@ from torch import Tensor
 from aca.solvers.combine import Scalar, State, weighted_sum
 from aca.solvers.stepper import Carry, Interpolant, Interval, Step, Stepper, VectorField
 
-_MEAN_SLOPE, _END_SLOPE = 1, 2
+MEAN_SLOPE, END_SLOPE = 1, 2
 _HERMITE = np.array([[1, 0, 0], [-2, 3, -1], [1, -2, 1]], float)
 
 
@@ -44,13 +46,14 @@ def _recurrence(stages: int) -> list[Row]:
         value.append(2 * w0 * value[-1] - value[-2])
     w1 = first[-1] / second[-1]
     b = [second[max(j, 2)] / first[max(j, 2)] ** 2 for j in range(stages + 1)]
-    rows = [Row(0.0, 0.0, 0.0, b[1] * w1, 0.0)]
+    found = [Row(0.0, 0.0, 0.0, b[1] * w1, 0.0)]
     for j in range(2, stages + 1):
         of_slope = 2 * w1 * b[j] / b[j - 1]
         of_first = (b[j - 1] * value[j - 1] - 1) * of_slope
         time = w1 * b[j - 1] * first[j - 1]
-        rows.append(Row(of_slope * w0 / w1, -b[j] / b[j - 2], of_slope, of_first, time))
-    return rows
+        nu = -b[j] / b[j - 2] if j > 2 else 0.0  # D_0 is 0
+        found.append(Row(of_slope * w0 / w1, nu, of_slope, of_first, time))
+    return found
 
 
 def next_change(
@@ -81,6 +84,23 @@ class FusedStages(ABC):
         """The function `next_change`, with this as its field."""
 
 
+def step_rows(interval: Interval, stages: int) -> list[Row]:
+    """The recurrence of a step, with the times that the field sees."""
+    return [Row(*row[:-1], interval.time(row.time)) for row in _recurrence(stages)]
+
+
+def changes(
+    field: VectorField, h: Scalar, rows: list[Row], z: State, slope: State
+) -> Iterator[State]:
+    """D_1, D_2 and so on. Working on differences from z keeps the rounding of many stages small."""
+    change = before = weighted_sum(h, ((0, rows[0].of_first),), [slope])
+    yield change
+    recur = field.next_change if isinstance(field, FusedStages) else partial(next_change, field)
+    for row in rows[1:]:
+        change, before = recur(h, row, z, slope, change, before), change
+        yield change
+
+
 class SpectralRadius(Protocol):
     def __call__(self, field: VectorField, interval: Interval, z: State, slope: State) -> float:
         """An upper bound on |h|·ρ, for the Jacobian at the start of the step."""
@@ -93,7 +113,7 @@ class Chebyshev(Stepper):
     radius: SpectralRadius | None = None
 
     error_order = 3
-    interpolant = Interpolant([0, _MEAN_SLOPE, _END_SLOPE], _HERMITE, ends_with_slope=True)
+    interpolant = Interpolant([0, MEAN_SLOPE, END_SLOPE], _HERMITE, ends_with_slope=True)
     has_many_stages = True
     advice = "'rkc' suits diffusion. Try 'rodas5p' for a small stiff system, or else 'dopri5'."
 
@@ -109,34 +129,23 @@ class Chebyshev(Stepper):
         carry: Carry,
         choices: int | None = None,
     ) -> Step:
-        first, *others = _recurrence(choices or self.choose(field, interval, z, carry))
-        h = interval.h
-        # Working on differences from z keeps the rounding of many stages small.
-        change = before = weighted_sum(h, ((0, first.of_first),), [carry.slope])
-        recur = field.next_change if isinstance(field, FusedStages) else partial(next_change, field)
-        for j, (mu, nu, of_slope, of_first, time) in enumerate(others):
-            row = Row(mu, nu if j else 0.0, of_slope, of_first, interval.time(time))  # D_0 is 0
-            change, before = recur(h, row, z, carry.slope, change, before), change
+        rows = step_rows(interval, choices or self.choose(field, interval, z, carry))
+        (change,) = deque(changes(field, interval.h, rows, z, carry.slope), maxlen=1)
         z1 = [a + b for a, b in zip(z, change, strict=True)]
-        return Step(
-            interval,
-            z,
-            z1,
-            [carry.slope, weighted_sum(1 / h, ((0, 1.0),), [change])],
-            len(others) + 1,
-        )
+        mean_slope = weighted_sum(1 / interval.h, ((0, 1.0),), [change])
+        return Step(interval, z, z1, [carry.slope, mean_slope], len(rows))
 
     def errors(self, field: VectorField, step: Step) -> list[State]:
-        self.stage(field, step, _END_SLOPE)
+        self.stage(field, step, END_SLOPE)
         return [weighted_sum(step.interval.h, ((0, 0.4), (1, -0.8), (2, 0.4)), step.stages)]
 
     def stage(self, field: VectorField, step: Step, index: int) -> State:
-        if index == len(step.stages) == _END_SLOPE:
+        if index == len(step.stages) == END_SLOPE:
             step.stages.append(field(step.interval.last, step.z1))
         return step.stages[index]
 
     def next_carry(self, step: Step) -> Carry | None:
-        return Carry(step.stages[_END_SLOPE]) if len(step.stages) > _END_SLOPE else None
+        return Carry(step.stages[END_SLOPE]) if len(step.stages) > END_SLOPE else None
 
     def stages_held(self, interpolated: bool, choices: int | None = None) -> int:
         return max(choices or 0, 16) + 1

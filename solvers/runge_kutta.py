@@ -32,6 +32,7 @@ class RungeKutta(Stepper):
         self._rows = [nonzero_terms(row) for row in tableau.a]
         self._solution = nonzero_terms(tableau.b)
         self._errors = [nonzero_terms(e) for e in (tableau.b_error, tableau.b_error_coarse) if e]
+        self.estimates = len(self._errors)
         self.end_stage = self.stage_count if has_end_stage(tableau) else None
         """The index of the stage that is f(t1, z1), if there is one."""
         self.error_stage_count = max([self.stage_count, *(e[-1][0] + 1 for e in self._errors)])

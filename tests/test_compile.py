@@ -197,6 +197,42 @@ def test_steps_are_refined(name, more):
     assert solution.stats.refined
 
 
+class AtRest(nn.Module):
+    """From zero, its steps grow until they are far too long for the gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.rate, self.calls, self.scale = nn.Parameter(torch.tensor(2.0)), 0, None
+        self.register_buffer("count", torch.zeros(()))
+
+    def forward(self, t, z, source):
+        self.calls += 1
+        self.count += 1
+        if self.scale is None:
+            self.scale = torch.linspace(1, 1.2, 3)
+        return source - self.rate * self.scale * z[0], z[0].sum() - z[1]
+
+
+@pytest.mark.parametrize("method", ["dopri5", "dopri8"])
+def test_substeps_and_checks_are_compiled_when_first_needed(method, graphs):
+    def run(**options):
+        field, z0, source = AtRest(), (leaf([0.0] * 3), leaf(0.0)), leaf([0.0] * 3)
+        solution = aca.solve(field, z0, options, args=(2 * source,), t1=5, method=method)
+        built, forward_count = graphs.compilations, field.count.item()
+        found = torch.autograd.grad(solution.z[0].sum() + solution.z[1], [*z0, source, field.rate])
+        stats = solution.stats
+        assert stats.refined
+        assert field.calls == stats.nfe_forward + stats.nfe_backward
+        assert field.count == forward_count
+        return found, graphs.compilations - built
+
+    eager, first, second = run(), run(compile=True), run(compile=True)
+    assert_same(first[0], eager[0], 1e-9)
+    assert_same(second[0], first[0], 0)
+    estimates = 2 if method == "dopri8" else 1
+    assert (first[1], second[1]) == (1 + estimates, 0)
+
+
 def test_autocast():
     func, z0 = Net().float(), torch.randn(4, 3).float()
     found = []

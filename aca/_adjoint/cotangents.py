@@ -208,13 +208,6 @@ def add(a: Cotangents, b: Cotangents) -> Cotangents:
     return sums + a[len(b) :]
 
 
-def filled(cotangent: Cotangents, like: State) -> State:
-    return [
-        torch.zeros_like(x) if part is None else part
-        for part, x in zip(cotangent, like, strict=True)
-    ]
-
-
 def negated(cotangent: Cotangents) -> Cotangents:
     return [None if part is None else -part for part in cotangent]
 

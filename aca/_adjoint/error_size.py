@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from aca._adjoint.cotangents import add, filled
-from aca._replay.replayer import Cotangents, Replayer
+from aca._adjoint.cotangents import add
+from aca._replay.replayer import Cotangents, Replayer, filled
 from aca.solvers.combine import State
 from aca.solvers.order import Array
 from aca.solvers.samples import sample_norms, sample_size, spread

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from aca._forward.danger import BLIND_ERROR, joint_norm
 from aca._replay.replayer import Cotangents
 from aca.solvers.combine import Scalar, State
 from aca.solvers.response import Response
-from aca.solvers.stepper import Transform, VectorField
+from aca.solvers.stepper import Interval, Stepper, Transform, VectorField
 
 _SUDDEN_GROWTH = 6  # of the cotangent within one step
 _NEARLY_UNSTABLE = 0.8  # of the stability bound
@@ -95,6 +96,26 @@ class Tap:
         self._at_slope.clear()
         self._at_point.clear()
         return self.norms
+
+
+def frozen_norms(
+    stepper: Stepper,
+    interval: Interval,
+    pull: Callable[[State], State],
+    cotangent: State,
+    norm: Callable[[State], Tensor],
+) -> Tensor:
+    """Take the step on the linear equation λ' = Jᵀλ, where `pull` multiplies by Jᵀ.
+
+    Returns the norms of λ, of Jᵀλ, of Jᵀ times the first error estimate, and of each estimate.
+    """
+
+    def field(t: Scalar, z: State, transform: Transform | None = None) -> State:
+        return pull(z)
+
+    step = stepper.step(field, interval, cotangent, stepper.start(field, 0.0, cotangent))
+    errors = stepper.errors(field, step)
+    return torch.stack(list(map(norm, [cotangent, step.stages[0], pull(errors[0]), *errors])))
 
 
 def norm_or_zero(members: Cotangents | State, like: Tensor) -> Tensor:

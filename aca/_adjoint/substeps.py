@@ -7,19 +7,20 @@ the state's cotangent and the gradients of the field's tensors.
 from __future__ import annotations
 
 from bisect import bisect_right
+from functools import partial
 from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 
-from aca._adjoint.cotangents import add, filled, negated, rows_of, weighted_rows
+from aca._adjoint.cotangents import add, negated, rows_of, weighted_rows
 from aca._adjoint.error_size import ErrorScale, Explained, Pulled, lasting_error
-from aca._adjoint.screen import norm_or_zero
+from aca._adjoint.screen import frozen_norms, norm_or_zero
 from aca._adjoint.tape import StepInput, Tape
 from aca._forward.danger import joint_norm
 from aca._forward.dense import Dense, time_tensor
 from aca._forward.outputs import interpolant_stages, read_outputs, read_piece
-from aca._replay.replayer import Cotangents, accumulate, fresh_leaves
+from aca._replay.replayer import Cotangents, accumulate, filled, fresh_leaves
 from aca.solvers.combine import Scalar, State
 from aca.solvers.interpolation import interpolate, stage_weights
 from aca.solvers.stepper import Damping, Step, Transform, VectorField
@@ -61,10 +62,27 @@ class Substeps:
         With `linearised`, every stage sees the state at the step's start, so that the state crosses
         no kink of a ReLU, and only the error beyond what is explained counts.
         """
-        tape, stepper = self._tape, self._tape.stepper
-        field = pinned(self._field, self._checkpoint.z) if linearised else self._field
-        z, rows = fresh_leaves(self._state_at(t0)), self._rows(t0, t1)
+        tape, z, total = self._tape, self._state_at(t0), self._with_outputs(cotangent, t0, t1)
         tape.replayer.effects.restore(self._checkpoint.effects)
+        found = None
+        if tape.examiner and not (linearised or self._times[self._rows(t0, t1)]):
+            found = tape.examiner.pull_substep(tape.timeline.interval(t0, t1), z, cotangent)
+        field = pinned(self._field, self._checkpoint.z) if linearised else self._field
+        pulled, *errors = found or self._pull(field, t0, t1, fresh_leaves(z), cotangent, total)
+        sizes = [self._scale.relative(e, total, pulled, linearised or Explained()) for e in errors]
+        return Trial(*pulled, blend([size.item() for size in sizes]))
+
+    def _pull(
+        self,
+        field: VectorField,
+        t0: float,
+        t1: float,
+        z: State,
+        cotangent: Cotangents,
+        total: Cotangents,
+    ) -> list[Pulled]:
+        """The substep's pullback, and then those of `total` through its error estimates."""
+        tape, stepper, rows = self._tape, self._tape.stepper, self._rows(t0, t1)
         with torch.enable_grad():
             interval = tape.timeline.interval(t0, t1)
             carry = stepper.start(field, interval.first, z)
@@ -78,7 +96,6 @@ class Substeps:
                 )
                 weights = weights + rows_of(self._weights, rows)
         step.stages = []  # frees those that the graph does not need
-        total = self._with_outputs(cotangent, t0, t1)
         replayer, n = tape.replayer, self._n
         of_errors = [Pulled(*replayer.pull_apart(e, total, z, n, retain=True)) for e in errors]
         del errors
@@ -87,12 +104,7 @@ class Substeps:
                 lasting_error(replayer, self.damping, step, slope, z, n, e) for e in of_errors
             ]
         del step, slope
-        pulled, explained = (
-            Pulled(*replayer.pull_apart(results, weights, z, n)),
-            linearised or Explained(),
-        )
-        sizes = [self._scale.relative(error, total, pulled, explained) for error in of_errors]
-        return Trial(*pulled, blend([size.item() for size in sizes]))
+        return [Pulled(*replayer.pull_apart(results, weights, z, n)), *of_errors]
 
     def unless_negligible(self, cotangent: Cotangents) -> Cotangents:
         """Zeros in place of a cotangent that has died out, so that the substeps may grow again."""
@@ -107,18 +119,15 @@ class Substeps:
         """
         tape, point = self._tape, fresh_leaves(self._checkpoint.z)
         interval = tape.log.timeline.interval(self.start, self.end)
-        tape.replayer.effects.restore(self._checkpoint.effects)
-        with torch.enable_grad():
-            slope = self._field(interval.first, point)
-
-        def transposed(t: Scalar, z: State, transform: Transform | None = None) -> State:
-            return filled(tape.replayer.pull_to_inputs(slope, z, point), point)
-
         v = filled(self.total_cotangent(cotangent), point)
-        step = tape.stepper.step(transposed, interval, v, tape.stepper.start(transposed, 0.0, v))
-        errors = tape.stepper.errors(transposed, step)
-        norms = list(map(joint_norm, [v, step.stages[0], transposed(0.0, errors[0]), *errors]))
-        size, speed, growth, *sizes = torch.stack(norms).tolist()
+        tape.replayer.effects.restore(self._checkpoint.effects)
+        norms = tape.examiner.frozen_norms(interval, point, v) if tape.examiner else None
+        if norms is None:
+            with torch.enable_grad():
+                slope = self._field(interval.first, point)
+            pull = partial(tape.replayer.pull_to_inputs, slope, inputs=point)
+            norms = frozen_norms(tape.stepper, interval, pull, v, joint_norm)
+        size, speed, growth, *sizes = norms.tolist()
         # An estimate that has vanished shows no mode, so take the cotangent's own rate.
         quotient = growth / sizes[0] if sizes[0] > 1e-6 * size else speed / (size or 1.0)
         rate = abs(self.end - self.start) * quotient

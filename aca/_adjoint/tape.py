@@ -6,11 +6,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import count
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
+from torch import Tensor
 
 from aca._adjoint.cotangents import OutputCotangents, add
+from aca._adjoint.error_size import Pulled
 from aca._adjoint.log import StepLog
 from aca._forward.dense import Reading
 from aca._replay.check import Check
@@ -122,8 +124,22 @@ class BaseTape(ABC):
         self.check.finish()
 
 
+class Examiner(Protocol):
+    """A faster way to do the heavy parts of refinement. None says to do them eagerly after all."""
+
+    def pull_substep(
+        self, interval: Interval, z: State, cotangent: Cotangents
+    ) -> list[Pulled] | None:
+        """The pullback of a step, and then those through each of its error estimates."""
+
+    def frozen_norms(self, interval: Interval, z: State, cotangent: State) -> Tensor | None:
+        """`screen.frozen_norms`, with the Jacobian at `z`."""
+
+
 class Tape(BaseTape):
     """The steps of the loop whose times are floats."""
+
+    examiner: Examiner | None = None
 
     def __init__(
         self, log: StepLog, cotangents: Cotangents, readings: list[Reading], *parts: Any

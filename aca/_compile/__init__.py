@@ -2,14 +2,16 @@
 
 admission  whether a field can be compiled
 counters   the counts that a field keeps of its own calls
-program    one solve's graphs, bound to its tensors
+program    making one solve's graphs
+tensors    what they are called with
 signature  what one evaluation did, operation by operation: the key of the cache
 cache      the compiled graphs, and the reasons why others could not be compiled
 rewrites   faster forms of a few operations
 graphs     an explicit step and its pullback, as functions to trace
 compiled   the forward pass by those graphs
 tape       the backward pass by them
-chebyshev  all three for "rkc"
+examiner   the checks and substeps of refinement by them
+chebyshev  both passes for "rkc"
 
 `_turns.compiled` does the same for the turn loop, which also serves "rodas5p".
 """

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from aca._compile.cache import NotCompilable
 from aca._compile.counters import Counters, WatchedCount
-from aca._compile.program import Program, evaluate_and_record
+from aca._compile.program import UNSTEADY, Program, evaluate_and_record
 from aca._compile.signature import Signature, record
 from aca._errors import warn
 from aca._problem.problem import BaseProblem
@@ -100,7 +100,7 @@ def _second_look(
     if any(x is counter for x in signature.tensors for counter, _ in counters.tensors):
         raise NotCompilable(_READS_COUNTER)
     if signature.counters or not all(map(_agree, slope, again)):
-        raise NotCompilable("it does not do the same thing each time that it is called")
+        raise NotCompilable(UNSTEADY)
     return signature
 
 

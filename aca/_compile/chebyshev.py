@@ -2,55 +2,80 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from aca._adjoint.backward import Replay
+from aca._adjoint.cotangents import add
 from aca._adjoint.log import StepLog
 from aca._adjoint.screen import Tap
-from aca._adjoint.sweep import whole_step
-from aca._adjoint.tape import StepInput, Tape
+from aca._adjoint.tape import Checkpoint, StepInput, Tape
 from aca._compile.cache import Graph, NotCompilable
-from aca._compile.graphs import gradients_of, take
-from aca._compile.program import Program, Tensors
-from aca._compile.tape import dense
+from aca._compile.graphs import added, gradients_of, take
+from aca._compile.program import Program
+from aca._compile.tensors import Tensors, Totals, dense, zero_totals
 from aca._problem.problem import Problem
 from aca._replay.replayer import Cotangents, fresh_leaves
-from aca.solvers.chebyshev import FusedStages, Row, next_change
-from aca.solvers.combine import Scalar, State
+from aca.solvers.chebyshev import (
+    END_SLOPE,
+    MEAN_SLOPE,
+    FusedStages,
+    Row,
+    changes,
+    next_change,
+    step_rows,
+)
+from aca.solvers.combine import Scalar, State, combine
 from aca.solvers.stepper import Carry, Interval, Step, Stepping, Transform, VectorField
 from aca.solvers.tolerance import Tolerance
-
-_STATES = 4  # that a stage takes: z0, the first slope, and the last two changes
 
 
 @dataclass(frozen=True)
 class _Stage:
-    """(numbers, states, tensors) → the next change.
-
-    With `wanted`, a cotangent follows the states, and the result is the gradients of the states and
-    of those of the field's tensors.
-    """
+    """(numbers, z0, the first slope, the last two changes, tensors) → the next change."""
 
     members: int
-    wanted: tuple[int, ...] | None = None
 
     def __call__(self, field: VectorField, inputs: Iterator[Tensor]) -> list[Tensor]:
         h, *row = next(inputs).unbind()
-        states = [take(inputs, self.members) for _ in range(_STATES)]
-        if self.wanted is None:
-            return next_change(field, h, Row(*row), *states)
-        states, cotangent = list(map(fresh_leaves, states)), take(inputs, self.members)
-        tensors = list(inputs)
+        return next_change(field, h, Row(*row), *(take(inputs, self.members) for _ in range(4)))
+
+
+class _Sums(NamedTuple):
+    """The cotangents that are open, part of the way back through a step's stages."""
+
+    z: State
+    first: State
+    """Of the first slope."""
+    before: State
+    change: State
+    """Of the stage that is to be pulled back next. `before` is for the one that precedes it."""
+
+
+@dataclass(frozen=True)
+class _StagePullback:
+    """(numbers, z0, the last change, `_Sums`, totals, tensors) → (`_Sums`, totals)."""
+
+    members: int
+    wanted: tuple[int, ...]
+
+    def __call__(self, field: VectorField, inputs: Iterator[Tensor]) -> list[Tensor]:
+        h, *row = next(inputs).unbind()
+        z, change = (fresh_leaves(take(inputs, self.members)) for _ in range(2))
+        sums = _Sums(*(take(inputs, self.members) for _ in _Sums._fields))
+        totals, tensors = take(inputs, len(self.wanted)), list(inputs)
+        first, before = fresh_leaves(z), fresh_leaves(z)  # they enter linearly, so any value serves
         with torch.enable_grad():
-            change = next_change(field, h, Row(*row), *states)
-        targets = [*(x for state in states for x in state), *(tensors[i] for i in self.wanted)]
-        return gradients_of(change, cotangent, targets)
+            following = next_change(field, h, Row(*row), z, first, change, before)
+        targets = [*z, *first, *before, *change, *(tensors[i] for i in self.wanted)]
+        so_far = [*sums.z, *sums.first, *map(torch.zeros_like, z), *sums.before, *totals]
+        return added(so_far, gradients_of(following, sums.change, targets))
 
 
 class CompiledChebyshev(Stepping):
@@ -65,11 +90,15 @@ class CompiledChebyshev(Stepping):
             numbers = program.tensors.numbers([0.0] * (1 + len(Row._fields))).clone()
             return [numbers, *(x for _ in range(states) for x in program.example_state())]
 
-        self._value = program.graph(_Stage(members), lambda: examples(_STATES))
+        value = program.graph(_Stage(members), lambda: examples(4))
+        self._fused = _Fused(value, program.tensors, program.tensors.values, is_replay=False)
         if differentiates:
             wanted = program.wanted()
-            pull = program.graph(_Stage(members, wanted), lambda: examples(_STATES + 1))
-            self._backward = _BackwardGraphs(program.tensors, wanted, self._value, pull)
+            pull = program.graph(
+                _StagePullback(members, wanted),
+                lambda: examples(2 + len(_Sums._fields)) + zero_totals(wanted, program.tensors),
+            )
+            self._backward = _BackwardGraphs(program.tensors, wanted, value, pull)
             program.tensors.remember()
 
     def start(self, field: VectorField, t: Scalar, z: State) -> Carry:
@@ -92,29 +121,22 @@ class CompiledChebyshev(Stepping):
     def replay(self, log: StepLog) -> Replay:
         return Replay(partial(_ChebyshevTape, self._backward, log), _ChebyshevTape.pull_step)
 
-    @property
-    def _fused(self) -> _Fused:
-        return _Fused(self._stage)
-
-    def _stage(self, numbers: list[float], members: State) -> State:
-        tensors = self.program.tensors
-        tensors.count(1)
-        inputs = [tensors.numbers(numbers), *(x.contiguous() for x in members), *tensors.values]
-        return list(self._value.run(inputs))
-
 
 class _Fused(FusedStages):
-    """A field that is the graph of a stage. With the right row, a stage is just the slope."""
+    """A field that is the graph of a stage. `values` are the field's tensors."""
 
-    def __init__(self, stage: Callable[[list[Any], State], State]) -> None:
-        self._stage = stage
+    def __init__(self, graph: Graph, tensors: Tensors, values: State, is_replay: bool) -> None:
+        self._run, self._tensors = graph.bind(), tensors
+        self._values, self._is_replay = values, is_replay
 
     def __call__(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
-        zeros = [torch.zeros_like(member) for member in z]
-        return self.next_change(1.0, Row(0.0, 0.0, 1.0, 0.0, t), z, zeros, zeros, zeros)
+        zeros = _zeros(z)
+        return self.next_change(1.0, _slope_row(t), z, zeros, zeros, zeros)
 
     def next_change(self, h: Scalar, row: Row, *states: State) -> State:
-        return self._stage([h, *row], [x for state in states for x in state])
+        self._tensors.count(1, self._is_replay)
+        members = [x.contiguous() for state in states for x in state]
+        return list(self._run([self._tensors.numbers((h, *row)), *members, *self._values]))
 
 
 @dataclass(frozen=True)
@@ -126,37 +148,68 @@ class _BackwardGraphs:
 
 
 class _ChebyshevTape(Tape):
+    """Runs a step's recurrence forwards for its values, and then backwards for the cotangents."""
+
     def __init__(self, graphs: _BackwardGraphs, *parts: Any) -> None:
         super().__init__(*parts)
-        self.graphs, self.values = graphs, graphs.tensors.as_remembered()
-        positions = graphs.tensors.positions(graphs.wanted, self.replayer)
-        self._targets = [self.replayer.targets[i] for i in positions]
+        self._numbers = graphs.tensors.numbers
+        self._totals = Totals(graphs.pull, graphs.tensors, graphs.wanted, self.replayer)
+        self._fused = _Fused(graphs.value, graphs.tensors, self._totals.values, is_replay=True)
 
     def pull_step(
         self, step_input: StepInput, cotangent: Cotangents, tap: Tap | None
     ) -> Cotangents:
-        return whole_step(self, step_input, cotangent, tap, _Fused(self.stage))
+        n, z, interval = step_input.n, step_input.checkpoint.z, self.interval(step_input.n)
+        h, direct = interval.h, self.outputs.of_step(n)
+        of_z1 = add(cotangent, direct.z1)
+        if END_SLOPE in direct.stages:
+            of_z1 = self._pull_slope(interval.last, step_input.end, direct.stages[END_SLOPE], of_z1)
+        of_mean = [x if x is None else x / h for x in direct.stages.get(MEAN_SLOPE, [])]
+        of_z, of_first, of_change = add(of_z1, direct.z0), direct.stages.get(0), add(of_z1, of_mean)
+        zeros = _zeros(z)
+        sums = _Sums(dense(of_z, z), dense(of_first or zeros, z), zeros, dense(of_change, z))
 
-    def stage(self, numbers: list[float], members: State) -> State:
-        return list(_ReplayedStage.apply(self, numbers, *members, *self._targets))
+        first, *rows = step_rows(interval, self.log.choices[n])
+        slope = self._fused(interval.first, z)
+        values = list(changes(self._fused, h, [first, *rows[:-1]], z, slope))
+        del slope, zeros, of_z1, of_z, of_change
+        for row in reversed(rows):
+            sums = self._pull(h, row, z, values.pop(), sums)
+        of_slope = combine(sums.first, h, ((0, first.of_first),), [sums.change])
+        pulled = self._pull_slope(interval.first, z, of_slope, sums.z)
+        if tap:
+            tap.measure(z, step_input.end, pulled)
+        return pulled
 
-    def call(self, graph: Graph, numbers: list[float], given: State) -> tuple[Tensor, ...]:
-        tensors = self.graphs.tensors
-        tensors.count(1, is_replay=True)
-        return tuple(graph.run([tensors.numbers(numbers), *given, *self.values]))
+    @torch.no_grad()
+    def advance(self, checkpoint: Checkpoint, start: int, stop: int) -> Checkpoint:
+        z = checkpoint.z
+        for n in range(start, stop):
+            z = self.take(self._fused, n, z, checkpoint.effects).z1
+        return checkpoint._replace(z=z)
+
+    def finish(self) -> None:
+        self._totals.finish()
+        super().finish()
+
+    def _pull_slope(
+        self, t: Scalar, z: State, of_slope: Sequence[Tensor | None], of_z: Sequence[Tensor | None]
+    ) -> Cotangents:
+        """`of_z`, plus what the cotangent of f(t, z) adds to it."""
+        zeros = _zeros(z)
+        sums = _Sums(dense(of_z, z), zeros, zeros, dense(of_slope, z))
+        return [*self._pull(1.0, _slope_row(t), z, zeros, sums).z]
+
+    def _pull(self, h: Scalar, row: Row, z: State, change: State, sums: _Sums) -> _Sums:
+        inputs = [self._numbers((h, *row)), *dense(z + change, z * 2), *chain(*sums)]
+        results = iter(self._totals.run(inputs, len(z) * len(sums)))
+        return _Sums(*(take(results, len(z)) for _ in sums))
 
 
-class _ReplayedStage(torch.autograd.Function):
-    """One stage as one node, which keeps only its inputs."""
+def _slope_row(t: Scalar) -> Row:
+    """With this row, h = 1 and no change so far, a stage is just f(t, z)."""
+    return Row(0.0, 0.0, 1.0, 0.0, t)
 
-    @staticmethod
-    def forward(ctx: Any, tape: _ChebyshevTape, numbers: list[float], *inputs: Tensor) -> Any:
-        states = inputs[: len(inputs) - len(tape.graphs.wanted)]
-        ctx.call = tape, numbers
-        ctx.save_for_backward(*states)
-        return tape.call(tape.graphs.value, numbers, [x.contiguous() for x in states])
 
-    @staticmethod
-    def backward(ctx: Any, *cotangent: Tensor) -> Any:
-        (tape, numbers), given = ctx.call, [*ctx.saved_tensors, *cotangent]
-        return None, None, *tape.call(tape.graphs.pull, numbers, dense(given, given))
+def _zeros(like: State) -> State:
+    return [x.new_zeros(x.shape) for x in like]

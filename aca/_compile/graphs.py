@@ -8,13 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
 
 import torch
 from torch import Tensor
 
-from aca._adjoint.screen import Tap
+from aca._adjoint.screen import Tap, frozen_norms
 from aca._compile.cache import NotCompilable
+from aca._forward.danger import joint_norm
 from aca._problem.field import without_graph
 from aca._replay.replayer import fresh_leaves, with_weights
 from aca.solvers.combine import State
@@ -83,6 +85,8 @@ class Backward:
     """Whether to return a `Tap`'s measurements last."""
     moves_times: bool
     """Whether to return the cotangent of the times, after the totals."""
+    estimate: int | None = None
+    """Which of the step's error estimates to pull back in place of z1, if any."""
 
     def __call__(self, field: VectorField, inputs: Iterator[Tensor]) -> list[Tensor]:
         times = next(inputs).detach().requires_grad_(self.moves_times)
@@ -95,17 +99,37 @@ class Backward:
             interval = Interval(*times.unbind())
             step = self.stepper.step(field, interval, z, Carry(field(interval.first, z)))
             stages = [self.stepper.stage(field, step, index) for index in self.read_stages]
+            end = step.z1
+            if self.estimate is not None:
+                end = self.stepper.errors(field, step)[self.estimate]
         targets = [*z, *(tensors[i] for i in self.wanted), *[times] * self.moves_times]
-        gradients = gradients_of([*step.z1, *chain(*stages)], cotangents, targets)
+        gradients = gradients_of([*end, *chain(*stages)], cotangents, targets)
         of_z, sums = gradients[: self.members], added(totals, gradients[self.members :])
         if self.screens:
             sums.append(tap.measure(without_graph(z), without_graph(step.z1), list(of_z)))
         return of_z + sums
 
 
+@dataclass(frozen=True)
+class Frozen:
+    """(times, z, cotangent, tensors) → the result of `frozen_norms`."""
+
+    stepper: RungeKutta
+    members: int
+
+    def __call__(self, field: VectorField, inputs: Iterator[Tensor]) -> list[Tensor]:
+        interval, z = Interval(*next(inputs).unbind()), fresh_leaves(take(inputs, self.members))
+        with torch.enable_grad():
+            slope = field(interval.first, z)
+        pull = partial(gradients_of, slope, targets=z)
+        return [frozen_norms(self.stepper, interval, pull, take(inputs, self.members), joint_norm)]
+
+
 def gradients_of(results: State, cotangents: State, targets: list[Tensor]) -> list[Tensor]:
     results, weights = with_weights(results, list(cotangents))
-    gradients = torch.autograd.grad(results, targets, weights, materialize_grads=True)
+    gradients = torch.autograd.grad(
+        results, targets, weights, retain_graph=True, materialize_grads=True
+    )
     if any(gradient.is_sparse for gradient in gradients):
         raise NotCompilable("it has a sparse gradient")
     return list(gradients)

@@ -1,11 +1,10 @@
-"""One solve's field as compiled graphs see it: a signature, and the tensors to call them with."""
+"""Making graphs of one solve's field, or finding them in the cache."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
-from itertools import count
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -14,10 +13,11 @@ from aca._compile.cache import CACHE, Graph, NotCompilable
 from aca._compile.counters import Counters
 from aca._compile.rewrites import REWRITES
 from aca._compile.signature import Signature, record
+from aca._compile.tensors import Tensors
 from aca._errors import ReplayError
 from aca._problem.field import Field, without_graph
 from aca._problem.problem import BaseProblem
-from aca._problem.times import precise_dtype
+from aca._replay.aside import Aside
 from aca._replay.recorder import Recorder
 from aca._replay.replayer import Replayer, fresh_leaves
 from aca._torch.autograd import hooks_muted, versions
@@ -25,9 +25,8 @@ from aca._torch.compiler import compile_graph, trace_graph
 from aca._torch.wrapper import with_workspace
 from aca.solvers.combine import Scalar, State
 from aca.solvers.stepper import Transform, VectorField
-from aca.solvers.transfer import upload
 
-_LARGEST_COPY = 64 * 1024
+UNSTEADY = "it does not do the same thing each time that it is called"
 _FAST_LOOPS = 2**13  # elements; below this, waking a second thread costs more than it saves
 
 
@@ -47,10 +46,10 @@ class Program:
         counters: Counters,
         t: Scalar,
     ) -> None:
-        self.tensors = Tensors(signature.tensors, problem.field, counters)
+        self.tensors = Tensors(signature, problem.field, counters)
         self._field, self._recorder, self._z0 = problem.field, recorder, problem.z0
         self._start = t.detach() if isinstance(t, Tensor) else t
-        self._key, self._versions = signature.key(), versions(signature.tensors)
+        self._versions = versions(signature.tensors)
 
     def graph(
         self, function: Traced, examples: Callable[[], list[Tensor]], key: Hashable = None
@@ -59,13 +58,7 @@ class Program:
 
         `key` stands for a function that cannot be its own key.
         """
-        family, constants = self._key
-        settings = (torch.get_num_threads(), torch.get_default_dtype())
-        return CACHE.get(
-            (key or function, settings, family),
-            constants,
-            lambda: self._build(function, examples()),
-        )
+        return _cached(key or function, self.tensors, lambda: self._build(function, examples()))
 
     def example_state(self) -> State:
         return [member.detach().clone(memory_format=torch.contiguous_format) for member in self._z0]
@@ -91,30 +84,19 @@ class Program:
 
     def _matches(self, signature: Signature, tensors: list[Tensor]) -> bool:
         has_same_tensors = list(map(id, signature.tensors)) == list(map(id, tensors))
-        return has_same_tensors and not signature.obstacle and signature.key() == self._key
+        return has_same_tensors and not signature.obstacle and signature.key() == self.tensors.key
 
     def _build(self, function: Traced, inputs: list[Tensor]) -> Graph:
-        calls = count()
-
-        def field(t: Scalar, z: State, transform: Transform | None = None) -> State:
-            next(calls)
-            return self._evaluate(t, z, transform)
-
+        counters = self.tensors.counters
         with self._stand_ins() as tensors, torch.compiler.set_stance("force_eager"):
-            with self.tensors.counters.paused():
+            with counters.paused():
                 # Twice, in case the value of a counter enters the arithmetic.
-                for _ in range(1 + bool(self.tensors.counters.slots)):
+                for _ in range(1 + bool(counters.slots)):
                     _, again = evaluate_and_record(self._field, self._start, self._z0)
                 if not self._matches(again, tensors):
-                    unsteady = "it does not do the same thing each time that it is called"
-                    raise NotCompilable(again.obstacle or unsteady)
-            with torch.autocast(self._field.layout.device.type, enabled=False):
-                traced = trace_graph(
-                    lambda *flat: _owned(function(field, iter(flat))), [*inputs, *tensors], REWRITES
-                )
-                _copy_constants(traced)
-                run = compile_graph(traced, without_graph([*inputs, *tensors]), _FAST_LOOPS)
-        return Graph(run, next(calls), with_workspace(run))
+                    raise NotCompilable(again.obstacle or UNSTEADY)
+            field = _TracedField(self._field, counters, self._recorder.autocast)
+            return _compile(function, field, [*inputs, *tensors])
 
     @contextmanager
     def _stand_ins(self) -> Iterator[list[Tensor]]:
@@ -124,17 +106,73 @@ class Program:
         with self._recorder.swapped(swaps), hooks_muted(real):
             yield [swaps.get(id(x), x) for x in real]
 
-    def _evaluate(self, t: Scalar, z: State, transform: Transform | None) -> State:
-        """Evaluate as the recorded call did, whose inputs required grad."""
-        keeps_graph, field = torch.is_grad_enabled(), self._field
 
-        def invoke(t: Tensor, z: State) -> State:
-            with torch.enable_grad(), self._recorder.autocast(), self.tensors.counters.paused():
-                return field.invoke(t, field.copy_inputs(z))
+def graph_in_replay(
+    function: Traced,
+    tensors: Tensors,
+    replayer: Replayer,
+    t: Scalar,
+    z: State,
+    inputs: list[Tensor],
+) -> Graph:
+    """`Program.graph` during a backward pass, for a graph that few solves turn out to need.
 
+    The field may hold stand-ins and clones by now. If its signature at `t` and `z` is as before,
+    they come in the order of `tensors`, and so the graph can be called with either.
+    """
+    field, autocast = replayer.field, replayer.recording.precision.autocast
+
+    def build() -> Graph:
+        aside = Aside(field)
+        with (
+            aside.generators_preserved(),
+            aside.bindings_preserved(),
+            torch.compiler.set_stance("force_eager"),
+        ):
+            with autocast():
+                evaluate_and_record(field, t, z)  # which fills any cache that the replay emptied
+                _, now = evaluate_and_record(field, t, z)
+            if now.obstacle or now.key() != tensors.key or any(x.grad_fn for x in now.tensors):
+                raise NotCompilable(UNSTEADY)
+            traced = _TracedField(field, Counters(tensors=list(now.counters.values())), autocast)
+            return _compile(function, traced, [*(x.clone() for x in inputs), *now.tensors])
+
+    return _cached(function, tensors, build)
+
+
+def _cached(key: Hashable, tensors: Tensors, build: Callable[[], Graph]) -> Graph:
+    family, constants = tensors.key
+    settings = (torch.get_num_threads(), torch.get_default_dtype())
+    return CACHE.get((key, settings, family), constants, build)
+
+
+@dataclass
+class _TracedField:
+    """Evaluates as the recorded call did, whose inputs required grad."""
+
+    field: Field
+    counters: Counters
+    autocast: Callable[[], AbstractContextManager[None]]
+    calls: int = 0
+
+    def __call__(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
+        self.calls += 1
+        keeps_graph, time = torch.is_grad_enabled(), self.field.time(t)
         z = z if keeps_graph else fresh_leaves(z)
-        slope = transform(invoke, field.time(t), z) if transform else invoke(field.time(t), z)
+        slope = transform(self._invoke, time, z) if transform else self._invoke(time, z)
         return slope if keeps_graph else without_graph(slope)
+
+    def _invoke(self, t: Tensor, z: State) -> State:
+        with torch.enable_grad(), self.autocast(), self.counters.paused():
+            return self.field.invoke(t, self.field.copy_inputs(z))
+
+
+def _compile(function: Traced, field: _TracedField, inputs: list[Tensor]) -> Graph:
+    with torch.autocast(field.field.layout.device.type, enabled=False):
+        traced = trace_graph(lambda *flat: _owned(function(field, iter(flat))), inputs, REWRITES)
+        _copy_constants(traced)
+        run = compile_graph(traced, without_graph(inputs), _FAST_LOOPS)
+    return Graph(run, field.calls, with_workspace(run))
 
 
 def evaluate_and_record(field: Field, t: Scalar, z: State) -> tuple[State, Signature]:
@@ -150,47 +188,6 @@ def evaluate_and_record(field: Field, t: Scalar, z: State) -> tuple[State, Signa
     return without_graph(slope[: len(z)]), signature
 
 
-class Tensors:
-    """What every graph of a solve is called with: the field's tensors, and a few numbers."""
-
-    def __init__(self, values: list[Tensor], field: Field, counters: Counters) -> None:
-        self.values, self.counters = values, counters
-        self._field, self._device = field, field.layout.device
-        self._has_counters = bool(counters.slots or counters.tensors)
-        self._numbers: dict[int, tuple[Tensor, Any]] = {}
-        self._fingerprints: list[Tensor] = []
-
-    def numbers(self, values: Sequence[Any]) -> Tensor:
-        """Floats as a tensor, which is valid until the next call."""
-        dtype = precise_dtype(self._device)
-        if self._device.type != "cpu":
-            return upload(values, dtype, self._device)
-        if len(values) not in self._numbers:
-            tensor = torch.empty(len(values), dtype=dtype, device="cpu")
-            self._numbers[len(values)] = tensor, tensor.numpy()
-        tensor, view = self._numbers[len(values)]
-        view[:] = values  # several times cheaper than making a tensor
-        return tensor
-
-    def count(self, evaluations: int, is_replay: bool = False) -> None:
-        """Count a graph's evaluations, for the solve and for the field's own counters."""
-        self._field.add_evaluations(evaluations)
-        if self._has_counters:
-            self.counters.add(evaluations, is_replay=is_replay)
-
-    def positions(self, wanted: Sequence[int], replayer: Replayer) -> list[int]:
-        """Where each of these tensors stands among a replayer's."""
-        position = {id(tensor): i for i, tensor in enumerate(replayer.recording.tensors)}
-        return [position[id(self.values[i])] for i in wanted]
-
-    def remember(self) -> None:
-        self._fingerprints = [_fingerprint(tensor) for tensor in self.values]
-
-    def as_remembered(self) -> list[Tensor]:
-        """The tensors as they were. The graphs read nothing else, so no step needs checking."""
-        return list(map(_as_before, self.values, self._fingerprints))
-
-
 def _copy_constants(graph: torch.fx.GraphModule) -> None:
     """A constant may share its memory with a NumPy array, which the user is free to change."""
     for name in {node.target for node in graph.graph.nodes if node.op == "get_attr"}:
@@ -201,29 +198,3 @@ def _copy_constants(graph: torch.fx.GraphModule) -> None:
 def _owned(results: Sequence[Tensor]) -> list[Tensor]:
     """Results in the layout that the next call expects, sharing no memory with anything."""
     return [result.clone(memory_format=torch.contiguous_format) for result in results]
-
-
-def _fingerprint(tensor: Tensor) -> Tensor:
-    """A small tensor's copy; the exact sum of a large one's bits."""
-    tensor = tensor.detach()
-    if tensor.nbytes <= _LARGEST_COPY:
-        return tensor.clone()
-    flat = tensor.resolve_conj().reshape(-1)
-    kind = {1: torch.uint8, 2: torch.int16, 4: torch.int32}.get(tensor.itemsize, torch.int64)
-    return flat.view(kind).sum(dtype=kind)
-
-
-def _as_before(tensor: Tensor, fingerprint: Tensor) -> Tensor:
-    is_copy = (tensor.shape, tensor.stride()) == (fingerprint.shape, fingerprint.stride())
-    if is_copy and not tensor.requires_grad:
-        return fingerprint
-    now = _fingerprint(tensor)
-    if now.dtype == fingerprint.dtype and (
-        torch.equal(now, fingerprint) or torch.equal(now.nan_to_num(), fingerprint.nan_to_num())
-    ):
-        return tensor
-    raise ReplayError(
-        f"No step can be replayed: a tensor of shape {list(tensor.shape)} that func uses has "
-        "changed since the solve began, most likely by optimizer.step(). Call backward() before "
-        "changing it."
-    )

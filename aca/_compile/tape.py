@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,11 +12,13 @@ from aca._adjoint.cotangents import StepCotangents, add
 from aca._adjoint.screen import Tap
 from aca._adjoint.tape import Checkpoint, StepInput, Tape
 from aca._compile.cache import Graph
+from aca._compile.examiner import CompiledExaminer
 from aca._compile.graphs import Backward, Forward
-from aca._compile.program import Program, Tensors
+from aca._compile.program import Program
+from aca._compile.tensors import Tensors, Totals, dense, zero_totals
 from aca._forward.dense import time_tensor
 from aca._problem.problem import Problem
-from aca._replay.replayer import Cotangents, Replayer, fresh_leaves
+from aca._replay.replayer import Cotangents, fresh_leaves
 from aca.solvers.combine import State
 from aca.solvers.runge_kutta import RungeKutta
 from aca.solvers.stepper import Interval, Step
@@ -70,38 +71,6 @@ def backward_graphs(problem: Problem, method: RungeKutta, program: Program) -> B
     return BackwardGraphs(tensors, function, program.graph(function, examples), advance)
 
 
-class Totals:
-    """Calls the graph that adds to a replayer's totals, during one backward pass."""
-
-    def __init__(
-        self, graph: Graph, tensors: Tensors, wanted: tuple[int, ...], replayer: Replayer
-    ) -> None:
-        self._tensors, self._replayer = tensors, replayer
-        self._run, self._evaluations = graph.bind(), graph.evaluations
-        self.values = tensors.as_remembered()
-        self._slots = tensors.positions(wanted, replayer)
-        for i, total in zip(self._slots, zero_totals(wanted, tensors), strict=True):
-            replayer.totals[i] = total
-
-    def run(self, inputs: list[Tensor], members: int) -> list[Tensor]:
-        """The graph's results, without the totals, which follow the first `members` of them."""
-        self._tensors.count(self._evaluations, True)
-        totals: list[Any] = self._replayer.totals
-        for i in self._slots:
-            inputs.append(totals[i].contiguous())
-            totals[i] = None  # so that the call can free it as it goes
-        inputs += self.values
-        results = list(self._run(inputs))
-        for i, total in zip(self._slots, results[members:], strict=False):
-            totals[i] = total
-        del results[members : members + len(self._slots)]
-        return results
-
-    def finish(self) -> None:
-        for i in set(self._slots).difference(self._replayer.wanted):
-            self._replayer.totals[i] = None
-
-
 class CompiledTape(Tape):
     """A tape that recomputes and differentiates its steps by compiled graphs."""
 
@@ -112,6 +81,10 @@ class CompiledTape(Tape):
         self._float_times = self.timeline
         if self.timeline.shift is not None:
             self._float_times = replace(self.timeline, shift=None)
+        elif not self.replayer.recording.has_custom_nodes:  # which may allow only one pullback
+            self.examiner = CompiledExaminer(
+                graphs.function, graphs.pull, graphs.tensors, self._totals.values, self.replayer
+            )
 
     def pull_step(
         self, step_input: StepInput, cotangent: Cotangents, tap: Tap | None
@@ -178,16 +151,3 @@ class CompiledTape(Tape):
         for stage in self._graphs.function.read_stages:
             inputs += dense(stages.get(stage) or [None] * len(z), z)
         return self._totals.run(inputs, len(z))
-
-
-def zero_totals(wanted: tuple[int, ...], tensors: Tensors) -> State:
-    likes = (tensors.values[i] for i in wanted)
-    return [x.new_zeros(x.shape, dtype=torch.promote_types(x.dtype, torch.float32)) for x in likes]
-
-
-def dense(cotangent: Sequence[Tensor | None], like: State) -> State:
-    """Members in the layout that graphs take, with zeros for None."""
-    return [
-        x.new_zeros(x.shape) if part is None else part.resolve_conj().contiguous()
-        for part, x in zip(cotangent, like, strict=True)
-    ]

@@ -79,9 +79,11 @@ class PowerIteration:
         eps = max(torch.finfo(x.dtype).eps for x in z)
         size = vector_norm(point)
         nudge = math.sqrt(eps) * torch.where(size > 0, size, 1.0)
-        vector = _every_mode(point)
-        if self._vector is not None:
-            vector = self._vector.add(vector, alpha=_FRESH_SHARE * least_rounds**2)
+        if self._vector is None:
+            vector = _every_mode(point)
+            self._modes = vector.bfloat16()  # drawing it again would cost more than a stage
+        else:
+            vector = self._vector.add(self._modes, alpha=_FRESH_SHARE * least_rounds**2)
         trail, gains = [vector / vector_norm(vector)], [self._radius]
         for rounds in range(1, _MOST_ROUNDS + 1):
             nudged = from_vector(torch.addcmul(point, trail[-1], nudge), z)

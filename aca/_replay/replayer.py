@@ -132,13 +132,12 @@ class Replayer:
         with self._other_totals():
             return self.pull(results, cotangents, inputs, step, retain), self.totals
 
-    def pull_to_inputs(self, results: State, cotangents: State, inputs: State) -> Cotangents:
+    def pull_to_inputs(self, results: State, cotangents: State, inputs: State) -> State:
         """Pull back to `inputs` alone, and keep the graph."""
         results, weights = with_weights(results, list(cotangents))
         with self._other_totals():  # a stagewise evaluation adds to them regardless
-            return (
-                list(pull_back(results, weights, inputs, True)) if results else [None] * len(inputs)
-            )
+            pulled = pull_back(results, weights, inputs, True) if results else [None] * len(inputs)
+        return filled(pulled, inputs)
 
     @contextmanager
     def _other_totals(self) -> Iterator[None]:
@@ -178,6 +177,13 @@ class Replayer:
 
 def fresh_leaves(tensors: Sequence[Tensor]) -> State:
     return [tensor.detach().requires_grad_() for tensor in tensors]
+
+
+def filled(cotangent: Sequence[Tensor | None], like: State) -> State:
+    return [
+        torch.zeros_like(x) if part is None else part
+        for part, x in zip(cotangent, like, strict=True)
+    ]
 
 
 def with_weights(results: State, cotangents: Cotangents) -> tuple[State, State]:

@@ -73,7 +73,9 @@ def while_loop(
 def materialized(tensor: Tensor) -> Tensor:
     """Makes Inductor store the tensor row by row. It is free to ignore `contiguous`."""
     force_stride_order = lookup("torch._inductor.inductor_prims.force_stride_order")
-    return force_stride_order(tensor, [math.prod(tensor.shape[i + 1 :]) for i in range(tensor.dim())])
+    return force_stride_order(
+        tensor, [math.prod(tensor.shape[i + 1 :]) for i in range(tensor.dim())]
+    )
 
 
 def trace_graph(

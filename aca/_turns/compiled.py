@@ -20,8 +20,8 @@ from aca._adjoint.screen import Tap
 from aca._adjoint.tape import StepInput
 from aca._compile.cache import Graph, NotCompilable
 from aca._compile.graphs import take
-from aca._compile.program import Program, Tensors
-from aca._compile.tape import Totals, dense, zero_totals
+from aca._compile.program import Program
+from aca._compile.tensors import Tensors, Totals, dense, zero_totals
 from aca._problem.problem import TurnProblem
 from aca._problem.state import flatten
 from aca._replay.effects import Snapshot

@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from aca._adjoint.cotangents import add, filled
+from aca._adjoint.cotangents import add
 from aca._adjoint.error_size import Pulled
 from aca._adjoint.refinement import Refiner, substep_controller
 from aca._adjoint.screen import Tap
@@ -15,7 +15,7 @@ from aca._adjoint.sweep import Pullback
 from aca._adjoint.tape import StepInput
 from aca._host import to_host
 from aca._problem.gradient_control import GradientControl
-from aca._replay.replayer import Cotangents
+from aca._replay.replayer import Cotangents, filled
 from aca._stats import Stats
 from aca._turns.judge import SampleJudge
 from aca._turns.substeps import TurnSubsteps

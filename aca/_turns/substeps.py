@@ -7,25 +7,26 @@ at some fraction θ, so the first job is to find those readings and their cotang
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from aca._adjoint.cotangents import add, filled
+from aca._adjoint.cotangents import add
 from aca._adjoint.error_size import ErrorScale, Explained, Pulled, lasting_error
+from aca._adjoint.screen import frozen_norms
 from aca._adjoint.substeps import pinned
 from aca._adjoint.tape import StepInput
 from aca._host import to_host
-from aca._replay.replayer import Cotangents, fresh_leaves
+from aca._replay.replayer import Cotangents, filled, fresh_leaves
 from aca._turns.move import to_device
 from aca._turns.step import UNIT, TurnCurve, UnitStep
 from aca._turns.tape import TurnTape
-from aca.solvers.combine import Scalar, State
+from aca.solvers.combine import State
 from aca.solvers.samples import sample_norms, select, spread
-from aca.solvers.stepper import Transform, VectorField
+from aca.solvers.stepper import VectorField
 from aca.solvers.tolerance import blend
 
 
@@ -157,17 +158,10 @@ class TurnSubsteps:
         chosen = self._on_device(mask)
         with torch.enable_grad():
             slope = self._unit_step(self._field, 0.0, 1.0, point, self._t, chosen)(0.0, point)
-
-        def transposed(t: Scalar, z: State, transform: Transform | None = None) -> State:
-            return filled(tape.replayer.pull_to_inputs(slope, z, point), point)
-
         v = self._total(self._only(chosen, self.of_end), self._reads_in(0.0, 1.0, chosen))
-        step = stepper.step(transposed, UNIT, v, stepper.start(transposed, 0.0, v))
-        errors = stepper.errors(transposed, step)
-        parts = [v, step.stages[0], transposed(0.0, errors[0]), *errors]
-        size, speed, growth, *sizes = to_host([sample_norms(x, self._dims) for x in parts]).astype(
-            float
-        )
+        pull = partial(tape.replayer.pull_to_inputs, slope, inputs=point)
+        norms = frozen_norms(stepper, UNIT, pull, v, partial(sample_norms, batch_dims=self._dims))
+        size, speed, growth, *sizes = to_host(norms).astype(float)
         # An estimate that has vanished shows no mode, so take the cotangent's own rate.
         rate = np.where(sizes[0] > 1e-6 * size, growth / sizes[0], speed / np.maximum(size, 1e-300))
         return _blend(sizes) / np.maximum(size, least_size), rate

@@ -133,7 +133,7 @@ class TurnTape(BaseTape):
         with torch.enable_grad():
             slope = self.replayer(schedule.interval(schedule.start, schedule.start).first, z)
         pulled = self.replayer.pull_to_inputs(slope, list(map(torch.zeros_like, slope)), z)
-        return not any(x is not None and bool(x.any()) for x in pulled)
+        return not any(bool(x.any()) for x in pulled)
 
     def finish_turn(
         self, field: VectorField, n: int, t: Tensor, curve: TurnCurve, by_sample: bool = False
