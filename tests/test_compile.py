@@ -213,7 +213,7 @@ class AtRest(nn.Module):
         return source - self.rate * self.scale * z[0], z[0].sum() - z[1]
 
 
-@pytest.mark.parametrize("method", ["dopri5", "dopri8"])
+@pytest.mark.parametrize("method", quick(["dopri5", "dopri8"], "dopri5"))
 def test_substeps_and_checks_are_compiled_when_first_needed(method, graphs):
     def run(**options):
         field, z0, source = AtRest(), (leaf([0.0] * 3), leaf(0.0)), leaf([0.0] * 3)

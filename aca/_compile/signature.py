@@ -29,6 +29,7 @@ from aca._torch.autograd import (
     has_hooks,
     hooks_muted,
     next_node_number,
+    unwatched,
     versions,
 )
 from aca.solvers.combine import State
@@ -77,23 +78,22 @@ def record(invoke: Invoke, t: Tensor, z: State, is_trial: bool = False) -> tuple
 
     A trial is no part of the solve, so its writes into the field's tensors are noted and skipped.
     """
-    log, first_node = _Log([t, *z], is_trial), next_node_number()
-    before = _foreign_generators()
+    with unwatched():  # or the watchers around this call would take its reads for the field's
+        log, first_node = _Log([t, *z], is_trial), next_node_number()
+    signature, before = log.signature, _foreign_generators()
     with log, log.exports:
         slope = invoke(t, z)
+    with unwatched():
+        signature.arguments.append(log.describe(slope))
+        inputs = [x for x in [*z, *signature.tensors] if x.requires_grad]
+        has_custom_backward = _has_custom_backward(log, slope, inputs, first_node)
+    if has_custom_backward:
+        _record_backward(log, slope, inputs)
     if _foreign_generators() != before:
-        log.signature.obstacle = "it draws Python's or NumPy's random numbers"
-    log.signature.arguments.append(log.describe(slope))
-    _record_custom_backward(log, slope, z, first_node)
-    reads_counter = not log.signature.counters.keys().isdisjoint(map(id, log.signature.tensors))
-    if reads_counter or versions(log.signature.tensors) != log.first_versions:
-        log.signature.writes = True
-        log.signature.obstacle = _WRITES
-    if any(_bytes(tensor) != contents for tensor, contents in log.borrowed):
-        log.signature.obstacle = "it writes into a NumPy array that it uses as a tensor"
-    if log.exports.seen and not log.signature.obstacle:
-        log.signature.obstacle = "it reads the values of a tensor into Python or NumPy"
-    return slope, log.signature
+        signature.obstacle = "it draws Python's or NumPy's random numbers"
+    with unwatched():
+        log.note_obstacles()
+    return slope, signature
 
 
 def _foreign_generators() -> tuple[Any, ...]:
@@ -101,16 +101,17 @@ def _foreign_generators() -> tuple[Any, ...]:
     return random.getstate(), numpy_state[1].tobytes(), *numpy_state[2:]
 
 
-def _record_custom_backward(log: _Log, slope: State, z: State, first_node: int) -> None:
-    """Add the backward pass to the signature, if the field has tensor hooks or custom Functions.
+def _has_custom_backward(log: _Log, slope: State, inputs: State, first_node: int) -> bool:
+    """Whether the field has tensor hooks or custom Functions.
 
     Their backward code is Python too, so it may read state that the evaluation itself does not.
     """
-    inputs = [x for x in [*z, *log.signature.tensors] if x.requires_grad]
     known: dict[Edge, Tensor] = {edge_of(x): x for x in inputs if x.grad_fn is not None}
     nodes = survey(slope, known, first_node).nodes
-    if not (log.made_hooked_tensor() or any(isinstance(x, BackwardCFunction) for x in nodes)):
-        return
+    return log.made_hooked_tensor() or any(isinstance(x, BackwardCFunction) for x in nodes)
+
+
+def _record_backward(log: _Log, slope: State, inputs: State) -> None:
     results = [part for part in slope if part.requires_grad]
     if not (results and inputs):
         return
@@ -147,9 +148,9 @@ class _Log(TorchDispatchMode):
         super().__init__()
         self._is_trial = is_trial
         self.signature = Signature(layouts=[(x.shape, x.dtype, x.device) for x in inputs])
-        self.first_versions: list[int] = []
+        self._first_versions: list[int] = []
         self.exports = _Exports()
-        self.borrowed: list[tuple[Tensor, bytes]] = []
+        self._borrowed: list[tuple[Tensor, bytes]] = []
         """The literals that share their memory with a NumPy array, and their contents then."""
         self._alive = list(inputs)  # kept alive, so that Python cannot reuse a tensor's id
         self._numbers = {id(tensor): number for number, tensor in enumerate(inputs)}
@@ -176,6 +177,17 @@ class _Log(TorchDispatchMode):
                 self._number(made)
         return result
 
+    def note_obstacles(self) -> None:
+        """Add those that show only once the evaluation is over."""
+        signature = self.signature
+        reads_counter = not signature.counters.keys().isdisjoint(map(id, signature.tensors))
+        if reads_counter or versions(signature.tensors) != self._first_versions:
+            signature.writes, signature.obstacle = True, _WRITES
+        if any(_bytes(tensor) != contents for tensor, contents in self._borrowed):
+            signature.obstacle = "it writes into a NumPy array that it uses as a tensor"
+        if self.exports.seen and not signature.obstacle:
+            signature.obstacle = "it reads the values of a tensor into Python or NumPy"
+
     def made_hooked_tensor(self) -> bool:
         kept = set(map(id, self.signature.tensors))
         return any(has_hooks(tensor) for tensor in self._alive if id(tensor) not in kept)
@@ -201,7 +213,7 @@ class _Log(TorchDispatchMode):
         seen = self.exports.seen
         self.signature.arguments.append((literal.dtype, literal.shape, literal.tolist()))
         if not literal.untyped_storage().resizable():
-            self.borrowed.append((literal, _bytes(literal)))
+            self._borrowed.append((literal, _bytes(literal)))
         self.exports.seen = seen  # these reads are not the field's
 
     def _number(self, tensor: Tensor) -> None:
@@ -211,7 +223,7 @@ class _Log(TorchDispatchMode):
     def _admit(self, tensor: Tensor) -> None:
         self._number(tensor)
         self.signature.tensors.append(tensor)
-        self.first_versions += versions([tensor])
+        self._first_versions += versions([tensor])
         if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
             self.signature.obstacle = "it uses a sparse tensor or a tensor subclass"
             return

@@ -116,6 +116,12 @@ def has_graph(tensor: Tensor) -> bool:
     return tensor.requires_grad
 
 
+@needs("torch._C.DisableTorchFunction", fallback=nullcontext)
+def unwatched() -> AbstractContextManager[object]:
+    """A context in which no `TorchFunctionMode` is called, as one is even for reading a shape."""
+    return torch._C.DisableTorchFunction()
+
+
 def _cannot_disable_hooks() -> bool:
     """Torch refuses to disable saved-tensor hooks while some are active."""
     try:

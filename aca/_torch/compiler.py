@@ -9,7 +9,9 @@ from __future__ import annotations
 import functools
 import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -25,6 +27,10 @@ _WHY_UNTRACED = (
     "aca solves outside Dynamo. Leave out fullgraph=True and pass compile=True to the solve; "
     "or for torch.export, pass strict=False."
 )
+
+
+_TRIVIAL_KERNEL = """#include <torch/csrc/inductor/cpp_prefix.h>
+extern "C" void kernel(float* x) { at::vec::Vectorized<float>(0).store(x); }"""
 
 
 def untraced(function: Callable[P, R]) -> Callable[P, R]:
@@ -124,8 +130,35 @@ def compile_graph(
     mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
     fakes = [mode.from_tensor(tensor) for tensor in inputs]
     context = lookup("torch._guards.tracing")(lookup("torch._guards.TracingContext")(mode))
-    with context, torch.no_grad(), patch_autograd_config(enable_autograd_cache=False):
+    with (
+        _preparing_cpp() if inputs[0].is_cpu else nullcontext(),
+        context,
+        torch.no_grad(),
+        patch_autograd_config(enable_autograd_cache=False),
+    ):
         wrapped: Any = compile_fx(graph, fakes, inner_compile=keep, config_patches=settings)
     if has_constants:  # they have become inputs, which only the wrappers supply
         return torch.no_grad()(lambda tensors: wrapped(*tensors))
     return lookup("current_callable", compiled[0])
+
+
+@contextmanager
+def _preparing_cpp() -> Iterator[None]:
+    """Meanwhile, build a trivial kernel in another thread.
+
+    Before its first kernel on a machine, Inductor probes the C++ compiler and precompiles a header.
+    That takes as long as generating a graph's code, and this lets the two overlap.
+    """
+    kernels = lookup("torch._inductor.codecache.CppPythonBindingsCodeCache")
+    lookup("torch.utils.cpp_extension:include_paths")  # so that the threads do not both import it
+
+    def build() -> None:
+        with suppress(Exception):  # the graph's own kernels will meet the same trouble, and say so
+            kernels.load_pybinding(["float*"], _TRIVIAL_KERNEL)
+
+    thread = threading.Thread(target=build, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        thread.join()

@@ -46,6 +46,8 @@ class Report(NamedTuple):
     """A turn as the host sees it. Reading it is the turn's one wait for the device."""
 
     move: Move
+    h: np.ndarray
+    """The length of each accepted step, and 0 for the other samples."""
     t: np.ndarray
     """The signed time before the turn."""
     was_running: np.ndarray
@@ -61,13 +63,9 @@ class Report(NamedTuple):
     @classmethod
     def read(cls, facts: Tensor, may_cross: Tensor | None = None) -> Report:
         rows = to_host(facts if may_cross is None else [*facts, may_cross])
-        move = Move(*(row.astype(dtype) for row, dtype in zip(rows, HOST_DTYPES, strict=False)))
-        return cls(move, *rows[len(move) :])
-
-    @property
-    def h(self) -> np.ndarray:
-        """The length of each accepted step, and 0 for the other samples."""
-        return (self.move.end - self.t) * self.move.moves
+        move = Move(*map(np.ndarray.astype, rows, HOST_DTYPES))
+        t, *others = rows[len(move) :]
+        return cls(move, (move.end - t) * move.moves, t, *others)
 
 
 class Listener:

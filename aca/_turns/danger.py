@@ -6,6 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from aca._forward import danger
+from aca._turns.move import any_set
 from aca._turns.step import UnitStep
 from aca.solvers.samples import sample_norms
 from aca.solvers.stepper import Stepper
@@ -36,10 +37,11 @@ class SampleDangerWatch:
         """`h` is 0 for the samples that did not move."""
         if self._span.shape != h.shape:
             self._span = self._longest_rest = self._stiff_tests = np.zeros_like(h)
-        is_at_rest = (error < danger.BLIND_ERROR) & (motion < danger.AT_REST)
         self._span = self._span + h
-        self._longest_rest = np.maximum(self._longest_rest, h * is_at_rest)
-        self._stiff_tests = self._stiff_tests + is_stiff * (h > 0)
+        if any_set(is_at_rest := (error < danger.BLIND_ERROR) & (motion < danger.AT_REST)):
+            self._longest_rest = np.maximum(self._longest_rest, h * is_at_rest)
+        if any_set(is_stiff):
+            self._stiff_tests = self._stiff_tests + is_stiff * (h > 0)
 
     def warn_if_seen(self, why_unrefined: str, advice: str) -> None:
         is_at_rest = bool((self._longest_rest > danger.LONG_STEP * self._span).any())

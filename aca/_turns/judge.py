@@ -18,6 +18,7 @@ from aca._forward.danger import BLIND_ERROR
 from aca._host import to_host
 from aca._problem.gradient_control import GradientControl
 from aca._replay.replayer import Cotangents
+from aca._turns.move import any_set
 from aca._turns.substeps import TurnSubsteps
 from aca._turns.tape import TurnTape
 from aca._turns.writer import Entry
@@ -50,9 +51,12 @@ class SampleJudge:
         self._control, self._tape, self._wants_start = control, tape, wants_start
         self._entries, self._response = tape.log.entries, tape.problem.stepper.response
         self.limits = judge.Limits.of(control, tape, wants_start)
-        self._long = judge.LONG * sum((entry.h for entry in self._entries), np.zeros(1))
-        self._steps = np.maximum(sum(entry.h > 0 for entry in self._entries), 1)
-        self._blind = _blind_steps(self._entries)
+        sizes = [(entry.h, entry.error, entry.motion) for entry in self._entries]
+        h, errors, motions = np.array(sizes).swapaxes(0, 1)
+        self._long = judge.LONG * h.sum(0, dtype=float)
+        self._steps = np.maximum((h > 0).sum(0), 1)
+        self._blind = _blind_steps(h, errors)
+        self._still = (motions < judge.STILL) & (h >= self._long)
         self._peak, self._error_sum, self._guess_sum = np.zeros((3, len(self._long)))
         self._free = np.full_like(self._long, self.limits.free)
         self._follows_wrong, self._is_broken = np.zeros((2, len(self._long)), np.bool_)
@@ -75,25 +79,19 @@ class SampleJudge:
     def wrong_samples(self, n: int, tap: SampleTap, look: Look) -> np.ndarray:
         """Judge turn n after its pullback. `look` gives the means to examine it."""
         entry, limits = self._entries[n], self.limits
-        size, at_slope, at_point = to_host(tap.norms.unbind()).astype(float)
+        size, at_slope, at_point = to_host(tap.norms).astype(float)
         incoming = self.size + self._size_of_readings(n)
         # NaN or inf that has come in flows on unchecked, as GradScaler needs.
         self._is_broken |= ~np.isfinite(incoming)
         incoming = np.where(incoming == 0, size, incoming)  # the loss read only an event's time
         self.size, self._incoming = size, incoming
         is_judged = (entry.h > 0) & (incoming != 0) & ~self._is_broken
-        self._peak = np.where(
-            is_judged & np.isfinite(incoming), np.maximum(self._peak, incoming), self._peak
-        )
-        guess, is_fast = self._guess(entry, size, at_slope, at_point)
-        # Among many samples some guess is always high, and the whole batch pays for a look. So wait
-        # until the errors could come near to being gross, unless the step is close to unstable.
-        self._guess_sum += np.where(is_judged, np.fmax(guess - self._free, 0), 0)
-        is_fast = (guess > self._free) & (is_fast | (self._guess_sum > _EARLY * limits.gross))
+        np.maximum(self._peak, incoming, out=self._peak, where=is_judged & np.isfinite(incoming))
+        guess, is_fast = self._guess(entry, is_judged, at_slope, at_point)
+        if not self._may_be_suspect(n, is_fast):
+            return np.zeros_like(is_judged)
         error, limit = self._examine(n, is_judged, guess, is_fast, look)
         is_examined = ~np.isnan(limit)
-        if not is_examined.any():
-            return is_examined
         error = np.where(is_examined, np.nan_to_num(error, nan=np.inf, posinf=np.inf), 0)
         self._error_sum += np.maximum(error - self._free, 0)
         is_wrong = (error > limit) | ((error > self._free) & (self._error_sum > limits.gross))
@@ -104,17 +102,33 @@ class SampleJudge:
         return is_wrong
 
     def _guess(
-        self, entry: Entry, size: np.ndarray, at_slope: np.ndarray, at_point: np.ndarray
+        self, entry: Entry, is_judged: np.ndarray, at_slope: np.ndarray, at_point: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """A guess at the cotangent's relative error, and whether the step is close to unstable."""
+        """A guess at the cotangent's relative error, and whether that calls for a look."""
+        size = self.size
         if (response := self._response) is None:
-            return np.zeros_like(size), size < 0
+            return np.zeros(len(size)), size < 0
         scale = np.maximum(self._incoming, self._least_scale())
         rate = np.where(at_slope > 0, entry.h * at_point / at_slope, 0)
         guess = np.fmin(at_point / response.second_stage(rate), size) * response.error(rate) / scale
         is_stable = screen.Sizes(size, at_slope, at_point).is_stable(response, scale)
         guess = np.where(is_stable, guess, np.fmax(2 * self._free, guess))
-        return guess, ~is_stable | (rate > _EARLY * response.stability_bound)
+        # Among many samples some guess is always high, and the whole batch pays for a look. So wait
+        # until the errors could come near to being gross, unless the step is close to unstable.
+        self._guess_sum += np.where(is_judged, np.fmax(guess - self._free, 0), 0)
+        is_pressing = ~is_stable | (rate > _EARLY * response.stability_bound)
+        is_pressing |= self._guess_sum > _EARLY * self.limits.gross
+        return guess, (guess > self._free) & is_pressing
+
+    def _may_be_suspect(self, n: int, is_fast: np.ndarray) -> bool:
+        """False if `_examine` is sure to find no reason for a look, as it is in most turns."""
+        reasons = is_fast | self._blind[n] | self._still[n] | self._follows_wrong
+        for_all = self._control.every_step or any(self._zeros()) or self._is_audited(n)
+        return bool(for_all) or any_set(reasons)
+
+    def _is_audited(self, n: int) -> bool:
+        """All samples are audited in the same turns, since the batch pays for each."""
+        return n >= judge.AUDIT_EVERY and (len(self._entries) - n) % judge.AUDIT_EVERY == 1
 
     def _examine(
         self, n: int, pending: np.ndarray, guess: np.ndarray, is_fast: np.ndarray, look: Look
@@ -134,7 +148,7 @@ class SampleJudge:
             return errors, bounds
         # Noise would make the linearised estimate large, however short the step.
         motion = np.full_like(guess, np.inf) if self.is_random else entry.motion
-        is_still = (motion < judge.STILL) & (entry.h >= self._long)
+        is_still = self._still[n] & (motion < np.inf)
         is_at_rest, reads_time = (
             is_still & (motion < judge.AT_REST),
             self._tape.replayer.recording.reads_time,
@@ -152,9 +166,8 @@ class SampleJudge:
             settle(mask, np.maximum(error, np.where(is_at_rest, response.error(rate), 0)), tenth)
         if (mask := pending & is_blind).any():
             settle(mask, look().error(mask), tenth)
-        # All samples are audited in the same turns, since the batch pays for each.
-        is_audited = n >= judge.AUDIT_EVERY and (len(self._entries) - n) % judge.AUDIT_EVERY == 1
-        if response and (mask := pending & (is_fast | self._follows_wrong | is_audited)).any():
+        is_due = is_fast | self._follows_wrong | self._is_audited(n)
+        if response and (mask := pending & is_due).any():
             error, rate = look().frozen_error(mask, self._least_scale())
             is_stiff = rate > judge.STIFF * response.stability_bound
             settle(mask, error, np.where(is_stiff, limits.stiff(self._steps), np.inf))
@@ -209,15 +222,12 @@ def _norms(members: Cotangents, clock: Tensor) -> Tensor:
     return sample_norms(given, clock.dim()) if given else torch.zeros_like(clock)
 
 
-def _blind_steps(entries: list[Entry]) -> list[np.ndarray]:
-    """`screen.blind_steps` for each sample."""
-    is_tiny = [(entry.error < BLIND_ERROR) & (entry.h > 0) for entry in entries]
-    blind = [mask.copy() for mask in is_tiny]
-    order = range(len(entries) if any(mask.any() for mask in is_tiny) else 0)
-    for turns in (order, order[::-1]):
-        controlled = np.zeros_like(entries[0].h)
-        for n in turns:
-            h = entries[n].h
-            controlled = np.where((h > 0) & ~is_tiny[n], h, controlled)
-            blind[n] &= h > controlled
+def _blind_steps(h: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    """`screen.blind_steps` for each sample. All three arrays have a row per turn."""
+    is_tiny = errors < BLIND_ERROR
+    blind, turns = is_tiny & (h > 0), np.arange(len(h))[:, None]
+    controlled = np.where(is_tiny, 0, h)
+    for order in (slice(None), slice(None, None, -1)):
+        nearest = np.maximum.accumulate(turns * (controlled[order] > 0))
+        blind[order] &= h[order] > np.take_along_axis(controlled[order], nearest, 0)
     return blind

@@ -23,7 +23,7 @@ from aca._turns.clock import Clock, is_finite, propose, start_clock
 from aca._turns.danger import SampleDangerWatch
 from aca._turns.events import EventWatch
 from aca._turns.finish import Finisher, has_slope
-from aca._turns.move import Hit, Move, Summary
+from aca._turns.move import Hit, Move, Summary, any_set
 from aca._turns.results import Collector, Results, is_batch
 from aca._turns.step import TurnCurve, UnitStep
 from aca.solvers.samples import select
@@ -110,11 +110,11 @@ class TurnLoop:
         attempt, steps = self._attempter.attempt(clock, self.state, self.rest, tests_stiffness)
         attempt, hit, report = self._look_for_events(clock, attempt, steps)
         problem.field.check_results()
-        if report.failure.any():
+        if any_set(report.failure):
             self._fail(clock, attempt)
-        if not report.move.moves.any():
+        if not any_set(report.move.moves):
             self._note(clock, attempt, report, tests_stiffness)
-            return bool(report.is_running.any())
+            return any_set(report.is_running)
         if take_back_draws and _holds_rejected(steps, report):
             del steps
             take_back_draws()
@@ -131,7 +131,7 @@ class TurnLoop:
         del steps
         self._note(clock, attempt, report, tests_stiffness)
         self._finish(curve, attempt.move, summary, hit, report)
-        return bool(report.is_running.any())
+        return any_set(report.is_running)
 
     def _look_for_events(
         self, clock: Clock, attempt: Attempt, steps: Steps
@@ -174,7 +174,7 @@ class TurnLoop:
         """Move the clock on, and tell the counts, the danger watch and the user's callback."""
         problem, stats, moves = self._problem, self._stats, report.move.moves
         self.clock = attempt.clock
-        if moves.any():
+        if any_set(moves):
             stats.accepted += 1
             behind = np.where(report.was_running, report.next_t, np.inf).argmin()
             stats.step_times.append(float(report.direction[behind] * report.next_t[behind]))

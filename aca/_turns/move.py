@@ -31,6 +31,17 @@ class Move(NamedTuple):
     """The index that `on_jump` is called with at the step's end, or -1."""
 
 
+class MoveOnDevice:
+    """A `Move` from the host, as tensors. A replay reads few entries, so each is made on demand."""
+
+    def __init__(self, move: Move, like: Tensor) -> None:
+        self._move, self._like = move, like
+
+    def __getattr__(self, name: str) -> Tensor:
+        vars(self)[name] = tensor = to_device(getattr(self._move, name), self._like)
+        return tensor
+
+
 HOST_DTYPES = Move(bool, bool, np.float64, np.int32, np.int32, np.int32, bool, np.int32)
 
 
@@ -74,15 +85,21 @@ class Summary(NamedTuple):
             samples = np.repeat(np.arange(len(counts)), counts)
             rows = np.arange(len(samples)) + (move.last_output - counts.cumsum())[samples]
             pairs = np.stack([rows, samples]).astype(np.int32)
+        live, jumps = int(np.count_nonzero(move.live)), move.jump[move.jump >= 0]
         return cls(
             width,
             pairs,
-            bool(move.reads.any()),
-            bool(move.live.any()),
-            bool(move.live.all()),
-            bool((move.moves & (move.end == t)).any()),
-            sorted(set(move.jump[move.jump >= 0].tolist())),
+            any_set(move.reads),
+            live > 0,
+            live == len(move.live),
+            any_set(move.moves & (move.end == t)),
+            sorted(set(jumps.tolist())),
         )
+
+
+def any_set(array: np.ndarray) -> bool:
+    """`array.any()`, several times faster on the short arrays that every turn has."""
+    return bool(np.count_nonzero(array))
 
 
 def to_device(array: np.ndarray, like: Tensor) -> Tensor:

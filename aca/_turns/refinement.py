@@ -18,6 +18,7 @@ from aca._problem.gradient_control import GradientControl
 from aca._replay.replayer import Cotangents, filled
 from aca._stats import Stats
 from aca._turns.judge import SampleJudge
+from aca._turns.move import any_set
 from aca._turns.substeps import TurnSubsteps
 from aca._turns.tape import TurnTape
 from aca.solvers.control import Stalled
@@ -55,7 +56,7 @@ class TurnRefiner(Refiner):
         totals_before, tap = replayer.save_totals(), judge.tap()
         pulled = self._pullback(tape, step_input, cotangent, tap)
         is_wrong = judge.wrong_samples(n, tap, look)
-        if not is_wrong.any() or self._gives_up(judge.is_random, not look().has_readings()):
+        if not any_set(is_wrong) or self._gives_up(judge.is_random, not look().has_readings()):
             return pulled
         del pulled
         replayer.totals = list(totals_before)
@@ -83,8 +84,8 @@ class TurnRefiner(Refiner):
 
         last_h = float((self._next_h[is_wrong] / lengths).min())
         controller = substep_controller(tape.problem.stepper, 0.0, 1.0, last_h)
-        s, cotangent, tolerance = 1.0, substeps.of_end, self._judge.limits.of_substeps
-        keep(substeps.of_finish)
+        s, cotangent, tolerance = 1.0, substeps.finish.of_end, self._judge.limits.of_substeps
+        keep(substeps.finish.beside)
         while s != 0:
             earlier, count = controller.propose(s), field.count
             self.position = tape.log.times[n], (s - earlier) * float(lengths.min())

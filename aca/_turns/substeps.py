@@ -51,6 +51,16 @@ class _WatchedCurve(TurnCurve):
         return [value + leaf for value, leaf in zip(values, leaves, strict=True)]
 
 
+class Finish(NamedTuple):
+    """A turn's curve, and the cotangents that enter it."""
+
+    curve: TurnCurve
+    of_end: State
+    reads: list[_Read]
+    beside: Pulled
+    """The share of the turn's pullback that does not pass through the step."""
+
+
 class TurnSubsteps:
     """Differentiates parts of one turn. A `mask` says for which samples, and is on the host."""
 
@@ -69,35 +79,32 @@ class TurnSubsteps:
         has_shift = tape.problem.schedule.shift is not None
         self._scale = ErrorScale(tape.replayer, self._z, self._floor, has_shift, self._dims)
         self._damping: Any = tape.problem.stepper if hasattr(tape.problem.stepper, "damp") else None
-        with torch.no_grad():
-            unit = tape.step(tape.replayer.values, self._n, [*self._z, self._t], self._effects)
-            self._curve = unit.curve(self._move.live, self._move.live)
-        self._pull_finish(cotangent)
+        self._cotangent = cotangent
 
-    def _pull_finish(self, cotangent: Cotangents) -> None:
-        """Pull back through all that follows the step, as far as the readings of its curve."""
-        tape, n, curve, (t,) = self._tape, self._n, self._curve, fresh_leaves([self._t])
+    @cached_property
+    def finish(self) -> Finish:
+        """Take the step again, and pull back through all that follows it."""
+        tape, n, members, (t,) = self._tape, self._n, len(self._z), fresh_leaves([self._t])
+        with torch.no_grad():
+            unit = tape.step(tape.replayer.values, n, [*self._z, self._t], self._effects)
+            curve = unit.curve(self._move.live, self._move.live)
+        del unit
         watched = _WatchedCurve(**{**vars(curve), "z1": fresh_leaves(curve.z1)})
         with torch.enable_grad():
             turn = tape.finish_turn(tape.replayer, n, t, watched, by_sample=True)
-            results, weights = tape.results(tape.replayer, n, turn, cotangent)
+            results, weights = tape.results(tape.replayer, n, turn, self._cotangent)
         leaves = [t, *watched.z1, *(x for read in watched.reads for x in read.cotangents)]
         pulled, gradients = tape.replayer.pull_apart(results, weights, leaves, n)
         of_t, *found = filled(pulled, leaves)
-        members = len(self._z)
-        self.of_finish = Pulled([*[None] * members, of_t], gradients)
-        """The share of the turn's pullback that does not pass through the step."""
-        self.of_end, *parts = (found[i : i + members] for i in range(0, len(found), members))
-        """The cotangent of the step's result."""
-        self._reads = [
-            _Read(read.theta, part) for read, part in zip(watched.reads, parts, strict=True)
-        ]
-        self._dense_reads = [
-            self._dense_read(*reading)
-            for reading in tape.dense_readings
-            if (reading.pieces == n).any()
-        ]
-        self._reads += self._dense_reads
+        of_end, *parts = (found[i : i + members] for i in range(0, len(found), members))
+        reads = [_Read(read.theta, part) for read, part in zip(watched.reads, parts, strict=True)]
+        beside = Pulled([*[None] * members, of_t], gradients)
+        return Finish(curve, of_end, reads + self._dense_reads, beside)
+
+    @cached_property
+    def _dense_reads(self) -> list[_Read]:
+        readings = self._tape.dense_readings
+        return [self._dense_read(*x) for x in readings if (x.pieces == self._n).any()]
 
     def _dense_read(self, theta: Any, turns: Any, member: int, cotangent: Tensor) -> _Read:
         parts = [x.new_zeros(len(theta), *x.shape) for x in self._z]
@@ -116,7 +123,7 @@ class TurnSubsteps:
             miss, size = piece, piece.norm()
             for theta, cotangents in self._dense_reads:
                 weights = torch.cat(
-                    [torch.ones_like(theta)[None], self._curve.weights(theta).movedim(-1, 0)]
+                    [torch.ones_like(theta)[None], self.finish.curve.weights(theta).movedim(-1, 0)]
                 )
                 part = cotangents[m][None]
                 miss = miss - (spread(weights.to(size.dtype), part) * part).sum(1)
@@ -127,12 +134,12 @@ class TurnSubsteps:
 
     def pull_whole(self, mask: np.ndarray) -> Pulled:
         """The pullback of the steps as they were taken."""
-        return self._substep(0.0, 1.0, self.of_end, mask, None)[0]
+        return self._substep(0.0, 1.0, self.finish.of_end, mask, None)[0]
 
     def error(self, mask: np.ndarray, linearised: Explained | None = None) -> np.ndarray:
         """The relative error of that pullback. See `Substeps.attempt` for `linearised`."""
         return self._substep(
-            0.0, 1.0, self.of_end, mask, linearised or Explained(), bool(linearised)
+            0.0, 1.0, self.finish.of_end, mask, linearised or Explained(), bool(linearised)
         )[1]
 
     def attempt(
@@ -148,17 +155,17 @@ class TurnSubsteps:
 
     @cached_property
     def state_sizes(self) -> np.ndarray:
-        return to_host([sample_norms(self._curve.z1, self._dims)])[0]
+        return to_host([sample_norms(self.finish.curve.z1, self._dims)])[0]
 
     def frozen_error(
         self, mask: np.ndarray, least_size: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Each sample's `Substeps.frozen_error`."""
         tape, stepper, point = self._tape, self._tape.problem.stepper, fresh_leaves(self._z)
-        chosen = self._on_device(mask)
+        chosen, v = self._on_device(mask), self._whole_total()
         with torch.enable_grad():
             slope = self._unit_step(self._field, 0.0, 1.0, point, self._t, chosen)(0.0, point)
-        v = self._total(self._only(chosen, self.of_end), self._reads_in(0.0, 1.0, chosen))
+        v = self._only(chosen, v)
         pull = partial(tape.replayer.pull_to_inputs, slope, inputs=point)
         norms = frozen_norms(stepper, UNIT, pull, v, partial(sample_norms, batch_dims=self._dims))
         size, speed, growth, *sizes = to_host(norms).astype(float)
@@ -225,7 +232,7 @@ class TurnSubsteps:
         if s == 0:
             return self._z
         if self._damping is None:
-            return self._curve.at_one(torch.full_like(self._t, s))
+            return self.finish.curve.at_one(torch.full_like(self._t, s))
         # An interpolated state would excite the stiff modes.
         unit = self._unit_step(self._tape.replayer.values, 0.0, s, self._z, self._t, chosen)
         return unit.take(self._tape.problem.stepper.choose).step.z1
@@ -234,7 +241,7 @@ class TurnSubsteps:
     def _thetas(self) -> list[np.ndarray]:
         """On the host, with NaN for a reading that has no cotangent."""
         found = []
-        for theta, cotangents in self._reads:
+        for theta, cotangents in self.finish.reads:
             matters = sample_norms(cotangents, 1 + self._dims) != 0
             found.append(to_host(torch.where(matters, theta, torch.nan).unbind()).clip(0, 1))
         return found
@@ -242,7 +249,7 @@ class TurnSubsteps:
     def _reads_in(self, s0: float, s1: float, chosen: Tensor) -> list[_Read]:
         """The readings after `s0`, up to and including `s1`, at fractions of that substep."""
         found = []
-        for (theta, cotangents), on_host in zip(self._reads, self._thetas, strict=True):
+        for (theta, cotangents), on_host in zip(self.finish.reads, self._thetas, strict=True):
             is_inside = (on_host > (s0 or -1)) & (on_host <= s1)
             if len(rows := np.flatnonzero(is_inside.any(1))):
                 span = slice(rows[0], rows[-1] + 1)
@@ -259,6 +266,19 @@ class TurnSubsteps:
             sums = [(share * x).sum(0) for share, x in zip(shares, parts, strict=True)]
             cotangent = filled(add(list(cotangent), list(sums)), self._z)
         return cotangent
+
+    def _whole_total(self) -> State:
+        """`_total` for all of a Runge-Kutta step. A plain turn need not be taken again for it."""
+        if not self._tape.is_plain(self._n):
+            return self._total(self.finish.of_end, self._reads_in(0.0, 1.0, self._move.moves))
+        # The weights of the stages add up to θ, so their cotangents add up to θ times a reading's.
+        of_input, of_curve = self._tape.pull_plain(self._n, self._t, self._cotangent)
+        members = len(self._z)
+        halved = [of_input[m : m + 1] + of_curve[members + m :: members] for m in range(members)]
+        return [
+            total.add(sum(x for x in parts if x is not None), alpha=0.5)
+            for total, parts in zip(filled(of_curve[:members], self._z), halved, strict=True)
+        ]
 
     def _on_device(self, array: np.ndarray) -> Tensor:
         return to_device(np.ascontiguousarray(array), self._t)

@@ -17,7 +17,7 @@ from aca._forward.event_function import EXACT_DERIVATIVES
 from aca._replay.effects import Snapshot
 from aca._replay.replayer import Cotangents, fresh_leaves
 from aca._turns.finish import Finisher, Turn
-from aca._turns.move import Hit, Move, to_device
+from aca._turns.move import Hit, Move, MoveOnDevice, to_device
 from aca._turns.outputs import find_slots, pull_outputs
 from aca._turns.results import Results, event_rows, rows_of
 from aca._turns.step import UNIT, TurnCurve, UnitStep
@@ -52,7 +52,7 @@ class TurnTape(BaseTape):
             if entry.hit is not None:
                 columns = Hit(*(to_device(x, like) for x in entry.hit))
                 hit = Hit(*(x[..., 0] for x in columns))._replace(fired=columns.fired)
-            self._latest = n, Move(*(to_device(x, like) for x in entry.move)), hit
+            self._latest = n, cast(Move, MoveOnDevice(entry.move, like)), hit
         return self._latest[1:]
 
     def take(self, field: VectorField, n: int, state: State, effects: Snapshot) -> Turn:

@@ -188,6 +188,20 @@ def test_outside_transforms_vmap_allows_random_numbers():
     assert seen_inside(vmapped, draw) == draw(None)
 
 
+def test_unwatched_hides_from_function_modes():
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    seen, x = [], torch.ones(1)
+    with Watching():
+        with _torch.unwatched():
+            x.exp()
+        x.sin()
+    assert seen == [torch.Tensor.sin]
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 def test_depends_on_traced_input():
     constant, seen = torch.ones(1), []
