@@ -78,7 +78,7 @@ def choose_plan(
     options, grad_enabled = problem.options, torch.is_grad_enabled()
     signature = SignatureWatcher() if options.compile else None
     footprint = None if options.memory_budget is None else Footprint()
-    recorder = Recorder(problem.field, problem.z0, scope, signature or footprint)
+    recorder = Recorder(problem, scope, signature or footprint)
     has_hooks = bool(observers) or options.event is not None
     with recorder.recording():
         for observer in observers:

@@ -149,3 +149,62 @@ def test_kept_value_is_loud_by_other_routes_too(route):
     assert f"{kept:.2f}" == "0.15"
     with pytest.raises(aca.ReplayError, match="stored during a solve"):
         (z + route(kept)).backward()
+
+
+def caching_time(keep):
+    """dz/dt = -z·(1 + s), where s is what the first call keeps of its time."""
+    kept = {}
+
+    def field(t, z):
+        if not kept:
+            kept["s"] = keep(t)
+        return -z * (1 + kept["s"])
+
+    return field
+
+
+every_loop = pytest.mark.parametrize(
+    "options", [{}, {"per_sample": True}, {"method": "rodas5p"}, {"compile": True}]
+)
+
+
+@every_loop
+@pytest.mark.filterwarnings("ignore:func runs eagerly")
+@pytest.mark.parametrize("keep", [lambda t: t, lambda t: 2 * t])
+@pytest.mark.parametrize("name", ["t0", "grid"])
+def test_value_cached_from_a_learned_time_is_refused(options, keep, name, graphs):
+    times = {"t0": leaf(0.2)} if name == "t0" else {"grid": leaf([0.2, 0.6, 1.0])}
+    with pytest.raises(aca.ReplayError, match="from one of its earlier calls"):
+        aca.solve(caching_time(keep), torch.ones(2), options | times).z.sum().backward()
+
+
+@every_loop
+@pytest.mark.parametrize("learned", ["t0", "t1"])
+def test_value_cached_from_a_constant_or_detached_time_is_right(options, learned, graphs):
+    times = {"t0": torch.tensor(0.2), "t1": torch.tensor(1.0)}
+    times[learned].requires_grad_()
+    field = caching_time(torch.Tensor.detach if learned == "t0" else torch.clone)
+    aca.solve(field, torch.ones(1), options | times, rtol=1e-7).z.sum().backward()
+    slope = -1.2 * np.exp(-1.2 * 0.8)
+    assert times[learned].grad == pytest.approx(slope if learned == "t1" else -slope, rel=1e-4)
+
+
+@pytest.mark.parametrize("reset", ["on_jump", "on_event"])
+@pytest.mark.parametrize("detaches", [False, True])
+def test_time_that_a_reset_keeps_for_the_field(reset, detaches):
+    last, when = {"t": torch.zeros(())}, leaf(0.5)
+
+    def remember(t, z, _):
+        last["t"] = t.detach() if detaches else t
+        return z
+
+    def solve():
+        cause = {"jump_t": [when]} if reset == "on_jump" else {"event": lambda t, z: t - when}
+        return aca.solve(lambda t, z: last["t"] + 0 * z, torch.zeros(()), cause | {reset: remember}).z
+
+    if detaches:
+        solve().backward()
+        assert when.grad == pytest.approx(-0.5)  # z = 0.5·(1 - when)
+    else:
+        with pytest.raises(aca.ReplayError, match="from one of its earlier calls"):
+            solve().backward()

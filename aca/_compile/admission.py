@@ -58,7 +58,7 @@ def compile_or_warn(
 ) -> T | None:
     """Call this after the first evaluation, which was at `t` and gave `carry`."""
     try:
-        compiled = build(_admit(problem, recorder, first, t, carry))
+        compiled = build(_admit(problem, recorder, first, recorder.probed_time(t), carry))
     except NotCompilable as reason:
         _warn_once(problem.field.call.func, reason)
         return None

@@ -48,7 +48,7 @@ class Program:
     ) -> None:
         self.tensors = Tensors(signature, problem.field, counters)
         self._field, self._recorder, self._z0 = problem.field, recorder, problem.z0
-        self._start = t.detach() if isinstance(t, Tensor) else t
+        self._start = t
         self._versions = versions(signature.tensors)
 
     def graph(

@@ -85,9 +85,9 @@ def record(invoke: Invoke, t: Tensor, z: State, is_trial: bool = False) -> tuple
         slope = invoke(t, z)
     with unwatched():
         signature.arguments.append(log.describe(slope))
-        inputs = [x for x in [*z, *signature.tensors] if x.requires_grad]
+        inputs = [x for x in [t, *z, *signature.tensors] if x.requires_grad]
         has_custom_backward = _has_custom_backward(log, slope, inputs, first_node)
-    if has_custom_backward:
+    if has_custom_backward and not signature.obstacle:
         _record_backward(log, slope, inputs)
     if _foreign_generators() != before:
         signature.obstacle = "it draws Python's or NumPy's random numbers"

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from itertools import islice
 
+import torch
 from torch import Tensor
 
 from aca._errors import Interrupted, StepLimitError
@@ -14,6 +15,7 @@ from aca._problem.field import Field
 from aca._problem.gradient_control import GradientControl
 from aca._problem.options import Gradient, Options
 from aca._problem.schedule import Extent, Schedule
+from aca._problem.state import flatten
 from aca._problem.timeline import Timeline
 from aca._problem.times import as_float
 from aca.solvers.combine import State
@@ -51,6 +53,16 @@ class BaseProblem(ABC):
     def may_refine(self) -> bool:
         """Whether the adjoint's backward pass may take a step as substeps."""
         return self.control is not None and not self.stepper.carried_states
+
+    def given_learned_times(self) -> set[str | None]:
+        """Which functions get a `t` that has a gradient, at their first call. None is for func."""
+        options = self.options
+        learned = {
+            None: _any_requires_grad([options.t0, flatten(options.grid)[:1]]),
+            "on_jump": _any_requires_grad(options.jump_t),
+            "on_event": True,
+        }
+        return {name for name in learned if learned[name] and torch.is_grad_enabled()}
 
     @property
     @abstractmethod
@@ -188,3 +200,7 @@ class TurnProblem(BaseProblem):
     @property
     def extent(self) -> Extent:
         return self.schedule.extent
+
+
+def _any_requires_grad(times: object) -> bool:
+    return any(isinstance(t, Tensor) and t.requires_grad for t in flatten(times))

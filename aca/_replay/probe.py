@@ -112,7 +112,7 @@ class Probe:
         operations = Operations(stored, before_write, self._effects.generators.noting)
 
         def watched(invoke: Invoke, t: Tensor, z: State) -> State:
-            operations.made.update({id(member): member for member in z})
+            operations.made.update({id(x): x for x in [t, *z]})
             operations.unread.update(map(id, [t, *z] if is_first else ()))
             with operations:
                 slope = transform(invoke, t, z) if transform else invoke(t, z)
@@ -125,8 +125,9 @@ class Probe:
             slope = field.evaluate(t, inputs, OtherFunction(name, watched) if name else watched)
         self._unread = set() if is_first else operations.unread
         found = survey(slope, self._non_leaves, first_node)
-        self._past_inputs.update({id(tensor): tensor for tensor in [*inputs, *self._markers]})
-        own = set(map(id, [*inputs, *self._markers]))
+        times = [t] if isinstance(t, Tensor) else []
+        self._past_inputs.update({id(x): x for x in [*inputs, *times, *self._markers]})
+        own = set(map(id, [*inputs, *times, *self._markers]))
         tensors = [tensor for tensor in found.tensors if id(tensor) not in own]
         self.has_custom_nodes |= any(isinstance(node, BackwardCFunction) for node in found.nodes)
         _refuse_sharding(found)
@@ -239,9 +240,9 @@ class Probe:
             slope, self._markers
         ):
             raise ReplayError(
-                "func uses a differentiable value from one of its earlier calls, and no single "
-                "step holds that part of the gradient. Detach the value, make it a member of the "
-                'state, or pass gradient="backprop".'
+                "func uses a differentiable value from one of its earlier calls or from a reset, "
+                "and no single step holds that part of the gradient. Detach the value, make it a "
+                'member of the state, or pass gradient="backprop".'
             )
 
 

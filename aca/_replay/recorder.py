@@ -14,6 +14,7 @@ from torch import Tensor
 from aca._errors import ReplayError
 from aca._graph import Survey
 from aca._problem.field import Field, OtherFunction, without_graph
+from aca._problem.problem import BaseProblem
 from aca._replay.captured import Captured
 from aca._replay.effects import SideEffects, Snapshot
 from aca._replay.precision import Precision, uncached_casts, without_inference_kernels
@@ -80,10 +81,9 @@ class Recorder:
 
     _captured: Captured
 
-    def __init__(
-        self, field: Field, z0: State, scope: ExitStack, watcher: Watcher | None = None
-    ) -> None:
-        self._field, self._watcher = field, watcher
+    def __init__(self, problem: BaseProblem, scope: ExitStack, watcher: Watcher | None) -> None:
+        self._field = field = problem.field
+        self._watcher, self._given_learned_times = watcher, problem.given_learned_times()
 
         def walk() -> tuple[set[int], set[int]]:
             self._captured = Captured(field.call)
@@ -94,7 +94,7 @@ class Recorder:
         self._effects = SideEffects(self._captured, field.layout.device)
         self._precision = Precision(field.layout)
         self._probe = Probe(self._captured, self._effects)
-        self._first_flags = [bool(watcher) or member.requires_grad for member in z0]
+        self._first_flags = [bool(watcher) or member.requires_grad for member in problem.z0]
         self._is_watching = True
         self.used, self.autocast = self._probe.used, self._precision.autocast
         self.swapped = self._effects.bindings.swapped
@@ -115,10 +115,17 @@ class Recorder:
         inputs = [member.detach().requires_grad_() for member in z]
         if type(transform) is OtherFunction:
             read_graph = self._read_other_graph if self._probe.is_new(transform.name) else None
+            t = self.probed_time(t, transform.name)
             return self._probe.evaluate(self._field, t, inputs, transform, read_graph)
         if self._probe.is_needed:
-            return self._probe.evaluate(self._field, t, inputs, transform)
+            return self._probe.evaluate(self._field, self.probed_time(t), inputs, transform)
         return without_graph(self._field.evaluate(t, inputs, transform))
+
+    def probed_time(self, t: Scalar, function: str | None = None) -> Scalar:
+        """A learned time becomes a leaf, so that the graph shows what is kept of it."""
+        if not isinstance(t, Tensor):
+            return t
+        return t.detach().requires_grad_(function in self._given_learned_times)
 
     def _first_call(self, t: Scalar, z: State, transform: Transform | None) -> State:
         watcher = self._watcher or Watcher()
@@ -135,7 +142,7 @@ class Recorder:
         inputs = [
             x.detach().requires_grad_(flag) for x, flag in zip(z, self._first_flags, strict=True)
         ]
-        return self._probe.evaluate(self._field, t, inputs, watched, read_graph)
+        return self._probe.evaluate(self._field, self.probed_time(t), inputs, watched, read_graph)
 
     def _read_other_graph(self, found: Survey) -> None:
         self._precision.read_graph(found)

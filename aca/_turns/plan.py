@@ -54,7 +54,7 @@ def solve_in_turns(problem: TurnProblem, targets: Targets, stats: Stats) -> Solu
     signature = SignatureWatcher() if options.compile else None
     footprint = None if options.memory_budget is None else Footprint()
     with ExitStack() as scope:
-        recorder = Recorder(problem.field, problem.z0, scope, signature or footprint)
+        recorder = Recorder(problem, scope, signature or footprint)
         compiled = None
         with recorder.recording():
             carry = _start(problem, recorder)
