@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aca._torch.autograd import transforms_active
+from aca._torch.transforms import transforms_active
 
 
 def to_host(rows: Sequence[Tensor] | Tensor) -> np.ndarray:

@@ -39,7 +39,7 @@ from aca._forward.loop import Loop, Observer
 from aca._problem.problem import Problem
 from aca._replay.recorder import Recorder
 from aca._stats import Stats
-from aca._torch.autograd import transforms_active
+from aca._torch.transforms import transforms_active
 from aca.solvers.stepper import Carry
 
 

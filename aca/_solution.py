@@ -14,7 +14,7 @@ from aca._forward.dense import Dense, time_tensor
 from aca._host import is_vmapped
 from aca._problem.options import Options, Time, Times
 from aca._problem.state import Layout
-from aca._problem.times import TimeReader, is_near, precise_dtype
+from aca._problem.times import TimeReader, is_near, is_one_time, precise_dtype
 from aca._stats import Stats
 from aca._torch.compiler import untraced
 
@@ -119,8 +119,7 @@ class Evaluator:
         if (shift := reader.shift()) is not None:
             times = times + shift[[moment.source for moment in moments]]
         members = self.dense.at(values, times)
-        is_one_time = not isinstance(t, list | tuple | range) and getattr(t, "ndim", 0) == 0
-        return self.layout.present([member[0] for member in members] if is_one_time else members)
+        return self.layout.present([member[0] for member in members] if is_one_time(t) else members)
 
     def _check_range(self, values: list[float], eps: float) -> None:
         low, high = sorted((self.dense.knots[0], self.end))

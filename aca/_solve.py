@@ -22,7 +22,8 @@ from aca._problem.problem import Problem, TurnProblem
 from aca._problem.times import Moment
 from aca._solution import Evaluator, Solution, reported_dtype
 from aca._stats import Stats
-from aca._torch.autograd import is_vmap_error, transforms_active
+from aca._torch.messages import is_vmap_error
+from aca._torch.transforms import transforms_active
 from aca._turns.plan import solve_in_turns
 from aca.solvers.combine import State
 

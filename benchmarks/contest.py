@@ -61,7 +61,7 @@ def check(
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         try:
-            if contender.compiled:  # counting is a side effect, which would stop the compiler
+            if contender.compiled:  # `_Counted` reads its count, which a compiled step cannot
                 gradient = differentiate(contender.solver, workload)
             else:
                 gradient, result.evaluations = _count(contender, workload, limit)

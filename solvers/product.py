@@ -18,10 +18,14 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     return torch.bmm(a, b) if a.dim() == 3 else torch.mm(a, b)
 
 
+def is_autocast(x: Tensor) -> bool:
+    """Whether autocast is on for this tensor's device."""
+    kind = x.device.type
+    return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+
+
 def _would_round(x: Tensor) -> bool:
     if x.dtype.to_real() == torch.float64:
         return False
-    kind = x.device.type
-    backend: Any = torch.backends.mkldnn if kind == "cpu" else torch.backends.cuda
-    is_autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    return is_autocast or backend.matmul.fp32_precision not in ("none", "ieee")
+    backend: Any = torch.backends.mkldnn if x.is_cpu else torch.backends.cuda
+    return is_autocast(x) or backend.matmul.fp32_precision not in ("none", "ieee")

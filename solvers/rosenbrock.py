@@ -106,6 +106,10 @@ class Rosenbrock(Stepper):
     interpolant = Interpolant([0, 1, 2, 3], _DENSE_WEIGHTS)
     advice = "If the problem is not stiff, 'dopri5' is cheaper."
 
+    @property
+    def damping(self) -> Rosenbrock:
+        return self
+
     def start(self, field: VectorField, t: Scalar, z: State) -> Carry:
         found = field(t, z, self.linearize)
         return Carry(found[: len(z)], linearization=Linearization(*found[len(z) :]))

@@ -25,6 +25,14 @@ def select(mask: Tensor, chosen: State, others: State) -> State:
     return [torch.where(spread(mask, a), a, b) for a, b in zip(chosen, others, strict=True)]
 
 
+def pick(table: Tensor, row: Tensor) -> Tensor:
+    """Each sample's own row of a table, whose first axis is for the rows."""
+    index = row[None]
+    if table.dim() > index.dim():
+        index = spread(index, table).expand(1, *table.shape[1:])
+    return table.gather(0, index)[0]
+
+
 def sample_size(member: Tensor, batch_dims: int) -> int:
     return math.prod(member.shape[batch_dims:])
 

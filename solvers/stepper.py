@@ -133,6 +133,11 @@ class Stepper(Stepping, Protocol):
     response: Response | None = None
     """How an adaptive step treats a linear mode. It lets the backward pass spot a fast one."""
 
+    @property
+    def damping(self) -> Damping | None:
+        """The stepper itself, if it is one that damps stiff modes."""
+        return None
+
     def errors(self, field: VectorField, step: Step) -> list[State]:
         """The embedded error estimates, the finest first."""
 

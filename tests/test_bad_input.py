@@ -279,3 +279,16 @@ def test_times_given_in_place_of_options():
 def test_late_start_without_an_end():
     with pytest.raises(aca.StepLimitError, match="t1 is 1 unless"):
         aca.solve(lambda t, z: t.cos() * z, torch.ones(()), t0=1900, neval_max=50)
+
+
+@pytest.mark.parametrize("func", [nn.Sequential(nn.Linear(2, 2)), lambda z: -z])
+@pytest.mark.parametrize("options", [{}, {"per_sample": True}, {"method": "rodas5p"}])
+def test_field_that_takes_no_time(func, options):
+    with pytest.raises(TypeError, match=r"positional argument.*pass lambda t, z: net\(z\)"):
+        aca.solve(func, torch.ones(1, 2), options)
+
+
+def test_type_error_inside_the_field_gets_no_hint():
+    with pytest.raises(TypeError) as caught:
+        aca.solve(lambda t, z: z + None, torch.ones(2))
+    assert "lambda" not in str(caught.value)

@@ -200,7 +200,9 @@ def test_time_that_a_reset_keeps_for_the_field(reset, detaches):
 
     def solve():
         cause = {"jump_t": [when]} if reset == "on_jump" else {"event": lambda t, z: t - when}
-        return aca.solve(lambda t, z: last["t"] + 0 * z, torch.zeros(()), cause | {reset: remember}).z
+        return aca.solve(
+            lambda t, z: last["t"] + 0 * z, torch.zeros(()), cause | {reset: remember}
+        ).z
 
     if detaches:
         solve().backward()

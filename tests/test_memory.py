@@ -4,6 +4,7 @@ import collections
 import contextlib
 import gc
 import weakref
+from itertools import product
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ import aca
 from benchmarks import workloads
 from benchmarks.memory import measure
 from tests import simdevice
-from tests.helpers import MODES, Net, every_mode, least_budget
+from tests.helpers import MODES, Net, every_mode, least_budget, quick
 
 BATCH, SIZE = 32, 32
 STATE = BATCH * SIZE * 4
@@ -248,8 +249,15 @@ STEPS = {
 }
 
 
-@pytest.mark.parametrize("field", FIELDS)
-@pytest.mark.parametrize("steps", STEPS)
+@pytest.mark.parametrize(
+    ("field", "steps"),
+    quick(
+        product(FIELDS, STEPS),
+        *product(FIELDS, ["fixed", "leapfrog"]),
+        *product(["cheap", "heavy", "noisy"], ["adaptive"]),
+        *product(["cheap", "conv"], ["outputs"]),
+    ),
+)
 @pytest.mark.slow_on_stand_in(unless={"field": ["cheap"]})
 def test_budget_is_kept(field, steps, device):
     if field == "conv":

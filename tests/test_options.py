@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import aca
-from aca._problem.options import Overrides, budget_bytes
+from aca._problem.options import Overrides
+from aca._problem.values import budget_bytes
 
 
 def never(t, z):

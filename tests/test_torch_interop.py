@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import threading
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ import aca
 from tests.conftest import needs_cuda
 from tests.helpers import (
     INV_E,
+    MODES,
     TIGHT,
     Decay,
     Net,
@@ -24,6 +26,7 @@ from tests.helpers import (
     every_mode,
     gradients,
     leaf,
+    quick,
 )
 from tests.scenarios import Flow
 
@@ -42,8 +45,14 @@ def saved_on_cpu(f, x):
         return f(x)
 
 
-@every_mode
-@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize(
+    ("wrapper", "mode"),
+    quick(
+        product(WRAPPERS, MODES),
+        *product(WRAPPERS.keys() - {"compiled"}, MODES),
+        *product(["compiled"], ["aca-adaptive", "checkpoints-fixed"]),
+    ),
+)
 def test_inside(wrapper, mode):
     def scenario(solve):
         torch.compiler.reset()
@@ -56,7 +65,7 @@ def test_inside(wrapper, mode):
         WRAPPERS[wrapper](model, x).sum().backward()
         return gradients([x, w, *func.parameters()])
 
-    assert_matches_backprop(scenario, mode)
+    assert_matches_backprop(scenario, MODES[mode])
 
 
 def test_flow_inside_a_checkpoint_is_solved_just_twice():

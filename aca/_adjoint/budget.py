@@ -9,8 +9,8 @@ from aca._adjoint.footprint import Footprint
 from aca._adjoint.schedules import best_positions, reversal_advances, thinned
 from aca._adjoint.stores import KeepSome
 from aca._errors import OptionError
-from aca._problem.options import budget_bytes
 from aca._problem.problem import BaseProblem
+from aca._problem.values import budget_bytes
 from aca._replay.recorder import Recorder
 from aca._stats import Stats
 from aca.solvers.vector import real_size
@@ -32,11 +32,9 @@ class Budget:
         self._count_slots(None)
 
     def _count_slots(self, choices: Any) -> None:
-        problem, recorder, given = (
-            self._problem,
-            self._recorder,
-            self._problem.options.memory_budget,
-        )
+        problem = self._problem
+        recorder = self._recorder
+        given = self._problem.options.memory_budget
         total, state = budget_bytes(given) or 0, sum(member.nbytes for member in problem.z0)
         per_checkpoint = (
             state * (1 + problem.stepper.carried_states) + 2 * recorder.snapshot_bytes()

@@ -22,6 +22,7 @@ from aca._problem.timeline import Timeline
 from aca._problem.times import Moment
 from aca._replay.replayer import Cotangents
 from aca.solvers.combine import State
+from aca.solvers.product import is_autocast
 from aca.solvers.stepper import Step, VectorField
 from aca.solvers.transfer import take_rows, upload
 
@@ -246,9 +247,8 @@ def _joined(blocks: list[Cotangents]) -> Cotangents:
 
 def _weighted(weights: Tensor, block: Tensor) -> Tensor:
     """(times, stages) and (times, *shape) → (stages, *shape)."""
-    kind = block.device.type
-    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-        with torch.autocast(kind, enabled=False):
+    if is_autocast(block):
+        with torch.autocast(block.device.type, enabled=False):
             return _weighted(weights, block)
     weights = upload(weights.t(), block.dtype, block.device)
     flat = weights @ block.reshape(len(block), block[0].numel())

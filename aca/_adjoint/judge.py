@@ -207,10 +207,8 @@ class Judge:
         guess = sizes.error(self._response, t1 - t0) / scale if self._response else 0.0
         if self._response and not sizes.is_stable(self._response, scale):
             guess = max(self._free * 2, guess if math.isfinite(guess) else math.inf)
-        self._incoming, self._allowed = (
-            incoming,
-            max(control.rtol * sizes.state + control.atol, 1e-300),
-        )
+        self._incoming = incoming
+        self._allowed = max(control.rtol * sizes.state + control.atol, 1e-300)
         # Noise would make the linearised estimate large, however short the step.
         motion = math.inf if self.is_random else sizes.motion / self._allowed
         self._motion = motion if math.isfinite(motion) else self._motion

@@ -11,7 +11,7 @@ from aca._problem.options import changed
 from aca._problem.problem import BaseProblem
 from aca._replay.recorder import Recorder
 from aca._stats import Stats
-from aca._torch.autograd import forward_mode_active, has_graph, transforms_active
+from aca._torch.transforms import forward_mode_active, has_graph, transforms_active
 from aca.solvers.combine import State
 
 

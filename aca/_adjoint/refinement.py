@@ -22,7 +22,7 @@ from aca._forward.dense import Readings
 from aca._problem.gradient_control import GradientControl
 from aca._replay.replayer import Cotangents, Replayer
 from aca._stats import Stats
-from aca._torch.autograd import is_batched
+from aca._torch.transforms import is_batched
 from aca.solvers.control import AdaptiveController, Stalled, StepLimits
 from aca.solvers.stepper import Stepper, VectorField
 
@@ -131,7 +131,7 @@ def substep_controller(
     """A controller for substeps from `end` back to `start`. `last_h` is 0 for the first."""
     length = abs(end - start)
     h = min(last_h or _FIRST_SUBSTEP * length, 0.4 * length)
-    if hasattr(stepper, "damp"):
+    if stepper.damping is not None:
         # Its error peaks for substeps as short as the stiff modes, so approach from above.
         h = 0.5 * length
     return AdaptiveController(h, stepper.error_order or 1, [start], _LIMITS)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from functools import partial
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ from aca._forward.outputs import interpolant_stages, read_outputs, read_piece
 from aca._replay.replayer import Cotangents, accumulate, filled, fresh_leaves
 from aca.solvers.combine import Scalar, State
 from aca.solvers.interpolation import interpolate, stage_weights
-from aca.solvers.stepper import Damping, Step, Transform, VectorField
+from aca.solvers.stepper import Step, Transform, VectorField
 from aca.solvers.tolerance import blend
 
 
@@ -46,7 +46,7 @@ class Substeps:
         self.start, self.end = tape.log.ends(self._n)
         self._times, self._weights = tape.outputs.inside(self._n)
         self._original: tuple[Step, list[State]] | None = None
-        self.damping = cast(Damping, tape.stepper) if hasattr(tape.stepper, "damp") else None
+        self._damping = tape.stepper.damping
         has_shift = tape.timeline.shift is not None
         self._scale = ErrorScale(tape.replayer, self._checkpoint.z, floor, has_shift)
 
@@ -87,7 +87,7 @@ class Substeps:
             interval = tape.timeline.interval(t0, t1)
             carry = stepper.start(field, interval.first, z)
             step = stepper.step(field, interval, z, carry)
-            slope = carry.slope if self.damping else []
+            slope = carry.slope if self._damping else []
             del carry
             errors, results, weights = stepper.errors(field, step), step.z1, cotangent
             if times := self._times[rows]:
@@ -99,9 +99,9 @@ class Substeps:
         replayer, n = tape.replayer, self._n
         of_errors = [Pulled(*replayer.pull_apart(e, total, z, n, retain=True)) for e in errors]
         del errors
-        if self.damping is not None:
+        if self._damping is not None:
             of_errors = [
-                lasting_error(replayer, self.damping, step, slope, z, n, e) for e in of_errors
+                lasting_error(replayer, self._damping, step, slope, z, n, e) for e in of_errors
             ]
         del step, slope
         return [Pulled(*replayer.pull_apart(results, weights, z, n)), *of_errors]
@@ -171,7 +171,7 @@ class Substeps:
         """A substep's input, from the original interpolant. Substeps may be too unstable for it."""
         if t == self.start:
             return self._checkpoint.z
-        if self.damping is not None:  # an interpolated state would excite the stiff modes
+        if self._damping is not None:  # an interpolated state would excite the stiff modes
             return self._step_to(t)
         (step, stages), h = self._original_step(), self.end - self.start
         theta = np.array([(t - self.start) / h])

@@ -25,20 +25,15 @@ from aca._compat.conventions import (
     joined,
     onto_zero,
 )
-from aca._errors import (
-    OptionError,
-    SolveError,
-    bad_value,
-    suggestion,
-    warn,
-)
+from aca._errors import OptionError, SolveError, bad_value, suggestion, warn
 from aca._forward.loop import Observer
 from aca._host import is_any, is_vmapped
 from aca._problem.build import build_problem
-from aca._problem.options import Gradient, Options, batch_hint, stepper_for
+from aca._problem.options import Gradient, Options, stepper_for
 from aca._problem.problem import Problem, TurnProblem
 from aca._problem.state import Layout, flatten
 from aca._problem.times import TimeReader, precise_dtype
+from aca._problem.values import batch_hint
 from aca._solution import Solution
 from aca._solve import run
 from aca.solvers.runge_kutta import RungeKutta

@@ -56,10 +56,8 @@ class CompiledSolve(Stepping):
         self.program, self._run, self._evaluations = program, graph.bind(), graph.evaluations
         self._constants = [*tolerances, *program.tensors.values]
         self._times, self._count = program.tensors.numbers, program.tensors.count
-        self._reuses_stage, self._has_shift = (
-            function.reuses_stage,
-            problem.timeline.shift is not None,
-        )
+        self._reuses_stage = function.reuses_stage
+        self._has_shift = problem.timeline.shift is not None
         self._stages_end = function.members * (1 + function.returned_stages)
         self._end_stage = method.stage_count if function.all_stages else 1
         if differentiates:

@@ -17,6 +17,7 @@ from torch import Tensor
 from aca._forward.curve import Curve
 from aca._host import is_any
 from aca.solvers.combine import State
+from aca.solvers.samples import pick
 from aca.solvers.transfer import upload
 
 EventValues = Callable[[Tensor, State], Tensor]
@@ -111,13 +112,13 @@ class Scan:
         inside = first.clamp(max=len(crosses) - 1)
         return Bracket(
             is_found,
-            _row(nodes, inside),
-            _row(nodes, inside + 1),
-            _row(values, inside),
-            _row(values, inside + 1),
-            _row(sides[:-1] * crosses, inside),
-            _row(slacks, inside),
-            near._replace(band=torch.where(_row(is_near, first), near.band, -1.0)),
+            pick(nodes, inside),
+            pick(nodes, inside + 1),
+            pick(values, inside),
+            pick(values, inside + 1),
+            pick(sides[:-1] * crosses, inside),
+            pick(slacks, inside),
+            near._replace(band=torch.where(pick(is_near, first), near.band, -1.0)),
         )
 
     def _decide_sides(self, near: NearZero, reach: Tensor) -> tuple[Tensor, NearZero]:
@@ -166,9 +167,3 @@ class Scan:
             is_real = (dips & ~is_later & (side * value <= 0)).any(0).any(-1, keepdim=True)
             dips = dips & is_later & ~is_real
         return nodes, values
-
-
-def _row(table: Tensor, row: Tensor) -> Tensor:
-    """Each sample's own row."""
-    index = row.reshape(1, *row.shape, *[1] * (table.dim() - 1 - row.dim()))
-    return table.gather(0, index.expand(1, *table.shape[1:]))[0]

@@ -14,7 +14,7 @@ from torch.linalg import vector_norm
 from aca._errors import warn
 from aca._forward.loop import Attempt, Observer
 from aca._problem.problem import Problem
-from aca._torch.autograd import transforms_active
+from aca._torch.transforms import transforms_active
 from aca.solvers.combine import State
 from aca.solvers.stepper import Stepper
 from aca.solvers.tolerance import largest_rms

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from aca._errors import Interrupted, NonFiniteError, OptionError, StepLimitError
-from aca._problem.field import Field, needs_enable_grad
+from aca._problem.field import Field, call_user
 from aca._problem.options import Options
 from aca._problem.state import describe
-from aca._torch.autograd import is_no_grad_error, transforms_active
+from aca._torch.transforms import transforms_active
 from aca.solvers.combine import Scalar, State
 from aca.solvers.transfer import upload
 
@@ -41,12 +41,7 @@ class EventFunction:
 
     def invoke(self, t: Tensor, z: State) -> Tensor:
         """The same for a time and members that the function may write into, in its own dtypes."""
-        try:
-            values = self._function(t, self._field.layout.nest(z))
-        except RuntimeError as error:
-            if is_no_grad_error(error):
-                raise needs_enable_grad("event") from error
-            raise
+        values = call_user("event", self._function, t, self._field.layout.nest(z))
         if getattr(values, "shape", None) != getattr(self, "shape", ...):
             self._check_first(values)
         return values.reshape(*self._batch, len(self.directions)).to(self.directions.dtype)

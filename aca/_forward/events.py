@@ -17,7 +17,7 @@ from aca._forward.event_function import EXACT_DERIVATIVES, EventFunction, deriva
 from aca._problem.field import Field
 from aca._problem.options import Options
 from aca._problem.times import precise_dtype
-from aca._torch.autograd import transforms_active
+from aca._torch.transforms import transforms_active
 from aca.solvers.combine import State
 from aca.solvers.roots import bracket_zero, first_float_at_zero
 

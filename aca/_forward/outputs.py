@@ -13,7 +13,7 @@ from torch import Tensor
 from aca._problem.problem import Problem
 from aca._problem.timeline import Timeline
 from aca._problem.times import Moment
-from aca._torch.autograd import transforms_active
+from aca._torch.transforms import transforms_active
 from aca.solvers.combine import State
 from aca.solvers.interpolation import interpolate, stage_weights
 from aca.solvers.stepper import Step, Stepper, VectorField

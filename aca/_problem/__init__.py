@@ -1,6 +1,7 @@
 """From a call to a checked `Problem`.
 
-options           the options, and the checks of each that need no state
+options           the options
+values            which values each of them allows
 combinations      the options that cannot go together
 state             nested states, flattened once
 field             the user's function on flat states

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from aca._errors import OptionError, bad_value, warn
 from aca._host import is_vmapped
-from aca._problem.combinations import refuse_for_turns
+from aca._problem.combinations import method_name, refuse_for_turns
 from aca._problem.field import Call, Field
 from aca._problem.gradient_control import build_gradient_control
-from aca._problem.options import TIME_OPTIONS, Gradient, Options, changed, stepper_for
+from aca._problem.options import TIME_OPTIONS, Gradient, Options, changed, is_adaptive, stepper_for
 from aca._problem.problem import Problem, TurnProblem
 from aca._problem.sample_span import build_schedule
 from aca._problem.span import build_timeline
@@ -29,7 +29,7 @@ from aca._problem.tracing import (
     refuse_unfaithful_trace,
     warn_of_onnx_precision,
 )
-from aca._torch.autograd import vmap_active
+from aca._torch.transforms import vmap_active
 from aca.solvers.control import StepLimits
 from aca.solvers.rosenbrock import Rosenbrock
 
@@ -98,7 +98,7 @@ def _build(
         _check_batch(layout)
     field = Field(Call(func, tuple(options.args)), layout, int(options.neval_max))
     members = layout.promote(flatten(z0))
-    adaptive = stepper.error_order is not None and options.grid is None
+    adaptive = is_adaptive(options)
     make_tolerance = build_sample_tolerance if has_turns else build_tolerance
     tolerance = make_tolerance(options, layout) if adaptive else None
     if not adaptive:
@@ -126,7 +126,7 @@ def _check_batch(layout: Layout) -> None:
 
 
 def _check_fixed_steps(options: Options, layout: Layout) -> None:
-    method = f"method={options.method!r}" if isinstance(options.method, str) else "this method"
+    method = method_name(options)
     if options.h is None and options.grid is None:
         raise OptionError(f"{method} takes fixed steps, so it needs h or grid.")
     if unused := changed(options, *_STEP_CONTROL):

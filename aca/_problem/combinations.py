@@ -68,8 +68,13 @@ def check_combinations(options: Options, stepper: Stepper, given: list[str]) -> 
         raise OptionError(f"min_step={options.min_step} is above max_step={options.max_step}.")
 
 
+def method_name(options: Options) -> str:
+    """For a message. A tableau is too long to show."""
+    return f"method={options.method!r}" if isinstance(options.method, str) else "this method"
+
+
 def _check_refinable(options: Options, stepper: Stepper) -> None:
-    method = f"method={options.method!r}" if isinstance(options.method, str) else "this method"
+    method = method_name(options)
     if options.gradient in ("backprop", "reversible"):
         other, reason = f"gradient={options.gradient!r}", "that mode cannot refine a step"
     elif options.grid is not None or stepper.error_order is None:
@@ -88,10 +93,8 @@ def refuse_for_turns(options: Options, stepper: Stepper, name: str) -> None:
     elif options.gradient == "reversible":
         other, reason = "gradient='reversible'", "such steps cannot be inverted"
     elif stepper.carried_states:
-        other, reason = (
-            f"method={options.method!r}",
-            "the leapfrog methods need one clock and no resets",
-        )
+        other = f"method={options.method!r}"
+        reason = "the leapfrog methods need one clock and no resets"
     elif stepper.has_many_stages and name in ("per_sample", "vmap"):
         other, reason = "method='rkc'", "each sample would need its own number of stages"
     else:

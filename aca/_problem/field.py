@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,12 +15,17 @@ from torch import Tensor
 
 from aca._errors import Interrupted, OptionError, SolveError, StepLimitError
 from aca._problem.state import Layout, describe
-from aca._torch.autograd import is_no_grad_error, transforms_active, versions
+from aca._torch.autograd import versions
+from aca._torch.messages import is_no_grad_error
+from aca._torch.transforms import transforms_active
 from aca.solvers.combine import Scalar, State
 from aca.solvers.stepper import Invoke, Transform
 
 _GUARDED_CALLS = 2
 _MOST_BORROWED = 16  # slopes
+_HOW_FUNC_IS_CALLED = (
+    "The solver calls func(t, z, *args). For a network that takes only z, pass lambda t, z: net(z)."
+)
 
 
 class Call:
@@ -137,12 +143,7 @@ class Field:
     def invoke(self, t: Tensor, z: State) -> State:
         """The bare call: nested, checked, and not counted."""
         layout, call = self.layout, self.call
-        try:
-            result = call.func(t, layout.nest(z), *call.args)
-        except RuntimeError as error:
-            if is_no_grad_error(error):
-                raise needs_enable_grad("func") from error
-            raise
+        result = call_user("func", call.func, t, layout.nest(z), *call.args)
         if (
             layout.is_tensor
             and isinstance(result, Tensor)
@@ -208,10 +209,30 @@ def _wrong_result(layout: Layout, result: Any, name: str) -> OptionError:
     )
 
 
-def needs_enable_grad(name: str) -> RuntimeError:
-    """The error for a user's function that calls autograd where there is no graph."""
-    return RuntimeError(
-        f"{name} differentiates or hooks a tensor that does not require grad. The solver evaluates "
-        f"{name} without recording a graph, so put that part inside `with torch.enable_grad():`, "
-        "and call z.requires_grad_() there first."
-    )
+def call_user(name: str, function: Callable[..., Any], *args: Any) -> Any:
+    """Call func, event or a reset, and explain the errors that the way of calling it can cause."""
+    try:
+        return function(*args)
+    except RuntimeError as error:
+        if not is_no_grad_error(error):
+            raise
+        raise RuntimeError(
+            f"{name} differentiates or hooks a tensor that does not require grad. The solver "
+            f"evaluates {name} without recording a graph, so put that part inside "
+            "`with torch.enable_grad():`, and call z.requires_grad_() there first."
+        ) from error
+    except TypeError as error:
+        if name == "func" and not _accepts(function, args):
+            error.args = (f"{error}. {_HOW_FUNC_IS_CALLED}",)
+        raise
+
+
+def _accepts(function: Callable[..., Any], args: tuple[Any, ...]) -> bool:
+    try:
+        signature = inspect.signature(getattr(function, "forward", function))
+    except (TypeError, ValueError):  # it is built in, so there is no telling
+        return True
+    with suppress(TypeError):
+        signature.bind(*args)
+        return True
+    return False

@@ -14,7 +14,8 @@ from aca._errors import OptionError
 from aca._graph import leaves_of, nodes_behind
 from aca._problem.field import Call, without_graph
 from aca._problem.state import flatten
-from aca._torch.autograd import is_undifferentiable_node, pull_back, transforms_active
+from aca._torch.autograd import is_undifferentiable_node, pull_back
+from aca._torch.transforms import transforms_active
 from aca.solvers.combine import State
 from aca.solvers.stepper import Invoke
 from aca.solvers.vector import from_vector, to_vector

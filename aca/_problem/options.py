@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
-import re
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, TypedDict, get_args
@@ -17,6 +14,7 @@ from torch import Tensor
 from aca._errors import OptionError, bad_value, suggestion
 from aca._host import is_vmapped
 from aca._problem.combinations import check_combinations
+from aca._problem.values import RULES, batch_hint
 from aca.solvers.methods import NAMES, named_stepper, tableau_stepper
 from aca.solvers.stepper import Stepper
 from aca.solvers.tableau import ButcherTableau
@@ -164,8 +162,8 @@ class Options:
         for name, default in DEFAULTS.items():
             if values[name] is None:
                 values[name] = default
-            elif values[name] is not default and name in _RULES:
-                is_allowed, allowed = _RULES[name]
+            elif values[name] is not default and name in RULES:
+                is_allowed, allowed = RULES[name]
                 if isinstance(values[name], np.ndarray) and values[name].size == 1:
                     values[name] = values[name].flat[0]
                 if not (_is_read_later(self, name) or is_allowed(values[name])):
@@ -231,7 +229,6 @@ DEFAULTS = {field.name: field.default for field in fields(Options)}
 
 TIME_OPTIONS = ("t0", "t1", "t_eval", "h", "grid", "step_t", "jump_t")
 
-_LARGEST: Any = sys.float_info.max
 
 # Keys of torch_ACA and TorchDiffEqPack that cannot change a correct result.
 _WITHOUT_EFFECT = {
@@ -289,6 +286,10 @@ def changed(options: Options, *names: str) -> list[str]:
     ]
 
 
+def is_adaptive(options: Options) -> bool:
+    return stepper_for(options.method).error_order is not None and options.grid is None
+
+
 def stepper_for(method: str | ButcherTableau) -> Stepper:
     if isinstance(method, ButcherTableau):
         return tableau_stepper(method)
@@ -298,35 +299,6 @@ def stepper_for(method: str | ButcherTableau) -> Stepper:
     raise bad_value("method", method, allowed, suggestion(method, NAMES))
 
 
-def budget_bytes(budget: Any) -> int | None:
-    """The number of bytes that a `memory_budget` stands for, or None if it is malformed."""
-    if not isinstance(budget, str):
-        return int(budget) if _is_real(budget) and 0 < budget < math.inf else None
-    match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmg])(i?)b|b)?\s*", budget.lower())
-    if not match:
-        return None
-    number, prefix, binary = match.groups()
-    unit = (1024 if binary else 1000) ** " kmg".index(prefix or " ")
-    size = float(number) * unit
-    return (round(size) or None) if size < math.inf else None
-
-
-def overflows(value: Any) -> bool:
-    """Whether this is an exact number, such as 10**400, that no float can hold."""
-    return isinstance(value, numbers.Rational) and not -_LARGEST <= value <= _LARGEST
-
-
-def batch_hint(times: Any, dims: int) -> str:
-    """A sentence for times that have one axis more than the `dims` that are allowed."""
-    shape: Any = getattr(times, "shape", ())
-    while isinstance(times, list | tuple) and times and len(shape) <= dims + 1:
-        shape, times = (*shape, len(times)), times[0]
-        shape += getattr(times, "shape", ())
-    if len(shape) != dims + 1 or math.prod(shape) == 1:
-        return ""
-    return " For times that differ between the samples of a batch, pass per_sample=True."
-
-
 def _is_read_later(options: Options, name: str) -> bool:
     """Whether this is an `h` that is not one number. The solve checks it with the other times."""
     if name != "h":
@@ -334,64 +306,6 @@ def _is_read_later(options: Options, name: str) -> bool:
     h = options.h
     is_unreadable = isinstance(h, Tensor) and (torch.compiler.is_exporting() or is_vmapped(h))
     return bool(options.per_sample) or is_unreadable
-
-
-def _is_direction(value: Any) -> bool:
-    try:
-        signs = np.asarray(value.detach().cpu() if isinstance(value, Tensor) else value)
-    except (ValueError, TypeError):
-        return False
-    is_numeric = signs.dtype.kind in "iuf" and signs.size > 0
-    return is_numeric and bool(np.isin(signs, (-1, 0, 1)).all())
-
-
-def _is_float(value: Any) -> bool:
-    return _is_real(value) and not overflows(value)
-
-
-def _is_real(value: Any) -> bool:
-    if isinstance(value, Tensor):
-        return value.numel() == 1 and not value.is_complex()
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)
-
-
-def _is_count(value: Any) -> bool:
-    return _is_real(value) and 1 <= value < math.inf and value == int(value)
-
-
-def _is_group(value: Any) -> bool:
-    return torch.distributed.is_available() and isinstance(value, torch.distributed.ProcessGroup)
-
-
-_FLAG = (lambda x: isinstance(x, int | np.bool_) and x in (0, 1), "True or False")
-_RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
-    "h": (lambda x: _is_float(x) and 0 < abs(x) < math.inf, "a finite number other than 0"),
-    "safety": (lambda x: _is_real(x) and 0 < x <= 1, "a number above 0 and at most 1"),
-    "min_step": (lambda x: _is_float(x) and 0 <= x < math.inf, "a finite number, at least 0"),
-    "max_step": (lambda x: _is_float(x) and x > 0, "a number above 0, or math.inf"),
-    "gradient_rtol": (lambda x: _is_float(x) and x > 0, "a number above 0, or math.inf"),
-    "neval_max": (_is_count, "a whole number, at least 1"),
-    "checkpoints": (_is_count, "a whole number, at least 1"),
-    "memory_budget": (
-        lambda x: budget_bytes(x) is not None,
-        'a positive number of bytes, or text such as "500MB" in KB, MB, GB, KiB, MiB or GiB',
-    ),
-    "args": (lambda x: isinstance(x, tuple | list), "a tuple, such as (x,)"),
-    "norm": (callable, "callable"),
-    "event": (callable, "callable"),
-    "callback": (callable, "callable"),
-    "process_group": (_is_group, "a torch.distributed.ProcessGroup that this rank is in"),
-    "dense_output": _FLAG,
-    "compile": _FLAG,
-    "progress": _FLAG,
-    "print_neval": _FLAG,
-    "per_sample": _FLAG,
-    "on_failure": (lambda x: isinstance(x, str) and x in ("raise", "stop"), '"raise" or "stop"'),
-    "on_jump": (callable, "callable"),
-    "on_event": (callable, "callable"),
-    "event_direction": (_is_direction, "-1, 0 or 1, or one of these per component of event"),
-    "max_events": (_is_count, "a whole number, at least 1"),
-}
 
 
 def _check_foreign_key(name: str, value: Any) -> None:

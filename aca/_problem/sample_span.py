@@ -12,10 +12,11 @@ from torch import Tensor
 from aca._errors import bad_value
 from aca._problem.options import Options
 from aca._problem.sample_times import SampleTimeReader
-from aca._problem.schedule import Extent, Schedule, pick
+from aca._problem.schedule import Extent, Schedule
 from aca._problem.span import check_resolution
 from aca._problem.state import Layout
-from aca._torch.autograd import transforms_active
+from aca._torch.transforms import transforms_active
+from aca.solvers.samples import pick
 
 _UNKNOWN = Extent(0.0, 0.0, math.inf, 1)
 

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from aca._errors import OptionError, bad_value
 from aca._host import is_vmapped, to_host
-from aca._problem.options import batch_hint, overflows
 from aca._problem.state import is_too_deep
 from aca._problem.times import SINGLE_EPS, TOO_MANY_TIMES, has_too_many, precise_dtype
+from aca._problem.values import batch_hint, overflows
 from aca.solvers.transfer import upload
 
 

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from aca._torch.autograd import vmap_active
+from aca._torch.transforms import vmap_active
+from aca.solvers.samples import pick
 from aca.solvers.stepper import Interval
 
 NO_STOP = -1
@@ -115,11 +116,6 @@ class Schedule:
         else:
             beside = torch.nextafter(rounded, towards * math.inf)
         return torch.where(self.jumps_at(t.detach()), beside - true, 0.0)
-
-
-def pick(table: Tensor, row: Tensor) -> Tensor:
-    """One entry of each sample's column."""
-    return table.gather(0, row[None])[0]
 
 
 def count_until(keys: Tensor, t: Tensor) -> Tensor:

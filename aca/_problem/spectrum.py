@@ -11,7 +11,7 @@ from torch.linalg import vector_norm
 
 from aca._errors import Interrupted, SolveError
 from aca._problem.times import as_float
-from aca._torch.autograd import outside_transforms
+from aca._torch.transforms import outside_transforms
 from aca.solvers.combine import State
 from aca.solvers.stepper import Interval, VectorField
 from aca.solvers.transfer import upload

@@ -17,7 +17,8 @@ from aca._problem.mass import build_mass, require_consistent
 from aca._problem.problem import BaseProblem
 from aca._problem.spectrum import PowerIteration
 from aca._problem.tolerances import build_tolerance
-from aca._torch.autograd import AroundDraws, vmap_active
+from aca._torch.autograd import AroundDraws
+from aca._torch.transforms import vmap_active
 from aca.solvers.chebyshev import Chebyshev
 from aca.solvers.rosenbrock import Rosenbrock
 from aca.solvers.vector import real_size

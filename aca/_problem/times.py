@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from aca._errors import bad_value
-from aca._problem.options import batch_hint, overflows
 from aca._problem.state import is_too_deep
-from aca._torch.autograd import transforms_active
+from aca._problem.values import batch_hint, overflows
+from aca._torch.transforms import transforms_active
 
 CONSTANT = 0
 """The source of every time that needs no gradient."""
@@ -37,6 +37,11 @@ def as_float(time: float | Tensor) -> float:
 def is_near(a: float, b: float, eps: float, span: float) -> bool:
     """Whether two times differ by no more than rounding, and that is little beside the span."""
     return math.isclose(a, b, rel_tol=eps) and (not span or abs(a - b) <= 0.01 * abs(span))
+
+
+def is_one_time(t: Any) -> bool:
+    """Whether this is a number or a 0-d tensor, and so its result has no time axis."""
+    return not isinstance(t, list | tuple | range) and getattr(t, "ndim", 0) == 0
 
 
 def precise_dtype(device: torch.device) -> torch.dtype:

@@ -14,8 +14,9 @@ from torch import Tensor
 from aca._errors import OptionError, bad_value
 from aca._host import is_any
 from aca._problem.distributed import SharedNorm
-from aca._problem.options import Options, overflows
+from aca._problem.options import Options
 from aca._problem.state import Layout, broadcasts, describe
+from aca._problem.values import overflows
 from aca.solvers.combine import State
 from aca.solvers.tolerance import Norm, SampleTolerance, Tolerance, default_norm, sample_rms
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from aca._errors import OptionError, warn
 from aca._problem.combinations import refuse_for_turns
-from aca._problem.options import TIME_OPTIONS, Options, changed, stepper_for
+from aca._problem.options import TIME_OPTIONS, Options, changed, is_adaptive, stepper_for
 from aca._problem.span import build_timeline
 from aca._problem.state import Layout, flatten
 from aca._torch.compiler import depends_on_traced_input
@@ -45,7 +45,7 @@ def warn_of_onnx_precision(layout: Layout) -> None:
 
 def needs_loop_in_graph(options: Options) -> bool:
     """Otherwise the steps are known now, and the exported graph lists them one after the other."""
-    return _is_adaptive(options) or bool(options.per_sample) or bool(_tensor_times(options))
+    return is_adaptive(options) or bool(options.per_sample) or bool(_tensor_times(options))
 
 
 def refuse_bad_constant_times(options: Options, layout: Layout) -> None:
@@ -54,13 +54,13 @@ def refuse_bad_constant_times(options: Options, layout: Layout) -> None:
     lists = [getattr(options, name) for name in TIME_OPTIONS if name not in ("t0", "t1", "h")]
     times = ends + [t for x in lists for t in (x if isinstance(x, list | tuple) else [x])]
     if all(isinstance(t, int | float | None) for t in times):
-        build_timeline(options, layout, adaptive=_is_adaptive(options))
+        build_timeline(options, layout, adaptive=is_adaptive(options))
 
 
 def refuse_unfaithful_trace(options: Options) -> None:
     """A trace holds the steps that its example took, whatever input it is given later."""
     causes = changed(options, "event", "per_sample", "on_jump")
-    if _is_adaptive(options) or not isinstance(stepper_for(options.method), RungeKutta):
+    if is_adaptive(options) or not isinstance(stepper_for(options.method), RungeKutta):
         causes.append("adaptive steps")
     if any(map(depends_on_traced_input, _tensor_times(options))):
         causes.append("times that depend on an input")
@@ -71,10 +71,6 @@ def refuse_unfaithful_trace(options: Options) -> None:
             f"torch.jit.trace cannot capture a solve with {causes[0]}: it would repeat this "
             "input's steps for every other. Use torch.export, or for ONNX pass dynamo=True."
         )
-
-
-def _is_adaptive(options: Options) -> bool:
-    return stepper_for(options.method).error_order is not None and options.grid is None
 
 
 def _tensor_times(options: Options) -> list[Tensor]:

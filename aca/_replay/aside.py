@@ -14,7 +14,7 @@ import torch
 from aca._problem.field import Field, without_graph
 from aca._replay.captured import Captured
 from aca._replay.places import MISSING, Slot, same, substitute
-from aca._torch.autograd import transforms_active
+from aca._torch.transforms import transforms_active
 from aca.solvers.combine import Scalar, State
 from aca.solvers.stepper import Invoke
 

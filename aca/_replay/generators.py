@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aca._torch.autograd import AroundDraws, transforms_active
+from aca._torch.autograd import AroundDraws
+from aca._torch.transforms import transforms_active
 from aca.solvers.combine import State
 
 States = list[Tensor]

@@ -17,7 +17,8 @@ from aca._problem.field import without_graph
 from aca._problem.times import as_float
 from aca._replay.precision import uncached_casts, without_inference_kernels
 from aca._replay.recorder import Recording
-from aca._torch.autograd import hooks_muted, is_freed_graph_error, pull_back, versions
+from aca._torch.autograd import hooks_muted, pull_back, versions
+from aca._torch.messages import is_freed_graph_error
 from aca.solvers.combine import Scalar, State
 from aca.solvers.stepper import Transform
 

@@ -1,4 +1,4 @@
-"""The private APIs of torch's tensors, modules and autograd, and the wording of its errors."""
+"""The private APIs of torch's tensors, modules and autograd."""
 
 from __future__ import annotations
 
@@ -82,40 +82,6 @@ def storage_id(storage: torch.UntypedStorage) -> int:
     return StorageWeakRef(storage).cdata
 
 
-@needs("torch.autograd.forward_ad._current_level", "torch._C._are_functorch_transforms_active")
-def transforms_active() -> bool:
-    """Whether a `torch.func` transform or forward-mode AD encloses the caller."""
-    in_dual_level = torch.autograd.forward_ad._current_level >= 0
-    return in_dual_level or torch._C._are_functorch_transforms_active()
-
-
-@needs("torch.autograd.forward_ad._current_level")
-def forward_mode_active() -> bool:
-    """Whether `jvp` or a dual level encloses the caller."""
-    return torch.autograd.forward_ad._current_level >= 0
-
-
-@needs("torch._C._functorch.get_interpreter_stack", fallback=transforms_active)
-def vmap_active() -> bool:
-    """Whether `vmap` encloses the caller, as it does under `jacfwd` too."""
-    stack = torch._C._functorch.get_interpreter_stack() or ()
-    return any(level.key().name == "Vmap" for level in stack)
-
-
-@needs("torch._C._DisableFuncTorch", fallback=nullcontext)
-def outside_transforms() -> AbstractContextManager[object]:
-    """A context for making a constant, in which `vmap` does not object to random numbers."""
-    return torch._C._DisableFuncTorch()
-
-
-@needs("torch._C._functorch.is_functorch_wrapped_tensor", "torch._C._functorch.get_unwrapped")
-def has_graph(tensor: Tensor) -> bool:
-    """`requires_grad` at any level of `torch.func`. The attribute tells only of the innermost."""
-    while not tensor.requires_grad and torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = torch._C._functorch.get_unwrapped(tensor)
-    return tensor.requires_grad
-
-
 @needs("torch._C.DisableTorchFunction", fallback=nullcontext)
 def unwatched() -> AbstractContextManager[object]:
     """A context in which no `TorchFunctionMode` is called, as one is even for reading a shape."""
@@ -162,12 +128,6 @@ def graph_is_retained() -> bool:
 def backward_pass_id() -> int:
     """A number that tells the running backward pass from every other."""
     return torch._C._current_graph_task_id()
-
-
-@needs("torch._C._functorch.is_legacy_batchedtensor")
-def is_batched(tensor: Tensor) -> bool:
-    """Whether a cotangent stands for many, as under `is_grads_batched` or `vmap`."""
-    return transforms_active() or torch._C._functorch.is_legacy_batchedtensor(tensor)
 
 
 @needs(
@@ -311,28 +271,3 @@ def is_sharded_by_fsdp(leaves: Iterable[Tensor], nodes: Iterable[Node]) -> bool:
     """
     names = {type(item).__name__ for item in (*leaves, *nodes)}
     return not names.isdisjoint(("FlatParameter", "RegisterPostBackwardFunctionBackward"))
-
-
-# Torch raises a plain RuntimeError for each of these, so only the text tells them apart. If the
-# wording changes, the user sees torch's own error in place of our advice.
-
-
-def is_no_grad_error(error: RuntimeError) -> bool:
-    """Whether code differentiated, or put a hook on, a tensor that does not require grad."""
-    return "does not require grad" in str(error) or "cannot register a hook" in str(error)
-
-
-def is_freed_graph_error(error: RuntimeError) -> bool:
-    """Whether a backward pass ran into a graph that an earlier one had freed."""
-    return "a second time" in str(error)
-
-
-def is_vmap_error(error: RuntimeError) -> bool:
-    """Whether `vmap` refused an operation, such as reading a batched tensor as a number."""
-    return "vmap" in str(error)
-
-
-def is_shape_error(error: Exception) -> bool:
-    """Whether shapes did not fit, or a tensor of several elements was read as one number."""
-    signs = ("size of tensor", "broadcast", "and shapes", "converted to Scalar", "is ambiguous")
-    return any(sign in str(error) for sign in signs)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from aca._host import to_host
 from aca._problem.problem import TurnProblem
-from aca._torch.autograd import transforms_active
+from aca._torch.transforms import transforms_active
 from aca._turns.clock import Clock, Verdict, advance, assess, needs_field, propose, stop_row
 from aca._turns.danger import looks_stiff
 from aca._turns.finish import Turn

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from aca._forward.event_function import HORIZON
 from aca._problem.problem import TurnProblem
-from aca._problem.schedule import NO_STOP, pick
+from aca._problem.schedule import NO_STOP
 from aca._turns.failures import Failure
 from aca._turns.move import Hit, Move
 from aca._turns.step import UnitStep
@@ -20,7 +20,7 @@ from aca.solvers import sample_control
 from aca.solvers.combine import State
 from aca.solvers.rosenbrock import BRIEF_STEP
 from aca.solvers.sample_control import Pace, Proposal
-from aca.solvers.samples import spread
+from aca.solvers.samples import pick, spread
 from aca.solvers.stepper import VectorField
 from aca.solvers.tolerance import sample_rms
 

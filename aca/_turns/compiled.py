@@ -160,10 +160,8 @@ class CompiledTurnTape(TurnTape):
     def __init__(self, graphs: TurnGraphs, *parts: Any) -> None:
         super().__init__(*parts)
         assert graphs.pull is not None
-        self._graphs, self._totals = (
-            graphs,
-            Totals(graphs.pull, graphs.tensors, graphs.wanted, self.replayer),
-        )
+        self._graphs = graphs
+        self._totals = Totals(graphs.pull, graphs.tensors, graphs.wanted, self.replayer)
 
     def take(self, field: VectorField, n: int, state: State, effects: Snapshot) -> Turn:
         self.replayer.effects.restore(effects)

@@ -17,8 +17,10 @@ from aca._errors import OptionError
 from aca._forward.event_function import EventFunction
 from aca._problem.problem import TurnProblem
 from aca._replay.aside import Aside
-from aca._torch.autograd import is_shape_error, transforms_active
+from aca._torch.messages import is_shape_error
+from aca._torch.transforms import transforms_active
 from aca.solvers.combine import State
+from aca.solvers.product import is_autocast
 from aca.solvers.samples import sample_norms, select
 from aca.solvers.stepper import Invoke
 
@@ -68,9 +70,8 @@ def _is_coupled(aside: Aside, invoke: Invoke | None, start: State, later: State)
 
     at_start, at_later = evaluate(start), evaluate(later)
     # Unless the inputs are cast down, only a kernel that sums in no fixed order rounds differently.
-    kind = start[0].device.type
-    is_coarse = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    rounding = 0.02 if is_coarse else max(torch.finfo(x.dtype).eps for x in at_start) ** 0.6
+    eps = max(torch.finfo(x.dtype).eps for x in at_start)
+    rounding = 0.02 if is_autocast(start[0]) else eps**0.6
     misses = [
         _differs(evaluate(select(cut, later, start)), select(cut, at_later, at_start), rounding)
         for cut in _cuts(start[-1])

@@ -15,7 +15,8 @@ from aca._forward.dense import Readings
 from aca._problem.sample_times import SampleTimeReader
 from aca._problem.schedule import Schedule
 from aca._problem.state import Layout
-from aca._turns.results import rows_of
+from aca._problem.times import is_one_time
+from aca._turns.results import named_rows
 from aca.solvers.combine import State
 from aca.solvers.order import Array
 from aca.solvers.samples import select
@@ -38,7 +39,7 @@ class SampleDense:
         turns = (
             torch.searchsorted(self.ends, keys).clamp(max=self.ends.shape[-1] - 1).movedim(-1, 0)
         )
-        *pieces, span = (rows_of(piece, turns) for piece in self.pieces)
+        *pieces, span = (named_rows(piece, turns) for piece in self.pieces)
         start, end = span.unbind(-1)
         theta = (times - start) / torch.where(end == start, 1.0, end - start)
         pieces = [piece.flatten(0, times.dim() - 1) for piece in pieces]  # each time is a sample
@@ -86,5 +87,4 @@ class SampleEvaluator:
             torch.where(is_given, nearest + (times - times.detach()), schedule.start)
         )
         found = select(is_given, found, [member.detach() for member in members])
-        is_one_time = not isinstance(t, list | tuple | range) and getattr(t, "ndim", 0) == 0
-        return self.layout.present([member[0] for member in found] if is_one_time else found)
+        return self.layout.present([member[0] for member in found] if is_one_time(t) else found)

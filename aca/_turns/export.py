@@ -72,10 +72,8 @@ def solve_for_export(problem: TurnProblem, stats: Stats) -> Solution:
         move, following = advance(problem, clock, proposal, verdict)
         curve = unit.curve(move.live, None if outputs is None else move.live)
         if outputs is not None:
-            rows, h = (
-                spread(torch.arange(len(outputs), device=start.device), start[None]),
-                move.end - clock.t,
-            )
+            rows = spread(torch.arange(len(outputs), device=start.device), start[None])
+            h = move.end - clock.t
             is_held = (rows >= move.first_output) & (rows < move.last_output)
             theta = torch.where(is_held & move.live, (outputs - clock.t) / h, 0.0)
             values = replace(curve, coefficients=coefficients).at(theta)

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from aca._forward.event_function import EventFunction
 from aca._host import is_any
-from aca._problem.field import OtherFunction, conform, needs_enable_grad
+from aca._problem.field import OtherFunction, call_user, conform
 from aca._problem.problem import TurnProblem
-from aca._torch.autograd import is_no_grad_error, transforms_active
+from aca._torch.transforms import transforms_active
 from aca._turns.clock import is_finite
 from aca._turns.events import first_fired
 from aca._turns.move import Hit, Move, Summary
@@ -65,10 +65,8 @@ class Finisher:
         index = None
         if summary.width:
             slots = find_slots(schedule, move, summary, start, end)
-            outputs, index = (
-                read_outputs(problem, curve, slots, summary, end == start),
-                slots.places,
-            )
+            outputs = read_outputs(problem, curve, slots, summary, end == start)
+            index = slots.places
         piece = self._piece(curve, move, start, end) if problem.options.dense_output else []
         if hit is not None or summary.jumps:
             # What the user's functions see of the samples that they are not called for.
@@ -139,14 +137,8 @@ class Finisher:
         layout = problem.field.layout
 
         def call(_: Invoke, t: Tensor, z: State) -> State:
-            try:
-                result = function(
-                    t, layout.nest(z), which.clone() if isinstance(which, Tensor) else which
-                )
-            except RuntimeError as error:
-                if is_no_grad_error(error):
-                    raise needs_enable_grad(name) from error
-                raise
+            own = which.clone() if isinstance(which, Tensor) else which
+            result = call_user(name, function, t, layout.nest(z), own)
             return conform(layout.align(result), result, layout, name)
 
         def evaluate(inputs: State) -> State:

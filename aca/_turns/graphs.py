@@ -91,11 +91,9 @@ class TurnFunctions:
         times = fresh_leaves(times) if problem.times_have_grad else times
         z, rest = fresh_leaves(self._state(inputs)), self._state(inputs)
         cotangents = take(inputs, members * (1 + self.stages))
-        totals, tensors, tap = (
-            take(inputs, len(self.wanted)),
-            list(inputs),
-            SampleTap(measures_rate=problem.stepper.response is not None),
-        )
+        totals = take(inputs, len(self.wanted))
+        tensors = list(inputs)
+        tap = SampleTap(measures_rate=problem.stepper.response is not None)
         with torch.enable_grad():
             curve = self._curve(
                 problem, tap.around(field) if problem.control else field, *times, *masks, z, rest

@@ -149,10 +149,8 @@ class SampleJudge:
         # Noise would make the linearised estimate large, however short the step.
         motion = np.full_like(guess, np.inf) if self.is_random else entry.motion
         is_still = self._still[n] & (motion < np.inf)
-        is_at_rest, reads_time = (
-            is_still & (motion < judge.AT_REST),
-            self._tape.replayer.recording.reads_time,
-        )
+        is_at_rest = is_still & (motion < judge.AT_REST)
+        reads_time = self._tape.replayer.recording.reads_time
         if (mask := pending & (any(self._zeros()) | (is_still & reads_time))).any():
             error = look().error(mask, self._explained(entry, mask, look))
             of_still = limits.tolerance * np.maximum(0.01, motion / judge.STILL)

@@ -16,7 +16,7 @@ from aca._host import is_any, to_host
 from aca._problem.problem import TurnProblem
 from aca._replay.generators import saved_draws
 from aca._stats import Stats
-from aca._torch.autograd import has_graph, transforms_active
+from aca._torch.transforms import has_graph, transforms_active
 from aca._turns import failures
 from aca._turns.attempt import Attempt, Attempter, Listener, Report, Steps, conclude
 from aca._turns.clock import Clock, is_finite, propose, start_clock

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from aca._host import is_vmapped, to_host
 from aca._problem.problem import TurnProblem
-from aca._torch.autograd import transforms_active
+from aca._torch.transforms import transforms_active
 from aca._turns.finish import Turn
 from aca._turns.move import Hit, Move
 from aca._turns.outputs import Index, own_rows
@@ -89,7 +89,7 @@ def event_rows(hit: Hit) -> Tensor:
     return torch.where(hit.fires, hit.number, -1)[None]
 
 
-def rows_of(table: Tensor, rows: Tensor) -> Tensor:
+def named_rows(table: Tensor, rows: Tensor) -> Tensor:
     """The rows of a table that each sample has named. `rows` has a leading axis of its own."""
     return table[own_rows(rows)]
 

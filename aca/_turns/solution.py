@@ -15,7 +15,7 @@ from aca._solution import Solution, reported_dtype
 from aca._stats import Stats
 from aca._turns.dense import SampleDense, SampleEvaluator
 from aca._turns.loop import TurnLoop
-from aca._turns.results import Results, is_batch, rows_of
+from aca._turns.results import Results, is_batch, named_rows
 from aca.solvers.combine import State
 from aca.solvers.samples import select, spread
 
@@ -72,6 +72,6 @@ def output_table(
         # An empty batch takes no turn, but a loss still expects a graph.
         return t, [x.expand(len(t), *x.shape).clone() for x in problem.z0], reached
     if torch.compiler.is_exporting() or is_any(~reached):
-        last = [rows_of(table, (counts - 1)[None])[0].detach() for table in tables]
+        last = [named_rows(table, (counts - 1)[None])[0].detach() for table in tables]
         z = select(reached, z, select(counts > 0, last, [x.detach() for x in problem.z0]))
     return t, z, reached

@@ -78,7 +78,7 @@ class TurnSubsteps:
         self._move, self._floor = tape.decisions(self._n)[0], self._on_device(floor)
         has_shift = tape.problem.schedule.shift is not None
         self._scale = ErrorScale(tape.replayer, self._z, self._floor, has_shift, self._dims)
-        self._damping: Any = tape.problem.stepper if hasattr(tape.problem.stepper, "damp") else None
+        self._damping = tape.problem.stepper.damping
         self._cotangent = cotangent
 
     @cached_property

@@ -19,7 +19,7 @@ from aca._replay.replayer import Cotangents, fresh_leaves
 from aca._turns.finish import Finisher, Turn
 from aca._turns.move import Hit, Move, MoveOnDevice, to_device
 from aca._turns.outputs import find_slots, pull_outputs
-from aca._turns.results import Results, event_rows, rows_of
+from aca._turns.results import Results, event_rows, named_rows
 from aca._turns.step import UNIT, TurnCurve, UnitStep
 from aca._turns.writer import TurnLog
 from aca.solvers.combine import State
@@ -161,5 +161,5 @@ class TurnTape(BaseTape):
             weights = [x if x is None else x[turn.output_index] for x in given.outputs]
         if hit is not None and given.event_times[0] is not None:
             results.append(turn.z1[-1][None])
-            weights.append(rows_of(given.event_times[0], event_rows(hit)))
+            weights.append(named_rows(given.event_times[0], event_rows(hit)))
         return results + turn.piece, weights + [x if x is None else x[n] for x in given.pieces]

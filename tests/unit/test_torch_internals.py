@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import aca
 from aca._torch import autograd as _torch
-from aca._torch import compiler, support
+from aca._torch import compiler, messages, support, transforms
 from tests.helpers import leaf
 
 ROOT = Path(__file__).parents[2]
@@ -130,10 +130,10 @@ def test_base_and_removing_hooks():
 
 
 def test_transforms_active():
-    seen = [_torch.transforms_active()]
-    torch.func.vmap(lambda x: seen.append(_torch.transforms_active()) or x)(torch.ones(1))
+    seen = [transforms.transforms_active()]
+    torch.func.vmap(lambda x: seen.append(transforms.transforms_active()) or x)(torch.ones(1))
     with forward_ad.dual_level():
-        seen.append(_torch.transforms_active())
+        seen.append(transforms.transforms_active())
     assert seen == [False, True, True]
 
 
@@ -175,14 +175,14 @@ def with_dual(function):
 )
 def test_which_transforms_are_active(transform, expected):
     def look(x):
-        return _torch.forward_mode_active(), _torch.vmap_active(), _torch.has_graph(x)
+        return transforms.forward_mode_active(), transforms.vmap_active(), transforms.has_graph(x)
 
     assert seen_inside(transform, look) == expected
 
 
 def test_outside_transforms_vmap_allows_random_numbers():
     def draw(_):
-        with _torch.outside_transforms():
+        with transforms.outside_transforms():
             return torch.rand((), generator=torch.Generator().manual_seed(0)).item()
 
     assert seen_inside(vmapped, draw) == draw(None)
@@ -253,7 +253,7 @@ def test_saved_tensors_are_released_unless_the_graph_is_retained():
 
 def test_backward_pass_id_and_batched_cotangents():
     x, seen = leaf(1.0), []
-    x.register_hook(lambda g: seen.append((_torch.backward_pass_id(), _torch.is_batched(g))))
+    x.register_hook(lambda g: seen.append((_torch.backward_pass_id(), transforms.is_batched(g))))
     torch.autograd.grad(2 * x, x)
     torch.autograd.grad(2 * x, x, torch.ones(3), is_grads_batched=True)
     assert seen[0][0] != seen[1][0]
@@ -326,16 +326,16 @@ def backward_twice():
 @pytest.mark.parametrize(
     ("fail", "expected"),
     [
-        (lambda: torch.autograd.grad(torch.ones(()), leaf(1.0)), _torch.is_no_grad_error),
-        (lambda: torch.ones(()).register_hook(print), _torch.is_no_grad_error),
-        (backward_twice, _torch.is_freed_graph_error),
-        (lambda: torch.func.vmap(torch.Tensor.item)(torch.ones(2)), _torch.is_vmap_error),
+        (lambda: torch.autograd.grad(torch.ones(()), leaf(1.0)), messages.is_no_grad_error),
+        (lambda: torch.ones(()).register_hook(print), messages.is_no_grad_error),
+        (backward_twice, messages.is_freed_graph_error),
+        (lambda: torch.func.vmap(torch.Tensor.item)(torch.ones(2)), messages.is_vmap_error),
     ],
 )
 def test_error_texts(fail, expected):
     with pytest.raises(RuntimeError) as caught:
         fail()
-    kinds = (_torch.is_no_grad_error, _torch.is_freed_graph_error, _torch.is_vmap_error)
+    kinds = (messages.is_no_grad_error, messages.is_freed_graph_error, messages.is_vmap_error)
     assert [kind for kind in kinds if kind(caught.value)] == [expected]
 
 
@@ -367,10 +367,12 @@ def import_aca():
             change(patch)
             return importlib.import_module("aca")
 
-    original = unload()
+    original, allowed = unload(), torch.serialization.get_safe_globals()
     yield fresh
     unload()
     sys.modules.update(original)
+    torch.serialization.clear_safe_globals()  # the copy has registered its own classes
+    torch.serialization.add_safe_globals(allowed)
 
 
 def gradients(package, **options):

@@ -1,0 +1,50 @@
+"""The private APIs that tell which `torch.func` transforms enclose the caller."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor
+
+from aca._torch.support import needs
+
+
+@needs("torch.autograd.forward_ad._current_level", "torch._C._are_functorch_transforms_active")
+def transforms_active() -> bool:
+    """Whether a `torch.func` transform or forward-mode AD encloses the caller."""
+    in_dual_level = torch.autograd.forward_ad._current_level >= 0
+    return in_dual_level or torch._C._are_functorch_transforms_active()
+
+
+@needs("torch.autograd.forward_ad._current_level")
+def forward_mode_active() -> bool:
+    """Whether `jvp` or a dual level encloses the caller."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+@needs("torch._C._functorch.get_interpreter_stack", fallback=transforms_active)
+def vmap_active() -> bool:
+    """Whether `vmap` encloses the caller, as it does under `jacfwd` too."""
+    stack = torch._C._functorch.get_interpreter_stack() or ()
+    return any(level.key().name == "Vmap" for level in stack)
+
+
+@needs("torch._C._DisableFuncTorch", fallback=nullcontext)
+def outside_transforms() -> AbstractContextManager[object]:
+    """A context for making a constant, in which `vmap` does not object to random numbers."""
+    return torch._C._DisableFuncTorch()
+
+
+@needs("torch._C._functorch.is_functorch_wrapped_tensor", "torch._C._functorch.get_unwrapped")
+def has_graph(tensor: Tensor) -> bool:
+    """`requires_grad` at any level of `torch.func`. The attribute tells only of the innermost."""
+    while not tensor.requires_grad and torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor.requires_grad
+
+
+@needs("torch._C._functorch.is_legacy_batchedtensor")
+def is_batched(tensor: Tensor) -> bool:
+    """Whether a cotangent stands for many, as under `is_grads_batched` or `vmap`."""
+    return transforms_active() or torch._C._functorch.is_legacy_batchedtensor(tensor)
