@@ -20,6 +20,7 @@ import aca
 from aca._compile import cache, rewrites
 from benchmarks import EXPLICIT_WORKLOADS, workloads
 from benchmarks.accuracy.hidden import CASES
+from benchmarks.memory import measure
 from tests import simdevice
 from tests.helpers import (
     COMPILED,
@@ -107,20 +108,19 @@ def test_workloads(name, device):
     try:
         with device:
             w = workloads.make(name)
-        found = [
-            torch.autograd.grad(
-                workloads.loss(
-                    aca.solve(
-                        w.func, w.z0, t_eval=w.times, rtol=w.rtol, atol=w.atol, compile=flag
-                    ).z
-                ),
-                list(w.func.parameters()),
-            )
-            for flag in (True, False)
-        ]
+
+        def differentiate(flag):
+            z = aca.solve(w.func, w.z0, t_eval=w.times, rtol=w.rtol, atol=w.atol, compile=flag).z
+            return torch.autograd.grad(workloads.loss(z), list(w.func.parameters()))
+
+        found = [differentiate(flag) for flag in (True, False)]
+        compiled, eager = (
+            measure(functools.partial(differentiate, flag), device).peak for flag in (True, False)
+        )
     finally:
         torch.set_default_dtype(torch.float64)
     assert all((a - b).norm() < 1e-2 * b.norm() for a, b in zip(*found, strict=True))
+    assert compiled <= 1.25 * eager
 
 
 @with_and_without_inductor

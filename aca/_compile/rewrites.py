@@ -83,7 +83,9 @@ def _tanh(x: Tensor) -> Any:
         return NotImplemented
     x = x.clamp(-_TANH_SATURATES, _TANH_SATURATES)
     square = x * x
-    return (x * _horner(_TANH_NUMERATOR, square) / _horner(_TANH_DENOMINATOR, square)).clamp(-1, 1)
+    y = (x * _horner(_TANH_NUMERATOR, square) / _horner(_TANH_DENOMINATOR, square)).clamp(-1, 1)
+    # Left to itself, Inductor keeps x beside y, and computes y again for the derivative.
+    return materialized(y) if y.dim() > 1 and y.is_contiguous() else y
 
 
 def _horner(coefficients: list[float], x: Tensor) -> Tensor:
