@@ -528,3 +528,45 @@ def test_function_that_can_be_differentiated_only_once_and_a_sparse_weight():
 def test_long_max_step_does_not_hide_the_warning():
     with pytest.warns(UserWarning, match=DANGER):
         solve(hard.pendulum(), gradient="backprop", max_step=5)
+
+
+CACHING_SOLVES = {
+    "eager": {},
+    "stagewise": {"gradient": "stagewise"},
+    "per_sample": {"per_sample": True},
+    "outputs": {"t_eval": [0.01, 2.0]},
+    "compiled": {"compile": True, "checkpoints": 2},
+    "compiled rkc": {"compile": True, "checkpoints": 2, "method": "rkc"},
+    "compiled per_sample": {"compile": True, "checkpoints": 2, "per_sample": True},
+}
+
+
+@pytest.mark.usefixtures("graphs")
+@pytest.mark.parametrize("options", CACHING_SOLVES.values(), ids=CACHING_SOLVES)
+@pytest.mark.parametrize("source", ["z", "t", "z in a buffer"])
+def test_substeps_keep_the_value_that_the_first_call_cached(source, options):
+    if source == "z in a buffer" and "compile" in options:
+        pytest.skip("a field that writes into a buffer is not compiled")
+    z0, kept, buffer = leaf([1.5]), {}, torch.zeros(1)
+
+    def field(t, z):
+        if not kept:
+            value = 1.5 + t.detach() if source == "t" else z.detach().clone()
+            kept["rate"] = buffer.copy_(value) if "buffer" in source else value
+        return -2 * kept["rate"] * (z - 1)
+
+    solution = aca.solve(field, z0, options, t1=2, gradient_rtol=1e-5)
+    solution.z[-1].sum().backward()
+    assert solution.stats.refined
+    assert z0.grad.item() == pytest.approx(math.exp(-6), rel=3e-3)
+
+
+@pytest.mark.usefixtures("graphs")
+@pytest.mark.parametrize("options", CACHING_SOLVES.values(), ids=CACHING_SOLVES)
+def test_backward_pass_under_inference_mode(options):
+    z0, drift = leaf([0.0]), leaf(0.0)
+    loss = 3 * aca.solve(lambda t, z: drift - 2 * z, z0, options, t1=2).z[-1].sum()
+    with torch.inference_mode():
+        loss.backward()
+    assert z0.grad.item() == pytest.approx(3 * math.exp(-4), rel=0.02)
+    assert drift.grad.item() == pytest.approx(1.5 * (1 - math.exp(-4)), rel=0.02)

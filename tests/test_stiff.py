@@ -426,3 +426,22 @@ def test_derivatives_that_are_infinite_at_the_start_or_zero_throughout():
         2 / 3, rel=1e-4
     )
     assert aca.solve(lambda t, z: k * z.sign(), torch.ones(()), RODAS).z.item() == pytest.approx(2)
+
+
+@pytest.mark.parametrize("options", [{}, {"jump_t": [0.1], "on_jump": lambda t, z, index: z}])
+@pytest.mark.parametrize("method", ["rkc", "rodas5p"])
+def test_steady_state_forgets_its_start(method, options):
+    z0 = leaf([1.5])
+    aca.solve(lambda t, z: 3 * (1 - z), z0, options, t1=4, method=method).z.backward()
+    assert z0.grad.item() == pytest.approx(math.exp(-12), rel=0.5)  # unrefined: 40 times that
+
+
+def test_rodas5p_on_a_field_that_logs_its_inputs():
+    rate, log = leaf(1.0), []
+
+    def field(t, z):
+        log.append((t, z))
+        return -rate * t * z
+
+    aca.solve(field, torch.ones(1), method="rodas5p").z.backward()
+    assert rate.grad.item() == pytest.approx(-0.5 * math.exp(-0.5), rel=1e-3)

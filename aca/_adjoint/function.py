@@ -74,11 +74,11 @@ class _Attach(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         adjoint, checkpoints = _unpack(ctx)
         context, needs_grad = adjoint.recording.context.copy(), ctx.needs_input_grad[2:]
-        return (
-            None,
-            None,
-            *context.run(_backward, adjoint, checkpoints, needs_grad, list(cotangents)),
-        )
+        create_graph = torch.is_grad_enabled()
+        # Under inference mode no replay would get a graph. Leaving it turns grad mode on.
+        with torch.inference_mode(False), torch.set_grad_enabled(create_graph):
+            given = [x.clone() if x is not None and x.is_inference() else x for x in cotangents]
+            return None, None, *context.run(_backward, adjoint, checkpoints, needs_grad, given)
 
 
 @untraced

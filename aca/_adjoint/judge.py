@@ -7,6 +7,7 @@ each step is pulled back as recorded, and then looked at again if it is suspect:
     the step is suspect if                    and is checked by        against
     `gradient_rtol` was given                 the error estimate       that tolerance
     z hardly moved, and the field uses t      a linearised estimate    a limit tied to the motion
+    z hardly moved, under a stiff method      the same, if z0 or a time needs a gradient
     a weight is zero, and the field uses t    a linearised estimate    a few tolerances
     z hardly moved, and its error was near 0  a frozen Jacobian        a tenth of the tolerance
     z moved, and its error was near 0         the error estimate       a tenth of the tolerance
@@ -33,6 +34,7 @@ from aca._adjoint.tape import BaseTape, Tape
 from aca._problem.gradient_control import GradientControl
 from aca._replay.recorder import Recording
 from aca._replay.replayer import Cotangents
+from aca.solvers.response import Response
 
 STILL, _BRISK, AT_REST = 3, 100, 1e-3  # a step's motion, in tolerances
 LONG = 1 / 30  # of the whole solve
@@ -89,6 +91,9 @@ class Judge:
         self._control, self._log, self._response = control, tape.log, tape.stepper.response
         self._recording, self._wants_start = tape.replayer.recording, wants_start
         self.limits = Limits.of(control, tape, wants_start)
+        self._linearises_still = linearises_still_steps(
+            self._recording, self._response, wants_start
+        )
         self._blind = blind_steps(tape.log.times, tape.log.errors)
         self._long = LONG * abs(tape.log.times[-1] - tape.log.times[0])
         self.size = 0.0
@@ -154,7 +159,7 @@ class Judge:
         # healthy step is sure to give. At rest, the rate h·ρ gives a second opinion.
         is_still = motion < STILL and abs(t1 - t0) >= self._long
         least = guess if is_still and motion < AT_REST else 0.0
-        if is_dormant or (is_still and self._recording.reads_time):
+        if is_dormant or (is_still and self._linearises_still):
             (error,) = agree(look().attempt(t0, t1, cotangent, self._explained(n)).error)
             limit = limits.tolerance * max(0.01, motion / STILL) if is_still else self._free
             if error > max(limit, limits.noise) or is_still:
@@ -219,6 +224,17 @@ class Judge:
         skips = h <= 1.01 * self._fine_length and self._fine_count >= 2 and self._fine_count % 8 > 0
         self._fine_count += skips
         return skips
+
+
+def linearises_still_steps(
+    recording: Recording, response: Response | None, wants_start: bool
+) -> bool:
+    """Whether each long step in which the state hardly moved gets a linearised estimate.
+
+    Without a `response`, nothing else shows that the cotangent decays too slowly over such a step.
+    That spoils the gradient of z0, but hardly those of the field's tensors.
+    """
+    return recording.reads_time or (response is None and wants_start)
 
 
 def find_zero_weights(recording: Recording, has_shift: bool, like: Tensor) -> list[Tensor]:

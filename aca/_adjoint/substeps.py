@@ -63,7 +63,7 @@ class Substeps:
         no kink of a ReLU, and only the error beyond what is explained counts.
         """
         tape, z, total = self._tape, self._state_at(t0), self._with_outputs(cotangent, t0, t1)
-        tape.replayer.effects.restore(self._checkpoint.effects)
+        self._restore_effects(t0)
         found = None
         if tape.examiner and not (linearised or self._times[self._rows(t0, t1)]):
             found = tape.examiner.pull_substep(tape.timeline.interval(t0, t1), z, cotangent)
@@ -120,7 +120,7 @@ class Substeps:
         tape, point = self._tape, fresh_leaves(self._checkpoint.z)
         interval = tape.log.timeline.interval(self.start, self.end)
         v = filled(self.total_cotangent(cotangent), point)
-        tape.replayer.effects.restore(self._checkpoint.effects)
+        self._restore_effects(self.start)
         norms = tape.examiner.frozen_norms(interval, point, v) if tape.examiner else None
         if norms is None:
             with torch.enable_grad():
@@ -162,10 +162,19 @@ class Substeps:
         if not weights:
             return []
         z = fresh_leaves(z)
-        self._tape.replayer.effects.restore(self._checkpoint.effects)
+        self._restore_effects(t)
         with torch.enable_grad():
             slope = self._tape.replayer(t, z)
         return self._tape.replayer.pull(slope, weights, z, self._n)
+
+    def _restore_effects(self, t: float) -> None:
+        """Put the field's side effects back, for evaluations that begin at `t`."""
+        replayer, (z, _, effects) = self._tape.replayer, self._checkpoint
+        replayer.effects.restore(effects)
+        if t != self.start and replayer.effects.keeps_values:
+            # A value that the field caches at the step's first evaluation must come from there.
+            with torch.no_grad():
+                replayer.values(self._tape.log.timeline.interval(self.start, self.end).first, z)
 
     def _state_at(self, t: float) -> State:
         """A substep's input, from the original interpolant. Substeps may be too unstable for it."""
@@ -184,7 +193,7 @@ class Substeps:
     def _step_to(self, t: float) -> State:
         tape, field, z = self._tape, self._tape.replayer.values, self._checkpoint.z
         interval = tape.log.timeline.interval(self.start, t)
-        tape.replayer.effects.restore(self._checkpoint.effects)
+        self._restore_effects(self.start)
         return tape.stepper.step(
             field, interval, z, tape.stepper.start(field, interval.first, z)
         ).z1

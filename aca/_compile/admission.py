@@ -62,6 +62,7 @@ def compile_or_warn(
     except NotCompilable as reason:
         _warn_once(problem.field.call.func, reason)
         return None
+    recorder.keep_first_effects()
     if not problem.field.call.others:
         recorder.stop_watching()  # a field without branches or side effects has no more to show
     return compiled

@@ -68,6 +68,9 @@ class Linearizer:
             if keeps_graph and self._is_first:
                 _require_second_derivative(vector, point)
             found = [*slope, *_by_sample(vector, *self._rows(vector, point, time, keeps_graph))]
+        for leaf in (point, time):
+            if leaf.is_leaf:  # a field that logs its input keeps it alive, but it is owed nothing
+                leaf.requires_grad_(False)
         return found if keeps_graph else without_graph(found)
 
     def _by_transforms(self, invoke: Invoke, t: Tensor, z: State) -> State:

@@ -30,6 +30,9 @@ _MOST_TURNING = 900  # radians over the whole solve
 class PowerIteration:
     """Serves one solve. Each estimate starts from the last, and so mostly costs one evaluation."""
 
+    _modes: Tensor
+    """Noise that holds every mode. A little of it is mixed into each later estimate."""
+
     def __init__(self, span: float, is_adaptive: bool) -> None:
         self._span, self._is_adaptive = span, is_adaptive
         self._vector: Tensor | None = None
@@ -81,7 +84,8 @@ class PowerIteration:
         nudge = math.sqrt(eps) * torch.where(size > 0, size, 1.0)
         if self._vector is None:
             vector = _every_mode(point)
-            self._modes = vector.bfloat16()  # drawing it again would cost more than a stage
+            # Drawing it again would cost more than a stage. Noise needs few digits, so save memory.
+            self._modes = vector.bfloat16()
         else:
             vector = self._vector.add(self._modes, alpha=_FRESH_SHARE * least_rounds**2)
         trail, gains = [vector / vector_norm(vector)], [self._radius]

@@ -53,6 +53,10 @@ class Bindings:
         return bool(self._written or self.logs)
 
     @property
+    def has_state(self) -> bool:
+        return bool(self._state)
+
+    @property
     def snapshot_bytes(self) -> int:
         return sum(t.nbytes for value in self._values.values() for t in tensors_in(value))
 

@@ -45,6 +45,11 @@ class SideEffects:
         )
 
     @property
+    def keeps_values(self) -> bool:
+        """Whether one call of the field may leave a value for the next."""
+        return self.buffers.any_written or self.bindings.has_state
+
+    @property
     def snapshot_bytes(self) -> int:
         """The memory that each further snapshot takes."""
         drawn = self.generators.snapshot_bytes if self.generators.any_drawn else 0

@@ -184,6 +184,10 @@ class Recorder:
             return "it uses a computed tensor that is out of reach"
         return None
 
+    def keep_first_effects(self) -> None:
+        """Let replays start with what the first call has cached. Graphs cannot fill a cache."""
+        self.first_mark = Mark(0, self.mark().snapshot)
+
     def stop_watching(self) -> None:
         """Look for no more tensors or side effects. Only for a field that is known to be pure."""
         self._is_watching = self._probe.is_needed = False

@@ -159,7 +159,8 @@ class Replayer:
             self._unknown_leaves = [
                 entry for entry in self._unknown_leaves if entry[1]() is not None
             ]
-            self._unknown_leaves += [(step, ref(leaf)) for leaf in leaves if id(leaf) in unknown]
+            owed = [leaf for leaf in leaves if id(leaf) in unknown and leaf.requires_grad]
+            self._unknown_leaves += [(step, ref(leaf)) for leaf in owed]
 
     def _refuse_unknown_leaves(self) -> None:
         """A leaf that a call made for itself has died by now. Any other is owed a gradient."""

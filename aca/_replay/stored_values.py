@@ -89,7 +89,7 @@ def _refuse_gradient(gradient: Tensor | None) -> None:
 def _refuse(gradients: Iterable[object]) -> None:
     if any(gradient is not None for gradient in gradients):
         raise ReplayError(
-            "The loss uses a tensor that func stored during a solve, where no graph is kept, "
-            "so that part of the gradient would be lost. Compute it after the solve, integrate "
-            'it as a member of the state, or pass gradient="backprop".'
+            "The loss depends on a tensor that func or a reset stored during a solve, where no "
+            "graph is kept, so that part of the gradient would be lost. Compute it after the "
+            'solve, make it a member of the state, or pass gradient="backprop".'
         )

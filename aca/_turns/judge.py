@@ -57,6 +57,9 @@ class SampleJudge:
         self._steps = np.maximum((h > 0).sum(0), 1)
         self._blind = _blind_steps(h, errors)
         self._still = (motions < judge.STILL) & (h >= self._long)
+        self._linearises_still = judge.linearises_still_steps(
+            tape.replayer.recording, self._response, wants_start
+        )
         self._peak, self._error_sum, self._guess_sum = np.zeros((3, len(self._long)))
         self._free = np.full_like(self._long, self.limits.free)
         self._follows_wrong, self._is_broken = np.zeros((2, len(self._long)), np.bool_)
@@ -133,7 +136,10 @@ class SampleJudge:
     def _examine(
         self, n: int, pending: np.ndarray, guess: np.ndarray, is_fast: np.ndarray, look: Look
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Each suspect's relative error and its limit. The limit is NaN for the other samples."""
+        """Each suspect's relative error and its limit. The limit is NaN for the other samples.
+
+        A new reason for a look must also be added to `_may_be_suspect`.
+        """
         entry, limits, response = self._entries[n], self.limits, self._response
         errors, bounds = np.zeros_like(guess), np.full_like(guess, np.nan)
 
@@ -148,10 +154,9 @@ class SampleJudge:
             return errors, bounds
         # Noise would make the linearised estimate large, however short the step.
         motion = np.full_like(guess, np.inf) if self.is_random else entry.motion
-        is_still = self._still[n] & (motion < np.inf)
+        is_still = self._still[n] & (not self.is_random)
         is_at_rest = is_still & (motion < judge.AT_REST)
-        reads_time = self._tape.replayer.recording.reads_time
-        if (mask := pending & (any(self._zeros()) | (is_still & reads_time))).any():
+        if (mask := pending & (any(self._zeros()) | (is_still & self._linearises_still))).any():
             error = look().error(mask, self._explained(entry, mask, look))
             of_still = limits.tolerance * np.maximum(0.01, motion / judge.STILL)
             limit = np.maximum(np.where(is_still, of_still, self._free), limits.noise)

@@ -20,6 +20,7 @@ from aca._adjoint.screen import frozen_norms
 from aca._adjoint.substeps import pinned
 from aca._adjoint.tape import StepInput
 from aca._host import to_host
+from aca._replay.effects import Snapshot
 from aca._replay.replayer import Cotangents, filled, fresh_leaves
 from aca._turns.move import to_device
 from aca._turns.step import UNIT, TurnCurve, UnitStep
@@ -59,6 +60,8 @@ class Finish(NamedTuple):
     reads: list[_Read]
     beside: Pulled
     """The share of the turn's pullback that does not pass through the step."""
+    effects: Snapshot
+    """Those after the step, which hold any value that the field cached at its first evaluation."""
 
 
 class TurnSubsteps:
@@ -89,6 +92,8 @@ class TurnSubsteps:
             unit = tape.step(tape.replayer.values, n, [*self._z, self._t], self._effects)
             curve = unit.curve(self._move.live, self._move.live)
         del unit
+        effects = tape.replayer.effects
+        after_step = effects.snapshot() if effects.keeps_values else self._effects
         watched = _WatchedCurve(**{**vars(curve), "z1": fresh_leaves(curve.z1)})
         with torch.enable_grad():
             turn = tape.finish_turn(tape.replayer, n, t, watched, by_sample=True)
@@ -99,7 +104,7 @@ class TurnSubsteps:
         of_end, *parts = (found[i : i + members] for i in range(0, len(found), members))
         reads = [_Read(read.theta, part) for read, part in zip(watched.reads, parts, strict=True)]
         beside = Pulled([*[None] * members, of_t], gradients)
-        return Finish(curve, of_end, reads + self._dense_reads, beside)
+        return Finish(curve, of_end, reads + self._dense_reads, beside, after_step)
 
     @cached_property
     def _dense_reads(self) -> list[_Read]:
@@ -221,7 +226,7 @@ class TurnSubsteps:
         self, field: VectorField, s0: float, s1: float, z: State, t: Tensor, chosen: Tensor
     ) -> UnitStep:
         tape, problem, move = self._tape, self._tape.problem, self._move
-        tape.replayer.effects.restore(self._effects)
+        tape.replayer.effects.restore(self.finish.effects if s0 else self._effects)
         start, end = problem.step_start(t), problem.schedule.with_grad(move.end, move.stop)
         t0, t1 = (torch.lerp(start, end, s) for s in (s0, s1))
         return UnitStep(problem, field, t0, t1, z, chosen & move.live, tape.log.rest)
@@ -271,13 +276,14 @@ class TurnSubsteps:
         """`_total` for all of a Runge-Kutta step. A plain turn need not be taken again for it."""
         if not self._tape.is_plain(self._n):
             return self._total(self.finish.of_end, self._reads_in(0.0, 1.0, self._move.moves))
-        # The weights of the stages add up to θ, so their cotangents add up to θ times a reading's.
+        # `_total` takes (1 + θ)/2 of each reading's cotangent. The step's input gets all of that
+        # cotangent, and the stages together get θ times it, since their weights add up to θ.
         of_input, of_curve = self._tape.pull_plain(self._n, self._t, self._cotangent)
         members = len(self._z)
-        halved = [of_input[m : m + 1] + of_curve[members + m :: members] for m in range(members)]
+        of_reads = [of_input[m : m + 1] + of_curve[members + m :: members] for m in range(members)]
         return [
             total.add(sum(x for x in parts if x is not None), alpha=0.5)
-            for total, parts in zip(filled(of_curve[:members], self._z), halved, strict=True)
+            for total, parts in zip(filled(of_curve[:members], self._z), of_reads, strict=True)
         ]
 
     def _on_device(self, array: np.ndarray) -> Tensor:
