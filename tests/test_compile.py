@@ -526,6 +526,27 @@ def test_rolls(shape, dim, shift):
         assert rolled is NotImplemented
 
 
+@pytest.mark.parametrize("size", [1, 2, 3, 4])
+def test_inverses_are_as_accurate_as_lapacks(size):
+    # Rows of very different scales, and zeros where elimination without pivoting would divide.
+    a = torch.randn(200, size, size) * 10 ** (8 * torch.rand(200, size, 1))
+    a[:100, 0, 0] *= size == 1
+    inverse, failed = rewrites._inverse(a.float())
+    exact = a.float().double().inverse()
+    ours, theirs = (
+        ((x - exact).norm(dim=1) / exact.norm(dim=1)).max() for x in (inverse, a.float().inverse())
+    )
+    assert ours <= 10 * theirs < 0.1
+    assert not failed.any()
+
+
+def test_singular_matrix_has_no_finite_inverse():
+    inverse, failed = rewrites._inverse(torch.stack([torch.ones(2, 2), torch.eye(2)]))
+    assert failed.tolist() == [1, 0]
+    assert not inverse[0].isfinite().all()
+    assert torch.equal(inverse[1], torch.eye(2))
+
+
 @pytest.mark.parametrize("sizes", [(20, 2, 50), (20, 50, 2), (50, 20, 2), (1, 1, 1)])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_products(sizes, transposed):

@@ -16,6 +16,7 @@ from aca._torch.compiler import materialized
 
 _LARGEST_FUSED_PRODUCT = 2**14  # multiplications; above this a BLAS call is faster
 _LARGEST_FUSED_SYSTEM = 64  # likewise, for each matrix of a batch
+_LARGEST_FUSED_INVERSE = 4  # rows
 _SMALLEST_WRAPPED = 256  # elements
 _TANH_SATURATES = 9.0  # beyond this argument, tanh rounds to 1 in float32
 
@@ -25,20 +26,22 @@ _TANH_NUMERATOR = [1.0, 0.1338398041, 3.49899624e-3, 2.066126534e-5, 1.341982591
 _TANH_DENOMINATOR = [1.0, 0.4671730189, 2.589020699e-2, 3.291038644e-4, 7.804730978e-7]
 
 
+def _is_plain(x: Tensor) -> bool:
+    return x.is_cpu and x.dtype in (torch.float32, torch.float64)
+
+
 def _mm(a: Tensor, b: Tensor) -> Any:
     is_small = 0 < a.numel() * b.shape[1] <= _LARGEST_FUSED_PRODUCT
-    if not (is_small and a.is_cpu and a.dtype in (torch.float32, torch.float64)):
+    if not (is_small and _is_plain(a)):
         return NotImplemented
     return _product(a, b).contiguous()
 
 
 def _bmm(a: Tensor, b: Tensor) -> Any:
     is_small = 0 < a[0].numel() * b.shape[2] <= _LARGEST_FUSED_SYSTEM
-    return (
-        (a.unsqueeze(3) * b.unsqueeze(1)).sum(2)
-        if is_small and a.is_cpu and a.dtype in (torch.float32, torch.float64)
-        else NotImplemented
-    )
+    if not (is_small and _is_plain(a)):
+        return NotImplemented
+    return (a.unsqueeze(3) * b.unsqueeze(1)).sum(2)
 
 
 def _addmm(bias: Tensor, a: Tensor, b: Tensor, **scales: float) -> Any:
@@ -58,6 +61,23 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
         return _product(b.t(), a.t()).t()
     stored = materialized(a) if a.stride(0) >= a.stride(1) else materialized(a.t()).t()
     return (stored.unsqueeze(2) * materialized(b).unsqueeze(0)).sum(1)
+
+
+def _inverse(a: Tensor, check_errors: bool = False) -> Any:
+    """Many tiny inverses by Gauss-Jordan with row pivoting. LAPACK takes them one at a time."""
+    is_tiny = a.dim() == 3 and 0 < (size := a.shape[-1]) <= _LARGEST_FUSED_INVERSE
+    if check_errors or not (is_tiny and _is_plain(a)):
+        return NotImplemented
+    unit = torch.eye(size, dtype=a.dtype, device=a.device).expand_as(a)
+    rows = list(torch.cat([a, unit], 2).unbind(1))
+    for k in range(size):
+        for i in range(k + 1, size):
+            swaps = rows[i][:, k, None].abs() > rows[k][:, k, None].abs()
+            rows[k], rows[i] = rows[i].where(swaps, rows[k]), rows[k].where(swaps, rows[i])
+        pivot = materialized(rows[k] / rows[k][:, k, None])
+        rows = [pivot if i == k else x - x[:, k, None] * pivot for i, x in enumerate(rows)]
+    inverse = torch.stack([row[:, size:] for row in rows], 1)
+    return inverse, (~inverse.isfinite()).flatten(1).any(1).int()
 
 
 def _roll(x: Tensor, shifts: list[int], dims: Sequence[int] = ()) -> Any:
@@ -99,6 +119,7 @@ REWRITES: dict[Any, Callable[..., Any]] = {
     torch.ops.aten.mm.default: _mm,
     torch.ops.aten.bmm.default: _bmm,
     torch.ops.aten.addmm.default: _addmm,
+    torch.ops.aten.linalg_inv_ex.default: _inverse,
     torch.ops.aten.roll.default: _roll,
     torch.ops.aten.tanh.default: _tanh,
 }
