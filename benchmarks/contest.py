@@ -127,6 +127,8 @@ def compete(
             result.peak_bytes = peak_bytes(contender, workload) if with_memory else None
     for name, guest in (guests or {}).items():
         results[name], stopwatches[name] = guest
-    for name, seconds in typical_times(stopwatches, rounds, turn_seconds).items():
+    # A process that has waited for another is slow to wake, by up to 0.2 s. So each runs twice.
+    least_runs = 2 if guests else 1
+    for name, seconds in typical_times(stopwatches, rounds, turn_seconds, least_runs).items():
         results[name].seconds = seconds
     return results

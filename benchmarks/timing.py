@@ -32,7 +32,10 @@ def _wait_for(device: torch.device) -> None:
 
 
 def typical_times(
-    stopwatches: Mapping[str, Stopwatch], rounds: int, turn_seconds: float = TURN_SECONDS
+    stopwatches: Mapping[str, Stopwatch],
+    rounds: int,
+    turn_seconds: float = TURN_SECONDS,
+    least_runs: int = 1,
 ) -> dict[str, float]:
     """The time of each, over rounds in which they take turns.
 
@@ -43,7 +46,9 @@ def typical_times(
     times: list[dict[str, float]] = []
     for _ in range(rounds):
         gc.collect()
-        times.append({name: _take_turn(run, turn_seconds) for name, run in stopwatches.items()})
+        times.append(
+            {name: _take_turn(run, turn_seconds, least_runs) for name, run in stopwatches.items()}
+        )
     paces = [geometric_mean(turns.values()) for turns in times if turns]
     return {
         name: median(turns[name] / pace for turns, pace in zip(times, paces, strict=True))
@@ -52,9 +57,9 @@ def typical_times(
     }
 
 
-def _take_turn(run: Stopwatch, seconds: float) -> float:
+def _take_turn(run: Stopwatch, seconds: float, least_runs: int) -> float:
     """Short calls repeat, since the first pays for the caches that the last contender displaced."""
-    times = [run()]
+    times = [run() for _ in range(least_runs)]
     while sum(times) < seconds:
         times.append(run())
     return min(times)
