@@ -7,7 +7,10 @@ cache, the graphs and the pullback in a fraction of the time. `inductor` marks t
 import functools
 import gc
 import itertools
+import os
 import random
+import subprocess
+import sys
 import warnings
 import weakref
 
@@ -554,3 +557,17 @@ def test_products(sizes, transposed):
     a, b = torch.randn(rows, inner).float(), torch.randn(inner, columns).float()
     b = b.t().contiguous().t() if transposed else b
     assert_same(rewrites._mm(a, b), a @ b, 1e-4)
+
+
+@pytest.mark.slow
+def test_second_process_builds_no_kernel(tmp_path):
+    code = (
+        "import torch, aca\n"
+        "aca.solve(lambda t, z: -z, torch.ones(3), method='euler', h=1, compile=True)"
+    )
+    env = os.environ | dict.fromkeys(["TORCHINDUCTOR_CACHE_DIR", "TMPDIR"], str(tmp_path))
+    built = []
+    for _ in range(2):
+        subprocess.run([sys.executable, "-c", code], env=env, check=True)
+        built.append(set(tmp_path.rglob("*.so")))
+    assert built[0] == built[1] != set()

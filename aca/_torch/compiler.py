@@ -146,11 +146,13 @@ def compile_graph(
 def _preparing_cpp() -> Iterator[None]:
     """Meanwhile, build a trivial kernel in another thread.
 
-    Before its first kernel on a machine, Inductor probes the C++ compiler and precompiles a header.
-    That takes as long as generating a graph's code, and this lets the two overlap.
+    Before its first kernel on a machine, Inductor precompiles a header. That takes as long as
+    generating a graph's code, and this lets the two overlap.
     """
     kernels = lookup("torch._inductor.codecache.CppPythonBindingsCodeCache")
     lookup("torch.utils.cpp_extension:include_paths")  # so that the threads do not both import it
+    # Two threads that probe the CPU at once garble the compiler's flags, and so the cache's keys.
+    lookup("torch._inductor.cpu_vec_isa.pick_vec_isa")()
 
     def build() -> None:
         with suppress(Exception):  # the graph's own kernels will meet the same trouble, and say so
