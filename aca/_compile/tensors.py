@@ -40,6 +40,7 @@ class Tensors:
             return kept[0]
         tensor = upload(list(values), precise_dtype(self._device), self._device)
         if tensor.is_cpu:
+            # This `data` is NumPy's view of the bytes. The tensor is ours, and needs no gradient.
             write = partial(struct.Struct(f"{len(values)}d").pack_into, tensor.numpy().data, 0)
             self._numbers[len(values)] = tensor, write
         return tensor
