@@ -8,7 +8,8 @@ from typing import Any
 from typing_extensions import Unpack
 
 from aca._problem.build import build_problem
-from aca._problem.options import Gradient, Options, OptionsLike, Overrides, merge
+from aca._problem.keywords import merge
+from aca._problem.options import Gradient, Options, OptionsLike, Overrides
 from aca._problem.state import Layout, flatten
 from aca._solution import Solution
 from aca._solve import run

@@ -12,7 +12,8 @@ from typing_extensions import Unpack
 
 from aca._api import solve
 from aca._errors import bad_value, warn
-from aca._problem.options import DEFAULTS, Options, OptionsLike, Overrides, changed, merge
+from aca._problem.keywords import merge
+from aca._problem.options import DEFAULTS, Options, OptionsLike, Overrides, changed
 from aca._stats import Stats
 from aca._torch.compiler import untraced
 
