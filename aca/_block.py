@@ -13,11 +13,18 @@ from typing_extensions import Unpack
 from aca._api import solve
 from aca._errors import bad_value, warn
 from aca._problem.keywords import merge
-from aca._problem.options import DEFAULTS, Options, OptionsLike, Overrides, changed
+from aca._problem.options import (
+    DEFAULTS,
+    FORMAT_1_TOLERANCES,
+    Options,
+    OptionsLike,
+    Overrides,
+    changed,
+)
 from aca._stats import Stats
 from aca._torch.compiler import untraced
 
-_FORMAT = 1
+_FORMAT = 2
 
 
 class ODEBlock(nn.Module):
@@ -136,7 +143,10 @@ class ODEBlock(nn.Module):
         return {**super().__getstate__(), "stats": None, "format": _FORMAT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["format"] != _FORMAT:
+        if state["format"] == 1:  # it left out the tolerances that were the defaults then
+            options = {**FORMAT_1_TOLERANCES, **state["_plain_options"]}
+            state = {**state, "_plain_options": options}
+        elif state["format"] != _FORMAT:
             raise ValueError(f"This ODEBlock has format {state['format']}; it needs a newer aca.")
         super().__setstate__({name: value for name, value in state.items() if name != "format"})
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
@@ -74,3 +75,39 @@ def survey(results: list[Tensor], known: Mapping[Edge, Tensor], first_node: int)
                 edges += node.next_functions
     tensors += [node.variable for node in nodes_behind(older) if type(node) is AccumulateGrad]
     return Survey(tensors, own, bool(older))
+
+
+def nodes_since(first_node: int, results: list[Tensor]) -> list[Any]:
+    """The nodes behind the results that were made from the number `first_node` on."""
+    nodes: list[Any] = [result.grad_fn for result in results]
+    own, seen = [], {None}
+    for node in nodes:  # the loop appends to this list
+        if (
+            node not in seen
+            and type(node) is not AccumulateGrad
+            and node_number(node) >= first_node
+        ):
+            seen.add(node)
+            own.append(node)
+            nodes += [earlier for earlier, _ in node.next_functions]
+    return own
+
+
+def safe_to_walk(tensors: list[Tensor]) -> list[Tensor]:
+    """Aliases to put between the steps of a long graph whose nodes Python will look at.
+
+    Torch 2.14 frees such nodes by recursion, and some 30,000 in a row overflow the stack. Python
+    frees its own objects without deep recursion, and the node of a custom Function is one of those.
+    """
+    return [_Alias.apply(x) if x.requires_grad else x for x in tensors]
+
+
+class _Alias(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> Tensor:
+        return cotangents[0]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -71,3 +71,28 @@ class _Read(torch.autograd.Function):
     def vmap(info: Any, in_dims: Any, tensor: Tensor, reader: _Reader) -> tuple[None, None]:
         reader.was_batched = True
         return _Read.apply(tensor.movedim(in_dims[0], 1), reader), None
+
+
+def on_tangents(
+    read: Callable[[list[Tensor], list[Tensor]], None], duals: list[Tensor], constants: list[Tensor]
+) -> None:
+    """Call `read(tangents, constants)` for each level of forward mode that the duals belong to."""
+    _OnTangents.apply(read, len(duals), *duals, *constants)
+
+
+class _OnTangents(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(read: Any, count: int, *tensors: Tensor) -> Tensor:
+        return tensors[-1].clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.read, ctx.count = inputs[:2]
+        ctx.save_for_forward(*inputs[2 + ctx.count :])
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Tensor:
+        ctx.read(list(tangents[2 : 2 + ctx.count]), list(ctx.saved_tensors))
+        return tangents[-1]

@@ -13,33 +13,34 @@ from functools import partial
 
 import torch
 
-from aca._adjoint.backward import BackwardPass, Replay
 from aca._adjoint.budget import Budget
 from aca._adjoint.footprint import Footprint
 from aca._adjoint.function import Adjoint, Targets
 from aca._adjoint.need import (
-    is_differentiated,
     is_left_to_autograd,
     needs_gradient,
     note_transforms,
+    open_recorder,
     own_node,
 )
-from aca._adjoint.refinement import Refinement, StepRefiner
 from aca._adjoint.reversible import Invert
 from aca._adjoint.stores import Store, plain_store
 from aca._adjoint.tape import Tape
 from aca._adjoint.writer import MarkBeforeHooks, TapeWriter
+from aca._backward import BackwardPass, Replay
 from aca._compile.admission import SignatureWatcher, compile_or_warn
 from aca._compile.chebyshev import CompiledChebyshev
 from aca._compile.compiled import CompiledSolve, compile_steps
 from aca._compile.program import Program
-from aca._forward.danger import DangerWatch, under_backprop
 from aca._forward.integrate import Trajectory
 from aca._forward.loop import Loop, Observer
+from aca._problem.defaults import fit_to_field
 from aca._problem.problem import Problem
+from aca._refine.forward import limiting_steps
+from aca._refine.refiner import Refinement
+from aca._refine.substeps import PlainSubsteps, unjudged_steps
 from aca._replay.recorder import Recorder
 from aca._stats import Stats
-from aca._torch.transforms import transforms_active
 from aca.solvers.stepper import Carry
 
 
@@ -66,24 +67,19 @@ def choose_plan(
             observer.before_solve(problem)
         carry = problem.stepper.start(problem.field, problem.timeline.first_time(), problem.z0)
         note_transforms(problem, problem.z0 + carry.slope, stats)
-        may_differentiate = torch.is_grad_enabled() or transforms_active()
-        if problem.control is None or not may_differentiate:
-            return Plan(
-                Loop(problem, problem.field, problem.stepper, carry, observers), nullcontext()
-            )
-        danger = DangerWatch(problem)
-        loop = Loop(problem, problem.field, problem.stepper, carry, [danger, *observers])
-        return Plan(loop, nullcontext(), partial(_warn_of_backprop, danger))
+        problem = limiting_steps(fit_to_field(problem, carry.slope))
+        return Plan(Loop(problem, problem.field, problem.stepper, carry, observers), nullcontext())
 
     options, grad_enabled = problem.options, torch.is_grad_enabled()
     signature = SignatureWatcher() if options.compile else None
     footprint = None if options.memory_budget is None else Footprint()
-    recorder = Recorder(problem, scope, signature or footprint)
+    recorder = open_recorder(problem, scope, signature or footprint)
     has_hooks = bool(observers) or options.event is not None
     with recorder.recording():
         for observer in observers:
             observer.before_solve(problem)
         carry = problem.stepper.start(recorder, problem.timeline.first_time(), problem.z0)
+        problem = fit_to_field(problem, carry.slope)
         records = grad_enabled and needs_gradient(
             problem, recorder, targets, problem.timeline.shift
         )
@@ -123,7 +119,6 @@ def _adjoint_plan(
     store = budget.open_store(stats) if budget else _store(problem, stats)
     writer = TapeWriter(problem, compiled or problem.stepper, recorder, store)
 
-    danger = DangerWatch(problem) if problem.control else None
     has_hooks = bool(observers) or problem.options.event is not None
     observers = [MarkBeforeHooks(recorder), *observers] if has_hooks else observers
 
@@ -141,15 +136,12 @@ def _adjoint_plan(
         mode = budget.close_store(log.steps, log.choices, stats) if budget else problem.gradient
         by_stages = mode == "stagewise" or problem.stepper.has_many_stages
         store.finish(log.steps, writer.result)
-        refinement = None
-        if danger and problem.control and problem.may_refine:
-            danger.finish()
-            refiner = partial(StepRefiner, by_stages)
-            refinement = Refinement(problem.control, danger.warn_if_seen, refiner)
-        elif danger:
-            danger.warn_if_seen(
-                "with the leapfrog methods",
-                "Use another method, or a max_step that is short for every mode.",
+        recording, refinement = recorder.finish(), None
+        if problem.control is not None:
+            substeps = partial(PlainSubsteps, by_stages=by_stages)
+            reuses_graphs = recording.shares_graphs and not compiled
+            refinement = Refinement.of(
+                problem, substeps, reuses_graphs, unjudged_steps(problem, log)
             )
         replays = (
             Replay.eager(partial(Tape, log), by_stages),
@@ -158,11 +150,11 @@ def _adjoint_plan(
         backward = BackwardPass(
             *replays, log.times, store, refinement, stats, problem.options.progress
         )
-        adjoint = Adjoint(backward, store, recorder.finish(), stats, problem.timeline.shift)
+        adjoint = Adjoint(backward, store, recording, stats, problem.timeline.shift)
         trajectory = _attached(adjoint, problem, trajectory, targets)
         return trajectory._replace(readings=refinement.readings if refinement else None)
 
-    observers = [writer, danger, *observers] if danger else [writer, *observers]
+    observers = [writer, *observers]
     return Plan(
         Loop(problem, recorder, writer, carry, observers, writer.read if has_hooks else None),
         recording(),
@@ -178,12 +170,6 @@ def _attached(
         values = [member.clone() for member in values]
     results = adjoint.attach(values + trajectory.pieces, problem.z0, targets)
     return trajectory._replace(values=results[:members], pieces=results[members:])
-
-
-def _warn_of_backprop(danger: DangerWatch, trajectory: Trajectory) -> Trajectory:
-    if is_differentiated(trajectory.values + trajectory.pieces):
-        danger.warn_if_seen(*under_backprop())
-    return trajectory
 
 
 def _store(problem: Problem, stats: Stats) -> Store:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -69,6 +69,29 @@ class StepLimits:
     most_growth: float = 10.0
     most_shrinkage: float = 0.2
     accept_at_min_step: bool = False
+
+
+@dataclass(frozen=True)
+class IdleLimit:
+    """Keeps the steps short while their error estimate vanishes, for a field that reads `t`.
+
+    Otherwise the steps of a solution at rest would grow until they pass over the field's input.
+    """
+
+    vanishing_error: float
+    """In units of the tolerance."""
+    steps: int
+    """The number of steps that it asks for over the whole span."""
+    error_order: int
+    least_step: float
+
+    def error(self, error: Any, h: Any, span: Any) -> Any:
+        """The error to give the controller: if it vanishes, one that reaches 1 at the longest step.
+
+        The arguments are floats, or tensors with an entry per sample.
+        """
+        longest = span / self.steps + self.least_step + (span == 0)
+        return error + (error < self.vanishing_error) * (h / longest) ** self.error_order
 
 
 class Stalled(Exception):

@@ -28,6 +28,7 @@ _DENSE_ROWS = np.array([_CHANGE, *rodas5p.H])
 # The interpolant is z0 + θ·(z1 - z0) + (θ - θ²)·K_1 + (θ² - θ³)·K_2 + (θ³ - θ⁴)·K_3.
 _DENSE_WEIGHTS = np.array([[1, 1, 0, 0], [0, -1, 1, 0], [0, 0, -1, 1], [0, 0, 0, -1]], float)
 _LARGEST_INVERSE = 16
+_PARALLEL = 1e-4  # the squared sine of an angle that is too small to show a rotation
 BRIEF_STEP = 1e-4
 """A step after a jump that is shorter than this share of t need not be interpolated well."""
 _POWERS = np.arange(1, 5)
@@ -172,6 +173,16 @@ class Rosenbrock(Stepper):
             of_z = system.linearization._replace(mass=mass.t()).times_mass(solved)
         of_slope = rodas5p.GAMMA * step.interval.h * solved
         return from_vector(of_z, cotangent), from_vector(of_slope, cotangent)
+
+    def survival(self, cotangent: State, once: State, twice: State) -> Tensor:
+        # Fit twice = a·once + b·cotangent. The roots of μ² = a·μ + b are 1 / (1 - γ·h·ρ).
+        u, v, w = map(self._vector, (cotangent, once, twice))
+        u, v, w = (x / u.norm(dim=-1, keepdim=True) for x in (u, v, w))
+        uv, uw, vv, vw = ((x * y).sum(-1) for x, y in ((u, v), (u, w), (v, v), (v, w)))
+        spread = vv - uv * uv
+        a, b = (vw - uv * uw) / spread, (uw * vv - uv * vw) / spread
+        oscillates = (spread > _PARALLEL * vv) & (a * a + 4 * b < 0)
+        return torch.where(oscillates, ((1 + a / (2 * b)) / rodas5p.GAMMA).clamp(max=0).exp(), 0.0)
 
     def stages_held(self, interpolated: bool, choices: None = None) -> int:
         return len(_INPUTS) + 1

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from functools import cached_property
+
 import numpy as np
 
 from aca.solvers.combine import State, combine, nonzero_terms, weighted_sum
-from aca.solvers.response import Response
+from aca.solvers.null_rules import NullRules, null_rules
 from aca.solvers.stepper import Carry, Interpolant, Interval, Step, Stepper, VectorField
 from aca.solvers.tableau import (
     ButcherTableau,
@@ -32,17 +34,19 @@ class RungeKutta(Stepper):
         self._rows = [nonzero_terms(row) for row in tableau.a]
         self._solution = nonzero_terms(tableau.b)
         self._errors = [nonzero_terms(e) for e in (tableau.b_error, tableau.b_error_coarse) if e]
-        self.estimates = len(self._errors)
         self.end_stage = self.stage_count if has_end_stage(tableau) else None
         """The index of the stage that is f(t1, z1), if there is one."""
         self.error_stage_count = max([self.stage_count, *(e[-1][0] + 1 for e in self._errors)])
         dense = np.array(tableau.b_dense)
         stages = np.flatnonzero(np.abs(dense).max(0) > 1e-14).tolist()
         self.interpolant = Interpolant(stages, dense[:, stages], self.end_stage == stages[-1])
-        a, b = stage_matrix(tableau), np.array(tableau.b)
-        self._beyond_last_stage = nonzero_terms((b - a[self.stage_count - 1]).tolist())
-        if tableau.b_error is not None and self.stage_count > 1:
-            self.response = Response(a, b, np.array(tableau.b_error))
+
+    @cached_property
+    def null_rules(self) -> NullRules | None:
+        used, tableau = slice(self.stage_count), self.tableau
+        return null_rules(
+            stage_matrix(tableau)[used, used], np.array(tableau.b[used]), tableau.order
+        )
 
     def step(
         self, field: VectorField, interval: Interval, z: State, carry: Carry, choices: None = None
@@ -63,13 +67,6 @@ class RungeKutta(Stepper):
     def next_carry(self, step: Step) -> Carry | None:
         end = self.end_stage
         return Carry(step.stages[end]) if end is not None and end < len(step.stages) else None
-
-    def last_stage(self, step: Step) -> tuple[State, State] | None:
-        if len(step.stages) < self.stage_count:  # a compiled step returns few of them
-            return None
-        return step.stages[self.stage_count - 1], weighted_sum(
-            1.0, self._beyond_last_stage, step.stages
-        )
 
     def stages_held(self, interpolated: bool, choices: None = None) -> int:
         return max(self.stage_count, self.interpolant.stages[-1] + 1 if interpolated else 0)

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 from torch import Tensor
 
 from aca.solvers.combine import Scalar, State
+from aca.solvers.null_rules import NullRules
 from aca.solvers.order import Array
-from aca.solvers.response import Response
 from aca.solvers.tolerance import Tolerance
 
 Invoke = Callable[[Tensor, State], State]
@@ -130,8 +130,11 @@ class Stepper(Stepping, Protocol):
     """Whether a step's graph is too large to hold, and must be differentiated stage by stage."""
     advice: str = ""
     """A sentence for the error message of a solve that takes too many steps."""
-    response: Response | None = None
-    """How an adaptive step treats a linear mode. It lets the backward pass spot a fast one."""
+
+    @property
+    def null_rules(self) -> NullRules | None:
+        """Weights that give the error of a step's pullback from its stages, at no evaluation."""
+        return None
 
     @property
     def damping(self) -> Damping | None:
@@ -148,10 +151,6 @@ class Stepper(Stepping, Protocol):
         """One of the step's stages, evaluated now if it has not been yet."""
         return step.stages[index]
 
-    def last_stage(self, step: Step) -> tuple[State, State] | None:
-        """A slope from near the step's end, and (z1 - its input) / h, to test for stiffness."""
-        return None
-
     def stages_held(self, interpolated: bool, choices: Any = None) -> int:
         """The most stages that a replayed step holds, for `memory_budget`."""
 
@@ -165,6 +164,13 @@ class Damping(Protocol):
 
     def damp(self, step: Step, cotangent: State) -> tuple[State, State]:
         """Pull back through a linearly implicit Euler step: the cotangents of z0 and of f(z0)."""
+
+    def survival(self, cotangent: State, once: State, twice: State) -> Tensor:
+        """For each sample, what the equation itself leaves in one step of an oscillation.
+
+        `damp` wipes out a fast oscillation as it does a fast decay. The cotangent, damped once and
+        twice, shows whether it is one. If it is not, the result is 0.
+        """
 
 
 @runtime_checkable

@@ -16,6 +16,9 @@ from aca.solvers.samples import sample_norms, sample_size
 Norm = Callable[[State], Any]
 """From a scaled error to its size: a float, or for a `SampleTolerance` a tensor."""
 
+DILUTING = 1024
+"""In a state of more elements, a root mean square would hide too much of the error of one."""
+
 
 def largest_rms(scaled: State) -> Tensor:
     """The largest root mean square among the members. NaN wins, so that it is never missed."""
@@ -39,6 +42,13 @@ def default_norm(scaled: State) -> float:
     if len(scaled) == 1:  # the common case, with one operation fewer
         return float(torch.linalg.vector_norm(scaled[0])) / math.sqrt(max(scaled[0].numel(), 1))
     return float(largest_rms(scaled))
+
+
+def peak(scaled: State, batch_dims: int = 0) -> Tensor:
+    """For each sample, the size that its worst element alone has in a state of `DILUTING`."""
+    dims = (tuple(range(batch_dims, x.dim())) for x in scaled)
+    sizes = [x.abs().amax(dim) for x, dim in zip(scaled, dims, strict=True) if dim and x.numel()]
+    return torch.stack(sizes).amax(0) / math.sqrt(DILUTING)
 
 
 def blend(sizes: Sequence[float]) -> float:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from aca.solvers.combine import State
 from aca.solvers.samples import sample_size
+from aca.solvers.transfer import upload
 
 
 def to_vector(members: State, batch_dims: int = 0) -> Tensor:
@@ -30,3 +32,10 @@ def from_vector(vector: Tensor, like: State) -> State:
 
 def real_size(member: Tensor, batch_dims: int = 0) -> int:
     return sample_size(member, batch_dims) * (1 + member.is_complex())
+
+
+def noise_like(members: State) -> State:
+    """Values with a share of every mode. They never change, and use no generator of torch's."""
+    generator = np.random.default_rng(0)
+    values = (generator.standard_normal(x.shape, np.float32) for x in members)
+    return [upload(v, x.dtype, x.device) for v, x in zip(values, members, strict=True)]

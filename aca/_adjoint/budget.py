@@ -91,7 +91,7 @@ def _working_bytes(
 ) -> int:
     """The most that the backward pass holds apart from checkpoints; the forward pass holds less."""
     stages = problem.stepper.stages_held(problem.interpolates, choices)
-    if not problem.may_refine:
+    if problem.control is None:
         return _step_bytes(problem, footprint, recorder, mode, stages)
     # A substep's error estimate needs another stage, and its input comes from the original step's
     # interpolant.

@@ -21,6 +21,7 @@ from aca._forward.outputs import output_weights, read_outputs, read_piece, split
 from aca._problem.timeline import Timeline
 from aca._problem.times import Moment
 from aca._replay.replayer import Cotangents
+from aca._torch.transforms import is_batched
 from aca.solvers.combine import State
 from aca.solvers.product import is_autocast
 from aca.solvers.stepper import Step, VectorField
@@ -127,7 +128,7 @@ class OutputCotangents:
 
         It does not if that came from a nested backward pass, or from a derivative of dense output.
         """
-        if n < self._first_piece:
+        if n < self._first_piece or any_batched(self._pieces):
             return True
         (t0, t1), (times, values) = self._log.ends(n), self.dense_inside(n)
         weights = output_weights(self._log.stepper, t0, t1 - t0, np.array(times))
@@ -199,6 +200,10 @@ def _count_rows(cotangents: Cotangents) -> int:
 
 def any_given(cotangents: Cotangents) -> bool:
     return any(cotangent is not None for cotangent in cotangents)
+
+
+def any_batched(cotangents: Cotangents) -> bool:
+    return any(cotangent is not None and is_batched(cotangent) for cotangent in cotangents)
 
 
 def add(a: Cotangents, b: Cotangents) -> Cotangents:

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from aca._adjoint.stores import Store
 from aca._adjoint.tape import Checkpoints
+from aca._errors import SolveError
+from aca._replay.aside import Aside
 from aca._replay.recorder import Recording
 from aca._replay.replayer import Cotangents, Replayer
 from aca._stats import Stats
@@ -18,10 +20,11 @@ from aca._torch.autograd import graph_is_retained, release_saved_tensors
 from aca._torch.compiler import untraced
 from aca.solvers.combine import State
 
-Backward = Callable[[Checkpoints, Replayer, Cotangents, bool], Cotangents]
-"""Sweeps over a tape, given the results' cotangents and whether z0 or a time needs a gradient.
+Backward = Callable[[Checkpoints, Replayer, Cotangents], Cotangents | None]
+"""Sweeps over a tape, given the results' cotangents.
 
-It returns the cotangent of z0, and leaves the other gradients in the replayer's totals.
+It returns the cotangent of z0, and leaves the other gradients in the replayer's totals. It
+may return None if the forward pass kept its graph, and no step needs refining.
 """
 
 
@@ -54,11 +57,14 @@ class Adjoint:
         recording, inputs = self.recording, targets.select(self.recording)
         if self.shift is not None:
             inputs.append(self.shift)
-            recording = recording.with_tensor(self.shift)
+            recording = recording.with_shift(self.shift)
         used = set(map(id, recording.tensors))
         unused = [tensor for tensor in targets.required if id(tensor) not in used]
         adjoint = replace(self, recording=recording, unused=unused)
-        return list(_Attach.apply(adjoint, results, *z0, *inputs, *unused))
+        if recording.is_plain is None:
+            return list(_Attach.apply(adjoint, results, *z0, *inputs, *unused))
+        values = [result.detach() for result in results]
+        return list(_Attach.apply(adjoint, values, *z0, *inputs, *unused, *results))
 
 
 class _Attach(torch.autograd.Function):
@@ -78,25 +84,52 @@ class _Attach(torch.autograd.Function):
         # Under inference mode no replay would get a graph. Leaving it turns grad mode on.
         with torch.inference_mode(False), torch.set_grad_enabled(create_graph):
             given = [x.clone() if x is not None and x.is_inference() else x for x in cotangents]
-            return None, None, *context.run(_backward, adjoint, checkpoints, needs_grad, given)
+            backward = _backward if adjoint.recording.is_plain is None else _check_kept_graph
+            gradients = context.run(backward, adjoint, checkpoints, needs_grad, given)
+        return None, None, *(gradients or ())
+
+
+@untraced
+def _check_kept_graph(
+    adjoint: Adjoint, checkpoints: Checkpoints, needs_grad: Sequence[bool], cotangents: Cotangents
+) -> Cotangents:
+    """The backward pass of results that have a graph of their own. They are the last inputs.
+
+    The replay leaves no trace. Its gradients are used if it has refined a step, or if they can
+    stand for the graph's. A field that cannot be replayed gets those of the graph.
+    """
+    recording, aside, gradients = adjoint.recording, Aside(adjoint.recording.field), None
+    with aside.generators_preserved(), aside.bindings_preserved():
+        try:
+            gradients = _backward(adjoint, checkpoints, needs_grad, cotangents)
+        except (SolveError, torch.OutOfMemoryError):
+            raise
+        except Exception:  # func may fail in any way when it is called again
+            gradients = None
+    if gradients is None or not (recording.is_plain or adjoint.stats.refined):
+        return [*[None] * (len(needs_grad) - len(cotangents)), *cotangents]
+    # The graph is still run. A hook in it would be given None, which it does not expect.
+    zeros = (None if x is None or recording.is_plain else torch.zeros_like(x) for x in cotangents)
+    return [*gradients, *zeros]
 
 
 @untraced
 def _backward(
     adjoint: Adjoint, checkpoints: Checkpoints, needs_grad: Sequence[bool], cotangents: Cotangents
-) -> Cotangents:
+) -> Cotangents | None:
     members, create_graph = len(checkpoints[0].z), torch.is_grad_enabled()
     replayer = Replayer(
         adjoint.recording, needs_grad[members:], checkpoints[0].z if create_graph else None
     )
-    wants_start = any(needs_grad[:members]) or adjoint.shift is not None
     adjoint.stats.refined, count_before = 0, replayer.field.count
     try:
         with replayer.replaying():
-            of_z0 = adjoint.backward(checkpoints, replayer, cotangents, wants_start)
+            of_z0 = adjoint.backward(checkpoints, replayer, cotangents)
     finally:
         checkpoints.clear()  # a traceback would keep them alive
         adjoint.stats.nfe_backward = replayer.field.count - count_before
+    if of_z0 is None:
+        return None
     # The engine casts each total back to its tensor's dtype.
     return [*of_z0[:members], *replayer.totals, *map(torch.zeros_like, adjoint.unused)]
 

@@ -3,51 +3,75 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
-from aca._adjoint.tape import BaseTape
+from aca._adjoint.tape import BaseTape, Checkpoint, StepInput
 from aca._errors import ReplayError
-from aca._graph import edge_of, leaves_of, survey
+from aca._graph import edge_of, leaves_of, safe_to_walk, survey
 from aca._replay.replayer import Cotangents, Replayer, fresh_leaves, with_weights
 from aca.solvers.combine import State
 
+SplitStep = Callable[[StepInput, State], tuple[State, tuple[State, Cotangents]]]
+"""Takes a step from a state as several substeps. Returns the result, and `BaseTape.readings`."""
 
-def differentiable_sweep(tape: BaseTape) -> Cotangents:
+
+def differentiable_sweep(tape: BaseTape, split: Mapping[int, SplitStep]) -> Cotangents:
     """Take all the steps again as one graph, and differentiate that.
 
     Returns the gradient of z0, and leaves the others in the replayer's totals.
     """
-    replayer, real_z0 = tape.replayer, tape.checkpoints[0].z
-    z0 = [x.view_as(x) if x.requires_grad else fresh_leaves([x])[0] for x in real_z0]
-    results, weights = with_weights(*_rebuild(tape, z0))
+    replayer, real_z0, create_graph = tape.replayer, tape.checkpoints[0].z, torch.is_grad_enabled()
+    with torch.enable_grad():
+        z0 = [
+            x.view_as(x) if x.requires_grad and create_graph else fresh_leaves([x])[0]
+            for x in real_z0
+        ]
+        results, weights = with_weights(*_rebuild(tape, z0, split))
     if not results:
         return [None] * len(z0)
-    targets = _targets(replayer, results, z0, real_z0)
+    targets = _targets(replayer, results, z0, real_z0 if create_graph else [])
     gradients = torch.autograd.grad(
-        results, [*z0, *targets], weights, create_graph=True, allow_unused=True
+        results, [*z0, *targets], weights, True, create_graph, allow_unused=True
     )
     for i, gradient in zip(replayer.wanted, gradients[len(z0) :], strict=True):
         replayer.totals[i] = gradient
     return list(gradients[: len(z0)])
 
 
-def _rebuild(tape: BaseTape, z0: State) -> tuple[State, Cotangents]:
+def _rebuild(tape: BaseTape, z0: State, split: Mapping[int, SplitStep]) -> tuple[State, Cotangents]:
     results: State = []
     weights: Cotangents = []
     field, held = tape.replayer, tape.checkpoints
     checkpoint = held[0]._replace(z=z0, carried=[])
     for n in range(tape.steps):
-        step = tape.take(field, n, checkpoint.state, checkpoint.effects)
-        checkpoint = tape.after(n, step)
-        if n + 1 in held:
-            tape.check.compare(n, step.z0, step.z1, held[n + 1].z, math.sqrt(n + 1))
-        readings, cotangents = tape.readings(field, n, step)
+        checkpoint = checkpoint._replace(
+            z=safe_to_walk(checkpoint.z), carried=safe_to_walk(checkpoint.carried)
+        )
+        if n in split:
+            checkpoint, (readings, cotangents) = _take_split(tape, n, checkpoint, split[n])
+        else:
+            step = tape.take(field, n, checkpoint.state, checkpoint.effects)
+            checkpoint = tape.after(n, step)
+            if n + 1 in held:
+                tape.check.compare(n, step.z0, step.z1, held[n + 1].z, math.sqrt(n + 1))
+            readings, cotangents = tape.readings(field, n, step)
         results += readings
         weights += cotangents
     tape.finish()
     return results + checkpoint.z, weights + tape.last_cotangent
+
+
+def _take_split(
+    tape: BaseTape, n: int, checkpoint: Checkpoint, split: SplitStep
+) -> tuple[Checkpoint, tuple[State, Cotangents]]:
+    """The next checkpoint has the values of the recorded step, and the graph of the substeps."""
+    after = tape.advance(checkpoint, n, n + 1)
+    graph, readings = split(StepInput(n, checkpoint, after.z, 1.0), checkpoint.state)
+    state = [x - x.detach() + value.detach() for x, value in zip(graph, after.state, strict=False)]
+    return after._replace(z=state[: len(after.z)], carried=state[len(after.z) :]), readings
 
 
 def _targets(replayer: Replayer, results: State, z0: State, real_z0: State) -> list[Tensor]:

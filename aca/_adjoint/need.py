@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
+
 import torch
 from torch import Tensor
 
@@ -9,7 +11,8 @@ from aca._adjoint.function import Targets
 from aca._errors import OptionError, warn
 from aca._problem.options import changed
 from aca._problem.problem import BaseProblem
-from aca._replay.recorder import Recorder
+from aca._replay.graph_recorder import GraphRecorder
+from aca._replay.recorder import Recorder, Watcher
 from aca._stats import Stats
 from aca._torch.transforms import forward_mode_active, has_graph, transforms_active
 from aca.solvers.combine import State
@@ -21,12 +24,18 @@ def is_left_to_autograd(problem: BaseProblem) -> bool:
     if torch.compiler.is_exporting() or torch.jit.is_tracing():
         return True
     if not transforms_active():
-        return not compiles and (mode == "backprop" or not torch.is_grad_enabled())
+        is_unchecked = mode == "backprop" and problem.control is None
+        return not compiles and (is_unchecked or not torch.is_grad_enabled())
     if compiles:
         raise OptionError(
             "compile cannot be combined with torch.func transforms or forward-mode AD."
         )
     return True
+
+
+def open_recorder(problem: BaseProblem, scope: ExitStack, watcher: Watcher | None) -> Recorder:
+    keeps_graph = problem.gradient == "backprop" and not problem.options.compile
+    return GraphRecorder(problem, scope) if keeps_graph else Recorder(problem, scope, watcher)
 
 
 def note_transforms(problem: BaseProblem, tensors: State, stats: Stats) -> None:
@@ -38,8 +47,6 @@ def note_transforms(problem: BaseProblem, tensors: State, stats: Stats) -> None:
     if not transforms_active() or problem.gradient == "backprop":
         return
     stats.gradient = "backprop"
-    if problem.control and problem.control.every_step:
-        warn("gradient_rtol has no effect under torch.func transforms or forward-mode AD.")
     if not (torch.is_grad_enabled() and any(map(has_graph, tensors))):
         return
     advice = (
@@ -74,6 +81,8 @@ def own_node(member: Tensor) -> Tensor:
 def needs_gradient(
     problem: BaseProblem, recorder: Recorder, targets: Targets, shift: Tensor | None
 ) -> bool:
+    if not recorder.is_replayable:
+        return False
     if recorder.expects_gradients or shift is not None:
         return True
     return any(tensor.requires_grad for tensor in [*problem.z0, *targets.required])

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aca._adjoint.screen import Tap
-from aca._adjoint.sweep import whole_step
+from aca._adjoint.sweep import Measuring, whole_step
 from aca._adjoint.tape import BaseTape, StepInput
 from aca._problem.field import without_graph
 from aca._replay.replayer import Cotangents, Replayer, fresh_leaves
@@ -17,11 +16,11 @@ from aca.solvers.stepper import Transform, VectorField
 
 
 def stage_by_stage(
-    tape: BaseTape, step_input: StepInput, cotangent: Cotangents, tap: Tap | None
+    tape: BaseTape, step_input: StepInput, cotangent: Cotangents, gauge: Measuring | None
 ) -> Cotangents:
     """Like `whole_step`, at the cost of one more pass over the stages."""
     return whole_step(
-        tape, step_input, cotangent, tap, stagewise_field(tape.replayer, step_input.n)
+        tape, step_input, cotangent, gauge, stagewise_field(tape.replayer, step_input.n)
     )
 
 
@@ -29,7 +28,7 @@ def stagewise_field(replayer: Replayer, n: int) -> VectorField:
     """A field for step n whose evaluations are single graph nodes, which keep only their inputs."""
 
     def field(t: Scalar, z: State, transform: Transform | None = None) -> State:
-        return list(_Evaluation.apply(replayer, n, transform, t, *z))
+        return list(_Evaluation.apply(replayer, n, transform, t, *z, *replayer.targets))
 
     return field
 
@@ -37,8 +36,14 @@ def stagewise_field(replayer: Replayer, n: int) -> VectorField:
 class _Evaluation(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, replayer: Replayer, n: int, transform: Transform | None, t: Scalar, *z: Tensor
+        ctx: Any,
+        replayer: Replayer,
+        n: int,
+        transform: Transform | None,
+        t: Scalar,
+        *inputs: Tensor,
     ) -> tuple[Tensor, ...]:
+        z = inputs[: len(inputs) - len(replayer.targets)]
         ctx.call = replayer, n, transform, replayer.effects.snapshot()
         ctx.t = t.detach() if isinstance(t, Tensor) else t
         ctx.save_for_backward(*z)
@@ -56,5 +61,5 @@ class _Evaluation(torch.autograd.Function):
         replayer.effects.restore(effects)
         with torch.enable_grad():
             slope = replayer(times[0] if times else ctx.t, z, transform)
-        gradients = replayer.pull(slope, list(cotangents), [*times, *z], n)
-        return (*[None] * (4 - len(times)), *gradients)
+        pulled = replayer.pull_apart(slope, list(cotangents), [*times, *z], step=n)
+        return (*[None] * (4 - len(times)), *pulled.cotangent, *pulled.gradients)

@@ -3,20 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
 import torch
 
 from aca._adjoint.cotangents import any_given
-from aca._adjoint.screen import Tap
 from aca._adjoint.tape import BaseTape, StepInput
-from aca._replay.replayer import Cotangents, fresh_leaves
-from aca.solvers.stepper import VectorField
+from aca._replay.replayer import Cotangents, Pulled, fresh_leaves
+from aca.solvers.combine import State
+from aca.solvers.stepper import Stepping, VectorField
 
-Pullback = Callable[[Any, StepInput, Cotangents, Tap | None], Cotangents]
+Pull = Callable[[State, Cotangents, State, bool], Pulled]
+"""Takes results, their cotangents, the inputs to pull back to, and whether to keep the graph."""
+
+
+class Measuring(Stepping, Protocol):
+    """Takes a step in the stepper's place, and then measures the error of its pullback."""
+
+    norms: torch.Tensor
+
+    def pull(self, pull: Pull, results: State, weights: Cotangents, inputs: State) -> Pulled: ...
+
+
+Pullback = Callable[[Any, StepInput, Cotangents, Measuring | None], Cotangents]
 """Takes a tape, a step and the cotangent of its result, and returns the cotangent of its input.
 
-If it is given a tap, it also takes the tap's measurements.
+If it is given a gauge, it also leaves its measurements there.
 """
 
 
@@ -37,18 +50,17 @@ def whole_step(
     tape: BaseTape,
     step_input: StepInput,
     cotangent: Cotangents,
-    tap: Tap | None,
+    gauge: Measuring | None,
     field: VectorField | None = None,
 ) -> Cotangents:
     """The default pullback, which differentiates the step as one graph."""
     n, field = step_input.n, field or tape.replayer
-    field = tap.around(field) if tap else field
     state = fresh_leaves(step_input.checkpoint.state)
     with torch.enable_grad():
-        step = tape.replay(field, step_input, state)
+        step = tape.replay(field, step_input, state, gauge)
         results, weights = tape.results(field, n, step, cotangent)
     del step  # frees the stages that the graph does not need
-    cotangent = tape.replayer.pull(results, weights, state, n)  # which frees the graph
-    if tap:
-        tap.measure(step_input.checkpoint.z, step_input.end, cotangent)
-    return cotangent
+    pull = partial(tape.replayer.pull_apart, step=n)  # which frees the graph
+    pulled = gauge.pull(pull, results, weights, state) if gauge else pull(results, weights, state)
+    tape.replayer.add(pulled.gradients)
+    return pulled.cotangent

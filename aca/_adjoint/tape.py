@@ -6,20 +6,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import count
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from aca._adjoint.cotangents import OutputCotangents, add
-from aca._adjoint.error_size import Pulled
 from aca._adjoint.log import StepLog
 from aca._forward.dense import Reading
 from aca._replay.check import Check
 from aca._replay.effects import Snapshot
-from aca._replay.replayer import Cotangents, Replayer
+from aca._replay.replayer import Cotangents, Pulled, Replayer
 from aca.solvers.combine import Scalar, State
-from aca.solvers.stepper import Carry, Interval, Step, Transform, VectorField
+from aca.solvers.order import Array
+from aca.solvers.stepper import Carry, Interval, Step, Stepper, Stepping, Transform, VectorField
 
 if TYPE_CHECKING:
     from aca._adjoint.stores import Store
@@ -60,6 +61,9 @@ class BaseTape(ABC):
 
     last_cotangent: Cotangents
     """The cotangent of the last step's result."""
+    stepper: Stepper
+    field_tensors: dict[int, Tensor]
+    """Those that get gradients, as replayed graphs hold them, by their places in the totals."""
 
     def __init__(
         self,
@@ -72,11 +76,27 @@ class BaseTape(ABC):
         self.store, self.checkpoints, self.replayer = store, checkpoints, replayer
         self.steps = len(times) - 1
         self.check = Check(replayer.recording.precision, times)
-        self._times, self._show_progress = times, show_progress
+        self.times, self._show_progress = times, show_progress
+        count = len(replayer.targets) - replayer.recording.has_shift
+        self.field_tensors = {i: replayer.targets[i] for i in replayer.wanted if i < count}
 
     @abstractmethod
-    def take(self, field: VectorField, n: int, state: State, effects: Snapshot) -> Step:
-        """Take step n, with the field's side effects put back as the forward pass had them."""
+    def lengths(self, n: int) -> Array:
+        """The length of step n, for each sample."""
+
+    @abstractmethod
+    def take(
+        self,
+        field: VectorField,
+        n: int,
+        state: State,
+        effects: Snapshot,
+        stepper: Stepping | None = None,
+    ) -> Step:
+        """Take step n, with the field's side effects put back as the forward pass had them.
+
+        `stepper` stands in for the tape's own.
+        """
 
     @abstractmethod
     def after(self, n: int, step: Step) -> Checkpoint:
@@ -103,12 +123,14 @@ class BaseTape(ABC):
         for n, checkpoint, slack in self.store.rewind(self):
             yield StepInput(n, checkpoint, end, slack)
             end = checkpoint.z
-            self._show_progress(self._times[n])
+            self._show_progress(self.times[n])
 
-    def replay(self, field: VectorField, step_input: StepInput, state: State) -> Step:
+    def replay(
+        self, field: VectorField, step_input: StepInput, state: State, stepper: Stepping | None
+    ) -> Step:
         """Take the step again from `state`, and check that it ends where it did before."""
         n, checkpoint, end, slack = step_input
-        step = self.take(field, n, state, checkpoint.effects)
+        step = self.take(field, n, state, checkpoint.effects, stepper)
         self.check.compare(n, step.z0, step.z1, end, slack)
         return step
 
@@ -124,22 +146,8 @@ class BaseTape(ABC):
         self.check.finish()
 
 
-class Examiner(Protocol):
-    """A faster way to do the heavy parts of refinement. None says to do them eagerly after all."""
-
-    def pull_substep(
-        self, interval: Interval, z: State, cotangent: Cotangents
-    ) -> list[Pulled] | None:
-        """The pullback of a step, and then those through each of its error estimates."""
-
-    def frozen_norms(self, interval: Interval, z: State, cotangent: State) -> Tensor | None:
-        """`screen.frozen_norms`, with the Jacobian at `z`."""
-
-
 class Tape(BaseTape):
     """The steps of the loop whose times are floats."""
-
-    examiner: Examiner | None = None
 
     def __init__(
         self, log: StepLog, cotangents: Cotangents, readings: list[Reading], *parts: Any
@@ -152,6 +160,9 @@ class Tape(BaseTape):
         self.stepper, self.timeline = log.stepper, log.timeline
         if self.timeline.shift is not None:
             self.timeline = replace(self.timeline, shift=self.replayer.targets[-1])
+
+    def lengths(self, n: int) -> Array:
+        return np.array([abs(self.times[n + 1] - self.times[n])])
 
     def is_read(self, n: int) -> bool:
         return self.outputs.touches(n)
@@ -187,17 +198,31 @@ class Tape(BaseTape):
 
         return resuming
 
+    def pull_substep(
+        self, interval: Interval, z: Callable[[], State], cotangent: State
+    ) -> tuple[Pulled, Tensor] | None:
+        """The pullback of a step over any interval and its gauge's norms, if that is compiled."""
+        return None
+
     def interval(self, n: int) -> Interval:
         return self.timeline.interval(*self.log.ends(n))
 
-    def take(self, field: VectorField, n: int, state: State, effects: Snapshot) -> Step:
+    def take(
+        self,
+        field: VectorField,
+        n: int,
+        state: State,
+        effects: Snapshot,
+        stepper: Stepping | None = None,
+    ) -> Step:
+        stepper = stepper or self.stepper
         interval, members = self.interval(n), len(self.replayer.field.layout.shapes)
         z, carried = state[:members], state[members:]
         self.replayer.effects.restore(effects)
-        carry = Carry(state=carried) if carried else self.stepper.start(field, interval.first, z)
+        carry = Carry(state=carried) if carried else stepper.start(field, interval.first, z)
         if n in self.log.before_step:
             self.replayer.effects.restore(self.log.before_step[n])
-        return self.stepper.step(field, interval, z, carry, self.log.choices.get(n))
+        return stepper.step(field, interval, z, carry, self.log.choices.get(n))
 
     def after(self, n: int, step: Step) -> Checkpoint:
         effects = self.log.before_start.get(n + 1) or self.replayer.effects.snapshot()

@@ -89,6 +89,7 @@ class Translation:
             raise bad_value("options", options, "a dict")
         self._func, self._y0 = func, y0
         self._tolerances = {"rtol": _our_tolerance(rtol, y0), "atol": _our_tolerance(atol, y0)}
+        self._has_default_rtol = rtol is None or (type(rtol) is float and rtol == 1e-7)
         self._method = _our_method(method)
         self._given = {name: value for name, value in (options or {}).items() if value is not None}
         self._gradient, self._targets = gradient, targets
@@ -172,6 +173,8 @@ class Translation:
         field, limits = problem.field, replace(problem.limits, **self._limits)
         loose = LooseField(field.call, field.layout, field.limit)
         loose.second_call_context = field.second_call_context
+        loose.watches_next_call = field.watches_next_call
+        problem = replace(problem, follows_rounding=self._has_default_rtol)
         if isinstance(problem, TurnProblem):
             self._has_turns = True
             if self._perturbs:

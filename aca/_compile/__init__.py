@@ -10,7 +10,6 @@ rewrites   faster forms of a few operations
 graphs     an explicit step and its pullback, as functions to trace
 compiled   the forward pass by those graphs
 tape       the backward pass by them
-examiner   the checks and substeps of refinement by them
 chebyshev  both passes for "rkc"
 
 `_turns.compiled` does the same for the turn loop, which also serves "rodas5p".

@@ -11,17 +11,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from aca._adjoint.backward import Replay
-from aca._adjoint.cotangents import add
+from aca._adjoint.cotangents import StepCotangents, add
 from aca._adjoint.log import StepLog
-from aca._adjoint.screen import Tap
+from aca._adjoint.sweep import Measuring
 from aca._adjoint.tape import Checkpoint, StepInput, Tape
+from aca._backward import Replay
 from aca._compile.cache import Graph, NotCompilable
 from aca._compile.graphs import added, gradients_of, take
 from aca._compile.program import Program
 from aca._compile.tensors import Tensors, Totals, dense, zero_totals
 from aca._problem.problem import Problem
-from aca._replay.replayer import Cotangents, fresh_leaves
+from aca._refine.gauges import TrapezoidGauge
+from aca._replay.replayer import Cotangents, Pulled, fresh_leaves
 from aca.solvers.chebyshev import (
     END_SLOPE,
     MEAN_SLOPE,
@@ -157,29 +158,41 @@ class _ChebyshevTape(Tape):
         self._fused = _Fused(graphs.value, graphs.tensors, self._totals.values, is_replay=True)
 
     def pull_step(
-        self, step_input: StepInput, cotangent: Cotangents, tap: Tap | None
+        self, step_input: StepInput, cotangent: Cotangents, gauge: Measuring | None
     ) -> Cotangents:
         n, z, interval = step_input.n, step_input.checkpoint.z, self.interval(step_input.n)
-        h, direct = interval.h, self.outputs.of_step(n)
+        direct, step = self.outputs.of_step(n), Step(interval, z, step_input.end, [])
         of_z1 = add(cotangent, direct.z1)
+        with self._totals.apart() as gradients:
+            pulled = self._pull_stages(step, self.log.choices[n], of_z1, direct)
+        if isinstance(gauge, TrapezoidGauge):
+            gauge.compare(step, of_z1, Pulled(pulled, gradients), self._pull_slope_apart)
+        self.replayer.add(gradients)
+        return pulled
+
+    def _pull_stages(
+        self, step: Step, stages: int, of_z1: Cotangents, direct: StepCotangents
+    ) -> Cotangents:
+        z, interval, h = step.z0, step.interval, step.interval.h
         if END_SLOPE in direct.stages:
-            of_z1 = self._pull_slope(interval.last, step_input.end, direct.stages[END_SLOPE], of_z1)
+            of_z1 = self._pull_slope(interval.last, step.z1, direct.stages[END_SLOPE], of_z1)
         of_mean = [x if x is None else x / h for x in direct.stages.get(MEAN_SLOPE, [])]
         of_z, of_first, of_change = add(of_z1, direct.z0), direct.stages.get(0), add(of_z1, of_mean)
         zeros = _zeros(z)
         sums = _Sums(dense(of_z, z), dense(of_first or zeros, z), zeros, dense(of_change, z))
 
-        first, *rows = step_rows(interval, self.log.choices[n])
+        first, *rows = step_rows(interval, stages)
         slope = self._fused(interval.first, z)
         values = list(changes(self._fused, h, [first, *rows[:-1]], z, slope))
         del slope, zeros, of_z1, of_z, of_change
         for row in reversed(rows):
             sums = self._pull(h, row, z, values.pop(), sums)
         of_slope = combine(sums.first, h, ((0, first.of_first),), [sums.change])
-        pulled = self._pull_slope(interval.first, z, of_slope, sums.z)
-        if tap:
-            tap.measure(z, step_input.end, pulled)
-        return pulled
+        return self._pull_slope(interval.first, z, of_slope, sums.z)
+
+    def _pull_slope_apart(self, t: Scalar, z: State, of_slope: State) -> Pulled:
+        with self._totals.apart() as gradients:
+            return Pulled(self._pull_slope(t, z, of_slope, _zeros(z)), gradients)
 
     @torch.no_grad()
     def advance(self, checkpoint: Checkpoint, start: int, stop: int) -> Checkpoint:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from aca._adjoint.backward import Replay
 from aca._adjoint.log import StepLog
+from aca._backward import Replay
 from aca._compile.cache import NotCompilable
 from aca._compile.chebyshev import CompiledChebyshev
 from aca._compile.graphs import Forward

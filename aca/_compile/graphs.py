@@ -8,20 +8,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain, islice
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from aca._adjoint.screen import Tap, frozen_norms
 from aca._compile.cache import NotCompilable
-from aca._forward.danger import joint_norm
-from aca._problem.field import without_graph
-from aca._replay.replayer import fresh_leaves, with_weights
+from aca._refine.gauges import Gauging
+from aca._replay.replayer import Pulled, fresh_leaves, with_weights
 from aca.solvers.combine import State
 from aca.solvers.runge_kutta import RungeKutta
-from aca.solvers.stepper import Carry, Interval, VectorField
+from aca.solvers.stepper import Carry, Interval, Stepper, VectorField
 from aca.solvers.tolerance import Tolerance, largest_rms
 
 
@@ -81,48 +79,46 @@ class Backward:
     """The stages that outputs are read from, and that therefore have cotangents."""
     wanted: tuple[int, ...]
     """Which of the field's tensors have totals."""
-    screens: bool
-    """Whether to return a `Tap`'s measurements last."""
+    gauging: Gauging | None
+    """With this, a gauge's norms are returned last."""
     moves_times: bool
     """Whether to return the cotangent of the times, after the totals."""
-    estimate: int | None = None
-    """Which of the step's error estimates to pull back in place of z1, if any."""
 
     def __call__(self, field: VectorField, inputs: Iterator[Tensor]) -> list[Tensor]:
         times = next(inputs).detach().requires_grad_(self.moves_times)
         z = fresh_leaves(take(inputs, self.members))
         cotangents = take(inputs, self.members * (1 + len(self.read_stages)))
         totals, tensors = take(inputs, len(self.wanted)), list(inputs)
-        tap = Tap()
-        field = tap.around(field) if self.screens else field
+        pull = TracedPull(self.gauging, self.stepper, [tensors[i] for i in self.wanted])
         with torch.enable_grad():
-            interval = Interval(*times.unbind())
-            step = self.stepper.step(field, interval, z, Carry(field(interval.first, z)))
+            interval, stepper = Interval(*times.unbind()), pull.gauge or self.stepper
+            step = stepper.step(field, interval, z, stepper.start(field, interval.first, z))
             stages = [self.stepper.stage(field, step, index) for index in self.read_stages]
-            end = step.z1
-            if self.estimate is not None:
-                end = self.stepper.errors(field, step)[self.estimate]
-        targets = [*z, *(tensors[i] for i in self.wanted), *[times] * self.moves_times]
-        gradients = gradients_of([*end, *chain(*stages)], cotangents, targets)
-        of_z, sums = gradients[: self.members], added(totals, gradients[self.members :])
-        if self.screens:
-            sums.append(tap.measure(without_graph(z), without_graph(step.z1), list(of_z)))
-        return of_z + sums
+        return pull([*step.z1, *chain(*stages)], cotangents, z, [times] * self.moves_times, totals)
 
 
-@dataclass(frozen=True)
-class Frozen:
-    """(times, z, cotangent, tensors) → the result of `frozen_norms`."""
+class TracedPull:
+    """The pullback of one step in a graph. Take the step by `gauge`, if there is one."""
 
-    stepper: RungeKutta
-    members: int
+    def __init__(self, gauging: Gauging | None, stepper: Stepper, tensors: State) -> None:
+        self.gauge = gauging.gauge(stepper, dict(enumerate(tensors))) if gauging else None
+        self._tensors = tensors
 
-    def __call__(self, field: VectorField, inputs: Iterator[Tensor]) -> list[Tensor]:
-        interval, z = Interval(*next(inputs).unbind()), fresh_leaves(take(inputs, self.members))
-        with torch.enable_grad():
-            slope = field(interval.first, z)
-        pull = partial(gradients_of, slope, targets=z)
-        return [frozen_norms(self.stepper, interval, pull, take(inputs, self.members), joint_norm)]
+    def __call__(
+        self, results: State, cotangents: State, z: State, times: State, totals: State
+    ) -> State:
+        """The cotangent of z, the new totals, those of the times, and the gauge's norms."""
+        arguments: Any = results, cotangents, [*z, *times]
+        pulled: Any = (
+            self.gauge.pull(self._pull, *arguments) if self.gauge else self._pull(*arguments)
+        )
+        of_z, of_times = pulled.cotangent[: len(z)], pulled.cotangent[len(z) :]
+        norms = [self.gauge.norms] if self.gauge else []
+        return [*of_z, *added(totals, pulled.gradients), *of_times, *norms]
+
+    def _pull(self, results: State, cotangents: Any, inputs: State, retain: bool = True) -> Pulled:
+        found = gradients_of(results, cotangents, [*inputs, *self._tensors])
+        return Pulled([*found[: len(inputs)]], [*found[len(inputs) :]])
 
 
 def gradients_of(results: State, cotangents: State, targets: list[Tensor]) -> list[Tensor]:

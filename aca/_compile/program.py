@@ -17,9 +17,8 @@ from aca._compile.tensors import Tensors
 from aca._errors import ReplayError
 from aca._problem.field import Field, without_graph
 from aca._problem.problem import BaseProblem
-from aca._replay.aside import Aside
 from aca._replay.recorder import Recorder
-from aca._replay.replayer import Replayer, fresh_leaves
+from aca._replay.replayer import fresh_leaves
 from aca._torch.autograd import hooks_muted, versions
 from aca._torch.compiler import compile_graph, trace_graph
 from aca._torch.wrapper import with_workspace
@@ -58,7 +57,10 @@ class Program:
 
         `key` stands for a function that cannot be its own key.
         """
-        return _cached(key or function, self.tensors, lambda: self._build(function, examples()))
+        family, constants = self.tensors.key
+        settings = (torch.get_num_threads(), torch.get_default_dtype())
+        build = lambda: self._build(function, examples())  # noqa: E731
+        return CACHE.get((key or function, settings, family), constants, build)
 
     def example_state(self) -> State:
         return [member.detach().clone(memory_format=torch.contiguous_format) for member in self._z0]
@@ -105,45 +107,6 @@ class Program:
         swaps = {id(x): fresh_leaves([x])[0] for x in real if x.grad_fn is not None}
         with self._recorder.swapped(swaps), hooks_muted(real):
             yield [swaps.get(id(x), x) for x in real]
-
-
-def graph_in_replay(
-    function: Traced,
-    tensors: Tensors,
-    replayer: Replayer,
-    t: Scalar,
-    z: State,
-    inputs: list[Tensor],
-) -> Graph:
-    """`Program.graph` during a backward pass, for a graph that few solves turn out to need.
-
-    The field may hold stand-ins and clones by now. If its signature at `t` and `z` is as before,
-    they come in the order of `tensors`, and so the graph can be called with either.
-    """
-    field, autocast = replayer.field, replayer.recording.precision.autocast
-
-    def build() -> Graph:
-        aside = Aside(field)
-        with (
-            aside.generators_preserved(),
-            aside.bindings_preserved(),
-            torch.compiler.set_stance("force_eager"),
-        ):
-            with autocast():
-                evaluate_and_record(field, t, z)  # which fills any cache that the replay emptied
-                _, now = evaluate_and_record(field, t, z)
-            if now.obstacle or now.key() != tensors.key or any(x.grad_fn for x in now.tensors):
-                raise NotCompilable(UNSTEADY)
-            traced = _TracedField(field, Counters(tensors=list(now.counters.values())), autocast)
-            return _compile(function, traced, [*(x.clone() for x in inputs), *now.tensors])
-
-    return _cached(function, tensors, build)
-
-
-def _cached(key: Hashable, tensors: Tensors, build: Callable[[], Graph]) -> Graph:
-    family, constants = tensors.key
-    settings = (torch.get_num_threads(), torch.get_default_dtype())
-    return CACHE.get((key, settings, family), constants, build)
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,16 +10,16 @@ import torch
 from torch import Tensor
 
 from aca._adjoint.cotangents import StepCotangents, add
-from aca._adjoint.screen import Tap
+from aca._adjoint.sweep import Measuring
 from aca._adjoint.tape import Checkpoint, StepInput, Tape
 from aca._compile.cache import Graph
-from aca._compile.examiner import CompiledExaminer
 from aca._compile.graphs import Backward, Forward
 from aca._compile.program import Program
 from aca._compile.tensors import Tensors, Totals, dense, zero_totals
 from aca._forward.dense import time_tensor
 from aca._problem.problem import Problem
-from aca._replay.replayer import Cotangents, fresh_leaves
+from aca._refine.gauges import Gauging
+from aca._replay.replayer import Cotangents, Pulled, fresh_leaves
 from aca.solvers.combine import State
 from aca.solvers.runge_kutta import RungeKutta
 from aca.solvers.stepper import Interval, Step
@@ -55,7 +56,7 @@ def backward_graphs(problem: Problem, method: RungeKutta, program: Program) -> B
         len(z0),
         tuple(own_stages if reads else ()),
         program.wanted(),
-        problem.may_refine,
+        Gauging.of(problem),
         moves_times,
     )
 
@@ -78,16 +79,12 @@ class CompiledTape(Tape):
         super().__init__(*parts)
         self._graphs, self._numbers = graphs, graphs.tensors.numbers
         self._totals = Totals(graphs.pull, graphs.tensors, graphs.function.wanted, self.replayer)
-        self._float_times = self.timeline
+        self._float_times, self.field_tensors = self.timeline, self._totals.field_tensors
         if self.timeline.shift is not None:
             self._float_times = replace(self.timeline, shift=None)
-        elif not self.replayer.recording.has_custom_nodes:  # which may allow only one pullback
-            self.examiner = CompiledExaminer(
-                graphs.function, graphs.pull, graphs.tensors, self._totals.values, self.replayer
-            )
 
     def pull_step(
-        self, step_input: StepInput, cotangent: Cotangents, tap: Tap | None
+        self, step_input: StepInput, cotangent: Cotangents, gauge: Measuring | None
     ) -> Cotangents:
         """A `Pullback`: one call recomputes the step, differentiates it and adds to the totals."""
         n, function, z = step_input.n, self._graphs.function, step_input.checkpoint.z
@@ -108,9 +105,18 @@ class CompiledTape(Tape):
             with torch.enable_grad():
                 times = time_tensor(self.interval(n), z[0].device)
             self.replayer.pull([times], [results[len(z)]], [], n)
-        if tap:
-            tap.norms = results[-1]
+        if gauge:
+            gauge.norms = results[-1]
         return add([*results[: len(z)]], direct.z0)
+
+    def pull_substep(
+        self, interval: Interval, z: Callable[[], State], cotangent: State
+    ) -> tuple[Pulled, Tensor] | None:
+        if self._graphs.function.moves_times:
+            return None
+        with self._totals.apart() as gradients:
+            *of_z, norms = self._pull(interval, z(), [*cotangent], {})
+        return Pulled([*of_z], gradients), norms
 
     def advance(self, checkpoint: Checkpoint, start: int, stop: int) -> Checkpoint:
         z = checkpoint.z

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from aca._compile.signature import Signature
 from aca._errors import ReplayError
 from aca._problem.field import Field
 from aca._problem.times import precise_dtype
-from aca._replay.replayer import Replayer
+from aca._replay.replayer import Cotangents, Replayer
 from aca.solvers.combine import State
 from aca.solvers.transfer import upload
 
@@ -74,8 +75,23 @@ class Totals:
         self._run, self._evaluations = graph.bind(), graph.evaluations
         self.values = tensors.as_remembered()
         self._slots = tensors.positions(wanted, replayer)
-        for i, total in zip(self._slots, zero_totals(wanted, tensors), strict=True):
-            replayer.totals[i] = total
+        self._zeros = partial(zero_totals, wanted, tensors)
+        replayer.totals = self._blank_totals()
+        self.field_tensors = {i: replayer.targets[i] for i in self._slots}
+        """`BaseTape.field_tensors`, in the order in which the graph's gauge has them."""
+
+    @contextmanager
+    def apart(self) -> Iterator[Cotangents]:
+        """Meanwhile `run` adds to the totals that this yields, and not to the replayer's."""
+        totals, self._replayer.totals = self._replayer.totals, self._blank_totals()
+        try:
+            yield self._replayer.totals
+        finally:
+            self._replayer.totals = totals
+
+    def _blank_totals(self) -> Cotangents:
+        zeros = dict(zip(self._slots, self._zeros(), strict=True))
+        return [zeros.get(i) for i in range(len(self._replayer.totals))]
 
     def run(self, inputs: list[Tensor], members: int) -> list[Tensor]:
         """The graph's results, without the totals, which follow the first `members` of them."""

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from aca._errors import ReplayError
 from aca._problem.timeline import Timeline
 from aca._problem.times import Moment, precise_dtype
 from aca._torch.autograd import backward_pass_id
@@ -40,15 +41,38 @@ class Readings:
     def __init__(self) -> None:
         self._by_pass: dict[int, list[Reading]] = {}
 
-    def note(self, times: Any, pieces: Any, member: int, cotangents: Any) -> None:
-        if cotangents[0] is not None and not torch.is_grad_enabled():
-            # Drop the notes of passes that never reached the adjoint, such as one for the times.
-            self._by_pass = {(key := backward_pass_id()): self._by_pass.get(key, [])}
-            self._by_pass[key].append(Reading(times, pieces, member, cotangents[0]))
+    def watch(self, members: State, times: Any, pieces: Any, with_grad: Tensor) -> None:
+        """Note the cotangents of these results when they come. `with_grad` holds their times."""
+        for m, member in enumerate(members):
+            if member.grad_fn is not None:
+                member.grad_fn.register_prehook(partial(self._note, times, pieces, with_grad, m))
+
+    def _note(
+        self, times: Any, pieces: Any, with_grad: Tensor, member: int, cotangents: Any
+    ) -> None:
+        if (cotangent := cotangents[0]) is None:
+            return
+        if torch.is_grad_enabled() and with_grad.requires_grad:
+            # Substeps are read at constant times, so their second derivatives would lack a term.
+            zero = with_grad.sum() * 0
+            zero.register_hook(_refuse_mixed_derivative)
+            cotangent = cotangent + zero.to(cotangent.dtype)
+        # Drop the notes of passes that never reached the adjoint, such as one for the times.
+        self._by_pass = {(key := backward_pass_id()): self._by_pass.get(key, [])}
+        self._by_pass[key].append(Reading(times, pieces, member, cotangent))
 
     def take(self) -> list[Reading]:
         found, self._by_pass = self._by_pass, {}
         return found.get(backward_pass_id(), [])
+
+
+def _refuse_mixed_derivative(gradient: Tensor | None) -> None:
+    if gradient is not None:
+        raise ReplayError(
+            "A step that does not resolve the gradient was read at an event or at a time that "
+            "requires grad, and such a step has no second derivative. Pass a max_step that is "
+            "short for every mode."
+        )
 
 
 @dataclass(frozen=True)
@@ -76,9 +100,8 @@ class Dense:
             for piece in self.pieces
         ]
         members = [interpolate(z0, stages, weights) for z0, *stages in rows]
-        for m, member in enumerate(members):
-            if self.readings is not None and member.grad_fn is not None:
-                member.grad_fn.register_prehook(partial(self.readings.note, values, index, m))
+        if self.readings is not None:
+            self.readings.watch(members, values, index, times)
         return members
 
     def at_one(self, value: float, time: Tensor | None = None) -> State:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 from aca._errors import Interrupted, NonFiniteError, StepSizeError, warn
 from aca._problem.problem import Problem
@@ -11,7 +12,7 @@ from aca._problem.state import Layout
 from aca._stats import Stats
 from aca.solvers.combine import State
 from aca.solvers.control import Stalled
-from aca.solvers.stepper import Carry, Step, Stepping, VectorField
+from aca.solvers.stepper import Carry, Interval, Step, Stepping, VectorField
 
 
 class Attempt(NamedTuple):
@@ -94,8 +95,12 @@ class Loop:
             step = stepper.step(field, interval, z, carry)
             error = stepper.error_size(field, step, tolerance) if tolerance else 0.0
             problem.field.check_results()
+            judged = problem.controlled_error(error, abs(self.h))
+            if problem.derivative_error is not None and judged <= 1:
+                retake = partial(self._retake, interval, step.choices)
+                judged = max(judged, problem.derivative_error(field, step, abs(self.h), retake))
             try:
-                attempt = Attempt(t, t1, step, carry, error, controller.judge(t, t1, error))
+                attempt = Attempt(t, t1, step, carry, error, controller.judge(t, t1, judged))
             except Stalled as stalled:
                 raise why_stalled(stalled, problem.limits.min_step) from None
             for observer in self._observers:
@@ -111,6 +116,10 @@ class Loop:
             del attempt, step  # or the stages would stay alive through the next attempt
         if forced := controller.forced_steps:
             warn(f"{forced} steps of min_step={problem.limits.min_step} missed the tolerance.")
+
+    def _retake(self, interval: Interval, choices: Any, z: State) -> tuple[VectorField, Step]:
+        carry = self._stepper.start(self.field, interval.first, z)
+        return self.field, self._stepper.step(self.field, interval, z, carry, choices)
 
 
 def why_stalled(stalled: Stalled, min_step: float) -> Interrupted:

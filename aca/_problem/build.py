@@ -15,13 +15,21 @@ from aca._host import is_vmapped
 from aca._problem.combinations import method_name, refuse_for_turns
 from aca._problem.field import Call, Field
 from aca._problem.gradient_control import build_gradient_control
-from aca._problem.options import TIME_OPTIONS, Gradient, Options, changed, is_adaptive, stepper_for
+from aca._problem.options import (
+    FORMAT_1_TOLERANCES,
+    TIME_OPTIONS,
+    Gradient,
+    Options,
+    changed,
+    is_adaptive,
+    stepper_for,
+)
 from aca._problem.problem import Problem, TurnProblem
 from aca._problem.sample_span import build_schedule
 from aca._problem.span import build_timeline
 from aca._problem.state import Layout, flatten
 from aca._problem.stiff import fit_stepper
-from aca._problem.tolerances import build_sample_tolerance, build_tolerance
+from aca._problem.tolerances import build_sample_tolerance, build_tolerance, typical_rtol
 from aca._problem.tracing import (
     needs_loop_in_graph,
     refuse_bad_constant_times,
@@ -105,16 +113,22 @@ def _build(
         _check_fixed_steps(options, layout)
     is_controlled = adaptive and not torch.compiler.is_exporting()
     control = build_gradient_control(options, layout) if is_controlled else None
-    checks_every_step = control is not None and control.every_step is not None
-    needs_adjoint = checks_every_step or changed(options, "checkpoints", "memory_budget")
+    needs_adjoint = changed(options, "checkpoints", "memory_budget")
     gradient = options.gradient or ("aca" if needs_adjoint else default_gradient)
+    field.watches_next_call = adaptive
     limits = StepLimits(float(options.safety), float(options.min_step), float(options.max_step))
-    parts = field, members, stepper, tolerance, limits, gradient, control, options
-    if not has_turns:
-        return fit_stepper(Problem(*parts, build_timeline(options, layout, adaptive=adaptive)))
-    others = changed(options, "event", "on_jump", "on_event")
-    field.call.others = {name: getattr(options, name) for name in others}
-    return fit_stepper(TurnProblem(*parts, *build_schedule(options, layout, adaptive=adaptive)))
+    rtol = typical_rtol(options, layout) if adaptive else 0.0
+    parts = field, members, stepper, tolerance, limits, gradient, control, options, rtol
+    problem: Problem | TurnProblem
+    if has_turns:
+        others = changed(options, "event", "on_jump", "on_event")
+        field.call.others = {name: getattr(options, name) for name in others}
+        times = build_schedule(options, layout, adaptive=adaptive)
+        problem = TurnProblem(*parts, *times, follows_rounding=options.rtol is None)
+    else:
+        timeline = build_timeline(options, layout, adaptive=adaptive)
+        problem = Problem(*parts, timeline, follows_rounding=options.rtol is None)
+    return fit_stepper(problem)
 
 
 def _check_batch(layout: Layout) -> None:
@@ -129,7 +143,11 @@ def _check_fixed_steps(options: Options, layout: Layout) -> None:
     method = method_name(options)
     if options.h is None and options.grid is None:
         raise OptionError(f"{method} takes fixed steps, so it needs h or grid.")
-    if unused := changed(options, *_STEP_CONTROL):
+    # Dictionaries written for torch_ACA, and files of format 1, hold these whatever the method.
+    usual = [
+        k for k, x in vars(options).items() if type(x) is float and x == FORMAT_1_TOLERANCES.get(k)
+    ]
+    if unused := [name for name in changed(options, *_STEP_CONTROL) if name not in usual]:
         build_tolerance(replace(options, process_group=None), layout)  # bad values are still errors
         cause = method if options.grid is None else "grid"
         warn(f"Steps are fixed with {cause}, so these have no effect: {', '.join(unused)}.")

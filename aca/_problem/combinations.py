@@ -75,12 +75,10 @@ def method_name(options: Options) -> str:
 
 def _check_refinable(options: Options, stepper: Stepper) -> None:
     method = method_name(options)
-    if options.gradient in ("backprop", "reversible"):
-        other, reason = f"gradient={options.gradient!r}", "that mode cannot refine a step"
+    if options.gradient == "backprop":
+        other, reason = "gradient='backprop'", "that mode differentiates the steps as they are"
     elif options.grid is not None or stepper.error_order is None:
         other, reason = method if options.grid is None else "grid", "fixed steps are never refined"
-    elif stepper.carried_states:
-        other, reason = method, "its steps carry a velocity, and cannot be refined"
     else:
         return
     raise OptionError(f"gradient_rtol and {other} cannot be combined: {reason}.")

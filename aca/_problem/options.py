@@ -48,10 +48,14 @@ class Options:
             sign is ignored. Not with `grid`.
         grid: The step times, both ends included. Any method then runs without error control.
         rtol: The relative tolerance: a number, a tensor that broadcasts to the state, or one of
-            these per member, nested like the state.
-        atol: The absolute tolerance, in the same forms.
+            these per member, nested like the state. Default: 1e-6, or 1e-8 for "rodas5p" in
+            float64. If `func` computes in float16 it is about 1e-4, and in bfloat16 1e-3. Networks
+            train well at 1e-3, in far fewer steps.
+        atol: The absolute tolerance, in the same forms. Default: `rtol / 1000`, times the largest
+            entry of `z0` if that is below 1.
         norm: A function from the scaled error, which is nested like the state, to a scalar. A step
-            is accepted at 1 or less. Default: the largest root mean square of any member.
+            is accepted at 1 or less. Default: the largest root mean square of any member. With
+            the default `rtol` it is at least a 32nd of the largest element.
         safety: The fraction of the predicted best step size to take, above 0 and at most 1.
         min_step: The smallest step size. Missing the tolerance at it raises `StepSizeError`.
         max_step: The largest step size.
@@ -71,10 +75,9 @@ class Options:
             "reversible" inverts the steps instead of storing them, and needs "alf" or "alf_fixed".
             "backprop" keeps every step's graph, as all do in `torch.func`'s reverse mode.
             Default: "aca", unless the function that you call names another.
-        gradient_rtol: Error control for the gradient of an adaptive solve. By default the backward
-            pass checks the steps that look suspect, and refines those that do not resolve the
-            gradient. A number checks every step, to that relative tolerance; it cannot go with
-            fixed steps, "alf", "backprop" or "reversible". `math.inf` checks none, and never warns.
+        gradient_rtol: The relative error that one step of an adaptive solve may add to the
+            gradient. By default all steps together may add a few times the square root of `rtol`.
+            A number cannot go with fixed steps or "backprop". `math.inf` turns the control off.
         checkpoints: The most step inputs to store at once, `z0` included. The backward pass
             recomputes the others. Default: all. Not with "backprop" or "reversible".
         memory_budget: Bytes, or text such as "500MB" in KB, MB, GB, KiB, MiB or GiB. The solve
@@ -128,8 +131,8 @@ class Options:
     t_eval: Times | None = None
     h: Time | None = None
     grid: Times | None = None
-    rtol: Any = 1e-3
-    atol: Any = 1e-6
+    rtol: Any = None
+    atol: Any = None
     norm: Callable[[Any], Tensor | float] | None = None
     safety: float = 0.9
     min_step: float = 0.0
@@ -175,11 +178,12 @@ class Options:
         check_combinations(self, stepper, changed(self, *DEFAULTS))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "format": 1}
+        return {**vars(self), "format": 2}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        values = {**DEFAULTS, **state}  # an older file lacks the options that were added since
-        if (saved := values.pop("format", 1)) != 1:
+        # An older file lacks the options that were added since. Format 1 always has tolerances.
+        values = {**DEFAULTS, **state}
+        if (saved := values.pop("format", 1)) not in (1, 2):
             raise ValueError(f"These Options have format {saved}; they need a newer aca.")
         vars(self).update(values)
 
@@ -226,6 +230,9 @@ class Overrides(TypedDict, total=False):
 OptionsLike = Options | Mapping[str, Any] | None
 
 DEFAULTS = {field.name: field.default for field in fields(Options)}
+
+FORMAT_1_TOLERANCES = {"rtol": 1e-3, "atol": 1e-6}
+"""The defaults when `Options` and blocks were stored in format 1."""
 
 TIME_OPTIONS = ("t0", "t1", "t_eval", "h", "grid", "step_t", "jump_t")
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
 from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,15 +25,21 @@ from aca.solvers.control import (
     AdaptiveController,
     Controller,
     GridController,
+    IdleLimit,
     StepLimits,
     initial_step,
 )
 from aca.solvers.runge_kutta import RungeKutta
-from aca.solvers.stepper import Stepper, VectorField
+from aca.solvers.stepper import Step, Stepper, VectorField
 from aca.solvers.tolerance import Tolerance
 
 _BRIEF_SOLVE = 1000  # evaluations; a shorter solve runs into its limit, and shows how far it got
 _MOST_STEPS = 999_000_000  # whatever `neval_max` is: `stats.step_times` alone would fill 32 GB
+
+Retake = Callable[[State], tuple[VectorField, Step]]
+"""Takes an attempt again from another tensor for z0. Returns the stepper's field, and the step."""
+DerivativeError = Callable[[VectorField, Step, Any, Retake], Any]
+"""The error of an attempt's derivatives, in units of their limit, given also its length."""
 
 
 @dataclass(frozen=True)
@@ -48,11 +56,27 @@ class BaseProblem(ABC):
     control: GradientControl | None
     """None where the steps are fixed, or the user has turned it off."""
     options: Options
+    rtol: float
+    """The relative tolerance as one number."""
+    _: KW_ONLY
+    follows_rounding: bool = False
+    """Whether `rtol` is a default, which a field that computes in half precision loosens."""
+    idle: IdleLimit | None = None
+    derivative_error: DerivativeError | None = None
+    """Only where no backward pass can refine a step."""
+
+    def controlled_error(self, error: Any, h: Any) -> Any:
+        """What the controller is told of a step of length `h`, whose state has this error."""
+        return error if self.idle is None else self.idle.error(error, h, self.span())
+
+    @abstractmethod
+    def span(self) -> Any:
+        """The length of the solve: a float, or a tensor with an entry per sample."""
 
     @property
-    def may_refine(self) -> bool:
-        """Whether the adjoint's backward pass may take a step as substeps."""
-        return self.control is not None and not self.stepper.carried_states
+    @abstractmethod
+    def output_count(self) -> int:
+        """The number of output times."""
 
     def given_learned_times(self) -> set[str | None]:
         """Which functions get a `t` that has a gradient, at their first call. None is for func."""
@@ -124,6 +148,13 @@ class Problem(BaseProblem):
     ends_on_zero: bool = False
     """Whether an event that is exactly zero somewhere ends the solve there, not just before."""
 
+    def span(self) -> float:
+        return abs(self.timeline.end - self.timeline.start)
+
+    @property
+    def output_count(self) -> int:
+        return len(self.timeline.outputs or ())
+
     @property
     def interpolates(self) -> bool:
         timeline = self.timeline
@@ -137,7 +168,7 @@ class Problem(BaseProblem):
     @property
     def copied_outputs(self) -> int:
         copies = self.timeline.shift is not None or self.field.layout.is_promoted
-        return len(self.timeline.outputs or ()) if copies else 0
+        return self.output_count if copies else 0
 
     def count_steps(self) -> int | None:
         if self.tolerance is not None or self.options.event is not None:
@@ -172,6 +203,13 @@ class TurnProblem(BaseProblem):
     first_step: Tensor | None
     """The size of an adaptive solve's first step, if the user gave it."""
 
+    def span(self) -> Tensor:
+        return self.schedule.end - self.schedule.start
+
+    @property
+    def output_count(self) -> int:
+        return 0 if self.schedule.outputs is None else len(self.schedule.outputs)
+
     @property
     def times_have_grad(self) -> bool:
         """Whether a step may start at a differentiable time."""
@@ -192,7 +230,7 @@ class TurnProblem(BaseProblem):
 
     @property
     def copied_outputs(self) -> int:
-        return 0 if self.schedule.outputs is None else len(self.schedule.outputs)
+        return self.output_count
 
     def count_steps(self) -> None:
         return None

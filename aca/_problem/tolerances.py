@@ -12,20 +12,69 @@ import torch
 from torch import Tensor
 
 from aca._errors import OptionError, bad_value
-from aca._host import is_any
+from aca._host import is_any, to_host
 from aca._problem.distributed import SharedNorm
-from aca._problem.options import Options
-from aca._problem.state import Layout, broadcasts, describe
+from aca._problem.options import Options, stepper_for
+from aca._problem.state import Layout, broadcasts, describe, flatten
 from aca._problem.values import overflows
 from aca.solvers.combine import State
-from aca.solvers.tolerance import Norm, SampleTolerance, Tolerance, default_norm, sample_rms
+from aca.solvers.tolerance import (
+    DILUTING,
+    Norm,
+    SampleTolerance,
+    Tolerance,
+    default_norm,
+    largest_rms,
+    peak,
+    sample_rms,
+)
+
+ATOL_PER_RTOL = 1e-3
+_RTOL = 1e-6  # float32 bears it, and it leaves the gradients of textbook models within 1%
+_STIFF_RTOL = 1e-8  # a stiff method's long steps give the gradient fewer digits than the state
+
+
+def default_rtol(options: Options, layout: Layout) -> float:
+    is_double = all(dtype.to_real() == torch.float64 for dtype in layout.dtypes)
+    return _STIFF_RTOL if is_double and stepper_for(options.method).damping else _RTOL
+
+
+def typical_rtol(options: Options, layout: Layout) -> float:
+    """The relative tolerance as one number: its least positive value, or else `atol`'s."""
+    given = () if options.rtol is None else (options.rtol, options.atol)
+    return min(next(filter(None, map(_least_positive, given)), default_rtol(options, layout)), 1.0)
+
+
+def _least_positive(tolerance: object) -> float:
+    if isinstance(tolerance, float):
+        return tolerance
+    if tolerance is None or torch.compiler.is_exporting():  # a tensor has no values there
+        return 0.0
+    given = [float(x) if isinstance(x, int) else x for x in flatten(tolerance)]  # may pass int64
+    parts = [to_host([torch.as_tensor(part) * 1.0]) for part in given]
+    return min((float(x[x > 0].min()) for x in parts if (x > 0).any()), default=0.0)
+
+
+def minds_peaks(options: Options, layout: Layout) -> bool:
+    """Whether the norm watches the worst element too, as it does in a large state by default."""
+    sizes = (math.prod(shape[int(options.per_sample) :]) for shape in layout.shapes)
+    is_large = any(isinstance(size, int) and size > DILUTING for size in sizes)
+    return is_large and options.rtol is None and options.norm is None
 
 
 def build_tolerance(options: Options, layout: Layout) -> Tolerance:
-    rtol, atol = (_per_member(name, getattr(options, name), layout) for name in ("rtol", "atol"))
+    """A default `atol` is that of a state of size 1, until `fit_to_field` has scaled it."""
+    default = default_rtol(options, layout)
+    rtol = _per_member("rtol", default if options.rtol is None else options.rtol, layout)
+    if options.atol is None:
+        atol = [ATOL_PER_RTOL * (x + default * (x == 0)) for x in rtol]
+    else:
+        atol = _per_member("atol", options.atol, layout)
     if any(_is_zero(r) and _is_zero(a) for r, a in zip(rtol, atol, strict=True)):
         raise OptionError("rtol and atol are both 0, which no step can meet. Make one positive.")
     norm = None if options.norm is None else _flat_norm(options.norm, layout)
+    if minds_peaks(options, layout):
+        norm = lambda scaled: float(largest_rms(scaled).maximum(peak(scaled)))  # noqa: E731
     if options.process_group is not None:
         norm = SharedNorm(options.process_group, layout, norm)
     return Tolerance(_tensors(rtol, layout), _tensors(atol, layout), norm or default_norm)
@@ -36,6 +85,8 @@ def build_sample_tolerance(options: Options, layout: Layout) -> SampleTolerance:
     batch = layout.shapes[0][: int(options.per_sample)]
 
     def norm(scaled: State) -> Tensor:
+        if minds_peaks(options, layout):
+            return sample_rms(scaled, len(batch)).maximum(peak(scaled, len(batch)))
         if options.norm is None:
             return sample_rms(scaled, len(batch))
         size = options.norm(layout.nest(scaled))
@@ -78,6 +129,10 @@ def _checked(name: str, value: Any, shape: torch.Size) -> float | Tensor:
 
 def _is_zero(value: float | Tensor) -> bool:
     return value == 0 if isinstance(value, float) else value.numel() > 0 and not is_any(value != 0)
+
+
+def tolerance_tensors(value: float, layout: Layout) -> list[Tensor]:
+    return _tensors([value] * len(layout.shapes), layout)
 
 
 def _tensors(values: list[float | Tensor], layout: Layout) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """Calling the user's function again, later, exactly as it was called the first time.
 
 recorder       the field of the forward pass
+graph_recorder the same, for a forward pass that keeps its graph
 replayer       the field of the backward pass
 check          whether a replayed step ended where it did before
 captured       the walk that finds the values that a field can reach

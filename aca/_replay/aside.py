@@ -28,20 +28,26 @@ class Aside:
         self._field, self._captured = field, Captured(field.call)
 
     def evaluate(self, t: Scalar, z: State, invoke: Invoke | None = None) -> State:
-        """Evaluate on clones of the field's buffers, and put its attributes back afterwards."""
-        field, captured = self._field, self._captured
+        field = self._field
+        differentiable = not transforms_active()
+        inputs = [x.detach().requires_grad_() if differentiable else x for x in z]
+        with self.on_clones():
+            slope = (invoke or field.invoke)(field.time(t), field.copy_inputs(inputs))
+            return [part.clone() for part in without_graph(slope)]
+
+    @contextmanager
+    def on_clones(self) -> Iterator[None]:
+        """Give the field clones of its buffers, and put its attributes back afterwards."""
+        captured = self._captured
         clones = {
             identity: x.clone()
             for identity, x in captured.tensors.items()
             if not x.requires_grad and (identity in captured.buffers or x.numel() <= _LARGEST_CLONE)
         }
-        differentiable = not transforms_active()
-        inputs = [x.detach().requires_grad_() if differentiable else x for x in z]
         with self.bindings_preserved():
             for place, key in {slot for identity in clones for slot in captured.slots[identity]}:
                 place.write(key, substitute(place.initial[key], clones))
-            slope = (invoke or field.invoke)(field.time(t), field.copy_inputs(inputs))
-            return [part.clone() for part in without_graph(slope)]
+            yield
 
     @contextmanager
     def bindings_preserved(self) -> Iterator[Callable[[], list[Slot]]]:

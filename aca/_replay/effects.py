@@ -66,12 +66,13 @@ class SideEffects:
             self._latest = Snapshot(*parts)
         return self._latest
 
-    def close(self, retired: dict[int, Tensor]) -> None:
+    def close(self, retired: dict[int, Tensor], keeps_graphs: bool = False) -> None:
         """End the forward pass."""
         self.snapshot()
         self.generators.close()
         self.bindings.close(retired)
-        self.buffers.detach()
+        if not keeps_graphs:
+            self.buffers.detach()
         self.buffers.finish()
         self._latest = None
 

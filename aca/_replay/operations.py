@@ -34,12 +34,15 @@ class Operations(TorchFunctionMode):
         super().__init__()
         self.unread = set(watched)
         self.made: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        self.has_hooked = False
+        """Whether it has asked to be told of a tensor's gradient."""
         self._before_write, self._around_draw = before_write, around_draw
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_compiling():  # a compiled field must not trace the bookkeeping
             return func(*args, **(kwargs or {}))
         name = operation_name(func)
+        self.has_hooked |= name in ("register_hook", "retain_grad")
         if self.unread:
             self.unread.difference_update(map(id, flatten([args, kwargs])))
         if self._before_write and (is_in_place(name) or name == "data" or "norm" in name):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from aca._graph import Survey
+from aca._problem.first_call import coarsest_eps
 from aca._problem.state import Layout
 from aca._torch.autograd import result_types
 
@@ -30,9 +31,9 @@ class Precision:
         ]
         self._autocast = self._autocast_now()
         self._attention = _attention_backends()
-        self.eps = _coarsest(layout.working_dtypes)
+        self.eps = coarsest_eps(layout.working_dtypes)
         """The precision of the solver's own arithmetic."""
-        self.low_eps = _coarsest([*layout.dtypes, *self._autocast.values()])
+        self.low_eps = coarsest_eps([*layout.dtypes, *self._autocast.values()])
         """The coarsest precision in use."""
         if layout.time_dtype == torch.float32 and _allows_tf32(layout.device):
             self.low_eps = max(self.low_eps, _TF32_EPS)
@@ -45,7 +46,7 @@ class Precision:
     def read_graph(self, found: Survey) -> None:
         """Update `low_eps` from the dtypes in a graph, since the field may cast down by itself."""
         dtypes = {dtype for node in found.nodes for dtype, _ in result_types(node)}
-        self.low_eps = max(self.low_eps, _coarsest(dtypes))
+        self.low_eps = max(self.low_eps, coarsest_eps(dtypes))
 
     def attention(self) -> AbstractContextManager[object]:
         """Enable the forward pass's attention kernels: only `MATH` has a second derivative."""
@@ -121,8 +122,3 @@ def _attention_backends() -> list[SDPBackend]:
         SDPBackend.CUDNN_ATTENTION: flags.cudnn_sdp_enabled(),
     }
     return [backend for backend, is_enabled in enabled.items() if is_enabled]
-
-
-def _coarsest(dtypes: Iterable[torch.dtype | None]) -> float:
-    inexact = (d for d in dtypes if d is not None and (d.is_floating_point or d.is_complex))
-    return max((torch.finfo(dtype).eps for dtype in inexact), default=0.0)

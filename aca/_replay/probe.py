@@ -7,7 +7,6 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 
 from aca._errors import ReplayError
 from aca._graph import Edge, Survey, edge_of, survey
@@ -45,7 +44,6 @@ class Probe:
 
     def __init__(self, captured: Captured, effects: SideEffects) -> None:
         self.is_needed = True
-        self.reads_time = self.has_custom_nodes = False
         self.uses_hidden_graph = False
         """Whether an evaluation used a non-leaf that no captured slot holds."""
         self._captured, self._effects = captured, effects
@@ -105,7 +103,7 @@ class Probe:
         """Evaluate with grad. This empties `inputs`, so as to see whether the field keeps them."""
         buffers, first_node = self._effects.buffers, next_node_number()
         name = transform.name if isinstance(transform, OtherFunction) else None
-        is_new, is_first = self.is_new(name), self._count == 0
+        is_new = self.is_new(name)
         self._called.add(name)
         before_write = buffers.copy_before_write if is_new and buffers.has_uncopied else None
         stored = self._stored if self._count == 1 and name is None else ()
@@ -113,23 +111,17 @@ class Probe:
 
         def watched(invoke: Invoke, t: Tensor, z: State) -> State:
             operations.made.update({id(x): x for x in [t, *z]})
-            operations.unread.update(map(id, [t, *z] if is_first else ()))
             with operations:
-                slope = transform(invoke, t, z) if transform else invoke(t, z)
-            if is_first:
-                is_opaque = operations.unread.issuperset(map(id, z))  # as TorchScript is
-                self.reads_time = is_opaque or id(t) not in operations.unread
-            return slope
+                return transform(invoke, t, z) if transform else invoke(t, z)
 
         with torch.enable_grad():
             slope = field.evaluate(t, inputs, OtherFunction(name, watched) if name else watched)
-        self._unread = set() if is_first else operations.unread
+        self._unread = operations.unread
         found = survey(slope, self._non_leaves, first_node)
         times = [t] if isinstance(t, Tensor) else []
         self._past_inputs.update({id(x): x for x in [*inputs, *times, *self._markers]})
         own = set(map(id, [*inputs, *times, *self._markers]))
         tensors = [tensor for tensor in found.tensors if id(tensor) not in own]
-        self.has_custom_nodes |= any(isinstance(node, BackwardCFunction) for node in found.nodes)
         _refuse_sharding(found)
         self._refuse_recurrence(slope, found._replace(tensors=tensors))
         if is_new:

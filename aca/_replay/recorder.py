@@ -65,21 +65,26 @@ class Recording:
     """The ids of the captured tensors that required no grad."""
     shares_graphs: bool
     """Whether an evaluation may use a graph that is not its own, such as a cached value's."""
-    reads_time: bool
-    has_custom_nodes: bool
-    """Whether its graph holds an `autograd.Function`, as that of compiled code does."""
+    is_plain: bool | None
+    """If the forward pass kept its graph: whether nothing but the results leads into that graph,
+    so that a replay can take its place. Otherwise None."""
     context: Context
     """With `default_device`, what the thread of a backward pass would otherwise lack."""
     default_device: torch.device
+    has_shift: bool = False
+    """Whether the last of `tensors` is not the field's, but carries the gradients of the times."""
 
-    def with_tensor(self, tensor: Tensor) -> Recording:
-        return replace(self, tensors=[*self.tensors, tensor], versions=[*self.versions, None])
+    def with_shift(self, shift: Tensor) -> Recording:
+        tensors, versions = [*self.tensors, shift], [*self.versions, None]
+        return replace(self, tensors=tensors, versions=versions, has_shift=True)
 
 
 class Recorder:
     """The field of the forward pass, and all that the rest of the package sees of its workings."""
 
     _captured: Captured
+    is_replayable = True
+    keeps_graph = False
 
     def __init__(self, problem: BaseProblem, scope: ExitStack, watcher: Watcher | None) -> None:
         self._field = field = problem.field
@@ -218,12 +223,21 @@ class Recorder:
         with torch.enable_grad():
             self._effects.close({id(x): x.detach().requires_grad_().clone() for x in unused})
         probe.seal_kept_values()
-        self._captured.release()
-        self._field.finish()
         final = [
             None if probe.is_written_by_field(tensor) else version
             for tensor, version in zip(tensors, versions(tensors), strict=True)
         ]
+        return self._recording(tensors, final, probe.shares_graphs)
+
+    def _recording(
+        self,
+        tensors: list[Tensor],
+        final: list[int | None],
+        shares_graphs: bool,
+        is_plain: bool | None = None,
+    ) -> Recording:
+        self._captured.release()
+        self._field.finish()
         return Recording(
             self._field,
             self._effects,
@@ -231,9 +245,8 @@ class Recorder:
             tensors,
             final,
             self._constants,
-            probe.shares_graphs,
-            probe.reads_time,
-            probe.has_custom_nodes,
+            shares_graphs,
+            is_plain,
             copy_context(),
             torch.get_default_device(),
         )

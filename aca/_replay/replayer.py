@@ -6,6 +6,7 @@ import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from typing import NamedTuple
 from weakref import ref
 
 import torch
@@ -24,6 +25,15 @@ from aca.solvers.stepper import Transform
 
 Cotangents = list[Tensor | None]
 """One per tensor. None stands for zero, and costs nothing."""
+
+
+class Pulled(NamedTuple):
+    """The result of a pullback."""
+
+    cotangent: Cotangents
+    """Of its inputs."""
+    gradients: Cotangents
+    """Of the field's tensors."""
 
 
 class Replayer:
@@ -47,6 +57,8 @@ class Replayer:
         self._wanted_targets = [self.targets[i] for i in self.wanted]
         self._known = recording.constants | set(map(id, [*self.targets, *recording.tensors]))
         self._unknown_leaves: list[tuple[int, ref[Tensor]]] = []
+        # A replay must not free any part of a graph that the caller may still differentiate.
+        self._retains = recording.shares_graphs or recording.is_plain is not None
         self._recasts = recording.precision.autocast_differs()
 
     @contextmanager
@@ -102,17 +114,30 @@ class Replayer:
         with torch.set_grad_enabled(self.recording.shares_graphs):
             return without_graph(self(t, fresh_leaves(z), transform))
 
-    def pull(
-        self, results: State, cotangents: Cotangents, inputs: State, step: int, retain: bool = False
-    ) -> Cotangents:
+    def pull(self, results: State, cotangents: Cotangents, inputs: State, step: int) -> Cotangents:
         """Pull cotangents back to `inputs`, and add the field's own gradients to `totals`."""
+        cotangent, gradients = self.pull_apart(results, cotangents, inputs, step=step)
+        self.add(gradients)
+        return cotangent
+
+    def pull_apart(
+        self,
+        results: State,
+        cotangents: Cotangents,
+        inputs: State,
+        retain: bool = False,
+        *,
+        step: int,
+    ) -> Pulled:
+        """Like `pull`, but return the field's gradients too, and leave `totals` alone."""
         results, weights = with_weights(results, cotangents)
+        gradients: Cotangents = [None] * len(self.targets)
         if not results:
-            return [None] * len(inputs)
+            return Pulled([None] * len(inputs), gradients)
         self.note_leaves(leaves_of(results), inputs, step)
         targets = [*inputs, *self._wanted_targets]
         try:
-            gradients = pull_back(results, weights, targets, retain or self.recording.shares_graphs)
+            found = pull_back(results, weights, targets, retain or self._retains)
         except RuntimeError as error:
             if not is_freed_graph_error(error):
                 raise
@@ -121,32 +146,14 @@ class Replayer:
                 "deep in a large container or a cache, and not used by func's first calls. Pass it "
                 'in args, or pass gradient="backprop".'
             ) from error
-        for i, gradient in zip(self.wanted, gradients[len(inputs) :], strict=True):
+        for i, gradient in zip(self.wanted, found[len(inputs) :], strict=True):
+            gradients[i] = gradient
+        return Pulled(list(found[: len(inputs)]), gradients)
+
+    def add(self, gradients: Cotangents) -> None:
+        for i in self.wanted:
             total = self.totals[i]
-            self.totals[i] = accumulate(total, gradient, total is not self._saved_totals[i])
-        return list(gradients[: len(inputs)])
-
-    def pull_apart(
-        self, results: State, cotangents: Cotangents, inputs: State, step: int, retain: bool = False
-    ) -> tuple[Cotangents, Cotangents]:
-        """Like `pull`, but return the field's gradients too, and leave `totals` alone."""
-        with self._other_totals():
-            return self.pull(results, cotangents, inputs, step, retain), self.totals
-
-    def pull_to_inputs(self, results: State, cotangents: State, inputs: State) -> State:
-        """Pull back to `inputs` alone, and keep the graph."""
-        results, weights = with_weights(results, list(cotangents))
-        with self._other_totals():  # a stagewise evaluation adds to them regardless
-            pulled = pull_back(results, weights, inputs, True) if results else [None] * len(inputs)
-        return filled(pulled, inputs)
-
-    @contextmanager
-    def _other_totals(self) -> Iterator[None]:
-        totals, self.totals = self.totals, [None] * len(self.totals)
-        try:
-            yield
-        finally:
-            self.totals = totals
+            self.totals[i] = accumulate(total, gradients[i], total is not self._saved_totals[i])
 
     def save_totals(self) -> Cotangents:
         """The totals as they are now. Until the next call, no pull writes into these tensors."""

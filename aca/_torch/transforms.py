@@ -37,11 +37,16 @@ def outside_transforms() -> AbstractContextManager[object]:
 
 
 @needs("torch._C._functorch.is_functorch_wrapped_tensor", "torch._C._functorch.get_unwrapped")
-def has_graph(tensor: Tensor) -> bool:
-    """`requires_grad` at any level of `torch.func`. The attribute tells only of the innermost."""
+def level_with_graph(tensor: Tensor) -> Tensor:
+    """The tensor without those wrappers of `torch.func` that hide its `requires_grad`."""
     while not tensor.requires_grad and torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
-    return tensor.requires_grad
+    return tensor
+
+
+def has_graph(tensor: Tensor) -> bool:
+    """`requires_grad` at any level of `torch.func`. The attribute tells only of the innermost."""
+    return level_with_graph(tensor).requires_grad
 
 
 @needs("torch._C._functorch.is_legacy_batchedtensor")

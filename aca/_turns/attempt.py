@@ -12,7 +12,6 @@ from aca._host import to_host
 from aca._problem.problem import TurnProblem
 from aca._torch.transforms import transforms_active
 from aca._turns.clock import Clock, Verdict, advance, assess, needs_field, propose, stop_row
-from aca._turns.danger import looks_stiff
 from aca._turns.finish import Turn
 from aca._turns.move import HOST_DTYPES, Hit, Move, Summary
 from aca._turns.step import TurnCurve, UnitStep
@@ -37,7 +36,6 @@ class Attempt(NamedTuple):
     move: Move
     clock: Clock
     """After the turn."""
-    is_stiff: Tensor
     facts: Tensor
     """For `Report.read`."""
 
@@ -56,8 +54,6 @@ class Report(NamedTuple):
     direction: np.ndarray
     failure: np.ndarray
     error: np.ndarray
-    motion: np.ndarray
-    is_stiff: np.ndarray
     may_cross: np.ndarray | None = None
 
     @classmethod
@@ -103,16 +99,13 @@ class Attempter:
         self.starts = 0
         """How often it has called `stepper.start`."""
 
-    def attempt(
-        self, clock: Clock, state: State, rest: State, tests_stiffness: bool
-    ) -> tuple[Attempt, Steps]:
+    def attempt(self, clock: Clock, state: State, rest: State) -> tuple[Attempt, Steps]:
         """`state` has the signed time as its last member."""
         problem, proposal = self._problem, propose(self._problem, clock)
         self._carry, self._next_carry = self._next_carry, None
         unit = self.step(clock, proposal, state, needs_field(problem, clock, proposal), rest)
         verdict = assess(problem, clock, proposal, unit)
-        is_stiff = looks_stiff(problem.stepper, unit) if tests_stiffness else None
-        return conclude(problem, clock, proposal, verdict, is_stiff), unit
+        return conclude(problem, clock, proposal, verdict), unit
 
     def step(
         self, clock: Clock, proposal: Proposal, state: State, live: Tensor, rest: State
@@ -139,11 +132,9 @@ def conclude(
     clock: Clock,
     proposal: Proposal,
     verdict: Verdict,
-    is_stiff: Tensor | None,
     hit: Hit | None = None,
 ) -> Attempt:
     move, after = advance(problem, clock, proposal, verdict, hit)
-    is_stiff = torch.zeros_like(clock.running) if is_stiff is None else is_stiff
     times = (clock.t, clock.running, after.t, after.running, problem.schedule.direction)
-    facts = torch.stack([*move, *times, verdict.failure, verdict.error, verdict.motion, is_stiff])
-    return Attempt(proposal, verdict, move, after, is_stiff, facts)
+    facts = torch.stack([*move, *times, verdict.failure, verdict.error])
+    return Attempt(proposal, verdict, move, after, facts)

@@ -49,8 +49,6 @@ class Verdict(NamedTuple):
     """A `Failure` for each sample."""
     error: Tensor
     """In units of the tolerance; 0 for a fixed step."""
-    motion: Tensor
-    """The change in the state in the same units, if the gradient's error is controlled."""
     pace: Pace
 
 
@@ -112,7 +110,7 @@ def needs_field(problem: TurnProblem, clock: Clock, proposal: Proposal) -> Tenso
 
 def assess(problem: TurnProblem, clock: Clock, proposal: Proposal, unit: UnitStep) -> Verdict:
     zeros = torch.zeros_like(clock.t)
-    verdict = Verdict(clock.running, torch.zeros_like(clock.stop), zeros, zeros, clock.pace)
+    verdict = Verdict(clock.running, torch.zeros_like(clock.stop), zeros, clock.pace)
     if problem.tolerance is not None:
         verdict = _control_error(problem, clock, proposal, unit)
     elif problem.options.on_failure == "stop":
@@ -149,16 +147,15 @@ def _control_error(
         at_end = tolerance.judge(stepper.errors(unit, step), step.z0, step.z1)
         error = torch.where(is_brief, at_end, error)
     error, order = error.to(t.dtype), stepper.error_order or 1
+    judged = problem.controlled_error(error, proposal.end - t)
+    if problem.derivative_error is not None:
+        h = torch.where(judged <= 1, proposal.end - t, 0.0)
+        judged = judged.maximum(problem.derivative_error(unit, step, h, unit.again))
     is_accepted, has_stalled, pace = sample_control.judge(
-        t, proposal, error, clock.pace, order, problem.limits
+        t, proposal, judged, clock.pace, order, problem.limits
     )
-    motion = error
-    if problem.control is not None:
-        z0, z1 = ([x.detach() for x in z] for z in (step.z0, step.z1))
-        parts = zip(z0, z1, tolerance.scale(z0, z1), strict=True)
-        motion = sample_rms([(b - a) / allowed for a, b, allowed in parts], t.dim())
     failure = (has_stalled & clock.running) * int(Failure.STALLED)
-    return Verdict(is_accepted & clock.running, failure, error, motion, pace)
+    return Verdict(is_accepted & clock.running, failure, error, pace)
 
 
 def advance(

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from aca._adjoint.backward import Replay
 from aca._adjoint.cotangents import add
-from aca._adjoint.screen import Tap
+from aca._adjoint.sweep import Measuring
 from aca._adjoint.tape import StepInput
+from aca._backward import Replay
 from aca._compile.cache import Graph, NotCompilable
 from aca._compile.graphs import take
 from aca._compile.program import Program
@@ -37,7 +37,7 @@ from aca._turns.writer import TurnLog
 from aca.solvers.combine import State
 from aca.solvers.sample_control import Pace, Proposal
 from aca.solvers.samples import select
-from aca.solvers.stepper import Carry, VectorField
+from aca.solvers.stepper import Carry, Stepping, VectorField
 
 
 @dataclass(frozen=True)
@@ -119,9 +119,7 @@ class CompiledAttempter(Attempter):
         super().__init__(problem, field, listener, None)
         self._graphs, self._program, self._run = graphs, program, graphs.attempt.bind()
 
-    def attempt(
-        self, clock: Clock, state: State, rest: State, tests_stiffness: bool
-    ) -> tuple[Attempt, Steps]:
+    def attempt(self, clock: Clock, state: State, rest: State) -> tuple[Attempt, Steps]:
         graphs, z = self._graphs, state[:-1]
         self._listener.before_start()
         self.starts += 1
@@ -131,9 +129,9 @@ class CompiledAttempter(Attempter):
         # Only now, so that the tape logs tensor counters for the resets. A replay adds nothing.
         graphs.tensors.count(graphs.attempt.evaluations)
         proposal = Proposal(*take(results, 2))
-        verdict = Verdict._make([*take(results, 4), Pace(*take(results, 3))])
+        verdict = Verdict._make([*take(results, 3), Pace(*take(results, 3))])
         move = Move(*take(results, len(Move._fields)))
-        attempt = Attempt(proposal, verdict, move, Clock.from_flat(results), *take(results, 2))
+        attempt = Attempt(proposal, verdict, move, Clock.from_flat(results), next(results))
         return attempt, _CompiledSteps(_curve(self._problem, graphs, z, list(results)), move.live)
 
     def after_resets(self) -> None:
@@ -162,13 +160,21 @@ class CompiledTurnTape(TurnTape):
         assert graphs.pull is not None
         self._graphs = graphs
         self._totals = Totals(graphs.pull, graphs.tensors, graphs.wanted, self.replayer)
+        self.field_tensors = self._totals.field_tensors
 
-    def take(self, field: VectorField, n: int, state: State, effects: Snapshot) -> Turn:
+    def take(
+        self,
+        field: VectorField,
+        n: int,
+        state: State,
+        effects: Snapshot,
+        stepper: Stepping | None = None,
+    ) -> Turn:
         self.replayer.effects.restore(effects)
         return self.finish_turn(field, n, state[-1], self._step(n, state))
 
     def pull_turn(
-        self, step_input: StepInput, cotangent: Cotangents, tap: Tap | None
+        self, step_input: StepInput, cotangent: Cotangents, gauge: Measuring | None
     ) -> Cotangents:
         """A `Pullback`: first through what follows the steps, and then by one call through them."""
         n, (*z, t), graphs = step_input.n, step_input.checkpoint.z, self._graphs
@@ -180,8 +186,8 @@ class CompiledTurnTape(TurnTape):
             of_input, of_curve = self._pull_finish(step_input, cotangent)
         inputs = self._inputs(n, step_input.checkpoint.z) + dense(of_curve, z * (1 + graphs.stages))
         results = self._totals.run(inputs, len(z))
-        if tap:
-            tap.norms = results[-1]
+        if gauge:
+            gauge.norms = results[-1]
         if not problem.times_have_grad:
             return add(of_input, [*results[: len(z)]])
         if problem.schedule.shift is not None:

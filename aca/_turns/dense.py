@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -46,11 +45,8 @@ class SampleDense:
         z0, *stages = map(list, zip(*(piece.unbind(1) for piece in pieces), strict=True))
         flat = Curve(z0, z0, stages, self.coefficients).at_one(theta.flatten())
         members = [member.unflatten(0, times.shape) for member in flat]
-        for m, member in enumerate(members):
-            if self.readings is not None and member.grad_fn is not None:
-                member.grad_fn.register_prehook(
-                    partial(self.readings.note, theta.detach(), turns, m)
-                )
+        if self.readings is not None:
+            self.readings.watch(members, theta.detach(), turns, theta)
         return members
 
 

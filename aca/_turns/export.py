@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from aca._problem.defaults import fit_to_field
 from aca._problem.problem import TurnProblem
 from aca._problem.state import flatten
 from aca._solution import Solution, reported_dtype
@@ -83,6 +84,7 @@ def solve_for_export(problem: TurnProblem, stats: Stats) -> Solution:
         return flatten([turns + 1, failed | (verdict.failure != 0), following, curve.z1, tables])
 
     slope = field(schedule.interval(start, start).first, problem.z0) if problem.tolerance else []
+    problem = fit_to_field(problem, slope)
     clock = start_clock(problem, field, slope)
     clock = clock._replace(running=clock.running & ~schedule.is_invalid)
     tables = [] if outputs is None else [x.new_zeros(len(outputs), *x.shape) for x in problem.z0]

@@ -14,18 +14,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aca._compile.graphs import added, gradients_of, take
-from aca._problem.field import without_graph
+from aca._compile.graphs import TracedPull, take
 from aca._problem.problem import TurnProblem
 from aca._problem.state import flatten
+from aca._refine.gauges import Gauging
 from aca._replay.replayer import fresh_leaves
 from aca._turns.attempt import Attempter, Listener
 from aca._turns.clock import Clock
-from aca._turns.judge import SampleTap
 from aca._turns.step import TurnCurve, UnitStep
 from aca.solvers.combine import State
 from aca.solvers.runge_kutta import RungeKutta
-from aca.solvers.stepper import VectorField
+from aca.solvers.stepper import Stepping, VectorField
 
 _PER_SAMPLE = ("direction", "start", "last_stop", "spacing")
 _TABLES = {"stops": 0, "resets": 0, "outputs": 0, "jumps": -1, "output_keys": -1}  # their time axes
@@ -55,9 +54,10 @@ class TurnFunctions:
         """All that the functions depend on, but for their inputs' values and the field."""
         problem, options, schedule = self.problem, self.problem.options, self.problem.schedule
         stepper = problem.stepper if isinstance(problem.stepper, RungeKutta) else hides_time
-        given = (problem.control, schedule.shift, options.on_event, options.mass)
+        given = (schedule.shift, options.on_event, options.mass)
         return (
-            (stepper, problem.limits, options.on_failure, bool(options.dense_output)),
+            (stepper, problem.limits, problem.idle, Gauging.of(problem)),
+            (options.on_failure, bool(options.dense_output), options.rtol is None),
             (problem.interpolates, math.isinf(problem.extent.end), *(x is None for x in given)),
             (None if schedule.spacing is None else schedule.eps, *(x.dtype for x in problem.z0)),
             tuple((name, x.shape, x.dtype) for name, x in constants.items()),
@@ -68,7 +68,7 @@ class TurnFunctions:
         problem = self._problem(inputs)
         clock, z, rest = Clock.from_flat(inputs), self._state(inputs), self._state(inputs)
         attempter = Attempter(problem, field, Listener(problem), None)
-        attempt, steps = attempter.attempt(clock, [*z, clock.t], rest, problem.control is not None)
+        attempt, steps = attempter.attempt(clock, [*z, clock.t], rest)
         live = attempt.move.live
         return flatten(attempt) + self._flat(
             steps.curve(live, live if problem.interpolates else None)
@@ -84,7 +84,7 @@ class TurnFunctions:
     def pull(self, field: VectorField, inputs: Iterator[Tensor]) -> list[Tensor]:
         """(the same, cotangents of z1 and of the stages, totals) → (that of z, totals, more).
 
-        Those of t0 and t1 follow if times have gradients, and last a tap's measurements.
+        Those of t0 and t1 follow if times have gradients, and last a gauge's norms.
         """
         problem, members = self._problem(inputs), len(self.problem.z0)
         times, masks = take(inputs, 2), take(inputs, 2)
@@ -93,25 +93,27 @@ class TurnFunctions:
         cotangents = take(inputs, members * (1 + self.stages))
         totals = take(inputs, len(self.wanted))
         tensors = list(inputs)
-        tap = SampleTap(measures_rate=problem.stepper.response is not None)
+        pull = TracedPull(Gauging.of(problem), problem.stepper, [tensors[i] for i in self.wanted])
         with torch.enable_grad():
-            curve = self._curve(
-                problem, tap.around(field) if problem.control else field, *times, *masks, z, rest
-            )
-        targets = [*z, *(tensors[i] for i in self.wanted), *times * problem.times_have_grad]
-        gradients = gradients_of([*curve.z1, *chain(*curve.stages)], cotangents, targets)
-        of_z, others = gradients[:members], added(totals, gradients[members:])
-        if problem.control:
-            others.append(tap.measure(without_graph(times[:1]), [], [*of_z, None]))
-        return of_z + others
+            curve = self._curve(problem, field, *times, *masks, z, rest, stepper=pull.gauge)
+        results = [*curve.z1, *chain(*curve.stages)]
+        return pull(results, cotangents, z, times * problem.times_have_grad, totals)
 
     @property
     def stages(self) -> int:
         return len(self.problem.stepper.interpolant.stages) if self.problem.interpolates else 0
 
-    def _curve(self, problem: TurnProblem, field: VectorField, *inputs: Any) -> TurnCurve:
+    def _curve(
+        self,
+        problem: TurnProblem,
+        field: VectorField,
+        *inputs: Any,
+        stepper: Stepping | None = None,
+    ) -> TurnCurve:
         t0, t1, live, reads, z, rest = inputs
-        unit = UnitStep(problem, field, t0, t1, z, live, rest).take(problem.stepper.choose)
+        unit = UnitStep(problem, field, t0, t1, z, live, rest).take(
+            problem.stepper.choose, stepper=stepper
+        )
         return unit.curve(live, reads if problem.interpolates else None)
 
     def _flat(self, curve: TurnCurve) -> list[Tensor]:

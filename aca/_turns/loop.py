@@ -9,7 +9,6 @@ import torch
 
 from aca._adjoint.need import is_differentiated
 from aca._errors import Interrupted, StepLimitError, warn
-from aca._forward.danger import STIFFNESS_TEST_EVERY
 from aca._forward.event_function import EXACT_DERIVATIVES, EventFunction
 from aca._forward.progress import time_bar
 from aca._host import is_any, to_host
@@ -20,7 +19,6 @@ from aca._torch.transforms import has_graph, transforms_active
 from aca._turns import failures
 from aca._turns.attempt import Attempt, Attempter, Listener, Report, Steps, conclude
 from aca._turns.clock import Clock, is_finite, propose, start_clock
-from aca._turns.danger import SampleDangerWatch
 from aca._turns.events import EventWatch
 from aca._turns.finish import Finisher, has_slope
 from aca._turns.move import Hit, Move, Summary, any_set
@@ -52,7 +50,6 @@ class TurnLoop:
         """Each sample's input to its first step, which follows any resets at the start."""
         self.failed = torch.zeros_like(problem.schedule.start, dtype=torch.bool)
         self.collector = Collector(problem)
-        self.danger = SampleDangerWatch(problem.stepper) if problem.control else None
         event = (
             None if problem.options.event is None else EventFunction(problem.options, problem.field)
         )
@@ -104,16 +101,15 @@ class TurnLoop:
 
     def _turn(self, clock: Clock) -> bool:
         """Take one turn. Returns whether any sample is still running."""
-        problem, turns = self._problem, self._stats.accepted + self._stats.rejected + 1
+        problem = self._problem
         take_back_draws = saved_draws(clock.t.device) if self._has_graph else None
-        tests_stiffness = self.danger is not None and turns % STIFFNESS_TEST_EVERY == 0
-        attempt, steps = self._attempter.attempt(clock, self.state, self.rest, tests_stiffness)
+        attempt, steps = self._attempter.attempt(clock, self.state, self.rest)
         attempt, hit, report = self._look_for_events(clock, attempt, steps)
         problem.field.check_results()
         if any_set(report.failure):
             self._fail(clock, attempt)
         if not any_set(report.move.moves):
-            self._note(clock, attempt, report, tests_stiffness)
+            self._note(clock, attempt, report)
             return any_set(report.is_running)
         if take_back_draws and _holds_rejected(steps, report):
             del steps
@@ -129,7 +125,7 @@ class TurnLoop:
         )
         curve = steps.curve_for(attempt.move, summary)
         del steps
-        self._note(clock, attempt, report, tests_stiffness)
+        self._note(clock, attempt, report)
         self._finish(curve, attempt.move, summary, hit, report)
         return any_set(report.is_running)
 
@@ -145,7 +141,7 @@ class TurnLoop:
         )
         if np.any(report.may_cross):
             verdict, hit = events.locate(attempt.verdict)
-            attempt = conclude(self._problem, clock, proposal, verdict, attempt.is_stiff, hit)
+            attempt = conclude(self._problem, clock, proposal, verdict, hit)
             report = Report.read(attempt.facts)
         events.release()
         return attempt, hit, report
@@ -170,8 +166,8 @@ class TurnLoop:
             cause = failures.explain(problem, *rows[:, np.flatnonzero(rows[0])[0]].tolist())
             raise failures.blame(problem, cause, verdict.failure != 0, clock.t, end)
 
-    def _note(self, clock: Clock, attempt: Attempt, report: Report, tested_stiffness: bool) -> None:
-        """Move the clock on, and tell the counts, the danger watch and the user's callback."""
+    def _note(self, clock: Clock, attempt: Attempt, report: Report) -> None:
+        """Move the clock on, and tell the counts and the user's callback."""
         problem, stats, moves = self._problem, self._stats, report.move.moves
         self.clock = attempt.clock
         if any_set(moves):
@@ -182,10 +178,6 @@ class TurnLoop:
             stats.rejected += 1
         if problem.limits.accept_at_min_step:
             self._forced_steps += int((moves & (report.error > 1)).sum())
-        if self.danger is not None:
-            self.danger.note(
-                report.h, report.error, report.motion, report.is_stiff * tested_stiffness
-            )
         if (callback := problem.options.callback) is not None:
             t, end, direction = clock.t, attempt.proposal.end, problem.schedule.direction
             facts: list[Any] = [direction * t, direction * (end - t), attempt.move.moves.clone()]

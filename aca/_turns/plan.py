@@ -8,23 +8,24 @@ from functools import partial
 
 import torch
 
-from aca._adjoint.backward import BackwardPass, Replay
 from aca._adjoint.budget import Budget
 from aca._adjoint.footprint import Footprint
 from aca._adjoint.function import Adjoint, Targets
 from aca._adjoint.need import (
-    is_differentiated,
     is_left_to_autograd,
     needs_gradient,
     note_transforms,
+    open_recorder,
     own_node,
 )
-from aca._adjoint.refinement import Refinement
 from aca._adjoint.stores import plain_store
+from aca._backward import BackwardPass, Replay
 from aca._compile.admission import SignatureWatcher, compile_or_warn
 from aca._errors import Interrupted
-from aca._forward.danger import under_backprop
+from aca._problem.defaults import fit_to_field
 from aca._problem.problem import TurnProblem
+from aca._refine.forward import limiting_steps
+from aca._refine.refiner import Refinement
 from aca._replay.recorder import Recorder
 from aca._solution import Solution
 from aca._stats import Stats
@@ -33,9 +34,9 @@ from aca._turns.compiled import CompiledAttempter, CompiledTurns, compile_turns
 from aca._turns.coupling import hinting_at_shapes, require_independent
 from aca._turns.export import solve_for_export
 from aca._turns.loop import TurnLoop
-from aca._turns.refinement import TurnRefiner
 from aca._turns.results import Results
 from aca._turns.solution import assemble
+from aca._turns.substeps import TurnSubsteps
 from aca._turns.tape import TurnTape
 from aca._turns.writer import TurnWriter
 from aca.solvers.combine import Scalar
@@ -49,15 +50,17 @@ def solve_in_turns(problem: TurnProblem, targets: Targets, stats: Stats) -> Solu
         problem = replace(problem, z0=[own_node(member) for member in problem.z0])
         carry = _start(problem, problem.field)
         note_transforms(problem, problem.z0 + carry.slope, stats)
+        problem = limiting_steps(fit_to_field(problem, carry.slope))
         return _by_autograd(problem, carry, None, stats)
     options, grad_enabled = problem.options, torch.is_grad_enabled()
     signature = SignatureWatcher() if options.compile else None
     footprint = None if options.memory_budget is None else Footprint()
     with ExitStack() as scope:
-        recorder = Recorder(problem, scope, signature or footprint)
+        recorder = open_recorder(problem, scope, signature or footprint)
         compiled = None
         with recorder.recording():
             carry = _start(problem, recorder)
+            problem = fit_to_field(problem, carry.slope)
             budget = Budget(problem, footprint, recorder) if footprint else None
             records = grad_enabled and needs_gradient(
                 problem, recorder, targets, problem.schedule.shift
@@ -108,8 +111,6 @@ def _by_autograd(
     problem: TurnProblem, carry: Carry, compiled: CompiledTurns | None, stats: Stats
 ) -> Solution:
     loop, results = _run(problem, problem.field, carry, Listener(problem), compiled, stats)
-    if loop.danger and is_differentiated(results.flat()):
-        loop.danger.warn_if_seen(*under_backprop())
     return assemble(problem, loop, results, stats, None)
 
 
@@ -140,17 +141,17 @@ def _by_adjoint(
     by_stages = mode == "stagewise" or problem.stepper.has_many_stages
     store.finish(turns, results.state)
     store.held[0] = store.held[0]._replace(z=inputs)  # `create_graph` needs the start's own graph
-    refinement = None
-    if problem.control and loop.danger:
-        refiner = partial(TurnRefiner, by_stages)
-        refinement = Refinement(problem.control, loop.danger.warn_if_seen, refiner)
+    recording, substeps = recorder.finish(), partial(TurnSubsteps, by_stages=by_stages)
+    refinement = Refinement.of(problem, substeps, recording.shares_graphs and not compiled)
     replays = (
         Replay.eager(partial(TurnTape, log), by_stages),
         compiled.replay(log) if compiled else None,
     )
     backward = BackwardPass(*replays, log.times, store, refinement, stats, problem.options.progress)
-    adjoint = Adjoint(backward, store, recorder.finish(), stats, problem.schedule.shift)
+    adjoint = Adjoint(backward, store, recording, stats, problem.schedule.shift)
     # The caller may write into the last state, and the replay check needs it.
-    flat = results._replace(state=[x.detach().clone() for x in results.state]).flat()
+    flat = results._replace(
+        state=[x.clone() if recorder.keeps_graph else x.detach().clone() for x in results.state]
+    ).flat()
     results = Results.from_flat(adjoint.attach(flat, inputs, targets), log.lengths)
     return assemble(problem, loop, results, stats, refinement.readings if refinement else None)

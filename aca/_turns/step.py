@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +22,7 @@ from aca._problem.problem import TurnProblem
 from aca._turns.move import Move, Summary
 from aca.solvers.combine import Scalar, State
 from aca.solvers.samples import select, spread
-from aca.solvers.stepper import Carry, Interval, Step, Transform, VectorField
+from aca.solvers.stepper import Carry, Interval, Step, Stepping, Transform, VectorField
 from aca.solvers.vector import to_vector
 
 UNIT = Interval(0.0, 1.0, 0.0, 1.0)
@@ -78,9 +79,14 @@ class UnitStep:
         )
         return self._scaled(self._field(time if t else self.interval.first, z))
 
-    def take(self, choose: Choose, carry: Carry | None = None) -> UnitStep:
-        """`carry` is the result of `Stepper.start`, if the caller has it already."""
-        stepper, interval, z = self._stepper, self.interval, self.input
+    def take(
+        self, choose: Choose, carry: Carry | None = None, stepper: Stepping | None = None
+    ) -> UnitStep:
+        """`carry` is the result of `Stepper.start`, if the caller has it already.
+
+        `stepper` stands in for the problem's own.
+        """
+        stepper, interval, z = stepper or self._stepper, self.interval, self.input
         carry = carry or stepper.start(self._field, interval.first, z)
         self._slope, linearization = carry.slope, carry.linearization
         if linearization is not None:
@@ -91,6 +97,12 @@ class UnitStep:
         self.carry = Carry(self._scaled(carry.slope), linearization=linearization)
         self.step = stepper.step(self, UNIT, z, self.carry, choices)
         return self
+
+    def again(self, z: State) -> tuple[UnitStep, Step]:
+        """The same step, from another tensor for its input."""
+        unit = copy(self)
+        unit.input = z
+        return unit, unit.take(lambda *_: self.step.choices).step
 
     def curve(self, moved: Tensor | None, reads: Tensor | None) -> TurnCurve:
         """The interpolant of the samples that `moved`; None means all. The rest stay as they are.

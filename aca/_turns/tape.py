@@ -23,7 +23,8 @@ from aca._turns.results import Results, event_rows, named_rows
 from aca._turns.step import UNIT, TurnCurve, UnitStep
 from aca._turns.writer import TurnLog
 from aca.solvers.combine import State
-from aca.solvers.stepper import Step, VectorField
+from aca.solvers.order import Array
+from aca.solvers.stepper import Step, Stepping, VectorField
 
 
 class TurnTape(BaseTape):
@@ -35,6 +36,7 @@ class TurnTape(BaseTape):
         """`parts` are the arguments of `BaseTape` that follow the times."""
         super().__init__(log.times, *parts)
         self.log, self.problem, self.dense_readings = log, log.problem, readings
+        self.stepper = log.problem.stepper
         if log.problem.schedule.shift is not None:
             schedule = replace(log.problem.schedule, shift=self.replayer.targets[-1])
             self.problem = replace(log.problem, schedule=schedule)
@@ -55,18 +57,30 @@ class TurnTape(BaseTape):
             self._latest = n, cast(Move, MoveOnDevice(entry.move, like)), hit
         return self._latest[1:]
 
-    def take(self, field: VectorField, n: int, state: State, effects: Snapshot) -> Turn:
+    def lengths(self, n: int) -> Array:
+        return self.log.entries[n].h.astype(float)
+
+    def take(
+        self,
+        field: VectorField,
+        n: int,
+        state: State,
+        effects: Snapshot,
+        stepper: Stepping | None = None,
+    ) -> Turn:
         move, summary = self.decisions(n)[0], self.log.entries[n].summary
-        curve = self.step(field, n, state, effects).curve_for(move, summary)
+        curve = self.step(field, n, state, effects, stepper).curve_for(move, summary)
         return self.finish_turn(field, n, state[-1], curve)
 
-    def replay(self, field: VectorField, step_input: StepInput, state: State) -> Step:
+    def replay(
+        self, field: VectorField, step_input: StepInput, state: State, stepper: Stepping | None
+    ) -> Step:
         """A plain turn is taken only as far as its curve. `results` knows the rest."""
         n, checkpoint, end, slack = step_input
         if not self.is_plain(n):
-            return super().replay(field, step_input, state)
+            return super().replay(field, step_input, state, stepper)
         move, summary = self.decisions(n)[0], self.log.entries[n].summary
-        curve = self.step(field, n, state, checkpoint.effects).curve_for(move, summary)
+        curve = self.step(field, n, state, checkpoint.effects, stepper).curve_for(move, summary)
         self.check.compare(n, curve.z0, curve.z1, end[:-1], slack)
         return Step(UNIT, state, curve.z1, curve.stages)
 
@@ -108,7 +122,14 @@ class TurnTape(BaseTape):
             of_z0, of_z1 = [None] * len(of_z1), add(of_z1, of_z0)
         return [*of_z0, of_t], [*of_z1, *chain(*of_stages)]
 
-    def step(self, field: VectorField, n: int, state: State, effects: Snapshot) -> UnitStep:
+    def step(
+        self,
+        field: VectorField,
+        n: int,
+        state: State,
+        effects: Snapshot,
+        stepper: Stepping | None = None,
+    ) -> UnitStep:
         log, problem, (move, _), (*z, t) = self.log, self.problem, self.decisions(n), state
 
         def resume(*_: Any) -> Any:
@@ -122,7 +143,9 @@ class TurnTape(BaseTape):
         self.replayer.effects.restore(effects)
         end = problem.schedule.with_grad(move.end, move.stop)
         is_smooth = bool(self._is_rest_smooth)
-        return UnitStep(problem, field, t, end, z, live, log.rest, is_smooth).take(resume)
+        return UnitStep(problem, field, t, end, z, live, log.rest, is_smooth).take(
+            resume, stepper=stepper
+        )
 
     def _test_rest(self, effects: Snapshot) -> bool:
         """Whether the field's derivative is finite where the idle samples are evaluated."""
@@ -132,8 +155,8 @@ class TurnTape(BaseTape):
         self.replayer.effects.restore(effects)
         with torch.enable_grad():
             slope = self.replayer(schedule.interval(schedule.start, schedule.start).first, z)
-        pulled = self.replayer.pull_to_inputs(slope, list(map(torch.zeros_like, slope)), z)
-        return not any(bool(x.any()) for x in pulled)
+        pulled = self.replayer.pull_apart(slope, list(map(torch.zeros_like, slope)), z, step=0)
+        return not any(x is not None and bool(x.any()) for x in pulled.cotangent)
 
     def finish_turn(
         self, field: VectorField, n: int, t: Tensor, curve: TurnCurve, by_sample: bool = False

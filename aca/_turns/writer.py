@@ -33,8 +33,6 @@ class Entry(NamedTuple):
     hit: list[np.ndarray] | None
     h: np.ndarray
     """The length of each accepted step, and 0 for the other samples."""
-    error: np.ndarray
-    motion: np.ndarray
 
 
 @dataclass
@@ -97,8 +95,7 @@ class TurnWriter(Listener):
             log.choices[n] = self._choices
         on_host = hit and [x.cpu().numpy().reshape(len(report.t), -1).copy() for x in hit]
         with np.errstate(over="ignore"):
-            sizes = [x.astype(np.float32) for x in (report.h, report.error, report.motion)]
-        log.entries.append(Entry(report.move, summary, on_host, *sizes))
+            log.entries.append(Entry(report.move, summary, on_host, report.h.astype(np.float32)))
         self._store.add(n, Checkpoint(turn.z0, [], self._before_start))
         self._after_turn = self._now()
 

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from aca._adjoint.cotangents import any_batched
 from aca._adjoint.higher_order import differentiable_sweep
-from aca._adjoint.refinement import Refinement
 from aca._adjoint.stagewise import stage_by_stage
 from aca._adjoint.stores import Store
 from aca._adjoint.sweep import Pullback, sweep, whole_step
 from aca._adjoint.tape import BaseTape, Checkpoints
 from aca._forward.progress import time_bar
+from aca._refine.refiner import Refinement, Refiner
 from aca._replay.replayer import Cotangents, Replayer
 from aca._stats import Stats
 
@@ -49,17 +50,30 @@ class BackwardPass:
         checkpoints: Checkpoints,
         replayer: Replayer,
         cotangents: Cotangents,
-        wants_start: bool,
-    ) -> Cotangents:
+    ) -> Cotangents | None:
         refinement, create_graph = self.refinement, torch.is_grad_enabled()
         readings = refinement.readings.take() if refinement else []
-        refines = refinement is not None and refinement.applies(cotangents)
         shown = self.progress and not create_graph
         with time_bar("backward", self.times[-1], self.times[0], shown) as show:
-            open_tape, pullback = self.eager if create_graph else self.compiled or self.eager
-            tape = open_tape(cotangents, readings, self.store, checkpoints, replayer, show)
-            if create_graph:
-                return differentiable_sweep(tape)
-            if refinement is not None and refines:
-                return refinement.sweep(tape, pullback, self.stats, wants_start)
-            return sweep(tape, pullback)
+
+            def open_tape(replay: Replay, held: Checkpoints, show: Any = show) -> BaseTape:
+                return replay.open_tape(cotangents, readings, self.store, held, replayer, show)
+
+            splits = {}
+            is_opaque = create_graph or any_batched(cotangents)
+            if refinement is not None and is_opaque:
+                with torch.no_grad():
+                    trial = open_tape(self.eager, dict(checkpoints), lambda t: None)
+                    splits = Refiner(refinement, trial, self.stats).find_substeps()
+            if is_opaque and not splits and replayer.recording.is_plain is not None:
+                return None
+            if create_graph or splits:
+                tape = open_tape(self.eager, checkpoints)
+                return differentiable_sweep(
+                    tape, refinement.split_steps(tape, splits, self.stats) if refinement else {}
+                )
+            replay = self.compiled or self.eager
+            tape = open_tape(replay, checkpoints)
+            if refinement is None or is_opaque:
+                return sweep(tape, replay.pullback)
+            return Refiner(refinement, tape, self.stats).sweep(replay.pullback)

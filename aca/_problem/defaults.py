@@ -1,0 +1,78 @@
+"""The settings of an adaptive solve that depend on its start, and on the field's first call."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from aca._problem.problem import BaseProblem
+from aca._problem.tolerances import ATOL_PER_RTOL, tolerance_tensors
+from aca.solvers.combine import State
+from aca.solvers.control import IdleLimit
+from aca.solvers.samples import spread
+
+P = TypeVar("P", bound=BaseProblem)
+
+_RTOL_PER_EPS = 1 / 8  # the error estimate averages the rounding of several stages
+_LEAST_DRIFT = 1e-15  # a slope that moves the state less than this is the tail of a later input
+_IDLE_ERROR, _IDLE_SHARE = 1e-13, 1e-5  # an estimate vanishes below these of z and of the tolerance
+_IDLE_STEPS, _MOST_IDLE_STEPS = 50, 1024
+
+
+def fit_to_field(problem: P, slope: State) -> P:
+    """The problem as the field's first call, which gave `slope`, shows it to be."""
+    if problem.tolerance is None:
+        return problem
+    options, (reads_time, eps) = problem.options, problem.field.habits
+    tolerance, rtol, has_own_atol = problem.tolerance, problem.rtol, options.atol is not None
+    if problem.follows_rounding and _RTOL_PER_EPS * eps > rtol:
+        # A tighter tolerance would spend the steps on following the rounding.
+        rtol, layout = _RTOL_PER_EPS * eps, problem.field.layout
+        has_own_atol = has_own_atol and options.rtol is None
+        atol = tolerance.atol if has_own_atol else tolerance_tensors(ATOL_PER_RTOL * rtol, layout)
+        tolerance = replace(tolerance, rtol=tolerance_tensors(rtol, layout), atol=atol)
+    if not has_own_atol:
+        pairs = zip(tolerance.atol, _units(problem, slope), strict=True)
+        atol = [(x * unit.to(x.dtype)).clamp(min=torch.finfo(x.dtype).tiny) for x, unit in pairs]
+        tolerance = replace(tolerance, atol=atol)
+    idle = _idle_limit(problem, rtol) if reads_time else None
+    return replace(problem, tolerance=tolerance, rtol=rtol, idle=idle)
+
+
+def _units(problem: BaseProblem, slope: State) -> State:
+    """For each member and sample, the size of its values if that is below 1, and else 1.
+
+    That is the start's largest entry. A member that starts at zero takes the size of the others.
+    If all do, the size is how far the first slope would carry them.
+    """
+    dims, span = int(problem.options.per_sample), problem.span()
+    sizes = [_largest(x, dims) for x in problem.z0]
+    size = torch.stack(sizes).amax(0)
+    drift = torch.stack([_largest(x, dims) for x in slope]).amax(0) * span
+    unit = torch.where(size > 0, size, torch.where(drift > _LEAST_DRIFT, drift, 1.0))
+    return [
+        spread(torch.where(own > 0, own, unit).clamp(max=1), member)
+        for own, member in zip(sizes, problem.z0, strict=True)
+    ]
+
+
+def _largest(member: Tensor, batch_dims: int) -> Tensor:
+    sizes = member.detach().abs()
+    if isinstance(count := sizes.numel(), int) and not count:
+        return sizes.new_zeros(sizes.shape[:batch_dims])
+    return sizes.amax(tuple(range(batch_dims, sizes.dim()))) if sizes.dim() > batch_dims else sizes
+
+
+def _idle_limit(problem: BaseProblem, rtol: float) -> IdleLimit:
+    steps = _IDLE_STEPS
+    if problem.output_count > steps:
+        # A power of four, so that few numbers of outputs need a compiled graph of their own.
+        steps = min(4 ** math.ceil(math.log2(problem.output_count) / 2), _MOST_IDLE_STEPS)
+    order = problem.stepper.error_order or 1
+    return IdleLimit(
+        min(_IDLE_ERROR / rtol, _IDLE_SHARE), steps, order, 2 * problem.limits.min_step
+    )

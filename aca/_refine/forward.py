@@ -1,0 +1,158 @@
+"""Error control for derivatives under `torch.func` and forward-mode AD.
+
+No backward pass of ours runs there, so the forward pass must take steps that resolve the
+derivatives too. The derivative of a step's error estimate estimates the error of its derivative.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aca._graph import leaves_of
+from aca._host import on_tangents, to_host
+from aca._problem.problem import BaseProblem, Retake
+from aca._refine.control import EXTINCT, FORWARD_STRICTNESS, ROUNDINGS, ErrorControl
+from aca._refine.gauge import watched_sizes
+from aca._refine.gauges import Gauging
+from aca._replay.aside import Aside
+from aca._torch.autograd import hooks_muted
+from aca._torch.transforms import has_graph, level_with_graph, transforms_active
+from aca.solvers.combine import State
+from aca.solvers.order import Array
+from aca.solvers.samples import sample_norms, spread
+from aca.solvers.stepper import Step, VectorField
+from aca.solvers.vector import noise_like
+
+P = TypeVar("P", bound=BaseProblem)
+
+
+def limiting_steps(problem: P) -> P:
+    """The problem, with the error of its derivatives controlled if a transform encloses it."""
+    gauging = Gauging.of(problem) if transforms_active() else None
+    return replace(problem, derivative_error=StepLimiter(problem, gauging)) if gauging else problem
+
+
+class StepLimiter:
+    """A `DerivativeError`. All samples, and all calls of a `vmap`, get the same longest step."""
+
+    def __init__(self, problem: BaseProblem, gauging: Gauging) -> None:
+        assert problem.control is not None
+        assert problem.tolerance is not None
+        self._field, self._stepper, self._gauging = problem.field, problem.stepper, gauging
+        self._errors = ErrorControl(problem.control.step_limit, problem.rtol, steps=10)
+        self._atol = min(float(to_host([x.min()]).min()) for x in problem.tolerance.atol)
+        self._probe, self._peak, self._has_failed = noise_like(problem.z0), 0.0, False
+
+    @np.errstate(all="ignore")
+    def __call__(self, field: VectorField, step: Step, h: Any, retake: Retake) -> Any:
+        lengths = h if isinstance(h, Tensor) else step.z1[0].real.new_tensor(h)
+        found = self._of_tangents(field, step, lengths)
+        if not found and torch.is_grad_enabled() and any(map(has_graph, step.z1)):
+            found = self._of_probe(step, lengths, retake)
+        order, limit = self._stepper.error_order or 1, self._errors.limit / FORWARD_STRICTNESS
+        # An infinite derivative, as of √0, is not for a shorter step to mend.
+        errors, of_lengths = np.nan_to_num(np.hstack([np.zeros((2, 1)), *found]), posinf=0)
+        errors = errors * (of_lengths > 0) / limit
+        self._has_failed |= errors.max() > 1
+        if errors.max() <= 1:
+            self._errors.count_step()
+        # Until a step fails, the steps are those of a solve without a derivative.
+        if not (self._has_failed and (binds := errors > 1e-3).any()):
+            return 0 * h
+        return (h / float((of_lengths * errors ** (-1 / order))[binds].min())) ** order
+
+    def _of_tangents(self, field: VectorField, step: Step, lengths: Tensor) -> list[Array]:
+        """For each level of forward mode, a row of relative errors and one of step lengths."""
+        members, found = len(step.z0), []
+        estimate, noise = self._stepper.errors(field, step)[0], self._noise(step)
+
+        def read(tangents: State, constants: State) -> None:
+            parts = (tangents[i : i + members] for i in range(0, len(tangents), members))
+            rows = [*map(self._norm, parts), *constants]
+            error, before, after, least, h = to_host([x.to(rows[0]) for x in rows]).astype(float)
+            size = np.fmax(np.fmax(before, after), EXTINCT * self._peak)
+            self._peak = np.fmax.reduce(before, initial=self._peak)
+            found.append(np.array([(error - least) / size, h]))
+
+        on_tangents(read, [*estimate, *step.z0, *step.z1], [noise, lengths])
+        return found
+
+    def _of_probe(self, step: Step, lengths: Tensor, retake: Retake) -> list[Array]:
+        """The same for reverse mode, with a random cotangent in place of the one to come."""
+        stepper, probe = self._stepper, [x * spread(lengths > 0, x) for x in self._probe]
+
+        def take(z: State) -> tuple[State, State]:
+            with Aside(self._field).on_clones():
+                field, again = retake(z)
+                return again.z1, stepper.errors(field, again)[0]
+
+        def damped(cotangent: State) -> State:
+            for _ in range(2 * (stepper.damping is not None)):
+                cotangent = stepper.damping.damp(step, cotangent)[0]  # type: ignore[union-attr]
+            return cotangent
+
+        # A graph of its own keeps the pullbacks from running on through the earlier steps.
+        (z1, estimate), pull, *_ = torch.func.vjp(take, [x.detach() for x in step.z0])
+        zeros, weights = (
+            list(map(torch.zeros_like, step.z1)),
+            damped([x + 0 * y.detach() for x, y in zip(probe, step.z1, strict=True)]),
+        )
+        with torch.no_grad():
+            error, size = self._norm(damped(pull((zeros, weights))[0])), self._norm(probe)
+            rows = to_host(
+                [error / size, lengths.to(error), (size * self._noise(step)).to(error)]
+            ).astype(float)
+            if stepper.damping is not None or stepper.has_many_stages:
+                self._carry_probe(pull((weights, zeros))[0], lengths)
+        change = [b - a.detach() for a, b in zip(step.z0, z1, strict=True)]
+        shares, errors = self._shares(weights, change, estimate)
+        of_shares = (
+            self._errors.of_shares(shares, errors, float(np.nansum(rows[2])))
+            if len(shares)
+            else 0.0
+        )
+        if max(np.nanmax(rows[0], initial=0), of_shares) <= self._errors.limit / FORWARD_STRICTNESS:
+            self._errors.add_shares(shares)
+        return [rows[:2], np.array([[of_shares], [rows[1].max()]])]
+
+    def _carry_probe(self, pulled: State, lengths: Tensor) -> None:
+        """Let a stiff method's probe lose its stiff modes, as the true cotangent does."""
+        size = self._norm(pulled)
+        is_usable = (lengths > 0) & (size > 0) & (size < math.inf)
+        pairs = zip(pulled, self._probe, strict=True)
+        self._probe = [
+            torch.where(spread(is_usable, x), x / spread(size, x), old).detach() for x, old in pairs
+        ]
+
+    def _shares(self, weights: State, change: State, estimate: State) -> tuple[Array, Array]:
+        """What the step adds to each watched gradient, and the error of that."""
+        sums = [
+            sum((w.conj() * x).real.sum() for w, x in zip(weights, z, strict=True))
+            for z in (change, estimate)
+        ]
+        roots = [level_with_graph(x).sum() for x in sums]  # type: ignore[arg-type]
+        watched, is_small = self._gauging.watched(dict(enumerate(leaves_of(roots))))
+        if not watched or not all(x.requires_grad for x in roots):
+            return np.zeros(0), np.zeros(0)
+        leaves = list(watched.values())
+        with hooks_muted(leaves):
+            parts = [
+                torch.autograd.grad(x, leaves, retain_graph=True, materialize_grads=True)
+                for x in roots
+            ]
+        sizes = to_host([watched_sizes(list(part), is_small) for part in parts]).astype(float)
+        return sizes[0], sizes[1]
+
+    def _noise(self, step: Step) -> Tensor:
+        """A derivative's error below this is lost in the state's rounding, or far below `atol`."""
+        size = self._norm([x.detach() for x in step.z1])
+        return ROUNDINGS * self._field.habits.eps * size + 1e-3 * self._atol
+
+    def _norm(self, members: State) -> Tensor:
+        return sample_norms(members, self._gauging.batch_dims)

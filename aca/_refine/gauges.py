@@ -1,0 +1,250 @@
+"""The gauges for each kind of method, and the choice among them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from aca._adjoint.cotangents import add, negated
+from aca._adjoint.sweep import Pull
+from aca._graph import nodes_since
+from aca._problem.problem import BaseProblem
+from aca._problem.times import as_float
+from aca._refine.control import (
+    FEW_PARAMETERS,
+)
+from aca._refine.gauge import Gauge, sampled
+from aca._replay.replayer import Cotangents, Pulled, filled, fresh_leaves
+from aca._torch.autograd import next_node_number
+from aca.solvers.combine import Scalar, State, weighted_sum
+from aca.solvers.order import Array
+from aca.solvers.stepper import Carry, Interval, Step, Stepper, Transform, VectorField
+from aca.solvers.transfer import upload
+
+
+@dataclass(frozen=True)
+class Gauging:
+    """Makes the gauges of one solve. It holds no tensor, and so can be part of a graph's key."""
+
+    batch_dims: int
+    watches_all: bool
+    """Whether to watch the gradients of the field's tensors, even if they have many elements."""
+    reuses_graphs: bool = False
+    """Whether the stages may share a value's graph, so that their shares cannot be told apart."""
+
+    @classmethod
+    def of(cls, problem: BaseProblem, reuses_graphs: bool = False) -> Gauging | None:
+        if problem.control is None:
+            return None
+        # Without t, a large model has no forcing that the state's cotangent would not show.
+        watches_all = problem.field.habits.reads_time or problem.control.step_limit is not None
+        return cls(int(problem.options.per_sample), watches_all, reuses_graphs)
+
+    def gauge(self, stepper: Stepper, tensors: dict[int, Tensor]) -> Gauge:
+        """`tensors` are the field's, by their places in `Pulled.gradients`."""
+        watched, is_small = self.watched(tensors)
+        if stepper.carried_states:
+            return LeapfrogGauge(stepper, self.batch_dims, {}, is_small)
+        if stepper.has_many_stages:
+            return TrapezoidGauge(stepper, self.batch_dims, watched, is_small)
+        has_rules = stepper.null_rules is not None and not (watched and self.reuses_graphs)
+        kind = NullRuleGauge if has_rules else EmbeddedGauge
+        return kind(stepper, self.batch_dims, watched, is_small)
+
+    def watched(self, tensors: dict[int, Tensor]) -> tuple[dict[int, Tensor], bool]:
+        """The tensors whose gradients are watched, and whether the model is small."""
+        unique = {
+            id(x): (i, x) for i, x in tensors.items() if x.layout == torch.strided and x.numel()
+        }
+        is_small = sum(x.numel() for _, x in unique.values()) <= FEW_PARAMETERS
+        return dict(unique.values()) if is_small or self.watches_all else {}, is_small
+
+
+class NullRuleGauge(Gauge):
+    """Applies a Runge-Kutta method's null rules, which takes no further evaluation or pullback."""
+
+    def __init__(self, stepper: Stepper, *settings: Any) -> None:
+        super().__init__(stepper, *settings)
+        assert stepper.null_rules is not None
+        self._rules = stepper.null_rules
+        self.rows = len(self._rules.weights)
+        self._stage_inputs: list[State] = []
+        self._sums: dict[Any, tuple[Tensor, Sequence[Tensor]]] = {}
+        """By each watched tensor's node: the weighted sums of its shares, and the weights."""
+
+    def start(self, field: VectorField, t: Scalar, z: State) -> Carry:
+        for tensor in self._watched.values():
+            sums = sampled(tensor.detach())
+            weights = upload(self._rules.weights.T, sums.dtype, sums.device).unbind()
+            self._sums[get_gradient_edge(tensor).node] = (
+                sums.new_zeros(self.rows, len(sums)),
+                weights,
+            )
+        # An alias keeps the first stage's cotangent apart from the rest of that of z.
+        return self._stepper.start(partial(self._evaluate, field), t, [x.view_as(x) for x in z])
+
+    def step(
+        self, field: VectorField, interval: Interval, z: State, carry: Carry, choices: Any = None
+    ) -> Step:
+        return self._stepper.step(partial(self._evaluate, field), interval, z, carry, choices)
+
+    def pull(self, pull: Pull, results: State, weights: Cotangents, inputs: State) -> Pulled:
+        z, points = inputs[: len(self._stage_inputs[0])], [*chain(*self._stage_inputs)]
+        self._stage_inputs = []
+        found, gradients = pull(results, weights, [*inputs, *points], False)
+        del points
+        cotangent, starts = found[: len(inputs)], range(len(inputs), len(found), len(z))
+        stages = [filled(found[i : i + len(z)], z) for i in starts]
+        rows = [self._norm(weighted_sum(1.0, terms, stages)) for terms in self._rules.terms]
+        self._measure(z, cotangent, rows, [sums for sums, _ in self._sums.values()])
+        return Pulled(cotangent, gradients)
+
+    def _errors(self, rows: Array) -> Sequence[Array]:
+        return self._rules.errors(rows)
+
+    def _evaluate(
+        self, field: VectorField, t: Scalar, z: State, transform: Transform | None = None
+    ) -> State:
+        stage = len(self._stage_inputs)
+        self._stage_inputs.append(z)
+        if not self._sums:
+            return field(t, z, transform)
+        first_node = next_node_number()
+        slope = [x if x.grad_fn else x.view_as(x) for x in field(t, z, transform)]
+        # Autograd adds up the stages' shares of a gradient. Hooks see them before it does.
+        for node in nodes_since(first_node, slope):
+            for edge, (earlier, _) in enumerate(node.next_functions):
+                if earlier in self._sums:
+                    sums, weights = self._sums[earlier]
+                    node.register_hook(partial(_add_share, sums, weights[stage], edge))
+        return slope
+
+
+class EmbeddedGauge(Gauge):
+    """Pulls back a second time, through the method's own error estimate. It serves any method."""
+
+    rows = 2
+
+    def step(
+        self, field: VectorField, interval: Interval, z: State, carry: Carry, choices: Any = None
+    ) -> Step:
+        step = self._stepper.step(field, interval, z, carry, choices)
+        self._taken = [(field, step, carry.slope)]
+        return step
+
+    def pull(self, pull: Pull, results: State, weights: Cotangents, inputs: State) -> Pulled:
+        field, step, slope = self._taken.pop()
+        z = inputs[: len(step.z1)]
+        with torch.enable_grad():
+            estimate = self._stepper.errors(field, step)[0]
+        found, gradients = pull(results, weights, [*inputs, *step.z1], True)
+        cotangent = found[: len(inputs)]
+        # The cotangent at the step's end lacks the outputs', and that at its start any fast mode.
+        total = add(found[len(inputs) :], cotangent[: len(z)])
+        error = pull(estimate, total, z, self._stepper.damping is not None)
+        of_z = filled(error.cotangent, z)
+        size = self._norm(of_z)
+        if (damping := self._stepper.damping) is not None:
+            # Count only what earlier steps will leave of the error. That of the stiff modes is
+            # large, in the cotangent and in the gradients, and cancels. It may take two steps.
+            once, first = damping.damp(step, of_z)
+            twice, second = damping.damp(step, once)
+            more = pull(slope, add([*first], [*second]), z, False)
+            error = Pulled([*twice], add(error.gradients, more.gradients))
+            size = self._norm(twice).maximum(size * damping.survival(of_z, once, twice))
+        self._measure(z, cotangent, [size, size], self._shares(gradients, error.gradients))
+        return Pulled(cotangent, gradients)
+
+    def _shares(self, gradients: Cotangents, errors: Cotangents) -> State:
+        return [
+            torch.stack(list(map(sampled, filled([gradients[i], errors[i]], [x, x]))))
+            for i, x in self._watched.items()
+        ]
+
+    def _errors(self, rows: Array) -> Sequence[Array]:
+        return rows[1], 0 * rows[1]
+
+
+class TrapezoidGauge(EmbeddedGauge):
+    """Compares the pullback with the trapezoidal rule, as "rkc" does its steps.
+
+    That takes two more evaluations, where a second pullback would go through every stage.
+    """
+
+    def pull(self, pull: Pull, results: State, weights: Cotangents, inputs: State) -> Pulled:
+        field, step, _ = self._taken.pop()
+        found, gradients = pull(results, weights, [*inputs, *step.z1], False)
+
+        def pull_slope(t: Scalar, z: State, of_slope: State) -> Pulled:
+            z = fresh_leaves(z)
+            with torch.enable_grad():
+                return pull(field(t, z), [*of_slope], z, False)
+
+        pulled = Pulled(found[: len(inputs)], gradients)
+        self.compare(step, found[len(inputs) :], pulled, pull_slope)
+        return pulled
+
+    def compare(
+        self, step: Step, of_z1: Cotangents, pulled: Pulled, pull_slope: Callable[..., Pulled]
+    ) -> None:
+        """`pull_slope(t, z, cotangent)` pulls back through one evaluation."""
+        _, h, first, last = map(as_float, step.interval)
+        of_z0 = pulled.cotangent[: len(step.z0)]
+        defect, of_gradients = add(of_z1, negated(of_z0)), negated(pulled.gradients)
+        for t, z, cotangent in ((first, step.z0, of_z0), (last, step.z1, of_z1)):
+            half = pull_slope(t, z, [h / 2 * x for x in filled(cotangent, z)])
+            defect, of_gradients = add(defect, half.cotangent), add(of_gradients, half.gradients)
+        size = self._norm(filled(defect, step.z0))
+        self._measure(step.z0, of_z0, [size, size], self._shares(pulled.gradients, of_gradients))
+
+
+class LeapfrogGauge(Gauge):
+    """A leapfrog step has one stage, and so no null rule. That stage's cotangent shows h·ρ.
+
+    The velocity's cotangent shows the parasitic mode, which grows where the true one decays.
+    """
+
+    rows = 3
+
+    def step(
+        self, field: VectorField, interval: Interval, z: State, carry: Carry, choices: Any = None
+    ) -> Step:
+        def evaluate(t: Scalar, z: State, transform: Transform | None = None) -> State:
+            slope = [x.view_as(x) for x in field(t, z, transform)]
+            self._stage = [
+                *z,
+                *(x if x.requires_grad else y for x, y in zip(slope, z, strict=True)),
+            ]
+            return slope
+
+        self._h = abs(as_float(interval.h))
+        return self._stepper.step(evaluate, interval, z, carry, choices)
+
+    def pull(self, pull: Pull, results: State, weights: Cotangents, inputs: State) -> Pulled:
+        stage, self._stage = self._stage, []
+        found, gradients = pull(results, weights, [*inputs, *stage], False)
+        z, cotangent = inputs[: len(stage) // 2], found[: len(inputs)]
+        parts = (
+            found[len(inputs) : -len(z)],
+            found[-len(z) :],
+            cotangent[len(z) :] or [None] * len(z),
+        )
+        of_point, of_slope, of_velocity = (self._norm(filled(part, z)) for part in parts)
+        self._measure(z, cotangent, [of_point, of_slope / self._h, of_velocity / self._h], [])
+        return Pulled(cotangent, gradients)
+
+    def _errors(self, rows: Array) -> Sequence[Array]:
+        rate = rows[0] / (rows[1] + 1e-300)
+        return rate**2 * (rows[0] + rows[2]) / 6, 0 * rate
+
+
+def _add_share(sums: Tensor, weights: Tensor, edge: int, gradients: Cotangents, _: Any) -> None:
+    if (share := gradients[edge]) is not None and share.layout == torch.strided:
+        sums.addr_(weights, sampled(share))

@@ -1,0 +1,302 @@
+"""The backward pass that checks each step, and redoes those that fail as adaptive substeps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from aca._adjoint.cotangents import add
+from aca._adjoint.higher_order import SplitStep
+from aca._adjoint.sweep import Pullback, sweep
+from aca._adjoint.tape import BaseTape, StepInput
+from aca._errors import Interrupted, SolveError, StepLimitError, StepSizeError
+from aca._forward.dense import Readings
+from aca._problem.gradient_control import GradientControl
+from aca._problem.problem import BaseProblem
+from aca._refine.control import SHORTEST_FIRST_SUBSTEP, SUBSTEP_LIMITS, ErrorControl, Estimate
+from aca._refine.gauge import Gauge
+from aca._refine.gauges import Gauging
+from aca._refine.substeps import Substeps, Weighted
+from aca._replay.replayer import Cotangents, Pulled, filled
+from aca._stats import Stats
+from aca.solvers.combine import State
+from aca.solvers.control import AdaptiveController, Stalled
+from aca.solvers.order import Array
+from aca.solvers.samples import spread
+from aca.solvers.stepper import Stepper
+from aca.solvers.transfer import upload
+from aca.solvers.vector import noise_like
+
+_UNREFINED = "gradient_rtol=math.inf gives the unrefined gradient, which is probably wrong."
+_SINGULAR = f"The derivative of func may be infinite here. {_UNREFINED}"
+
+Recheck = Callable[[bool], Estimate]
+"""Repeats a pullback for its estimate alone. It is told whether the first estimate was finite."""
+
+
+@dataclass(frozen=True)
+class Refinement:
+    """What a solve keeps for the error control of its backward passes."""
+
+    control: GradientControl
+    rtol: float
+    gauging: Gauging
+    open_step: Callable[[Any, StepInput], Substeps]
+    """Takes a tape and one of its steps."""
+    unjudged: Container[int] = ()
+    """Steps of which a gauge can tell nothing. They are always refined."""
+    readings: Readings = field(default_factory=Readings)
+
+    @classmethod
+    def of(
+        cls,
+        problem: BaseProblem,
+        open_step: Any,
+        reuses_graphs: bool,
+        unjudged: Container[int] = (),
+    ) -> Refinement | None:
+        control, gauging = problem.control, Gauging.of(problem, reuses_graphs)
+        if control is None or gauging is None:
+            return None
+        return cls(control, problem.rtol, gauging, open_step, unjudged)
+
+    def split_steps(
+        self, tape: BaseTape, fractions: dict[int, list[float]], stats: Stats
+    ) -> dict[int, SplitStep]:
+        """The means to take those steps that `Refiner.find_substeps` has found."""
+        refiner = Refiner(self, tape, stats)
+        return {n: partial(refiner.as_graph, fractions[n]) for n in fractions}
+
+
+class Refiner:
+    """Serves one backward pass."""
+
+    def __init__(self, refinement: Refinement, tape: BaseTape, stats: Stats) -> None:
+        self._refinement, self._tape, self._stats = refinement, tape, stats
+        self._control, eps = refinement.control, tape.replayer.recording.precision.low_eps
+        self._errors = ErrorControl(self._control.step_limit, refinement.rtol, tape.steps, eps)
+        self._resolved: Array | None = None
+        """For each sample, the length that the substeps reached, if the last step was refined."""
+        self._last_error = math.inf
+        self._evaluations, self._position = 0, (math.nan, 0.0)
+
+    def sweep(self, pullback: Pullback) -> Cotangents:
+        """`sweep`, with each step's `pullback` checked."""
+        with self._reporting():
+            checked = partial(self._pull_step, pullback)
+            return sweep(self._tape, checked, skips=self._control.consensus is None)
+
+    def find_substeps(self) -> dict[int, list[float]]:
+        """For each step that some cotangent would need split, the fractions at which to split it.
+
+        This is for a pass that cannot look at its own cotangents. A random one stands in for them.
+        """
+        tape, found, left = self._tape, {}, State()
+        with self._reporting():
+            for step_input in tape.rewind():
+                n, substeps = step_input.n, self._refinement.open_step(tape, step_input)
+                # What is left of the last cotangent holds the modes that grow.
+                noise = noise_like(substeps.z)
+                cotangent = add(list(noise), [0.5 * x.sgn() for x in left])
+                gauge, fractions = self._gauge(tape.stepper), [1.0]
+                pulled = substeps.pull(0.0, 1.0, filled(cotangent, noise), gauge, reads=False)
+                if self._is_sure_to_fail(n) or not self._accepts(gauge, False, None):
+                    for s, pulled in self._substeps(n, substeps, noise, reads=False):  # noqa: B007
+                        fractions.insert(0, s)
+                    found[n] = fractions
+                left = filled(pulled.cotangent[: len(noise)], noise)
+        self._stats.refined = len(found)
+        return found
+
+    def as_graph(
+        self, fractions: list[float], step_input: StepInput, state: State
+    ) -> tuple[State, Weighted]:
+        substeps = self._refinement.open_step(self._tape, step_input)
+        with self._reporting():
+            self._require_known_outputs(substeps)
+        return substeps.as_graph(fractions, state)
+
+    def _pull_step(
+        self,
+        pullback: Pullback,
+        tape: BaseTape,
+        step_input: StepInput,
+        cotangent: Cotangents,
+        _: Any,
+    ) -> Cotangents:
+        n, replayer = step_input.n, tape.replayer
+
+        @cache
+        def opened() -> tuple[Substeps, State, Pulled]:
+            substeps = self._refinement.open_step(tape, step_input)
+            return substeps, *substeps.open(cotangent)
+
+        def recheck(is_finite: bool) -> Estimate:
+            substeps, of_end, _ = opened()
+            return self._recheck(substeps, 0.0, 1.0, of_end, True, is_finite)
+
+        if not self._is_sure_to_fail(n):
+            totals, gauge = replayer.save_totals(), self._gauge(tape.stepper)
+            pulled = pullback(tape, step_input, cotangent, gauge)
+            # Substeps of another method could not vouch for a leapfrog step.
+            if self._accepts(
+                gauge, tape.is_read(n), None if tape.stepper.carried_states else recheck
+            ):
+                return pulled
+            del pulled
+            replayer.totals = list(totals)
+        return self._refine(n, *opened()) + [None] * len(step_input.checkpoint.carried)
+
+    def _refine(self, n: int, substeps: Substeps, of_end: State, beside: Pulled) -> Cotangents:
+        replayer, members, total, count = self._tape.replayer, len(of_end), beside.cotangent, 0
+        self._require_known_outputs(substeps)
+        replayer.add(beside.gradients)
+        for s, (cotangent, gradients) in self._substeps(n, substeps, of_end, reads=True):
+            replayer.add(gradients)
+            # Only the earliest substep reads z0, but each reads a sample's start time.
+            total = add(total, [*[None] * members, *cotangent[members:]] if s else cotangent)
+            count += 1
+        self._stats.refined += count > 1
+        return total
+
+    def _substeps(
+        self, n: int, substeps: Substeps, cotangent: State, reads: bool
+    ) -> Iterator[tuple[float, Pulled]]:
+        """Pull back through step n by adaptive substeps. Yields the start and pullback of each."""
+        tape, s, longest, lengths = self._tape, 1.0, 0.0, self._tape.lengths(n)
+        new_controller = partial(
+            AdaptiveController,
+            error_order=substeps.stepper.error_order or 1,
+            stops=[0.0],
+            limits=SUBSTEP_LIMITS,
+        )
+        controller = new_controller(self._first_fraction(substeps.stepper, lengths))
+        while s != 0:
+            earlier, count = controller.propose(s), tape.replayer.field.count
+            self._position = tape.times[n], (s - earlier) * float(lengths.max())
+            gauge = self._gauge(substeps.stepper)
+            pulled = substeps.pull(earlier, s, cotangent, gauge, reads)
+            recheck = partial(self._recheck, substeps, earlier, s, cotangent, reads)
+            found, error = self._judge(
+                gauge, reads and bool(substeps.of_outputs(earlier, s)), recheck
+            )
+            self._spend(tape.replayer.field.count - count)
+            try:
+                is_accepted = controller.judge(s, earlier, error)
+            except Stalled as stalled:
+                if not stalled.non_finite:
+                    raise Interrupted(
+                        StepSizeError, "no step resolves the gradient", _SINGULAR
+                    ) from None
+                # The gradient itself is NaN or inf. Let that through, and check the other samples.
+                self._errors.ignores_overflow, is_accepted = True, False
+                controller = new_controller(1.0)
+            if is_accepted:
+                self._errors.accept(found)
+                self._errors.steps += earlier != 0
+                yield earlier, pulled
+                longest, s = max(longest, s - earlier), earlier
+                cotangent = self._unless_extinct(pulled.cotangent, cotangent, found)
+            del pulled
+        is_far_off = longest * SUBSTEP_LIMITS.most_growth < 1
+        self._resolved = longest * np.where(lengths > 0, lengths, math.inf) if is_far_off else None
+
+    def _accepts(self, gauge: Gauge, has_outputs: bool, recheck: Recheck | None) -> bool:
+        """Whether a whole step's pullback is good enough."""
+        found, error = self._judge(gauge, has_outputs, recheck, is_whole=True)
+        if error <= 1:
+            self._errors.accept(found)
+            self._resolved = None
+        else:
+            self._errors.reject(error)
+        self._last_error = error if error > 1 else math.inf
+        return error <= 1
+
+    def _judge(
+        self, gauge: Gauge, has_outputs: bool, recheck: Recheck | None, is_whole: bool = False
+    ) -> tuple[Estimate, float]:
+        """A pullback's estimate, and its error in units of the limit.
+
+        Outputs and noise blur an estimate, and after an overflow there is none. Before such a
+        pullback fails, `recheck` repeats it without them.
+        """
+        found, agree = gauge.estimate(has_outputs), self._control.agree
+        is_noisy = self._tape.replayer.effects.generators.are_replayed
+        error, is_blurred = agree(self._errors.error(found, is_whole), has_outputs or is_noisy)
+        if error > 1 and recheck is not None and (is_blurred or error == math.inf):
+            (error,) = agree(self._errors.error(recheck(error < math.inf), is_whole))
+        return found, error
+
+    def _recheck(
+        self, substeps: Substeps, s0: float, s1: float, of_end: State, reads: bool, is_finite: bool
+    ) -> Estimate:
+        total = filled(add([*of_end], substeps.of_outputs(s0, s1) if reads else []), of_end)
+        if not is_finite:  # if this passes, the cotangent was too large, as GradScaler must learn
+            total = [x.nan_to_num(0, 0, 0).sgn() for x in total]
+        gauge = self._gauge(substeps.stepper)
+        substeps.pull(s0, s1, total, gauge, reads=False)
+        found = gauge.estimate(has_outputs=False)
+        return found if is_finite else found._replace(shares=found.shares[:0])
+
+    def _gauge(self, stepper: Stepper) -> Gauge:
+        return self._refinement.gauging.gauge(stepper, self._tape.field_tensors)
+
+    def _is_sure_to_fail(self, n: int) -> bool:
+        """A step far longer than the substeps just taken could pass only by chance."""
+        if self._resolved is None:
+            return n in self._refinement.unjudged
+        is_long = self._tape.lengths(n) > SUBSTEP_LIMITS.most_growth * self._resolved
+        return bool(is_long.any()) or n in self._refinement.unjudged
+
+    @np.errstate(divide="ignore")
+    def _first_fraction(self, stepper: Stepper, lengths: Array) -> float:
+        if stepper.damping is not None:
+            return 0.5  # its error peaks for substeps as short as the stiff modes
+        if self._resolved is None:
+            return min(max(SHORTEST_FIRST_SUBSTEP, 1 / math.sqrt(self._last_error)), 0.5)
+        return min(float((self._resolved / lengths).min()), 0.5)
+
+    def _unless_extinct(self, pulled: Cotangents, like: State, found: Estimate) -> State:
+        """Zeros in place of a cotangent that has died out, so that the substeps may grow again."""
+        cotangent = filled(pulled[: len(like)], like)
+        if not (is_extinct := found.cotangent < self._errors.floor).any():
+            return cotangent
+        keeps = upload(~is_extinct, torch.bool, like[0].device)
+        keeps = keeps if self._refinement.gauging.batch_dims else keeps[0]
+        return [x * spread(keeps, x) for x in cotangent]
+
+    def _require_known_outputs(self, substeps: Substeps) -> None:
+        if self._control.agree(not substeps.knows_outputs())[0]:
+            raise Interrupted(
+                SolveError,
+                "a step does not resolve the gradient, and cannot be refined, since its dense "
+                "output was read inside another solve or differentiated with respect to time",
+                "Pass a max_step that is short for every mode.",
+            )
+
+    def _spend(self, evaluations: int) -> None:
+        self._evaluations += evaluations
+        if self._evaluations > self._control.neval_max:
+            raise Interrupted(
+                StepLimitError,
+                "refining the steps that do not resolve the gradient needs more than "
+                f"neval_max={self._control.neval_max} evaluations",
+                "Raise neval_max, loosen gradient_rtol, or use a method of higher order, or "
+                f"'rodas5p' if the problem is stiff. {_UNREFINED}",
+            )
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            with self._control.together():
+                yield
+        except Interrupted as cause:
+            message = f"The backward pass stopped: {cause.reason}. {cause.advice}"
+            raise cause.kind(message, *self._position, self._stats) from None

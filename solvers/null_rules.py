@@ -1,0 +1,109 @@
+"""The local error of a Runge-Kutta step's pullback, from the cotangents of its stage inputs.
+
+Given the cotangent λ of the step's result, autograd computes these on its way to λ + Σ g_i:
+
+    g_i = h·J_iᵀ(b_i·λ + Σ_j a_ji·g_j).
+
+A *null rule* is a vector of weights w for which the leading powers of h cancel in Σ w_i·g_i, as in
+adaptive quadrature. That sum is small where the step resolves the cotangent, and large elsewhere.
+The same holds for each stage's share of a parameter's gradient.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from aca.solvers.combine import nonzero_terms
+from aca.solvers.order import Array
+
+_ROUNDING = 1e-9  # of a tableau's coefficients
+_TYPICAL_ERROR = 1e-3  # the estimate for a linear mode is exact at this size
+_BACKUP = 0.1  # a rule of low degree also responds to much that the method integrates exactly
+
+
+class NullRules:
+    """Null rules for the method with the stages `a` and `b`, and the errors that they imply.
+
+    The first rule sees a fast mode of a constant Jacobian. The second sees a Jacobian that has a
+    kink or changes fast. On an oscillation that one vanishes at some phases, so a third, of lower
+    degree, backs it up. Each is scaled to give the true error on an example of its kind.
+    """
+
+    def __init__(self, a: Array, b: Array, order: int, by_degree: list[Array]) -> None:
+        degree, backup = len(by_degree), [rules[1] for rules in by_degree[-2:-1]]
+        self.weights: Array = np.vstack([np.ones(len(b)), by_degree[-1], *backup])
+        """A row for the plain sum Σ g_i, and one for each rule."""
+        self.terms = [
+            nonzero_terms((row * (abs(row) > _ROUNDING)).tolist()) for row in self.weights
+        ]
+        degrees = np.array([degree, degree, degree - 1][: len(self.weights) - 1])[:, None]
+        self._powers, self._largest = order / degrees - 1, abs(self.weights * b).sum(1).max()
+        self._scales = np.ones(degrees.shape)
+        examples = [_linear_mode(a, b), *[_jumps(a.sum(1), b)] * (len(degrees) - 1)]
+        for rule, (stages, true_errors) in enumerate(examples):
+            found = self._by_rule(abs(self.weights @ stages))[rule]
+            is_seen = found > _ROUNDING * found.max()
+            self._scales[rule] = np.median(true_errors[is_seen] / found[is_seen])
+        self._scales[2:] *= _BACKUP
+
+    def errors(self, norms: Array) -> tuple[Array, Array]:
+        """The errors from fast modes and from roughness. `norms` has a row per row of weights."""
+        found = self._by_rule(norms)
+        return found[0], found[1:].max(0)
+
+    def _by_rule(self, norms: Array) -> Array:
+        # A rule's sum over the plain sum shrinks with a known power of h, which extrapolates the
+        # rule to the order of the method. The plain sum may cancel, so that ratio is bounded.
+        total, sums = norms[0], norms[1:]
+        ratios = sums / (total + sums / self._largest + 1e-300)
+        return self._scales * sums * ratios**self._powers
+
+
+def null_rules(a: Array, b: Array, order: int) -> NullRules | None:
+    """The rules that cancel the most powers of h while a change in time still shows, if any do.
+
+    Of the next terms, one rule responds to that of a linear mode, and the other to that of a
+    polynomial in time. If the stages allow it, neither responds to the other's.
+    """
+    terms, by_degree = [b[None]], []
+    for degree in range(1, max(order, 2)):
+        space = _null_space(np.vstack(terms))
+        terms.append(_next_terms(a, b, terms))
+        responses = space @ np.array([b @ np.linalg.matrix_power(a, degree), terms[-1][0]]).T
+        if np.linalg.norm(responses[:, 1]) <= _ROUNDING:
+            break
+        by_degree.append(np.linalg.pinv(responses, _ROUNDING) @ space)
+    return NullRules(a, b, order, by_degree) if by_degree else None
+
+
+def _next_terms(a: Array, b: Array, terms: list[Array]) -> Array:
+    """The coefficients over the stages of the terms of g with one more power of h."""
+    c, k = a.sum(1), len(terms)
+    powers = [c**j / math.factorial(j) for j in range(k + 1)]
+    return np.vstack([powers[k] * b, *(powers[j] * (terms[k - 1 - j] @ a) for j in range(k))])
+
+
+def _null_space(vectors: Array) -> Array:
+    _, sizes, basis = np.linalg.svd(vectors)
+    return basis[np.count_nonzero(sizes > _ROUNDING * sizes[0]) :]
+
+
+def _linear_mode(a: Array, b: Array) -> tuple[Any, Array]:
+    """The g_i and the true error, for the oscillation that the step misses by a typical error."""
+    rate = 0.01j
+    while True:
+        stages = np.linalg.solve(np.eye(len(b)) - rate * a.T, rate * b)[:, None]
+        if (error := np.abs(1 + stages.sum(0) - np.exp(rate))) >= _TYPICAL_ERROR:
+            return stages, error
+        rate *= 1.1
+
+
+def _jumps(c: Array, b: Array) -> tuple[Array, Array]:
+    """The same for a small Jacobian that sets in, or stops, at any of many points of the step."""
+    points = np.linspace(0.005, 0.995, 100)
+    stages = b[:, None] * (c[:, None] > points)
+    errors = np.abs(stages.sum(0) - (1 - points))
+    return np.hstack([stages, b[:, None] - stages]), np.tile(errors, 2)
