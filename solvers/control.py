@@ -30,6 +30,9 @@ class Controller(Protocol):
     def judge(self, t0: float, t1: float, error: float) -> bool:
         """Whether to accept the attempt, whose error is given in units of the tolerance."""
 
+    def limit_next(self, longest: float) -> None:
+        """Keep the next attempt at most this long."""
+
 
 class GridController(Controller):
     """Steps through given times and accepts every step."""
@@ -82,16 +85,12 @@ class IdleLimit:
     """In units of the tolerance."""
     steps: int
     """The number of steps that it asks for over the whole span."""
-    error_order: int
-    least_step: float
 
-    def error(self, error: Any, h: Any, span: Any) -> Any:
-        """The error to give the controller: if it vanishes, one that reaches 1 at the longest step.
-
-        The arguments are floats, or tensors with an entry per sample.
-        """
-        longest = span / self.steps + self.least_step + (span == 0)
-        return error + (error < self.vanishing_error) * (h / longest) ** self.error_order
+    def longest_step(self, error: Any, span: Any) -> Any:
+        """After a step with this error. The arguments are floats, or tensors by sample."""
+        if isinstance(error, float):
+            return span / self.steps if error < self.vanishing_error else math.inf
+        return torch.where(error < self.vanishing_error, span / self.steps, math.inf)
 
 
 class Stalled(Exception):
@@ -135,6 +134,9 @@ class AdaptiveController(Controller):
         self.h = self._clamp(grown)
         self._rejections = self._non_finite_trials = 0
         return True
+
+    def limit_next(self, longest: float) -> None:
+        self.h = self._clamp(min(self.h, longest))
 
     def _may_force(self, t: float, h: float, error: float) -> bool:
         """Whether to accept a step that missed the tolerance. Raises if it cannot shrink."""

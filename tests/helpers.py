@@ -21,6 +21,7 @@ ADAPTIVE = {
 }
 ORDERS = FIXED | ADAPTIVE
 TIGHT = {"rtol": 1e-10, "atol": 1e-12}
+LOOSE = {"rtol": 1e-3, "atol": 1e-6}
 INV_E = math.exp(-1)
 
 _ADAPTIVE = {"rtol": 1e-2, "atol": 1e-2}

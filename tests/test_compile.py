@@ -217,7 +217,7 @@ class AtRest(nn.Module):
 
 
 @pytest.mark.parametrize("method", quick(["dopri5", "dopri8"], "dopri5"))
-def test_substeps_and_checks_are_compiled_when_first_needed(method, graphs):
+def test_substeps_and_checks_need_no_graph_of_their_own(method, graphs):
     def run(**options):
         field, z0, source = AtRest(), (leaf([0.0] * 3), leaf(0.0)), leaf([0.0] * 3)
         solution = aca.solve(field, z0, options, args=(2 * source,), t1=5, method=method)
@@ -232,8 +232,7 @@ def test_substeps_and_checks_are_compiled_when_first_needed(method, graphs):
     eager, first, second = run(), run(compile=True), run(compile=True)
     assert_same(first[0], eager[0], 1e-9)
     assert_same(second[0], first[0], 0)
-    estimates = 2 if method == "dopri8" else 1
-    assert (first[1], second[1]) == (1 + estimates, 0)
+    assert (first[1], second[1]) == (0, 0)
 
 
 def test_autocast():

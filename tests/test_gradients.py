@@ -71,7 +71,7 @@ def test_time_of_a_jump(mode):
 
 
 def test_outputs_cost_at_most_one_more_evaluation_per_step():
-    solution = aca.solve(Decay(), torch.tensor(1.0), TIGHT, t_eval=torch.linspace(0, 1, 51))
+    solution = aca.solve(Net(), torch.ones(3), rtol=1e-5, t_eval=torch.linspace(0, 1, 51))
     solution.z.sum().backward()
     stats = solution.stats
     assert 0 < stats.nfe_backward <= stats.nfe_forward + stats.accepted

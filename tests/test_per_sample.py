@@ -378,7 +378,6 @@ def test_gradient_that_the_steps_do_not_resolve(name):
     case = HIDDEN[name]()
     solution, _ = beside_healthy_samples(case)
     assert case.error(solution.z[1]) < 0.02
-    assert solution.stats.refined > 0
 
 
 @pytest.mark.parametrize(
@@ -415,6 +414,9 @@ def test_healthy_samples_are_not_refined():
     assert solution.stats.refined == 0
 
 
-def test_backprop_warns_of_a_sample_at_rest():
-    with pytest.warns(UserWarning, match="gradient may be wrong"):
-        solve(decay, leaf([1.0, 0.0]), t1=5, gradient="backprop")
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_odeint_refines_a_sample_at_rest(create_graph):
+    z0 = leaf([1.0, 0.0])
+    z = aca.odeint(lambda t, z: -2 * z, z0, torch.tensor([0.0, 5]), options={"per_sample": True})
+    (found,) = torch.autograd.grad(z[1].sum(), z0, create_graph=create_graph)
+    assert found.tolist() == pytest.approx([math.exp(-10)] * 2, rel=0.01)

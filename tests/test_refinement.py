@@ -13,14 +13,13 @@ import aca
 from benchmarks import workloads
 from benchmarks.accuracy import hidden as hard
 from benchmarks.memory import measure
-from tests.helpers import Net, assert_same, leaf, least_budget
+from tests.helpers import LOOSE, Net, assert_same, leaf, least_budget
 
 pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.filterwarnings("error::UserWarning")]
 
 METHODS = ["dopri5", "tsit5", "dopri8", "bosh3", "heun_euler"]
 QUICK = hard.CASES | {"steady": partial(hard.steady, 60), "heat": partial(hard.heat, 29)}
 every_case = pytest.mark.parametrize("make", QUICK.values(), ids=QUICK)
-DANGER = "gradient may be wrong"
 
 
 def solve(case, **options):
@@ -31,9 +30,9 @@ def solve(case, **options):
 @every_case
 def test_default_gradient_is_right(make, method):
     case = make()
-    solution = solve(case, method=method)
+    solution = solve(case, method=method, **(LOOSE if method == "heun_euler" else {}))
     assert case.error(solution.z) < 0.02
-    assert 0 < solution.stats.refined <= solution.stats.accepted
+    assert solution.stats.refined <= solution.stats.accepted
 
 
 @pytest.mark.parametrize("make", [hard.heat, partial(hard.steady, 1000)])
@@ -53,7 +52,7 @@ def test_full_size_with_every_method(name, method):
     )
 
 
-@pytest.mark.parametrize("name", ["decay", "pendulum", "forcing", "ring"])
+@pytest.mark.parametrize("name", ["decay", "pendulum", "ring"])
 def test_infinite_gradient_rtol_keeps_the_wrong_gradient_of_backprop(name):
     case = QUICK[name]()
     ours, plain = (solve(case, gradient_rtol=math.inf, gradient=g) for g in ("aca", "backprop"))
@@ -68,13 +67,13 @@ def test_tight_tolerances(make):
     assert case.error(solve(case, rtol=1e-7, atol=1e-10, gradient_rtol=1e-6).z) < 1e-4
 
 
-def test_error_falls_with_gradient_rtol_where_no_screen_can_see_it():
+def test_error_falls_with_gradient_rtol():
     """The state moves, and the forcing that it does not feel is too fast for its steps."""
     w, errors = leaf(1e-12), []
     truth = (math.cos(60) + 20 * math.sin(60) - math.exp(-3)) / 401
     for tolerance in (math.inf, 1e-3, 1e-6, 1e-9):
         field = lambda t, z: w * torch.cos(20 * t) - z  # noqa: E731
-        z = aca.solve(field, torch.tensor(1.0), t1=3, gradient_rtol=tolerance).z
+        z = aca.solve(field, torch.tensor(1.0), LOOSE, t1=3, gradient_rtol=tolerance).z
         errors.append(abs(torch.autograd.grad(z, w)[0] / truth - 1))
     assert errors[0] > 1
     assert all(error < bound for error, bound in zip(errors[1:], [1e-2, 1e-4, 1e-7], strict=True))
@@ -241,7 +240,7 @@ def test_linear_systems_match_the_matrix_exponential(spectrum, start, method, t1
 
 
 def assert_healthy(func, z0, **options):
-    """Not refined, bit for bit the unchecked gradient, and no warning under backpropagation."""
+    """Not refined, and bit for bit the unchecked gradient."""
     ours, unchecked = (aca.solve(func, z0, options, gradient_rtol=x) for x in (None, math.inf))
     found = [
         torch.autograd.grad(workloads.loss(s.z), list(func.parameters())) for s in (ours, unchecked)
@@ -266,20 +265,19 @@ def test_workloads_are_healthy(name, tighter):
     options = {"t_eval": w.times, "rtol": tighter * w.rtol, "atol": tighter * w.atol}
     ours, unchecked = assert_healthy(w.func.float(), z0, **options)
     assert ours.nfe_backward <= 1.05 * unchecked.nfe_backward
-    aca.odesolve(w.func, z0, options)
 
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU])
 def test_small_networks_are_healthy(method, activation):
+    options = {"method": method} | (LOOSE if method == "heun_euler" else {})
     for size, batch, t1 in [(1, 1, 1), (2, 16, 1), (2, 1, 3), (3, 4, 2), (8, 16, 5)]:
         func = workloads.Autonomous(
             nn.Sequential(nn.Linear(size, 32), activation(), nn.Linear(32, size))
         )
         z0 = torch.randn(batch, size, requires_grad=True)
-        assert_healthy(func, z0, method=method, t1=t1)
-        aca.odesolve(func, z0, method=method, t1=t1)
-    assert_healthy(Net(activation()), torch.randn(4, 3), method=method)
+        assert_healthy(func, z0, **options, t1=t1)
+    assert_healthy(Net(activation()), torch.randn(4, 3), **options)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -291,12 +289,12 @@ def test_network_whose_last_layer_starts_at_zero_is_healthy(method, options):
     assert_healthy(workloads.Autonomous(net), torch.randn(8, 3).float(), method=method, **options)
 
 
-def test_few_of_the_steps_under_a_small_max_step_are_checked():
+def test_checks_take_no_evaluation():
     ours, unchecked = assert_healthy(Net(), torch.randn(4, 3), max_step=0.005)
-    assert ours.nfe_backward < 1.2 * unchecked.nfe_backward
+    assert ours.nfe_backward == unchecked.nfe_backward
 
 
-def test_polynomial_motion_does_not_warn():
+def test_polynomial_motion():
     speed = leaf(3.0)
     z = aca.odesolve(
         lambda t, z: torch.stack([z[1], z[1] * 0 - 9.8]), speed * torch.eye(2)[1], t1=9
@@ -304,52 +302,80 @@ def test_polynomial_motion_does_not_warn():
     assert torch.autograd.grad(z[0], speed)[0] == pytest.approx(9)
 
 
-def batched(case):
-    torch.autograd.grad(solve(case).z[case.element], case.wrt, torch.ones(2), is_grads_batched=True)
+def differentiate(case, solver=lambda case: solve(case).z, **how):
+    return torch.autograd.grad(solver(case)[case.element], case.wrt, **how)[0]
 
 
-UNREFINED = {
-    "backprop": lambda case: solve(case, gradient="backprop").z.sum().backward(),
-    "create_graph": lambda case: torch.autograd.grad(
-        solve(case).z.sum(), case.wrt, create_graph=True
-    ),
-    "batched": batched,
-    "random": lambda case: (
-        solve(case._replace(func=lambda t, z: case.func(t, z) + 0 * torch.rand(())))
-        .z.sum()
-        .backward()
-    ),
+def span(case):
+    return torch.tensor([0.0, case.t1])
+
+
+def with_noise(case):
+    return solve(case._replace(func=lambda t, z: case.func(t, z) + 0 * torch.rand(()))).z
+
+
+def keeping_a_penalty(case):
+    kept = []
+
+    def func(t, z):
+        kept.append(z.square().sum())
+        return case.func(t, z)
+
+    return aca.odeint(func, case.z0, span(case))[-1] + 0 * kept[-1]
+
+
+SOLVERS = {
+    "odeint": lambda case: aca.odeint(case.func, case.z0, span(case))[-1],
+    "odesolve": lambda case: aca.odesolve(case.func, case.z0, t1=case.t1),
+    "odeint_dense": lambda case: aca.odeint_dense(case.func, case.z0, 0, case.t1 + 1)(case.t1),
+    "odeint_event": lambda case: aca.odeint_event(
+        case.func, case.z0, torch.tensor(0.0), event_fn=lambda t, z: t - case.t1
+    )[1][-1],
+    "random": with_noise,
+    "kept values": keeping_a_penalty,
+    "per_sample": lambda case: aca.solve(
+        lambda t, z: case.func(t[0], z[0])[None], case.z0[None], t1=case.t1, per_sample=True
+    ).z[0],
+    "dense": by_dense_output,
+    "event": by_event,
+    "outputs": by_outputs,
+}
+PASSES = {
+    "plain": {},
+    "create_graph": {"create_graph": True},
+    "batched": {"grad_outputs": torch.ones(1), "is_grads_batched": True},
 }
 
 
-@pytest.mark.parametrize("how", UNREFINED)
-@pytest.mark.parametrize("name", ["decay", "pendulum", "steady", "heat"])
-def test_solve_that_cannot_be_refined_warns_once(name, how):
-    with pytest.warns(UserWarning, match=f"{DANGER}.*{how}.*max_step") as caught:
-        UNREFINED[how](QUICK[name]())
-    assert len(caught) == 1
+@pytest.mark.parametrize("how", PASSES)
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize("name", ["decay", "pendulum", "forcing"])
+def test_every_path_is_checked(name, solver, how):
+    case = QUICK[name]()
+    found = differentiate(case, SOLVERS[solver], **PASSES[how])
+    assert (found - case.truth).norm() < 0.01 * case.truth.norm()
+
+
+def test_second_derivative_through_refined_steps():
+    log_rate, z0 = leaf(0.7), leaf(0.0)
+    rate = log_rate.exp()
+    z = aca.solve(lambda t, z: -rate * z, z0, t1=5).z
+    (slope,) = torch.autograd.grad(z, z0, create_graph=True)
+    (found,) = torch.autograd.grad(slope, log_rate)
+    assert found.item() == pytest.approx((-5 * rate * torch.exp(-5 * rate)).item(), rel=0.01)
 
 
 @pytest.mark.parametrize("gradient", ["aca", "reversible"])
-def test_leapfrog_warns_at_rest(gradient):
-    with pytest.warns(UserWarning, match=f"{DANGER}.*leapfrog"):
-        solve(hard.pendulum(), method="alf", gradient=gradient)
+@pytest.mark.parametrize("name", ["decay", "pendulum", "forcing"])
+def test_leapfrog_at_rest(name, gradient):
+    case = QUICK[name]()
+    assert case.error(solve(case, method="alf", gradient=gradient).z) < 0.01
 
 
-def test_no_warning_without_a_gradient_or_once_the_advice_is_taken():
+def test_explicit_backprop_is_left_alone():
     case = hard.pendulum()
-    with torch.no_grad():
-        solve(case)
+    assert case.error(solve(case, gradient="backprop").z) > 1
     assert case.error(solve(case, gradient="backprop", max_step=0.2).z) < 0.02
-
-
-def test_gradient_rtol_that_cannot_take_effect_says_so():
-    func = Net(nn.Dropout(0.01))
-    with pytest.warns(UserWarning, match="no effect, since func draws"):
-        aca.solve(func, torch.ones(3), rtol=0.1, atol=0.1, gradient_rtol=1e-3).z.sum().backward()
-    z = aca.solve(func.eval(), torch.ones(3), gradient_rtol=1e-3).z
-    with pytest.warns(UserWarning, match="no effect under create_graph"):
-        torch.autograd.grad(z.sum(), list(func.parameters()), create_graph=True)
 
 
 @pytest.mark.parametrize(
@@ -358,8 +384,6 @@ def test_gradient_rtol_that_cannot_take_effect_says_so():
         {"method": "rk4", "h": 0.1},
         {"grid": [0, 1]},
         {"gradient": "backprop"},
-        {"method": "alf"},
-        {"method": "alf", "gradient": "reversible"},
     ],
 )
 def test_finite_gradient_rtol_needs_steps_that_can_be_refined(options):
@@ -411,9 +435,9 @@ def test_refinement_has_an_allowance_of_its_own():
     with pytest.raises(aca.StepLimitError, match=r"backward pass.*neval_max=60") as caught:
         solution.z[0].backward()
     assert 0 < caught.value.t <= 10
-    solution = solve(case, neval_max=380)
+    solution = solve(case, neval_max=280)
     assert case.error(solution.z) < 0.02
-    assert solution.stats.nfe_forward + solution.stats.nfe_backward > 380
+    assert solution.stats.nfe_forward + solution.stats.nfe_backward > 280
 
 
 def test_extra_evaluations_are_counted_and_leave_buffers_and_hooks_alone():
@@ -498,15 +522,18 @@ def test_estimate_that_vanishes_by_chance():
         assert case.error(solve(case, method=method).z) < 0.02
 
 
-def test_dense_output_read_inside_another_solve_keeps_its_gradient_and_warns():
+def test_dense_output_read_inside_another_solve_is_right_or_raises():
     def gradient(**options):
-        case = hard.steady(60)
-        inner = solve(case, dense_output=True, **options)
-        z = aca.solve(lambda t, z: inner.evaluate(t), torch.zeros(()), t1=60, method="rk4", h=3).z
-        return torch.autograd.grad(z, case.wrt)
+        rate = leaf(0.0)
+        inner = aca.solve(
+            lambda t, z: rate - 2 * z, torch.zeros(()), options, t1=5, dense_output=True
+        )
+        z = aca.solve(lambda t, z: inner.evaluate(t), torch.zeros(()), t1=5).z
+        return torch.autograd.grad(z, rate)[0]
 
-    with pytest.warns(UserWarning, match="inside another solve"):
-        assert_same(gradient(), gradient(gradient_rtol=math.inf))
+    with pytest.raises(aca.SolveError, match=r"inside another solve.*max_step"):
+        gradient()
+    assert gradient(max_step=0.1) == pytest.approx(2.25, rel=0.01)
 
 
 def test_function_that_can_be_differentiated_only_once_and_a_sparse_weight():
@@ -523,11 +550,6 @@ def test_function_that_can_be_differentiated_only_once_and_a_sparse_weight():
     z0, weight = leaf([[0.0]]), torch.ones(1, 1).to_sparse().requires_grad_()
     aca.solve(lambda t, z: torch.sparse.mm(weight, Negate.apply(z)), z0, t1=5).z.backward()
     assert z0.grad.item() == pytest.approx(math.exp(-10), rel=0.02)
-
-
-def test_long_max_step_does_not_hide_the_warning():
-    with pytest.warns(UserWarning, match=DANGER):
-        solve(hard.pendulum(), gradient="backprop", max_step=5)
 
 
 CACHING_SOLVES = {

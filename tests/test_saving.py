@@ -110,7 +110,13 @@ def test_field_may_refer_back_to_its_block(duplicate):
 def test_options_saved_in_format_1_still_open():
     options = torch.load(SAVED / "options-format-1.pt", weights_only=False)
     expected = aca.Options(
-        method=RALSTON, t_eval=[0.5, 2], rtol=1e-4, max_step=0.25, args=(-1.0,), checkpoints=3
+        method=RALSTON,
+        t_eval=[0.5, 2],
+        rtol=1e-4,
+        atol=1e-6,
+        max_step=0.25,
+        args=(-1.0,),
+        checkpoints=3,
     )
     assert vars(options) | {"t_eval": options.t_eval.tolist()} == vars(expected)
     states = (aca.solve(lambda t, z, a: a * z, torch.ones(1), x).z for x in (options, expected))
@@ -150,9 +156,9 @@ def test_what_an_older_file_lacks_takes_its_default(kind, state):
 
 def test_options_of_a_later_format_are_refused():
     state = aca.Options().__getstate__()
-    assert state["format"] == 1
+    assert state["format"] == 2
     with pytest.raises(ValueError, match="newer aca"):
-        aca.Options.__new__(aca.Options).__setstate__(state | {"format": 2})
+        aca.Options.__new__(aca.Options).__setstate__(state | {"format": 3})
 
 
 def test_class_of_a_later_release_is_refused():

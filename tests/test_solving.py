@@ -108,7 +108,7 @@ def test_missing_the_tolerance_at_min_step():
 
 def test_step_limits_and_safety():
     def steps(**options):
-        return np.diff(aca.solve(decay, one(), t1=3, **options).stats.step_times)
+        return np.diff(aca.solve(decay, one(), t1=3, rtol=1e-3, **options).stats.step_times)
 
     assert steps(max_step=0.07).max() <= 0.07 + 1e-12
     assert steps(min_step=0.4)[:-1].min() >= 0.4 - 1e-12

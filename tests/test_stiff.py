@@ -12,7 +12,7 @@ import aca
 from benchmarks import workloads
 from benchmarks.accuracy import hidden
 from benchmarks.memory import measure
-from tests.helpers import Net, assert_matches_backprop, assert_same, leaf, least_budget
+from tests.helpers import LOOSE, Net, assert_matches_backprop, assert_same, leaf, least_budget
 
 pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.filterwarnings("error::UserWarning")]
 
@@ -47,7 +47,7 @@ def test_default_checks_leave_robertson_the_gradient_of_backprop():
         z = solve(robertson, torch.tensor([1.0, 0, 0]), t_eval=[1, 200], args=(k.exp(),))
         return torch.autograd.grad(z.square().sum(), k)
 
-    assert_matches_backprop(scenario, {"method": "rodas5p"})
+    assert_matches_backprop(scenario, {"method": "rodas5p"} | LOOSE)
 
 
 @pytest.mark.parametrize("mass", [None, [1, 1, 0]])
@@ -56,7 +56,8 @@ def test_gradient_rtol_does_not_resolve_the_stiff_mode(mass):
         log_rates(),
         {"method": "rodas5p", "gradient_rtol": 1e-4, "neval_max": 3000, "mass": mass, "t1": 200},
     )
-    solution = aca.solve(robertson, torch.tensor([1.0, 0, 0]), options, args=(k.exp(), bool(mass)))
+    z0 = torch.tensor([1.0, 0, 0])
+    solution = aca.solve(robertson, z0, options | LOOSE, args=(k.exp(), bool(mass)))
     solution.z[0].backward()
     assert k.grad.tolist() == pytest.approx([-0.2362581, -0.1101796, 0.2203616], rel=1e-3)
     assert solution.stats.nfe_backward < 2000
@@ -82,7 +83,7 @@ def test_van_der_pol():
     def func(t, z):
         return torch.stack([z[1], 1000 * (1 - z[0] ** 2) * z[1] - z[0]])
 
-    z = aca.solve(func, torch.tensor([2.0, 0]), method="rodas5p", t1=2000).z
+    z = aca.solve(func, torch.tensor([2.0, 0]), LOOSE, method="rodas5p", t1=2000).z
     assert z.tolist() == pytest.approx([1.706167732, -8.928097e-4], rel=1e-3)
 
 
@@ -108,7 +109,7 @@ def test_stiff_mode_follows_its_forcing_between_the_steps_too(read):
 
 def test_heat_equation_on_1999_points():
     case = hidden.heat(1999)
-    solution = aca.solve(case.func, case.z0, method="rkc")
+    solution = aca.solve(case.func, case.z0, LOOSE, method="rkc")
     assert solution.z[999].item() == pytest.approx(0.27606, rel=0.01)
     assert case.error(solution.z) < 0.01
     assert solution.stats.nfe_forward < 10_000
@@ -288,7 +289,7 @@ def test_torchdiffeqs_names(method):
 def test_without_gradients(method, context):
     start = torch.get_rng_state()
     with context():
-        solution = aca.solve(lambda t, z: 1e3 * (t - z), torch.ones(2), method=method)
+        solution = aca.solve(lambda t, z: 1e3 * (t - z), torch.ones(2), LOOSE, method=method)
     assert solution.z.tolist() == pytest.approx([0.999] * 2, rel=1e-3)
     assert solution.stats.accepted < 100
     assert not solution.z.requires_grad
@@ -306,7 +307,9 @@ def test_rkc_holds_a_state_per_step_and_per_stage_and_one_graph():
 
     def train():
         kept.append(
-            aca.solve(func, z0, method="rkc", t1=5, callback=lambda *_: stages.append(len(calls)))
+            aca.solve(
+                func, z0, LOOSE, method="rkc", t1=5, callback=lambda *_: stages.append(len(calls))
+            )
         )
         kept[0].z.sum().backward()
 
@@ -317,7 +320,10 @@ def test_rkc_holds_a_state_per_step_and_per_stage_and_one_graph():
 
 @both
 def test_budget_is_kept(method):
-    (func, z0), options = diffusion(32 if method == "rkc" else 8), {"method": method, "t1": 0.5}
+    (func, z0), options = (
+        diffusion(32 if method == "rkc" else 8),
+        {"method": method, "t1": 0.5} | LOOSE,
+    )
     budget, kept = 2 * least_budget(func, z0, options), []
     if method == "rodas5p":
         budget //= 2

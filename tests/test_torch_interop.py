@@ -183,7 +183,7 @@ def test_block_saved_in_format_1_still_opens():
 
 
 def test_block_of_a_later_format_is_refused():
-    state = aca.ODEBlock(Decay()).__getstate__() | {"format": 2}
+    state = aca.ODEBlock(Decay()).__getstate__() | {"format": 3}
     with pytest.raises(ValueError, match="newer aca"):
         aca.ODEBlock.__new__(aca.ODEBlock).__setstate__(state)
     assert b"aca._" not in pickle.dumps(aca.ODEBlock(Decay(), method=aca.ButcherTableau([[]], [1])))

@@ -386,18 +386,17 @@ def test_only_reverse_mode_refuses_a_memory_limit(name, value):
     assert by_jvp(solve)(x).item() == pytest.approx(INV_E)
 
 
-def test_gradient_rtol_warns_that_it_has_no_effect():
-    (message,) = warnings_of(by_jvp(lambda x: loosely(scale=x, gradient_rtol=1e-3).z))
-    assert "gradient_rtol has no effect" in message
+def in_turns(transform):
+    return lambda f: lambda x: vmap(transform(f))(torch.stack([x, x]))[0]
 
 
-@pytest.mark.parametrize(
-    "transform", [grad, by_jvp, lambda f: lambda x: vmap(grad(f))(torch.stack([x, x]))]
-)
-def test_state_at_rest_warns_that_its_gradient_is_not_refined(transform):
-    def pendulum(x):
-        z0 = (x - 1, torch.tensor(0.0))
-        return aca.solve(lambda t, z: (z[1], -9.8 * z[0].sin()), z0, t1=10).z[0]
+@pytest.mark.parametrize("transform", [grad, jacfwd, in_turns(grad), in_turns(jacfwd)])
+@pytest.mark.parametrize("method", ["dopri5", "dopri8", "rodas5p"])
+def test_derivative_of_a_state_at_rest(transform, method):
+    def pendulum(torque):
+        def func(t, z):
+            return z[1], torque - 4 * z[0].sin() - 0.5 * z[1]
 
-    assert any("at rest" in message for message in warnings_of(transform(pendulum)))
-    assert warnings_of(lambda x: vmap(pendulum)(x[None])) == []
+        return aca.solve(func, (torch.tensor(0.0), torch.tensor(0.0)), t1=10, method=method).z[0]
+
+    assert transform(pendulum)(torch.tensor(0.0)) == pytest.approx(0.23664, rel=0.01)

@@ -174,7 +174,7 @@ class Translation:
         loose = LooseField(field.call, field.layout, field.limit)
         loose.second_call_context = field.second_call_context
         loose.watches_next_call = field.watches_next_call
-        problem = replace(problem, follows_rounding=self._has_default_rtol)
+        problem = replace(problem, has_default_rtol=self._has_default_rtol)
         if isinstance(problem, TurnProblem):
             self._has_turns = True
             if self._perturbs:

@@ -95,7 +95,7 @@ class Loop:
             step = stepper.step(field, interval, z, carry)
             error = stepper.error_size(field, step, tolerance) if tolerance else 0.0
             problem.field.check_results()
-            judged = problem.controlled_error(error, abs(self.h))
+            judged = error
             if problem.derivative_error is not None and judged <= 1:
                 retake = partial(self._retake, interval, step.choices)
                 judged = max(judged, problem.derivative_error(field, step, abs(self.h), retake))
@@ -103,6 +103,8 @@ class Loop:
                 attempt = Attempt(t, t1, step, carry, error, controller.judge(t, t1, judged))
             except Stalled as stalled:
                 raise why_stalled(stalled, problem.limits.min_step) from None
+            if problem.idle is not None:
+                controller.limit_next(problem.idle.longest_step(error, problem.span()))
             for observer in self._observers:
                 observer.after_attempt(attempt)
             if attempt.is_accepted:

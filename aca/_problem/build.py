@@ -124,10 +124,10 @@ def _build(
         others = changed(options, "event", "on_jump", "on_event")
         field.call.others = {name: getattr(options, name) for name in others}
         times = build_schedule(options, layout, adaptive=adaptive)
-        problem = TurnProblem(*parts, *times, follows_rounding=options.rtol is None)
+        problem = TurnProblem(*parts, *times, has_default_rtol=options.rtol is None)
     else:
         timeline = build_timeline(options, layout, adaptive=adaptive)
-        problem = Problem(*parts, timeline, follows_rounding=options.rtol is None)
+        problem = Problem(*parts, timeline, has_default_rtol=options.rtol is None)
     return fit_stepper(problem)
 
 

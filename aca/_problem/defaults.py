@@ -29,7 +29,7 @@ def fit_to_field(problem: P, slope: State) -> P:
         return problem
     options, (reads_time, eps) = problem.options, problem.field.habits
     tolerance, rtol, has_own_atol = problem.tolerance, problem.rtol, options.atol is not None
-    if problem.follows_rounding and _RTOL_PER_EPS * eps > rtol:
+    if problem.has_default_rtol and _RTOL_PER_EPS * eps > rtol:
         # A tighter tolerance would spend the steps on following the rounding.
         rtol, layout = _RTOL_PER_EPS * eps, problem.field.layout
         has_own_atol = has_own_atol and options.rtol is None
@@ -72,7 +72,4 @@ def _idle_limit(problem: BaseProblem, rtol: float) -> IdleLimit:
     if problem.output_count > steps:
         # A power of four, so that few numbers of outputs need a compiled graph of their own.
         steps = min(4 ** math.ceil(math.log2(problem.output_count) / 2), _MOST_IDLE_STEPS)
-    order = problem.stepper.error_order or 1
-    return IdleLimit(
-        min(_IDLE_ERROR / rtol, _IDLE_SHARE), steps, order, 2 * problem.limits.min_step
-    )
+    return IdleLimit(min(_IDLE_ERROR / rtol, _IDLE_SHARE), steps)

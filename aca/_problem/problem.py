@@ -20,6 +20,7 @@ from aca._problem.schedule import Extent, Schedule
 from aca._problem.state import flatten
 from aca._problem.timeline import Timeline
 from aca._problem.times import as_float
+from aca._problem.tolerances import RTOL
 from aca.solvers.combine import State
 from aca.solvers.control import (
     AdaptiveController,
@@ -59,15 +60,15 @@ class BaseProblem(ABC):
     rtol: float
     """The relative tolerance as one number."""
     _: KW_ONLY
-    follows_rounding: bool = False
-    """Whether `rtol` is a default, which a field that computes in half precision loosens."""
+    has_default_rtol: bool = False
     idle: IdleLimit | None = None
     derivative_error: DerivativeError | None = None
     """Only where no backward pass can refine a step."""
 
-    def controlled_error(self, error: Any, h: Any) -> Any:
-        """What the controller is told of a step of length `h`, whose state has this error."""
-        return error if self.idle is None else self.idle.error(error, h, self.span())
+    @property
+    def aimed_rtol(self) -> float:
+        """The `rtol` that sets the gradient's budget. All defaults aim at the same accuracy."""
+        return max(self.rtol, RTOL) if self.has_default_rtol else self.rtol
 
     @abstractmethod
     def span(self) -> Any:

@@ -30,13 +30,13 @@ from aca.solvers.tolerance import (
 )
 
 ATOL_PER_RTOL = 1e-3
-_RTOL = 1e-6  # float32 bears it, and it leaves the gradients of textbook models within 1%
+RTOL = 1e-6  # float32 bears it, and it leaves the gradients of textbook models within 1%
 _STIFF_RTOL = 1e-8  # a stiff method's long steps give the gradient fewer digits than the state
 
 
 def default_rtol(options: Options, layout: Layout) -> float:
     is_double = all(dtype.to_real() == torch.float64 for dtype in layout.dtypes)
-    return _STIFF_RTOL if is_double and stepper_for(options.method).damping else _RTOL
+    return _STIFF_RTOL if is_double and stepper_for(options.method).damping else RTOL
 
 
 def typical_rtol(options: Options, layout: Layout) -> float:

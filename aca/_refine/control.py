@@ -14,9 +14,11 @@ from aca.solvers.order import Array
 BUDGET = 5
 """The steps' relative errors may add up to this many times the square root of `rtol`."""
 FAR_OFF, STRICT_BUDGET = 30, 0.01
-"""Once a step has missed its limit by this factor, a loose `rtol` gets no more than this budget."""
-FEW_PARAMETERS = 64
-"""The most elements that the field's tensors have in a small model. Each of those is watched."""
+"""Once a step has missed its limit by this factor, the budget is the square root of `rtol`, or this
+if it is less. The solve then gains nothing by staying close to backpropagation."""
+FEW_PARAMETERS, LOOSE = 32, 1e-3
+"""A model is small if its tensors have at most so many elements, and its `rtol` is below this.
+Each element's gradient is then watched. The others are taken for networks."""
 ROUGHNESS_IF_SMALL, ROUGHNESS_IF_LARGE = 3, 0.25
 """The weight of roughness. One kink can spoil a small model, while a network's many average out."""
 KINK = 0.01
@@ -27,12 +29,13 @@ FAINT = 1e-2
 """A watched gradient counts as at least this share of the largest one."""
 ROUNDINGS = 4
 """A change of the loss by less than this many roundings of the state is noise."""
-FORWARD_STRICTNESS = 3
+FORWARD_STRICTNESS = 10
 """A method's own estimate sees less of a kink than the null rules do."""
 EXTINCT = 1e-16
 """A cotangent below this share of its largest size has died out, and is not resolved."""
-IDLE = 1e-3
-"""A leapfrog step is idle with this share of the tolerance as its error, and of the span as h."""
+IDLE_ERROR, IDLE_LENGTH = 1e-9, 1e-3
+"""A leapfrog step is idle if its relative error is below the one, and its share of the span is
+above the other."""
 SHORTEST_FIRST_SUBSTEP, SUBSTEP_LIMITS = 0.02, StepLimits(most_growth=2.7)
 """An estimate can pass by chance on a substep that is far too long, so they start short."""
 
@@ -114,7 +117,7 @@ class ErrorControl:
     def reject(self, error: float) -> None:
         """Take note of a whole step that has failed."""
         if error > FAR_OFF:
-            self._budget = min(self._budget, STRICT_BUDGET)
+            self._budget = min(math.sqrt(self._rtol), STRICT_BUDGET)
 
     def _largest(self, errors: Array) -> float:
         return float(

@@ -45,7 +45,7 @@ class StepLimiter:
         assert problem.control is not None
         assert problem.tolerance is not None
         self._field, self._stepper, self._gauging = problem.field, problem.stepper, gauging
-        self._errors = ErrorControl(problem.control.step_limit, problem.rtol, steps=10)
+        self._errors = ErrorControl(problem.control.step_limit, problem.aimed_rtol, steps=10)
         self._atol = min(float(to_host([x.min()]).min()) for x in problem.tolerance.atol)
         self._probe, self._peak, self._has_failed = noise_like(problem.z0), 0.0, False
 

@@ -19,6 +19,7 @@ from aca._problem.problem import BaseProblem
 from aca._problem.times import as_float
 from aca._refine.control import (
     FEW_PARAMETERS,
+    LOOSE,
 )
 from aca._refine.gauge import Gauge, sampled
 from aca._replay.replayer import Cotangents, Pulled, filled, fresh_leaves
@@ -36,6 +37,7 @@ class Gauging:
     batch_dims: int
     watches_all: bool
     """Whether to watch the gradients of the field's tensors, even if they have many elements."""
+    is_loose: bool
     reuses_graphs: bool = False
     """Whether the stages may share a value's graph, so that their shares cannot be told apart."""
 
@@ -45,7 +47,8 @@ class Gauging:
             return None
         # Without t, a large model has no forcing that the state's cotangent would not show.
         watches_all = problem.field.habits.reads_time or problem.control.step_limit is not None
-        return cls(int(problem.options.per_sample), watches_all, reuses_graphs)
+        is_loose = problem.rtol >= LOOSE
+        return cls(int(problem.options.per_sample), watches_all, is_loose, reuses_graphs)
 
     def gauge(self, stepper: Stepper, tensors: dict[int, Tensor]) -> Gauge:
         """`tensors` are the field's, by their places in `Pulled.gradients`."""
@@ -63,7 +66,9 @@ class Gauging:
         unique = {
             id(x): (i, x) for i, x in tensors.items() if x.layout == torch.strided and x.numel()
         }
-        is_small = sum(x.numel() for _, x in unique.values()) <= FEW_PARAMETERS
+        is_small = (
+            sum(x.numel() for _, x in unique.values()) <= FEW_PARAMETERS and not self.is_loose
+        )
         return dict(unique.values()) if is_small or self.watches_all else {}, is_small
 
 
@@ -180,12 +185,13 @@ class TrapezoidGauge(EmbeddedGauge):
 
     def pull(self, pull: Pull, results: State, weights: Cotangents, inputs: State) -> Pulled:
         field, step, _ = self._taken.pop()
-        found, gradients = pull(results, weights, [*inputs, *step.z1], False)
+        # The graph is kept, since a field in unit time shares that of h among its evaluations.
+        found, gradients = pull(results, weights, [*inputs, *step.z1], True)
 
         def pull_slope(t: Scalar, z: State, of_slope: State) -> Pulled:
             z = fresh_leaves(z)
             with torch.enable_grad():
-                return pull(field(t, z), [*of_slope], z, False)
+                return pull(field(t, z), [*of_slope], z, True)
 
         pulled = Pulled(found[: len(inputs)], gradients)
         self.compare(step, found[len(inputs) :], pulled, pull_slope)

@@ -65,7 +65,7 @@ class Refinement:
         control, gauging = problem.control, Gauging.of(problem, reuses_graphs)
         if control is None or gauging is None:
             return None
-        return cls(control, problem.rtol, gauging, open_step, unjudged)
+        return cls(control, problem.aimed_rtol, gauging, open_step, unjudged)
 
     def split_steps(
         self, tape: BaseTape, fractions: dict[int, list[float]], stats: Stats

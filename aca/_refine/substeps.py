@@ -19,7 +19,7 @@ from aca._forward.dense import Dense, time_tensor
 from aca._forward.outputs import read_outputs, read_piece
 from aca._graph import safe_to_walk
 from aca._problem.problem import Problem
-from aca._refine.control import IDLE
+from aca._refine.control import IDLE_ERROR, IDLE_LENGTH
 from aca._refine.gauge import Gauge
 from aca._replay.replayer import Cotangents, Pulled, filled, fresh_leaves
 from aca.solvers.combine import Scalar, State
@@ -106,9 +106,9 @@ def unjudged_steps(problem: Problem, log: StepLog) -> set[int]:
     """The long leapfrog steps that the state did not hold back. One stage cannot show a forcing."""
     if not (problem.stepper.carried_states and problem.field.habits.reads_time):
         return set()
-    least = IDLE * abs(log.times[-1] - log.times[0])
+    least, most = IDLE_LENGTH * abs(log.times[-1] - log.times[0]), IDLE_ERROR / problem.rtol
     steps = enumerate(zip(log.errors, pairwise(log.times), strict=True))
-    return {n for n, (error, (t0, t1)) in steps if error < IDLE and abs(t1 - t0) >= least}
+    return {n for n, (error, (t0, t1)) in steps if error < most and abs(t1 - t0) >= least}
 
 
 class PlainSubsteps(Substeps):

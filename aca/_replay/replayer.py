@@ -55,7 +55,8 @@ class Replayer:
         self._saved_totals: Cotangents = list(self.totals)
         self.wanted = [i for i, x in enumerate(self.targets) if wanted[i] and x.requires_grad]
         self._wanted_targets = [self.targets[i] for i in self.wanted]
-        self._known = recording.constants | set(map(id, [*self.targets, *recording.tensors]))
+        behind = leaves_of(self.targets)  # under `create_graph`, stand-ins keep their history
+        self._known = recording.constants | {*map(id, [*self.targets, *recording.tensors, *behind])}
         self._unknown_leaves: list[tuple[int, ref[Tensor]]] = []
         # A replay must not free any part of a graph that the caller may still differentiate.
         self._retains = recording.shares_graphs or recording.is_plain is not None

@@ -147,13 +147,16 @@ def _control_error(
         at_end = tolerance.judge(stepper.errors(unit, step), step.z0, step.z1)
         error = torch.where(is_brief, at_end, error)
     error, order = error.to(t.dtype), stepper.error_order or 1
-    judged = problem.controlled_error(error, proposal.end - t)
+    judged = error
     if problem.derivative_error is not None:
         h = torch.where(judged <= 1, proposal.end - t, 0.0)
         judged = judged.maximum(problem.derivative_error(unit, step, h, unit.again))
     is_accepted, has_stalled, pace = sample_control.judge(
         t, proposal, judged, clock.pace, order, problem.limits
     )
+    if problem.idle is not None:
+        longest = problem.idle.longest_step(error, problem.span())
+        pace = pace._replace(h=pace.h.minimum(longest).clamp(min=problem.limits.min_step))
     failure = (has_stalled & clock.running) * int(Failure.STALLED)
     return Verdict(is_accepted & clock.running, failure, error, pace)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from benchmarks.accuracy.defaults import defaults
 from benchmarks.accuracy.methods import methods
 from benchmarks.accuracy.refinement import refinement
 from benchmarks.accuracy.steps import memory
@@ -12,7 +13,9 @@ from benchmarks.accuracy.sweeps import irreversible, toy
 from benchmarks.cli import add_selection, make_parser
 from benchmarks.report import Report
 
-STUDIES = {study.__name__: study for study in (refinement, toy, irreversible, methods, memory)}
+STUDIES = {
+    study.__name__: study for study in (defaults, refinement, toy, irreversible, methods, memory)
+}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

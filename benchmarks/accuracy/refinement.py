@@ -18,7 +18,7 @@ from benchmarks.report import table
 
 
 def _ours(case: Case, **options: Any) -> Tensor:
-    return aca.solve(case.func, case.z0, t1=case.t1, **options).z
+    return aca.solve(case.func, case.z0, {"rtol": 1e-3, "atol": 1e-6}, t1=case.t1, **options).z
 
 
 def _theirs(case: Case, adjoint: bool) -> Tensor:
