@@ -97,8 +97,8 @@ def odesolve(
 ) -> Any:
     """Solve like `aca.odesolve_adjoint`, but keep every step's graph for backpropagation.
 
-    `gradient` is "backprop" by default, or "aca" with `checkpoints`, `memory_budget` or a finite
-    `gradient_rtol`.
+    So `func` may be any differentiable code. The gradient of adaptive steps is still checked, unless
+    you pass `gradient="backprop"` yourself. `checkpoints` and `memory_budget` select "aca".
     `aca.odesolve_endtime` is another name for this function.
 
     Args:

@@ -15,7 +15,8 @@ from aca._adjoint.stores import Store
 from aca._adjoint.sweep import Pullback, sweep, whole_step
 from aca._adjoint.tape import BaseTape, Checkpoints
 from aca._forward.progress import time_bar
-from aca._refine.refiner import Refinement, Refiner
+from aca._refine.refinement import Refinement
+from aca._refine.refiner import Refiner
 from aca._replay.replayer import Cotangents, Replayer
 from aca._stats import Stats
 
@@ -69,9 +70,10 @@ class BackwardPass:
                 return None
             if create_graph or splits:
                 tape = open_tape(self.eager, checkpoints)
-                return differentiable_sweep(
-                    tape, refinement.split_steps(tape, splits, self.stats) if refinement else {}
+                split = (
+                    Refiner(refinement, tape, self.stats).split_steps(splits) if refinement else {}
                 )
+                return differentiable_sweep(tape, split)
             replay = self.compiled or self.eager
             tape = open_tape(replay, checkpoints)
             if refinement is None or is_opaque:

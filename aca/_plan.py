@@ -37,7 +37,7 @@ from aca._forward.loop import Loop, Observer
 from aca._problem.defaults import fit_to_field
 from aca._problem.problem import Problem
 from aca._refine.forward import limiting_steps
-from aca._refine.refiner import Refinement
+from aca._refine.refinement import Refinement
 from aca._refine.substeps import PlainSubsteps, unjudged_steps
 from aca._replay.recorder import Recorder
 from aca._stats import Stats

@@ -32,6 +32,7 @@ class Controller(Protocol):
 
     def limit_next(self, longest: float) -> None:
         """Keep the next attempt at most this long."""
+        return
 
 
 class GridController(Controller):

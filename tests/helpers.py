@@ -83,7 +83,7 @@ def quick(cases, *chosen):
 
 
 def by_backprop(options):
-    dropped = ("checkpoints", "memory_budget", "compile")
+    dropped = ("checkpoints", "memory_budget", "compile", "gradient_rtol")
     return {k: v for k, v in options.items() if k not in dropped} | {"gradient": "backprop"}
 
 

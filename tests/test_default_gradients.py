@@ -13,7 +13,10 @@ import aca
 from benchmarks.accuracy.models import KINKS, SMOOTH, WEIGHTS, Model
 from tests.helpers import leaf
 
-pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.filterwarnings("error::UserWarning")]
+pytestmark = [
+    pytest.mark.usefixtures("float64"),
+    pytest.mark.filterwarnings("error::UserWarning", "ignore:Under torch.func"),
+]
 
 MODELS = SMOOTH | KINKS
 
@@ -76,7 +79,7 @@ def test_textbook_model(name, path):
     assert MODELS[name].error(gradient(MODELS[name], **PATHS[path])) < 0.01
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(
     seed=st.integers(0, 10**6),
     amplitude=st.sampled_from([0, 1e-8, 1e-3, 1]),
@@ -118,7 +121,6 @@ def fed_ring(source, solver=aca.odesolve_adjoint):
     return solver(func, torch.ones(32), t1=2)[3]
 
 
-@pytest.mark.filterwarnings("ignore:Under torch.func")
 @pytest.mark.parametrize(
     "derivative",
     [

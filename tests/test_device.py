@@ -107,8 +107,7 @@ def test_adaptive_steps_wait_once(device, reading, gradient):
         assert stats.refined == 0
         extras.append((forwards - stats.accepted - stats.rejected, backwards - stats.accepted))
     (few_forwards, few_backwards), (many_forwards, many_backwards) = extras
-    # Backprop cannot refine, so after enough steps it reads once whether it should warn.
-    assert many_forwards - (gradient == "backprop") <= few_forwards <= 9
+    assert many_forwards <= few_forwards <= 9
     assert many_backwards <= few_backwards <= 2
 
 

@@ -248,3 +248,10 @@ def test_vectorized_jacobian():
         for f in (aca.odesolve_adjoint, aca.odesolve)
     )
     assert_same(actual, expected)
+
+
+@pytest.mark.slow
+def test_long_graph_is_freed_without_overflowing_the_stack():
+    z0 = leaf(1.0)
+    z = aca.solve(lambda t, z: -z * z, z0, method="rk4", h=1e-4).z
+    assert torch.autograd.grad(z, z0, create_graph=True)[0].item() == pytest.approx(0.25)

@@ -351,6 +351,8 @@ PASSES = {
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize("name", ["decay", "pendulum", "forcing"])
 def test_every_path_is_checked(name, solver, how):
+    if (solver, how) == ("random", "batched"):
+        pytest.skip("torch refuses random numbers under batched cotangents")
     case = QUICK[name]()
     found = differentiate(case, SOLVERS[solver], **PASSES[how])
     assert (found - case.truth).norm() < 0.01 * case.truth.norm()

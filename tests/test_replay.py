@@ -29,10 +29,31 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning"),
 ]
 
+JUMPING = ("branch_on_time", "cache_per_interval", "many_knots")
+"""Loose steps do not resolve these gradients, so they would be refined."""
+
+
+@pytest.mark.parametrize(("gradient_rtol", "peer"), [(1e9, "backprop"), (1e-3, "aca")])
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_odesolve_takes_every_field(name, gradient_rtol, peer):
+    """It keeps backpropagation's gradient, or else refines as the adjoint does."""
+
+    def observe(**options):
+        def solve(func, z0, **more):
+            return aca.odesolve(func, z0, {"rtol": 1e-2, "atol": 1e-2} | options | more)
+
+        torch.manual_seed(1)
+        return SCENARIOS[name](solve), torch.get_rng_state()
+
+    expected = observe(gradient=peer, gradient_rtol=gradient_rtol if peer == "aca" else None)
+    assert_same(observe(gradient_rtol=gradient_rtol), expected, 1e-9)
+
 
 @every_mode
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_matches_backprop(name, mode):
+    if name in JUMPING and "rtol" in mode:
+        mode = mode | {"gradient_rtol": 1e9}
     assert_matches_backprop(SCENARIOS[name], mode, 1e-9)
 
 

@@ -210,3 +210,46 @@ def test_walk_is_bounded_and_finds_the_parameters_first(make):
     reach = Captured(types.SimpleNamespace(func=func))
     assert sum(len(place.initial) for place in reach.places) < 1500
     assert set(reach.tensors) == set(map(id, func.parameters()))
+
+
+def numpy_noise(rate):
+    generator = np.random.default_rng(0)
+    return lambda t, z: -rate * z * (1 + 1e-9 * generator.random()), generator.random
+
+
+def iterator(rate):
+    values = iter(range(10**6))
+    return lambda t, z: -rate * z * (1 + 1e-12 * next(values)), lambda: 0
+
+
+def memory(rate):
+    seen = [torch.zeros(())]
+
+    def func(t, z):
+        seen.append(0.9 * seen[-1] + 1e-9 * z)
+        return seen[-1] - rate * z
+
+    return func, lambda: len(seen)
+
+
+def energy(rate):
+    def func(t, z):
+        z = z if z.requires_grad else z.requires_grad_()
+        return -torch.autograd.grad(rate * z * z / 2, z, create_graph=True)[0]
+
+    return func, lambda: 0
+
+
+@pytest.mark.parametrize("options", [{}, {"per_sample": True}])
+@pytest.mark.parametrize("make", [numpy_noise, iterator, memory, energy])
+@pytest.mark.parametrize("start", [1.0, 0.0])
+def test_odeint_takes_what_the_adjoint_refuses(make, start, options):
+    def run(**more):
+        rate, z0 = leaf(2.0), leaf([start])
+        func, state = make(rate)
+        aca.odeint(func, z0, torch.tensor([0.0, 3]), options=options | more)[1].sum().backward()
+        return z0.grad.item(), state()
+
+    found, state = run()
+    assert found == pytest.approx(np.exp(-6), rel=0.01)
+    assert state == run(gradient="backprop")[1]

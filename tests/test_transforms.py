@@ -19,7 +19,9 @@ pytestmark = [
 ]
 
 CLOSE = {"rtol": 1e-7, "atol": 1e-9}
-LOOSE = {"rtol": 1e-2, "atol": 1e-4}
+THEIRS = {"rtol": 1e-2, "atol": 1e-4, "options": {"gradient_rtol": 1e9}}
+# The derivatives' error is measured, but shortens no step. So all transforms agree to rounding.
+LOOSE = {"rtol": 1e-2, "atol": 1e-4, "gradient_rtol": 1e9}
 RK4 = {"method": "rk4", "h": 0.25}
 slow = pytest.mark.slow
 
@@ -161,7 +163,7 @@ def constrained(x):
 
 def odeint_event(x):
     y0, t0 = torch.tensor(1.0), torch.tensor(0.0)
-    return aca.odeint_event(shrink, y0, t0, event_fn=lambda t, z: z - x / 2, **LOOSE)[0]
+    return aca.odeint_event(shrink, y0, t0, event_fn=lambda t, z: z - x / 2, **THEIRS)[0]
 
 
 # Each takes a number between 0.5 and 1.5 to one place in a solve.
@@ -187,7 +189,7 @@ USES = {
     "rodas5p": lambda x: loosely(lambda t, z: -x * z * z * (1 + t), method="rodas5p").z,
     "mass": constrained,
     "dense": lambda x: loosely(scale=x, dense_output=True).evaluate(x / 2),
-    "odeint": lambda x: aca.odeint(shrink, torch.ones(2), x * torch.tensor([0, 1.0]), **LOOSE),
+    "odeint": lambda x: aca.odeint(shrink, torch.ones(2), x * torch.tensor([0, 1.0]), **THEIRS),
     "odeint_event": odeint_event,
 }
 QUICK_IN_FORWARD_MODE = ("t_eval", "per_sample", "on_jump", "dense")
@@ -330,6 +332,7 @@ def peaks(transform, counts=(20, 60)):
 
     def peak(steps):
         options = {"method": "heun_euler", "atol": 1, "h": 1 / steps, "max_step": 1 / steps}
+        options["gradient_rtol"] = 1e9
         derivative = transform(lambda x: aca.solve(func, x * z0, options).z.sum())
         return measure(lambda: derivative(torch.tensor(1.0))).peak
 

@@ -29,7 +29,8 @@ def odeint(
 ) -> Any:
     """Solve dy/dt = func(t, y) from `t[0]`, as torchdiffeq's `odeint` does.
 
-    The result is differentiated by backpropagation, which keeps every step's graph.
+    Every step's graph is kept, so `func` may be any differentiable code. The backward pass checks
+    the gradient of adaptive steps, and refines those that do not resolve it.
 
     Args:
         func: The field. It returns dy/dt, shaped like `y`. Its methods `callback_step`,
@@ -38,7 +39,8 @@ def odeint(
         t: The output times, of shape (T,), increasing or decreasing. With the option
             `per_sample`, also (T, B).
         rtol: The relative tolerance of an adaptive method: a number, or one per member.
-        atol: The absolute tolerance, in the same forms.
+        atol: The absolute tolerance, in the same forms. With both defaults, it is at most a
+            millionth of the largest entry of `y0`.
         method: A name that `aca.Options` lists, or an `aca.ButcherTableau`. Default: "dopri5".
             Here "rk4" is the 3/8 rule, as in torchdiffeq.
         options: torchdiffeq's options. Adaptive methods take `first_step`, `safety`, `ifactor`,

@@ -64,6 +64,7 @@ _OWN = (
     *("gradient_rtol", "mass", "args", "callback", "progress", "print_neval"),
     *("per_sample", "on_failure", "on_jump", "event_direction"),
 )
+_SMALL_STATE = 1e-3  # below this, torchdiffeq's default atol is over a millionth of the state
 _TURNS = "per_sample, on_jump or vmap"
 _KNOWN = (
     *(*_ADAPTIVE, *_OWN, "first_step", "ifactor", "dfactor", "max_num_steps", "dtype"),
@@ -90,6 +91,7 @@ class Translation:
         self._func, self._y0 = func, y0
         self._tolerances = {"rtol": _our_tolerance(rtol, y0), "atol": _our_tolerance(atol, y0)}
         self._has_default_rtol = rtol is None or (type(rtol) is float and rtol == 1e-7)
+        self._small_state = _SMALL_STATE if type(atol) is float and atol == 1e-9 else 0.0
         self._method = _our_method(method)
         self._given = {name: value for name, value in (options or {}).items() if value is not None}
         self._gradient, self._targets = gradient, targets
@@ -175,6 +177,7 @@ class Translation:
         loose.second_call_context = field.second_call_context
         loose.watches_next_call = field.watches_next_call
         problem = replace(problem, has_default_rtol=self._has_default_rtol)
+        problem = replace(problem, small_state=self._small_state * self._has_default_rtol)
         if isinstance(problem, TurnProblem):
             self._has_turns = True
             if self._perturbs:

@@ -28,15 +28,17 @@ def fit_to_field(problem: P, slope: State) -> P:
     if problem.tolerance is None:
         return problem
     options, (reads_time, eps) = problem.options, problem.field.habits
-    tolerance, rtol, has_own_atol = problem.tolerance, problem.rtol, options.atol is not None
+    tolerance, rtol = problem.tolerance, problem.rtol
+    small = 1.0 if options.atol is None else problem.small_state
     if problem.has_default_rtol and _RTOL_PER_EPS * eps > rtol:
         # A tighter tolerance would spend the steps on following the rounding.
         rtol, layout = _RTOL_PER_EPS * eps, problem.field.layout
-        has_own_atol = has_own_atol and options.rtol is None
-        atol = tolerance.atol if has_own_atol else tolerance_tensors(ATOL_PER_RTOL * rtol, layout)
+        small = small and 1.0
+        atol = tolerance_tensors(ATOL_PER_RTOL * rtol, layout) if small else tolerance.atol
         tolerance = replace(tolerance, rtol=tolerance_tensors(rtol, layout), atol=atol)
-    if not has_own_atol:
-        pairs = zip(tolerance.atol, _units(problem, slope), strict=True)
+    if small:
+        units = [(x / small).clamp(max=1) for x in _units(problem, slope)]
+        pairs = zip(tolerance.atol, units, strict=True)
         atol = [(x * unit.to(x.dtype)).clamp(min=torch.finfo(x.dtype).tiny) for x, unit in pairs]
         tolerance = replace(tolerance, atol=atol)
     idle = _idle_limit(problem, rtol) if reads_time else None
@@ -44,7 +46,7 @@ def fit_to_field(problem: P, slope: State) -> P:
 
 
 def _units(problem: BaseProblem, slope: State) -> State:
-    """For each member and sample, the size of its values if that is below 1, and else 1.
+    """For each member and sample, the size of its values.
 
     That is the start's largest entry. A member that starts at zero takes the size of the others.
     If all do, the size is how far the first slope would carry them.
@@ -55,7 +57,7 @@ def _units(problem: BaseProblem, slope: State) -> State:
     drift = torch.stack([_largest(x, dims) for x in slope]).amax(0) * span
     unit = torch.where(size > 0, size, torch.where(drift > _LEAST_DRIFT, drift, 1.0))
     return [
-        spread(torch.where(own > 0, own, unit).clamp(max=1), member)
+        spread(torch.where(own > 0, own, unit), member)
         for own, member in zip(sizes, problem.z0, strict=True)
     ]
 

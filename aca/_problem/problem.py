@@ -61,6 +61,8 @@ class BaseProblem(ABC):
     """The relative tolerance as one number."""
     _: KW_ONLY
     has_default_rtol: bool = False
+    small_state: float = 0.0
+    """If `atol` is given but is a default, the size of the start below which it shrinks."""
     idle: IdleLimit | None = None
     derivative_error: DerivativeError | None = None
     """Only where no backward pass can refine a step."""

@@ -13,16 +13,18 @@ from aca.solvers.order import Array
 # These are set by measurement, on textbook models and on networks.
 BUDGET = 5
 """The steps' relative errors may add up to this many times the square root of `rtol`."""
-FAR_OFF, STRICT_BUDGET = 30, 0.01
-"""Once a step has missed its limit by this factor, the budget is the square root of `rtol`, or this
-if it is less. The solve then gains nothing by staying close to backpropagation."""
+FAR_OFF, UNSTABLE = 30, 0.3
+"""A step is far off if it misses its limit by this factor, or a fast mode gives it this error."""
+STRICT_BUDGET = 0.01
+"""After such a step the budget is the square root of `rtol`, or this if it is less."""
 FEW_PARAMETERS, LOOSE = 32, 1e-3
 """A model is small if its tensors have at most so many elements, and its `rtol` is below this.
 Each element's gradient is then watched. The others are taken for networks."""
 ROUGHNESS_IF_SMALL, ROUGHNESS_IF_LARGE = 3, 0.25
 """The weight of roughness. One kink can spoil a small model, while a network's many average out."""
-KINK = 0.01
-"""The most of a step's relative error that a large model's kinks and outputs can explain."""
+KINK, MOST_EXCUSED = 0.01, 3
+"""The most of a step's relative error that a large model's kinks and outputs can explain, and the
+most by which that divides the error. A method of two stages cannot tell a kink from a fast mode."""
 MOST_WATCHED = 2048
 """About how many elements of a large tensor are watched."""
 FAINT = 1e-2
@@ -31,6 +33,9 @@ ROUNDINGS = 4
 """A change of the loss by less than this many roundings of the state is noise."""
 FORWARD_STRICTNESS = 10
 """A method's own estimate sees less of a kink than the null rules do."""
+STABLE, PATIENCE = 0.01, 4
+"""Up to this relative error, a step still damps a mode that decays. A random cotangent asks for no
+more once it has held back so many steps in a row."""
 EXTINCT = 1e-16
 """A cotangent below this share of its largest size has died out, and is not resolved."""
 IDLE_ERROR, IDLE_LENGTH = 1e-9, 1e-3
@@ -73,8 +78,8 @@ class ErrorControl:
 
     @property
     def limit(self) -> float:
-        """A step's even share of the budget."""
-        return self._step_limit or max(self._budget / self.steps, self._rtol)
+        """A step's even share of the budget. It has a floor, or more steps would ask for more."""
+        return self._step_limit or max(self._budget / self.steps, min(self._rtol, self._budget**2))
 
     @np.errstate(all="ignore")
     def error(self, found: Estimate, is_whole: bool) -> float:
@@ -114,9 +119,9 @@ class ErrorControl:
         if len(shares) and np.shape(self._share_sums) in ((), shares.shape):
             self._share_sums = self._share_sums + shares
 
-    def reject(self, error: float) -> None:
+    def reject(self, found: Estimate, error: float) -> None:
         """Take note of a whole step that has failed."""
-        if error > FAR_OFF:
+        if error > FAR_OFF or (found.error > UNSTABLE * found.cotangent).any():
             self._budget = min(math.sqrt(self._rtol), STRICT_BUDGET)
 
     def _largest(self, errors: Array) -> float:

@@ -6,7 +6,6 @@ derivatives too. The derivative of a step's error estimate estimates the error o
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -20,6 +19,7 @@ from aca._problem.problem import BaseProblem, Retake
 from aca._refine.control import EXTINCT, FORWARD_STRICTNESS, ROUNDINGS, ErrorControl
 from aca._refine.gauge import watched_sizes
 from aca._refine.gauges import Gauging
+from aca._refine.random_cotangent import RandomCotangent
 from aca._replay.aside import Aside
 from aca._torch.autograd import hooks_muted
 from aca._torch.transforms import has_graph, level_with_graph, transforms_active
@@ -27,7 +27,6 @@ from aca.solvers.combine import State
 from aca.solvers.order import Array
 from aca.solvers.samples import sample_norms, spread
 from aca.solvers.stepper import Step, VectorField
-from aca.solvers.vector import noise_like
 
 P = TypeVar("P", bound=BaseProblem)
 
@@ -47,7 +46,7 @@ class StepLimiter:
         self._field, self._stepper, self._gauging = problem.field, problem.stepper, gauging
         self._errors = ErrorControl(problem.control.step_limit, problem.aimed_rtol, steps=10)
         self._atol = min(float(to_host([x.min()]).min()) for x in problem.tolerance.atol)
-        self._probe, self._peak, self._has_failed = noise_like(problem.z0), 0.0, False
+        self._probe, self._peak, self._has_failed = RandomCotangent(gauging.batch_dims), 0.0, False
 
     @np.errstate(all="ignore")
     def __call__(self, field: VectorField, step: Step, h: Any, retake: Retake) -> Any:
@@ -85,7 +84,9 @@ class StepLimiter:
 
     def _of_probe(self, step: Step, lengths: Tensor, retake: Retake) -> list[Array]:
         """The same for reverse mode, with a random cotangent in place of the one to come."""
-        stepper, probe = self._stepper, [x * spread(lengths > 0, x) for x in self._probe]
+        stepper, limit = self._stepper, self._errors.limit / FORWARD_STRICTNESS
+        is_stiff = stepper.damping is not None or stepper.has_many_stages
+        probe = [x * spread(lengths > 0, x) for x in self._probe.next(step.z0, limit)]
 
         def take(z: State) -> tuple[State, State]:
             with Aside(self._field).on_clones():
@@ -108,8 +109,8 @@ class StepLimiter:
             rows = to_host(
                 [error / size, lengths.to(error), (size * self._noise(step)).to(error)]
             ).astype(float)
-            if stepper.damping is not None or stepper.has_many_stages:
-                self._carry_probe(pull((weights, zeros))[0], lengths)
+            held_back = is_stiff or np.nanmax(rows[0], initial=0) > limit / 100
+            self._probe.carry(pull((weights, zeros))[0], held_back)
         change = [b - a.detach() for a, b in zip(step.z0, z1, strict=True)]
         shares, errors = self._shares(weights, change, estimate)
         of_shares = (
@@ -117,18 +118,9 @@ class StepLimiter:
             if len(shares)
             else 0.0
         )
-        if max(np.nanmax(rows[0], initial=0), of_shares) <= self._errors.limit / FORWARD_STRICTNESS:
+        if max(np.nanmax(rows[0], initial=0), of_shares) <= limit:
             self._errors.add_shares(shares)
         return [rows[:2], np.array([[of_shares], [rows[1].max()]])]
-
-    def _carry_probe(self, pulled: State, lengths: Tensor) -> None:
-        """Let a stiff method's probe lose its stiff modes, as the true cotangent does."""
-        size = self._norm(pulled)
-        is_usable = (lengths > 0) & (size > 0) & (size < math.inf)
-        pairs = zip(pulled, self._probe, strict=True)
-        self._probe = [
-            torch.where(spread(is_usable, x), x / spread(size, x), old).detach() for x, old in pairs
-        ]
 
     def _shares(self, weights: State, change: State, estimate: State) -> tuple[Array, Array]:
         """What the step adds to each watched gradient, and the error of that."""

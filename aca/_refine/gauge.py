@@ -17,6 +17,7 @@ from torch import Tensor
 from aca._adjoint.sweep import Pull
 from aca._refine.control import (
     KINK,
+    MOST_EXCUSED,
     MOST_WATCHED,
     ROUGHNESS_IF_LARGE,
     ROUGHNESS_IF_SMALL,
@@ -72,7 +73,8 @@ class Gauge(Stepping, ABC):
             # A kink shows a little in the rule for fast modes too. And an output's cotangent enters
             # as a jump, which looks like a kink. Neither is worth a second look in a large model.
             of_kinks = np.minimum(roughness, KINK * rows[1])
-            error, roughness = np.maximum(error - of_kinks, 0), roughness - has_outputs * of_kinks
+            error = np.maximum(error - of_kinks, error / MOST_EXCUSED)
+            roughness = roughness - has_outputs * of_kinks
         return Estimate(rows[0], rows[1], error, roughness, shares[0], share_errors)
 
     def _measure(self, z: State, cotangent: Cotangents, rows: State, shares: State) -> None:

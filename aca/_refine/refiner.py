@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
@@ -17,12 +16,15 @@ from aca._adjoint.higher_order import SplitStep
 from aca._adjoint.sweep import Pullback, sweep
 from aca._adjoint.tape import BaseTape, StepInput
 from aca._errors import Interrupted, SolveError, StepLimitError, StepSizeError
-from aca._forward.dense import Readings
-from aca._problem.gradient_control import GradientControl
-from aca._problem.problem import BaseProblem
-from aca._refine.control import SHORTEST_FIRST_SUBSTEP, SUBSTEP_LIMITS, ErrorControl, Estimate
+from aca._refine.control import (
+    SHORTEST_FIRST_SUBSTEP,
+    SUBSTEP_LIMITS,
+    ErrorControl,
+    Estimate,
+)
 from aca._refine.gauge import Gauge
-from aca._refine.gauges import Gauging
+from aca._refine.random_cotangent import RandomCotangent
+from aca._refine.refinement import Refinement
 from aca._refine.substeps import Substeps, Weighted
 from aca._replay.replayer import Cotangents, Pulled, filled
 from aca._stats import Stats
@@ -32,47 +34,12 @@ from aca.solvers.order import Array
 from aca.solvers.samples import spread
 from aca.solvers.stepper import Stepper
 from aca.solvers.transfer import upload
-from aca.solvers.vector import noise_like
 
 _UNREFINED = "gradient_rtol=math.inf gives the unrefined gradient, which is probably wrong."
 _SINGULAR = f"The derivative of func may be infinite here. {_UNREFINED}"
 
 Recheck = Callable[[bool], Estimate]
 """Repeats a pullback for its estimate alone. It is told whether the first estimate was finite."""
-
-
-@dataclass(frozen=True)
-class Refinement:
-    """What a solve keeps for the error control of its backward passes."""
-
-    control: GradientControl
-    rtol: float
-    gauging: Gauging
-    open_step: Callable[[Any, StepInput], Substeps]
-    """Takes a tape and one of its steps."""
-    unjudged: Container[int] = ()
-    """Steps of which a gauge can tell nothing. They are always refined."""
-    readings: Readings = field(default_factory=Readings)
-
-    @classmethod
-    def of(
-        cls,
-        problem: BaseProblem,
-        open_step: Any,
-        reuses_graphs: bool,
-        unjudged: Container[int] = (),
-    ) -> Refinement | None:
-        control, gauging = problem.control, Gauging.of(problem, reuses_graphs)
-        if control is None or gauging is None:
-            return None
-        return cls(control, problem.aimed_rtol, gauging, open_step, unjudged)
-
-    def split_steps(
-        self, tape: BaseTape, fractions: dict[int, list[float]], stats: Stats
-    ) -> dict[int, SplitStep]:
-        """The means to take those steps that `Refiner.find_substeps` has found."""
-        refiner = Refiner(self, tape, stats)
-        return {n: partial(refiner.as_graph, fractions[n]) for n in fractions}
 
 
 class Refiner:
@@ -98,30 +65,32 @@ class Refiner:
 
         This is for a pass that cannot look at its own cotangents. A random one stands in for them.
         """
-        tape, found, left = self._tape, {}, State()
+        tape, found = self._tape, {}
+        probe = RandomCotangent(self._refinement.gauging.batch_dims)
         with self._reporting():
             for step_input in tape.rewind():
                 n, substeps = step_input.n, self._refinement.open_step(tape, step_input)
-                # What is left of the last cotangent holds the modes that grow.
-                noise = noise_like(substeps.z)
-                cotangent = add(list(noise), [0.5 * x.sgn() for x in left])
+                cotangent = probe.next(substeps.z, self._errors.limit, renews=tape.is_read(n))
                 gauge, fractions = self._gauge(tape.stepper), [1.0]
-                pulled = substeps.pull(0.0, 1.0, filled(cotangent, noise), gauge, reads=False)
+                pulled = substeps.pull(0.0, 1.0, cotangent, gauge, reads=False)
                 if self._is_sure_to_fail(n) or not self._accepts(gauge, False, None):
-                    for s, pulled in self._substeps(n, substeps, noise, reads=False):  # noqa: B007
+                    for s, pulled in self._substeps(n, substeps, cotangent, reads=False):  # noqa: B007
                         fractions.insert(0, s)
                     found[n] = fractions
-                left = filled(pulled.cotangent[: len(noise)], noise)
+                probe.carry(filled(pulled.cotangent[: len(cotangent)], cotangent), n in found)
         self._stats.refined = len(found)
         return found
 
-    def as_graph(
-        self, fractions: list[float], step_input: StepInput, state: State
-    ) -> tuple[State, Weighted]:
-        substeps = self._refinement.open_step(self._tape, step_input)
-        with self._reporting():
-            self._require_known_outputs(substeps)
-        return substeps.as_graph(fractions, state)
+    def split_steps(self, fractions: dict[int, list[float]]) -> dict[int, SplitStep]:
+        """The means to take the steps that `find_substeps` has found."""
+
+        def take(step_input: StepInput, state: State) -> tuple[State, Weighted]:
+            substeps = self._refinement.open_step(self._tape, step_input)
+            with self._reporting():
+                self._require_known_outputs(substeps)
+            return substeps.as_graph(fractions[step_input.n], state)
+
+        return dict.fromkeys(fractions, take)
 
     def _pull_step(
         self,
@@ -215,7 +184,7 @@ class Refiner:
             self._errors.accept(found)
             self._resolved = None
         else:
-            self._errors.reject(error)
+            self._errors.reject(found, error)
         self._last_error = error if error > 1 else math.inf
         return error <= 1
 

@@ -77,6 +77,7 @@ class Buffers:
         self._unversioned |= set(self._differing()).difference(by_version, self.advancing)
         if born := {i: tensor for i, tensor in self._lazy.items() if not is_lazy(tensor)}:
             # A lazy module's buffers had no value to compare with, so assume that they change.
+            self._lazy = {i: tensor for i, tensor in self._lazy.items() if i not in born}
             self._real.update(born)
             self._live.update(born)
             self._initial.update({i: tensor.clone() for i, tensor in born.items()})

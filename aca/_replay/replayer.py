@@ -111,8 +111,8 @@ class Replayer:
             return evaluate()
 
     def values(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
-        """Evaluate for the value alone. Grad is on if the field may cache a value for later."""
-        with torch.set_grad_enabled(self.recording.shares_graphs):
+        """Evaluate for the value alone. Grad is on if the field may cache a value, or rely on it."""
+        with torch.set_grad_enabled(self._retains):
             return without_graph(self(t, fresh_leaves(z), transform))
 
     def pull(self, results: State, cotangents: Cotangents, inputs: State, step: int) -> Cotangents:

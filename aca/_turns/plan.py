@@ -25,7 +25,7 @@ from aca._errors import Interrupted
 from aca._problem.defaults import fit_to_field
 from aca._problem.problem import TurnProblem
 from aca._refine.forward import limiting_steps
-from aca._refine.refiner import Refinement
+from aca._refine.refinement import Refinement
 from aca._replay.recorder import Recorder
 from aca._solution import Solution
 from aca._stats import Stats

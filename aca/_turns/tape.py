@@ -174,7 +174,9 @@ class TurnTape(BaseTape):
 
     def is_read(self, n: int) -> bool:
         entry = self.log.entries[n]
-        return bool(entry.summary.width or entry.hit or self.cotangents.pieces)
+        return bool(
+            entry.summary.width or entry.summary.jumps or entry.hit or self.cotangents.pieces
+        )
 
     def readings(self, field: VectorField, n: int, step: Step) -> tuple[State, Cotangents]:
         """The outputs, the time of any event, and last the piece."""
