@@ -97,7 +97,7 @@ def odesolve(
 ) -> Any:
     """Solve like `aca.odesolve_adjoint`, but keep every step's graph for backpropagation.
 
-    So `func` may be any differentiable code. The gradient of adaptive steps is still checked, unless
+    So `func` may be any differentiable code. The gradient of adaptive steps is checked, unless
     you pass `gradient="backprop"` yourself. `checkpoints` and `memory_budget` select "aca".
     `aca.odesolve_endtime` is another name for this function.
 

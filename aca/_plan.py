@@ -41,6 +41,7 @@ from aca._refine.refinement import Refinement
 from aca._refine.substeps import PlainSubsteps, unjudged_steps
 from aca._replay.recorder import Recorder
 from aca._stats import Stats
+from aca._torch.transforms import transforms_active
 from aca.solvers.stepper import Carry
 
 
@@ -67,7 +68,8 @@ def choose_plan(
             observer.before_solve(problem)
         carry = problem.stepper.start(problem.field, problem.timeline.first_time(), problem.z0)
         note_transforms(problem, problem.z0 + carry.slope, stats)
-        problem = limiting_steps(fit_to_field(problem, carry.slope))
+        problem = fit_to_field(problem, carry.slope)
+        problem = limiting_steps(problem) if transforms_active() else problem
         return Plan(Loop(problem, problem.field, problem.stepper, carry, observers), nullcontext())
 
     options, grad_enabled = problem.options, torch.is_grad_enabled()
@@ -80,6 +82,8 @@ def choose_plan(
             observer.before_solve(problem)
         carry = problem.stepper.start(recorder, problem.timeline.first_time(), problem.z0)
         problem = fit_to_field(problem, carry.slope)
+        if recorder.keeps_graph:
+            problem = limiting_steps(problem, recorder.may_not_replay)
         records = grad_enabled and needs_gradient(
             problem, recorder, targets, problem.timeline.shift
         )

@@ -48,7 +48,8 @@ def peak(scaled: State, batch_dims: int = 0) -> Tensor:
     """For each sample, the size that its worst element alone has in a state of `DILUTING`."""
     dims = (tuple(range(batch_dims, x.dim())) for x in scaled)
     sizes = [x.abs().amax(dim) for x, dim in zip(scaled, dims, strict=True) if dim and x.numel()]
-    return torch.stack(sizes).amax(0) / math.sqrt(DILUTING)
+    none = scaled[0].real.new_zeros(scaled[0].shape[:batch_dims])
+    return torch.stack([none, *sizes]).amax(0) / math.sqrt(DILUTING)
 
 
 def blend(sizes: Sequence[float]) -> float:

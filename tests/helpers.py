@@ -91,6 +91,11 @@ def steps_for(method):
     return {"method": method, **({"h": 0.13} if method in FIXED else {"rtol": 1e-3, "atol": 1e-3})}
 
 
+def unrefined(method):
+    """The gradient's error is measured, but no step is refined, however loose it is."""
+    return {} if method in FIXED else {"gradient_rtol": 1e9}
+
+
 def leaf(value):
     return torch.tensor(value, requires_grad=True)
 

@@ -101,6 +101,8 @@ def test_fixed_steps_never_wait(device, reading, gradient):
 @pytest.mark.parametrize("gradient", GRADIENTS)
 def test_adaptive_steps_wait_once(device, reading, gradient):
     options = {"rtol": 1e-3, "atol": 1e-3} | GRADIENTS[gradient]
+    if gradient != "backprop":
+        options["gradient_rtol"] = 1e9  # a step that fails its check waits again
     extras = []
     for length in (1, 6):
         stats, forwards, backwards = waits_of_solve(device, reading, length, options)

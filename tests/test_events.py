@@ -19,6 +19,7 @@ from tests.helpers import (
     gradients,
     leaf,
     steps_for,
+    unrefined,
 )
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -188,7 +189,7 @@ def test_event_without_a_slope_warns():
 def test_dense_output_equals_t_eval(method, sign):
     func, z0, t0 = Net(), torch.randn(2, 3, requires_grad=True), leaf(0.0)
     times = (sign * torch.tensor([0, 0.11, 0.5, 0.5, 0.93, 1])).requires_grad_()
-    options = steps_for(method) | {"t0": t0, "t1": sign}
+    options = steps_for(method) | unrefined(method) | {"t0": t0, "t1": sign}
     order = [3, 0, 5, 1, 4, 2]
     dense = aca.solve(func, z0, options, dense_output=True).evaluate(times[order])
     direct = aca.solve(func, z0, options, t_eval=times).z[order]

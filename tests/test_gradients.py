@@ -21,6 +21,7 @@ from tests.helpers import (
     gradients,
     leaf,
     steps_for,
+    unrefined,
 )
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -71,7 +72,8 @@ def test_time_of_a_jump(mode):
 
 
 def test_outputs_cost_at_most_one_more_evaluation_per_step():
-    solution = aca.solve(Net(), torch.ones(3), rtol=1e-5, t_eval=torch.linspace(0, 1, 51))
+    net = Net().layers
+    solution = aca.solve(lambda t, z: net(z), torch.ones(3), t_eval=torch.linspace(0, 3, 51))
     solution.z.sum().backward()
     stats = solution.stats
     assert 0 < stats.nfe_backward <= stats.nfe_forward + stats.accepted
@@ -177,7 +179,7 @@ def test_equals_backprop_on_the_same_steps(method, more, sign, device):
     func, z0 = Net().to(device), torch.randn(4, 3, device=device, requires_grad=True)
     times = (sign * torch.tensor([0, 0.2, 0.21, 0.9, 1])).requires_grad_()
     inputs = [z0, times, *func.parameters()]
-    ours = aca.solve(func, z0, steps_for(method) | more, t1=sign, t_eval=times)
+    ours = aca.solve(func, z0, steps_for(method) | more | unrefined(method), t1=sign, t_eval=times)
     plain = aca.odesolve(func, z0, method=method, grid=ours.stats.step_times, t_eval=times)
     actual, expected = (torch.autograd.grad(z.sin().sum(), inputs) for z in (ours.z, plain))
     assert_same(actual, expected, 1e-12)

@@ -9,6 +9,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from aca._problem.distributed import SharedNorm
 from aca._problem.problem import BaseProblem
 from aca._problem.tolerances import ATOL_PER_RTOL, tolerance_tensors
 from aca.solvers.combine import State
@@ -53,8 +54,10 @@ def _units(problem: BaseProblem, slope: State) -> State:
     """
     dims, span = int(problem.options.per_sample), problem.span()
     sizes = [_largest(x, dims) for x in problem.z0]
-    size = torch.stack(sizes).amax(0)
     drift = torch.stack([_largest(x, dims) for x in slope]).amax(0) * span
+    if isinstance(norm := problem.tolerance and problem.tolerance.norm, SharedNorm):
+        drift, *sizes = (x.new_tensor(norm.largest(x)) for x in (drift, *sizes))
+    size = torch.stack(sizes).amax(0)
     unit = torch.where(size > 0, size, torch.where(drift > _LEAST_DRIFT, drift, 1.0))
     return [
         spread(torch.where(own > 0, own, unit), member)
@@ -74,4 +77,5 @@ def _idle_limit(problem: BaseProblem, rtol: float) -> IdleLimit:
     if problem.output_count > steps:
         # A power of four, so that few numbers of outputs need a compiled graph of their own.
         steps = min(4 ** math.ceil(math.log2(problem.output_count) / 2), _MOST_IDLE_STEPS)
-    return IdleLimit(min(_IDLE_ERROR / rtol, _IDLE_SHARE), steps)
+    typical = 10 ** (4 * math.ceil(math.log10(rtol) / 4) - 2)  # 1e-2, 1e-6 and so on, likewise
+    return IdleLimit(min(_IDLE_ERROR / typical, _IDLE_SHARE), steps)

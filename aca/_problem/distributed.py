@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from aca._errors import Interrupted, SolveError
 from aca._problem.state import Layout
 from aca._problem.times import precise_dtype
 from aca.solvers.combine import State
-from aca.solvers.tolerance import Norm
+from aca.solvers.tolerance import Norm, peak
 
 
 class _Channel:
@@ -56,22 +57,31 @@ class _Channel:
 class SharedNorm(_Channel):
     """The default norm of the ranks' states joined, or the largest of their own `norm`s."""
 
-    def __init__(self, group: Any, layout: Layout, norm: Norm | None) -> None:
-        length = 2 * len(layout.shapes) if norm is None else dist.get_world_size(group)
-        super().__init__(group, layout.device, length)
-        self._norm = norm
+    def __init__(self, group: Any, layout: Layout, norm: Norm | None, minds_peaks: bool) -> None:
+        self._ranks = dist.get_world_size(group)
+        super().__init__(group, layout.device, self._ranks + 2 * len(layout.shapes))
+        self._norm, self._minds_peaks = norm, minds_peaks
 
     def __call__(self, scaled: State) -> float:
-        message = self._blank()
         if self._norm is not None:
-            message[dist.get_rank(self._group)] = self._norm(scaled)
-            return _largest(self._exchange(message))
-        for i, member in enumerate(scaled):
-            message[2 * i] = torch.linalg.vector_norm(member).to(message.dtype).square()
-            message[2 * i + 1] = member.numel()
+            return self.largest(self._norm(scaled))
+        message = self._with_own(peak(scaled) if self._minds_peaks else 0.0)
+        for i, member in zip(itertools.count(self._ranks, 2), scaled):
+            message[i] = torch.linalg.vector_norm(member).to(message.dtype).square()
+            message[i + 1] = member.numel()
         totals = self._exchange(message)
-        pairs = zip(totals[::2], totals[1::2], strict=True)
-        return _largest([math.sqrt(squares / max(count, 1)) for squares, count in pairs])
+        pairs = zip(totals[self._ranks :: 2], totals[self._ranks + 1 :: 2], strict=True)
+        means = [math.sqrt(squares / max(count, 1)) for squares, count in pairs]
+        return _largest([*totals[: self._ranks], *means])
+
+    def largest(self, size: Any) -> float:
+        """The largest of the ranks' sizes."""
+        return _largest(self._exchange(self._with_own(size)))
+
+    def _with_own(self, size: Any) -> torch.Tensor:
+        message = self._blank()
+        message[dist.get_rank(self._group)] = size
+        return message
 
 
 class Consensus(_Channel):

@@ -73,10 +73,10 @@ def build_tolerance(options: Options, layout: Layout) -> Tolerance:
     if any(_is_zero(r) and _is_zero(a) for r, a in zip(rtol, atol, strict=True)):
         raise OptionError("rtol and atol are both 0, which no step can meet. Make one positive.")
     norm = None if options.norm is None else _flat_norm(options.norm, layout)
-    if minds_peaks(options, layout):
-        norm = lambda scaled: float(largest_rms(scaled).maximum(peak(scaled)))  # noqa: E731
     if options.process_group is not None:
-        norm = SharedNorm(options.process_group, layout, norm)
+        norm = SharedNorm(options.process_group, layout, norm, minds_peaks=options.rtol is None)
+    elif minds_peaks(options, layout):
+        norm = lambda scaled: float(largest_rms(scaled).maximum(peak(scaled)))  # noqa: E731
     return Tolerance(_tensors(rtol, layout), _tensors(atol, layout), norm or default_norm)
 
 

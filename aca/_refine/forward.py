@@ -1,12 +1,15 @@
-"""Error control for derivatives under `torch.func` and forward-mode AD.
+"""Error control for derivatives that no backward pass of ours can refine.
 
-No backward pass of ours runs there, so the forward pass must take steps that resolve the
-derivatives too. The derivative of a step's error estimate estimates the error of its derivative.
+That is so under `torch.func`, in forward mode, and where `odeint` is given a field whose calls
+share a graph. The forward pass must then take steps that resolve the derivatives too.
+The derivative of a step's error estimate estimates the error of its derivative.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,6 +24,7 @@ from aca._refine.gauge import watched_sizes
 from aca._refine.gauges import Gauging
 from aca._refine.random_cotangent import RandomCotangent
 from aca._replay.aside import Aside
+from aca._replay.replayer import fresh_leaves, with_weights
 from aca._torch.autograd import hooks_muted
 from aca._torch.transforms import has_graph, level_with_graph, transforms_active
 from aca.solvers.combine import State
@@ -31,10 +35,16 @@ from aca.solvers.stepper import Step, VectorField
 P = TypeVar("P", bound=BaseProblem)
 
 
-def limiting_steps(problem: P) -> P:
-    """The problem, with the error of its derivatives controlled if a transform encloses it."""
-    gauging = Gauging.of(problem) if transforms_active() else None
-    return replace(problem, derivative_error=StepLimiter(problem, gauging)) if gauging else problem
+def limiting_steps(problem: P, is_needed: Callable[[], bool] = lambda: True) -> P:
+    """The problem, with the error of its derivatives controlled whenever `is_needed`."""
+    if (gauging := Gauging.of(problem)) is None:
+        return problem
+    limiter = cache(partial(StepLimiter, problem, gauging))
+
+    def error(field: VectorField, step: Step, h: Any, retake: Retake) -> Any:
+        return limiter()(field, step, h, retake) if is_needed() else 0 * h
+
+    return replace(problem, derivative_error=error)
 
 
 class StepLimiter:
@@ -53,7 +63,7 @@ class StepLimiter:
         lengths = h if isinstance(h, Tensor) else step.z1[0].real.new_tensor(h)
         found = self._of_tangents(field, step, lengths)
         if not found and torch.is_grad_enabled() and any(map(has_graph, step.z1)):
-            found = self._of_probe(step, lengths, retake)
+            found = self._of_probe(field, step, lengths, retake)
         order, limit = self._stepper.error_order or 1, self._errors.limit / FORWARD_STRICTNESS
         # An infinite derivative, as of √0, is not for a shorter step to mend.
         errors, of_lengths = np.nan_to_num(np.hstack([np.zeros((2, 1)), *found]), posinf=0)
@@ -82,45 +92,60 @@ class StepLimiter:
         on_tangents(read, [*estimate, *step.z0, *step.z1], [noise, lengths])
         return found
 
-    def _of_probe(self, step: Step, lengths: Tensor, retake: Retake) -> list[Array]:
+    def _of_probe(
+        self, field: VectorField, step: Step, lengths: Tensor, retake: Retake
+    ) -> list[Array]:
         """The same for reverse mode, with a random cotangent in place of the one to come."""
         stepper, limit = self._stepper, self._errors.limit / FORWARD_STRICTNESS
-        is_stiff = stepper.damping is not None or stepper.has_many_stages
         probe = [x * spread(lengths > 0, x) for x in self._probe.next(step.z0, limit)]
+        z1, estimate, pull = self._linearized(field, step, retake)
+        zeros = list(map(torch.zeros_like, step.z1))
+        weights = self._damped(step, [x + 0 * y.detach() for x, y in zip(probe, z1, strict=True)])
+        with torch.no_grad():
+            error, size = self._norm(self._damped(step, pull(zeros, weights))), self._norm(probe)
+            rows = [error / size, lengths, size * self._noise(step)]
+            errors, h, noise = to_host([x.to(error) for x in rows]).astype(float)
+            is_stiff = stepper.damping is not None or stepper.has_many_stages
+            largest = np.nanmax(errors, initial=0)
+            self._probe.carry(pull(weights, zeros), held_back=is_stiff or largest > limit / 100)
+        found = [np.array([errors, h])]
+        if transforms_active():  # else the shares' pullbacks would run through all earlier steps
+            change = [b - a.detach() for a, b in zip(step.z0, z1, strict=True)]
+            shares, of_shares = self._shares(weights, change, estimate)
+            worst = (
+                self._errors.of_shares(shares, of_shares, np.nansum(noise)) if len(shares) else 0
+            )
+            if max(largest, worst) <= limit:
+                self._errors.add_shares(shares)
+            found.append(np.array([[worst], [h.max()]]))
+        return found
+
+    def _linearized(
+        self, field: VectorField, step: Step, retake: Retake
+    ) -> tuple[State, State, Callable[[State, State], State]]:
+        """The step's result and its error estimate, and the pullback of both to its input."""
 
         def take(z: State) -> tuple[State, State]:
             with Aside(self._field).on_clones():
                 field, again = retake(z)
-                return again.z1, stepper.errors(field, again)[0]
+                return again.z1, self._stepper.errors(field, again)[0]
 
-        def damped(cotangent: State) -> State:
-            for _ in range(2 * (stepper.damping is not None)):
-                cotangent = stepper.damping.damp(step, cotangent)[0]  # type: ignore[union-attr]
+        if transforms_active():  # which allow a pullback only through a graph of its own
+            (z1, estimate), pull, *_ = torch.func.vjp(take, [x.detach() for x in step.z0])
+            return z1, estimate, lambda *cotangents: pull(cotangents)[0]
+        z1, estimate = step.z1, self._stepper.errors(field, step)[0]
+
+        def pull_graph(of_z1: State, of_estimate: State) -> State:
+            results, weights = with_weights(z1 + estimate, [*of_z1, *of_estimate])
+            inputs = [x if x.requires_grad else fresh_leaves([x])[0] for x in step.z0]
+            return list(torch.autograd.grad(results, inputs, weights, True, materialize_grads=True))
+
+        return z1, estimate, pull_graph
+
+    def _damped(self, step: Step, cotangent: State) -> State:
+        if (damping := self._stepper.damping) is None:
             return cotangent
-
-        # A graph of its own keeps the pullbacks from running on through the earlier steps.
-        (z1, estimate), pull, *_ = torch.func.vjp(take, [x.detach() for x in step.z0])
-        zeros, weights = (
-            list(map(torch.zeros_like, step.z1)),
-            damped([x + 0 * y.detach() for x, y in zip(probe, step.z1, strict=True)]),
-        )
-        with torch.no_grad():
-            error, size = self._norm(damped(pull((zeros, weights))[0])), self._norm(probe)
-            rows = to_host(
-                [error / size, lengths.to(error), (size * self._noise(step)).to(error)]
-            ).astype(float)
-            held_back = is_stiff or np.nanmax(rows[0], initial=0) > limit / 100
-            self._probe.carry(pull((weights, zeros))[0], held_back)
-        change = [b - a.detach() for a, b in zip(step.z0, z1, strict=True)]
-        shares, errors = self._shares(weights, change, estimate)
-        of_shares = (
-            self._errors.of_shares(shares, errors, float(np.nansum(rows[2])))
-            if len(shares)
-            else 0.0
-        )
-        if max(np.nanmax(rows[0], initial=0), of_shares) <= limit:
-            self._errors.add_shares(shares)
-        return [rows[:2], np.array([[of_shares], [rows[1].max()]])]
+        return damping.damp(step, damping.damp(step, cotangent)[0])[0]
 
     def _shares(self, weights: State, change: State, estimate: State) -> tuple[Array, Array]:
         """What the step adds to each watched gradient, and the error of that."""

@@ -67,6 +67,9 @@ class GraphRecorder(Recorder):
     def expects_gradients(self) -> bool:
         return bool(self._used or self._unseen)
 
+    def may_not_replay(self) -> bool:
+        return self._shares_graphs or not self.is_replayable
+
     @contextmanager
     def recording(self) -> Iterator[None]:
         # Autocast's cached copy of a weight would also sum its gradient in half precision.

@@ -158,6 +158,10 @@ class Recorder:
     def expects_gradients(self) -> bool:
         return self._probe.expects_gradients
 
+    def may_not_replay(self) -> bool:
+        """Whether the calls so far show that a replay may fail, where that is no error."""
+        return False
+
     def mark(self) -> Mark:
         if self._is_watching:
             field_ran = self._mark.serial != self.serial

@@ -111,7 +111,7 @@ class Replayer:
             return evaluate()
 
     def values(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
-        """Evaluate for the value alone. Grad is on if the field may cache a value, or rely on it."""
+        """Evaluate for the value alone. Grad is on if the field may cache a value, or need it."""
         with torch.set_grad_enabled(self._retains):
             return without_graph(self(t, fresh_leaves(z), transform))
 

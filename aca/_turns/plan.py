@@ -29,6 +29,7 @@ from aca._refine.refinement import Refinement
 from aca._replay.recorder import Recorder
 from aca._solution import Solution
 from aca._stats import Stats
+from aca._torch.transforms import transforms_active
 from aca._turns.attempt import Attempter, Listener
 from aca._turns.compiled import CompiledAttempter, CompiledTurns, compile_turns
 from aca._turns.coupling import hinting_at_shapes, require_independent
@@ -50,7 +51,8 @@ def solve_in_turns(problem: TurnProblem, targets: Targets, stats: Stats) -> Solu
         problem = replace(problem, z0=[own_node(member) for member in problem.z0])
         carry = _start(problem, problem.field)
         note_transforms(problem, problem.z0 + carry.slope, stats)
-        problem = limiting_steps(fit_to_field(problem, carry.slope))
+        problem = fit_to_field(problem, carry.slope)
+        problem = limiting_steps(problem) if transforms_active() else problem
         return _by_autograd(problem, carry, None, stats)
     options, grad_enabled = problem.options, torch.is_grad_enabled()
     signature = SignatureWatcher() if options.compile else None
@@ -61,6 +63,8 @@ def solve_in_turns(problem: TurnProblem, targets: Targets, stats: Stats) -> Solu
         with recorder.recording():
             carry = _start(problem, recorder)
             problem = fit_to_field(problem, carry.slope)
+            if recorder.keeps_graph:
+                problem = limiting_steps(problem, recorder.may_not_replay)
             budget = Budget(problem, footprint, recorder) if footprint else None
             records = grad_enabled and needs_gradient(
                 problem, recorder, targets, problem.schedule.shift
