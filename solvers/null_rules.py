@@ -36,6 +36,9 @@ class NullRules:
         degree, backup = len(by_degree), [rules[1] for rules in by_degree[-2:-1]]
         self.weights: Array = np.vstack([np.ones(len(b)), by_degree[-1], *backup])
         """A row for the plain sum Σ g_i, and one for each rule."""
+        self.after_two: Array = np.eye(2 + len(self.weights), 2 + len(b))
+        """`weights`, for a stack in which two other vectors come first, and are passed on."""
+        self.after_two[2:, 2:] = self.weights
         self.terms = [
             nonzero_terms((row * (abs(row) > _ROUNDING)).tolist()) for row in self.weights
         ]

@@ -27,6 +27,8 @@ KINK, MOST_EXCUSED = 0.01, 3
 most by which that divides the error. A method of two stages cannot tell a kink from a fast mode."""
 MOST_WATCHED = 2048
 """About how many elements of a large tensor are watched."""
+STACKED = 2**13
+"""Up to this many elements, one product with the stacked stages is faster than several sums."""
 FAINT = 1e-2
 """A watched gradient counts as at least this share of the largest one."""
 ROUNDINGS = 4

@@ -61,7 +61,7 @@ class Gauge(Stepping, ABC):
     def estimate(self, has_outputs: bool) -> Estimate:
         sizes = (x.numel() * (1 + x.is_complex()) for x in self._watched.values())
         count = self.rows * (sum(sizes) if self._is_small else len(self._watched))
-        norms = self.norms.cpu().numpy().astype(float)
+        norms = self.norms.cpu().numpy().astype(float).ravel()
         of_state, of_shares = norms[: len(norms) - count], norms[len(norms) - count :]
         rows = of_state.reshape(2 + self.rows, -1)
         error, roughness = self._errors(rows[2:])
@@ -80,9 +80,11 @@ class Gauge(Stepping, ABC):
     def _measure(self, z: State, cotangent: Cotangents, rows: State, shares: State) -> None:
         """`rows` are norms by sample. `shares` has a matrix of sampled rows per watched tensor."""
         sizes = [self._norm([x.detach() for x in z]), self._norm(filled(cotangent[: len(z)], z))]
-        norms = torch.stack([*sizes, *rows]).flatten()
+        self._keep(torch.stack([*sizes, *rows]), shares)
+
+    def _keep(self, norms: Tensor, shares: State) -> None:
         if shares:
-            norms = torch.cat([norms, _sizes(shares, self._is_small, norms).flatten()])
+            norms = torch.cat([norms.flatten(), _sizes(shares, self._is_small, norms).flatten()])
         self.norms = norms
 
     def _norm(self, members: State) -> Tensor:

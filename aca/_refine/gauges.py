@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import torch
@@ -20,12 +19,15 @@ from aca._problem.times import as_float
 from aca._refine.control import (
     FEW_PARAMETERS,
     LOOSE,
+    STACKED,
 )
 from aca._refine.gauge import Gauge, sampled
 from aca._replay.replayer import Cotangents, Pulled, filled, fresh_leaves
 from aca._torch.autograd import next_node_number
 from aca.solvers.combine import Scalar, State, weighted_sum
 from aca.solvers.order import Array
+from aca.solvers.product import product
+from aca.solvers.samples import sample_norms
 from aca.solvers.stepper import Carry, Interval, Step, Stepper, Transform, VectorField
 from aca.solvers.transfer import upload
 
@@ -80,7 +82,8 @@ class NullRuleGauge(Gauge):
         assert stepper.null_rules is not None
         self._rules = stepper.null_rules
         self.rows = len(self._rules.weights)
-        self._stage_inputs: list[State] = []
+        self._stages: list[Cotangents] = []
+        """The cotangent of each stage's input. Hooks put it here, and keep no graph alive."""
         self._sums: dict[Any, tuple[Tensor, Sequence[Tensor]]] = {}
         """By each watched tensor's node: the weighted sums of its shares, and the weights."""
 
@@ -101,15 +104,25 @@ class NullRuleGauge(Gauge):
         return self._stepper.step(partial(self._evaluate, field), interval, z, carry, choices)
 
     def pull(self, pull: Pull, results: State, weights: Cotangents, inputs: State) -> Pulled:
-        z, points = inputs[: len(self._stage_inputs[0])], [*chain(*self._stage_inputs)]
-        self._stage_inputs = []
-        found, gradients = pull(results, weights, [*inputs, *points], False)
-        del points
-        cotangent, starts = found[: len(inputs)], range(len(inputs), len(found), len(z))
-        stages = [filled(found[i : i + len(z)], z) for i in starts]
-        rows = [self._norm(weighted_sum(1.0, terms, stages)) for terms in self._rules.terms]
-        self._measure(z, cotangent, rows, [sums for sums, _ in self._sums.values()])
+        for stage in self._stages:  # a field that calls autograd may have set off the hooks
+            stage[:] = [None] * len(stage)
+        cotangent, gradients = pull(results, weights, inputs, False)
+        z = inputs[: len(self._stages[0])]
+        stages, self._stages = [filled(stage, z) for stage in self._stages], []
+        shares = [sums for sums, _ in self._sums.values()]
+        if len(z) == 1 and z[0].is_cpu and z[0].numel() <= STACKED:
+            self._keep(self._stacked_norms([z, filled(cotangent[:1], z), *stages]), shares)
+        else:
+            rows = [self._norm(weighted_sum(1.0, terms, stages)) for terms in self._rules.terms]
+            self._measure(z, cotangent, rows, shares)
         return Pulled(cotangent, gradients)
+
+    def _stacked_norms(self, states: list[State]) -> Tensor:
+        """The same norms in three operations, given z, its cotangent and those of the stages."""
+        rows = torch.stack([x for (x,) in states]).detach()
+        weights = torch.from_numpy(self._rules.after_two).to(rows.dtype)
+        sums = product(weights, rows.flatten(1) if rows.dim() > 1 else rows[:, None])
+        return sample_norms([sums.view(len(sums), *rows.shape[1:])], 1 + self._batch_dims)
 
     def _errors(self, rows: Array) -> Sequence[Array]:
         return self._rules.errors(rows)
@@ -117,8 +130,11 @@ class NullRuleGauge(Gauge):
     def _evaluate(
         self, field: VectorField, t: Scalar, z: State, transform: Transform | None = None
     ) -> State:
-        stage = len(self._stage_inputs)
-        self._stage_inputs.append(z)
+        stage, of_input = len(self._stages), Cotangents([None] * len(z))
+        self._stages.append(of_input)
+        for member, x in enumerate(z):
+            if x.grad_fn is not None:
+                x.grad_fn.register_prehook(partial(_store, of_input, member))
         if not self._sums:
             return field(t, z, transform)
         first_node = next_node_number()
@@ -249,6 +265,10 @@ class LeapfrogGauge(Gauge):
     def _errors(self, rows: Array) -> Sequence[Array]:
         rate = rows[0] / (rows[1] + 1e-300)
         return rate**2 * (rows[0] + rows[2]) / 6, 0 * rate
+
+
+def _store(cotangent: Cotangents, member: int, given: tuple[Tensor | None, ...]) -> None:
+    cotangent[member] = given[0]
 
 
 def _add_share(sums: Tensor, weights: Tensor, edge: int, gradients: Cotangents, _: Any) -> None:

@@ -47,7 +47,7 @@ class _WatchedCurve(TurnCurve):
     def at(self, theta: Tensor, samples: Tensor | None = None) -> State:
         assert samples is None
         values = super().at(theta)
-        leaves = fresh_leaves([torch.zeros_like(x) for x in values])
+        leaves = fresh_leaves([x.new_zeros(()).expand_as(x) for x in values])
         self.reads.append(_Read(theta.detach(), leaves))
         return [value + leaf for value, leaf in zip(values, leaves, strict=True)]
 
