@@ -67,6 +67,7 @@ def concentrations(parameters: Tensor, trial: Trial) -> Tensor:
         t_eval=trial.sample_times,
         jump_t=trial.dose_times,
         on_jump=swallow,
+        rtol=1e-3,  # far below the noise of the measurements
     )
     return solution.z[1] / (volume * trial.weights / 70) * solution.reached
 

@@ -178,6 +178,7 @@ def test_block_saved_in_format_1_still_opens():
     block = torch.load(Path(__file__).parent / "saved" / "block-format-1.pt", weights_only=False)
     assert list(block.state_dict()) == ["t1", "func.weight"]
     assert block.options.method == aca.ButcherTableau([[], [0.5]], [0, 1])
+    assert (block.options.rtol, block.options.atol) == (1e-3, 1e-6)
     # z' = t·z by the midpoint rule, in two steps to t1 = 1
     assert block(torch.ones(1)).item() == pytest.approx(1.125 * (1 + 0.5 * 0.75 * 1.125))
 

@@ -18,11 +18,6 @@ tape          taking the recorded steps again
 log           their times and other facts
 writer        recording them
 cotangents    where the cotangents of the outputs enter each step
-refinement    error control for the gradient: redoing a step that does not resolve it
-judge         which steps those are
-screen        nearly free measurements that show which steps are suspect
-substeps      differentiating a step as adaptive substeps
-error_size    how large the error of a substep's pullback is
 stores        keeping the inputs of all steps, or of some
 schedules     which inputs to keep when only some fit
 reversible    working the inputs out by inverting the steps
@@ -31,6 +26,5 @@ higher_order  the backward pass under `create_graph`
 footprint     the memory of one evaluation
 budget        which store and pullback fit a memory budget
 need          whether a solve needs any of this
-backward      which sweep a backward pass takes
 function      the autograd Function that joins the result to the caller's graph
 """

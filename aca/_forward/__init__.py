@@ -8,7 +8,6 @@ curve           one step's interpolant, at fractions of the step
 event_function  the `event` option, with its result checked
 crossings       finds where in a step an event first crosses zero
 events          narrows that down to a time, and differentiates it
-danger          signs that the steps may not resolve the gradient
 progress        a progress bar over time
 
 This loop's times are floats. `_turns` has the other loop, whose times are tensors.

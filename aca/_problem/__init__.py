@@ -11,6 +11,8 @@ span              building the timeline from the options
 sample_times, schedule, sample_span
                   the same three for times that are tensors, with one entry per sample
 tolerances        building the tolerance from the options
+first_call        what the field's first call shows
+defaults          the settings that depend on that, and on the start
 gradient_control  the settings of the gradient's own error control
 distributed       one error norm for several processes
 stiff             fitting a stiff method to the problem

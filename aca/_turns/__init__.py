@@ -22,14 +22,11 @@ outputs     reading the outputs that fall in the steps
 finish      those, moving back to an event, and the resets
 loop        turns until no sample is running
 failures    why a sample failed
-danger      signs that the steps may not resolve the gradient
 results     collecting what the turns give
 dense       the solution between steps
 writer      recording turns
 tape        taking them again
-judge       which samples' steps do not resolve the gradient
-substeps    differentiating those steps as substeps
-refinement  both of those, as a pullback
+substeps    taking parts of a turn, for `_refine`
 coupling    the check that the samples are independent
 graphs      the parts of a turn that `compile=True` traces
 compiled    the two passes by those graphs
