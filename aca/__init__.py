@@ -18,6 +18,8 @@ from aca._errors import (
 from aca._pickling import _blank  # noqa: F401 (saved files name it)
 from aca._problem.options import Options
 from aca._solution import Solution
+from aca._stored_solution import _open_solution
+from aca._stored_solution import reduce_solution as _reduce_solution
 from aca.solvers.tableau import ButcherTableau
 
 __version__ = "0.1.0"
@@ -52,3 +54,4 @@ for _public in map(globals().get, __all__):
         _pickling.register(_public)
     else:
         _public.__module__ = __name__
+_pickling.register_reduction(Solution, _reduce_solution, _open_solution)

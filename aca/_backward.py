@@ -14,11 +14,17 @@ from aca._adjoint.stagewise import stage_by_stage
 from aca._adjoint.stores import Store
 from aca._adjoint.sweep import Pullback, sweep, whole_step
 from aca._adjoint.tape import BaseTape, Checkpoints
+from aca._errors import SolveError
+from aca._forward.dense import Reading
 from aca._forward.progress import time_bar
 from aca._refine.refinement import Refinement
 from aca._refine.refiner import Refiner
 from aca._replay.replayer import Cotangents, Replayer
 from aca._stats import Stats
+from aca.solvers.stepper import VectorField
+
+GiveUp = Callable[[list[int], Cotangents, list[Reading]], tuple[Cotangents, list[Reading]]]
+"""Marks samples as failed, and returns the cotangents and the readings without theirs."""
 
 
 class Replay(NamedTuple):
@@ -45,6 +51,8 @@ class BackwardPass:
     refinement: Refinement | None
     stats: Stats
     progress: bool
+    give_up: GiveUp | None = None
+    """Only with on_failure="stop"."""
 
     def __call__(
         self,
@@ -52,8 +60,31 @@ class BackwardPass:
         replayer: Replayer,
         cotangents: Cotangents,
     ) -> Cotangents | None:
+        readings = self.refinement.readings.take() if self.refinement else []
+        given_up: set[int] = set()
+        while True:
+            refiners: list[Refiner] = []
+            lasting = {n: checkpoints[n] for n in self.store.lasting(checkpoints) if self.give_up}
+            try:
+                return self._sweep(checkpoints, replayer, cotangents, readings, refiners)
+            except SolveError:
+                samples = refiners[-1].failed_samples if refiners else []
+                if self.give_up is None or given_up.issuperset(samples):
+                    raise
+            # Their later steps are in the totals already, so begin again.
+            given_up.update(samples)
+            cotangents, readings = self.give_up(samples, cotangents, readings)
+            checkpoints, replayer.totals = lasting, [None] * len(replayer.totals)
+
+    def _sweep(
+        self,
+        checkpoints: Checkpoints,
+        replayer: Replayer,
+        cotangents: Cotangents,
+        readings: list[Reading],
+        refiners: list[Refiner],
+    ) -> Cotangents | None:
         refinement, create_graph = self.refinement, torch.is_grad_enabled()
-        readings = refinement.readings.take() if refinement else []
         shown = self.progress and not create_graph
         with time_bar("backward", self.times[-1], self.times[0], shown) as show:
 
@@ -70,12 +101,21 @@ class BackwardPass:
                 return None
             if create_graph or splits:
                 tape = open_tape(self.eager, checkpoints)
-                split = (
-                    Refiner(refinement, tape, self.stats).split_steps(splits) if refinement else {}
-                )
-                return differentiable_sweep(tape, split)
+                refiner = Refiner(refinement, tape, self.stats) if refinement else None
+                return differentiable_sweep(tape, refiner.split_steps(splits) if refiner else {})
             replay = self.compiled or self.eager
             tape = open_tape(replay, checkpoints)
             if refinement is None or is_opaque:
                 return sweep(tape, replay.pullback)
-            return Refiner(refinement, tape, self.stats).sweep(replay.pullback)
+            refiners.append(Refiner(refinement, tape, self.stats))
+            return refiners[-1].sweep(replay.pullback)
+
+    @torch.no_grad()
+    def rehearse(
+        self, checkpoints: Checkpoints, replayer: Replayer, results: int, field: VectorField
+    ) -> None:
+        parts = self.store, checkpoints, replayer, lambda t: None
+        tape = self.eager.open_tape([None] * results, [], *parts)
+        checkpoint = checkpoints[0]._replace(carried=[])
+        for n in range(tape.steps):
+            checkpoint = tape.after(n, tape.take(field, n, checkpoint.state, checkpoint.effects))

@@ -8,10 +8,11 @@ from types import FrameType
 from typing import Any
 
 from torch import nn
+from torch.fx import Proxy
 from typing_extensions import Unpack
 
 from aca._api import solve
-from aca._errors import bad_value, warn
+from aca._errors import bad_value
 from aca._problem.keywords import merge
 from aca._problem.options import (
     DEFAULTS,
@@ -21,6 +22,7 @@ from aca._problem.options import (
     Overrides,
     changed,
 )
+from aca._problem.state import flatten, is_too_deep
 from aca._stats import Stats
 from aca._torch.compiler import untraced
 
@@ -41,8 +43,8 @@ class ODEBlock(nn.Module):
 
     Attributes:
         func: The field.
-        options: The block's `aca.Options`. Assign to it to replace them; an attribute such as
-            `block.rtol` is not an option, and setting one warns.
+        options: The block's `aca.Options`. Assign to it to replace them all, or set one, as in
+            `block.rtol = 1e-3`.
         stats: The `Solution.stats` of the latest call, or None before the first.
 
     Raises:
@@ -93,12 +95,19 @@ class ODEBlock(nn.Module):
         _replace_options(self, merge(options, {}))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in DEFAULTS and _is_mistaken_for_option(self, name, sys._getframe(1)):
-            warn(
-                f"Setting {name} on an ODEBlock does not change its solves. Use block.options = "
-                f"dataclasses.replace(block.options, {name}=...), or pass {name} in the call."
-            )
-        super().__setattr__(name, value)
+        if name in DEFAULTS and _means_option(self, name, sys._getframe(1)):
+            _replace_options(self, merge(self._given(), {name: value}))  # type: ignore[arg-type]
+        else:
+            super().__setattr__(name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        plain = vars(self).get("_plain_options", {})
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name in plain:
+                return plain[name]
+            raise
 
     @untraced
     def forward(self, z0: Any, *extra: Any, **overrides: Unpack[Overrides]) -> Any:
@@ -124,6 +133,11 @@ class ODEBlock(nn.Module):
             >>> block(torch.tensor(1.0), 2.0, t_eval=[0.5, 1])
             tensor([2., 4.])
         """
+        for x in () if is_too_deep(z0) else flatten(z0):
+            if isinstance(x, Proxy):  # `torch.fx` is tracing, and cannot follow a solve
+                tracer: Any = x.tracer
+                path = tracer.path_of_module(self)
+                return tracer.create_proxy("call_module", path, (z0, *extra), overrides)
         if extra:
             if overrides.get("args") is not None:
                 raise bad_value("args", overrides["args"], "given by position or by name, not both")
@@ -172,7 +186,7 @@ def _replace_options(block: ODEBlock, options: Options) -> None:
         setattr(block, name, value)
 
 
-def _is_mistaken_for_option(block: ODEBlock, name: str, caller: FrameType) -> bool:
+def _means_option(block: ODEBlock, name: str, caller: FrameType) -> bool:
     """Whether `caller`, in setting this attribute, seems to expect a change in the block's solves.
 
     A learned option is read from its attribute, and a subclass may have attributes of its own.
@@ -183,7 +197,7 @@ def _is_mistaken_for_option(block: ODEBlock, name: str, caller: FrameType) -> bo
     if type(block) is ODEBlock:
         return True
     by_own_method = caller.f_locals.get("self") is block
-    return not (by_own_method or hasattr(block, name))
+    return not (by_own_method or name in vars(block) or hasattr(type(block), name))
 
 
 def _is_learned(value: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
+from torch.autograd.graph import Node, get_gradient_edge
 
 from aca._torch.autograd import AccumulateGrad, node_number
 
@@ -30,12 +30,28 @@ def edge_of(tensor: Tensor) -> Edge:
     return tensor.grad_fn, tensor.output_nr
 
 
+def place_of(tensor: Tensor) -> Edge:
+    """`edge_of`, for any tensor that requires grad."""
+    return get_gradient_edge(tensor)[:2]
+
+
 def leaves_of(results: Iterable[Tensor]) -> list[Tensor]:
     """The leaves that require grad, on which the results depend."""
     results = list(results)
     leaves = [result for result in results if result.requires_grad and result.grad_fn is None]
     nodes = nodes_behind([result.grad_fn for result in results])
     return leaves + [node.variable for node in nodes if type(node) is AccumulateGrad]
+
+
+def inputs_of(results: list[Tensor], stops: Mapping[Edge, Tensor]) -> list[Tensor]:
+    """The leaves, and those of the `stops`, at which the graph of the results begins."""
+    return survey(results, stops, first_node=0).tensors if stops else leaves_of(results)
+
+
+def edges_behind(tensors: Iterable[Tensor]) -> set[Edge]:
+    """The places of all the tensors that these were computed from."""
+    nodes = nodes_behind([x.grad_fn for x in tensors])
+    return {edge for node in nodes for edge in node.next_functions}
 
 
 def nodes_behind(roots: list[Any]) -> list[Any]:

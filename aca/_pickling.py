@@ -25,6 +25,12 @@ def register(kind: type) -> None:
         torch.serialization.add_safe_globals([_blank, (kind, f"aca.{kind.__name__}")])
 
 
+def register_reduction(kind: type, reduce: Any, rebuild: Any) -> None:
+    """Save instances of this class as plain data, from which the function `rebuild` makes one."""
+    copyreg.pickle(kind, reduce)
+    torch.serialization.add_safe_globals([rebuild])
+
+
 def _blank(name: str, *args: Any) -> Any:
     """An instance without state. Saved files call this, so its name and arguments must stay."""
     if name not in _CLASSES:

@@ -143,7 +143,7 @@ def _adjoint_plan(
         recording, refinement = recorder.finish(), None
         if problem.control is not None:
             substeps = partial(PlainSubsteps, by_stages=by_stages)
-            reuses_graphs = recording.shares_graphs and not compiled
+            reuses_graphs = recording.may_reuse_graphs and not compiled
             refinement = Refinement.of(
                 problem, substeps, reuses_graphs, unjudged_steps(problem, log)
             )

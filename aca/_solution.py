@@ -60,8 +60,8 @@ class Solution:
             vars(self)["reached"] = torch.ones(self.t.shape, dtype=torch.bool, device=self.t.device)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self.__post_init__()  # an older file has no `reached`
+        # Only files of formats 1 and 2 come here. They lack what was added since.
+        self.__init__(**state)  # type: ignore[misc]
 
     @untraced
     def evaluate(self, t: Time | Times) -> Any:

@@ -14,12 +14,14 @@ from aca._forward.dense import Dense, moment_tensor, tangent_line, time_tensor
 from aca._forward.events import Event
 from aca._forward.integrate import Trajectory, integrate
 from aca._forward.loop import Callback, Observer
+from aca._hidden_time import refuse_hidden_time
 from aca._noise import is_stopped_by_noise
 from aca._plan import choose_plan
 from aca._problem.distributed import SharedNorm
-from aca._problem.options import Options, changed
 from aca._problem.problem import Problem, TurnProblem
+from aca._problem.time_checks import refuse_coarse_time
 from aca._problem.times import Moment
+from aca._signals import holding_signals
 from aca._solution import Evaluator, Solution, reported_dtype
 from aca._stats import Stats
 from aca._torch.messages import is_vmap_error
@@ -28,6 +30,7 @@ from aca._turns.plan import solve_in_turns
 from aca.solvers.combine import State
 
 
+@holding_signals
 def run(
     problem: Problem | TurnProblem,
     observers: Sequence[Observer] = (),
@@ -46,8 +49,11 @@ def run(
                 solution = solve_in_turns(problem, targets or Targets(), stats)
             else:
                 solution = _solve(problem, observers, targets or Targets(), stats)
+            refuse_coarse_time(problem, stats.accepted)
+            refuse_hidden_time(problem, solution)
     except Interrupted as cause:
         failure = _explain(cause, problem, stats)
+        cause.__traceback__ = None  # a frame that has the cause as a variable would form a cycle
         problem.field.finish()  # drops the slopes that it holds, since the traceback keeps it alive
     except RuntimeError as error:
         decides = isinstance(problem, Problem) and (problem.tolerance or options.event)
@@ -79,8 +85,6 @@ def _explain(cause: Interrupted, problem: Problem | TurnProblem, stats: Stats) -
     )
     if cause.kind is StepLimitError and problem.options.event is not None:
         message += " Check that event can reach zero in this direction of time."
-    if cause.kind is StepLimitError and _default_end_reverses(problem.options, start, end):
-        message += " It runs backwards because t1 is 1 unless you give it."
     if cause.kind in (StepLimitError, StepSizeError) and problem.field.count and not is_noisy:
         message = f"{message} {problem.stepper.advice}".rstrip()
     if cause.sample is not None and problem.options.on_failure == "raise" and stats.accepted:
@@ -88,10 +92,6 @@ def _explain(cause: Interrupted, problem: Problem | TurnProblem, stats: Stats) -
     elif _may_be_a_batch(problem) and cause.kind is not SolveError and problem.field.count:
         message += "" if is_noisy else _TRY_PER_SAMPLE
     return cause.kind(message, t, cause.h, stats)
-
-
-def _default_end_reverses(options: Options, start: float, end: float) -> bool:
-    return end < start and not changed(options, "t1", "t_eval", "grid")
 
 
 def _may_be_a_batch(problem: Problem | TurnProblem) -> bool:

@@ -21,9 +21,6 @@ STRETCH = 1.01  # a step may grow by this much to reach a stop, rather than leav
 class Controller(Protocol):
     """Proposes the end of each attempt, and accepts or rejects it. One serves one solve."""
 
-    forced_steps: int = 0
-    """How many steps were accepted at `min_step` although they missed the tolerance."""
-
     def propose(self, t: float) -> float:
         """The end of the next attempt from `t`."""
 
@@ -72,7 +69,6 @@ class StepLimits:
     max_step: float = math.inf
     most_growth: float = 10.0
     most_shrinkage: float = 0.2
-    accept_at_min_step: bool = False
 
 
 @dataclass(frozen=True)
@@ -123,7 +119,8 @@ class AdaptiveController(Controller):
 
     def judge(self, t0: float, t1: float, error: float) -> bool:
         h = abs(t1 - t0)
-        if not error <= 1 and not self._may_force(t0, h, error):
+        if not error <= 1:
+            self._require_room_to_shrink(t0, h, error)
             self._rejections += 1
             self.h = self._clamp(h * min(self._factor(error), 0.95))
             return False
@@ -139,19 +136,14 @@ class AdaptiveController(Controller):
     def limit_next(self, longest: float) -> None:
         self.h = self._clamp(min(self.h, longest))
 
-    def _may_force(self, t: float, h: float, error: float) -> bool:
-        """Whether to accept a step that missed the tolerance. Raises if it cannot shrink."""
+    def _require_room_to_shrink(self, t: float, h: float, error: float) -> None:
         finite = math.isfinite(error)
         self._non_finite_trials = 0 if finite else self._non_finite_trials + 1
         min_step = self._limits.min_step
         at_min_step = min_step > 0 and h <= min_step + 2 * _resolution(t)
-        if at_min_step and finite and self._limits.accept_at_min_step:
-            self.forced_steps += 1
-            return True
         hopeless = self._non_finite_trials >= MOST_NON_FINITE_TRIALS
         if at_min_step or hopeless or h <= 3 * _resolution(t):
             raise Stalled(non_finite=not finite, at_min_step=at_min_step)
-        return False
 
     def _factor(self, error: float) -> float:
         limits = self._limits

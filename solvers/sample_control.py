@@ -77,10 +77,7 @@ def judge(
     trials = torch.where(is_finite, 0, pace.non_finite_trials + 1)
     cannot_shrink = (trials >= MOST_NON_FINITE_TRIALS) | (h <= 3 * least)
     if limits.min_step > 0:
-        at_min_step = h <= limits.min_step + 2 * least
-        cannot_shrink = cannot_shrink | at_min_step
-        if limits.accept_at_min_step:
-            is_accepted = is_accepted | (at_min_step & is_finite)
+        cannot_shrink = cannot_shrink | (h <= limits.min_step + 2 * least)
     ideal = torch.where(is_finite, limits.safety * error ** (-1 / error_order), 0.0)
     factor = ideal.clamp(limits.most_shrinkage, limits.most_growth)
     # Growth straight after a rejection tends to be rejected again.

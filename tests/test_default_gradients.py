@@ -234,3 +234,28 @@ def test_odeint_under_bfloat16_autocast():
         found.append(torch.cat([x.flatten() for x in parts]))
     assert (found[1] - found[0]).norm() < 0.02 * found[0].norm()
     assert len(calls) < 200
+
+
+@pytest.mark.parametrize("solver", [aca.odesolve_adjoint, aca.odesolve])
+def test_many_couplings_that_start_at_zero(solver):
+    speeds, start = torch.linspace(1, 20, 6), torch.arange(6.0)
+    k = torch.zeros(6, 6, requires_grad=True)
+    z = solver(lambda t, z: speeds + (k * (z - z[:, None]).sin()).sum(1), start, t1=3)
+    phase, rate = start - start[:, None], speeds - speeds[:, None]
+    truth = ((phase.cos() - (phase + 3 * rate).cos()) / rate).nan_to_num()
+    assert (torch.autograd.grad(z.sum(), k)[0] - truth).norm() < 0.01 * truth.norm()
+
+
+def test_piecewise_linear_control_with_many_knots():
+    knots = torch.linspace(0, 2, 41)
+    values = knots.sin().requires_grad_()
+    hats = lambda t: (1 - (t - knots).abs() / knots[1]).relu()  # noqa: E731
+    (found,) = slope(lambda t, z: hats(t) @ values - z, torch.tensor(1.0), values, t1=2)
+    t = torch.linspace(0, 2, 4001)[:, None]
+    truth = torch.trapezoid(hats(t) * torch.exp(t - 2), t, dim=0)
+    assert (found - truth).norm() < 0.01 * truth.norm()
+
+
+def test_tiny_start_of_a_field_that_rounds_coarsely():
+    z = aca.solve(lambda t, z: 1 - t.cos() - z, torch.tensor(1e-30).float(), t1=0.5).z
+    assert_right([z], [1 - (math.cos(0.5) + math.sin(0.5) + math.exp(-0.5)) / 2])

@@ -3,6 +3,7 @@
 import collections
 import copy
 import io
+import queue
 import types
 
 import numpy as np
@@ -29,9 +30,9 @@ HOLDERS = {
         lambda s, x: s.log.append({"x": x}),
         lambda s: torch.stack([e["x"] for e in s.log]),
     ),
-    "deque": (lambda s, x: s.queue.append(x), lambda s: sum(s.queue)),
+    "out of reach": (lambda s, x: s.queue.put(x), lambda s: sum(s.queue.queue)),
     "closure": (lambda s, x: setattr(s, "get", lambda: x), lambda s: s.get()),
-    "view": (lambda s, x: s.queue.append(x[None][0]), lambda s: s.queue[-1]),
+    "view": (lambda s, x: s.queue.put(x[None][0]), lambda s: s.queue.queue[-1]),
 }
 VALUES = {
     "of the state": lambda func, z: (func.a * z).square(),
@@ -44,7 +45,7 @@ every_value = pytest.mark.parametrize("value", VALUES)
 
 def solve_keeping(holder, make, options=EULER):
     func, (put, get) = Decay(), HOLDERS[holder]
-    shelf = types.SimpleNamespace(table={}, log=[], queue=collections.deque())
+    shelf = types.SimpleNamespace(table={}, log=[], queue=queue.Queue())
 
     def field(t, z):
         put(shelf, make(func, z))

@@ -45,7 +45,7 @@ def test_odesolve_takes_every_field(name, gradient_rtol, peer):
         torch.manual_seed(1)
         return SCENARIOS[name](solve), torch.get_rng_state()
 
-    if name.startswith("cache_") or name == "many_knots":
+    if "cache" in name or name in ("many_knots", "non_leaf_in_large_container"):
         gradient_rtol, peer = 1e9, "backprop"  # such a field gets shorter steps instead
     expected = observe(gradient=peer, gradient_rtol=gradient_rtol if peer == "aca" else None)
     assert_same(observe(gradient_rtol=gradient_rtol), expected, 1e-9)

@@ -1,6 +1,5 @@
 """What cannot be replayed is an error, and what can be raises no false alarm."""
 
-import collections
 import copy
 import os
 import random
@@ -174,7 +173,7 @@ def test_infinite_cotangent_flows_through(mode):
 
 @every_mode
 def test_failed_backward_leaves_the_field_as_it_was(mode):
-    func, w, fuse = Net(nn.Dropout(0.2), nn.BatchNorm1d(8)), leaf(1.0), collections.deque()
+    func, w, fuse = Net(nn.Dropout(0.2), nn.BatchNorm1d(8)), leaf(1.0), bytearray()
     func.scale = w.exp()
     w.register_hook(lambda gradient: 2 * gradient)
 

@@ -1,6 +1,7 @@
 """Saved objects name no private module, and the files of earlier releases still open."""
 
 import copy
+import copyreg
 import dataclasses
 import io
 import pickle
@@ -67,8 +68,8 @@ def test_pickles_name_only_the_package(protocol):
     block(torch.ones(1))
     for value in (RALSTON, options, block, aca.OptionError("bad"), aca.solve):
         assert modules_named(value, protocol) == {"aca"}
-    for value in (aca.solve(Decay(), torch.ones(1)), aca.StepSizeError("", 0, 1, Stats())):
-        assert modules_named(value, protocol) == {"aca", "aca._stats"}
+    assert modules_named(aca.solve(Decay(), torch.ones(1), dense_output=True), protocol) == {"aca"}
+    assert modules_named(aca.StepSizeError("", 0, 1, Stats()), protocol) == {"aca", "aca._stats"}
 
 
 @every_duplicate
@@ -170,3 +171,41 @@ def test_dense_solution_of_the_first_release():
     path = Path(__file__).parent / "saved" / "dense-solution-format-1.pt"
     solution = pickle.loads(pickle.dumps(torch.load(path, weights_only=False)))
     assert solution.evaluate(0.5).tolist() == pytest.approx([0.606531] * 2, abs=1e-5)
+
+
+def decay_of_a_nest(t, z):
+    return {"x": (-z["x"][0],)}
+
+
+def solution_of(kind):
+    z0 = {"x": (torch.tensor([1.0, 2.0], dtype=torch.float64, requires_grad=True),)}
+    event = {"event": lambda t, z: z["x"][0] - 0.5}
+    options = {
+        "plain": {},
+        "dense": {"dense_output": True},
+        "event": event,
+        "per_sample": event | {"dense_output": True, "per_sample": True},
+    }
+    return aca.solve(decay_of_a_nest, z0, options[kind], rtol=1e-8, atol=1e-10, t1=2)
+
+
+@pytest.mark.parametrize("kind", ["plain", "dense", "event", "per_sample"])
+@pytest.mark.parametrize("is_old", [False, True])
+def test_solution_opens_whole_with_the_defaults_of_torch_load(kind, is_old):
+    expected = solution = solution_of(kind)
+    if is_old:
+        solution = torch.load(SAVED / "solutions-format-2.pt", weights_only=False)[kind]
+    for found in (solution, torch.load(saved(solution))):
+        for name in ("t", "z", "event_t", "event_times", "reached", "failed"):
+            torch.testing.assert_close(getattr(found, name), getattr(expected, name))
+        assert found.stats.step_times == pytest.approx(expected.stats.step_times)
+        if found.event_t is not None:
+            torch.testing.assert_close(found.evaluate(found.event_t), expected.z)
+        if kind in ("dense", "per_sample"):
+            torch.testing.assert_close(found.evaluate([0.1, 0.6]), expected.evaluate([0.1, 0.6]))
+
+
+def test_solution_of_a_later_format_is_refused():
+    rebuild, (data,) = copyreg.dispatch_table[aca.Solution](solution_of("plain"))
+    with pytest.raises(ValueError, match="newer aca"):
+        rebuild(data | {"format": data["format"] + 1})

@@ -1,5 +1,6 @@
 """Threads that share a field get right gradients, and leave each other's state alone."""
 
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -99,3 +100,42 @@ def test_thread_that_cannot_get_at_the_field_gets_a_clear_error(monkeypatch):
     with pytest.raises(aca.ReplayError, match="its own copy"):
         z.sum().backward()
     aca.solve(func, torch.randn(4, 3), STEPS).z.sum().backward()
+
+
+def in_threads(count, function):
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(count) as pool:
+            return [job.result() for job in [pool.submit(function) for _ in range(count)]]
+    finally:
+        sys.setswitchinterval(interval)
+
+
+def test_checks_of_independence_leave_a_shared_module_alone():
+    layer = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3).eval())
+    layer[0].bias.requires_grad_(False)
+    before = list(map(id, layer.state_dict(keep_vars=True).values()))
+
+    def field(t, z):
+        assert list(map(id, layer.state_dict(keep_vars=True).values())) == before
+        return layer(z)
+
+    def train():
+        for _ in range(10):
+            z = aca.solve(field, torch.ones(4, 3), STEPS, h=0.5, per_sample=True).z
+            torch.autograd.grad(z.sum(), layer[0].weight)
+
+    in_threads(2, train)
+    assert type(layer[0].bias) is nn.Parameter
+
+
+def test_threads_differentiate_with_respect_to_one_captured_non_leaf():
+    rate = torch.tensor(0.5, requires_grad=True).exp()
+
+    def differentiate(**options):
+        z = aca.solve(lambda t, z: -rate * z, torch.ones(()), STEPS | options).z
+        return torch.autograd.grad(z, rate)[0]
+
+    found = in_threads(4, lambda: [differentiate() for _ in range(10)])
+    assert_same(found, [[differentiate(gradient="backprop")] * 10] * 4)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from aca._adjoint.footprint import Footprint
+from aca._adjoint.footprint import Footprint, allocated_bytes
 from aca._adjoint.schedules import best_positions, reversal_advances, thinned
 from aca._adjoint.stores import KeepSome
 from aca._errors import OptionError
@@ -35,7 +35,7 @@ class Budget:
         problem = self._problem
         recorder = self._recorder
         given = self._problem.options.memory_budget
-        total, state = budget_bytes(given) or 0, sum(member.nbytes for member in problem.z0)
+        total, state = budget_bytes(given) or 0, allocated_bytes(problem.z0)
         per_checkpoint = (
             state * (1 + problem.stepper.carried_states) + 2 * recorder.snapshot_bytes()
         )
@@ -96,20 +96,20 @@ def _working_bytes(
     # A substep's error estimate needs another stage, and its input comes from the original step's
     # interpolant.
     original = problem.stepper.stages_held(True) + 1
-    states = (original + _REFINING_STATES) * sum(member.nbytes for member in problem.z0)
+    states = (original + _REFINING_STATES) * allocated_bytes(problem.z0)
     extra = states + _REFINING_GRADIENT_COPIES * _gradient_bytes(recorder)
     return _step_bytes(problem, footprint, recorder, mode, stages + 1) + extra
 
 
 def _gradient_bytes(recorder: Recorder) -> int:
-    return sum(x.numel() * max(x.itemsize, 4) for x in recorder.used())
+    return allocated_bytes(recorder.used(), least_itemsize=4)
 
 
 def _step_bytes(
     problem: BaseProblem, footprint: Footprint, recorder: Recorder, mode: str, stages: int
 ) -> int:
     stepper, options = problem.stepper, problem.options
-    state = sum(member.nbytes for member in problem.z0)
+    state = allocated_bytes(problem.z0)
     graphs, snapshots = (stages, 3) if mode == "aca" else (1, 3 + stages)
     # A stage's value is freed as its cotangent is made. "stagewise" also keeps the stage's input.
     per_stage = 1 + (mode == "stagewise") + problem.interpolates + problem.scales_stages
@@ -122,6 +122,7 @@ def _step_bytes(
     return (
         graphs * footprint.graph
         + footprint.other_graphs
+        + 2 * footprint.workspace  # a backward kernel may take more than the forward one
         + max(_SCRATCH_TENSORS * largest, footprint.peak - footprint.graph + 2 * largest)
         + states * state
         + _GRADIENT_COPIES * _gradient_bytes(recorder)

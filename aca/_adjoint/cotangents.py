@@ -23,7 +23,7 @@ from aca._problem.times import Moment
 from aca._replay.replayer import Cotangents
 from aca._torch.transforms import is_batched
 from aca.solvers.combine import State
-from aca.solvers.product import is_autocast
+from aca.solvers.product import product
 from aca.solvers.stepper import Step, VectorField
 from aca.solvers.transfer import take_rows, upload
 
@@ -252,9 +252,6 @@ def _joined(blocks: list[Cotangents]) -> Cotangents:
 
 def _weighted(weights: Tensor, block: Tensor) -> Tensor:
     """(times, stages) and (times, *shape) → (stages, *shape)."""
-    if is_autocast(block):
-        with torch.autocast(block.device.type, enabled=False):
-            return _weighted(weights, block)
     weights = upload(weights.t(), block.dtype, block.device)
-    flat = weights @ block.reshape(len(block), block[0].numel())
+    flat = product(weights, block.reshape(len(block), block[0].numel()))
     return flat.view(len(flat), *block.shape[1:])

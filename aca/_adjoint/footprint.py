@@ -22,6 +22,8 @@ from aca._torch.autograd import (
 from aca.solvers.combine import State
 from aca.solvers.stepper import Invoke, Transform
 
+_BLOCK = 512  # an accelerator's allocator rounds each tensor up to this many bytes
+
 
 class Footprint(Watcher):
     """Watches the first evaluation, and measures its memory in bytes."""
@@ -33,12 +35,14 @@ class Footprint(Watcher):
         """The same for the event and reset functions that have been called so far, together."""
         self.largest = 0
         """The largest tensor that it makes, or whose gradient it needs."""
+        self.workspace = 0
+        """The most that one of its kernels takes for itself on a GPU."""
         self.peak = 0
         """The most that it holds at once, with or without a graph."""
 
     def watch(self, invoke: Invoke, transform: Transform | None, t: Tensor, z: State) -> State:
         # A fused TorchScript graph would hide the tensors that it saves.
-        with torch.jit.optimized_execution(False), _Allocations(self):
+        with torch.jit.optimized_execution(False), _Allocations(self, t.device):
             return super().watch(invoke, transform, t, z)
 
     def read_graph(self, found: Survey, captured: Iterable[Tensor]) -> None:
@@ -58,18 +62,21 @@ class Footprint(Watcher):
 
 
 class _Allocations(TorchDispatchMode):
-    def __init__(self, footprint: Footprint) -> None:
+    def __init__(self, footprint: Footprint, device: torch.device) -> None:
         super().__init__()
-        self._footprint = footprint
+        self._footprint, self._device = footprint, device
         self._live: list[tuple[StorageWeakRef, int]] = []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        before = _allocated_so_far(self._device)
         result = op(*args, **(kwargs or {}))
+        total = _allocated_so_far(self._device) - before
         given = {_storage(x)[0] for x in flatten([args, kwargs]) if isinstance(x, Tensor)}
         made = [x for x in flatten(result) if _is_plain(x) and _storage(x)[0] not in given]
         self._live = [entry for entry in self._live if not entry[0].expired()]
         self._live += [(StorageWeakRef(x.untyped_storage()), _storage(x)[1]) for x in made]
         sizes, footprint = [size for _, size in self._live], self._footprint
+        footprint.workspace = max(footprint.workspace, total - sum(_storage(x)[1] for x in made))
         footprint.peak = max(footprint.peak, sum(sizes))
         footprint.largest = max([footprint.largest, *sizes])
         return result
@@ -84,4 +91,19 @@ def _storage(tensor: Tensor) -> tuple[int, int]:
     if not _is_plain(tensor):
         return id(tensor), tensor.numel() * tensor.itemsize
     storage = tensor.untyped_storage()
-    return storage_id(storage), storage.nbytes()
+    return storage_id(storage), _rounded(storage.nbytes(), tensor.device)
+
+
+def allocated_bytes(tensors: Iterable[Tensor], least_itemsize: int = 1) -> int:
+    return sum(_rounded(x.numel() * max(x.itemsize, least_itemsize), x.device) for x in tensors)
+
+
+def _rounded(size: int, device: torch.device) -> int:
+    return size if device.type == "cpu" else -(-size // _BLOCK) * _BLOCK
+
+
+def _allocated_so_far(device: torch.device) -> int:
+    """All that CUDA's allocator has ever handed out, which includes the workspaces of cuDNN."""
+    if device.type != "cuda" or not torch.cuda.is_initialized():
+        return 0
+    return torch.cuda.memory_stats(device)["allocated_bytes.all.allocated"]

@@ -2,30 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from aca._adjoint.stores import Store
 from aca._adjoint.tape import Checkpoints
-from aca._errors import SolveError
+from aca._errors import ReplayError, SolveError
 from aca._replay.aside import Aside
-from aca._replay.recorder import Recording
+from aca._replay.late_values import Rehearsal, seal_late_values
+from aca._replay.recorder import LateValues, Recording
 from aca._replay.replayer import Cotangents, Replayer
+from aca._signals import holding_signals
 from aca._stats import Stats
 from aca._torch.autograd import graph_is_retained, release_saved_tensors
 from aca._torch.compiler import untraced
 from aca.solvers.combine import State
+from aca.solvers.control import StepLimits
+from aca.solvers.stepper import VectorField
 
-Backward = Callable[[Checkpoints, Replayer, Cotangents], Cotangents | None]
-"""Sweeps over a tape, given the results' cotangents.
 
-It returns the cotangent of z0, and leaves the other gradients in the replayer's totals. It
-may return None if the forward pass kept its graph, and no step needs refining.
-"""
+class Backward(Protocol):
+    def __call__(
+        self, checkpoints: Checkpoints, replayer: Replayer, cotangents: Cotangents
+    ) -> Cotangents | None:
+        """Sweep over a tape, given the results' cotangents.
+
+        It returns the cotangent of z0, and leaves the other gradients in the replayer's totals. It
+        may return None if the forward pass kept its graph, and no step needs refining.
+        """
+
+    def rehearse(
+        self, checkpoints: Checkpoints, replayer: Replayer, results: int, field: VectorField
+    ) -> None:
+        """Take the steps again with this field, and differentiate nothing."""
 
 
 class Targets:
@@ -58,6 +73,8 @@ class Adjoint:
         if self.shift is not None:
             inputs.append(self.shift)
             recording = recording.with_shift(self.shift)
+        if any(recording.late):
+            recording = self._seal_late_values(recording, len(results))
         used = set(map(id, recording.tensors))
         unused = [tensor for tensor in targets.required if id(tensor) not in used]
         adjoint = replace(self, recording=recording, unused=unused)
@@ -65,6 +82,25 @@ class Adjoint:
             return list(_Attach.apply(adjoint, results, *z0, *inputs, *unused))
         values = [result.detach() for result in results]
         return list(_Attach.apply(adjoint, values, *z0, *inputs, *unused, *results))
+
+    def _seal_late_values(self, recording: Recording, results: int) -> Recording:
+        replayer = Replayer(recording, [False] * len(recording.tensors), None)
+        rehearsal = Rehearsal(replayer)
+        # If the field cannot be replayed, the backward pass will say so.
+        with suppress(ReplayError), _leaving_no_trace(recording), replayer.replaying():
+            self.backward.rehearse(dict(self.store.held), replayer, results, rehearsal)
+        if rehearsal.keeps_graphs:
+            seal_late_values(recording.late)
+        keeps_graphs = recording.keeps_graphs or rehearsal.keeps_graphs
+        return replace(recording, late=LateValues([], []), keeps_graphs=keeps_graphs)
+
+
+@contextmanager
+def _leaving_no_trace(recording: Recording) -> Iterator[None]:
+    """Put back the counters, logs and generators that a replay would leave advanced."""
+    aside = Aside(recording.field, recording.effects.bindings.written_owners())
+    with aside.generators_preserved(recording.draws_elsewhere), aside.bindings_preserved():
+        yield
 
 
 class _Attach(torch.autograd.Function):
@@ -77,6 +113,7 @@ class _Attach(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
+    @holding_signals
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         adjoint, checkpoints = _unpack(ctx)
         context, needs_grad = adjoint.recording.context.copy(), ctx.needs_input_grad[2:]
@@ -95,22 +132,32 @@ def _check_kept_graph(
 ) -> Cotangents:
     """The backward pass of results that have a graph of their own. They are the last inputs.
 
-    The replay leaves no trace. Its gradients are used if it has refined a step, or if they can
-    stand for the graph's. A field that cannot be replayed gets those of the graph.
+    A replay that leaves no trace checks the steps. Its gradients are used only if it refines one.
     """
-    recording, aside, gradients = adjoint.recording, Aside(adjoint.recording.field), None
-    with aside.generators_preserved(), aside.bindings_preserved():
+    with _leaving_no_trace(adjoint.recording):
         try:
             gradients = _backward(adjoint, checkpoints, needs_grad, cotangents)
         except (SolveError, torch.OutOfMemoryError):
             raise
-        except Exception:  # func may fail in any way when it is called again
+        except Exception as error:  # func may fail in any way when it is called again
+            _refuse_unbounded_steps(adjoint.stats.step_times, error)
             gradients = None
-    if gradients is None or not (recording.is_plain or adjoint.stats.refined):
+    if gradients is None or not adjoint.stats.refined:
         return [*[None] * (len(needs_grad) - len(cotangents)), *cotangents]
     # The graph is still run. A hook in it would be given None, which it does not expect.
-    zeros = (None if x is None or recording.is_plain else torch.zeros_like(x) for x in cotangents)
-    return [*gradients, *zeros]
+    return [*gradients, *(x if x is None else torch.zeros_like(x) for x in cotangents)]
+
+
+def _refuse_unbounded_steps(times: list[float], cause: Exception) -> None:
+    """Steps that keep growing as fast as they may have no error estimate behind them."""
+    lengths, span = np.abs(np.diff(times)), abs(times[-1] - times[0])
+    grew = lengths[1:] > 0.99 * StepLimits.most_growth * lengths[:-1]
+    if (grew[:-1] & grew[1:] & (lengths[2:] > span / 100)).any():
+        raise ReplayError(
+            "The state is at rest, so its steps may be far too long for the gradient, and func "
+            "could not be called again to check them; see the error above. Pass a max_step that "
+            'is short for every mode, with gradient="backprop".'
+        ) from cause
 
 
 @untraced

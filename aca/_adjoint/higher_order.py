@@ -10,7 +10,7 @@ from torch import Tensor
 
 from aca._adjoint.tape import BaseTape, Checkpoint, StepInput
 from aca._errors import ReplayError
-from aca._graph import edge_of, leaves_of, safe_to_walk, survey
+from aca._graph import edge_of, edges_behind, place_of, safe_to_walk, survey
 from aca._replay.replayer import Cotangents, Replayer, fresh_leaves, with_weights
 from aca.solvers.combine import State
 
@@ -75,16 +75,17 @@ def _take_split(
 
 
 def _targets(replayer: Replayer, results: State, z0: State, real_z0: State) -> list[Tensor]:
-    """The tensors to differentiate for: each stand-in, or its real leaf if func used that."""
+    """The tensors to differentiate for: each stand-in, or the real tensor if func used that."""
     tensors = replayer.recording.tensors
     aliases = {edge_of(x): x for x in [*z0, *replayer.targets] if x.grad_fn is not None}
     found = survey(results, aliases, first_node=0).tensors
     replayer.note_leaves(found, z0, step=0)
     direct = set(map(id, found)) & set(map(id, tensors))
     if direct:
-        others = [x for x in [*real_z0, *tensors] if id(x) not in direct or x.grad_fn is not None]
-        others += [x for x in real_z0 if id(x) in direct]
-        if direct & set(map(id, leaves_of(others))):
+        behind = edges_behind([*real_z0, *tensors]) | {
+            place_of(x) for x in real_z0 if x.requires_grad
+        }
+        if any(place_of(x) in behind for x in tensors if id(x) in direct):
             raise ReplayError(
                 "Under create_graph, no step can be replayed: func uses a tensor that is out of "
                 "reach, in a large container or a library's cache, and another input of the solve "

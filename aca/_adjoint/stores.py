@@ -47,7 +47,7 @@ class Store(ABC):
 
     def lend(self) -> list[Tensor]:
         """Hand over, for `save_for_backward`, the tensors that every backward pass will need."""
-        lent = {n: self.held.pop(n) for n in self._lasting()}
+        lent = {n: self.held.pop(n) for n in self.lasting(self.held)}
         self._lent = [(n, len(x.z), len(x.carried), x.effects) for n, x in lent.items()]
         return [tensor for checkpoint in lent.values() for tensor in checkpoint.state]
 
@@ -59,8 +59,9 @@ class Store(ABC):
             held[n] = Checkpoint(list(islice(tensors, z)), list(islice(tensors, carried)), effects)
         return held
 
-    def _lasting(self) -> list[int]:
-        return list(self.held)
+    def lasting(self, held: Checkpoints) -> list[int]:
+        """The positions of those checkpoints that a further backward pass needs."""
+        return list(held)
 
     def _count(self, checkpoints: int, like: Checkpoint) -> None:
         """Note that this many checkpoints are stored at once."""
@@ -122,10 +123,10 @@ class KeepSome(Store):
             # Kernels that are not deterministic make a recomputed state drift like a random walk.
             yield n, held.pop(n), math.sqrt(n + 2)
 
-    def _lasting(self) -> list[int]:
+    def lasting(self, held: Checkpoints) -> list[int]:
         # Only z0 and the result. If a retained graph pinned the others, memory would double when
         # the first backward pass fills the slots anew. A second pass starts again from z0.
-        return [0, max(self.held)]
+        return [0, max(held)]
 
 
 def plain_store(problem: BaseProblem, stats: Stats) -> Store:

@@ -6,7 +6,7 @@ import bisect
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -15,7 +15,6 @@ from torch import Tensor
 
 from aca._adjoint.function import Targets
 from aca._errors import Interrupted, SolveError, StepLimitError
-from aca._forward.dense import time_tensor
 from aca._forward.loop import Attempt, Observer
 from aca._graph import edge_of, leaves_of, nodes_behind
 from aca._problem.field import Field
@@ -23,8 +22,11 @@ from aca._problem.problem import Problem
 from aca._problem.state import Layout, broadcasts, flatten
 from aca._problem.timeline import Timeline
 from aca._problem.times import Moment
+from aca._replay.aside import Aside
 from aca._replay.recorder import Recording
+from aca._solution import Solution
 from aca.solvers.combine import State
+from aca.solvers.transfer import upload
 
 Callback = Callable[[Tensor, Any, Tensor], object]
 
@@ -68,10 +70,35 @@ class EveryTime(frozenset[float]):
 
 
 class GridOutputs(Timeline):
-    """An output that falls on a step time is that step's result: its own time gets no gradient."""
+    """With linear interpolation, an output that falls on a step time is that step's result.
+
+    The interpolant has a corner there, so `with_slopes` gives such an output's time its gradient.
+    """
 
     def coincides(self, output: Moment, t: float) -> bool:
         return output.value == t
+
+    def with_slopes(self, field: Field, solution: Solution) -> Solution:
+        step_times, outputs = set(solution.stats.step_times), self.outputs or []
+        moving = [
+            (i, output)
+            for i, output in enumerate(outputs)
+            if output.value in step_times
+            and not super(GridOutputs, self).coincides(output, output.value)
+        ]
+        if not moving:
+            return solution
+        aside, members, changes = Aside(field), flatten(solution.z), []
+        for i, output in moving:
+            with aside.generators_preserved(), torch.no_grad():
+                slope = aside.evaluate(output.value, [x[i] for x in members])
+            time: Any = self.moments_with_grad([output])[0]
+            lag = time - self.with_grad(output.value)
+            changes.append([lag * x for x in slope])
+        rows = upload([i for i, _ in moving], torch.long, field.layout.device)
+        parts = zip(members, zip(*changes, strict=True), strict=True)
+        z = [x.index_add(0, rows, torch.stack(part).to(x.dtype)) for x, part in parts]
+        return replace(solution, z=field.layout.nest(z))
 
 
 @dataclass
@@ -79,6 +106,7 @@ class Callbacks(Observer):
     """Calls `callback_step`, `callback_accept_step` and `callback_reject_step`."""
 
     layout: Layout
+    time_dtype: torch.dtype
     before: Callback | None
     accept: Callback | None
     reject: Callback | None
@@ -102,7 +130,7 @@ class Callbacks(Observer):
 
     def _call(self, callback: Callback | None, t: float, h: float, z: State) -> None:
         if callback is not None:
-            t0, dt = (time_tensor([value], self.layout.device)[0] for value in (t, abs(h)))
+            t0, dt = (upload(value, self.time_dtype, self.layout.device) for value in (t, abs(h)))
             callback(t0, self.layout.present_copy(z), dt)
 
 

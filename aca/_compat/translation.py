@@ -97,7 +97,7 @@ class Translation:
         self._gradient, self._targets = gradient, targets
         self._observers: list[Observer] = []
         self._limits: dict[str, Any] = {}
-        self._perturbs = self._outputs_follow_grid = self._has_turns = False
+        self._perturbs = self._is_linear = self._has_turns = False
 
     def integrate(self, t: Tensor) -> Any:
         # torchdiffeq has no limit on evaluations, but an exported program must come to an end.
@@ -154,13 +154,18 @@ class Translation:
         try:
             problem = self._problem(Options(t0=t[0], **ours))
             if any(callbacks):
-                self._observers.append(Callbacks(problem.field.layout, *callbacks))
+                is_own = isinstance(t, Tensor) and t.is_floating_point() and not is_adaptive
+                dtype = t.dtype if is_own else precise_dtype(problem.field.layout.device)
+                self._observers.append(Callbacks(problem.field.layout, dtype, *callbacks))
             if self._observers and isinstance(problem, TurnProblem):
                 raise OptionError(
                     f"max_num_steps and func's callback methods cannot be combined with {_TURNS}. "
                     "Use the options neval_max and callback."
                 )
-            return run(problem, self._observers, self._targets)
+            solution = run(problem, self._observers, self._targets)
+            if isinstance(timeline := getattr(problem, "timeline", None), GridOutputs):
+                return timeline.with_slopes(problem.field, solution)
+            return solution
         except SolveError as error:
             raise as_assertion(error) from None
         except OptionError as error:
@@ -186,7 +191,7 @@ class Translation:
         timeline = problem.timeline
         if self._perturbs:
             timeline = replace(timeline, jumps=EveryTime())
-        if self._outputs_follow_grid:
+        if self._is_linear and timeline.shift is not None:
             timeline = GridOutputs(**vars(timeline))
         return replace(problem, field=loose, limits=limits, timeline=timeline, ends_on_zero=True)
 
@@ -198,17 +203,14 @@ class Translation:
             raise OptionError(
                 f"Need ifactor ≥ 1 and 0 < dfactor ≤ 1, not {growth} and {shrinkage}."
             )
-        self._limits = {
-            "most_growth": growth,
-            "most_shrinkage": shrinkage,
-            "accept_at_min_step": True,
-        }
+        self._limits = {"most_growth": growth, "most_shrinkage": shrinkage}
         if "max_num_steps" in given:
             self._observers.append(AttemptLimit(float(given.pop("max_num_steps")), times))
         same = {name: given.pop(name) for name in _ADAPTIVE if name in given}
+        same |= {name: _finite(same[name]) for name in ("step_t", "jump_t") if name in same}
         return {
             "method": self._method,
-            "h": given.pop("first_step", None),
+            "h": _unless_zero(given.pop("first_step", None)),
             **self._tolerances,
             **same,
         }
@@ -220,9 +222,7 @@ class Translation:
         if interp not in _INTERPOLANTS:
             raise bad_value("interp", interp, "'linear' or 'cubic'")
         self._perturbs = bool(given.pop("perturb", False))
-        # torchdiffeq's `odeint` gives no gradient to the time of an output on the grid. Its
-        # `odeint_adjoint` does.
-        self._outputs_follow_grid = interp == "linear" and self._gradient == "backprop"
+        self._is_linear = interp == "linear"
         h, make_grid = given.pop("step_size", None), given.pop("grid_constructor", None)
         if h is not None and make_grid is not None:
             raise OptionError(
@@ -232,7 +232,7 @@ class Translation:
             raise OptionError("With event_fn, a fixed-step method needs the option step_size.")
         grid = None
         if h is None:
-            grid = t if make_grid is None else make_grid(self._func, self._y0, t)
+            grid = t if make_grid is None else make_grid(self._func, _flat(self._y0), t)
         return {"method": _interpolating(self._method, interp), "h": h, "grid": grid}
 
     def _callbacks(
@@ -259,7 +259,37 @@ def _our_tolerance(value: Any, y0: Any) -> Any:
     """In torchdiffeq, an iterable is per member of a tuple, and per element of a tensor."""
     if isinstance(y0, Tensor):
         return np.array(value) if isinstance(value, list | tuple) else value
-    return tuple(value) if isinstance(value, Tensor) and value.dim() else value
+    if isinstance(value, Tensor | np.ndarray) and value.ndim:
+        value = tuple(value)
+    members = flatten(y0)
+    if not (isinstance(value, list | tuple) and len(value) == len(members)):
+        return value
+    parts = [
+        x.reshape(like.shape) if getattr(x, "shape", None) == (like.numel(),) else x
+        for x, like in zip(value, members, strict=True)
+    ]
+    return Layout(y0).nest(parts)
+
+
+def _flat(y0: Any) -> Any:
+    return y0 if isinstance(y0, Tensor) else torch.cat([x.reshape(-1) for x in flatten(y0)])
+
+
+def _unless_zero(h: Any) -> Any:
+    is_number = isinstance(h, int | float) or (
+        isinstance(h, Tensor) and not is_vmapped(h) and h.numel() == 1
+    )
+    return None if is_number and not torch.compiler.is_exporting() and h == 0 else h
+
+
+def _finite(times: Any) -> Any:
+    """A time that is never reached may be given as inf."""
+    if isinstance(times, list | tuple):
+        return [t for t in times if not (isinstance(t, float) and math.isinf(t))]
+    is_plain = isinstance(times, Tensor) and not (
+        is_vmapped(times) or torch.compiler.is_exporting()
+    )
+    return times[~times.isinf()] if is_plain and times.dim() <= 1 else times
 
 
 def as_time(t: Tensor | float) -> Tensor:

@@ -1,16 +1,14 @@
-"""Compiled graphs by signature. The cache is bounded, and holds no tensor of any model."""
+"""Compiled graphs by signature. The cache holds no tensor of any model."""
 
 from __future__ import annotations
 
 import sys
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from torch import Tensor
 
-_CAPACITY = 64
 _MOST_VARIANTS = 8
 
 
@@ -28,26 +26,22 @@ class NotCompilable(Exception):
 
 
 class GraphCache:
-    """A thread-safe cache of compiled graphs, which drops the least recently used.
+    """A thread-safe cache of compiled graphs. It drops none, since Inductor would keep their code.
 
     A key has two parts: the family (operations and tensor layouts) and the constants. A family may
     have only a few variants, or a Python number that keeps changing would compile at every solve.
     """
 
-    def __init__(self, capacity: int = _CAPACITY) -> None:
+    def __init__(self) -> None:
         self.compilations = 0
-        self._capacity = capacity
-        self._entries: OrderedDict[tuple[Hashable, Hashable], Graph | str] = OrderedDict()
+        self._entries: dict[tuple[Hashable, Hashable], Graph | str] = {}
         self._lock = threading.RLock()  # tracing is not safe across threads
 
     def get(self, family: Hashable, constants: Hashable, build: Callable[[], Graph]) -> Graph:
         """The graph for this key, built if need be. A failed build is cached too, not retried."""
         key = (family, constants)
         with self._lock:
-            entry = self._entries.pop(key, None) or self._build(family, build)
-            self._entries[key] = entry
-            if len(self._entries) > self._capacity:
-                self._entries.popitem(last=False)
+            entry = self._entries[key] = self._entries.get(key) or self._build(family, build)
         if isinstance(entry, str):
             raise NotCompilable(entry)
         return entry

@@ -19,6 +19,7 @@ from aca._problem.field import Field, without_graph
 from aca._problem.problem import BaseProblem
 from aca._replay.recorder import Recorder
 from aca._replay.replayer import fresh_leaves
+from aca._signals import interruptible
 from aca._torch.autograd import hooks_muted, versions
 from aca._torch.compiler import compile_graph, trace_graph
 from aca._torch.wrapper import with_workspace
@@ -134,7 +135,8 @@ def _compile(function: Traced, field: _TracedField, inputs: list[Tensor]) -> Gra
     with torch.autocast(field.field.layout.device.type, enabled=False):
         traced = trace_graph(lambda *flat: _owned(function(field, iter(flat))), inputs, REWRITES)
         _copy_constants(traced)
-        run = compile_graph(traced, without_graph(inputs), _FAST_LOOPS)
+        with interruptible():
+            run = compile_graph(traced, without_graph(inputs), _FAST_LOOPS)
     return Graph(run, field.calls, with_workspace(run))
 
 

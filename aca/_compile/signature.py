@@ -9,12 +9,10 @@ Python, so every record also watches for that, whether or not its graphs are in 
 
 from __future__ import annotations
 
-import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
@@ -23,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from aca._graph import Edge, edge_of, survey
 from aca._problem.state import flatten
+from aca._replay.generators import foreign_generators
 from aca._torch.autograd import (
     TorchDispatchMode,
     base_of,
@@ -80,7 +79,7 @@ def record(invoke: Invoke, t: Tensor, z: State, is_trial: bool = False) -> tuple
     """
     with unwatched():  # or the watchers around this call would take its reads for the field's
         log, first_node = _Log([t, *z], is_trial), next_node_number()
-    signature, before = log.signature, _foreign_generators()
+    signature, before = log.signature, foreign_generators()
     with log, log.exports:
         slope = invoke(t, z)
     with unwatched():
@@ -89,16 +88,11 @@ def record(invoke: Invoke, t: Tensor, z: State, is_trial: bool = False) -> tuple
         has_custom_backward = _has_custom_backward(log, slope, inputs, first_node)
     if has_custom_backward and not signature.obstacle:
         _record_backward(log, slope, inputs)
-    if _foreign_generators() != before:
+    if foreign_generators() != before:
         signature.obstacle = "it draws Python's or NumPy's random numbers"
     with unwatched():
         log.note_obstacles()
     return slope, signature
-
-
-def _foreign_generators() -> tuple[Any, ...]:
-    numpy_state: Any = np.random.get_state()
-    return random.getstate(), numpy_state[1].tobytes(), *numpy_state[2:]
 
 
 def _has_custom_backward(log: _Log, slope: State, inputs: State, first_node: int) -> bool:

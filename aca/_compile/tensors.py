@@ -6,7 +6,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from aca.solvers.combine import State
 from aca.solvers.transfer import upload
 
 _LARGEST_COPY = 64 * 1024
+_CHUNK = 2**13  # words; a checksum works in at most 64 chunks, to keep its temporaries small
 
 
 class Tensors:
@@ -32,7 +33,7 @@ class Tensors:
         self._field, self._device = field, field.layout.device
         self._has_counters = bool(counters.slots or counters.tensors)
         self._numbers: dict[int, tuple[Tensor, Any]] = {}
-        self._fingerprints: list[Tensor] = []
+        self._memories: list[_Memory] = []
 
     def numbers(self, values: Sequence[Any]) -> Tensor:
         """Floats as a tensor, which is valid until the next call."""
@@ -58,11 +59,11 @@ class Tensors:
         return [position[id(self.values[i])] for i in wanted]
 
     def remember(self) -> None:
-        self._fingerprints = [_fingerprint(tensor) for tensor in self.values]
+        self._memories = [_remembered(tensor) for tensor in self.values]
 
     def as_remembered(self) -> list[Tensor]:
         """The tensors as they were. The graphs read nothing else, so no step needs checking."""
-        return list(map(_as_before, self.values, self._fingerprints))
+        return list(map(_as_before, self.values, self._memories))
 
 
 class Totals:
@@ -125,23 +126,36 @@ def dense(cotangent: Sequence[Tensor | None], like: State) -> State:
     ]
 
 
-def _fingerprint(tensor: Tensor) -> Tensor:
-    """A small tensor's copy; the exact sum of a large one's bits."""
+class _Memory(NamedTuple):
+    """A tensor as it was: a copy if it is small, and otherwise a checksum."""
+
+    value: Tensor
+    is_copy: bool
+
+
+def _remembered(tensor: Tensor) -> _Memory:
     tensor = tensor.detach()
     if tensor.nbytes <= _LARGEST_COPY:
-        return tensor.clone()
-    flat = tensor.resolve_conj().reshape(-1)
-    kind = {1: torch.uint8, 2: torch.int16, 4: torch.int32}.get(tensor.itemsize, torch.int64)
-    return flat.view(kind).sum(dtype=kind)
+        return _Memory(tensor.clone(), is_copy=True)
+    kind = {1: torch.uint8, 2: torch.int16}.get(tensor.itemsize, torch.int32)
+    words = tensor.resolve_conj().reshape(-1).view(kind)
+    weights = _checksum_weights(_CHUNK << (len(words) // (64 * _CHUNK)).bit_length(), words.device)
+    sums = [(chunk * weights[: len(chunk)]).sum() for chunk in words.split(len(weights))]
+    return _Memory(torch.stack(sums), is_copy=False)
 
 
-def _as_before(tensor: Tensor, fingerprint: Tensor) -> Tensor:
-    is_copy = (tensor.shape, tensor.stride()) == (fingerprint.shape, fingerprint.stride())
-    if is_copy and not tensor.requires_grad:
-        return fingerprint
-    now = _fingerprint(tensor)
-    if now.dtype == fingerprint.dtype and (
-        torch.equal(now, fingerprint) or torch.equal(now.nan_to_num(), fingerprint.nan_to_num())
+def _checksum_weights(length: int, device: torch.device) -> Tensor:
+    """They look random, so that the sum changes if values only trade places. Integers wrap."""
+    weights = torch.arange(1, length + 1, device=device) * 0x2545F4914F6CDD1D
+    return (weights ^ weights >> 29) * 0x2545F4914F6CDD1D | 1
+
+
+def _as_before(tensor: Tensor, then: _Memory) -> Tensor:
+    if then.is_copy and not tensor.requires_grad and then.value.stride() == tensor.stride():
+        return then.value
+    now = _remembered(tensor).value
+    if now.dtype == then.value.dtype and (
+        torch.equal(now, then.value) or torch.equal(now.nan_to_num(), then.value.nan_to_num())
     ):
         return tensor
     raise ReplayError(

@@ -21,6 +21,11 @@ EXACT_DERIVATIVES = 3
 HORIZON = 1e15
 """In a wait for an event, steps that grow without bound get this far before anything overflows."""
 
+FLAT_EVENT = (
+    "event does not change where it fires, so that time has no gradient. Write it as a continuous "
+    "function that crosses zero, such as z - level in place of a comparison."
+)
+
 
 class EventFunction:
     """Returns the components along a last axis, which follows the batch axis if there is one."""
@@ -91,3 +96,17 @@ def returned_nan() -> Interrupted:
 
 def never_happens() -> Interrupted:
     return Interrupted(StepLimitError, "the event has not happened", "It probably never will.")
+
+
+def refuse_gradient(results: list[Tensor], reason: str) -> None:
+    """Raise once these results are differentiated."""
+
+    def refuse(gradient: Tensor | None) -> None:
+        if gradient is not None:
+            raise OptionError(reason)
+
+    if transforms_active():  # forward mode runs no hook
+        raise OptionError(reason)
+    for result in results:
+        if result.grad_fn is not None:
+            result.register_hook(refuse)

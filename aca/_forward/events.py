@@ -9,11 +9,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from aca._errors import warn
 from aca._forward.crossings import Bracket, NearZero, Scan
 from aca._forward.curve import Curve
 from aca._forward.dense import Dense
-from aca._forward.event_function import EXACT_DERIVATIVES, EventFunction, derivative, returned_nan
+from aca._forward.event_function import (
+    EXACT_DERIVATIVES,
+    FLAT_EVENT,
+    EventFunction,
+    derivative,
+    refuse_gradient,
+    returned_nan,
+)
 from aca._problem.field import Field
 from aca._problem.options import Options
 from aca._problem.times import precise_dtype
@@ -86,13 +92,15 @@ class Event:
 
         time = dense.knot_tensor.new_tensor(crossing.time)
         value = residual(dense, time)
-        if not (value.requires_grad or transforms_active()):
+        tracked = [x for x in [value, *dense.pieces] if x.requires_grad]
+        if not (tracked or transforms_active()):
             return time
         frozen = [piece.detach() for piece in dense.pieces]
         curve = replace(dense, knot_tensor=dense.knot_tensor.detach(), pieces=frozen, readings=None)
         rate = float(derivative(lambda t: residual(curve, t), time))
         if rate == 0 or not math.isfinite(rate):
-            warn(f"event changes at rate {rate} where it fires, so event_t has no gradient.")
+            time = time + sum(x.flatten()[:0].real.sum() for x in tracked)
+            refuse_gradient([time], FLAT_EVENT)
             return time
         for order in range(EXACT_DERIVATIVES):
             value = residual(dense, time) if order else value

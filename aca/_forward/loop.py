@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from aca._errors import Interrupted, NonFiniteError, StepSizeError, warn
+from aca._errors import Interrupted, NonFiniteError, StepSizeError
 from aca._problem.problem import Problem
 from aca._problem.state import Layout
 from aca._stats import Stats
@@ -116,8 +116,6 @@ class Loop:
             else:
                 stats.rejected += 1
             del attempt, step  # or the stages would stay alive through the next attempt
-        if forced := controller.forced_steps:
-            warn(f"{forced} steps of min_step={problem.limits.min_step} missed the tolerance.")
 
     def _retake(self, interval: Interval, choices: Any, z: State) -> tuple[VectorField, Step]:
         carry = self._stepper.start(self.field, interval.first, z)

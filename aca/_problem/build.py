@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aca._errors import OptionError, bad_value, warn
+from aca._errors import OptionError, StepLimitError, bad_value, warn
 from aca._host import is_vmapped
 from aca._problem.combinations import method_name, refuse_for_turns
 from aca._problem.field import Call, Field
@@ -29,6 +30,8 @@ from aca._problem.sample_span import build_schedule
 from aca._problem.span import build_timeline
 from aca._problem.state import Layout, flatten
 from aca._problem.stiff import fit_stepper
+from aca._problem.time_checks import has_doubtful_times
+from aca._problem.times import has_too_many, is_one_time
 from aca._problem.tolerances import build_sample_tolerance, build_tolerance, typical_rtol
 from aca._problem.tracing import (
     needs_loop_in_graph,
@@ -37,10 +40,12 @@ from aca._problem.tracing import (
     refuse_unfaithful_trace,
     warn_of_onnx_precision,
 )
-from aca._torch.transforms import vmap_active
+from aca._stats import Stats
+from aca._torch.transforms import transforms_active, vmap_active
 from aca.solvers.control import StepLimits
 from aca.solvers.rosenbrock import Rosenbrock
 
+_BRIEFLY_READ = 100_000
 _STEP_CONTROL = ("rtol", "atol", "norm", "safety", "min_step", "max_step")
 
 
@@ -104,8 +109,9 @@ def _build(
     layout, stepper = Layout(z0), stepper_for(options.method)
     if options.per_sample:
         _check_batch(layout)
+    _refuse_too_many_stops(options)
     field = Field(Call(func, tuple(options.args)), layout, int(options.neval_max))
-    members = layout.promote(flatten(z0))
+    members = layout.promote(list(map(_packed, flatten(z0))))
     adaptive = is_adaptive(options)
     make_tolerance = build_sample_tolerance if has_turns else build_tolerance
     tolerance = make_tolerance(options, layout) if adaptive else None
@@ -115,7 +121,8 @@ def _build(
     control = build_gradient_control(options, layout) if is_controlled else None
     needs_adjoint = changed(options, "checkpoints", "memory_budget")
     gradient = options.gradient or ("aca" if needs_adjoint else default_gradient)
-    field.watches_next_call = adaptive
+    if gradient == "backprop" and control is not None and torch.is_grad_enabled():
+        members = [x.clone() for x in members]  # the caller may write into z0, as in `x += ...`
     limits = StepLimits(float(options.safety), float(options.min_step), float(options.max_step))
     rtol = typical_rtol(options, layout) if adaptive else 0.0
     parts = field, members, stepper, tolerance, limits, gradient, control, options, rtol
@@ -128,7 +135,15 @@ def _build(
     else:
         timeline = build_timeline(options, layout, adaptive=adaptive)
         problem = Problem(*parts, timeline, has_default_rtol=options.rtol is None)
+    field.watches_next_call = adaptive or has_doubtful_times(problem)
     return fit_stepper(problem)
+
+
+def _packed(member: Tensor) -> Tensor:
+    """A slice gets the strides of the later states, so that every call of the field sees those."""
+    if transforms_active() or torch.compiler.is_exporting() or member.is_contiguous():
+        return member
+    return member if member.is_contiguous(memory_format=torch.channels_last) else member.clone()
 
 
 def _check_batch(layout: Layout) -> None:
@@ -137,6 +152,21 @@ def _check_batch(layout: Layout) -> None:
             "With per_sample, every member of z0 needs the batch as its first axis, but z0 is "
             f"{layout}."
         )
+
+
+def _refuse_too_many_stops(options: Options) -> None:
+    """Reading millions of times takes long, so count them first."""
+    if options.event is not None or options.callback is not None or torch.compiler.is_exporting():
+        return
+    for name in changed(options, "grid", "step_t", "jump_t"):
+        times = getattr(options, name)
+        count = 1 if has_too_many(times) or is_one_time(times) else len(times)
+        if count > max(options.neval_max, _BRIEFLY_READ):
+            message = (
+                f"{name} has {count:,} times, which need more than neval_max={options.neval_max} "
+                "evaluations. Give fewer, or raise neval_max."
+            )
+            raise StepLimitError(message, math.nan, math.nan, Stats())
 
 
 def _check_fixed_steps(options: Options, layout: Layout) -> None:

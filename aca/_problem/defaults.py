@@ -11,6 +11,7 @@ from torch import Tensor
 
 from aca._problem.distributed import SharedNorm
 from aca._problem.problem import BaseProblem
+from aca._problem.time_checks import refuse_coarse_time
 from aca._problem.tolerances import ATOL_PER_RTOL, tolerance_tensors
 from aca.solvers.combine import State
 from aca.solvers.control import IdleLimit
@@ -20,15 +21,17 @@ P = TypeVar("P", bound=BaseProblem)
 
 _RTOL_PER_EPS = 1 / 8  # the error estimate averages the rounding of several stages
 _LEAST_DRIFT = 1e-15  # a slope that moves the state less than this is the tail of a later input
+_LEAST_SINGLE_UNIT = 1e-15  # below this, no step could follow the rounding of a float32 field
 _IDLE_ERROR, _IDLE_SHARE = 1e-13, 1e-5  # an estimate vanishes below these of z and of the tolerance
 _IDLE_STEPS, _MOST_IDLE_STEPS = 50, 1024
 
 
 def fit_to_field(problem: P, slope: State) -> P:
     """The problem as the field's first call, which gave `slope`, shows it to be."""
+    refuse_coarse_time(problem, steps=100)  # at once, if any number of steps is likely to show it
     if problem.tolerance is None:
         return problem
-    options, (reads_time, eps) = problem.options, problem.field.habits
+    options, (reads_time, eps, *_) = problem.options, problem.field.habits
     tolerance, rtol = problem.tolerance, problem.rtol
     small = 1.0 if options.atol is None else problem.small_state
     if problem.has_default_rtol and _RTOL_PER_EPS * eps > rtol:
@@ -38,7 +41,8 @@ def fit_to_field(problem: P, slope: State) -> P:
         atol = tolerance_tensors(ATOL_PER_RTOL * rtol, layout) if small else tolerance.atol
         tolerance = replace(tolerance, rtol=tolerance_tensors(rtol, layout), atol=atol)
     if small:
-        units = [(x / small).clamp(max=1) for x in _units(problem, slope)]
+        least = _LEAST_SINGLE_UNIT if eps > 1e-10 else 0.0
+        units = [(x / small).clamp(least, 1) for x in _units(problem, slope)]
         pairs = zip(tolerance.atol, units, strict=True)
         atol = [(x * unit.to(x.dtype)).clamp(min=torch.finfo(x.dtype).tiny) for x, unit in pairs]
         tolerance = replace(tolerance, atol=atol)

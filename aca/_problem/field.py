@@ -16,6 +16,7 @@ from torch import Tensor
 from aca._errors import Interrupted, OptionError, SolveError, StepLimitError
 from aca._problem.first_call import Habits, watch_call
 from aca._problem.state import Layout, describe
+from aca._signals import release_signal
 from aca._torch.autograd import versions
 from aca._torch.messages import is_no_grad_error
 from aca._torch.transforms import transforms_active
@@ -113,6 +114,7 @@ class Field:
         return slope
 
     def add_evaluations(self, count: int) -> None:
+        release_signal()
         if self.count + count > self.limit:
             raise Interrupted(
                 StepLimitError,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -14,11 +15,18 @@ from aca.solvers.combine import State
 from aca.solvers.product import is_autocast
 from aca.solvers.stepper import Invoke
 
+EXPORTS = ("__float__", "__array__", "item", "tolist", "numpy")
+"""The operations by which a value leaves autograd's sight."""
+
 
 class Habits(NamedTuple):
     reads_time: bool = True
     eps: float = 0.0
     """The precision of the coarsest dtype that the field computes in."""
+    has_layers: bool = False
+    """Whether it calls a layer of a network."""
+    exports_time: bool = False
+    """Whether it turns a value computed from `t` into a Python number or an array."""
 
 
 def watch_call(invoke: Invoke, t: Tensor, z: State) -> tuple[State, Habits]:
@@ -29,7 +37,13 @@ def watch_call(invoke: Invoke, t: Tensor, z: State) -> tuple[State, Habits]:
     if is_hidden and is_autocast(z[0]) and z[0].dtype == torch.float32:
         watch.dtypes.add(torch.get_autocast_dtype(z[0].device.type))
     reads_time = is_hidden or id(t) not in watch.unread
-    return slope, Habits(reads_time, coarsest_eps([*watch.dtypes, *(x.dtype for x in z)]))
+    eps = coarsest_eps([*watch.dtypes, *(x.dtype for x in z)])
+    return slope, Habits(
+        reads_time,
+        max(eps, tf32_eps(watch.single_operations, z[0].device)),
+        is_hidden or watch.has_layers,
+        watch.exports_time,
+    )
 
 
 def coarsest_eps(dtypes: Iterable[torch.dtype | None]) -> float:
@@ -37,18 +51,44 @@ def coarsest_eps(dtypes: Iterable[torch.dtype | None]) -> float:
     return max((torch.finfo(dtype).eps for dtype in inexact), default=0.0)
 
 
+def tf32_eps(operations: Iterable[str], device: torch.device) -> float:
+    """TF32's precision if any of these float32 operations or graph nodes may use it, or else 0."""
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return 0.0
+    cudnn: Any = torch.backends.cudnn
+    kernels = {r"mm(\b|back)|matmul|linear|einsum|attention|compiled": torch.backends.cuda.matmul}
+    if cudnn.enabled:
+        kernels |= {"conv|compiled": cudnn.conv, "rnn|lstm|gru": cudnn.rnn}
+    names = " ".join(operations).lower()
+    may_round = any(x.fp32_precision == "tf32" and re.search(k, names) for k, x in kernels.items())
+    return 2.0**-10 if may_round and torch.cuda.get_device_capability(device) >= (8, 0) else 0.0
+
+
 class _Watch(TorchFunctionMode):
-    """Notes which of the `inputs` no operation has read, and the dtypes of the results."""
+    """Notes which `inputs`, `t` and then z, no operation has read, and the results' dtypes."""
 
     def __init__(self, inputs: State) -> None:
         super().__init__()
         self.unread = set(map(id, inputs))
+        self.exports_time = False
+        self._from_time = {id(inputs[0]): inputs[0]}
         self.dtypes: set[torch.dtype] = set()
+        self.has_layers = False
+        self.single_operations: set[str] = set()
+        """The names of those that gave float32."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if not torch.compiler.is_compiling() or torch.compiler.is_exporting():
-            self.unread.difference_update(map(id, flatten([args, kwargs])))
-            if isinstance(result, Tensor):
-                self.dtypes.add(result.dtype)
+            operands = set(map(id, flatten([args, kwargs])))
+            self.unread -= operands
+            self.has_layers |= getattr(func, "__name__", "").startswith(("linear", "conv"))
+            if not operands.isdisjoint(self._from_time):
+                self.exports_time |= getattr(func, "__name__", "") in EXPORTS
+                if isinstance(result, Tensor) and result.dim() <= 1:
+                    self._from_time[id(result)] = result
+            if isinstance(first := next(iter(flatten(result)), None), Tensor):
+                self.dtypes.add(first.dtype)
+                if first.dtype == torch.float32:
+                    self.single_operations.add(getattr(func, "__name__", ""))
         return result

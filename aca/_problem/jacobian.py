@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from aca._errors import OptionError
 from aca._graph import leaves_of, nodes_behind
 from aca._problem.field import Call, without_graph
+from aca._problem.first_call import EXPORTS
 from aca._problem.state import flatten
 from aca._torch.autograd import is_undifferentiable_node, pull_back
 from aca._torch.transforms import transforms_active
@@ -21,7 +22,6 @@ from aca.solvers.stepper import Invoke
 from aca.solvers.vector import from_vector, to_vector
 
 _LONGEST_LOOP = 8  # rows; beyond this, one batched backward pass beats a loop of them
-_EXPORTS = ("__float__", "__array__", "item", "tolist", "numpy")
 
 
 class Linearizer:
@@ -143,7 +143,7 @@ class _TimeWatch(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not any(id(x) in self._from_time for x in flatten([args, kwargs])):
             return func(*args, **(kwargs or {}))
-        if getattr(func, "__name__", "") in _EXPORTS:
+        if getattr(func, "__name__", "") in EXPORTS:
             args = (args[0].detach(), *args[1:])
         result = func(*args, **(kwargs or {}))
         for x in flatten(result):

@@ -81,6 +81,14 @@ class BaseProblem(ABC):
     def output_count(self) -> int:
         """The number of output times."""
 
+    @property
+    def steps_have_grad(self) -> bool:
+        """Whether a step may begin or end at a time that requires grad."""
+        options = self.options
+        end = options.t_eval if options.t1 is None else options.t1
+        times = [options.t0, end, options.h, options.grid, options.step_t, options.jump_t]
+        return torch.is_grad_enabled() and _any_requires_grad(times)
+
     def given_learned_times(self) -> set[str | None]:
         """Which functions get a `t` that has a gradient, at their first call. None is for func."""
         options = self.options

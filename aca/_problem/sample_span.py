@@ -13,7 +13,7 @@ from aca._errors import bad_value
 from aca._problem.options import Options
 from aca._problem.sample_times import SampleTimeReader
 from aca._problem.schedule import Extent, Schedule
-from aca._problem.span import check_resolution
+from aca._problem.span import NEEDS_END, NEEDS_START, check_resolution, is_far_from_zero
 from aca._problem.state import Layout
 from aca._torch.transforms import transforms_active
 from aca.solvers.samples import pick
@@ -65,6 +65,9 @@ def build_schedule(
     if outputs is not None:
         values, end = _fit_outputs(reader, options, outputs, span, end)
         span = span._replace(end=end.detach())
+        if options.on_jump is not None and jumps is not None:
+            end = end + _past_last_jump(values, jumps.detach(), span)
+            span = span._replace(end=end.detach())
     if grid is not None:
         allowed = "strictly increasing or strictly decreasing times"
         reader.refuse((grid[1:] <= grid[:-1]).any(0), "grid", options.grid, allowed)
@@ -123,6 +126,10 @@ def _read_ends(
     t0 = reader.one("t0", 0.0 if options.t0 is None else options.t0)
     t1 = reader.one("t1", 1.0 if options.t1 is None else options.t1, finite=not may_not_end)
     if grid is None:
+        if options.t0 is None and outputs is not None:
+            reader.refuse(is_far_from_zero(outputs[0], _last(outputs, t0)), "t0", None, NEEDS_START)
+        if options.t0 is not None and options.t1 is None and outputs is None:
+            reader.refuse(t0 >= 1, "t1", None, NEEDS_END)
         return t0, _last(outputs, t0) if options.t1 is None and outputs is not None else t1
     reader.refuse(grid[0].isnan(), "grid", options.grid, "at least one time")
     ends = [grid[0], _last(grid, t0)]
@@ -154,6 +161,13 @@ def _fit_outputs(
     if options.grid is not None:
         reader.refuse(is_beyond, "t_eval", options.t_eval, "within grid")
     return _padded(values), torch.where(is_beyond, _last(outputs, span.start), end)
+
+
+def _past_last_jump(outputs: Tensor, jumps: Tensor, span: _Span) -> Tensor:
+    """A repeated output at a jump asks for the state after it. At the end, go on a little."""
+    outputs_at_end, jumps_at_end = ((span.snapped(x) == span.end).sum(0) for x in (outputs, jumps))
+    beyond = 8 * span.eps * span.end.abs().clamp(min=1)
+    return torch.where((outputs_at_end > 1) & (jumps_at_end > 0), beyond, 0.0)
 
 
 def _merge_stops(

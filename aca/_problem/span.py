@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import math
 from itertools import pairwise
+from typing import Any
 
 import torch
 
-from aca._errors import OptionError, bad_value, warn
+from aca._errors import OptionError, bad_value
 from aca._problem.options import Options
 from aca._problem.state import Layout
 from aca._problem.timeline import Timeline
 from aca._problem.times import CONSTANT, Moment, TimeReader, as_float, is_near
+
+NEEDS_START = (
+    "given, since t_eval lies far from the default start of 0 (pass t0=t_eval[0], or t0=0)"
+)
+NEEDS_END = "given, since the default end of 1 is not after t0"
 
 
 def build_timeline(options: Options, layout: Layout, *, adaptive: bool) -> Timeline:
@@ -65,7 +71,16 @@ def _read_ends(
     if grid:
         slack = reader.eps, grid[-1].value - grid[0].value
         return _agree("t0", t0, grid[0], *slack), _agree("t1", t1, grid[-1], *slack)
+    if t0 is None and outputs and is_far_from_zero(outputs[0].value, outputs[-1].value):
+        raise bad_value("t0", None, NEEDS_START)
+    if t0 and t0.value >= 1 and t1 is None and outputs is None:
+        raise bad_value("t1", None, NEEDS_END)
     return t0 or Moment(0.0), t1 or (outputs[-1] if outputs else Moment(1.0))
+
+
+def is_far_from_zero(first: Any, last: Any) -> Any:
+    """Whether output times look like dates, so that the default start of 0 cannot be meant."""
+    return (first != last) & (abs(first) > 100) & (abs(first) > 10 * abs(last - first))
 
 
 def _agree(name: str, given: Moment | None, of_grid: Moment, eps: float, span: float) -> Moment:
@@ -120,18 +135,12 @@ def _within(moments: list[Moment], start: Moment, end: Moment, eps: float) -> li
 def check_resolution(
     options: Options, start: float, end: float, layout: Layout, has_spacing: bool
 ) -> None:
-    """Far from 0, the field's time may be coarse, and a short step may not move time at all."""
+    """Far from 0, the field's time may overflow, and a short step may not move time at all."""
     farthest = max(abs(t) for t in (start, end) if math.isfinite(t))
     limits = torch.finfo(layout.time_dtype)
     for name, t in (("t0", start), ("t1", start if options.event is not None else end)):
         if abs(t) > limits.max:
             raise bad_value(name, t, f"within the range of {layout.time_dtype}, as func sees t so")
-    resolution = farthest * limits.eps
-    if resolution > max(0.01, 1e-3 * abs(end - start)):
-        warn(
-            f"func sees t in {layout.time_dtype}, which rounds it to about {resolution:.2g}. "
-            "Start nearer to 0, by subtracting the first time from all times."
-        )
     for name in ("h", "max_step") if has_spacing else ("max_step",):
         step = getattr(options, name)
         if abs(as_float(step)) < 2 * math.ulp(farthest):

@@ -37,6 +37,11 @@ class Layout:
     def nest(self, members: Sequence[Any]) -> Any:
         return members[0] if self.is_tensor else _fill(self._skeleton, iter(members))
 
+    def example(self) -> Any:
+        """A state of this layout that takes next to no memory."""
+        zeros = (torch.zeros((), dtype=dtype, device=self.device) for dtype in self.dtypes)
+        return self.nest([x.expand(shape) for x, shape in zip(zeros, self.shapes, strict=True)])
+
     def promote(self, members: State) -> State:
         """Members in the dtypes that the solver computes in."""
         return _cast(members, self.working_dtypes) if self.is_promoted else members

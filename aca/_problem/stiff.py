@@ -26,6 +26,7 @@ from aca.solvers.vector import real_size
 P = TypeVar("P", bound=BaseProblem)
 
 _LARGEST_DENSE = 4096  # real numbers in the state; its Jacobian then takes 128 MiB in float64
+_MOST_ENTRIES = 2**27  # of a batch's Jacobians; a step holds some ten times that
 
 
 def fit_stepper(problem: P) -> P:
@@ -44,6 +45,12 @@ def fit_stepper(problem: P) -> P:
             f"method='rodas5p' forms a dense Jacobian, so the state may hold at most "
             f"{_LARGEST_DENSE} real numbers, but it has {size}. Use 'rkc' for a large diffusive "
             "system, or per_sample=True for a batch of small ones."
+        )
+    if batch_dims and (entries := len(z0[0]) * size**2) > _MOST_ENTRIES:
+        raise OptionError(
+            f"method='rodas5p' forms a dense Jacobian for each sample. They may have "
+            f"{_MOST_ENTRIES:,} entries in all, but would have {entries:,}. Solve fewer samples at "
+            "a time."
         )
     check_start = None
     if options.mass is not None:

@@ -18,8 +18,8 @@ FAR_OFF, UNSTABLE = 30, 0.3
 STRICT_BUDGET = 0.01
 """After such a step the budget is the square root of `rtol`, or this if it is less."""
 FEW_PARAMETERS, LOOSE = 32, 1e-3
-"""A model is small if its tensors have at most so many elements, and its `rtol` is below this.
-Each element's gradient is then watched. The others are taken for networks."""
+"""A network is small with at most so many parameters, and another model with `MOST_WATCHED`, if
+`rtol` is below `LOOSE`. Each parameter's gradient is then watched."""
 ROUGHNESS_IF_SMALL, ROUGHNESS_IF_LARGE = 3, 0.25
 """The weight of roughness. One kink can spoil a small model, while a network's many average out."""
 KINK, MOST_EXCUSED = 0.01, 3
@@ -75,6 +75,7 @@ class ErrorControl:
         self.ignores_overflow = False
         self._reserve: Any = 1.0
         self._cost: Any = 0.0
+        self._latest: Any = np.zeros(1)
         self._share_sums: Any = 0.0
         self._largest_shares: Any = 0.0
 
@@ -99,7 +100,7 @@ class ErrorControl:
         # shares so far are those of only some of the steps.
         root = 1 if self._step_limit else math.sqrt(self.steps)
         errors = fast + np.maximum(rough, of_shares * (self._accepted + 1) / self.steps) / root
-        limit, self._cost = self.limit, 0.0
+        limit, self._cost, self._latest = self.limit, 0.0, errors
         if (error := self._largest(errors) / limit) <= 1 or not is_whole or self._step_limit:
             return error
         cost = fast / self._budget + (np.maximum(rough, of_shares) / self._budget) ** 2
@@ -112,6 +113,10 @@ class ErrorControl:
         self.add_shares(found.shares)
         self._reserve = self._reserve - self._cost
         self.floor = np.fmax(self.floor, EXTINCT * found.cotangent)
+
+    def hardest_samples(self) -> list[int]:
+        """Those whose errors have set the length of the latest substep."""
+        return np.flatnonzero(~(self._latest < np.nanmax(self._latest, initial=0) / 10)).tolist()
 
     def count_step(self) -> None:
         self._accepted += 1

@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 
 from aca._adjoint.cotangents import add, negated
 from aca._adjoint.sweep import Pull
-from aca._graph import nodes_since
+from aca._graph import nodes_since, place_of
 from aca._problem.problem import BaseProblem
 from aca._problem.times import as_float
 from aca._refine.control import (
     FEW_PARAMETERS,
     LOOSE,
+    MOST_WATCHED,
     STACKED,
 )
 from aca._refine.gauge import Gauge, sampled
@@ -38,7 +38,8 @@ class Gauging:
 
     batch_dims: int
     watches_all: bool
-    """Whether to watch the gradients of the field's tensors, even if they have many elements."""
+    """Whether to watch the gradients of a network's tensors too."""
+    has_layers: bool
     is_loose: bool
     reuses_graphs: bool = False
     """Whether the stages may share a value's graph, so that their shares cannot be told apart."""
@@ -47,10 +48,10 @@ class Gauging:
     def of(cls, problem: BaseProblem, reuses_graphs: bool = False) -> Gauging | None:
         if problem.control is None:
             return None
-        # Without t, a large model has no forcing that the state's cotangent would not show.
-        watches_all = problem.field.habits.reads_time or problem.control.step_limit is not None
-        is_loose = problem.rtol >= LOOSE
-        return cls(int(problem.options.per_sample), watches_all, is_loose, reuses_graphs)
+        habits, batch_dims = problem.field.habits, int(problem.options.per_sample)
+        # A network's features change no faster than the state does, unless it reads t.
+        watches_all = habits.reads_time or problem.control.step_limit is not None
+        return cls(batch_dims, watches_all, habits.has_layers, problem.rtol >= LOOSE, reuses_graphs)
 
     def gauge(self, stepper: Stepper, tensors: dict[int, Tensor]) -> Gauge:
         """`tensors` are the field's, by their places in `Pulled.gradients`."""
@@ -68,10 +69,11 @@ class Gauging:
         unique = {
             id(x): (i, x) for i, x in tensors.items() if x.layout == torch.strided and x.numel()
         }
-        is_small = (
-            sum(x.numel() for _, x in unique.values()) <= FEW_PARAMETERS and not self.is_loose
-        )
-        return dict(unique.values()) if is_small or self.watches_all else {}, is_small
+        count = sum(x.numel() for _, x in unique.values())
+        is_network = self.has_layers or sum(x.dim() > 1 for _, x in unique.values()) > 1
+        is_small = count <= (FEW_PARAMETERS if is_network else MOST_WATCHED) and not self.is_loose
+        is_watched = is_small or self.watches_all or not is_network
+        return dict(unique.values()) if is_watched else {}, is_small
 
 
 class NullRuleGauge(Gauge):
@@ -85,13 +87,13 @@ class NullRuleGauge(Gauge):
         self._stages: list[Cotangents] = []
         """The cotangent of each stage's input. Hooks put it here, and keep no graph alive."""
         self._sums: dict[Any, tuple[Tensor, Sequence[Tensor]]] = {}
-        """By each watched tensor's node: the weighted sums of its shares, and the weights."""
+        """By each watched tensor's place: the weighted sums of its shares, and the weights."""
 
     def start(self, field: VectorField, t: Scalar, z: State) -> Carry:
         for tensor in self._watched.values():
             sums = sampled(tensor.detach())
             weights = upload(self._rules.weights.T, sums.dtype, sums.device).unbind()
-            self._sums[get_gradient_edge(tensor).node] = (
+            self._sums[place_of(tensor)] = (
                 sums.new_zeros(self.rows, len(sums)),
                 weights,
             )
@@ -141,7 +143,7 @@ class NullRuleGauge(Gauge):
         slope = [x if x.grad_fn else x.view_as(x) for x in field(t, z, transform)]
         # Autograd adds up the stages' shares of a gradient. Hooks see them before it does.
         for node in nodes_since(first_node, slope):
-            for edge, (earlier, _) in enumerate(node.next_functions):
+            for edge, earlier in enumerate(node.next_functions):
                 if earlier in self._sums:
                     sums, weights = self._sums[earlier]
                     node.register_hook(partial(_add_share, sums, weights[stage], edge))

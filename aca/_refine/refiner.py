@@ -51,6 +51,8 @@ class Refiner:
         self._errors = ErrorControl(self._control.step_limit, refinement.rtol, tape.steps, eps)
         self._resolved: Array | None = None
         """For each sample, the length that the substeps reached, if the last step was refined."""
+        self.failed_samples: list[int] = []
+        """With `per_sample`, those that have made the pass raise."""
         self._last_error = math.inf
         self._evaluations, self._position = 0, (math.nan, 0.0)
 
@@ -267,5 +269,9 @@ class Refiner:
             with self._control.together():
                 yield
         except Interrupted as cause:
-            message = f"The backward pass stopped: {cause.reason}. {cause.advice}"
+            whose = ""
+            if self._refinement.gauging.batch_dims and cause.kind is not SolveError:
+                self.failed_samples = self._errors.hardest_samples()
+                whose = f" of sample {self.failed_samples[0]}"
+            message = f"The backward pass{whose} stopped: {cause.reason}. {cause.advice}"
             raise cause.kind(message, *self._position, self._stats) from None

@@ -104,7 +104,7 @@ def substep_method(stepper: Stepper) -> Stepper:
 
 def unjudged_steps(problem: Problem, log: StepLog) -> set[int]:
     """The long leapfrog steps that the state did not hold back. One stage cannot show a forcing."""
-    if not (problem.stepper.carried_states and problem.field.habits.reads_time):
+    if not problem.stepper.carried_states:
         return set()
     least, most = IDLE_LENGTH * abs(log.times[-1] - log.times[0]), IDLE_ERROR / problem.rtol
     steps = enumerate(zip(log.errors, pairwise(log.times), strict=True))

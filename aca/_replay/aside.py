@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,8 @@ import torch
 
 from aca._problem.field import Field, without_graph
 from aca._replay.captured import Captured
-from aca._replay.places import MISSING, Slot, same, substitute
+from aca._replay.places import MISSING, Slot, same
+from aca._torch.autograd import TorchDispatchMode
 from aca._torch.transforms import transforms_active
 from aca.solvers.combine import Scalar, State
 from aca.solvers.stepper import Invoke
@@ -24,8 +25,17 @@ _LARGEST_CLONE = 2**20  # elements; a larger tensor that is no buffer may be a d
 class Aside:
     """Calls that are not counted, and whose side effects are undone."""
 
-    def __init__(self, field: Field) -> None:
+    def __init__(self, field: Field, written: set[int] | None = None) -> None:
+        """`written` has the ids of the containers that the field changes, if they are known.
+
+        Changes to the others are then left alone, since another thread has made them.
+        """
         self._field, self._captured = field, Captured(field.call)
+        self._places = [
+            place
+            for place in self._captured.places
+            if written is None or not written.isdisjoint(place.identities())
+        ]
 
     def evaluate(self, t: Scalar, z: State, invoke: Invoke | None = None) -> State:
         field = self._field
@@ -39,14 +49,12 @@ class Aside:
     def on_clones(self) -> Iterator[None]:
         """Give the field clones of its buffers, and put its attributes back afterwards."""
         captured = self._captured
-        clones = {
-            identity: x.clone()
+        cloned = {
+            identity
             for identity, x in captured.tensors.items()
             if not x.requires_grad and (identity in captured.buffers or x.numel() <= _LARGEST_CLONE)
         }
-        with self.bindings_preserved():
-            for place, key in {slot for identity in clones for slot in captured.slots[identity]}:
-                place.write(key, substitute(place.initial[key], clones))
+        with self.bindings_preserved(), _OnClones(cloned) if cloned else nullcontext():
             yield
 
     @contextmanager
@@ -59,7 +67,7 @@ class Aside:
                 place.write(key, place.initial.get(key, MISSING))
 
     def _changed(self) -> list[Slot]:
-        contents = ((place, place.read()) for place in self._captured.places)
+        contents = ((place, place.read()) for place in self._places)
         return [
             Slot(place, key)
             for place, now in contents
@@ -67,17 +75,48 @@ class Aside:
             if not same(place.initial.get(key, MISSING), now.get(key, MISSING))
         ]
 
-    def generators_preserved(self) -> AbstractContextManager[Callable[[], bool]]:
+    def generators_preserved(
+        self, also_global: bool = True
+    ) -> AbstractContextManager[Callable[[], bool]]:
         """Undo the draws from every generator in reach. Yields a test of whether there were any."""
-        return _generators_preserved(self._captured, self._field.layout.device)
+        return _generators_preserved(self._captured, self._field.layout.device, also_global)
+
+
+class _OnClones(TorchDispatchMode):
+    """Gives this thread's operations a clone in place of each tensor whose id is listed."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, cloned: set[int]) -> None:
+        super().__init__()
+        self._cloned, self._clones = cloned, dict[int, torch.Tensor]()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first use would import the compiler, which takes seconds
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        named = {name: self._swapped(x) for name, x in (kwargs or {}).items()}
+        return op(*map(self._swapped, args), **named)
+
+    def _swapped(self, value: Any) -> Any:
+        if type(value) is list:
+            return list(map(self._swapped, value))
+        if id(value) in self._cloned and id(value) not in self._clones:
+            self._clones[id(value)] = value.clone()
+        return self._clones.get(id(value), value)
 
 
 @contextmanager
-def _generators_preserved(captured: Captured, device: torch.device) -> Iterator[Callable[[], bool]]:
+def _generators_preserved(
+    captured: Captured, device: torch.device, also_global: bool
+) -> Iterator[Callable[[], bool]]:
     held = [value for place in captured.places for value in place.initial.values()]
-    owners = [torch.default_generator, random, np.random, *captured.generators, *held]
+    shared = [torch.default_generator, random, np.random]
+    owners = [x for x in [*captured.generators, *held] if not any(x is y for y in shared)]
+    owners += shared if also_global else []
     accessors = [pair for owner in owners if (pair := _accessors(owner))]
-    if device.type not in ("cpu", "meta"):
+    if also_global and device.type not in ("cpu", "meta"):
         backend = torch.get_device_module(device)
         get, put = backend.get_rng_state, backend.set_rng_state
         accessors.append((partial(get, device=device), partial(put, device=device)))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from aca._replay.captured import Captured
-from aca._replay.places import MISSING, Hooks, Items, Place, Slot, same, substitute, tensors_in
+from aca._replay.places import MISSING, Hooks, Place, Slot, same, substitute, tensors_in
 
 Values = dict[Slot, Any]
 
@@ -81,6 +81,20 @@ class Bindings:
     def treat_as_scratch(self, slot: Slot) -> None:
         """Leave out of snapshots a slot that the field fills afresh at each call."""
         self._state.pop(slot, None)
+
+    def unscanned(self) -> list[Any]:
+        """The values that have come into slots which no scan has found changed."""
+        contents = ((place, place.read()) for place in self._places())
+        return [
+            now[key]
+            for place, now in contents
+            for key in _differing(now, self._latest.get(place, place.initial))
+            if key in now and Slot(place, key) not in self._written
+        ]
+
+    def written_owners(self) -> set[int]:
+        """After `close`, the ids of the containers that the forward pass has changed."""
+        return {identity for p in self._written_places | self.logs for identity in p.identities()}
 
     def close(self, retired: dict[int, Tensor]) -> None:
         """End the forward pass. `retired` maps the ids of tensors to let go of to replacements."""
@@ -175,7 +189,7 @@ class Bindings:
                 continue
             if isinstance(place, Hooks):
                 place.initial = now
-            elif isinstance(place, Items) and len(now) != len(before) and self._scans:
+            elif place.is_sequence and len(now) != len(before) and self._scans:
                 self.logs.add(place)
                 self._state = {slot: None for slot in self._state if slot.place is not place}
             else:

@@ -26,7 +26,7 @@ Values = dict[int, Tensor]
 """Copies of tensors, keyed by the id of the user's real tensor."""
 
 ACCUMULATORS: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
-"""Sealed tensors that a field adds to in place. A solve that finds one unseals and watches it."""
+"""Sealed tensors that a field writes in place. A solve that finds one unseals and watches it."""
 
 
 class Buffers:
@@ -84,6 +84,10 @@ class Buffers:
             self._versions += versions(list(born.values()))
             self._unversioned.update(born)
         self.advancing |= self._unversioned | set(by_version)
+
+    def written(self, known: set[int]) -> list[Tensor]:
+        """The tensors that have been written in place, but for those with the `known` ids."""
+        return [self._real[i] for i in self.advancing.union(self._moved()) - known]
 
     def with_graphs(self) -> list[Tensor]:
         """The tensors that gained a graph, as the field wrote into them with grad enabled."""

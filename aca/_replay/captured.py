@@ -9,7 +9,9 @@ from __future__ import annotations
 import dis
 import sys
 from collections import deque
+from collections.abc import Iterator
 from functools import lru_cache, partial
+from io import IOBase
 from types import (
     CodeType,
     FunctionType,
@@ -25,6 +27,7 @@ from torch import Tensor, nn
 
 from aca._replay.places import (
     PLAIN_TYPES,
+    Additions,
     Attributes,
     BoundArguments,
     Cells,
@@ -32,6 +35,7 @@ from aca._replay.places import (
     Items,
     Names,
     Place,
+    Queue,
     ScriptAttributes,
     Slot,
     is_worth_entering,
@@ -75,6 +79,7 @@ class Captured:
         self.generators: list[torch.Generator] = []
         self.has_hidden_caches = parametrizations_cached()
         """Whether the field may fill a cache that the walk cannot see into, such as `lru_cache`."""
+        self._has_iterators = False
         self._seen: set[Any] = set()
         self._queue: deque[Any] = deque()
         self._values_left = _MOST_VALUES
@@ -92,6 +97,16 @@ class Captured:
     def owners(self) -> set[int]:
         """The ids of the containers behind the places."""
         return {identity for place in self.places for identity in place.identities()}
+
+    def uses_up_values(self) -> bool:
+        """Whether the field holds an iterator, or has taken an item from a long container."""
+        return self._has_iterators or any(
+            type(p) is Additions and p.has_shrunk for p in self.places
+        )
+
+    def is_only_in_root(self, tensor: Tensor) -> bool:
+        """Whether the root alone holds the tensor, as it does those in `args`."""
+        return all(slot.place is self.places[0] for slot in self.slots[id(tensor)])
 
     def forget(self, tensor: Tensor) -> None:
         self.tensors.pop(id(tensor), None)
@@ -143,9 +158,10 @@ class Captured:
         return is_new
 
     def _enter(self, value: Any) -> None:
-        if isinstance(value, dict | list):
-            if is_worth_entering(value):
-                self._add(Place(value) if isinstance(value, dict) else Items(value))
+        self._has_iterators |= isinstance(value, Iterator) and not isinstance(value, IOBase)
+        if isinstance(value, dict | list | deque):
+            kind = Place if isinstance(value, dict) else Items if isinstance(value, list) else Queue
+            self._add(kind(value) if is_worth_entering(value) else Additions(value))
         elif isinstance(value, FunctionType):
             self._enter_function(value)
         elif isinstance(value, MethodType):

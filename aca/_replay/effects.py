@@ -34,7 +34,7 @@ class SideEffects:
         self.bindings = bindings.Bindings(captured)
         self.buffers = buffers.Buffers(captured)
         self.generators = generators.Generators([device], captured.generators)
-        self._captured = captured
+        self.captured = captured
         self._latest: Snapshot | None = None
 
     @property
@@ -87,9 +87,7 @@ class SideEffects:
 
         def containers() -> tuple[set[int], set[int]]:
             swaps.update({**stand_ins, **self.buffers.begin_replay()})
-            return self._captured.owners(), self.bindings.to_write(
-                [*swaps, *self.buffers.advancing]
-            )
+            return self.captured.owners(), self.bindings.to_write([*swaps, *self.buffers.advancing])
 
         with claim(containers), self.bindings.rewound(swaps):
             try:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -112,6 +114,12 @@ class Generators:
     def _write(self, states: States) -> None:
         for set_state, state in zip(self._setters, states, strict=True):
             set_state(state)
+
+
+def foreign_generators() -> tuple[Any, ...]:
+    """The states of Python's and NumPy's global generators."""
+    numpy_state: Any = np.random.get_state()
+    return random.getstate(), numpy_state[1].tobytes(), *numpy_state[2:]
 
 
 def saved_draws(device: torch.device) -> Callable[[], None]:

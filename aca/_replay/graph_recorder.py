@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 
 from aca._graph import edge_of, safe_to_walk, survey
 from aca._problem.field import OtherFunction
 from aca._problem.problem import BaseProblem
+from aca._replay.generators import foreign_generators
 from aca._replay.operations import Operations
 from aca._replay.places import tensors_in
 from aca._replay.precision import uncached_casts
 from aca._replay.recorder import Mark, Recorder, Recording
-from aca._torch.autograd import is_sharded_by_fsdp, next_node_number, versions
+from aca._torch.autograd import is_sharded_by_fsdp, next_node_number
 from aca.solvers.combine import Scalar, State
 from aca.solvers.stepper import Transform
 
@@ -34,6 +35,7 @@ class GraphRecorder(Recorder):
         self._unseen, self._used = set(map(id, captured)), dict[int, Tensor]()
         self._non_leaves = {edge_of(x): x for x in captured if x.grad_fn is not None}
         self._calls, self._shares_graphs, self._is_plain = 0, False, True
+        self._draws_elsewhere = False
         self.used = lambda: list(self._used.values())
 
     def __call__(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
@@ -52,13 +54,13 @@ class GraphRecorder(Recorder):
         with ExitStack() as stack:
             if is_early:
                 before_write = buffers.copy_before_write if buffers.has_uncopied else None
-                watch = stack.enter_context(
-                    Operations((), before_write, self._effects.generators.noting)
-                )
+                stack.enter_context(Operations((), before_write, self._effects.generators.noting))
+            states = is_early and foreign_generators()
             slope = self._field(time, inputs, transform)
         self._find_tensors(slope, [*inputs, time], first_node, is_early)
         if is_early:
-            self._is_plain &= not watch.has_hooked
+            self._draws_elsewhere |= states != foreign_generators()
+            self.is_replayable &= not self._captured.uses_up_values()
             buffers.after_first_call()
             self._scan()
         return safe_to_walk(slope)
@@ -82,7 +84,9 @@ class GraphRecorder(Recorder):
             self._shares_graphs or self._effects.buffers.with_graphs()
         )
         self._effects.close({}, keeps_graphs=True)
-        return self._recording(self.used(), [*versions(self.used())], self._shares_graphs, is_plain)
+        final: list[int | None] = [None] * len(self.used())  # `Check` sees any change that matters
+        recording = self._recording(self.used(), final, self._shares_graphs, is_plain)
+        return replace(recording, draws_elsewhere=self._draws_elsewhere)
 
     def _find_tensors(
         self, slope: State, inputs: list[Any], first_node: int, is_early: bool
@@ -91,7 +95,6 @@ class GraphRecorder(Recorder):
         found = survey(slope, {**self._non_leaves, **own}, first_node)
         self._precision.read_graph(found)
         self._shares_graphs |= found.meets_older_graph
-        self._is_plain &= not any(isinstance(node, BackwardCFunction) for node in found.nodes)
         self.is_replayable &= not is_sharded_by_fsdp(found.tensors, found.nodes)
         given = set(map(id, inputs))
         # Later calls may make any number of leaves for their own use.

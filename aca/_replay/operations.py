@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from aca._problem.state import flatten
+from aca._torch.autograd import node_number
+from aca.solvers.combine import State
 
 # Only a shortcut. A draw that it misses is found later, at the cost of one evaluation.
 _MAY_DRAW = re.compile("rand|drop|normal|uniform|bernoulli|multinomial|gumbel")
@@ -30,19 +32,23 @@ class Operations(TorchFunctionMode):
         watched: Iterable[int],
         before_write: Callable[[Any], None] | None = None,
         around_draw: Callable[[], AbstractContextManager[Any]] = nullcontext,
+        first_node: int = 0,
     ) -> None:
         super().__init__()
         self.unread = set(watched)
         self.made: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
-        self.has_hooked = False
-        """Whether it has asked to be told of a tensor's gradient."""
+        self.older: State = []
+        """The operands whose nodes are numbered below `first_node`."""
+        self._first_node = first_node
         self._before_write, self._around_draw = before_write, around_draw
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_compiling():  # a compiled field must not trace the bookkeeping
             return func(*args, **(kwargs or {}))
         name = operation_name(func)
-        self.has_hooked |= name in ("register_hook", "retain_grad")
+        if self._first_node:
+            operands = (x for x in flatten([args, kwargs]) if isinstance(x, Tensor) and x.grad_fn)
+            self.older += [x for x in operands if node_number(x.grad_fn) < self._first_node]  # type: ignore[arg-type]
         if self.unread:
             self.unread.difference_update(map(id, flatten([args, kwargs])))
         if self._before_write and (is_in_place(name) or name == "data" or "norm" in name):

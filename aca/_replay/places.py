@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -40,6 +42,10 @@ class Place:
     def get(self, key: Any) -> Any:
         """One value. For a plain dict this does not copy the rest, which may be a long log."""
         return (self.owner if type(self) is Place else self.read()).get(key, MISSING)
+
+    @property
+    def is_sequence(self) -> bool:
+        return isinstance(self.owner, list | deque)
 
     def identities(self) -> Iterable[int]:
         return (id(self.owner),)
@@ -89,6 +95,43 @@ class Items(Place):
             del self.owner[key:]
         else:
             self.owner[key : key + 1] = [value]
+
+
+class Queue(Items):
+    """A deque."""
+
+    __slots__ = ()
+
+    def write(self, key: Any, value: Any) -> None:
+        while value is MISSING and len(self.owner) > key:
+            self.owner.pop()
+        if value is not MISSING and key < len(self.owner):
+            self.owner[key] = value
+        elif value is not MISSING:
+            self.owner.append(value)
+
+
+class Additions(Place):
+    """What is added to a list, deque or dict that is too long to enter, and whether it shrinks."""
+
+    __slots__ = ("_length",)
+
+    def __init__(self, owner: Any) -> None:
+        self._length = len(owner)
+        super().__init__(owner)
+
+    @property
+    def has_shrunk(self) -> bool:
+        return len(self.owner) < self._length
+
+    def read(self) -> dict[Any, Any]:
+        owner, count = self.owner, max(len(self.owner) - self._length, 0)
+        if isinstance(owner, dict):
+            return dict(reversed(list(islice(reversed(owner.items()), count))))
+        return {i: owner[i] for i in range(self._length, len(owner))}
+
+    def write(self, key: Any, value: Any) -> None:
+        (Place if isinstance(self.owner, dict) else Queue).write(self, key, value)  # type: ignore[arg-type]
 
 
 class Names(Place):

@@ -5,22 +5,28 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from aca._graph import Survey
-from aca._problem.first_call import coarsest_eps
+from aca._problem.first_call import coarsest_eps, tf32_eps
 from aca._problem.state import Layout
 from aca._torch.autograd import result_types
 
-_TF32_EPS = 2.0**-10
+_BACKENDS: Any = torch.backends
+_FLAGS = [
+    *((_BACKENDS.cudnn, name) for name in ("enabled", "benchmark", "deterministic")),
+    *((kind, "fp32_precision") for kind in (_BACKENDS.cudnn.conv, _BACKENDS.cudnn.rnn)),
+    (_BACKENDS.cuda.matmul, "fp32_precision"),
+    (_BACKENDS.mkldnn, "enabled"),
+]
 
 
 class Precision:
-    """Remembers the forward pass's autocast and attention settings, and its coarsest dtype.
+    """Remembers the forward pass's autocast and kernel settings, and its coarsest dtype.
 
     A replay runs under the same settings. The dtypes tell `Check` how much rounding to allow.
     """
@@ -30,13 +36,11 @@ class Precision:
             kind for kind in {"cpu", layout.device.type} if torch.amp.is_autocast_available(kind)
         ]
         self._autocast = self._autocast_now()
-        self._attention = _attention_backends()
+        self._attention, self._flags, self._device = _attention_backends(), _flags(), layout.device
         self.eps = coarsest_eps(layout.working_dtypes)
         """The precision of the solver's own arithmetic."""
         self.low_eps = coarsest_eps([*layout.dtypes, *self._autocast.values()])
         """The coarsest precision in use."""
-        if layout.time_dtype == torch.float32 and _allows_tf32(layout.device):
-            self.low_eps = max(self.low_eps, _TF32_EPS)
 
     @property
     def allowance(self) -> float:
@@ -46,12 +50,19 @@ class Precision:
     def read_graph(self, found: Survey) -> None:
         """Update `low_eps` from the dtypes in a graph, since the field may cast down by itself."""
         dtypes = {dtype for node in found.nodes for dtype, _ in result_types(node)}
-        self.low_eps = max(self.low_eps, coarsest_eps(dtypes))
+        names = (node.name() for node in found.nodes) if torch.float32 in dtypes else ()
+        self.low_eps = max(self.low_eps, coarsest_eps(dtypes), tf32_eps(names, self._device))
 
-    def attention(self) -> AbstractContextManager[object]:
-        """Enable the forward pass's attention kernels: only `MATH` has a second derivative."""
-        is_same = _attention_backends() == self._attention
-        return nullcontext() if is_same else sdpa_kernel(self._attention)
+    @contextmanager
+    def kernels(self) -> Iterator[None]:
+        """Enable the forward pass's kernels. Some of the others have no second derivative."""
+        with ExitStack() as stack:
+            if _attention_backends() != self._attention:
+                stack.enter_context(sdpa_kernel(self._attention))
+            if (flags := _flags()) != self._flags:
+                stack.callback(_set_flags, flags)
+                _set_flags(self._flags)
+            yield
 
     def autocast_differs(self) -> bool:
         return self._autocast_now() != self._autocast
@@ -105,12 +116,14 @@ def without_inference_kernels() -> Iterator[None]:
                 torch.backends.mha.set_fastpath_enabled(_FastPath.was_enabled)
 
 
-def _allows_tf32(device: torch.device) -> bool:
-    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):
-        return False
-    cudnn: Any = torch.backends.cudnn
-    kernels = [torch.backends.cuda.matmul, *([cudnn.conv, cudnn.rnn] if cudnn.enabled else [])]
-    return any(kind.fp32_precision == "tf32" for kind in kernels)
+def _flags() -> list[Any]:
+    return [getattr(owner, name) for owner, name in _FLAGS]
+
+
+def _set_flags(values: list[Any]) -> None:
+    for (owner, name), value, now in zip(_FLAGS, values, _flags(), strict=True):
+        if value != now:
+            setattr(owner, name, value)
 
 
 def _attention_backends() -> list[SDPBackend]:

@@ -46,7 +46,10 @@ class Probe:
         self.is_needed = True
         self.uses_hidden_graph = False
         """Whether an evaluation used a non-leaf that no captured slot holds."""
-        self._captured, self._effects = captured, effects
+        self.has_unreached = False
+        """Whether it used such a one that is older than the solve. That gets its own gradient."""
+        self._captured, self._effects, self._first_node = captured, effects, next_node_number()
+        self.written_buffers: set[int] = set()
         self._count = 0
         self._called: set[str | None] = set()
         differentiable = [tensor for tensor in captured.tensors.values() if tensor.requires_grad]
@@ -78,6 +81,11 @@ class Probe:
         """Whether an evaluation may use a graph that is not its own, such as a cached value's."""
         return self.uses_hidden_graph or self._keeps_caches
 
+    @property
+    def keeps_graphs(self) -> bool:
+        """Whether the field has been seen to keep or cache a differentiable value."""
+        return self._keeps_values or self.shares_graphs
+
     def is_new(self, name: str | None) -> bool:
         """Whether the `OtherFunction` of this name has yet to be called. None stands for func."""
         return name not in self._called
@@ -107,7 +115,9 @@ class Probe:
         self._called.add(name)
         before_write = buffers.copy_before_write if is_new and buffers.has_uncopied else None
         stored = self._stored if self._count == 1 and name is None else ()
-        operations = Operations(stored, before_write, self._effects.generators.noting)
+        operations = Operations(
+            stored, before_write, self._effects.generators.noting, self._first_node
+        )
 
         def watched(invoke: Invoke, t: Tensor, z: State) -> State:
             operations.made.update({id(x): x for x in [t, *z]})
@@ -117,6 +127,9 @@ class Probe:
         with torch.enable_grad():
             slope = field.evaluate(t, inputs, OtherFunction(name, watched) if name else watched)
         self._unread = operations.unread
+        for tensor in operations.older:
+            if self._non_leaves.setdefault(edge_of(tensor), tensor) is tensor:
+                self.has_unreached |= id(tensor) not in self._captured.tensors
         found = survey(slope, self._non_leaves, first_node)
         times = [t] if isinstance(t, Tensor) else []
         self._past_inputs.update({id(x): x for x in [*inputs, *times, *self._markers]})
@@ -132,6 +145,7 @@ class Probe:
         operations.made.update({id(tensor): tensor for tensor in inputs})
         del found, inputs[:]
         self._follow_buffers()
+        self.written_buffers = set(buffers.advancing)
         self._follow_kept(operations.made.values(), first_node)
         self._learn(tensors, meets_older_graph, first_node, is_func=name is None)
         return slope
@@ -174,7 +188,7 @@ class Probe:
     def _follow_buffers(self) -> None:
         """Mark each buffer that gained a graph, to see if the next call reads or overwrites it."""
         written = self._effects.buffers.with_graphs()
-        self._accumulators.update({id(x): x for x in written if _depends_on([x], self._markers)})
+        self._accumulators.update({id(x): x for x in written})
         self._keeps_values |= bool(written)
         self._markers = [_mark(buffer) for buffer in self._effects.buffers.detach()]
 
@@ -200,6 +214,7 @@ class Probe:
             or bool(self._unseen)
             or self._keeps_caches
             or self._keeps_values
+            or self.has_unreached
         )
 
     def _follow(self, change: Change) -> None:

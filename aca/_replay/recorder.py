@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import Context, copy_context
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,12 +15,13 @@ from aca._errors import ReplayError
 from aca._graph import Survey
 from aca._problem.field import Field, OtherFunction, without_graph
 from aca._problem.problem import BaseProblem
+from aca._problem.state import flatten, is_too_deep
 from aca._replay.captured import Captured
 from aca._replay.effects import SideEffects, Snapshot
 from aca._replay.precision import Precision, uncached_casts, without_inference_kernels
 from aca._replay.probe import Probe
 from aca._replay.sharing import claim
-from aca._torch.autograd import saved_tensor_hooks_active, versions
+from aca._torch.autograd import parametrization_cache, saved_tensor_hooks_active, versions
 from aca.solvers.combine import Scalar, State
 from aca.solvers.stepper import Invoke, Transform
 
@@ -50,6 +51,14 @@ class Watcher:
         """The same for the first call of each `OtherFunction`."""
 
 
+class LateValues(NamedTuple):
+    """What the field has left behind since it began to run without grad."""
+
+    stored: State
+    written: State
+    """Tensors that it has written in place."""
+
+
 @dataclass(frozen=True)
 class Recording:
     """All that it takes to call a field again."""
@@ -66,13 +75,25 @@ class Recording:
     shares_graphs: bool
     """Whether an evaluation may use a graph that is not its own, such as a cached value's."""
     is_plain: bool | None
-    """If the forward pass kept its graph: whether nothing but the results leads into that graph,
-    so that a replay can take its place. Otherwise None."""
+    """If the forward pass kept its graph: whether the field has kept no differentiable value.
+    Otherwise None."""
     context: Context
     """With `default_device`, what the thread of a backward pass would otherwise lack."""
     default_device: torch.device
+    parametrizations: Any = None
+    """The cache of `parametrize.cached()`, if the forward pass ran inside that."""
+    late: LateValues = LateValues([], [])  # noqa: RUF009 - never written
+    keeps_graphs: bool = True
+    """Whether the field is known to keep differentiable values, which are then sealed or cached."""
+    draws_elsewhere: bool = False
+    """Whether it has been seen to draw from Python's or NumPy's global generator."""
     has_shift: bool = False
     """Whether the last of `tensors` is not the field's, but carries the gradients of the times."""
+
+    @property
+    def may_reuse_graphs(self) -> bool:
+        """Whether the stages of a replayed step may share a value that the field has cached."""
+        return self.shares_graphs or any(self.late) or self.is_plain is False
 
     def with_shift(self, shift: Tensor) -> Recording:
         tensors, versions = [*self.tensors, shift], [*self.versions, None]
@@ -189,7 +210,9 @@ class Recorder:
         self.mark()
         if self._effects.buffers.advancing - counted:
             return "it updates a buffer, as BatchNorm does in training"
-        if self._probe.uses_hidden_graph:
+        if self._captured.uses_up_values():
+            return "it holds an iterator or empties a list, whose later values a graph would miss"
+        if self._probe.uses_hidden_graph or self._probe.has_unreached:
             return "it uses a computed tensor that is out of reach"
         return None
 
@@ -221,6 +244,8 @@ class Recorder:
 
     def finish(self) -> Recording:
         probe, tensors = self._probe, self._probe.used()
+        self._refuse_unfrozen(tensors)
+        late = LateValues([], []) if probe.is_needed else self._late_values()
         # An unused non-leaf may be the last solve's result, and holding it would chain all solves
         # together. Its replacement is a clone, since the field may not write into a leaf.
         unused = probe.unused_non_leaves()
@@ -231,7 +256,33 @@ class Recorder:
             None if probe.is_written_by_field(tensor) else version
             for tensor, version in zip(tensors, versions(tensors), strict=True)
         ]
-        return self._recording(tensors, final, probe.shares_graphs)
+        recording = self._recording(tensors, final, probe.shares_graphs)
+        return replace(recording, late=late, keeps_graphs=probe.keeps_graphs)
+
+    def _late_values(self) -> LateValues:
+        def inexact(values: Any) -> State:
+            plain = (x for x in flatten(values) if type(x) is Tensor and not x.requires_grad)
+            return [x for x in plain if x.is_floating_point() or x.is_complex()]
+
+        stored = [x for x in self._effects.bindings.unscanned() if not is_too_deep(x)]
+        written = self._effects.buffers.written(self._probe.written_buffers)
+        return LateValues(
+            [x for x in inexact(stored) if id(x) not in self._constants], inexact(written)
+        )
+
+    def _refuse_unfrozen(self, used: list[Tensor]) -> None:
+        for identity in self._constants.difference(map(id, used)):
+            x = self._captured.tensors.get(identity)
+            if (
+                type(x) in (Tensor, torch.nn.Parameter)
+                and x is not None
+                and x.requires_grad
+                and x.is_leaf
+            ):
+                raise ReplayError(
+                    f"A tensor of shape {list(x.shape)} began to require grad in the middle of "
+                    "the solve, so its gradient would be lost. Turn that on before the solve."
+                )
 
     def _recording(
         self,
@@ -253,6 +304,7 @@ class Recorder:
             is_plain,
             copy_context(),
             torch.get_default_device(),
+            parametrization_cache(),
         )
 
 

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from aca._errors import ReplayError
-from aca._graph import leaves_of
+from aca._graph import edge_of, inputs_of
 from aca._problem.field import without_graph
 from aca._problem.times import as_float
 from aca._replay.precision import uncached_casts, without_inference_kernels
 from aca._replay.recorder import Recording
-from aca._torch.autograd import hooks_muted, pull_back, versions
+from aca._replay.targets import choose_targets, entangled, left_as_they_are
+from aca._torch.autograd import hooks_muted, parametrizations_from, pull_back, versions
 from aca._torch.messages import is_freed_graph_error
 from aca.solvers.combine import Scalar, State
 from aca.solvers.stepper import Transform
@@ -39,47 +40,50 @@ class Pulled(NamedTuple):
 class Replayer:
     """The field of one backward pass, for use inside `replaying`.
 
-    Each non-leaf tensor of the field is swapped for a detached stand-in. Otherwise the gradient
-    would run on through the tensor's history, and the caller's backward pass would count it again.
-    Under `create_graph`, `history` is z0, which keeps its graph. A leaf that lies behind z0 or a
-    non-leaf then gets a stand-in too, and all stand-ins stay attached to the real tensors.
+    `targets` says how the field's non-leaf tensors are kept apart from their history. Under
+    `create_graph`, `history` is z0, which keeps its graph.
     """
 
     def __init__(self, recording: Recording, wanted: Sequence[bool], history: State | None) -> None:
         self.recording = recording
         self.effects = recording.effects
         self.field = recording.field
-        self.targets = _targets(recording.tensors, history)
+        self.targets = choose_targets(recording, history)
         """What the replayed graphs hold in place of each of `recording.tensors`."""
         self.totals: Cotangents = [None] * len(self.targets)
         self._saved_totals: Cotangents = list(self.totals)
         self.wanted = [i for i, x in enumerate(self.targets) if wanted[i] and x.requires_grad]
-        self._wanted_targets = [self.targets[i] for i in self.wanted]
-        behind = leaves_of(self.targets)  # under `create_graph`, stand-ins keep their history
-        self._known = recording.constants | {*map(id, [*self.targets, *recording.tensors, *behind])}
+        self._wanted = {id(self.targets[i]): i for i in self.wanted}
+        self._stops = {edge_of(x): x for x in self.targets if x.grad_fn is not None}
+        self._entangled = entangled([self.targets[i] for i in self.wanted]) if not history else []
+        self._known = recording.constants | set(map(id, [*self.targets, *recording.tensors]))
         self._unknown_leaves: list[tuple[int, ref[Tensor]]] = []
+        self._past_inputs: list[tuple[int, ref[Tensor]]] = []
         # A replay must not free any part of a graph that the caller may still differentiate.
         self._retains = recording.shares_graphs or recording.is_plain is not None
         self._recasts = recording.precision.autocast_differs()
 
     @contextmanager
     def replaying(self) -> Iterator[None]:
-        _check_versions(self.recording)
-        pairs = zip(self.recording.tensors, self.targets, strict=True)
+        recording = self.recording
+        _check_versions(recording)
+        pairs = list(zip(recording.tensors, self.targets, strict=True))
         stand_ins = {id(real): target for real, target in pairs if real is not target}
-        leaves = [tensor for tensor in self.recording.tensors if tensor.grad_fn is None]
-        device = self.recording.default_device
+        real = [x for x, target in pairs if x is target or x.grad_fn is None]
+        device = recording.default_device
         with (
             nullcontext() if device == torch.get_default_device() else device,
             torch.autograd.set_multithreading_enabled(False),  # hooks are muted in this thread only
             self.effects.rewound(stand_ins),
-            self.recording.precision.attention(),
-            hooks_muted(leaves),
+            recording.precision.kernels(),
+            parametrizations_from(recording.parametrizations),
+            hooks_muted(real),
+            left_as_they_are(recording, real),
             uncached_casts(),
             without_inference_kernels(),
         ):
             yield
-        self._refuse_unknown_leaves()
+        self._refuse_survivors()
 
     def __call__(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
         """Evaluate in the grad mode of the caller, on members that require grad."""
@@ -135,10 +139,18 @@ class Replayer:
         gradients: Cotangents = [None] * len(self.targets)
         if not results:
             return Pulled([None] * len(inputs), gradients)
-        self.note_leaves(leaves_of(results), inputs, step)
-        targets = [*inputs, *self._wanted_targets]
+        reached = inputs_of(results, self._stops)
+        self.note_leaves(reached, inputs, step)
+        if not self.recording.keeps_graphs:
+            self._past_inputs = [*_alive(self._past_inputs), *((step, ref(x)) for x in inputs)]
+        # A field may have a tensor for each step, so ask only for those that this step has used.
+        used = self._wanted if self._entangled else dict.fromkeys(map(id, reached))
+        wanted = [self._wanted[i] for i in used if i in self._wanted]
+        targets = [*inputs, *(self.targets[i] for i in wanted)]
         try:
-            found = pull_back(results, weights, targets, retain or self._retains)
+            found = pull_back(
+                results, weights, targets, retain or self._retains or bool(self._entangled)
+            )
         except RuntimeError as error:
             if not is_freed_graph_error(error):
                 raise
@@ -147,12 +159,13 @@ class Replayer:
                 "deep in a large container or a cache, and not used by func's first calls. Pass it "
                 'in args, or pass gradient="backprop".'
             ) from error
-        for i, gradient in zip(self.wanted, found[len(inputs) :], strict=True):
+        for i, gradient in zip(wanted, found[len(inputs) :], strict=True):
             gradients[i] = gradient
+        self._take_back_double_counts(gradients)
         return Pulled(list(found[: len(inputs)]), gradients)
 
     def add(self, gradients: Cotangents) -> None:
-        for i in self.wanted:
+        for i in [i for i, x in enumerate(gradients) if x is not None]:
             total = self.totals[i]
             self.totals[i] = accumulate(total, gradients[i], total is not self._saved_totals[i])
 
@@ -164,17 +177,31 @@ class Replayer:
     def note_leaves(self, leaves: list[Tensor], inputs: State, step: int) -> None:
         """Remember the leaves that are not inputs, and that the forward pass did not see."""
         if unknown := set(map(id, leaves)).difference(self._known, map(id, inputs)):
-            self._unknown_leaves = [
-                entry for entry in self._unknown_leaves if entry[1]() is not None
-            ]
+            self._unknown_leaves = _alive(self._unknown_leaves)
             owed = [leaf for leaf in leaves if id(leaf) in unknown and leaf.requires_grad]
             self._unknown_leaves += [(step, ref(leaf)) for leaf in owed]
 
-    def _refuse_unknown_leaves(self) -> None:
-        """A leaf that a call made for itself has died by now. Any other is owed a gradient."""
-        for generation in range(3):  # unless a cycle holds it; the youngest are quick to collect
-            if any(reference() is not None for _, reference in self._unknown_leaves):
+    def _take_back_double_counts(self, gradients: Cotangents) -> None:
+        """A gradient that ran on through a non-leaf's history will come that way again."""
+        for x in self._entangled:
+            if (gradient := gradients[self._wanted[id(x)]]) is not None:
+                others = [i for i in self.wanted if self.targets[i] is not x]
+                parts = pull_back([x], [gradient], [self.targets[i] for i in others], True)
+                for i, part in zip(others, parts, strict=True):
+                    if part is not None:
+                        gradients[i] = accumulate(gradients[i], -part, in_place=False)
+
+    def _refuse_survivors(self) -> None:
+        """The steps' inputs, and any leaf that a call made for itself, have died by now."""
+        for generation in range(3):  # unless a cycle holds one; the youngest are quick to collect
+            if _alive(self._unknown_leaves + self._past_inputs):
                 gc.collect(generation)
+        for step, _ in _alive(self._past_inputs):
+            raise ReplayError(
+                f"In step {step}, func kept a differentiable value where the forward pass could "
+                "not find it, so a loss that uses the value would lose that part of its gradient. "
+                'Detach it, make it a member of the state, or pass gradient="backprop".'
+            )
         for step, reference in self._unknown_leaves:
             if (leaf := reference()) is not None:
                 raise ReplayError(
@@ -217,15 +244,8 @@ def accumulate(total: Tensor | None, part: Tensor | None, in_place: bool) -> Ten
     return part.to(total.dtype) + total
 
 
-def _targets(tensors: list[Tensor], history: State | None) -> list[Tensor]:
-    if history is None:
-        return [x if x.grad_fn is None else x.detach().requires_grad_() for x in tensors]
-    computed = [x for x in tensors if x.grad_fn is not None]
-    swapped = set(map(id, [*computed, *leaves_of([*history, *computed])]))
-    return [
-        x if id(x) not in swapped else x.view_as(x) if x.layout == torch.strided else x.clone()
-        for x in tensors
-    ]
+def _alive(entries: list[tuple[int, ref[Tensor]]]) -> list[tuple[int, ref[Tensor]]]:
+    return [entry for entry in entries if entry[1]() is not None]
 
 
 def _check_versions(recording: Recording) -> None:

@@ -109,6 +109,28 @@ def parametrizations_cached() -> bool:
     return bool(torch.nn.utils.parametrize._cache_enabled)
 
 
+@needs("torch.nn.utils.parametrize._cache")
+def parametrization_cache() -> Any:
+    """The cache of the `parametrize.cached()` around the caller, or None. It outlives its block."""
+    return torch.nn.utils.parametrize._cache if parametrizations_cached() else None
+
+
+@needs("torch.nn.utils.parametrize._cache")
+@contextmanager
+def parametrizations_from(cache: Any) -> Iterator[None]:
+    """Go on with the cache of a `parametrize.cached()` that has ended."""
+    parametrize: Any = torch.nn.utils.parametrize
+    if cache is None or cache is parametrize._cache:
+        yield
+        return
+    with parametrize.cached():
+        present, parametrize._cache = parametrize._cache, cache
+        try:
+            yield
+        finally:
+            parametrize._cache = present
+
+
 @needs("torch.Tensor._backward_hooks")
 def has_hooks(tensor: Tensor) -> bool:
     """Whether `register_hook` was called on the tensor."""

@@ -19,6 +19,7 @@ from aca._problem.problem import TurnProblem
 from aca._replay.aside import Aside
 from aca._torch.messages import is_shape_error
 from aca._torch.transforms import transforms_active
+from aca._turns.finish import reset_call
 from aca.solvers.combine import State
 from aca.solvers.product import is_autocast
 from aca.solvers.samples import sample_norms, select
@@ -50,6 +51,13 @@ def require_independent(problem: TurnProblem, state: State, event: EventFunction
     functions: dict[str, Invoke | None] = {"func": None}
     if event is not None:
         functions["event"] = lambda t, z: [event.invoke(t, z)]
+    index = torch.zeros_like(t, dtype=torch.long)
+    if problem.options.on_jump is not None:
+        functions["on_jump"] = reset_call(problem, "on_jump", index)
+    if problem.options.on_event is not None and event is not None:
+        functions["on_event"] = reset_call(
+            problem, "on_event", t.new_ones(event.shape, dtype=torch.bool)
+        )
     aside, coupled = Aside(problem.field), None
     with torch.no_grad(), suppress(Exception):  # the function may refuse such a mix of inputs
         coupled = next(

@@ -12,7 +12,6 @@ from aca._errors import OptionError
 from aca._forward.curve import Curve
 from aca._forward.dense import Readings
 from aca._problem.sample_times import SampleTimeReader
-from aca._problem.schedule import Schedule
 from aca._problem.state import Layout
 from aca._problem.times import is_one_time
 from aca._turns.results import named_rows
@@ -53,7 +52,10 @@ class SampleDense:
 @dataclass(frozen=True)
 class SampleEvaluator:
     layout: Layout
-    schedule: Schedule
+    direction: Tensor
+    start: Tensor
+    eps: float
+    """These three are as in `Schedule`."""
     last: State
     """Each sample's last members, and its last signed time."""
     last_times: list[Tensor]
@@ -61,7 +63,7 @@ class SampleEvaluator:
     dense: SampleDense | None
 
     def __call__(self, t: Any) -> Any:
-        (*members, end), schedule = self.last, self.schedule
+        *members, end = self.last
         if any(t is time for time in self.last_times):
             return self.layout.present([member.clone() for member in members])
         if self.dense is None:
@@ -70,17 +72,15 @@ class SampleEvaluator:
                 "solution's own event_t."
             )
         reader = SampleTimeReader(end.shape, self.layout.device)
-        times = schedule.direction * reader.many("t", t)
-        nearest = times.detach().clamp(schedule.start, end.detach())
-        eps = max(reader.eps, schedule.eps, 4 * torch.finfo(self.layout.time_dtype).eps)
+        times = self.direction * reader.many("t", t)
+        nearest = times.detach().clamp(self.start, end.detach())
+        eps = max(reader.eps, self.eps, 4 * torch.finfo(self.layout.time_dtype).eps)
         is_outside = (times - nearest).abs() > eps * nearest.abs()
         reader.refuse(
             is_outside.any(0), "t", t, "between t0 and the time at which the solve stopped"
         )
         reader.raise_faults()
         is_given = ~times.isnan()
-        found = self.dense.at(
-            torch.where(is_given, nearest + (times - times.detach()), schedule.start)
-        )
+        found = self.dense.at(torch.where(is_given, nearest + (times - times.detach()), self.start))
         found = select(is_given, found, [member.detach() for member in members])
         return self.layout.present([member[0] for member in found] if is_one_time(t) else found)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from aca._problem.defaults import fit_to_field
+from aca._problem.options import TIME_OPTIONS
 from aca._problem.problem import TurnProblem
 from aca._problem.state import flatten
 from aca._solution import Solution, reported_dtype
@@ -47,6 +48,8 @@ class _Carried(NamedTuple):
 
 
 def solve_for_export(problem: TurnProblem, stats: Stats) -> Solution:
+    times = flatten([getattr(problem.options, name) for name in TIME_OPTIONS])
+    inputs = [*problem.z0, *(x for x in times if isinstance(x, Tensor))]
     problem = replace(problem, z0=[member.detach() for member in problem.z0])
     schedule, stepper, members = problem.schedule, problem.stepper, len(problem.z0)
     assert isinstance(stepper, RungeKutta)
@@ -90,7 +93,9 @@ def solve_for_export(problem: TurnProblem, stats: Stats) -> Solution:
     tables = [] if outputs is None else [x.new_zeros(len(outputs), *x.shape) for x in problem.z0]
     first = [start.new_zeros((), dtype=torch.long), schedule.is_invalid, clock, problem.z0, tables]
     return _solution(
-        problem, _Carried.from_flat(graph_loop(goes_on, turn, flatten(first)), members), stats
+        problem,
+        _Carried.from_flat(graph_loop(goes_on, turn, flatten(first), inputs), members),
+        stats,
     )
 
 

@@ -133,17 +133,15 @@ class Finisher:
         self, field: VectorField, name: str, due: Tensor, state: State, others: State, which: Any
     ) -> State:
         """The members of `state`, after the reset of those samples that are `due`."""
-        problem, function = self.problem, getattr(self.problem.options, name)
-        layout = problem.field.layout
-
-        def call(_: Invoke, t: Tensor, z: State) -> State:
-            own = which.clone() if isinstance(which, Tensor) else which
-            result = call_user(name, function, t, layout.nest(z), own)
-            return conform(layout.align(result), result, layout, name)
+        problem, reset_at = self.problem, reset_call(self.problem, name, which)
 
         def evaluate(inputs: State) -> State:
             *z, t = inputs
-            return field(problem.schedule.direction * t, z, OtherFunction(name, call))
+            return field(
+                problem.schedule.direction * t,
+                z,
+                OtherFunction(name, lambda _, t, z: reset_at(t, z)),
+            )
 
         reset = evaluate(inputs := select(due, state, others))
         if due.dim() and is_any(~(is_sound := is_finite(reset, 1))):
@@ -153,6 +151,18 @@ class Finisher:
             again = evaluate(select(is_sound, inputs, [x.detach()[lender] for x in inputs]))
             reset = select(is_sound, again, [x.detach() for x in reset])
         return select(due, reset, state[:-1])
+
+
+def reset_call(problem: TurnProblem, name: str, which: Any) -> Invoke:
+    """`on_jump` or `on_event` on flat states. `which` is its last argument."""
+    layout, function = problem.field.layout, getattr(problem.options, name)
+
+    def call(t: Tensor, z: State) -> State:
+        own = which.clone() if isinstance(which, Tensor) else which
+        result = call_user(name, function, t, layout.nest(z), own)
+        return conform(layout.align(result), result, layout, name)
+
+    return call
 
 
 def has_slope(hit: Hit) -> Tensor:

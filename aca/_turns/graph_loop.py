@@ -16,9 +16,15 @@ from aca._torch.compiler import while_loop
 
 
 def graph_loop(
-    goes_on: Callable[..., Tensor], body: Callable[..., list[Tensor]], first: list[Tensor]
+    goes_on: Callable[..., Tensor],
+    body: Callable[..., list[Tensor]],
+    first: list[Tensor],
+    inputs: list[Tensor],
 ) -> tuple[Tensor, ...]:
-    """`while goes_on(*x): x = body(*x)`, in the graph. `body` may capture any tensor."""
+    """`while goes_on(*x): x = body(*x)`, in the graph. `body` may capture any tensor.
+
+    Differentiating the results with respect to those tensors, or to `inputs`, is an error.
+    """
     count, first = len(first), _owned(first)
     with _Captures(first) as trial:
         body(*first)
@@ -30,7 +36,21 @@ def graph_loop(
 
     # A loop's inputs may not share memory, and nothing in it is differentiated.
     captured = [x.detach().clone() for x in trial.captured.values()]
-    return while_loop(lambda *flat: goes_on(*flat[:count]), lifted, first, captured)
+    results = while_loop(lambda *flat: goes_on(*flat[:count]), lifted, first, captured)
+    return tuple(_refusing_gradients(list(results), [*inputs, *trial.captured.values()]))
+
+
+def _refusing_gradients(results: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
+    """The results plus a zero whose derivative by the inputs is an error.
+
+    Otherwise a model's gradient would silently lack all that passes through the loop. An exported
+    program cannot call Python, so this takes an operation of torch's that has no derivative.
+    """
+    if torch.onnx.is_in_onnx_export():
+        return results
+    zeros = [x.reshape(-1)[:0].sum().float() for x in inputs if x.is_floating_point()]
+    zero = torch.floor_divide(torch.stack([x.to(zeros[0].device) for x in zeros]).sum(), 1)
+    return [x + zero if x.is_floating_point() or x.is_complex() else x for x in results]
 
 
 def _check_writes(trial: _Captures) -> None:

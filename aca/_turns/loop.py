@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from aca._adjoint.need import is_differentiated
-from aca._errors import Interrupted, StepLimitError, warn
-from aca._forward.event_function import EXACT_DERIVATIVES, EventFunction
+from aca._errors import Interrupted, StepLimitError
+from aca._forward.event_function import EXACT_DERIVATIVES, FLAT_EVENT, EventFunction
 from aca._forward.progress import time_bar
 from aca._host import is_any, to_host
 from aca._problem.problem import TurnProblem
@@ -56,7 +56,8 @@ class TurnLoop:
         differentiates = self._has_graph or listener.records
         self.events = EventWatch(problem, event, differentiates) if event else None
         self.finisher = Finisher(problem, event, EXACT_DERIVATIVES if self._has_graph else 1)
-        self._forced_steps = 0
+        self.no_gradient: str | None = None
+        """Why the results cannot be differentiated, if they cannot."""
 
     def run(self) -> Results:
         problem, extent = self._problem, self._problem.extent
@@ -65,8 +66,6 @@ class TurnLoop:
             while is_running:
                 is_running = self._turn_or_stop()
                 show(self._stats.step_times[-1])
-        if forced := self._forced_steps:
-            warn(f"{forced} steps of min_step={problem.limits.min_step} missed the tolerance.")
         return self.collector.results(self.state, self.events.count if self.events else None)
 
     def _start(self) -> bool:
@@ -176,8 +175,6 @@ class TurnLoop:
             stats.step_times.append(float(report.direction[behind] * report.next_t[behind]))
         else:
             stats.rejected += 1
-        if problem.limits.accept_at_min_step:
-            self._forced_steps += int((moves & (report.error > 1)).sum())
         if (callback := problem.options.callback) is not None:
             t, end, direction = clock.t, attempt.proposal.end, problem.schedule.direction
             facts: list[Any] = [direction * t, direction * (end - t), attempt.move.moves.clone()]
@@ -193,12 +190,12 @@ class TurnLoop:
             return
         is_flat, is_tied = to_host([~has_slope(hit), hit.resets & (hit.fired.sum(-1) > 1)])
         if is_flat.any():
-            warn("event does not change where it fires, so that time has no gradient.")
+            self.no_gradient = FLAT_EVENT
         if is_tied.any():
-            warn(
-                "Several components of event fire at the same time, and the gradient takes them "
-                "all to follow the first. That is wrong for any input that would set them apart. "
-                "If they belong to independent systems, use per_sample=True."
+            self.no_gradient = (
+                "Several components of event fire at the same time, so the gradient would be wrong "
+                "for any input that sets them apart. If they belong to independent systems, use "
+                "per_sample=True. If they always fire together, keep only one of them."
             )
 
 

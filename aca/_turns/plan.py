@@ -35,7 +35,7 @@ from aca._turns.compiled import CompiledAttempter, CompiledTurns, compile_turns
 from aca._turns.coupling import hinting_at_shapes, require_independent
 from aca._turns.export import solve_for_export
 from aca._turns.loop import TurnLoop
-from aca._turns.results import Results
+from aca._turns.results import Results, give_up
 from aca._turns.solution import assemble
 from aca._turns.substeps import TurnSubsteps
 from aca._turns.tape import TurnTape
@@ -146,12 +146,14 @@ def _by_adjoint(
     store.finish(turns, results.state)
     store.held[0] = store.held[0]._replace(z=inputs)  # `create_graph` needs the start's own graph
     recording, substeps = recorder.finish(), partial(TurnSubsteps, by_stages=by_stages)
-    refinement = Refinement.of(problem, substeps, recording.shares_graphs and not compiled)
+    refinement = Refinement.of(problem, substeps, recording.may_reuse_graphs and not compiled)
     replays = (
         Replay.eager(partial(TurnTape, log), by_stages),
         compiled.replay(log) if compiled else None,
     )
-    backward = BackwardPass(*replays, log.times, store, refinement, stats, problem.options.progress)
+    options = problem.options
+    stop = partial(give_up, loop.failed, log.lengths) if options.on_failure == "stop" else None
+    backward = BackwardPass(*replays, log.times, store, refinement, stats, options.progress, stop)
     adjoint = Adjoint(backward, store, recording, stats, problem.schedule.shift)
     # The caller may write into the last state, and the replay check needs it.
     flat = results._replace(

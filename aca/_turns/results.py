@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from aca._forward.dense import Reading
 from aca._host import is_vmapped, to_host
 from aca._problem.problem import TurnProblem
 from aca._torch.transforms import transforms_active
@@ -17,6 +18,7 @@ from aca._turns.finish import Turn
 from aca._turns.move import Hit, Move
 from aca._turns.outputs import Index, own_rows
 from aca.solvers.combine import State
+from aca.solvers.samples import spread
 
 Block = tuple[Index, State]
 """What one turn writes into the tables, and where."""
@@ -41,6 +43,23 @@ class Results(NamedTuple):
     def from_flat(cls, flat: list[Any], lengths: list[int]) -> Results:
         items: Iterator[Any] = iter(flat)
         return cls(*(list(islice(items, length)) for length in lengths))
+
+
+def give_up(
+    failed: Tensor,
+    lengths: list[int],
+    samples: list[int],
+    cotangents: list[Any],
+    readings: list[Reading],
+) -> tuple[list[Any], list[Reading]]:
+    """A `GiveUp`, given `Solution.failed` and the lengths of the parts of `Results`."""
+    failed[samples] = True
+
+    def without(x: Any, axis: int) -> Any:
+        return x if x is None else x.masked_fill(spread(failed[(None,) * axis], x), 0)
+
+    parts = [without(x, int(i >= lengths[0])) for i, x in enumerate(cotangents)]
+    return parts, [x._replace(cotangent=without(x.cotangent, 1)) for x in readings]
 
 
 class Collector:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from aca._forward.dense import Readings
+from aca._forward.event_function import refuse_gradient
 from aca._host import is_any
 from aca._problem.problem import TurnProblem
 from aca._solution import Solution, reported_dtype
@@ -25,6 +25,8 @@ def assemble(
 ) -> Solution:
     layout, options, direction = problem.field.layout, problem.options, problem.schedule.direction
     dtype = reported_dtype(options, layout)
+    if loop.no_gradient is not None:
+        refuse_gradient(results.flat(), loop.no_gradient)
     *last, end = results.state
     pads = is_batch(problem, results.state)
     if problem.schedule.outputs is not None:
@@ -45,12 +47,12 @@ def assemble(
     last_times = [x for x in (event_t, None if options.t_eval is not None else t) if x is not None]
     evaluator = None
     if options.dense_output or event_t is not None:
-        schedule, dense = replace(problem.schedule, shift=None), None
+        clock, dense = (direction, problem.schedule.start, problem.schedule.eps), None
         if results.pieces:
             ends = torch.stack(loop.collector.piece_ends, -1).cummax(-1).values
             weights = problem.stepper.interpolant.weights
             dense = SampleDense(results.pieces, ends, weights, readings)
-        evaluator = SampleEvaluator(layout, schedule, results.state, last_times, dense)
+        evaluator = SampleEvaluator(layout, *clock, results.state, last_times, dense)
     failed = loop.failed if options.per_sample else None
     return Solution(t, layout.present(z), stats, event_t, evaluator, event_times, reached, failed)
 

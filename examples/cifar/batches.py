@@ -49,5 +49,5 @@ def crop_and_flip(images: Tensor, padding: int, corners: Tensor, flips: Tensor) 
 
 
 def _to_device(images: Tensor, labels: Tensor, device: torch.device) -> Batch:
-    pixels = images.to(device).permute(0, 3, 1, 2).float()
+    pixels = images.to(device).permute(0, 3, 1, 2).float().contiguous()
     return (pixels - PIXEL_MEAN) / PIXEL_SPREAD, labels.to(device)

@@ -70,8 +70,11 @@ class Config:
         model = ResNet(self.widths, self.stem_pool, self.norm, classes, self.solver())
         if self.zero_init:
             model.zero_fields()
-        # Convolutions are faster in this layout, on CPUs and on tensor cores.
-        return model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        # Convolutions are faster with the channels last, on CPUs and on tensor cores. But torch
+        # 2.14 then crashes in a strided 1 × 1 convolution of few channels.
+        is_wide = all(width % 8 == 0 for width in self.widths)
+        layout = torch.channels_last if is_wide else torch.contiguous_format
+        return model.to(device, memory_format=layout)  # type: ignore[call-overload]
 
     def learning_rate(self, progress: float) -> float:
         """The rate after `progress` epochs. Being a pure function, it has no state to save."""

@@ -26,15 +26,17 @@ PANELS = (
 def plot_curves(histories: Mapping[str, list[dict[str, Any]]]) -> Figure:
     figure = Figure(figsize=(11, 6), layout="constrained")
     for axes, (title, key, factor) in zip(figure.subplots(2, 3).flat, PANELS, strict=True):
-        for name, history in histories.items():
+        for history in histories.values():
             known = [metrics for metrics in history if metrics[key] is not None]
             values = [metrics[key] * factor for metrics in known]
-            axes.plot([metrics["epoch"] for metrics in known], values, ".-", label=name)
+            axes.plot([metrics["epoch"] for metrics in known], values, ".-")
         axes.set(title=title, xlabel="epoch")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         if key != "test_accuracy":
             axes.set_ylim(bottom=0)
-    figure.axes[0].legend()
+    # Without these arguments, a name with $ would be typeset, and one that starts with _ left out.
+    for text in figure.axes[0].legend(figure.axes[0].lines, list(histories)).get_texts():
+        text.set_parse_math(False)
     return figure
 
 

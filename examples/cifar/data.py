@@ -120,6 +120,7 @@ def _checked_split(arrays: dict[str, np.ndarray], split: str, source: str) -> Sp
         raise RunError(f"{x} must have shape (N, 32, 32, 3) with N > 0, got {images.shape}")
     if images.dtype != np.uint8:
         raise RunError(f"{x} must be uint8 pixels from 0 to 255, got {images.dtype}")
+    labels = labels[:, 0] if labels.shape == (len(images), 1) else labels  # as Keras has them
     if labels.shape != (len(images),):
         raise RunError(
             f"{y} must have shape ({len(images)},), a label an image, got {labels.shape}"

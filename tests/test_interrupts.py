@@ -1,0 +1,81 @@
+"""Ctrl-C leaves the user's objects and torch's modes as they were, wherever it lands."""
+
+import random
+import signal
+import sys
+import time
+
+import pytest
+import torch
+from torch import nn
+
+import aca
+from tests.helpers import Net, leaf
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs setitimer")
+
+
+@pytest.fixture
+def ctrl_c():
+    """A function that has the kernel raise KeyboardInterrupt after some seconds."""
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    yield lambda seconds: signal.setitimer(signal.ITIMER_REAL, seconds)
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    signal.signal(signal.SIGALRM, previous)
+
+
+def modes():
+    return (
+        torch.is_grad_enabled(),
+        torch.autograd.is_multithreading_enabled(),
+        torch.is_autocast_cache_enabled(),
+        torch.backends.mha.get_fastpath_enabled(),
+        torch._C._len_torch_function_stack(),
+        torch._C._len_torch_dispatch_stack(),
+        signal.getsignal(signal.SIGINT),
+    )
+
+
+@pytest.mark.parametrize("count", [150, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("options", [{"method": "midpoint", "h": 0.5}, {"rtol": 0.1}])
+def test_interrupt_at_seeded_moments(ctrl_c, options, count):
+    func, w, z0 = Net(nn.Dropout(0.01), nn.BatchNorm1d(8)), leaf(0.1), torch.randn(4, 3)
+    scale, moments, interrupted = w.exp(), random.Random(0), 0
+
+    def objects():
+        return [id(x) for x in (scale, *func.parameters(), *func.buffers())]
+
+    def solve():
+        return aca.solve(lambda t, z: func(t, z) * scale * w, z0, options).z.sum()
+
+    def differentiate(loss):
+        torch.autograd.grad(loss, [scale, *func.parameters()], retain_graph=True)
+
+    loss = solve()
+    func.eval()  # so that the backward pass has to change this, and to change it back
+    for run in (solve, lambda: differentiate(loss)):
+        start = time.perf_counter()
+        run()
+        seconds, before = time.perf_counter() - start, (objects(), modes())
+        for _ in range(count // 2):
+            try:
+                ctrl_c(moments.uniform(1e-5, seconds))
+                run()
+                ctrl_c(0)
+            except KeyboardInterrupt:
+                interrupted += 1
+            assert (objects(), modes()) == before
+            assert not any(module.training for module in func.modules())
+    assert interrupted > count / 20
+
+
+def test_field_that_hangs_is_interrupted_at_once(ctrl_c):
+    ctrl_c(0.05)
+    with pytest.raises(KeyboardInterrupt):
+        aca.solve(lambda t, z: time.sleep(1000), torch.ones(1))
+
+
+def test_long_solve_is_interrupted(ctrl_c):
+    ctrl_c(0.05)
+    with pytest.raises(KeyboardInterrupt):
+        aca.solve(torch.mul, torch.zeros(1), method="euler", h=1e-8, neval_max=10**9)
