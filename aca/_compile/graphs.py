@@ -101,7 +101,8 @@ class TracedPull:
     """The pullback of one step in a graph. Take the step by `gauge`, if there is one."""
 
     def __init__(self, gauging: Gauging | None, stepper: Stepper, tensors: State) -> None:
-        self.gauge = gauging.gauge(stepper, dict(enumerate(tensors))) if gauging else None
+        by_place = dict(enumerate(tensors))
+        self.gauge = gauging.gauge(stepper, gauging.watched(by_place)) if gauging else None
         self._tensors = tensors
 
     def __call__(

@@ -181,7 +181,7 @@ class Field:
         return [part.clone() for part in slope]
 
     def _observe(self, slope: State, *, wrote_input: bool) -> None:
-        reused = any(_share_memory(old, new) for old in self._first_results for new in slope)
+        reused = not set(map(_memory, self._first_results)).isdisjoint(map(_memory, slope))
         self._misbehaves |= wrote_input or reused
         self._guarded_calls -= 1
         # Kept alive, or the allocator could hand out their memory again, which looks like reuse.
@@ -193,9 +193,9 @@ def without_graph(tensors: State) -> State:
     return [tensor.detach() if tensor.requires_grad else tensor for tensor in tensors]
 
 
-def _share_memory(a: Tensor, b: Tensor) -> bool:
+def _memory(x: Tensor) -> int:
     has_no_memory = transforms_active() or torch.compiler.is_exporting()
-    return a is b if has_no_memory else a.data_ptr() == b.data_ptr()
+    return id(x) if has_no_memory else x.data_ptr()
 
 
 def conform(parts: list[Any] | None, result: Any, layout: Layout, name: str = "func") -> State:

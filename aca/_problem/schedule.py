@@ -59,6 +59,8 @@ class Schedule:
     extent: Extent
     is_invalid: Tensor | None
     """Under `torch.export`, which cannot raise: the samples whose times break a rule."""
+    has_sparse_gradient: bool = False
+    """Whether a stop's gradient is sparse. A dense one costs each step as much as all the stops."""
 
     @property
     def batch_dims(self) -> int:
@@ -79,7 +81,9 @@ class Schedule:
         if self.spacing is not None:
             steps = ((t - self.start) / self.spacing).round()
             of_grid = self.shift[_START] + steps * self.shift[_SPACING]
-        return t + torch.where(stop == NO_STOP, of_grid, pick(self.shift, stop + _FIRST_STOP))
+        rows = (stop + _FIRST_STOP)[None]
+        of_stop = self.shift.gather(0, rows, sparse_grad=self.has_sparse_gradient)[0]
+        return t + torch.where(stop == NO_STOP, of_grid, of_stop)
 
     def outputs_with_grad(self, index: Any = ...) -> Tensor:
         assert self.outputs is not None

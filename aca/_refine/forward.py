@@ -154,16 +154,18 @@ class StepLimiter:
             for z in (change, estimate)
         ]
         roots = [level_with_graph(x).sum() for x in sums]  # type: ignore[arg-type]
-        watched, is_small = self._gauging.watched(dict(enumerate(leaves_of(roots))))
-        if not watched or not all(x.requires_grad for x in roots):
+        watched = self._gauging.watched(dict(enumerate(leaves_of(roots))))
+        if not watched.size or not all(x.requires_grad for x in roots):
             return np.zeros(0), np.zeros(0)
-        leaves = list(watched.values())
+        leaves = list(watched.tensors.values())
         with hooks_muted(leaves):
             parts = [
                 torch.autograd.grad(x, leaves, retain_graph=True, materialize_grads=True)
                 for x in roots
             ]
-        sizes = to_host([watched_sizes(list(part), is_small) for part in parts]).astype(float)
+        sizes = to_host([watched_sizes(list(part), watched.is_small) for part in parts]).astype(
+            float
+        )
         return sizes[0], sizes[1]
 
     def _noise(self, step: Step) -> Tensor:

@@ -8,13 +8,15 @@ reading them is the step's one wait for the device.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from aca._adjoint.sweep import Pull
+from aca._graph import place_of
 from aca._refine.control import (
     KINK,
     MOST_EXCUSED,
@@ -30,6 +32,22 @@ from aca.solvers.samples import sample_norms
 from aca.solvers.stepper import Carry, Step, Stepper, Stepping, VectorField
 from aca.solvers.tolerance import Tolerance
 
+Shares = dict[int, Tensor]
+"""For watched tensors, a matrix whose rows are sums of sampled shares of the gradient."""
+
+
+class Watchlist:
+    """The field's tensors whose gradients are watched, by their places in `Pulled.gradients`."""
+
+    def __init__(self, tensors: dict[int, Tensor], is_small: bool) -> None:
+        self.tensors, self.is_small = tensors, is_small
+        self.by_place = {place_of(x): key for key, x in tensors.items()}
+        sizes = [x.numel() * (1 + x.is_complex()) if is_small else 1 for x in tensors.values()]
+        self.size = sum(sizes)
+        ends = zip(tensors, accumulate(sizes), sizes, strict=True)
+        self.columns = {key: range(end - size, end) for key, end, size in ends}
+        """Where each tensor's entries are in `Estimate.shares`."""
+
 
 class Gauge(Stepping, ABC):
     norms: Tensor
@@ -37,11 +55,12 @@ class Gauge(Stepping, ABC):
     rows: int
     """The number of rows of the second kind. The first kind has two more: |z| and |λ|."""
 
-    def __init__(
-        self, stepper: Stepper, batch_dims: int, watched: dict[int, Tensor], is_small: bool
-    ) -> None:
+    def __init__(self, stepper: Stepper, batch_dims: int, watched: Watchlist) -> None:
         self._stepper, self._batch_dims = stepper, batch_dims
-        self._watched, self._is_small = watched, is_small
+        self._watched, self._is_small = watched, watched.is_small
+        self.skips_unused = False
+        """Whether `norms` may leave out the tensors that the step has not used."""
+        self._measured: Collection[int] = watched.tensors
 
     def start(self, field: VectorField, t: Scalar, z: State) -> Carry:
         return self._stepper.start(field, t, z)
@@ -59,14 +78,15 @@ class Gauge(Stepping, ABC):
 
     @np.errstate(all="ignore")
     def estimate(self, has_outputs: bool) -> Estimate:
-        sizes = (x.numel() * (1 + x.is_complex()) for x in self._watched.values())
-        count = self.rows * (sum(sizes) if self._is_small else len(self._watched))
+        columns = [i for key in self._measured for i in self._watched.columns[key]]
+        count = self.rows * len(columns)
         norms = self.norms.cpu().numpy().astype(float).ravel()
         of_state, of_shares = norms[: len(norms) - count], norms[len(norms) - count :]
         rows = of_state.reshape(2 + self.rows, -1)
         error, roughness = self._errors(rows[2:])
-        shares = of_shares.reshape(self.rows, -1)
-        share_errors = np.add(*self._errors(shares)) if count else of_shares
+        shares = np.zeros((self.rows, self._watched.size))
+        shares[:, columns] = of_shares.reshape(self.rows, -1)
+        share_errors = np.add(*self._errors(shares)) if count else shares[0]
         weight = ROUGHNESS_IF_SMALL if self._is_small else ROUGHNESS_IF_LARGE
         roughness, share_errors = weight * roughness, weight * share_errors
         if not self._is_small:
@@ -77,15 +97,21 @@ class Gauge(Stepping, ABC):
             roughness = roughness - has_outputs * of_kinks
         return Estimate(rows[0], rows[1], error, roughness, shares[0], share_errors)
 
-    def _measure(self, z: State, cotangent: Cotangents, rows: State, shares: State) -> None:
-        """`rows` are norms by sample. `shares` has a matrix of sampled rows per watched tensor."""
+    def _measure(self, z: State, cotangent: Cotangents, rows: State, shares: Shares) -> None:
+        """`rows` are norms by sample."""
         sizes = [self._norm([x.detach() for x in z]), self._norm(filled(cotangent[: len(z)], z))]
         self._keep(torch.stack([*sizes, *rows]), shares)
 
-    def _keep(self, norms: Tensor, shares: State) -> None:
-        if shares:
-            norms = torch.cat([norms.flatten(), _sizes(shares, self._is_small, norms).flatten()])
+    def _keep(self, norms: Tensor, shares: Shares) -> None:
+        if self.skips_unused:
+            self._measured = list(shares)
+        if matrices := [shares[i] if i in shares else self._no_shares(i) for i in self._measured]:
+            norms = torch.cat([norms.flatten(), _sizes(matrices, self._is_small, norms).flatten()])
         self.norms = norms
+
+    def _no_shares(self, key: int) -> Tensor:
+        sample = sampled(self._watched.tensors[key].detach())
+        return sample.new_zeros(self.rows, len(sample))
 
     def _norm(self, members: State) -> Tensor:
         return sample_norms(members, self._batch_dims)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from aca._adjoint.cotangents import add, negated
 from aca._adjoint.sweep import Pull
-from aca._graph import nodes_since, place_of
+from aca._graph import nodes_since
 from aca._problem.problem import BaseProblem
 from aca._problem.times import as_float
 from aca._refine.control import (
@@ -21,7 +21,7 @@ from aca._refine.control import (
     MOST_WATCHED,
     STACKED,
 )
-from aca._refine.gauge import Gauge, sampled
+from aca._refine.gauge import Gauge, Shares, Watchlist, sampled
 from aca._replay.replayer import Cotangents, Pulled, filled, fresh_leaves
 from aca._torch.autograd import next_node_number
 from aca.solvers.combine import Scalar, State, weighted_sum
@@ -53,19 +53,16 @@ class Gauging:
         watches_all = habits.reads_time or problem.control.step_limit is not None
         return cls(batch_dims, watches_all, habits.has_layers, problem.rtol >= LOOSE, reuses_graphs)
 
-    def gauge(self, stepper: Stepper, tensors: dict[int, Tensor]) -> Gauge:
-        """`tensors` are the field's, by their places in `Pulled.gradients`."""
-        watched, is_small = self.watched(tensors)
+    def gauge(self, stepper: Stepper, watched: Watchlist) -> Gauge:
         if stepper.carried_states:
-            return LeapfrogGauge(stepper, self.batch_dims, {}, is_small)
+            return LeapfrogGauge(stepper, self.batch_dims, Watchlist({}, watched.is_small))
         if stepper.has_many_stages:
-            return TrapezoidGauge(stepper, self.batch_dims, watched, is_small)
-        has_rules = stepper.null_rules is not None and not (watched and self.reuses_graphs)
-        kind = NullRuleGauge if has_rules else EmbeddedGauge
-        return kind(stepper, self.batch_dims, watched, is_small)
+            return TrapezoidGauge(stepper, self.batch_dims, watched)
+        has_rules = stepper.null_rules is not None and not (watched.size and self.reuses_graphs)
+        return (NullRuleGauge if has_rules else EmbeddedGauge)(stepper, self.batch_dims, watched)
 
-    def watched(self, tensors: dict[int, Tensor]) -> tuple[dict[int, Tensor], bool]:
-        """The tensors whose gradients are watched, and whether the model is small."""
+    def watched(self, tensors: dict[int, Tensor]) -> Watchlist:
+        """`tensors` are the field's, by their places in `Pulled.gradients`."""
         unique = {
             id(x): (i, x) for i, x in tensors.items() if x.layout == torch.strided and x.numel()
         }
@@ -73,7 +70,7 @@ class Gauging:
         is_network = self.has_layers or sum(x.dim() > 1 for _, x in unique.values()) > 1
         is_small = count <= (FEW_PARAMETERS if is_network else MOST_WATCHED) and not self.is_loose
         is_watched = is_small or self.watches_all or not is_network
-        return dict(unique.values()) if is_watched else {}, is_small
+        return Watchlist(dict(unique.values()) if is_watched else {}, is_small)
 
 
 class NullRuleGauge(Gauge):
@@ -86,17 +83,11 @@ class NullRuleGauge(Gauge):
         self.rows = len(self._rules.weights)
         self._stages: list[Cotangents] = []
         """The cotangent of each stage's input. Hooks put it here, and keep no graph alive."""
-        self._sums: dict[Any, tuple[Tensor, Sequence[Tensor]]] = {}
-        """By each watched tensor's place: the weighted sums of its shares, and the weights."""
+        self._shares: Shares = {}
+        self._weights: dict[Any, Sequence[Tensor]] = {}
+        """Those of each stage, by dtype and device."""
 
     def start(self, field: VectorField, t: Scalar, z: State) -> Carry:
-        for tensor in self._watched.values():
-            sums = sampled(tensor.detach())
-            weights = upload(self._rules.weights.T, sums.dtype, sums.device).unbind()
-            self._sums[place_of(tensor)] = (
-                sums.new_zeros(self.rows, len(sums)),
-                weights,
-            )
         # An alias keeps the first stage's cotangent apart from the rest of that of z.
         return self._stepper.start(partial(self._evaluate, field), t, [x.view_as(x) for x in z])
 
@@ -111,7 +102,7 @@ class NullRuleGauge(Gauge):
         cotangent, gradients = pull(results, weights, inputs, False)
         z = inputs[: len(self._stages[0])]
         stages, self._stages = [filled(stage, z) for stage in self._stages], []
-        shares = [sums for sums, _ in self._sums.values()]
+        shares = self._shares
         if len(z) == 1 and z[0].is_cpu and z[0].numel() <= STACKED:
             self._keep(self._stacked_norms([z, filled(cotangent[:1], z), *stages]), shares)
         else:
@@ -137,17 +128,25 @@ class NullRuleGauge(Gauge):
         for member, x in enumerate(z):
             if x.grad_fn is not None:
                 x.grad_fn.register_prehook(partial(_store, of_input, member))
-        if not self._sums:
+        if not self._watched.size:
             return field(t, z, transform)
         first_node = next_node_number()
         slope = [x if x.grad_fn else x.view_as(x) for x in field(t, z, transform)]
         # Autograd adds up the stages' shares of a gradient. Hooks see them before it does.
         for node in nodes_since(first_node, slope):
             for edge, earlier in enumerate(node.next_functions):
-                if earlier in self._sums:
-                    sums, weights = self._sums[earlier]
-                    node.register_hook(partial(_add_share, sums, weights[stage], edge))
+                if (key := self._watched.by_place.get(earlier)) is not None:
+                    node.register_hook(partial(_add_share, *self._sums_for(key, stage), edge))
         return slope
+
+    def _sums_for(self, key: int, stage: int) -> tuple[Tensor, Tensor]:
+        """The sums of a tensor's shares, and the weights with which this stage adds to them."""
+        if key not in self._shares:
+            self._shares[key] = self._no_shares(key)
+        sums = self._shares[key]
+        if (kind := (sums.dtype, sums.device)) not in self._weights:
+            self._weights[kind] = upload(self._rules.weights.T, *kind).unbind()
+        return sums, self._weights[kind][stage]
 
 
 class EmbeddedGauge(Gauge):
@@ -185,11 +184,12 @@ class EmbeddedGauge(Gauge):
         self._measure(z, cotangent, [size, size], self._shares(gradients, error.gradients))
         return Pulled(cotangent, gradients)
 
-    def _shares(self, gradients: Cotangents, errors: Cotangents) -> State:
-        return [
-            torch.stack(list(map(sampled, filled([gradients[i], errors[i]], [x, x]))))
-            for i, x in self._watched.items()
-        ]
+    def _shares(self, gradients: Cotangents, errors: Cotangents) -> Shares:
+        return {
+            i: torch.stack(list(map(sampled, filled([gradients[i], errors[i]], [x, x]))))
+            for i, x in self._watched.tensors.items()
+            if gradients[i] is not None
+        }
 
     def _errors(self, rows: Array) -> Sequence[Array]:
         return rows[1], 0 * rows[1]
@@ -261,7 +261,7 @@ class LeapfrogGauge(Gauge):
             cotangent[len(z) :] or [None] * len(z),
         )
         of_point, of_slope, of_velocity = (self._norm(filled(part, z)) for part in parts)
-        self._measure(z, cotangent, [of_point, of_slope / self._h, of_velocity / self._h], [])
+        self._measure(z, cotangent, [of_point, of_slope / self._h, of_velocity / self._h], {})
         return Pulled(cotangent, gradients)
 
     def _errors(self, rows: Array) -> Sequence[Array]:

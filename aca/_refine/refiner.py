@@ -49,6 +49,7 @@ class Refiner:
         self._refinement, self._tape, self._stats = refinement, tape, stats
         self._control, eps = refinement.control, tape.replayer.recording.precision.low_eps
         self._errors = ErrorControl(self._control.step_limit, refinement.rtol, tape.steps, eps)
+        self._watched = refinement.gauging.watched(tape.field_tensors)
         self._resolved: Array | None = None
         """For each sample, the length that the substeps reached, if the last step was refined."""
         self.failed_samples: list[int] = []
@@ -217,7 +218,9 @@ class Refiner:
         return found if is_finite else found._replace(shares=found.shares[:0])
 
     def _gauge(self, stepper: Stepper) -> Gauge:
-        return self._refinement.gauging.gauge(stepper, self._tape.field_tensors)
+        gauge = self._refinement.gauging.gauge(stepper, self._watched)
+        gauge.skips_unused = True  # a field may have a tensor for each step
+        return gauge
 
     def _is_sure_to_fail(self, n: int) -> bool:
         """A step far longer than the substeps just taken could pass only by chance."""

@@ -50,7 +50,7 @@ class Probe:
         """Whether it used such a one that is older than the solve. That gets its own gradient."""
         self._captured, self._effects, self._first_node = captured, effects, next_node_number()
         self.written_buffers: set[int] = set()
-        self._count = 0
+        self._count = self._novelties = 0
         self._called: set[str | None] = set()
         differentiable = [tensor for tensor in captured.tensors.values() if tensor.requires_grad]
         self._unseen = set(map(id, differentiable))
@@ -204,7 +204,10 @@ class Probe:
             self._keeps_caches |= id(tensor) in self._made_by_field
         self.uses_hidden_graph |= meets_older_graph
         self._count += is_func
-        if self._count <= _LEAST_PROBES or new or self._made_by_field or not is_func:
+        # A new tensor may come with a new cache. If every step has one, scan ever more rarely.
+        self._novelties += bool(new)
+        is_due = new and (self._novelties.bit_count() <= 2 or not self._unseen)
+        if self._count <= _LEAST_PROBES or is_due or self._made_by_field or not is_func:
             for change in self._effects.bindings.scan(is_func):
                 self._follow_kept(tensors_in(change.new), first_node)  # if made by compiled code
                 self._follow(change)

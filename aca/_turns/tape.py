@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from aca._adjoint.cotangents import add
+from aca._adjoint.cotangents import add, any_batched
 from aca._adjoint.tape import BaseTape, Checkpoint, StepInput
 from aca._forward.curve import Curve
 from aca._forward.dense import Reading
@@ -38,7 +38,11 @@ class TurnTape(BaseTape):
         self.log, self.problem, self.dense_readings = log, log.problem, readings
         self.stepper = log.problem.stepper
         if log.problem.schedule.shift is not None:
-            schedule = replace(log.problem.schedule, shift=self.replayer.targets[-1])
+            shift, totals = self.replayer.targets[-1], self.replayer.totals
+            is_table = log.problem.options.grid is not None and shift.is_leaf and shift.dim() > 1
+            is_sparse = is_table and shift.is_cpu and not any_batched(cotangents)
+            schedule = replace(log.problem.schedule, shift=shift, has_sparse_gradient=is_sparse)
+            totals[-1] = torch.zeros_like(shift) if is_sparse else None
             self.problem = replace(log.problem, schedule=schedule)
         self.cotangents = Results.from_flat(cotangents, log.lengths)
         self.last_cotangent = self.cotangents.state
