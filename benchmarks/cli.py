@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 from collections.abc import Collection
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
 
+_UNTIL_EXIT = ExitStack()
+
 
 def make_parser(command: str, description: str | None, repeats: int) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(f"python -m benchmarks.{command}", description=description)
-    parser.add_argument("--device", type=_device, default="cpu", help="cpu (default) or cuda[:N]")
+    parser.add_argument(
+        "--device", type=device_named, default="cpu", help="cpu (default) or cuda[:N]"
+    )
     parser.add_argument(
         "--repeats",
         type=_positive,
@@ -37,7 +43,11 @@ def add_selection(
     )
 
 
-def _device(text: str) -> torch.device:
+def device_named(text: str) -> torch.device:
+    if text == "sim":  # the stand-in of the tests, which computes on the CPU
+        simdevice = importlib.import_module("tests.simdevice")
+        simdevice.register()
+        return _UNTIL_EXIT.enter_context(simdevice.in_use())
     kind, _, index = text.partition(":")
     if kind not in ("cpu", "cuda") or not (index or "0").isdigit():
         raise argparse.ArgumentTypeError(f"expected cpu, cuda or cuda:N, not {text!r}")

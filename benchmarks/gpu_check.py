@@ -27,7 +27,8 @@ _LOG_LINES = 150
 _MEMORY_MODES = "torchdiffeq aca backprop stagewise checkpoints stagewise-checkpoints budget"
 _DESCRIBE = """
 import sys, torch
-device = torch.device(sys.argv[1])
+from benchmarks.cli import device_named
+device = device_named(sys.argv[1])
 torch.ones(1, device=device).item()
 name = torch.cuda.get_device_name(device) if device.type == "cuda" else "The CPU, and no GPU"
 print(f"{name}. Python {sys.version.split()[0]}, torch {torch.__version__}.")
@@ -66,20 +67,23 @@ def make_parts(device: str, scratch: Path) -> list[Part]:
         for path in sorted(ROOT.glob("tests/test_*.py"))
         if re.search(r"def test_\w+\([^)]*\bdevice\b|needs_cuda", path.read_text("utf-8"))
     ]
-    tests = ["-m", "pytest", *files, f"--device={device}", "-v", "--tb=short", "--color=no"]
-    tests += ["--continue-on-collection-errors"]
+    pytest = ["-m", "pytest", f"--device={device}", "-v", "--tb=short", "--color=no"]
+    pytest += ["--continue-on-collection-errors"]
     if is_installed("xdist"):
-        tests += ["-n", str(min(4, os.cpu_count() or 1))]
+        pytest += ["-n", str(min(4, os.cpu_count() or 1))]
+    of_memory = [name for name in files if "memory" in name]
+    others = [name for name in files if name not in of_memory]
     speed = ["-m", "benchmarks.speed", f"--device={device}", f"--out={scratch}"]
     rivals = ["torchdiffeq", "torchdiffeq-adjoint", *filter(is_installed, ["torchode"])]
-    memory = ["--repeats=1", "--workloads", "conv", "pde", "--contenders", *_MEMORY_MODES.split()]
+    large = ["pde"] if device == "sim" else ["conv", "pde"]  # the stand-in has no convolutions
+    race = ["--repeats=3", "--workloads", "tiny", "series", "flow", *large, "--contenders", *rivals]
+    memory = ["--repeats=1", "--workloads", *large, "--contenders", *_MEMORY_MODES.split()]
     return [
         Part("Device", ["-c", _DESCRIBE, device], 0.1, ("torch",), is_essential=True),
-        Part("Tests", tests, 0.5, ("pytest", "hypothesis")),
-        Part(
-            "Speed", [*speed, "--repeats=3", "--contenders", *rivals, "aca"], 0.85, ("torchdiffeq",)
-        ),
-        Part("Memory", [*speed, *memory], 1.0, ("torchdiffeq",)),
+        Part("Memory tests", [*pytest, *of_memory], 0.3, ("pytest", "hypothesis")),
+        Part("Speed", [*speed, *race, "aca"], 0.6, ("torchdiffeq",)),
+        Part("Memory", [*speed, *memory], 0.75, ("torchdiffeq",)),
+        Part("Other tests", [*pytest, *others], 1.0, ("pytest", "hypothesis")),
     ]
 
 
@@ -118,7 +122,7 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
 
 
 def _details(name: str, outcome: Outcome) -> str:
-    if name != "Tests":  # the benchmarks print Markdown, table by table
+    if not name.lower().endswith("tests"):  # the benchmarks print Markdown, table by table
         text, heading, error = outcome.output.partition("Traceback (most recent call last)")
         text = re.sub(r"^## ", "### ", re.sub(r"\A# .*\n", "", text), flags=re.MULTILINE)
         return f"{text.strip()}\n\n{_quoted(heading + error)}".strip()
@@ -167,7 +171,9 @@ def check(parts: Sequence[Part], device: str, seconds: float, report: Path) -> b
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu_check", description=__doc__)
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="default cuda")
+    parser.add_argument(
+        "--device", choices=["cuda", "cpu", "sim"], default="cuda", help="default cuda"
+    )
     parser.add_argument("--seconds", type=float, default=540, help="time limit (default 540)")
     parser.add_argument("--out", type=Path, default="results", help="folder (default results)")
     args = parser.parse_args(argv)

@@ -12,8 +12,10 @@ import torch
 from torch import nn
 
 import aca
+from aca._problem.first_call import tf32_eps
 from aca._replay import precision
 from aca._torch.autograd import next_node_number
+from aca.solvers import transfer
 from aca.solvers.transfer import take_rows, upload
 from benchmarks.memory import measure
 from tests import simdevice
@@ -271,26 +273,64 @@ def test_dropout_inside_cudnn_is_named_in_the_error():
 
 
 @pytest.mark.parametrize(
-    ("capability", "matmul", "cudnn", "expected"),
+    ("capability", "matmul", "cudnn", "operations", "expected"),
     [
-        ((9, 0), "ieee", "ieee", False),
-        ((9, 0), "tf32", "ieee", True),
-        ((8, 0), "ieee", "tf32", True),
-        ((7, 5), "tf32", "tf32", False),
+        ((9, 0), "ieee", "ieee", ["linear", "conv2d"], False),
+        ((9, 0), "tf32", "ieee", ["AddmmBackward0"], True),
+        ((8, 0), "ieee", "tf32", ["conv2d"], True),
+        ((8, 0), "ieee", "tf32", ["CudnnRnnBackward0"], True),
+        ((8, 0), "ieee", "tf32", ["linear", "mm", "MmBackward0"], False),
+        ((8, 0), "tf32", "tf32", ["cos", "mul", "lgamma", "SubBackward0"], False),
+        ((7, 5), "tf32", "tf32", ["linear", "conv2d"], False),
     ],
 )
-def test_check_is_looser_only_where_tf32_is_allowed(
-    capability, matmul, cudnn, expected, monkeypatch
+def test_tf32_counts_only_for_operations_that_use_it(
+    capability, matmul, cudnn, operations, expected, monkeypatch
 ):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    assert isinstance(precision._allows_tf32(torch.device("cuda")), bool)  # with the real flags
+    assert tf32_eps(["conv2d"], torch.device("cuda")) < 1e-2  # with the real flags
     monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(fp32_precision=matmul))
     kernels = SimpleNamespace(fp32_precision=cudnn)
     monkeypatch.setattr(
         torch.backends, "cudnn", SimpleNamespace(enabled=True, conv=kernels, rnn=kernels)
     )
-    assert precision._allows_tf32(torch.device("cuda")) == expected
-    assert not precision._allows_tf32(torch.device("cpu"))
+    assert bool(tf32_eps(operations, torch.device("cuda"))) == expected
+    assert not tf32_eps(operations, torch.device("cpu"))
+
+
+def test_replay_has_the_kernel_flags_of_the_forward_pass():
+    func, seen = Net(), set()
+    func.register_forward_hook(lambda *_: seen.add(torch.backends.cudnn.enabled))
+    with torch.backends.cudnn.flags(enabled=False):
+        z = aca.solve(func, torch.ones(3), MODES["aca-fixed"]).z
+    z.sum().backward()
+    assert seen == {False}
+    assert torch.backends.cudnn.enabled
+
+
+def test_only_plain_tensors_are_pinned():
+    seen, x = [], torch.ones(2)
+    note = lambda x: seen.append(transfer._is_plain(x)) or x + 1  # noqa: E731
+    note(x)
+    torch.func.vmap(note)(x)
+    torch.func.jvp(note, (x,), (x,))
+    with torch.autograd.forward_ad.dual_level():
+        note(torch.autograd.forward_ad.make_dual(x, x))
+    torch.export.export(type("Noting", (nn.Module,), {"forward": lambda _, x: note(x)})(), (x,))
+    assert seen[0]
+    assert not any(seen[1:])
+
+
+@on_accelerators
+def test_budget_counts_the_blocks_of_the_allocator(device):
+    z0 = torch.ones(3, device=device, requires_grad=True)
+    options = {"method": "euler", "h": 1 / 200, "memory_budget": 50_000}
+    stats = aca.solve(lambda t, z: -z, z0, options).stats
+    assert 0 < stats.checkpoints * 512 < 50_000
+    assert (
+        measure(lambda: aca.solve(torch.mul, z0, options).z.sum().backward(), device).peak < 50_000
+    )
 
 
 def test_attention_fast_path_is_off_until_the_last_of_overlapping_solves_ends():

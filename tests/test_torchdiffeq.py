@@ -5,6 +5,7 @@ import pickle
 import random
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torchdiffeq
@@ -407,3 +408,37 @@ def test_member_that_the_loss_does_not_depend_on_gets_zeros(odeint):
 def test_implicit_methods_point_to_rodas5p(method):
     with pytest.raises(aca.OptionError, match=f"no method '{method}'.*'rodas5p'"):
         solve_decay(method=method)
+
+
+def test_grid_constructor_gets_the_flattened_state():
+    seen, y0 = [], (torch.ones(2, 2), torch.zeros(3))
+    options = {"grid_constructor": lambda func, y, t: seen.append(y) or t}
+    aca.odeint(lambda t, y: y, y0, torch.tensor([0.0, 1]), method="euler", options=options)
+    assert seen[0].tolist() == [1] * 4 + [0] * 3
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"rtol": np.array([1e-8, 1e-8])},
+        {"atol": [torch.full((4,), 1e-9), np.full(3, 1e-9)]},
+        {"options": {"jump_t": torch.tensor([0.5, math.inf])}},
+        {"options": {"step_t": [math.inf]}},
+        {"options": {"first_step": 0}},
+    ],
+)
+def test_forms_of_options_that_torchdiffeq_takes(settings):
+    y0 = torch.ones(2, 2), torch.ones(3)
+    y = aca.odeint(lambda t, y: (-y[0], -y[1]), y0, torch.tensor([0.0, 1]), **settings)
+    assert y[1][1].tolist() == pytest.approx([math.exp(-1)] * 3, rel=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_fixed_step_callback_gets_times_in_the_dtype_of_t(dtype):
+    def func(t, y):
+        return -y
+
+    seen = set()
+    func.callback_step = lambda t, y, dt: seen.update({t.dtype, dt.dtype})
+    aca.odeint(func, torch.ones(1), torch.tensor([0.0, 1], dtype=dtype), method="euler")
+    assert seen == {dtype}

@@ -231,6 +231,13 @@ def test_curves_of_several_runs(finished, copy_of_finished, tmp_path):
     assert (tmp_path / "both.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_narrow_model_and_a_folder_whose_name_looks_like_a_formula(npz, tmp_path):
+    out = tmp_path / "_a$_$b"
+    train.main(flags(npz, out, "--widths 4 8 --epochs 1"))
+    curves.main([str(out), "--out", str(tmp_path / "curves.png")])
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
 # Never losing a run
 
 

@@ -60,6 +60,11 @@ def test_bad_arrays_are_named(tmp_path, changes, message):
         data.load(write_npz(tmp_path / "d.npz", **changes), tmp_path)
 
 
+def test_labels_may_be_a_column(tmp_path):
+    path = write_npz(tmp_path / "d.npz", y_train=np.arange(6)[:, None] % 3)
+    assert data.load(path, tmp_path).train.labels.tolist() == [0, 1, 2] * 2
+
+
 def test_missing_cut_and_damaged_files(tmp_path):
     path = tmp_path / "d.npz"
     with pytest.raises(RunError, match="no such data file"):
