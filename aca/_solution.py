@@ -95,6 +95,10 @@ class Solution:
         return self._evaluate(t)
 
 
+def evaluator_of(solution: Solution) -> Any:
+    return solution._evaluate
+
+
 @dataclass(frozen=True)
 class Evaluator:
     """`Solution.evaluate` for the times from the first piece's start to `end`."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from aca._forward.dense import Dense
 from aca._problem.state import Layout
-from aca._solution import Evaluator, Solution
+from aca._solution import Evaluator, Solution, evaluator_of
 from aca._stats import Stats
 from aca._turns.dense import SampleDense, SampleEvaluator
 
@@ -23,7 +23,7 @@ Data = dict[str, Any]
 
 def reduce_solution(solution: Solution) -> tuple[Any, ...]:
     data = {name: getattr(solution, name) for name in _TENSORS}
-    evaluator, stats = _evaluator_data(vars(solution)["_evaluate"]), dict(vars(solution.stats))
+    evaluator, stats = _evaluator_data(evaluator_of(solution)), dict(vars(solution.stats))
     return _open_solution, ({**data, "format": _FORMAT, "stats": stats, "evaluator": evaluator},)
 
 

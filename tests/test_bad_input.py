@@ -241,14 +241,13 @@ def test_replacing_a_blocks_options():
         assert list(twin.state_dict()) == ["args.0"]
 
 
-def test_option_set_as_an_attribute_warns():
+def test_option_set_as_an_attribute_takes_effect():
     class Bare(aca.ODEBlock):
         pass
 
     for block in (aca.ODEBlock(decay), Bare(decay)):
-        with pytest.warns(UserWarning, match=r"block\.options") as caught:
-            block.rtol = 1e-7
-        assert caught[0].filename == __file__
+        block.rtol = 1e-7
+        assert block.options.rtol == 1e-7
     block = aca.ODEBlock(decay, t1=nn.Parameter(torch.tensor(1.0)))
     block.t1 = nn.Parameter(torch.tensor(0.0))
     assert block(torch.ones(())) == 1
@@ -277,7 +276,7 @@ def test_times_given_in_place_of_options():
 
 
 def test_late_start_without_an_end():
-    with pytest.raises(aca.StepLimitError, match="t1 is 1 unless"):
+    with pytest.raises(aca.OptionError, match="t1 must be given"):
         aca.solve(lambda t, z: t.cos() * z, torch.ones(()), t0=1900, neval_max=50)
 
 

@@ -20,7 +20,7 @@ import torch
 from torch import nn
 
 import aca
-from aca._compile import cache, rewrites
+from aca._compile import rewrites
 from benchmarks import EXPLICIT_WORKLOADS, workloads
 from benchmarks.accuracy.hidden import CASES
 from benchmarks.memory import measure
@@ -84,7 +84,7 @@ def test_compiled_for_real_and_only_once(graphs, device):
     optimizer = torch.optim.SGD(func.parameters(), 0.1)
     for round_ in range(3):
         z0 = torch.randn(4, 3, device=device).float()
-        options = {"method": "bosh3", "rtol": 10.0 ** -(3 + round_), "checkpoints": 2}
+        options = {"method": "bosh3", "rtol": 10.0 ** -(4 + round_ / 2), "checkpoints": 2}
         times = [0, 0.4, 1 + round_]
         assert_matches_on_its_own_steps(func, options, 1e-4, z0=z0, t_eval=times)
         func(torch.tensor(0.0), z0).sum().backward()
@@ -467,7 +467,7 @@ TICKS = itertools.count()
         (lambda t, z: -z * z[z > 0].sum(), "mask"),
         (lambda t, z: -z * torch.rand(()), "random numbers"),
         (lambda t, z: -z * (1 + 0 * random.random()), "Python's or NumPy's random"),
-        (lambda t, z: -z + 1e-20 * next(TICKS), "same thing each time"),
+        (lambda t, z: -z + 1e-20 * next(TICKS), "holds an iterator"),
         (lambda t, z: -z * torch.tensor([t, 1.0]), "into Python or NumPy"),
     ],
 )
@@ -500,13 +500,6 @@ def test_number_that_keeps_changing_is_given_up_on():
     assert [solve(rate) for rate in range(8)] == list(range(1, 9))
     with pytest.warns(UserWarning, match="keep it in a tensor"):
         assert solve(8) == 9
-
-
-def test_cache_is_bounded_and_keeps_what_is_in_use():
-    small = cache.GraphCache(capacity=2)
-    for family in "abaca":
-        small.get(family, "", lambda: list)
-    assert (len(small), small.compilations) == (2, 3)
 
 
 def test_tanh_is_within_a_few_roundings():

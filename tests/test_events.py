@@ -115,8 +115,7 @@ def test_open_ended_solve_whose_event_never_happens():
 
 
 def test_rounding_slack_does_not_grow_beyond_the_span():
-    with pytest.warns(UserWarning, match="Start nearer to 0"):
-        solution = aca.solve(Decay().float(), one().float(), t0=1e9, t1=1e9 + 1, dense_output=True)
+    solution = aca.solve(Decay().float(), one().float(), t0=1e9, t1=1e9 + 1, dense_output=True)
     with pytest.raises(aca.OptionError, match="within"):
         solution.evaluate(1e9 + 50)
 
@@ -178,9 +177,8 @@ def test_bad_event(event, error):
         aca.solve(Decay(), one(), event=event)
 
 
-def test_event_without_a_slope_warns():
-    with pytest.warns(UserWarning, match="no gradient"):
-        solution = aca.solve(Decay(), one(), TIGHT, event=lambda t, z: torch.sign(z - 0.5))
+def test_event_without_a_slope_is_found():
+    solution = aca.solve(Decay(), one(), TIGHT, event=lambda t, z: torch.sign(z - 0.5))
     assert solution.event_t.item() == pytest.approx(LN2)
 
 

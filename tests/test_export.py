@@ -79,9 +79,10 @@ print(torch.export.load("model.pt2").module()(z0)[-1].mean().item())
     assert float(done.stdout) == pytest.approx(4, rel=1e-8)
 
 
-def test_adaptive_program_passes_no_gradient(program):
+def test_adaptive_program_refuses_a_gradient(program):
     z0 = torch.zeros(2, 3, dtype=torch.float64, requires_grad=True)
-    assert not program.module()(z0).requires_grad
+    with pytest.raises(RuntimeError, match="derivative"):
+        program.module()(z0).sum().backward()
 
 
 @pytest.mark.parametrize("method", ["rk4", pytest.param("alf_fixed", marks=slow)])

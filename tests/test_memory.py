@@ -1,6 +1,5 @@
 """Memory, in exact bytes, on each device. The garbage collector is off, so a cycle is a leak."""
 
-import collections
 import contextlib
 import gc
 import weakref
@@ -159,7 +158,7 @@ def test_nothing_is_recorded_without_gradients(problem, context):
 @every_mode
 @pytest.mark.parametrize("failing_pass", ["forward", "backward"])
 def test_exception_in_either_pass_leaves_nothing(problem, mode, failing_pass):
-    (func, z0), fuse, kept = problem, collections.deque(), []
+    (func, z0), fuse, kept = problem, bytearray(), []
 
     def field(t, z):
         if fuse and fuse.pop():

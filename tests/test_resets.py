@@ -450,7 +450,7 @@ def test_event_that_jumps_across_zero_goes_on_firing(event):
     )
 
 
-def test_tied_components_warn_only_if_a_gradient_may_be_taken():
+def test_tied_components_raise_only_if_a_gradient_is_taken():
     def spikes(current):
         reset = {"event": lambda t, z: z - 1, "on_event": lambda t, z, fired: z * ~fired}
         return aca.solve(lambda t, z: current - z, torch.zeros(2), **reset).event_times
@@ -459,5 +459,6 @@ def test_tied_components_warn_only_if_a_gradient_may_be_taken():
         warnings.simplefilter("error")
         assert len(spikes(torch.tensor([2.0, 2.0]))) == 1
         assert len(spikes(leaf([2.0, 2.1]))) == 2
-    with pytest.warns(UserWarning, match="fire at the same time"):
-        spikes(leaf([2.0, 2.0]))
+    times = spikes(leaf([2.0, 2.0]))
+    with pytest.raises(aca.OptionError, match="fire at the same time"):
+        times.sum().backward()

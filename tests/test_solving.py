@@ -149,7 +149,7 @@ def test_output_times_do_not_change_the_steps(method):
 @pytest.mark.parametrize(
     ("options", "end"),
     [({"t_eval": [0.2, 0.5]}, 0.5), ({"t_eval": [0.5], "t1": 2}, 2), ({"t_eval": [3], "t1": 2}, 3),
-     ({"t_eval": [-1, -2]}, -2), ({"t0": 2}, 1), ({"grid": [1, 2, 4]}, 4)],
+     ({"t_eval": [-1, -2]}, -2), ({"t0": 0.5}, 1), ({"grid": [1, 2, 4]}, 4)],
 )  # fmt: skip
 def test_where_the_solve_ends(options, end):
     assert aca.solve(decay, one(), options).stats.step_times[-1] == end

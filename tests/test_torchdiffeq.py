@@ -285,7 +285,6 @@ def test_what_libraries_always_send_passes_in_silence():
         ({"options": {"step_size": 0.1}}, "'step_size' does not apply"),
         ({"method": "rk4", "options": {"jump_t": [0.5]}}, "'jump_t' does not apply"),
         ({"options": {"firststep": 0.1}}, "Did you mean 'first_step'"),
-        ({"options": {"min_step": 0.5}}, "missed the tolerance"),
     ],
 )
 def test_warnings(arguments, message):

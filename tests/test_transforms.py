@@ -158,7 +158,7 @@ def constrained(x):
         return torch.stack([-z[1] * z[0], z[1] - 2 * z[0]])
 
     mass = x * torch.tensor([1.0, 0.0])  # the adjoint would refine these steps; transforms do not
-    return loosely(func, method="rodas5p", mass=mass, gradient="backprop").z
+    return loosely(func, method="rodas5p", mass=mass, gradient="backprop", gradient_rtol=None).z
 
 
 def odeint_event(x):
@@ -172,7 +172,7 @@ USES = {
     "args": lambda x: loosely(lambda t, z, a: -a * z, args=(x,)).z,
     "nested": nested,
     "complex": lambda x: loosely(lambda t, z: 1j * x * z, scale=1 + 0j).z.real,
-    "t0": lambda x: loosely(t0=x - 0.4).z,  # one runs backwards
+    "t0": lambda x: loosely(t0=x - 0.4, t1=1).z,  # one runs backwards
     "t1": lambda x: loosely(t1=x).z,
     "t_eval": lambda x: loosely(t_eval=x * torch.tensor([0.3, 1.0])).z,
     "h": lambda x: with_fixed_steps(h=x / 4).z,
@@ -364,7 +364,7 @@ def test_only_reverse_mode_warns_of_memory(options):
 
     (message,) = warnings_of(grad(solve))
     assert "keeps every step's graph" in message
-    assert warnings_of(grad(lambda x: solve(x, gradient="backprop"))) == []
+    assert warnings_of(grad(lambda x: solve(x, gradient="backprop", gradient_rtol=None))) == []
     assert warnings_of(by_jvp(solve)) == []
     assert warnings_of(lambda x: vmap(solve)(x[None])) == []
 

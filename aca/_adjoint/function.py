@@ -140,7 +140,8 @@ def _check_kept_graph(
         except (SolveError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # func may fail in any way when it is called again
-            _refuse_unbounded_steps(adjoint.stats.step_times, error)
+            if not adjoint.recording.shares_graphs:  # for which the steps have been limited
+                _refuse_unbounded_steps(adjoint.stats.step_times, error)
             gradients = None
     if gradients is None or not adjoint.stats.refined:
         return [*[None] * (len(needs_grad) - len(cotangents)), *cotangents]

@@ -31,7 +31,7 @@ from aca._host import is_any, is_vmapped
 from aca._problem.build import build_problem
 from aca._problem.options import Gradient, Options, stepper_for
 from aca._problem.problem import Problem, TurnProblem
-from aca._problem.state import Layout, flatten
+from aca._problem.state import Layout, flatten, is_too_deep
 from aca._problem.times import TimeReader, precise_dtype
 from aca._problem.values import batch_hint
 from aca._solution import Solution
@@ -261,7 +261,7 @@ def _our_tolerance(value: Any, y0: Any) -> Any:
         return np.array(value) if isinstance(value, list | tuple) else value
     if isinstance(value, Tensor | np.ndarray) and value.ndim:
         value = tuple(value)
-    members = flatten(y0)
+    members = [] if is_too_deep(y0) else flatten(y0)
     if not (isinstance(value, list | tuple) and len(value) == len(members)):
         return value
     parts = [

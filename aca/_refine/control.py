@@ -15,7 +15,7 @@ BUDGET = 5
 """The steps' relative errors may add up to this many times the square root of `rtol`."""
 FAR_OFF, UNSTABLE = 30, 0.3
 """A step is far off if it misses its limit by this factor, or a fast mode gives it this error."""
-STRICT_BUDGET = 0.01
+STRICT_BUDGET = 0.005
 """After such a step the budget is the square root of `rtol`, or this if it is less."""
 FEW_PARAMETERS, LOOSE = 32, 1e-3
 """A network is small with at most so many parameters, and another model with `MOST_WATCHED`, if

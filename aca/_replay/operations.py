@@ -47,8 +47,13 @@ class Operations(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         name = operation_name(func)
         if self._first_node:
-            operands = (x for x in flatten([args, kwargs]) if isinstance(x, Tensor) and x.grad_fn)
-            self.older += [x for x in operands if node_number(x.grad_fn) < self._first_node]  # type: ignore[arg-type]
+            # A device's own thread numbers its nodes apart, so leave out what this call has made.
+            operands = (x for x in flatten([args, kwargs]) if id(x) not in self.made)
+            self.older += [
+                x
+                for x in operands
+                if isinstance(x, Tensor) and x.grad_fn and node_number(x.grad_fn) < self._first_node
+            ]
         if self.unread:
             self.unread.difference_update(map(id, flatten([args, kwargs])))
         if self._before_write and (is_in_place(name) or name == "data" or "norm" in name):

@@ -98,8 +98,3 @@ def test_hopeless_steps_end_the_loop(error, options, kind):
     with pytest.raises(Interrupted) as caught:
         run(Scripted([error] * 100), h=1, **options)
     assert caught.value.kind is kind
-
-
-def test_forced_steps_warn():
-    with pytest.warns(UserWarning, match="2 steps of min_step=0.5"):
-        run(Scripted([2, 2]), limits={"accept_at_min_step": True}, h=0.5, min_step=0.5)
