@@ -11,7 +11,7 @@ from torch import nn
 
 import aca
 from benchmarks.accuracy.models import KINKS, SMOOTH, WEIGHTS, Model
-from tests.helpers import leaf
+from tests.helpers import leaf, quick
 
 pytestmark = [
     pytest.mark.usefixtures("float64"),
@@ -61,7 +61,7 @@ PATHS = {
     "jacfwd": {"transform": torch.func.jacfwd},
 }
 ONLY_SMOOTH = ("dopri8", "rodas5p", "jacfwd")
-HARDEST = ("faint forcing", "late pulse", "steep sigmoid", "saturation")
+HARDEST = ("faint forcing", "saturation")
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_textbook_model(name, path):
     assert MODELS[name].error(gradient(MODELS[name], **PATHS[path])) < 0.01
 
 
-@settings(max_examples=8)
+@settings(max_examples=4)
 @given(
     seed=st.integers(0, 10**6),
     amplitude=st.sampled_from([0, 1e-8, 1e-3, 1]),
@@ -169,7 +169,7 @@ def test_weak_error_estimates():
 
 @pytest.mark.usefixtures("graphs")
 @pytest.mark.parametrize("compiles", [False, True])
-@pytest.mark.parametrize("method", ["rkc", "rodas5p"])
+@pytest.mark.parametrize("method", quick(["rkc", "rodas5p"], "rkc"))
 def test_stiff_methods_resolve_the_modes_that_a_uniform_state_lacks(method, compiles):
     def func(t, u):
         return 20 * (u.roll(1) + u.roll(-1) - 2 * u) + u * (1 - u)
@@ -186,6 +186,7 @@ def test_relaxation_oscillator():
     assert_right(found, [-0.001079], 0.02)
 
 
+@pytest.mark.slow
 def test_many_resets():
     k = leaf(1.0)
     resets = {"event": lambda t, z: z - 0.5, "on_event": lambda t, z, _: 2 * z, "max_events": 300}

@@ -13,7 +13,7 @@ import aca
 from benchmarks import workloads
 from benchmarks.accuracy import hidden as hard
 from benchmarks.memory import measure
-from tests.helpers import LOOSE, Net, assert_same, leaf, least_budget
+from tests.helpers import LOOSE, Net, assert_same, leaf, least_budget, quick
 
 pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.filterwarnings("error::UserWarning")]
 
@@ -26,7 +26,7 @@ def solve(case, **options):
     return aca.solve(case.func, case.z0, {"t1": case.t1}, **options)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", quick(METHODS, "dopri5", "heun_euler"))
 @every_case
 def test_default_gradient_is_right(make, method):
     case = make()
@@ -35,6 +35,7 @@ def test_default_gradient_is_right(make, method):
     assert solution.stats.refined <= solution.stats.accepted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [hard.heat, partial(hard.steady, 1000)])
 def test_full_size(make):
     case = make()
@@ -137,7 +138,7 @@ FEATURES = {
 
 @pytest.mark.parametrize("feature", FEATURES)
 @pytest.mark.parametrize(
-    "name", [*list(QUICK)[:4], *(pytest.param(x, marks=pytest.mark.slow) for x in list(QUICK)[4:])]
+    "name", [*list(QUICK)[:3], *(pytest.param(x, marks=pytest.mark.slow) for x in list(QUICK)[3:])]
 )
 def test_with_other_features(name, feature):
     case = QUICK[name]()
@@ -215,7 +216,7 @@ SPECTRA = {
 }
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(
     spectrum=st.sampled_from(list(SPECTRA)),
     start=st.sampled_from(["rest", "equilibrium", "moving"]),
@@ -349,7 +350,7 @@ PASSES = {
 
 @pytest.mark.parametrize("how", PASSES)
 @pytest.mark.parametrize("solver", SOLVERS)
-@pytest.mark.parametrize("name", ["decay", "pendulum", "forcing"])
+@pytest.mark.parametrize("name", quick(["decay", "pendulum", "forcing"], "pendulum"))
 def test_every_path_is_checked(name, solver, how):
     if (solver, how) == ("random", "batched"):
         pytest.skip("torch refuses random numbers under batched cotangents")

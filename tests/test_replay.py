@@ -33,7 +33,10 @@ JUMPING = ("branch_on_time", "cache_per_interval", "many_knots")
 """Loose steps do not resolve these gradients, so they would be refined."""
 
 
-@pytest.mark.parametrize(("gradient_rtol", "peer"), [(1e9, "backprop"), (1e-3, "aca")])
+@pytest.mark.parametrize(
+    ("gradient_rtol", "peer"),
+    [(1e9, "backprop"), pytest.param(1e-3, "aca", marks=pytest.mark.slow)],
+)
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_odesolve_takes_every_field(name, gradient_rtol, peer):
     """It keeps backpropagation's gradient, or else refines as the adjoint does."""

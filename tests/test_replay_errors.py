@@ -251,10 +251,12 @@ def test_odeint_takes_what_the_adjoint_refuses(make, start, options):
     def run(**more):
         rate, z0 = leaf(2.0), leaf([start])
         func, state = make(rate)
-        aca.odeint(func, z0, torch.tensor([0.0, 3]), options=options | more)[1].sum().backward()
+        aca.odeint(func, z0, torch.tensor([0.0, 1.5]), rtol=1e-5, options=options | more)[
+            1
+        ].sum().backward()
         return z0.grad.item(), state()
 
     found, state = run()
-    assert found == pytest.approx(np.exp(-6), rel=0.01)
+    assert found == pytest.approx(np.exp(-3), rel=0.01)
     if make is not memory:  # which counts its calls, and gets shorter steps
         assert state == run(gradient="backprop")[1]

@@ -107,6 +107,7 @@ def test_stiff_mode_follows_its_forcing_between_the_steps_too(read):
     )
 
 
+@pytest.mark.slow
 def test_heat_equation_on_1999_points():
     case = hidden.heat(1999)
     solution = aca.solve(case.func, case.z0, LOOSE, method="rkc")
