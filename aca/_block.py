@@ -101,7 +101,8 @@ class ODEBlock(nn.Module):
             super().__setattr__(name, value)
 
     def __getattr__(self, name: str) -> Any:
-        plain = vars(self).get("_plain_options", {})
+        # A subclass may have attributes of its own by these names.
+        plain = vars(self).get("_plain_options", {}) if type(self) is ODEBlock else {}
         try:
             return super().__getattr__(name)
         except AttributeError:

@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+import torch
 
 from aca._forward.dense import Dense
 from aca._problem.state import Layout
@@ -37,6 +38,7 @@ def _open_solution(data: Data) -> Solution:
 
 
 _open_solution.__module__ = "aca"
+torch.serialization.add_safe_globals([Stats])  # which users also save by itself
 
 
 def _evaluator_data(evaluator: Any) -> Data | None:

@@ -92,11 +92,12 @@ def test_differentiable_memory_of_earlier_calls(in_place):
         aca.solve(field, leaf(1.0), method="euler", h=0.1).z.backward()
 
 
-def test_second_derivative_that_would_count_twice():
+def test_leaf_that_is_out_of_reach_and_behind_the_start_counts_once():
     weights = [leaf(1.0) for _ in range(5000)]
-    z = aca.odesolve_adjoint(lambda t, z: -z * weights[0], weights[0].exp())
-    with pytest.raises(aca.ReplayError, match="count twice"):
-        torch.autograd.grad(z, weights[0], create_graph=True)
+    z = aca.odesolve_adjoint(lambda t, z: -z * weights[0], (3 * weights[0]).exp())
+    (first,) = torch.autograd.grad(z, weights[0], create_graph=True)
+    found = [first.item(), torch.autograd.grad(first, weights[0])[0].item()]
+    assert found == pytest.approx([2 * np.exp(2), 4 * np.exp(2)], rel=1e-4)
 
 
 def test_autograd_in_the_field_without_enable_grad():

@@ -5,6 +5,7 @@ import gc
 import itertools
 import math
 import queue
+import types
 import weakref
 
 import numpy as np
@@ -81,6 +82,37 @@ def test_penalty_that_is_kept_late_and_out_of_reach_is_loud():
     k, z, penalty = keeping_late((queue.Queue, queue.Queue.put, lambda q: sum(q.queue)), {})
     with pytest.raises(aca.ReplayError, match="kept a differentiable value"):
         torch.autograd.grad(z + penalty, k)
+
+
+@pytest.mark.parametrize("record", [lambda z: z, lambda z: types.SimpleNamespace(z=2 * z)])
+def test_only_the_differentiable_of_the_late_values_are_sealed(record):
+    k, log, kept = leaf(1.0), [], {}
+
+    def field(t, z):
+        if t > 0.5:
+            log.append(record(z))
+            z = z * kept.setdefault("constant", torch.ones(()))
+        return -k * z
+
+    for _ in range(2):
+        z = aca.solve(field, torch.ones(()), FIXED).z
+        assert torch.autograd.grad(z, k)[0] == pytest.approx(-INV_E, rel=1e-4)
+    assert type(kept["constant"]) is torch.Tensor
+    with pytest.raises(aca.ReplayError, match="stored during a solve"):
+        (k + getattr(log[0], "z", log[0])).backward()
+
+
+@pytest.mark.parametrize("place", ["long list", "closure"])
+def test_second_derivative_through_non_leaves_that_depend_on_each_other(place):
+    def scenario(solve):
+        k = leaf(0.7)
+        c = k.exp()
+        find = HIDING_PLACES.get(place, lambda items: items.copy().__getitem__)([c, c * c])
+        z = solve(lambda t, z: 0.1 * find(1) - find(0) * z + k, c * 2)
+        (first,) = torch.autograd.grad(z, k, create_graph=True)
+        return first, torch.autograd.grad(first, k)
+
+    assert_matches_backprop(scenario, {"gradient_rtol": 1e9})
 
 
 def test_buffer_that_every_call_overwrites_is_loud():
@@ -238,8 +270,9 @@ def test_timestamps_in_float32(options):
 @pytest.mark.parametrize("options", [{}, FIXED, {"gradient": "backprop"}, {"per_sample": True}])
 def test_learned_time_of_a_field_that_hides_its_time(options):
     t1, log = leaf(2.0), []
-    with pytest.raises(aca.OptionError, match=r"torch\.cos"):
-        aca.solve(lambda t, z: math.cos(t) * z, torch.ones(1), options, t1=t1)
+    for rate in (math.cos, lambda t: math.cos(t) if t > 1.2 else 1.0):
+        with pytest.raises(aca.OptionError, match=r"torch\.cos"):
+            aca.solve(lambda t, z, rate=rate: rate(t) * z, torch.ones(1), options, t1=t1)
     logging = lambda t, z: log.append(t.item()) or t.cos() * z  # noqa: E731
     aca.solve(logging, torch.ones(1), options, t1=t1).z.backward()
     assert t1.grad == pytest.approx(-1.0331, rel=0.01)

@@ -14,17 +14,18 @@ from torch import Tensor
 from aca._adjoint.stores import Store
 from aca._adjoint.tape import Checkpoints
 from aca._errors import ReplayError, SolveError
+from aca._problem.field import without_graph
 from aca._replay.aside import Aside
-from aca._replay.late_values import Rehearsal, seal_late_values
-from aca._replay.recorder import LateValues, Recording
-from aca._replay.replayer import Cotangents, Replayer
+from aca._replay.late_values import LateValues
+from aca._replay.recorder import Recording
+from aca._replay.replayer import Cotangents, Replayer, fresh_leaves
 from aca._signals import holding_signals
 from aca._stats import Stats
 from aca._torch.autograd import graph_is_retained, release_saved_tensors
 from aca._torch.compiler import untraced
-from aca.solvers.combine import State
+from aca.solvers.combine import Scalar, State
 from aca.solvers.control import StepLimits
-from aca.solvers.stepper import VectorField
+from aca.solvers.stepper import Transform, VectorField
 
 
 class Backward(Protocol):
@@ -73,8 +74,8 @@ class Adjoint:
         if self.shift is not None:
             inputs.append(self.shift)
             recording = recording.with_shift(self.shift)
-        if any(recording.late):
-            recording = self._seal_late_values(recording, len(results))
+        if recording.late is not None:
+            recording = self._seal_late_values(recording, recording.late, len(results))
         used = set(map(id, recording.tensors))
         unused = [tensor for tensor in targets.required if id(tensor) not in used]
         adjoint = replace(self, recording=recording, unused=unused)
@@ -83,16 +84,19 @@ class Adjoint:
         values = [result.detach() for result in results]
         return list(_Attach.apply(adjoint, values, *z0, *inputs, *unused, *results))
 
-    def _seal_late_values(self, recording: Recording, results: int) -> Recording:
+    def _seal_late_values(self, recording: Recording, late: LateValues, results: int) -> Recording:
         replayer = Replayer(recording, [False] * len(recording.tensors), None)
-        rehearsal = Rehearsal(replayer)
+
+        def field(t: Scalar, z: State, transform: Transform | None = None) -> State:
+            with torch.enable_grad():
+                slope = without_graph(replayer(t, fresh_leaves(z), transform))
+            late.look()
+            return slope
+
         # If the field cannot be replayed, the backward pass will say so.
         with suppress(ReplayError), _leaving_no_trace(recording), replayer.replaying():
-            self.backward.rehearse(dict(self.store.held), replayer, results, rehearsal)
-        if rehearsal.keeps_graphs:
-            seal_late_values(recording.late)
-        keeps_graphs = recording.keeps_graphs or rehearsal.keeps_graphs
-        return replace(recording, late=LateValues([], []), keeps_graphs=keeps_graphs)
+            self.backward.rehearse(dict(self.store.held), replayer, results, field)
+        return replace(recording, late=None, keeps_graphs=late.seal() or recording.keeps_graphs)
 
 
 @contextmanager

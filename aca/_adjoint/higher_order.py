@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from aca._adjoint.tape import BaseTape, Checkpoint, StepInput
-from aca._errors import ReplayError
-from aca._graph import edge_of, edges_behind, place_of, safe_to_walk, survey
+from aca._graph import edge_of, safe_to_walk, survey
 from aca._replay.replayer import Cotangents, Replayer, fresh_leaves, with_weights
+from aca._replay.targets import entangled, take_back_double_counts
 from aca.solvers.combine import State
 
 SplitStep = Callable[[StepInput, State], tuple[State, tuple[State, Cotangents]]]
@@ -32,13 +32,14 @@ def differentiable_sweep(tape: BaseTape, split: Mapping[int, SplitStep]) -> Cota
         results, weights = with_weights(*_rebuild(tape, z0, split))
     if not results:
         return [None] * len(z0)
-    targets = _targets(replayer, results, z0, real_z0 if create_graph else [])
-    gradients = torch.autograd.grad(
-        results, [*z0, *targets], weights, True, create_graph, allow_unused=True
-    )
+    inputs = [*z0, *_targets(replayer, results, z0)]
+    found = torch.autograd.grad(results, inputs, weights, True, create_graph, allow_unused=True)
+    by_id = dict(zip(map(id, inputs), found, strict=True))
+    take_back_double_counts(by_id, inputs, entangled(inputs), create_graph)
+    gradients = [by_id[id(x)] for x in inputs]
     for i, gradient in zip(replayer.wanted, gradients[len(z0) :], strict=True):
         replayer.totals[i] = gradient
-    return list(gradients[: len(z0)])
+    return gradients[: len(z0)]
 
 
 def _rebuild(tape: BaseTape, z0: State, split: Mapping[int, SplitStep]) -> tuple[State, Cotangents]:
@@ -74,24 +75,13 @@ def _take_split(
     return after._replace(z=state[: len(after.z)], carried=state[len(after.z) :]), readings
 
 
-def _targets(replayer: Replayer, results: State, z0: State, real_z0: State) -> list[Tensor]:
+def _targets(replayer: Replayer, results: State, z0: State) -> list[Tensor]:
     """The tensors to differentiate for: each stand-in, or the real tensor if func used that."""
     tensors = replayer.recording.tensors
     aliases = {edge_of(x): x for x in [*z0, *replayer.targets] if x.grad_fn is not None}
     found = survey(results, aliases, first_node=0).tensors
     replayer.note_leaves(found, z0, step=0)
     direct = set(map(id, found)) & set(map(id, tensors))
-    if direct:
-        behind = edges_behind([*real_z0, *tensors]) | {
-            place_of(x) for x in real_z0 if x.requires_grad
-        }
-        if any(place_of(x) in behind for x in tensors if id(x) in direct):
-            raise ReplayError(
-                "Under create_graph, no step can be replayed: func uses a tensor that is out of "
-                "reach, in a large container or a library's cache, and another input of the solve "
-                "was computed from it, so its gradient would count twice. Pass it in args, or pass "
-                'gradient="backprop".'
-            )
     return [
         tensors[i] if id(tensors[i]) in direct else replayer.targets[i] for i in replayer.wanted
     ]

@@ -9,10 +9,10 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from aca._compat.arguments import finite_times, flattened, our_method, our_tolerance, unless_zero
 from aca._compat.conventions import (
     AdjointParams,
     AttemptLimit,
@@ -31,7 +31,7 @@ from aca._host import is_any, is_vmapped
 from aca._problem.build import build_problem
 from aca._problem.options import Gradient, Options, stepper_for
 from aca._problem.problem import Problem, TurnProblem
-from aca._problem.state import Layout, flatten, is_too_deep
+from aca._problem.state import Layout, flatten
 from aca._problem.times import TimeReader, precise_dtype
 from aca._problem.values import batch_hint
 from aca._solution import Solution
@@ -39,22 +39,6 @@ from aca._solve import run
 from aca.solvers.runge_kutta import RungeKutta
 from aca.solvers.tableau import ButcherTableau, with_hermite_interpolant, with_linear_interpolant
 
-_SUBSTITUTES = {
-    "explicit_adams": "'rk4' with a step_size",
-    "implicit_adams": "'rk4' with a step_size, or 'dopri5'",
-    "fixed_adams": "'rk4' with a step_size, or 'dopri5'",
-    "scipy_solver": (
-        "'dopri5' (SciPy's RK45), 'bosh3' (RK23), 'dopri8' (DOP853), or 'rodas5p' for a stiff "
-        "problem (Radau, BDF or LSODA)"
-    ),
-    **dict.fromkeys(
-        (
-            *("implicit_euler", "implicit_midpoint", "trapezoid", "radauiia3", "radauiia5"),
-            *("gl4", "gl6", "sdirk2", "trbdf2"),
-        ),
-        "'rodas5p', which is adaptive and solves stiff problems",
-    ),
-}
 _INTERPOLANTS = {"linear": with_linear_interpolant, "cubic": with_hermite_interpolant}
 _CALLBACKS = ("callback_step", "callback_accept_step", "callback_reject_step")
 # Options that mean the same in both libraries, and those that only this one has.
@@ -89,10 +73,10 @@ class Translation:
         if not isinstance(options, Mapping | None):
             raise bad_value("options", options, "a dict")
         self._func, self._y0 = func, y0
-        self._tolerances = {"rtol": _our_tolerance(rtol, y0), "atol": _our_tolerance(atol, y0)}
+        self._tolerances = {"rtol": our_tolerance(rtol, y0), "atol": our_tolerance(atol, y0)}
         self._has_default_rtol = rtol is None or (type(rtol) is float and rtol == 1e-7)
         self._small_state = _SMALL_STATE if type(atol) is float and atol == 1e-9 else 0.0
-        self._method = _our_method(method)
+        self._method = our_method(method)
         self._given = {name: value for name, value in (options or {}).items() if value is not None}
         self._gradient, self._targets = gradient, targets
         self._observers: list[Observer] = []
@@ -207,10 +191,10 @@ class Translation:
         if "max_num_steps" in given:
             self._observers.append(AttemptLimit(float(given.pop("max_num_steps")), times))
         same = {name: given.pop(name) for name in _ADAPTIVE if name in given}
-        same |= {name: _finite(same[name]) for name in ("step_t", "jump_t") if name in same}
+        same |= {name: finite_times(same[name]) for name in ("step_t", "jump_t") if name in same}
         return {
             "method": self._method,
-            "h": _unless_zero(given.pop("first_step", None)),
+            "h": unless_zero(given.pop("first_step", None)),
             **self._tolerances,
             **same,
         }
@@ -232,7 +216,7 @@ class Translation:
             raise OptionError("With event_fn, a fixed-step method needs the option step_size.")
         grid = None
         if h is None:
-            grid = t if make_grid is None else make_grid(self._func, _flat(self._y0), t)
+            grid = t if make_grid is None else make_grid(self._func, flattened(self._y0), t)
         return {"method": _interpolating(self._method, interp), "h": h, "grid": grid}
 
     def _callbacks(
@@ -246,50 +230,6 @@ class Translation:
             warn("A fixed-step method calls only callback_step: it neither accepts nor rejects.")
             accept = reject = None
         return before, accept, reject
-
-
-def _our_method(method: str | ButcherTableau | None) -> str | ButcherTableau:
-    name = method.lower() if isinstance(method, str) else None
-    if name in _SUBSTITUTES:
-        raise OptionError(f"aca has no method {method!r}. The nearest is {_SUBSTITUTES[name]}.")
-    return "rk38" if name == "rk4" else method or "dopri5"
-
-
-def _our_tolerance(value: Any, y0: Any) -> Any:
-    """In torchdiffeq, an iterable is per member of a tuple, and per element of a tensor."""
-    if isinstance(y0, Tensor):
-        return np.array(value) if isinstance(value, list | tuple) else value
-    if isinstance(value, Tensor | np.ndarray) and value.ndim:
-        value = tuple(value)
-    members = [] if is_too_deep(y0) else flatten(y0)
-    if not (isinstance(value, list | tuple) and len(value) == len(members)):
-        return value
-    parts = [
-        x.reshape(like.shape) if getattr(x, "shape", None) == (like.numel(),) else x
-        for x, like in zip(value, members, strict=True)
-    ]
-    return Layout(y0).nest(parts)
-
-
-def _flat(y0: Any) -> Any:
-    return y0 if isinstance(y0, Tensor) else torch.cat([x.reshape(-1) for x in flatten(y0)])
-
-
-def _unless_zero(h: Any) -> Any:
-    is_number = isinstance(h, int | float) or (
-        isinstance(h, Tensor) and not is_vmapped(h) and h.numel() == 1
-    )
-    return None if is_number and not torch.compiler.is_exporting() and h == 0 else h
-
-
-def _finite(times: Any) -> Any:
-    """A time that is never reached may be given as inf."""
-    if isinstance(times, list | tuple):
-        return [t for t in times if not (isinstance(t, float) and math.isinf(t))]
-    is_plain = isinstance(times, Tensor) and not (
-        is_vmapped(times) or torch.compiler.is_exporting()
-    )
-    return times[~times.isinf()] if is_plain and times.dim() <= 1 else times
 
 
 def as_time(t: Tensor | float) -> Tensor:

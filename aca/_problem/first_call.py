@@ -15,7 +15,7 @@ from aca.solvers.combine import State
 from aca.solvers.product import is_autocast
 from aca.solvers.stepper import Invoke
 
-EXPORTS = ("__float__", "__array__", "item", "tolist", "numpy")
+EXPORTS = ("__float__", "__array__", "item", "tolist", "numpy", "tensor")
 """The operations by which a value leaves autograd's sight."""
 
 

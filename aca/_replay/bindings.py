@@ -82,11 +82,11 @@ class Bindings:
         """Leave out of snapshots a slot that the field fills afresh at each call."""
         self._state.pop(slot, None)
 
-    def unscanned(self) -> list[Any]:
-        """The values that have come into slots which no scan has found changed."""
+    def unscanned(self) -> list[tuple[Slot, Any]]:
+        """The slots that have changed although no scan has found so, with their values."""
         contents = ((place, place.read()) for place in self._places())
         return [
-            now[key]
+            (Slot(place, key), now[key])
             for place, now in contents
             for key in _differing(now, self._latest.get(place, place.initial))
             if key in now and Slot(place, key) not in self._written

@@ -89,6 +89,10 @@ class Buffers:
         """The tensors that have been written in place, but for those with the `known` ids."""
         return [self._real[i] for i in self.advancing.union(self._moved()) - known]
 
+    def clone_has_graph(self, tensor: Tensor) -> bool:
+        """In a replay, whether a differentiable value has been written into the tensor's clone."""
+        return self._live.get(id(tensor), tensor).requires_grad
+
     def with_graphs(self) -> list[Tensor]:
         """The tensors that gained a graph, as the field wrote into them with grad enabled."""
         return [x for x in self._real.values() if x.grad_fn is not None and base_of(x) is None]

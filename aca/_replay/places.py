@@ -43,6 +43,12 @@ class Place:
         """One value. For a plain dict this does not copy the rest, which may be a long log."""
         return (self.owner if type(self) is Place else self.read()).get(key, MISSING)
 
+    def last(self) -> Any:
+        """The latest entry of a list, deque or dict."""
+        is_log = self.is_sequence or isinstance(self.owner, dict)
+        values = self.owner if is_log else self.read()
+        return next(reversed(values.values() if isinstance(values, dict) else values), MISSING)
+
     @property
     def is_sequence(self) -> bool:
         return isinstance(self.owner, list | deque)

@@ -15,9 +15,9 @@ from aca._errors import ReplayError
 from aca._graph import Survey
 from aca._problem.field import Field, OtherFunction, without_graph
 from aca._problem.problem import BaseProblem
-from aca._problem.state import flatten, is_too_deep
 from aca._replay.captured import Captured
 from aca._replay.effects import SideEffects, Snapshot
+from aca._replay.late_values import LateValues
 from aca._replay.precision import Precision, uncached_casts, without_inference_kernels
 from aca._replay.probe import Probe
 from aca._replay.sharing import claim
@@ -51,14 +51,6 @@ class Watcher:
         """The same for the first call of each `OtherFunction`."""
 
 
-class LateValues(NamedTuple):
-    """What the field has left behind since it began to run without grad."""
-
-    stored: State
-    written: State
-    """Tensors that it has written in place."""
-
-
 @dataclass(frozen=True)
 class Recording:
     """All that it takes to call a field again."""
@@ -82,7 +74,7 @@ class Recording:
     default_device: torch.device
     parametrizations: Any = None
     """The cache of `parametrize.cached()`, if the forward pass ran inside that."""
-    late: LateValues = LateValues([], [])  # noqa: RUF009 - never written
+    late: LateValues | None = None
     keeps_graphs: bool = True
     """Whether the field is known to keep differentiable values, which are then sealed or cached."""
     draws_elsewhere: bool = False
@@ -93,7 +85,7 @@ class Recording:
     @property
     def may_reuse_graphs(self) -> bool:
         """Whether the stages of a replayed step may share a value that the field has cached."""
-        return self.shares_graphs or any(self.late) or self.is_plain is False
+        return self.shares_graphs or self.late is not None or self.is_plain is False
 
     def with_shift(self, shift: Tensor) -> Recording:
         tensors, versions = [*self.tensors, shift], [*self.versions, None]
@@ -245,7 +237,9 @@ class Recorder:
     def finish(self) -> Recording:
         probe, tensors = self._probe, self._probe.used()
         self._refuse_unfrozen(tensors)
-        late = LateValues([], []) if probe.is_needed else self._late_values()
+        captured, late = set(self._captured.tensors), None
+        if not probe.is_needed:
+            late = LateValues(self._effects, captured, probe.written_buffers) or None
         # An unused non-leaf may be the last solve's result, and holding it would chain all solves
         # together. Its replacement is a clone, since the field may not write into a leaf.
         unused = probe.unused_non_leaves()
@@ -258,17 +252,6 @@ class Recorder:
         ]
         recording = self._recording(tensors, final, probe.shares_graphs)
         return replace(recording, late=late, keeps_graphs=probe.keeps_graphs)
-
-    def _late_values(self) -> LateValues:
-        def inexact(values: Any) -> State:
-            plain = (x for x in flatten(values) if type(x) is Tensor and not x.requires_grad)
-            return [x for x in plain if x.is_floating_point() or x.is_complex()]
-
-        stored = [x for x in self._effects.bindings.unscanned() if not is_too_deep(x)]
-        written = self._effects.buffers.written(self._probe.written_buffers)
-        return LateValues(
-            [x for x in inexact(stored) if id(x) not in self._constants], inexact(written)
-        )
 
     def _refuse_unfrozen(self, used: list[Tensor]) -> None:
         for identity in self._constants.difference(map(id, used)):

@@ -18,7 +18,7 @@ from aca._problem.field import without_graph
 from aca._problem.times import as_float
 from aca._replay.precision import uncached_casts, without_inference_kernels
 from aca._replay.recorder import Recording
-from aca._replay.targets import choose_targets, entangled, left_as_they_are
+from aca._replay.targets import choose_targets, entangled, left_as_they_are, take_back_double_counts
 from aca._torch.autograd import hooks_muted, parametrizations_from, pull_back, versions
 from aca._torch.messages import is_freed_graph_error
 from aca.solvers.combine import Scalar, State
@@ -55,7 +55,7 @@ class Replayer:
         self.wanted = [i for i, x in enumerate(self.targets) if wanted[i] and x.requires_grad]
         self._wanted = {id(self.targets[i]): i for i in self.wanted}
         self._stops = {edge_of(x): x for x in self.targets if x.grad_fn is not None}
-        self._entangled = entangled([self.targets[i] for i in self.wanted]) if not history else []
+        self._entangled = entangled([self.targets[i] for i in self.wanted])
         self._known = recording.constants | set(map(id, [*self.targets, *recording.tensors]))
         self._unknown_leaves: list[tuple[int, ref[Tensor]]] = []
         self._past_inputs: list[tuple[int, ref[Tensor]]] = []
@@ -159,9 +159,11 @@ class Replayer:
                 "deep in a large container or a cache, and not used by func's first calls. Pass it "
                 'in args, or pass gradient="backprop".'
             ) from error
-        for i, gradient in zip(wanted, found[len(inputs) :], strict=True):
-            gradients[i] = gradient
-        self._take_back_double_counts(gradients)
+        own = targets[len(inputs) :]
+        by_id = dict(zip(map(id, own), found[len(inputs) :], strict=True))
+        take_back_double_counts(by_id, own, self._entangled, create_graph=False)
+        for i in wanted:
+            gradients[i] = by_id[id(self.targets[i])]
         return Pulled(list(found[: len(inputs)]), gradients)
 
     def add(self, gradients: Cotangents) -> None:
@@ -180,16 +182,6 @@ class Replayer:
             self._unknown_leaves = _alive(self._unknown_leaves)
             owed = [leaf for leaf in leaves if id(leaf) in unknown and leaf.requires_grad]
             self._unknown_leaves += [(step, ref(leaf)) for leaf in owed]
-
-    def _take_back_double_counts(self, gradients: Cotangents) -> None:
-        """A gradient that ran on through a non-leaf's history will come that way again."""
-        for x in self._entangled:
-            if (gradient := gradients[self._wanted[id(x)]]) is not None:
-                others = [i for i in self.wanted if self.targets[i] is not x]
-                parts = pull_back([x], [gradient], [self.targets[i] for i in others], True)
-                for i, part in zip(others, parts, strict=True):
-                    if part is not None:
-                        gradients[i] = accumulate(gradients[i], -part, in_place=False)
 
     def _refuse_survivors(self) -> None:
         """The steps' inputs, and any leaf that a call made for itself, have died by now."""

@@ -2,7 +2,8 @@
 
 A gradient must not run on through a non-leaf's history, or the caller's backward pass would count
 it again. Autograd stops there by itself, unless another of the field's tensors lies behind. Only
-then is the user's tensor swapped for a stand-in, since other threads would see that.
+then is the user's tensor swapped for a stand-in, since other threads would see that. If it is out
+of reach, what ran on is taken back instead.
 """
 
 from __future__ import annotations
@@ -25,10 +26,10 @@ def choose_targets(recording: Recording, history: State | None) -> State:
     shift = tensors[len(tensors) - recording.has_shift :]
     computed = [x for x in tensors if x.grad_fn is not None]
     held = [x for x in computed if id(x) in captured.slots]
-    if history is not None:
-        swapped = set(map(id, [*shift, *held, *leaves_of([*history, *computed])]))
-        return [_alias(x) if id(x) in swapped else x for x in tensors]
     swapped = set(map(id, [*shift, *filter(captured.is_only_in_root, held)]))
+    if history is not None:
+        swapped.update(map(id, leaves_of([*history, *computed])))
+        return [_alias(x) if id(x) in swapped else x for x in tensors]
     others = [x for x in tensors if id(x) not in swapped and x.requires_grad]
     swapped.update(id(x) for x in entangled(others) if id(x) in captured.slots)
     return [x.detach().requires_grad_() if id(x) in swapped else x for x in tensors]
@@ -42,6 +43,19 @@ def entangled(tensors: State) -> State:
         return []
     found = [x for x in computed if not behind.isdisjoint(edges_behind([x]))]
     return sorted(found, key=lambda x: -node_number(x.grad_fn))  # type: ignore[arg-type]
+
+
+def take_back_double_counts(
+    gradients: dict[int, Tensor | None], tensors: State, entangled: State, create_graph: bool
+) -> None:
+    """Take from the `tensors`' gradients, by id, what has come through one of the `entangled`."""
+    for x in entangled:
+        if (gradient := gradients.get(id(x))) is not None:
+            others = [other for other in tensors if other is not x]
+            parts = torch.autograd.grad(x, others, gradient, True, create_graph, allow_unused=True)
+            for other, part in zip(others, parts, strict=True):
+                if part is not None and (total := gradients.get(id(other))) is not None:
+                    gradients[id(other)] = total - part
 
 
 @contextmanager
