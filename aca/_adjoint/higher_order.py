@@ -34,7 +34,7 @@ def differentiable_sweep(tape: BaseTape, split: Mapping[int, SplitStep]) -> Cota
         return [None] * len(z0)
     inputs = [*z0, *_targets(replayer, results, z0)]
     found = torch.autograd.grad(results, inputs, weights, True, create_graph, allow_unused=True)
-    by_id = dict(zip(map(id, inputs), found, strict=True))
+    by_id: dict[int, Tensor | None] = dict(zip(map(id, inputs), found, strict=True))
     take_back_double_counts(by_id, inputs, entangled(inputs), create_graph)
     gradients = [by_id[id(x)] for x in inputs]
     for i, gradient in zip(replayer.wanted, gradients[len(z0) :], strict=True):
