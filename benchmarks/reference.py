@@ -48,7 +48,8 @@ def reference_gradient(
     if not path.exists():
         cache.mkdir(parents=True, exist_ok=True)
         unfinished = path.with_suffix(".tmp")
-        torch.save(tuple(compute(exact)), unfinished)
+        loss, *parts = compute(exact)
+        torch.save((loss.cpu(), *([x.cpu() for x in part] for part in parts)), unfinished)
         unfinished.replace(path)
     return Gradient(*torch.load(path, map_location="cpu", weights_only=True))
 

@@ -469,7 +469,7 @@ def test_extra_evaluations_are_counted_and_leave_buffers_and_hooks_alone():
         {"method": "bosh3", "event": lambda t, z: t - 4},
     ],
 )
-@pytest.mark.parametrize("width", [1, 512])
+@pytest.mark.parametrize("width", quick([1, 512], 1))
 def test_budget_is_kept_while_refining(options, width):
     net = nn.Sequential(nn.Linear(32, width, False), nn.Tanh(), nn.Linear(width, 32, False))
     func, z0 = lambda t, z: net(z) - 2 * z, torch.zeros(64, 32, requires_grad=True)

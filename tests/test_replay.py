@@ -138,6 +138,7 @@ def test_batch_norm_counts_forward_evaluations_only(more):
     assert norm.num_batches_tracked == 16
 
 
+@pytest.mark.slow
 def test_500_adam_steps_stay_with_backprop():
     def trained(solve):
         layers = nn.Sequential(

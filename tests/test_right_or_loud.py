@@ -235,6 +235,7 @@ def test_field_that_uses_up_values_is_not_compiled(source):
         assert final(compile=True) == final()
 
 
+@pytest.mark.slow
 def test_many_batch_sizes_are_compiled_once(graphs):
     func = Decay()
     for _ in range(2):

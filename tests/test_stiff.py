@@ -12,7 +12,15 @@ import aca
 from benchmarks import workloads
 from benchmarks.accuracy import hidden
 from benchmarks.memory import measure
-from tests.helpers import LOOSE, Net, assert_matches_backprop, assert_same, leaf, least_budget
+from tests.helpers import (
+    LOOSE,
+    Net,
+    assert_matches_backprop,
+    assert_same,
+    leaf,
+    least_budget,
+    quick,
+)
 
 pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.filterwarnings("error::UserWarning")]
 
@@ -126,7 +134,7 @@ def test_steady_state_by_an_event():
 
 
 @both
-@pytest.mark.parametrize("name", hidden.CASES)
+@pytest.mark.parametrize("name", quick(hidden.CASES, "decay", "pendulum", "forcing"))
 def test_gradients_that_error_control_cannot_see(method, name):
     case = hidden.CASES[name]()
     assert case.error(aca.solve(case.func, case.z0, method=method, t1=case.t1).z) < 0.02

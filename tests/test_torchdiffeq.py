@@ -98,6 +98,7 @@ def test_adaptive_steps_agree_with_torchdiffeq(seed):
     assert_same(ours[1], theirs[1], 1e-2)
 
 
+@pytest.mark.slow
 def test_no_more_evaluations_at_equal_accuracy():
     orders, log_ratios = (
         {"dopri5": 5, "dopri8": 8, "bosh3": 3, "fehlberg2": 2, "adaptive_heun": 2},

@@ -394,7 +394,9 @@ def in_turns(transform):
 
 
 @pytest.mark.parametrize("transform", [grad, jacfwd, in_turns(grad), in_turns(jacfwd)])
-@pytest.mark.parametrize("method", ["dopri5", "dopri8", "rodas5p"])
+@pytest.mark.parametrize(
+    "method", ["dopri5", *(pytest.param(x, marks=slow) for x in ("dopri8", "rodas5p"))]
+)
 def test_derivative_of_a_state_at_rest(transform, method):
     def pendulum(torque):
         def func(t, z):

@@ -486,6 +486,7 @@ def torchrun(arguments):
             process.terminate()  # unlike a kill, this lets torchrun end its workers
 
 
+@pytest.mark.slow
 def test_two_processes_train_as_one_does(npz, tmp_path):
     """Group norm, since BatchNorm sees only its own share. The 3 scoring batches split unevenly."""
     extra = "--norm group --no-zero-init --epochs 1 --lr 0.02"

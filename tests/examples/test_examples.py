@@ -65,6 +65,7 @@ def test_the_demo_learns_and_aca_is_exact_in_less_memory():
     assert ours.peak_bytes < backprop.peak_bytes / 10
 
 
+@pytest.mark.slow
 def test_three_masses_are_recovered_to_one_percent():
     masses = three_body.fit(three_body.observe(), iterations=25)
     torch.testing.assert_close(masses, three_body.MASSES, rtol=0.01, atol=0)
@@ -78,6 +79,7 @@ def test_gravity_is_the_slope_of_the_potential():
     torch.testing.assert_close(masses[:, None] * acceleration, -slope)
 
 
+@pytest.mark.slow
 def test_robertsons_rates_are_recovered_and_plotted(tmp_path, capsys):
     robertson.main(["--iterations", "7", "--out", str(tmp_path)])
     found = [float(rate) for rate in re.findall(r"recovered (\S+),", capsys.readouterr().out)]
@@ -85,6 +87,7 @@ def test_robertsons_rates_are_recovered_and_plotted(tmp_path, capsys):
     assert is_png(tmp_path / "robertson.png")
 
 
+@pytest.mark.slow
 def test_the_restitution_is_learned():
     learned = bouncing_ball.fit(bouncing_ball.observe(), iterations=20)
     assert learned.item() == pytest.approx(bouncing_ball.RESTITUTION, rel=0.01)
@@ -112,6 +115,7 @@ def test_the_flow_beats_a_gaussian_with_a_density_that_sums_to_one():
     torch.testing.assert_close(flow.sample(1000).std(0), unseen.std(0), rtol=0.25, atol=0)
 
 
+@pytest.mark.slow
 def test_the_latent_ode_learns():
     error, signal = latent_ode.rms_errors(latent_ode.fit(iterations=120), 0, latent_ode.SPAN)
     assert error < signal / 2
