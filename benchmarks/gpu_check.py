@@ -74,8 +74,9 @@ def make_parts(device: str, scratch: Path) -> list[Part]:
     of_memory = [name for name in files if "memory" in name]
     others = [name for name in files if name not in of_memory]
     speed = ["-m", "benchmarks.speed", f"--device={device}", f"--out={scratch}"]
-    rivals = ["torchdiffeq", "torchdiffeq-adjoint", *filter(is_installed, ["torchode"])]
-    large = ["pde"] if device == "sim" else ["conv", "pde"]  # the stand-in has no convolutions
+    is_real = device != "sim"  # the stand-in has no convolutions, and no pinned memory for torchode
+    rivals = ["torchdiffeq", "torchdiffeq-adjoint", *filter(is_installed, ["torchode"] * is_real)]
+    large = ["conv", "pde"] if is_real else ["pde"]
     race = ["--repeats=3", "--workloads", "tiny", "series", "flow", *large, "--contenders", *rivals]
     memory = ["--repeats=1", "--workloads", *large, "--contenders", *_MEMORY_MODES.split()]
     return [

@@ -40,7 +40,9 @@ def nest_like(state: State, parts: Sequence[Tensor]) -> State:
 def converted(workload: Workload, **to: Any) -> Workload:
     """A copy on another ``device`` or in another ``dtype``."""
     z0 = nest_like(workload.z0, [part.to(**to) for part in members(workload.z0)])
-    func = copy.deepcopy(workload.func).to(**to)
+    # A deep copy of a buffer copies its storage, which the stand-in device cannot do.
+    clones = {id(buffer): buffer.clone() for buffer in workload.func.buffers()}
+    func = copy.deepcopy(workload.func, clones).to(**to)
     return replace(workload, func=func, z0=z0, times=workload.times.to(**to))
 
 
