@@ -76,8 +76,9 @@ def make_parts(device: str, scratch: Path) -> list[Part]:
     speed = ["-m", "benchmarks.speed", f"--device={device}", f"--out={scratch}"]
     is_real = device != "sim"  # the stand-in has no convolutions, and no pinned memory for torchode
     rivals = ["torchdiffeq", "torchdiffeq-adjoint", *filter(is_installed, ["torchode"] * is_real)]
-    large = ["conv", "pde"] if is_real else ["pde"]
-    race = ["--repeats=3", "--workloads", "tiny", "series", "flow", *large, "--contenders", *rivals]
+    large = ["conv", "pde"] if is_real else ["series"]  # `pde` is too slow there
+    workloads = dict.fromkeys(["tiny", "series", "flow", *large])
+    race = ["--repeats=3", "--workloads", *workloads, "--contenders", *rivals]
     memory = ["--repeats=1", "--workloads", *large, "--contenders", *_MEMORY_MODES.split()]
     return [
         Part("Device", ["-c", _DESCRIBE, device], 0.1, ("torch",), is_essential=True),

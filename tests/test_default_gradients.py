@@ -61,7 +61,7 @@ PATHS = {
     "jacfwd": {"transform": torch.func.jacfwd},
 }
 ONLY_SMOOTH = ("dopri8", "rodas5p", "jacfwd")
-HARDEST = ("faint forcing", "saturation")
+HARDEST = ("saturation",)
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,7 @@ def test_failure_gives_nan(program, start):
     assert program.module()(torch.full((2, 3), start, dtype=torch.float64)).isnan().all()
 
 
+@pytest.mark.slow
 def test_saved_program_runs_without_aca(program, tmp_path):
     torch.export.save(program, tmp_path / "model.pt2")
     script = """

@@ -12,7 +12,7 @@ import torchdiffeq
 from torch import nn
 
 import aca
-from tests.helpers import INV_E, Decay, Net, assert_same, gradients, leaf
+from tests.helpers import INV_E, Decay, Net, assert_same, gradients, leaf, quick
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -90,7 +90,7 @@ def test_fixed_steps_equal_torchdiffeq(odeint, seed):
     assert_same(ours, theirs, 1e-10)
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", quick(range(25), *range(8)))
 def test_adaptive_steps_agree_with_torchdiffeq(seed):
     ours = call(aca.odeint_adjoint if seed % 2 else aca.odeint, seed, adaptive_arguments)
     theirs = call(torchdiffeq.odeint, seed, precisely)

@@ -302,6 +302,7 @@ def test_resume_after_a_stop_before_any_write(npz, finished, tmp_path, monkeypat
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="no SIGKILL")
+@pytest.mark.slow
 def test_resume_after_a_kill(npz, tmp_path):
     killed, unbroken = tmp_path / "killed", tmp_path / "unbroken"
     command = [sys.executable, train.__file__, *flags(npz, killed, "--schedule steps --epochs 999")]
