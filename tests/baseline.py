@@ -8,16 +8,19 @@ import itertools
 import json
 import warnings
 from functools import partial
+from unittest.mock import patch
 
 import torch
 from torch import nn
 
 import aca
-from tests.helpers import MODES, ORDERS, Net, leaf, steps_for
+from aca._compile import cache, program
+from tests.helpers import MODES, ORDERS, TURN_MODES, Net, as_traced, leaf, steps_for
 
 FIELDS = {
     "plain": Net,
     "noisy": lambda: Net(nn.Dropout(0.1), nn.BatchNorm1d(8)),
+    "dropout": lambda: Net(nn.Dropout(0.1)),
 }
 FEATURES = {
     "end": dict,
@@ -25,6 +28,28 @@ FEATURES = {
     "times": lambda: {"t0": leaf(0.9), "t_eval": leaf([0.7, 0.2]), "jump_t": leaf([0.4])},
     "event": lambda: {"t1": 2, "event": lambda t, z: t + 0.01 * z.mean() - 0.8},
     "dense": lambda: {"dense_output": True, "callback": lambda *_: torch.rand(1)},
+}
+PER_SAMPLE = {
+    "ends": lambda: {"t0": leaf([0, 0.1, 0.9, 0.3]), "t1": leaf([1, 0.4, 0.2, 0.3])},
+    "table": lambda: {"t_eval": torch.rand(3, 4).cumsum(0), "step_t": [0.25], "jump_t": [0.5]},
+    "stop": lambda: {"t1": 2, "event": lambda t, z: t + 0.1 * z.mean(1) - 0.8},
+    "each dense": lambda: {"dense_output": True},
+}
+RESETS = {
+    "doses": lambda: {
+        "t_eval": [0.2, 0.5, 0.5, 1],
+        "jump_t": leaf([0.0, 0.5]),
+        "on_jump": lambda t, z, index: z.sin() + 1,
+    },
+    "bounces": lambda: {
+        "event": lambda t, z: torch.sin(7 * t + 0.1 * z.mean(-1).mean() + 1),
+        "on_event": lambda t, z, fired: z.roll(1, -1),
+    },
+}
+STIFF = {
+    "rodas5p": {"method": "rodas5p", "rtol": 1e-3},
+    "mass": {"method": "rodas5p", "rtol": 1e-3, "mass": torch.linspace(0.5, 2, 12).tolist()},
+    "rkc": {"method": "rkc", "rtol": 1e-2},
 }
 THEIR_OPTIONS = {
     "dopri5": {"first_step": 0.9, "ifactor": 3, "max_num_steps": 100},
@@ -44,10 +69,14 @@ def summary(loss, inputs, create_graph=False):
 
 
 def solve(field, feature, options, create_graph=False):
-    func, z0, more = FIELDS[field](), torch.randn(4, 3, requires_grad=True), FEATURES[feature]()
-    solution = aca.solve(func, z0, options, **more)
-    z = solution.evaluate([0.2, 0.9]) if feature == "dense" else solution.z
-    times = [x for x in more.values() if isinstance(x, torch.Tensor)]
+    func, z0 = FIELDS[field](), torch.randn(4, 3, requires_grad=True)
+    more = (FEATURES | PER_SAMPLE | RESETS)[feature]()
+    if feature in PER_SAMPLE:
+        more["per_sample"] = True
+    with patch.multiple(program, CACHE=cache.GraphCache(), compile_graph=as_traced):
+        solution = aca.solve(func, z0, options, **more)
+    z = solution.evaluate([0.2, 0.9]) if "dense" in feature else solution.z
+    times = [x for x in more.values() if isinstance(x, torch.Tensor) and x.requires_grad]
     values = summary(z.sin().sum(), [z0, *times, *func.parameters()], create_graph)
     stats = solution.stats
     counts = [stats.nfe_forward, stats.nfe_backward, stats.accepted, stats.rejected]
@@ -68,12 +97,28 @@ def all_cases():
     for method, feature in itertools.product(ORDERS, ("outputs", "times")):
         cases[f"{method} {feature}"] = partial(solve, "plain", feature, steps_for(method))
     modes = MODES | {"backprop": {"rtol": 1e-2, "atol": 1e-2, "gradient": "backprop"}}
-    for mode, field, feature in itertools.product(modes, FIELDS, FEATURES):
+    for mode, field, feature in itertools.product(modes, ("plain", "noisy"), FEATURES):
         cases[f"{mode} {field} {feature}"] = partial(solve, field, feature, modes[mode])
     for mode in MODES:
         cases[f"{mode} second order"] = partial(solve, "noisy", "outputs", MODES[mode], True)
     for odeint, method in itertools.product((aca.odeint, aca.odeint_adjoint), THEIR_OPTIONS):
         cases[f"{odeint.__name__} {method}"] = partial(solve_their_way, odeint, method)
+    for mode, feature in itertools.product([*TURN_MODES, "backprop"], PER_SAMPLE | RESETS):
+        field = "dropout" if "fixed" in mode else "plain"
+        cases[f"{mode} {field} {feature}"] = partial(solve, field, feature, modes[mode])
+    for method, feature in itertools.product(STIFF, ("outputs", "times", "event", "doses")):
+        cases[f"{method} {feature}"] = partial(solve, "plain", feature, STIFF[method])
+    cases["rodas5p table"] = partial(solve, "plain", "table", STIFF["rodas5p"])
+    compiled = {
+        "aca-fixed": ["outputs", "ends"],
+        "checkpoints-adaptive": ["times", "event", "table", "bounces"],
+        "rodas5p": ["end"],
+        "rkc": ["outputs"],
+    }
+    for mode, features in compiled.items():
+        for feature in features:
+            options = (modes | STIFF)[mode] | {"compile": True}
+            cases[f"compiled {mode} {feature}"] = partial(solve, "plain", feature, options)
     return cases
 
 

@@ -4,6 +4,7 @@ from hypothesis import settings
 
 from aca._compile import cache, program
 from tests import simdevice
+from tests.helpers import as_traced
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -27,9 +28,7 @@ def graphs(request, monkeypatch):
     """An empty cache. Its graphs run as they were traced, unless the parameter is "inductor"."""
     monkeypatch.setattr(program, "CACHE", cache.GraphCache())
     if getattr(request, "param", "traced") == "traced":
-        monkeypatch.setattr(
-            program, "compile_graph", lambda graph, *_: torch.no_grad()(lambda x: graph(*x))
-        )
+        monkeypatch.setattr(program, "compile_graph", as_traced)
     return program.CACHE
 
 

@@ -82,6 +82,11 @@ def quick(cases, *chosen):
     ]
 
 
+def as_traced(graph, *_):
+    """Stands in for Inductor: the graph runs as it was traced."""
+    return torch.no_grad()(lambda inputs: graph(*inputs))
+
+
 def by_backprop(options):
     dropped = ("checkpoints", "memory_budget", "compile", "gradient_rtol")
     return {k: v for k, v in options.items() if k not in dropped} | {"gradient": "backprop"}
@@ -119,7 +124,7 @@ class Net(nn.Module):
         )
 
     def forward(self, t, z):
-        return self.layers(z) * (1 + torch.sin(2 * t))
+        return self.layers(z) * (1 + torch.sin(2 * (t[:, None] if t.dim() else t)))
 
 
 def gradients(tensors):
