@@ -15,12 +15,12 @@ from aca._adjoint.stores import Store
 from aca._adjoint.sweep import Pullback, sweep, whole_step
 from aca._adjoint.tape import BaseTape, Checkpoints
 from aca._errors import SolveError
-from aca._forward.dense import Reading
-from aca._forward.progress import time_bar
 from aca._refine.refinement import Refinement
 from aca._refine.refiner import Refiner
 from aca._replay.replayer import Cotangents, Replayer
 from aca._stats import Stats
+from aca._stepping.dense import Reading
+from aca._stepping.progress import time_bar
 from aca.solvers.stepper import VectorField
 
 GiveUp = Callable[[list[int], Cotangents, list[Reading]], tuple[Cotangents, list[Reading]]]

@@ -15,7 +15,7 @@ from aca._problem.first_call import Habits, watch_call
 from aca._problem.problem import BaseProblem
 from aca._problem.state import flatten
 from aca._problem.time_checks import has_doubtful_times
-from aca._replay.aside import Aside
+from aca._replay.trial import Aside
 from aca._solution import Solution
 from aca._torch.transforms import transforms_active
 from aca.solvers.combine import State

@@ -9,7 +9,7 @@ import torch
 from aca._errors import Interrupted, StepLimitError, StepSizeError
 from aca._problem.field import Field
 from aca._problem.problem import BaseProblem, TurnProblem
-from aca._replay.aside import Aside
+from aca._replay.trial import Aside
 from aca._stats import Stats
 from aca.solvers.combine import Scalar, State
 

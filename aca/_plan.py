@@ -24,23 +24,23 @@ from aca._adjoint.need import (
     own_node,
 )
 from aca._adjoint.reversible import Invert
+from aca._adjoint.scalar_tape import Tape
+from aca._adjoint.scalar_writer import MarkBeforeHooks, TapeWriter
 from aca._adjoint.stores import Store, plain_store
-from aca._adjoint.tape import Tape
-from aca._adjoint.writer import MarkBeforeHooks, TapeWriter
 from aca._backward import BackwardPass, Replay
 from aca._compile.admission import SignatureWatcher, compile_or_warn
 from aca._compile.chebyshev import CompiledChebyshev
-from aca._compile.compiled import CompiledSolve, compile_steps
 from aca._compile.program import Program
-from aca._forward.integrate import Trajectory
-from aca._forward.loop import Loop, Observer
+from aca._compile.scalar import CompiledSolve, compile_steps
 from aca._problem.defaults import fit_to_field
 from aca._problem.problem import Problem
 from aca._refine.forward import limiting_steps
 from aca._refine.refinement import Refinement
-from aca._refine.substeps import PlainSubsteps, unjudged_steps
+from aca._refine.scalar_substeps import PlainSubsteps, unjudged_steps
 from aca._replay.recorder import Recorder
 from aca._stats import Stats
+from aca._stepping.scalar.integrate import Trajectory
+from aca._stepping.scalar.loop import Loop, Observer
 from aca._torch.transforms import transforms_active
 from aca.solvers.stepper import Carry
 

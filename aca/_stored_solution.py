@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from aca._forward.dense import Dense
 from aca._problem.state import Layout
-from aca._solution import Evaluator, Solution, evaluator_of
+from aca._solution import Solution, evaluator_of
 from aca._stats import Stats
-from aca._turns.dense import SampleDense, SampleEvaluator
+from aca._stepping.batched.dense import SampleDense, SampleEvaluator
+from aca._stepping.dense import Dense
+from aca._stepping.scalar.dense import Evaluator
 
 _FORMAT = 3
 _TENSORS = ("t", "z", "event_t", "event_times", "reached", "failed")

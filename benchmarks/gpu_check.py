@@ -64,7 +64,7 @@ def make_parts(device: str, scratch: Path) -> list[Part]:
     # Only files with device tests are collected, since the others need more packages.
     files = [
         str(path.relative_to(ROOT))
-        for path in sorted(ROOT.glob("tests/test_*.py"))
+        for path in sorted(ROOT.glob("tests/**/test_*.py"))
         if re.search(r"def test_\w+\([^)]*\bdevice\b|needs_cuda", path.read_text("utf-8"))
     ]
     pytest = ["-m", "pytest", f"--device={device}", "-v", "--tb=short", "--color=no"]

@@ -16,11 +16,11 @@ import torch
 from torch import Tensor
 
 from aca._adjoint.log import StepLog
-from aca._forward.dense import Reading
-from aca._forward.outputs import output_weights, read_outputs, read_piece, split_at_ends
 from aca._problem.timeline import Timeline
 from aca._problem.times import Moment
 from aca._replay.replayer import Cotangents
+from aca._stepping.dense import Reading
+from aca._stepping.scalar.outputs import output_weights, read_outputs, read_piece, split_at_ends
 from aca._torch.transforms import is_batched
 from aca.solvers.combine import State
 from aca.solvers.product import product

@@ -14,12 +14,12 @@ from torch import Tensor
 from aca._adjoint.stores import Store
 from aca._adjoint.tape import Checkpoints
 from aca._errors import ReplayError, SolveError
+from aca._interrupts import holding_signals
 from aca._problem.field import without_graph
-from aca._replay.aside import Aside
 from aca._replay.late_values import LateValues
 from aca._replay.recorder import Recording
 from aca._replay.replayer import Cotangents, Replayer, fresh_leaves
-from aca._signals import holding_signals
+from aca._replay.trial import Aside
 from aca._stats import Stats
 from aca._torch.autograd import graph_is_retained, release_saved_tensors
 from aca._torch.compiler import untraced

@@ -14,7 +14,7 @@ from aca._problem.problem import BaseProblem
 from aca._replay.graph_recorder import GraphRecorder
 from aca._replay.recorder import Recorder, Watcher
 from aca._stats import Stats
-from aca._torch.transforms import forward_mode_active, has_graph, transforms_active
+from aca._torch.transforms import has_graph, transforms_active
 from aca.solvers.combine import State
 
 
@@ -61,11 +61,6 @@ def note_transforms(problem: BaseProblem, tensors: State, stats: Stats) -> None:
         "Under torch.func transforms, reverse mode keeps every step's graph, so memory grows with "
         f'the number of steps. {advice}. gradient="backprop" turns this warning off.'
     )
-
-
-def is_differentiated(results: State) -> bool:
-    """Whether a derivative of these results is being taken, or may be later."""
-    return forward_mode_active() or any(map(has_graph, results))
 
 
 def own_node(member: Tensor) -> Tensor:

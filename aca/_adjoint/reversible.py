@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from aca._adjoint.scalar_tape import Tape
 from aca._adjoint.stores import Rewinding, Store
-from aca._adjoint.tape import BaseTape, Checkpoint, Tape
+from aca._adjoint.tape import BaseTape, Checkpoint
 from aca._errors import ReplayError
-from aca._forward.loop import Attempt
 from aca._replay.effects import Snapshot
 from aca._stats import Stats
+from aca._stepping.scalar.loop import Attempt
 from aca.solvers.combine import State
 from aca.solvers.stepper import Invertible, Step, Stepper
 

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from aca._adjoint.schedules import Offline, Online, reversal, thinned
 from aca._adjoint.tape import BaseTape, Checkpoint, Checkpoints
-from aca._forward.loop import Attempt
 from aca._problem.problem import BaseProblem
 from aca._replay.effects import Snapshot
 from aca._stats import Stats
+from aca._stepping.scalar.loop import Attempt
 from aca.solvers.combine import State
 
 Rewinding = Iterator[tuple[int, Checkpoint, float]]

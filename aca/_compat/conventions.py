@@ -15,16 +15,16 @@ from torch import Tensor
 
 from aca._adjoint.function import Targets
 from aca._errors import Interrupted, SolveError, StepLimitError
-from aca._forward.loop import Attempt, Observer
 from aca._graph import edge_of, leaves_of, nodes_behind
 from aca._problem.field import Field
 from aca._problem.problem import Problem
 from aca._problem.state import Layout, broadcasts, flatten
 from aca._problem.timeline import Timeline
 from aca._problem.times import Moment
-from aca._replay.aside import Aside
 from aca._replay.recorder import Recording
+from aca._replay.trial import Aside
 from aca._solution import Solution
+from aca._stepping.scalar.loop import Attempt, Observer
 from aca.solvers.combine import State
 from aca.solvers.transfer import upload
 

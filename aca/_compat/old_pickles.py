@@ -6,9 +6,11 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from aca._forward.dense import Dense
+from aca._problem.batched_timeline import Schedule
 from aca._problem.state import Layout
-from aca._turns.dense import SampleEvaluator
+from aca._stepping.batched.dense import SampleEvaluator
+from aca._stepping.dense import Dense
+from aca._stepping.scalar.dense import Evaluator
 
 
 def _alias(module_name: str, kind: type, old_attribute: str, new_attribute: str) -> None:
@@ -27,5 +29,9 @@ def _set_sample_evaluator(self: SampleEvaluator, state: dict[str, Any]) -> None:
 
 
 SampleEvaluator.__setstate__ = _set_sample_evaluator  # type: ignore[attr-defined]
+sys.modules["aca._forward.dense"] = sys.modules[Dense.__module__]
+sys.modules["aca._turns.dense"] = sys.modules[SampleEvaluator.__module__]
+sys.modules["aca._problem.schedule"] = sys.modules[Schedule.__module__]
+vars(sys.modules["aca._solution"])["Evaluator"] = Evaluator
 _alias("aca._dense", Dense, "lifted", "knot_tensor")
 _alias("aca._state", Layout, "carried_dtypes", "working_dtypes")

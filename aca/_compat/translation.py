@@ -26,7 +26,6 @@ from aca._compat.conventions import (
     onto_zero,
 )
 from aca._errors import OptionError, SolveError, bad_value, suggestion, warn
-from aca._forward.loop import Observer
 from aca._host import is_any, is_vmapped
 from aca._problem.build import build_problem
 from aca._problem.options import Gradient, Options, stepper_for
@@ -36,6 +35,7 @@ from aca._problem.times import TimeReader, precise_dtype
 from aca._problem.values import batch_hint
 from aca._solution import Solution
 from aca._solve import run
+from aca._stepping.scalar.loop import Observer
 from aca.solvers.runge_kutta import RungeKutta
 from aca.solvers.tableau import ButcherTableau, with_hermite_interpolant, with_linear_interpolant
 
@@ -163,7 +163,6 @@ class Translation:
         problem = build_problem(self._func, self._y0, options, self._gradient)
         field, limits = problem.field, replace(problem.limits, **self._limits)
         loose = LooseField(field.call, field.layout, field.limit)
-        loose.second_call_context = field.second_call_context
         loose.watches_next_call = field.watches_next_call
         problem = replace(problem, has_default_rtol=self._has_default_rtol)
         problem = replace(problem, small_state=self._small_state * self._has_default_rtol)

@@ -21,9 +21,9 @@ from aca._compile.program import UNSTEADY, Program, evaluate_and_record
 from aca._compile.signature import Signature, record
 from aca._errors import warn
 from aca._problem.problem import BaseProblem
-from aca._replay.aside import Aside
 from aca._replay.places import Slot
 from aca._replay.recorder import Recorder, Watcher
+from aca._replay.trial import Aside
 from aca.solvers.combine import Scalar, State
 from aca.solvers.stepper import Carry, Invoke, Transform
 

@@ -13,15 +13,16 @@ from torch import Tensor
 
 from aca._adjoint.cotangents import StepCotangents, add
 from aca._adjoint.log import StepLog
+from aca._adjoint.scalar_tape import Tape
 from aca._adjoint.sweep import Measuring
-from aca._adjoint.tape import Checkpoint, StepInput, Tape
+from aca._adjoint.tape import Checkpoint, StepInput
 from aca._backward import Replay
 from aca._compile.cache import Graph, NotCompilable
 from aca._compile.graphs import added, gradients_of, take
 from aca._compile.program import Program
 from aca._compile.tensors import Tensors, Totals, dense, zero_totals
 from aca._problem.problem import Problem
-from aca._refine.gauges import TrapezoidGauge
+from aca._refine.estimators import TrapezoidGauge
 from aca._replay.replayer import Cotangents, Pulled, fresh_leaves
 from aca.solvers.chebyshev import (
     END_SLOPE,

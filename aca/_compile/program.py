@@ -15,11 +15,11 @@ from aca._compile.rewrites import REWRITES
 from aca._compile.signature import Signature, record
 from aca._compile.tensors import Tensors
 from aca._errors import ReplayError
+from aca._interrupts import interruptible
 from aca._problem.field import Field, without_graph
 from aca._problem.problem import BaseProblem
 from aca._replay.recorder import Recorder
 from aca._replay.replayer import fresh_leaves
-from aca._signals import interruptible
 from aca._torch.autograd import hooks_muted, versions
 from aca._torch.compiler import compile_graph, trace_graph
 from aca._torch.wrapper import with_workspace

@@ -29,7 +29,6 @@ from aca._problem.problem import Problem, TurnProblem
 from aca._problem.sample_span import build_schedule
 from aca._problem.span import build_timeline
 from aca._problem.state import Layout, flatten
-from aca._problem.stiff import fit_stepper
 from aca._problem.time_checks import has_doubtful_times
 from aca._problem.times import has_too_many, is_one_time
 from aca._problem.tolerances import build_sample_tolerance, build_tolerance, typical_rtol
@@ -136,7 +135,7 @@ def _build(
         timeline = build_timeline(options, layout, adaptive=adaptive)
         problem = Problem(*parts, timeline, has_default_rtol=options.rtol is None)
     field.watches_next_call = adaptive or has_doubtful_times(problem)
-    return fit_stepper(problem)
+    return problem
 
 
 def _packed(member: Tensor) -> Tensor:

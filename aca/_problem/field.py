@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from aca._errors import Interrupted, OptionError, SolveError, StepLimitError
+from aca._interrupts import release_signal
 from aca._problem.first_call import Habits, watch_call
 from aca._problem.state import Layout, describe
-from aca._signals import release_signal
 from aca._torch.autograd import versions
 from aca._torch.messages import is_no_grad_error
 from aca._torch.transforms import transforms_active

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from aca._errors import Interrupted, StepLimitError
+from aca._problem.batched_timeline import Extent, Schedule
 from aca._problem.field import Field
 from aca._problem.gradient_control import GradientControl
 from aca._problem.options import Gradient, Options
-from aca._problem.schedule import Extent, Schedule
 from aca._problem.state import flatten
 from aca._problem.timeline import Timeline
 from aca._problem.times import as_float

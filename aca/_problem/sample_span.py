@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from aca._errors import bad_value
+from aca._problem.batched_timeline import Extent, Schedule
 from aca._problem.options import Options
 from aca._problem.sample_times import SampleTimeReader
-from aca._problem.schedule import Extent, Schedule
 from aca._problem.span import NEEDS_END, NEEDS_START, check_resolution, is_far_from_zero
 from aca._problem.state import Layout
 from aca._torch.transforms import transforms_active

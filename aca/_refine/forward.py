@@ -20,11 +20,11 @@ from aca._graph import leaves_of
 from aca._host import on_tangents, to_host
 from aca._problem.problem import BaseProblem, Retake
 from aca._refine.control import EXTINCT, FORWARD_STRICTNESS, ROUNDINGS, ErrorControl
-from aca._refine.gauge import watched_sizes
-from aca._refine.gauges import Gauging
+from aca._refine.estimator import watched_sizes
+from aca._refine.estimators import Gauging
 from aca._refine.random_cotangent import RandomCotangent
-from aca._replay.aside import Aside
 from aca._replay.replayer import fresh_leaves, with_weights
+from aca._replay.trial import Aside
 from aca._torch.autograd import hooks_muted
 from aca._torch.transforms import has_graph, level_with_graph, transforms_active
 from aca.solvers.combine import State

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from aca._adjoint.tape import StepInput
-from aca._forward.dense import Readings
 from aca._problem.gradient_control import GradientControl
 from aca._problem.problem import BaseProblem
-from aca._refine.gauges import Gauging
+from aca._refine.estimators import Gauging
 from aca._refine.substeps import Substeps
+from aca._stepping.dense import Readings
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from aca._refine.control import (
     ErrorControl,
     Estimate,
 )
-from aca._refine.gauge import Gauge
+from aca._refine.estimator import Gauge
 from aca._refine.random_cotangent import RandomCotangent
 from aca._refine.refinement import Refinement
 from aca._refine.substeps import Substeps, Weighted

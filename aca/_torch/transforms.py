@@ -53,3 +53,8 @@ def has_graph(tensor: Tensor) -> bool:
 def is_batched(tensor: Tensor) -> bool:
     """Whether a cotangent stands for many, as under `is_grads_batched` or `vmap`."""
     return transforms_active() or torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
+def is_differentiated(results: list[Tensor]) -> bool:
+    """Whether a derivative of these results is being taken, or may be later."""
+    return forward_mode_active() or any(map(has_graph, results))

@@ -1,0 +1,143 @@
+"""The parts of a turn that `compile=True` makes graphs of, as functions of flat lists of tensors.
+
+The schedule and the tolerances are inputs, so that other times need no other graph.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aca._compile.graphs import TracedPull, take
+from aca._problem.problem import TurnProblem
+from aca._problem.state import flatten
+from aca._refine.estimators import Gauging
+from aca._replay.replayer import fresh_leaves
+from aca._stepping.batched.attempt import Attempter, Listener
+from aca._stepping.batched.clock import Clock
+from aca._stepping.batched.step import TurnCurve, UnitStep
+from aca.solvers.combine import State
+from aca.solvers.runge_kutta import RungeKutta
+from aca.solvers.stepper import Stepping, VectorField
+
+_PER_SAMPLE = ("direction", "start", "last_stop", "spacing")
+_TABLES = {"stops": 0, "resets": 0, "outputs": 0, "jumps": -1, "output_keys": -1}  # their time axes
+
+
+@dataclass(frozen=True)
+class TurnFunctions:
+    """Each function's inputs begin with `constants`, and end with the field's tensors."""
+
+    problem: TurnProblem
+    wanted: tuple[int, ...]
+    """Which of the field's tensors have totals."""
+
+    def constants(self) -> dict[str, Tensor]:
+        schedule, tolerance = self.problem.schedule, self.problem.tolerance
+        found = {name: getattr(schedule, name) for name in (*_PER_SAMPLE, *_TABLES)}
+        found = {
+            name: _padded(x, _TABLES[name]) if name in _TABLES else x
+            for name, x in found.items()
+            if x is not None
+        }
+        for i, x in enumerate([*tolerance.rtol, *tolerance.atol] if tolerance else []):
+            found[str(i)] = x
+        return {name: x.contiguous() for name, x in found.items()}
+
+    def key(self, constants: dict[str, Tensor], hides_time: bool) -> Hashable:
+        """All that the functions depend on, but for their inputs' values and the field."""
+        problem, options, schedule = self.problem, self.problem.options, self.problem.schedule
+        stepper = problem.stepper if isinstance(problem.stepper, RungeKutta) else hides_time
+        given = (schedule.shift, options.on_event, options.mass)
+        return (
+            (stepper, problem.limits, problem.idle, Gauging.of(problem)),
+            (options.on_failure, bool(options.dense_output), options.rtol is None),
+            (problem.interpolates, math.isinf(problem.extent.end), *(x is None for x in given)),
+            (None if schedule.spacing is None else schedule.eps, *(x.dtype for x in problem.z0)),
+            tuple((name, x.shape, x.dtype) for name, x in constants.items()),
+        )
+
+    def attempt(self, field: VectorField, inputs: Iterator[Tensor]) -> list[Tensor]:
+        """(clock, z, rest) → (an `Attempt`, a curve)."""
+        problem = self._problem(inputs)
+        clock, z, rest = Clock.from_flat(inputs), self._state(inputs), self._state(inputs)
+        attempter = Attempter(problem, field, Listener(problem), None)
+        attempt, steps = attempter.attempt(clock, [*z, clock.t], rest)
+        live = attempt.move.live
+        return flatten(attempt) + self._flat(
+            steps.curve(live, live if problem.interpolates else None)
+        )
+
+    def step(self, field: VectorField, inputs: Iterator[Tensor]) -> list[Tensor]:
+        """(t0, t1, live, reads, z, rest) → a curve."""
+        problem = self._problem(inputs)
+        return self._flat(
+            self._curve(problem, field, *take(inputs, 4), self._state(inputs), self._state(inputs))
+        )
+
+    def pull(self, field: VectorField, inputs: Iterator[Tensor]) -> list[Tensor]:
+        """(the same, cotangents of z1 and of the stages, totals) → (that of z, totals, more).
+
+        Those of t0 and t1 follow if times have gradients, and last a gauge's norms.
+        """
+        problem, members = self._problem(inputs), len(self.problem.z0)
+        times, masks = take(inputs, 2), take(inputs, 2)
+        times = fresh_leaves(times) if problem.times_have_grad else times
+        z, rest = fresh_leaves(self._state(inputs)), self._state(inputs)
+        cotangents = take(inputs, members * (1 + self.stages))
+        totals = take(inputs, len(self.wanted))
+        tensors = list(inputs)
+        pull = TracedPull(Gauging.of(problem), problem.stepper, [tensors[i] for i in self.wanted])
+        with torch.enable_grad():
+            curve = self._curve(problem, field, *times, *masks, z, rest, stepper=pull.gauge)
+        results = [*curve.z1, *chain(*curve.stages)]
+        return pull(results, cotangents, z, times * problem.times_have_grad, totals)
+
+    @property
+    def stages(self) -> int:
+        return len(self.problem.stepper.interpolant.stages) if self.problem.interpolates else 0
+
+    def _curve(
+        self,
+        problem: TurnProblem,
+        field: VectorField,
+        *inputs: Any,
+        stepper: Stepping | None = None,
+    ) -> TurnCurve:
+        t0, t1, live, reads, z, rest = inputs
+        unit = UnitStep(problem, field, t0, t1, z, live, rest).take(
+            problem.stepper.choose, stepper=stepper
+        )
+        return unit.curve(live, reads if problem.interpolates else None)
+
+    def _flat(self, curve: TurnCurve) -> list[Tensor]:
+        slope = [] if self.problem.schedule.shift is None else curve.slope
+        return [*curve.z1, *chain(*curve.stages), *slope]
+
+    def _state(self, inputs: Iterator[Tensor]) -> State:
+        return take(inputs, len(self.problem.z0))
+
+    def _problem(self, inputs: Iterator[Tensor]) -> TurnProblem:
+        problem, tolerance = self.problem, self.problem.tolerance
+        names = [
+            name for name in (*_PER_SAMPLE, *_TABLES) if getattr(problem.schedule, name) is not None
+        ]
+        tables: dict[str, Any] = {name: next(inputs) for name in names}
+        if tolerance is not None:
+            tolerance = replace(tolerance, rtol=self._state(inputs), atol=self._state(inputs))
+        return replace(problem, schedule=replace(problem.schedule, **tables), tolerance=tolerance)
+
+
+def _padded(table: Tensor, axis: int) -> Tensor:
+    """Lengthened to a power of four, so that few numbers of times need a graph of their own."""
+    shape = list(table.shape)
+    shape[axis] = 4 ** math.ceil(math.log2(shape[axis]) / 2) - shape[axis]
+    return torch.cat(
+        [table, table.new_full(shape, math.inf if table.is_floating_point() else -1)], axis
+    )

@@ -1,0 +1,278 @@
+"""The gauges for each kind of method, and the choice among them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aca._adjoint.cotangents import add, negated
+from aca._adjoint.sweep import Pull
+from aca._graph import nodes_since
+from aca._problem.problem import BaseProblem
+from aca._problem.times import as_float
+from aca._refine.control import (
+    FEW_PARAMETERS,
+    LOOSE,
+    MOST_WATCHED,
+    STACKED,
+)
+from aca._refine.estimator import Gauge, Shares, Watchlist, sampled
+from aca._replay.replayer import Cotangents, Pulled, filled, fresh_leaves
+from aca._torch.autograd import next_node_number
+from aca.solvers.combine import Scalar, State, weighted_sum
+from aca.solvers.order import Array
+from aca.solvers.product import product
+from aca.solvers.samples import sample_norms
+from aca.solvers.stepper import Carry, Interval, Step, Stepper, Transform, VectorField
+from aca.solvers.transfer import upload
+
+
+@dataclass(frozen=True)
+class Gauging:
+    """Makes the gauges of one solve. It holds no tensor, and so can be part of a graph's key."""
+
+    batch_dims: int
+    watches_all: bool
+    """Whether to watch the gradients of a network's tensors too."""
+    has_layers: bool
+    is_loose: bool
+    reuses_graphs: bool = False
+    """Whether the stages may share a value's graph, so that their shares cannot be told apart."""
+
+    @classmethod
+    def of(cls, problem: BaseProblem, reuses_graphs: bool = False) -> Gauging | None:
+        if problem.control is None:
+            return None
+        habits, batch_dims = problem.field.habits, int(problem.options.per_sample)
+        # A network's features change no faster than the state does, unless it reads t.
+        watches_all = habits.reads_time or problem.control.step_limit is not None
+        return cls(batch_dims, watches_all, habits.has_layers, problem.rtol >= LOOSE, reuses_graphs)
+
+    def gauge(self, stepper: Stepper, watched: Watchlist) -> Gauge:
+        if stepper.carried_states:
+            return LeapfrogGauge(stepper, self.batch_dims, Watchlist({}, watched.is_small))
+        if stepper.has_many_stages:
+            return TrapezoidGauge(stepper, self.batch_dims, watched)
+        has_rules = stepper.null_rules is not None and not (watched.size and self.reuses_graphs)
+        return (NullRuleGauge if has_rules else EmbeddedGauge)(stepper, self.batch_dims, watched)
+
+    def watched(self, tensors: dict[int, Tensor]) -> Watchlist:
+        """`tensors` are the field's, by their places in `Pulled.gradients`."""
+        unique = {
+            id(x): (i, x) for i, x in tensors.items() if x.layout == torch.strided and x.numel()
+        }
+        count = sum(x.numel() for _, x in unique.values())
+        is_network = self.has_layers or sum(x.dim() > 1 for _, x in unique.values()) > 1
+        is_small = count <= (FEW_PARAMETERS if is_network else MOST_WATCHED) and not self.is_loose
+        is_watched = is_small or self.watches_all or not is_network
+        return Watchlist(dict(unique.values()) if is_watched else {}, is_small)
+
+
+class NullRuleGauge(Gauge):
+    """Applies a Runge-Kutta method's null rules, which takes no further evaluation or pullback."""
+
+    def __init__(self, stepper: Stepper, *settings: Any) -> None:
+        super().__init__(stepper, *settings)
+        assert stepper.null_rules is not None
+        self._rules = stepper.null_rules
+        self.rows = len(self._rules.weights)
+        self._stages: list[Cotangents] = []
+        """The cotangent of each stage's input. Hooks put it here, and keep no graph alive."""
+        self._shares: Shares = {}
+        self._weights: dict[Any, Sequence[Tensor]] = {}
+        """Those of each stage, by dtype and device."""
+
+    def start(self, field: VectorField, t: Scalar, z: State) -> Carry:
+        # An alias keeps the first stage's cotangent apart from the rest of that of z.
+        return self._stepper.start(partial(self._evaluate, field), t, [x.view_as(x) for x in z])
+
+    def step(
+        self, field: VectorField, interval: Interval, z: State, carry: Carry, choices: Any = None
+    ) -> Step:
+        return self._stepper.step(partial(self._evaluate, field), interval, z, carry, choices)
+
+    def pull(self, pull: Pull, results: State, weights: Cotangents, inputs: State) -> Pulled:
+        for stage in self._stages:  # a field that calls autograd may have set off the hooks
+            stage[:] = [None] * len(stage)
+        cotangent, gradients = pull(results, weights, inputs, False)
+        z = inputs[: len(self._stages[0])]
+        stages, self._stages = [filled(stage, z) for stage in self._stages], []
+        shares = self._shares
+        if len(z) == 1 and z[0].is_cpu and z[0].numel() <= STACKED:
+            self._keep(self._stacked_norms([z, filled(cotangent[:1], z), *stages]), shares)
+        else:
+            rows = [self._norm(weighted_sum(1.0, terms, stages)) for terms in self._rules.terms]
+            self._measure(z, cotangent, rows, shares)
+        return Pulled(cotangent, gradients)
+
+    def _stacked_norms(self, states: list[State]) -> Tensor:
+        """The same norms in three operations, given z, its cotangent and those of the stages."""
+        rows = torch.stack([x for (x,) in states]).detach()
+        weights = torch.from_numpy(self._rules.after_two).to(rows.dtype)
+        sums = product(weights, rows.flatten(1) if rows.dim() > 1 else rows[:, None])
+        return sample_norms([sums.view(len(sums), *rows.shape[1:])], 1 + self._batch_dims)
+
+    def _errors(self, rows: Array) -> Sequence[Array]:
+        return self._rules.errors(rows)
+
+    def _evaluate(
+        self, field: VectorField, t: Scalar, z: State, transform: Transform | None = None
+    ) -> State:
+        stage, of_input = len(self._stages), Cotangents([None] * len(z))
+        self._stages.append(of_input)
+        for member, x in enumerate(z):
+            if x.grad_fn is not None:
+                x.grad_fn.register_prehook(partial(_store, of_input, member))
+        if not self._watched.size:
+            return field(t, z, transform)
+        first_node = next_node_number()
+        slope = [x if x.grad_fn else x.view_as(x) for x in field(t, z, transform)]
+        # Autograd adds up the stages' shares of a gradient. Hooks see them before it does.
+        for node in nodes_since(first_node, slope):
+            for edge, earlier in enumerate(node.next_functions):
+                if (key := self._watched.by_place.get(earlier)) is not None:
+                    node.register_hook(partial(_add_share, *self._sums_for(key, stage), edge))
+        return slope
+
+    def _sums_for(self, key: int, stage: int) -> tuple[Tensor, Tensor]:
+        """The sums of a tensor's shares, and the weights with which this stage adds to them."""
+        if key not in self._shares:
+            self._shares[key] = self._no_shares(key)
+        sums = self._shares[key]
+        if (kind := (sums.dtype, sums.device)) not in self._weights:
+            self._weights[kind] = upload(self._rules.weights.T, *kind).unbind()
+        return sums, self._weights[kind][stage]
+
+
+class EmbeddedGauge(Gauge):
+    """Pulls back a second time, through the method's own error estimate. It serves any method."""
+
+    rows = 2
+
+    def step(
+        self, field: VectorField, interval: Interval, z: State, carry: Carry, choices: Any = None
+    ) -> Step:
+        step = self._stepper.step(field, interval, z, carry, choices)
+        self._taken = [(field, step, carry.slope)]
+        return step
+
+    def pull(self, pull: Pull, results: State, weights: Cotangents, inputs: State) -> Pulled:
+        field, step, slope = self._taken.pop()
+        z = inputs[: len(step.z1)]
+        with torch.enable_grad():
+            estimate = self._stepper.errors(field, step)[0]
+        found, gradients = pull(results, weights, [*inputs, *step.z1], True)
+        cotangent = found[: len(inputs)]
+        # The cotangent at the step's end lacks the outputs', and that at its start any fast mode.
+        total = add(found[len(inputs) :], cotangent[: len(z)])
+        error = pull(estimate, total, z, self._stepper.damping is not None)
+        of_z = filled(error.cotangent, z)
+        size = self._norm(of_z)
+        if (damping := self._stepper.damping) is not None:
+            # Count only what earlier steps will leave of the error. That of the stiff modes is
+            # large, in the cotangent and in the gradients, and cancels. It may take two steps.
+            once, first = damping.damp(step, of_z)
+            twice, second = damping.damp(step, once)
+            more = pull(slope, add([*first], [*second]), z, False)
+            error = Pulled([*twice], add(error.gradients, more.gradients))
+            size = self._norm(twice).maximum(size * damping.survival(of_z, once, twice))
+        self._measure(z, cotangent, [size, size], self._shares(gradients, error.gradients))
+        return Pulled(cotangent, gradients)
+
+    def _shares(self, gradients: Cotangents, errors: Cotangents) -> Shares:
+        return {
+            i: torch.stack(list(map(sampled, filled([gradients[i], errors[i]], [x, x]))))
+            for i, x in self._watched.tensors.items()
+            if gradients[i] is not None
+        }
+
+    def _errors(self, rows: Array) -> Sequence[Array]:
+        return rows[1], 0 * rows[1]
+
+
+class TrapezoidGauge(EmbeddedGauge):
+    """Compares the pullback with the trapezoidal rule, as "rkc" does its steps.
+
+    That takes two more evaluations, where a second pullback would go through every stage.
+    """
+
+    def pull(self, pull: Pull, results: State, weights: Cotangents, inputs: State) -> Pulled:
+        field, step, _ = self._taken.pop()
+        # The graph is kept, since a field in unit time shares that of h among its evaluations.
+        found, gradients = pull(results, weights, [*inputs, *step.z1], True)
+
+        def pull_slope(t: Scalar, z: State, of_slope: State) -> Pulled:
+            z = fresh_leaves(z)
+            with torch.enable_grad():
+                return pull(field(t, z), [*of_slope], z, True)
+
+        pulled = Pulled(found[: len(inputs)], gradients)
+        self.compare(step, found[len(inputs) :], pulled, pull_slope)
+        return pulled
+
+    def compare(
+        self, step: Step, of_z1: Cotangents, pulled: Pulled, pull_slope: Callable[..., Pulled]
+    ) -> None:
+        """`pull_slope(t, z, cotangent)` pulls back through one evaluation."""
+        _, h, first, last = map(as_float, step.interval)
+        of_z0 = pulled.cotangent[: len(step.z0)]
+        defect, of_gradients = add(of_z1, negated(of_z0)), negated(pulled.gradients)
+        for t, z, cotangent in ((first, step.z0, of_z0), (last, step.z1, of_z1)):
+            half = pull_slope(t, z, [h / 2 * x for x in filled(cotangent, z)])
+            defect, of_gradients = add(defect, half.cotangent), add(of_gradients, half.gradients)
+        size = self._norm(filled(defect, step.z0))
+        self._measure(step.z0, of_z0, [size, size], self._shares(pulled.gradients, of_gradients))
+
+
+class LeapfrogGauge(Gauge):
+    """A leapfrog step has one stage, and so no null rule. That stage's cotangent shows h·ρ.
+
+    The velocity's cotangent shows the parasitic mode, which grows where the true one decays.
+    """
+
+    rows = 3
+
+    def step(
+        self, field: VectorField, interval: Interval, z: State, carry: Carry, choices: Any = None
+    ) -> Step:
+        def evaluate(t: Scalar, z: State, transform: Transform | None = None) -> State:
+            slope = [x.view_as(x) for x in field(t, z, transform)]
+            self._stage = [
+                *z,
+                *(x if x.requires_grad else y for x, y in zip(slope, z, strict=True)),
+            ]
+            return slope
+
+        self._h = abs(as_float(interval.h))
+        return self._stepper.step(evaluate, interval, z, carry, choices)
+
+    def pull(self, pull: Pull, results: State, weights: Cotangents, inputs: State) -> Pulled:
+        stage, self._stage = self._stage, []
+        found, gradients = pull(results, weights, [*inputs, *stage], False)
+        z, cotangent = inputs[: len(stage) // 2], found[: len(inputs)]
+        parts = (
+            found[len(inputs) : -len(z)],
+            found[-len(z) :],
+            cotangent[len(z) :] or [None] * len(z),
+        )
+        of_point, of_slope, of_velocity = (self._norm(filled(part, z)) for part in parts)
+        self._measure(z, cotangent, [of_point, of_slope / self._h, of_velocity / self._h], {})
+        return Pulled(cotangent, gradients)
+
+    def _errors(self, rows: Array) -> Sequence[Array]:
+        rate = rows[0] / (rows[1] + 1e-300)
+        return rate**2 * (rows[0] + rows[2]) / 6, 0 * rate
+
+
+def _store(cotangent: Cotangents, member: int, given: tuple[Tensor | None, ...]) -> None:
+    cotangent[member] = given[0]
+
+
+def _add_share(sums: Tensor, weights: Tensor, edge: int, gradients: Cotangents, _: Any) -> None:
+    if (share := gradients[edge]) is not None and share.layout == torch.strided:
+        sums.addr_(weights, sampled(share))

@@ -1,0 +1,103 @@
+"""The check that with `per_sample` no sample's slope depends on another sample.
+
+The field is evaluated with all samples at their starts, with all somewhere else, and with some at
+each. A sample's result must not depend on where the others are. Values show more than derivatives
+would: a coupling that is detached, or whose derivative is zero at one point.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import torch
+from torch import Tensor
+
+from aca._errors import OptionError
+from aca._problem.problem import TurnProblem
+from aca._replay.trial import Aside
+from aca._stepping.batched.finish import reset_call
+from aca._stepping.event_function import EventFunction
+from aca._torch.messages import is_shape_error
+from aca._torch.transforms import transforms_active
+from aca.solvers.combine import State
+from aca.solvers.product import is_autocast
+from aca.solvers.samples import sample_norms, select
+from aca.solvers.stepper import Invoke
+
+_ADVICE = "With per_sample, t has shape [B]: write t[:, None] to combine it with z of shape [B, D]."
+_GOLDEN = 0.618  # of the way; the end itself may be a whole period from the start
+
+
+@contextmanager
+def hinting_at_shapes() -> Iterator[None]:
+    """For the field's first call: explain the errors that a 0-d `t` would not have caused."""
+    try:
+        yield
+    except (RuntimeError, OptionError) as error:
+        if is_shape_error(error) and len(error.args) == 1:
+            error.args = (f"{error}. {_ADVICE}".replace("..", "."),)
+        raise
+
+
+def require_independent(problem: TurnProblem, state: State, event: EventFunction | None) -> None:
+    """`state` holds the members and the signed times that the samples have reached."""
+    schedule = problem.schedule
+    if not schedule.batch_dims or len(schedule.start) < 2 or transforms_active():
+        return
+    *z, t = (x.detach() for x in state)
+    start = [*(x.detach() for x in problem.z0), schedule.direction * schedule.start]
+    later = [*z, schedule.direction * torch.lerp(schedule.start, t, _GOLDEN)]
+    functions: dict[str, Invoke | None] = {"func": None}
+    if event is not None:
+        functions["event"] = lambda t, z: [event.invoke(t, z)]
+    index = torch.zeros_like(t, dtype=torch.long)
+    if problem.options.on_jump is not None:
+        functions["on_jump"] = reset_call(problem, "on_jump", index)
+    if problem.options.on_event is not None and event is not None:
+        functions["on_event"] = reset_call(
+            problem, "on_event", t.new_ones(event.shape, dtype=torch.bool)
+        )
+    aside, coupled = Aside(problem.field), None
+    with torch.no_grad(), suppress(Exception):  # the function may refuse such a mix of inputs
+        coupled = next(
+            (k for k, f in functions.items() if _is_coupled(aside, f, start, later)), None
+        )
+    if coupled is not None:
+        raise OptionError(
+            f"per_sample needs independent samples, but {coupled}'s result for one sample depends "
+            "on the state or the time of another. Likely causes: BatchNorm in training mode, a "
+            f"mean over the batch, or t broadcast along the wrong axis. {_ADVICE}"
+        ) from None
+
+
+def _is_coupled(aside: Aside, invoke: Invoke | None, start: State, later: State) -> bool:
+    def evaluate(inputs: State) -> State:
+        with aside.generators_preserved():
+            return aside.evaluate(inputs[-1], inputs[:-1], invoke)
+
+    at_start, at_later = evaluate(start), evaluate(later)
+    # Unless the inputs are cast down, only a kernel that sums in no fixed order rounds differently.
+    eps = max(torch.finfo(x.dtype).eps for x in at_start)
+    rounding = 0.02 if is_autocast(start[0]) else eps**0.6
+    misses = [
+        _differs(evaluate(select(cut, later, start)), select(cut, at_later, at_start), rounding)
+        for cut in _cuts(start[-1])
+    ]
+    # Noise from a generator that is out of reach is not a coupling.
+    return bool(torch.stack(misses).any()) and not _differs(evaluate(start), at_start, rounding)
+
+
+def _cuts(clock: Tensor) -> list[Tensor]:
+    """Ways to split the samples in two. A coupling shows if it crosses one of them."""
+    index = torch.arange(len(clock), device=clock.device)
+    return [index % 2 == 0, 2 * index < len(clock), index % 4 < 2][: len(clock) - 1]
+
+
+def _differs(found: State, expected: State, rounding: float) -> Tensor:
+    verdicts = []
+    for a, b in zip(found, expected, strict=True):
+        size = sample_norms([b], 1)
+        least = torch.where(size.isfinite(), size, 0).mean()  # a slope near zero is mostly rounding
+        verdicts.append(sample_norms([a - b], 1) > rounding * (size + 0.01 * least))
+    return torch.stack(verdicts).any()

@@ -1,0 +1,178 @@
+"""Finding each sample's first event within its step, and noticing when events pile up."""
+
+from __future__ import annotations
+
+import math
+from itertools import count
+
+import torch
+from torch import Tensor
+
+from aca._host import is_any
+from aca._problem.problem import TurnProblem
+from aca._stepping.batched.clock import Verdict, failing
+from aca._stepping.batched.decisions import Hit
+from aca._stepping.batched.failures import Failure
+from aca._stepping.crossings import Bracket, NearZero, Scan
+from aca._stepping.event_function import EventFunction, derivative
+from aca._stepping.interpolant import Curve
+from aca.solvers.combine import State
+from aca.solvers.sample_control import resolution
+from aca.solvers.samples import select
+
+_NEAR = 32  # roundings; a component that stays this close to zero has not left it
+_MOST_CHATTER = 20  # events in a row, each of a component that has not left zero since its last
+_HASTY = 1000  # resolutions of time; a component that fires again this soon cannot be followed
+_LEAP = 0.1  # of the largest value so far; a change of this size within one rounding is a jump
+_PATIENT_ROUNDS = 12
+
+
+class EventWatch:
+    """The events of one solve. Each turn calls `scan`, and then `locate` if that saw something."""
+
+    def __init__(self, problem: TurnProblem, function: EventFunction, differentiates: bool) -> None:
+        self._problem, self._function = problem, function
+        self._differentiates, start = differentiates, problem.schedule.start
+        self.count = self._chatter = torch.zeros_like(start, dtype=torch.long)
+        self._is_at_start = self.count == 0
+        self._near: NearZero | None = None
+        self._last_times = torch.full_like(start, -math.inf)[..., None]
+        """When each component last fired."""
+        self._longest_step = torch.zeros_like(start)
+        self._largest = self._last_times
+
+    @torch.no_grad()
+    def scan(self, t: Tensor, end: Tensor, curve: Curve, moved: Tensor, rest: State) -> Tensor:
+        """Look along the steps that `moved`. Returns which of them `locate` must see."""
+        start = self._problem.schedule.start
+        self._t, self._end = (torch.where(moved, time, start) for time in (t, end))
+        self._curve, self._moved, self._rest = curve.detached(), moved, rest
+        self._longest_step = self._longest_step.maximum(self._end - self._t)
+        self._scan = Scan(self._values, self._curve, t)
+        self._near = self._near or NearZero.none(self._scan.values[0])
+        self._was_at_start, self._is_at_start = self._is_at_start, self._is_at_start & ~moved
+        return moved & (self._scan.may_cross() | (self._near.band >= 0).any(-1))
+
+    def release(self) -> None:
+        """Let go of the step."""
+        del self._scan, self._curve, self._rest
+
+    def locate(self, verdict: Verdict) -> tuple[Verdict, Hit | None]:
+        assert self._near is not None
+        values = self._scan.values
+        verdict = failing(verdict, values.isnan().any(0).any(-1), Failure.EVENT_NAN)
+        moves = verdict.is_accepted
+        with torch.no_grad():
+            h, room = self._end - self._t, self._problem.schedule.end - self._t
+            reach = torch.where(h > 0, self._longest_step.minimum(room) / h, 0.0)
+            bracket = self._scan.bracket(self._near, self._function.directions, reach)
+            self._near = NearZero(*select(moves, list(bracket.near), list(self._near)))
+            at_start = (values[0] == 0) & (self._function.directions == 0)
+            at_start = at_start & (self._was_at_start & moves)[..., None]
+            starts = at_start.any(-1)
+            bracket = bracket._replace(is_found=bracket.is_found & moves & ~starts)
+            if not is_any(bracket.is_found | starts):
+                return verdict, None
+            bracket = self._narrow(bracket)
+            crossed = (bracket.margins(bracket.at_outside) <= 0) & bracket.is_found[..., None]
+            ends = bracket.inside, bracket.outside
+            theta, past = (torch.where(bracket.is_found, x, 0.0) for x in ends)
+            fired = crossed | at_start
+            if self._problem.options.on_event is not None:
+                # A component that jumps across zero is never near it, so go on from past the jump.
+                self._largest = values.abs().amax(0).fmax(self._largest)
+                leap = (bracket.at_outside - bracket.at_inside).abs()
+                leaps = crossed & (leap > _LEAP * self._largest)
+                theta = torch.where(leaps.any(-1), past, theta)
+                verdict = failing(verdict, self._piles_up(theta, fired), Failure.PILE_UP)
+                fired = fired & verdict.is_accepted[..., None]
+                self._note_near(bracket, fired & ~leaps, crossed)
+        fires, number = fired.any(-1), self.count
+        self.count = number + fires
+        rate = torch.where(fires & ~starts, self._rate(theta, fired), math.inf)
+        return verdict, Hit(fires, theta, past, fired, rate, number, fires & ~self.has_ended)
+
+    @property
+    def has_ended(self) -> Tensor:
+        """Which samples an event has ended."""
+        options = self._problem.options
+        most = 1 if options.on_event is None else options.max_events
+        return self.count < 0 if most is None else self.count >= int(most)
+
+    def _values(self, theta: Tensor, z: State) -> Tensor:
+        t = self._problem.schedule.direction * torch.lerp(self._t, self._end, theta)
+        values = self._function(t, select(self._moved, z, self._rest))
+        return values if torch.is_grad_enabled() else values.detach()
+
+    def _narrow(self, bracket: Bracket) -> Bracket:
+        """Narrow each bracket to rounding, by regula falsi with the Illinois rule."""
+        eps = max(torch.finfo(x.dtype).eps for x in self._curve.z0)
+        least = resolution(torch.lerp(self._t, self._end, bracket.outside)) / (self._end - self._t)
+        _, inside, outside, at_inside, at_outside, *_ = bracket
+        above, below = (
+            bracket.margins(x).amin(-1).to(inside.dtype) for x in (at_inside, at_outside)
+        )
+        # A component that starts at zero first moves away from it, so its secant is of no use.
+        from_zero, start = ((bracket.slack > 0) & (bracket.side != 0)).any(-1), inside
+        reach, moved_inside, moved_outside = torch.ones_like(inside), inside < 0, inside < 0
+        for rounds in count():
+            width, fine = outside - inside, torch.maximum(least / 2, eps / 2 * outside + eps**2)
+            is_open = bracket.is_found & (width > 2 * fine)
+            if not is_any(is_open):
+                break
+            share = (above / (above - below)).nan_to_num(0.5)
+            bisects = rounds > _PATIENT_ROUNDS and rounds % 2 == 0
+            share = torch.where((from_zero & (inside == start)) | bisects, 0.5, share)
+            # Keep away from the ends. Rounding makes the function flat there, so go ever farther.
+            margin = (fine * reach / width).clamp(max=0.5)
+            kept = share.clamp(margin, 1 - margin)
+            reach = torch.where(kept == share, reach, 4 * reach)
+            theta = torch.where(is_open, inside + kept * width, inside)
+            values = self._values(theta, self._curve.at_one(theta))
+            size = bracket.margins(values).amin(-1).to(inside.dtype)
+            is_inside, is_outside = is_open & (size > 0), is_open & ~(size > 0)
+            above = torch.where(is_outside & moved_outside, above / 2, above)
+            below = torch.where(is_inside & moved_inside, below / 2, below)
+            inside, above, at_inside = select(
+                is_inside, [theta, size, values], [inside, above, at_inside]
+            )
+            outside, below, at_outside = select(
+                is_outside, [theta, size, values], [outside, below, at_outside]
+            )
+            moved_inside, moved_outside = is_inside, is_outside
+        return bracket._replace(
+            inside=inside, outside=outside, at_inside=at_inside, at_outside=at_outside
+        )
+
+    def _piles_up(self, theta: Tensor, fired: Tensor) -> Tensor:
+        assert self._near is not None
+        t, start = torch.lerp(self._t, self._end, theta), self._problem.schedule.start
+        soon = _HASTY * resolution(torch.maximum(t.abs(), t - start))
+        is_hasty = fired & (t[..., None] - self._last_times <= soon[..., None])
+        has_stayed = fired & (self._near.band >= 0) & (self._last_times > -math.inf)
+        if is_any(has_stayed):  # it may have left zero and come back between two nodes
+            halfway = self._values(theta / 2, self._curve.at_one(theta / 2))
+            has_stayed = has_stayed & (halfway.abs() <= self._near.band)
+        chatter = (self._chatter + 1) * has_stayed.any(-1)
+        self._chatter = torch.where(fired.any(-1), chatter, self._chatter)
+        self._last_times = torch.where(fired, t[..., None], self._last_times)
+        return is_hasty.any(-1) | (self._chatter >= _MOST_CHATTER)
+
+    def _note_near(self, bracket: Bracket, fired: Tensor, crossed: Tensor) -> None:
+        assert self._near is not None
+        rounding = torch.where(crossed, bracket.at_outside - bracket.at_inside, 0.0).abs()
+        band = torch.where(crossed, bracket.at_inside.abs(), 0.0) + _NEAR * rounding
+        fresh = NearZero(band, rounding, bracket.side * crossed, fired)
+        self._near = NearZero(*select(fired, list(fresh), list(self._near)))
+
+    def _rate(self, theta: Tensor, fired: Tensor) -> Tensor:
+        if not self._differentiates:
+            return torch.full_like(theta, math.inf)
+        return derivative(
+            lambda x: first_fired(self._values(x, self._curve.at_one(x)), fired), theta
+        )
+
+
+def first_fired(values: Tensor, fired: Tensor) -> Tensor:
+    """For each sample, the first component that fired. It alone decides the event's derivative."""
+    return values.gather(-1, fired.to(values.dtype).argmax(-1, keepdim=True))[..., 0]

@@ -1,0 +1,74 @@
+"""Why a sample cannot go on, and how the user is told."""
+
+from __future__ import annotations
+
+import math
+from enum import IntEnum
+
+import numpy as np
+from torch import Tensor
+
+from aca._errors import Interrupted, NonFiniteError, SolveError
+from aca._host import to_host
+from aca._problem.problem import TurnProblem
+from aca._stepping.event_function import never_happens, returned_nan
+from aca._stepping.scalar.loop import why_stalled
+from aca.solvers.control import Stalled
+
+_MOST_NAMED = 5
+
+
+class Failure(IntEnum):
+    NONE = 0
+    STALLED = 1
+    NOT_FINITE = 2
+    EVENT_NAN = 3
+    NO_EVENT = 4
+    PILE_UP = 5
+
+
+def explain(problem: TurnProblem, failure: int, t: float, h: float, error: float) -> Interrupted:
+    """The cause of one sample's failure, in an attempt of length `h` from the true time `t`."""
+    if failure == Failure.STALLED:
+        min_step = problem.limits.min_step
+        at_min_step = min_step > 0 and h <= min_step + 8 * math.ulp(t)
+        stalled = Stalled(non_finite=not math.isfinite(error), at_min_step=at_min_step)
+        return why_stalled(stalled, min_step)
+    if failure == Failure.PILE_UP:
+        return Interrupted(
+            SolveError,
+            f"the events pile up near t={t:.9g}",
+            "They follow one another ever faster, as the bounces of a ball that comes to rest do. "
+            "Let on_event switch to a state in which event stays away from zero, or pass "
+            "max_events.",
+        )
+    return returned_nan() if failure == Failure.EVENT_NAN else never_happens()
+
+
+def bad_start() -> Interrupted:
+    return Interrupted(
+        NonFiniteError,
+        "z0 or func's first result is NaN or inf",
+        "Check z0 and the parameters. A sample that fails at its first evaluation always raises.",
+    )
+
+
+def blame(
+    problem: TurnProblem, cause: Interrupted, fails: Tensor, t: Tensor, end: Tensor
+) -> Interrupted:
+    """Tell `cause` which samples failed, in attempts between the signed times `t` and `end`."""
+    schedule = problem.schedule
+    true_t, *span = (schedule.direction * x for x in (t, schedule.start, schedule.end))
+    rows = to_host([fails, true_t, end - t, *span])
+    columns = np.flatnonzero(rows[0])
+    _, cause.t, cause.h, *ends = rows[:, columns[0]].tolist()
+    cause.ends = ends[0], ends[1]
+    if problem.options.per_sample:
+        first, *others = dict.fromkeys((columns % len(problem.schedule.start)).tolist())
+        cause.sample = first
+        if others:
+            named = ", ".join(map(str, others[:_MOST_NAMED])) + ", ..." * (
+                len(others) > _MOST_NAMED
+            )
+            cause.advice += f" Others stopped too: sample {named}."
+    return cause

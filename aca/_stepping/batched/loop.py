@@ -1,0 +1,204 @@
+"""Turns, until no sample is running. It serves every gradient mode, and knows nothing of tapes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from aca._errors import Interrupted, StepLimitError
+from aca._host import is_any, to_host
+from aca._problem.problem import TurnProblem
+from aca._replay.generators import saved_draws
+from aca._stats import Stats
+from aca._stepping.batched import failures
+from aca._stepping.batched.attempt import Attempt, Attempter, Listener, Report, Steps, conclude
+from aca._stepping.batched.clock import Clock, is_finite, propose, start_clock
+from aca._stepping.batched.decisions import Hit, Move, Summary, any_set
+from aca._stepping.batched.events import EventWatch
+from aca._stepping.batched.finish import Finisher, has_slope
+from aca._stepping.batched.results import Collector, Results, is_batch
+from aca._stepping.batched.step import TurnCurve, UnitStep
+from aca._stepping.event_function import EXACT_DERIVATIVES, FLAT_EVENT, EventFunction
+from aca._stepping.progress import time_bar
+from aca._torch.transforms import has_graph, is_differentiated, transforms_active
+from aca.solvers.samples import select
+from aca.solvers.stepper import Carry, VectorField
+
+
+class TurnLoop:
+    """Takes the turns of one solve. `carry` is the result of `stepper.start` at the start."""
+
+    def __init__(
+        self,
+        problem: TurnProblem,
+        field: VectorField,
+        carry: Carry,
+        listener: Listener,
+        attempter: Attempter,
+        stats: Stats,
+    ) -> None:
+        self._problem, self._field, self._listener, self._stats = problem, field, listener, stats
+        self._attempter, self._slope = attempter, carry.slope
+        self._forms_jacobians = carry.linearization is not None
+        self._has_graph = torch.is_grad_enabled() or transforms_active()
+        self.state = [*problem.z0, problem.schedule.start_with_grad()]
+        """Each sample's members, and its signed time."""
+        self.rest = [member.detach() for member in problem.z0]
+        """Each sample's input to its first step, which follows any resets at the start."""
+        self.failed = torch.zeros_like(problem.schedule.start, dtype=torch.bool)
+        self.collector = Collector(problem)
+        event = (
+            None if problem.options.event is None else EventFunction(problem.options, problem.field)
+        )
+        differentiates = self._has_graph or listener.records
+        self.events = EventWatch(problem, event, differentiates) if event else None
+        self.finisher = Finisher(problem, event, EXACT_DERIVATIVES if self._has_graph else 1)
+        self.no_gradient: str | None = None
+        """Why the results cannot be differentiated, if they cannot."""
+
+    def run(self) -> Results:
+        problem, extent = self._problem, self._problem.extent
+        is_running = self._start()
+        with time_bar("forward", extent.start, extent.end, problem.options.progress) as show:
+            while is_running:
+                is_running = self._turn_or_stop()
+                show(self._stats.step_times[-1])
+        return self.collector.results(self.state, self.events.count if self.events else None)
+
+    def _start(self) -> bool:
+        problem, start = self._problem, self._problem.schedule.start
+        slope, self._slope = self._slope, []
+        if problem.tolerance is not None or problem.options.on_failure == "stop":
+            is_bad = ~is_finite([*problem.z0, *slope], start.dim())
+            if is_any(is_bad):
+                raise failures.blame(problem, failures.bad_start(), is_bad, start, start)
+        if self.events is not None and self._listener.records:
+            # Until the recorder has seen the event's tensors, it looks for them in every call.
+            self._field(problem.schedule.direction * start, problem.z0, self.finisher.event_call())
+        self.clock = start_clock(problem, self._field, slope)
+        return start.numel() > 0
+
+    def _turn_or_stop(self) -> bool:
+        clock, problem = self.clock, self._problem
+        try:
+            return self._turn(clock)
+        except Interrupted as cause:
+            if cause.t is not None:
+                raise
+            # The cause is the field's, such as the limit on evaluations, and concerns all samples.
+            if cause.kind is StepLimitError and problem.options.on_failure == "stop":
+                self.failed = self.failed | clock.running
+                return False
+            raise failures.blame(
+                problem, cause, clock.running, clock.t, propose(problem, clock).end
+            ) from None
+        finally:
+            self._stats.jacobians = self._forms_jacobians * (1 + self._attempter.starts)
+
+    def _turn(self, clock: Clock) -> bool:
+        """Take one turn. Returns whether any sample is still running."""
+        problem = self._problem
+        take_back_draws = saved_draws(clock.t.device) if self._has_graph else None
+        attempt, steps = self._attempter.attempt(clock, self.state, self.rest)
+        attempt, hit, report = self._look_for_events(clock, attempt, steps)
+        problem.field.check_results()
+        if any_set(report.failure):
+            self._fail(clock, attempt)
+        if not any_set(report.move.moves):
+            self._note(clock, attempt, report)
+            return any_set(report.is_running)
+        if take_back_draws and _holds_rejected(steps, report):
+            del steps
+            take_back_draws()
+            steps = unit = self._attempter.step(
+                clock, attempt.proposal, self.state, attempt.move.live, self.rest
+            )
+            if problem.tolerance is not None:  # so that the same numbers have been drawn
+                problem.stepper.errors(unit, unit.step)
+            del unit
+        summary = Summary.of(
+            report.move, report.t, problem.options.per_sample and not transforms_active()
+        )
+        curve = steps.curve_for(attempt.move, summary)
+        del steps
+        self._note(clock, attempt, report)
+        self._finish(curve, attempt.move, summary, hit, report)
+        return any_set(report.is_running)
+
+    def _look_for_events(
+        self, clock: Clock, attempt: Attempt, steps: Steps
+    ) -> tuple[Attempt, Hit | None, Report]:
+        if (events := self.events) is None:
+            return attempt, None, Report.read(attempt.facts)
+        proposal, move, hit = attempt.proposal, attempt.move, None
+        curve = steps.curve(move.live, move.live)
+        report = Report.read(
+            attempt.facts, events.scan(clock.t, move.end, curve, move.moves, self.rest)
+        )
+        if np.any(report.may_cross):
+            verdict, hit = events.locate(attempt.verdict)
+            attempt = conclude(self._problem, clock, proposal, verdict, hit)
+            report = Report.read(attempt.facts)
+        events.release()
+        return attempt, hit, report
+
+    def _finish(
+        self, curve: TurnCurve, move: Move, summary: Summary, hit: Hit | None, report: Report
+    ) -> None:
+        self._listener.before_finish()
+        turn = self.finisher(self._field, self.state[-1], curve, move, summary, hit, self.rest)
+        self._listener.after_turn(turn, report, summary, hit)
+        self.collector.add(turn, move, hit)
+        self.state = turn.z1
+        if summary.jumps or hit is not None:
+            self._after_resets(hit)
+
+    def _fail(self, clock: Clock, attempt: Attempt) -> None:
+        problem, verdict, end = self._problem, attempt.verdict, attempt.proposal.end
+        self.failed = self.failed | (verdict.failure != 0)
+        if problem.options.on_failure == "raise":
+            true_t = problem.schedule.direction * clock.t
+            rows = to_host([verdict.failure, true_t, end - clock.t, verdict.error])
+            cause = failures.explain(problem, *rows[:, np.flatnonzero(rows[0])[0]].tolist())
+            raise failures.blame(problem, cause, verdict.failure != 0, clock.t, end)
+
+    def _note(self, clock: Clock, attempt: Attempt, report: Report) -> None:
+        """Move the clock on, and tell the counts and the user's callback."""
+        problem, stats, moves = self._problem, self._stats, report.move.moves
+        self.clock = attempt.clock
+        if any_set(moves):
+            stats.accepted += 1
+            behind = np.where(report.was_running, report.next_t, np.inf).argmin()
+            stats.step_times.append(float(report.direction[behind] * report.next_t[behind]))
+        else:
+            stats.rejected += 1
+        if (callback := problem.options.callback) is not None:
+            t, end, direction = clock.t, attempt.proposal.end, problem.schedule.direction
+            facts: list[Any] = [direction * t, direction * (end - t), attempt.move.moves.clone()]
+            t, h, is_accepted = facts if is_batch(problem, facts) else (x.item() for x in facts)
+            callback(t, h, problem.field.layout.present_copy(self.state[:-1]), is_accepted)
+
+    def _after_resets(self, hit: Hit | None) -> None:
+        self._attempter.after_resets()
+        is_at_start = self.clock.t == self._problem.schedule.start
+        self.rest = select(is_at_start, [x.detach() for x in self.state[:-1]], self.rest)
+        may_differentiate = self._listener.records or is_differentiated(self.state[-1:])
+        if hit is None or not may_differentiate:
+            return
+        is_flat, is_tied = to_host([~has_slope(hit), hit.resets & (hit.fired.sum(-1) > 1)])
+        if is_flat.any():
+            self.no_gradient = FLAT_EVENT
+        if is_tied.any():
+            self.no_gradient = (
+                "Several components of event fire at the same time, so the gradient would be wrong "
+                "for any input that sets them apart. If they belong to independent systems, use "
+                "per_sample=True. If they always fire together, keep only one of them."
+            )
+
+
+def _holds_rejected(steps: Steps, report: Report) -> bool:
+    """Whether a graph holds a rejected attempt. Its NaN could reach the shared gradients."""
+    has_rejections = bool((report.was_running > report.move.moves).any())
+    return has_rejections and isinstance(steps, UnitStep) and any(map(has_graph, steps.step.z1))

@@ -1,0 +1,127 @@
+"""Collecting what the turns give."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from aca._host import is_vmapped, to_host
+from aca._problem.problem import TurnProblem
+from aca._stepping.batched.decisions import Hit, Move
+from aca._stepping.batched.finish import Turn
+from aca._stepping.batched.outputs import Index, own_rows
+from aca._stepping.dense import Reading
+from aca._torch.transforms import transforms_active
+from aca.solvers.combine import State
+from aca.solvers.samples import spread
+
+Block = tuple[Index, State]
+"""What one turn writes into the tables, and where."""
+
+
+class Results(NamedTuple):
+    """The differentiable results of a solve, or their cotangents. A part may be empty."""
+
+    state: list[Any]
+    """The last members, and the last signed time."""
+    outputs: list[Any]
+    """Each has a spare last row, to which the samples that have no output in a turn write."""
+    event_times: list[Any]
+    """One table of signed times, with such a row too."""
+    pieces: list[Any]
+    """`Turn.piece`, with a leading axis for the turns."""
+
+    def flat(self) -> list[Any]:
+        return [tensor for part in self for tensor in part]
+
+    @classmethod
+    def from_flat(cls, flat: list[Any], lengths: list[int]) -> Results:
+        items: Iterator[Any] = iter(flat)
+        return cls(*(list(islice(items, length)) for length in lengths))
+
+
+def give_up(
+    failed: Tensor,
+    lengths: list[int],
+    samples: list[int],
+    cotangents: list[Any],
+    readings: list[Reading],
+) -> tuple[list[Any], list[Reading]]:
+    """A `GiveUp`, given `Solution.failed` and the lengths of the parts of `Results`."""
+    failed[samples] = True
+
+    def without(x: Any, axis: int) -> Any:
+        return x if x is None else x.masked_fill(spread(failed[(None,) * axis], x), 0)
+
+    parts = [without(x, int(i >= lengths[0])) for i, x in enumerate(cotangents)]
+    return parts, [x._replace(cotangent=without(x.cotangent, 1)) for x in readings]
+
+
+class Collector:
+    """The results so far. Without a graph, outputs go straight into their final place."""
+
+    def __init__(self, problem: TurnProblem) -> None:
+        self._problem, times = problem, problem.schedule.outputs
+        rows = 0 if times is None else len(times) + 1
+        self._outputs = [x.new_zeros(rows, *x.shape) for x in problem.z0] if rows else []
+        self._in_place = not (torch.is_grad_enabled() or transforms_active())
+        self._blocks: list[Block] = []
+        self._events: list[Block] = []
+        self._pieces: list[State] = []
+        self.piece_ends: State = []
+        """For each piece, the signed time up to which it holds; -inf if the sample did not move."""
+
+    def add(self, turn: Turn, move: Move, hit: Hit | None) -> None:
+        if turn.output_index is not None and self._in_place:
+            for table, block in zip(self._outputs, turn.outputs, strict=True):
+                table[turn.output_index] = block
+        elif turn.output_index is not None:
+            self._blocks.append((turn.output_index, turn.outputs))
+        if hit is not None:
+            self._events.append((own_rows(event_rows(hit)), [turn.z1[-1][None]]))
+        if turn.piece:
+            self._pieces.append(turn.piece)
+            self.piece_ends.append(torch.where(move.moves, turn.z1[-1].detach(), -math.inf))
+
+    def results(self, state: State, event_counts: Tensor | None) -> Results:
+        event_times = []
+        if event_counts is not None:
+            most = int(to_host([event_counts]).max(initial=0))
+            blank = state[-1].new_full((most + 1, *state[-1].shape), math.nan)
+            event_times = _written([blank], self._events)
+        pieces = [torch.stack(part) for part in zip(*self._pieces, strict=True)]
+        return Results(state, _written(self._outputs, self._blocks), event_times, pieces)
+
+
+def is_batch(problem: TurnProblem, tensors: State) -> bool:
+    """Whether the tensors are for several samples, whose results need padding to one length."""
+    return bool(problem.options.per_sample) or any(map(is_vmapped, tensors))
+
+
+def event_rows(hit: Hit) -> Tensor:
+    """The row of `Results.event_times` that each sample writes to."""
+    return torch.where(hit.fires, hit.number, -1)[None]
+
+
+def named_rows(table: Tensor, rows: Tensor) -> Tensor:
+    """The rows of a table that each sample has named. `rows` has a leading axis of its own."""
+    return table[own_rows(rows)]
+
+
+def _written(tables: State, blocks: list[Block]) -> State:
+    """The tables with all blocks in place."""
+    if not blocks:
+        return tables
+    dims = len(blocks[0][0])
+    flat = [
+        [x.flatten(0, dims - 1) for x in (*torch.broadcast_tensors(*index), *parts)]
+        for index, parts in blocks
+    ]
+    rows, *joined = (torch.cat(column) for column in zip(*flat, strict=True))
+    index = (rows % len(tables[0]), *joined[: dims - 1])
+    return [x.index_put(index, part) for x, part in zip(tables, joined[dims - 1 :], strict=True)]

@@ -1,0 +1,136 @@
+"""One step for every sample, by a stepper that knows nothing of samples.
+
+With t = t0 + s·h, a step of z' = f(t, z) is the step from s = 0 to 1 of dz/ds = h·f. The stepper is
+given that equation, and so its times are the same floats for all samples. A sample that sits the
+turn out has h = 0.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from copy import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aca._problem.problem import TurnProblem
+from aca._stepping.batched.decisions import Move, Summary
+from aca._stepping.interpolant import Curve
+from aca._stepping.scalar.outputs import interpolant_stages
+from aca.solvers.combine import Scalar, State
+from aca.solvers.samples import select, spread
+from aca.solvers.stepper import Carry, Interval, Step, Stepping, Transform, VectorField
+from aca.solvers.vector import to_vector
+
+UNIT = Interval(0.0, 1.0, 0.0, 1.0)
+
+Choose = Callable[[VectorField, Interval, State, Carry], Any]
+"""Stands in for `Stepping.choose`. A tape also uses it to act between `start` and `step`."""
+
+
+@dataclass
+class TurnCurve(Curve):
+    slope: State
+    """f(t0, z0). A step of length zero has no other trace of it."""
+
+
+class UnitStep:
+    """The step from the signed times `t0` to `t1`. It is also the field h·f, in unit time.
+
+    Only the `live` samples move; None means all. The field sees the others at `rest`, an input
+    that it has had before. Their own state might give NaN, or an infinite derivative, and a zero
+    cotangent times that would put NaN into the gradients that the samples share. Unless the
+    field's derivative is known to be finite at `rest`, each stage is cut off from the one before.
+    """
+
+    step: Step
+    carry: Carry
+    """In unit time."""
+
+    def __init__(
+        self,
+        problem: TurnProblem,
+        field: VectorField,
+        t0: Tensor,
+        t1: Tensor,
+        z: State,
+        live: Tensor | None,
+        rest: State,
+        is_rest_smooth: bool = False,
+    ) -> None:
+        self._stepper, self._field, self._z, self._rest = problem.stepper, field, z, rest
+        self._guarded, schedule = None if is_rest_smooth else live, problem.schedule
+        t0 = problem.step_start(t0)
+        if live is not None:
+            t0, t1 = (torch.where(live, t, schedule.start) for t in (t0, t1))
+        self.interval = schedule.interval(t0, t1)
+        self.input = z if live is None else select(live, z, rest)
+        self.h = torch.as_tensor(self.interval.h)
+        self._lengths = [spread(self.h.to(x.dtype.to_real()), x) for x in z]
+
+    def __call__(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
+        if self._guarded is not None and torch.is_grad_enabled():
+            z = select(self._guarded, z, self._rest)
+        time = (
+            self.interval.last if t == 1 else torch.add(self.interval.start, self.h, alpha=float(t))
+        )
+        return self._scaled(self._field(time if t else self.interval.first, z))
+
+    def take(
+        self, choose: Choose, carry: Carry | None = None, stepper: Stepping | None = None
+    ) -> UnitStep:
+        """`carry` is the result of `Stepper.start`, if the caller has it already.
+
+        `stepper` stands in for the problem's own.
+        """
+        stepper, interval, z = stepper or self._stepper, self.interval, self.input
+        carry = carry or stepper.start(self._field, interval.first, z)
+        self._slope, linearization = carry.slope, carry.linearization
+        if linearization is not None:
+            if not linearization.time_derivative.shape[-1]:
+                linearization = linearization._replace(time_derivative=self._time_difference())
+            linearization = linearization.in_unit_time(self.h)
+        choices = choose(self._field, interval, z, carry)
+        self.carry = Carry(self._scaled(carry.slope), linearization=linearization)
+        self.step = stepper.step(self, UNIT, z, self.carry, choices)
+        return self
+
+    def again(self, z: State) -> tuple[UnitStep, Step]:
+        """The same step, from another tensor for its input."""
+        unit = copy(self)
+        unit.input = z
+        return unit, unit.take(lambda *_: self.step.choices).step
+
+    def curve(self, moved: Tensor | None, reads: Tensor | None) -> TurnCurve:
+        """The interpolant of the samples that `moved`; None means all. The rest stay as they are.
+
+        `reads` marks the samples that are read inside their steps; None means that none is.
+        """
+        z1 = self.step.z1 if moved is None else select(moved, self.step.z1, self._z)
+        stages = []
+        if reads is not None:
+            self._guarded = reads  # a stage that comes on demand does not concern the others
+            stages = interpolant_stages(self._stepper, self, self.step)
+        return TurnCurve(self._z, z1, stages, self._stepper.interpolant.weights, self._slope)
+
+    def curve_for(self, move: Move, summary: Summary) -> TurnCurve:
+        if not summary.any_live:  # leave the field out of the graph altogether
+            return TurnCurve(self._z, self._z, [], self._stepper.interpolant.weights, self._slope)
+        return self.curve(
+            None if summary.all_live else move.live, move.reads if summary.reads else None
+        )
+
+    def _scaled(self, slope: State) -> State:
+        return [part * h for part, h in zip(slope, self._lengths, strict=True)]
+
+    def _time_difference(self) -> Tensor:
+        """∂f/∂t by a finite difference into the step."""
+        start, h, first = (torch.as_tensor(x) for x in self.interval[:3])
+        slope, size = to_vector(self._slope, h.dim()), h.detach().abs()
+        delta = math.sqrt(torch.finfo(slope.dtype).eps) * torch.maximum(start.detach().abs(), size)
+        delta = torch.minimum(delta, size / 2) * h.detach().sign()
+        ahead = to_vector(self._field(first + delta, self.input), h.dim())
+        return (ahead - slope) / torch.where(delta == 0, 1.0, delta).to(slope.dtype)[..., None]

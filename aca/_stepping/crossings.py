@@ -1,0 +1,169 @@
+"""Finding the first place in a step where a component of the event function crosses zero.
+
+The function is evaluated at nine evenly spaced nodes of the interpolant. The polynomial through
+those values shows where it may dip across zero between two nodes, and it is evaluated there too.
+Everything here has one entry per sample, and the components along a last axis.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aca._host import is_any
+from aca._stepping.interpolant import Curve
+from aca.solvers.combine import State
+from aca.solvers.samples import pick
+from aca.solvers.transfer import upload
+
+EventValues = Callable[[Tensor, State], Tensor]
+"""The event function, given the fraction of the step in place of the time."""
+
+_INTERVALS, _FINE = 8, 8
+_NODES = np.linspace(0, 1, _INTERVALS + 1)
+_TO_FINE_GRID = np.vander(np.linspace(-1, 1, _INTERVALS * _FINE + 1), len(_NODES)) @ np.linalg.inv(
+    np.vander(2 * _NODES - 1)
+)
+_SMALL_STATE = 1024  # elements; a larger state is interpolated at one node at a time
+
+
+class NearZero(NamedTuple):
+    """The components that have fired and may still be within rounding of zero.
+
+    The sign of such a value means nothing, so its side is kept here. Say that a ball's height was
+    1e-16 just before its zero and -2e-16 just after. Its `rounding` is then 3e-16, and its `band`
+    some tens of times that. After the bounce its slope is positive, and so is its `side`. While it
+    stays in the band, it fires again only by going below zero by more than its rounding.
+    """
+
+    band: Tensor
+    """Within this distance of zero a component is near. -1 once it has left."""
+    rounding: Tensor
+    """By how much its value changed between the last time before its zero and the first after."""
+    side: Tensor
+    is_undecided: Tensor
+    """Whether its slope has yet to confirm or change that side."""
+
+    @classmethod
+    def none(cls, values: Tensor) -> NearZero:
+        zeros = torch.zeros_like(values)
+        return cls(zeros - 1, zeros, zeros, zeros != 0)
+
+
+class Bracket(NamedTuple):
+    """Two fractions of a step, between which the first crossing lies if one was found."""
+
+    is_found: Tensor
+    inside: Tensor
+    outside: Tensor
+    at_inside: Tensor
+    at_outside: Tensor
+    side: Tensor
+    """The side that each crossing component comes from; 0 for the others."""
+    slack: Tensor
+    """How far past zero a component must be to have crossed. It is 0 unless that is near zero."""
+    near: NearZero
+    """As of `inside`, or of the step's end if nothing was found."""
+
+    def margins(self, values: Tensor) -> Tensor:
+        """Positive for each component that has not crossed."""
+        return torch.where(self.side == 0, torch.inf, values * self.side + self.slack)
+
+
+class Scan:
+    """The event function's values along one step. `like` has an entry per sample."""
+
+    def __init__(self, event: EventValues, curve: Curve, like: Tensor) -> None:
+        self._event, self._curve = event, curve
+        nodes = upload(_NODES, like.dtype, like.device)
+        self._nodes = nodes.reshape(-1, *[1] * like.dim()).expand(-1, *like.shape)
+        is_small = sum(x.numel() for x in curve.z0) <= _SMALL_STATE
+        values = [event(self._nodes[0], curve.z0)]
+        for block in self._nodes[1:-1].split(_INTERVALS if is_small else 1):
+            states = zip(*(member.unbind() for member in curve.at(block)), strict=True)
+            values += [event(theta, list(z)) for theta, z in zip(block, states, strict=True)]
+        self.values = torch.stack([*values, event(self._nodes[-1], curve.z1)])
+
+    def may_cross(self) -> Tensor:
+        """A cheap test that is false for most steps. NaN counts as true."""
+        values = self.values
+        bend = values.diff(n=2, dim=0).abs().amax(0)
+        return ~((values * values[0].sign()).amin(0) > bend).all(-1)
+
+    def bracket(self, near: NearZero, directions: Tensor, reach: Tensor | None = None) -> Bracket:
+        """`reach` is how many steps ahead a slope may be followed; 0 in a step of length zero."""
+        reach = self._nodes[-1] if reach is None else reach
+        is_near, near = self._decide_sides(near, reach)
+        nodes, values = self._with_dip()
+        deficit = (-values[0] * near.side).clamp(min=0)
+        slack = deficit + 2 * near.rounding + torch.finfo(values.dtype).tiny
+        stays = (values.abs() <= torch.maximum(near.band, slack)) & (values * near.side + slack > 0)
+        is_near = is_near & ((~stays).cumsum(0) == 0)
+        sides = torch.where(is_near, near.side, values.sign())
+        sides = torch.where(directions * sides > 0, 0.0, sides)  # its next crossing does not count
+        slacks = torch.where(is_near, slack, 0.0)
+        crosses = (sides[:-1] != 0) & (values[1:] * sides[:-1] + slacks[:-1] <= 0)
+        is_before = crosses.any(-1).cumsum(0) == 0
+        first, is_found = is_before.sum(0), ~is_before[-1]
+        inside = first.clamp(max=len(crosses) - 1)
+        return Bracket(
+            is_found,
+            pick(nodes, inside),
+            pick(nodes, inside + 1),
+            pick(values, inside),
+            pick(values, inside + 1),
+            pick(sides[:-1] * crosses, inside),
+            pick(slacks, inside),
+            near._replace(band=torch.where(pick(is_near, first), near.band, -1.0)),
+        )
+
+    def _decide_sides(self, near: NearZero, reach: Tensor) -> tuple[Tensor, NearZero]:
+        """Give each component that starts at zero the side that it is heading for."""
+        start = self.values[0]
+        was_near = start.abs() <= near.band
+        is_zero = (start == 0) & ~was_near
+        band, rounding, side = (
+            torch.where(was_near, x, 0.0) for x in (near.band, near.rounding, near.side)
+        )
+        is_undecided = is_zero | (was_near & near.is_undecided)
+        # The tangent, unlike the curve, cannot come back to zero. The shortest look is best, but a
+        # slow component needs a longer one to move by more than its rounding.
+        theta = self._nodes[0]
+        for fraction in (torch.finfo(start.dtype).eps ** 0.5, 0.03, *(30.0**n for n in range(9))):
+            if not is_any(is_undecided & (theta < reach)[..., None]):
+                break
+            theta = reach.clamp(max=fraction)
+            change = self._event(theta, self._curve.along_tangent(theta)) - start
+            shows = is_undecided & (change.abs() > 2 * rounding)
+            side, is_undecided = torch.where(shows, change.sign(), side), is_undecided & ~shows
+        # One that shows no slope keeps its side. A later slope is then a fall through zero.
+        is_undecided = is_undecided & ((side == 0) | (reach == 0)[..., None])
+        return was_near | is_zero, NearZero(band, rounding, side, is_undecided)
+
+    def _with_dip(self) -> tuple[Tensor, Tensor]:
+        """The nodes and their values, and more at each predicted dip up to the first real one."""
+        nodes, values = self._nodes, self.values
+        to_fine = upload(_TO_FINE_GRID, nodes.dtype, nodes.device)
+        fine = torch.tensordot(to_fine, values.to(nodes.dtype), 1)
+        # Fit a parabola to each three neighbours, and take its vertex if that lies among them.
+        fall, bend = fine[:-2] - fine[2:], fine.diff(n=2, dim=0)
+        offset = fall / (2 * bend)
+        vertex = fine[1:-1] - fall * offset / 4
+        middle = torch.arange(1, len(fine) - 1, device=nodes.device)
+        side = values[middle // _FINE].sign()
+        dips = (offset.abs() <= 1) & (side * bend > 0) & (side * vertex <= 0)
+        while is_any(dips):
+            position = (middle.reshape(-1, *[1] * (offset.dim() - 1)) + offset) / (len(fine) - 1)
+            theta = torch.where(dips, position, 1.0).amin((0, -1))
+            value = self._event(theta, self._curve.at_one(theta))
+            nodes, order = torch.cat([nodes, theta[None]]).sort(dim=0, stable=True)
+            values = torch.cat([values, value[None]])
+            values = values.gather(0, order[..., None].expand_as(values))
+            is_later = position > theta[..., None]
+            is_real = (dips & ~is_later & (side * value <= 0)).any(0).any(-1, keepdim=True)
+            dips = dips & is_later & ~is_real
+        return nodes, values
