@@ -13,7 +13,7 @@ from aca._adjoint.higher_order import differentiable_sweep
 from aca._adjoint.stagewise import stage_by_stage
 from aca._adjoint.stores import Store
 from aca._adjoint.sweep import Pullback, sweep, whole_step
-from aca._adjoint.tape import BaseTape, Checkpoints
+from aca._adjoint.tape import Checkpoints, Tape
 from aca._errors import SolveError
 from aca._refine.refinement import Refinement
 from aca._refine.refiner import Refiner
@@ -30,12 +30,12 @@ GiveUp = Callable[[list[int], Cotangents, list[Reading]], tuple[Cotangents, list
 class Replay(NamedTuple):
     """A way to take the steps again."""
 
-    open_tape: Callable[..., BaseTape]
-    """Takes the cotangents, the readings of dense output, and the arguments of `BaseTape`."""
+    open_tape: Callable[..., Tape]
+    """Takes the cotangents, the readings of dense output, and the arguments of `Tape`."""
     pullback: Pullback
 
     @classmethod
-    def eager(cls, open_tape: Callable[..., BaseTape], by_stages: bool) -> Replay:
+    def eager(cls, open_tape: Callable[..., Tape], by_stages: bool) -> Replay:
         return cls(open_tape, stage_by_stage if by_stages else whole_step)
 
 
@@ -88,7 +88,7 @@ class BackwardPass:
         shown = self.progress and not create_graph
         with time_bar("backward", self.times[-1], self.times[0], shown) as show:
 
-            def open_tape(replay: Replay, held: Checkpoints, show: Any = show) -> BaseTape:
+            def open_tape(replay: Replay, held: Checkpoints, show: Any = show) -> Tape:
                 return replay.open_tape(cotangents, readings, self.store, held, replayer, show)
 
             splits = {}

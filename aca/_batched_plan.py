@@ -1,4 +1,4 @@
-"""Running the turn loop: under plain autograd, or with a tape and the adjoint."""
+"""Running the batched loop: under plain autograd, or with a tape and the adjoint."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from functools import partial
 
 import torch
 
-from aca._adjoint.batched_tape import TurnTape
-from aca._adjoint.batched_writer import TurnWriter
+from aca._adjoint.batched_tape import BatchedTape
+from aca._adjoint.batched_writer import BatchedWriter
 from aca._adjoint.budget import Budget
 from aca._adjoint.footprint import Footprint
 from aca._adjoint.function import Adjoint, Targets
@@ -23,12 +23,12 @@ from aca._adjoint.need import (
 from aca._adjoint.stores import plain_store
 from aca._backward import BackwardPass, Replay
 from aca._compile.admission import SignatureWatcher, compile_or_warn
-from aca._compile.batched import CompiledAttempter, CompiledTurns, compile_turns
+from aca._compile.batched import CompiledAttempter, CompiledBatch, compile_batched
 from aca._compile.export import solve_for_export
 from aca._errors import Interrupted
 from aca._problem.defaults import fit_to_field
-from aca._problem.problem import TurnProblem
-from aca._refine.batched_substeps import TurnSubsteps
+from aca._problem.problem import BatchedProblem
+from aca._refine.batched_substeps import BatchedSubsteps
 from aca._refine.forward import limiting_steps
 from aca._refine.refinement import Refinement
 from aca._replay.recorder import Recorder
@@ -36,7 +36,7 @@ from aca._solution import Solution
 from aca._stats import Stats
 from aca._stepping.batched.attempt import Attempter, Listener
 from aca._stepping.batched.coupling import hinting_at_shapes, require_independent
-from aca._stepping.batched.loop import TurnLoop
+from aca._stepping.batched.loop import BatchedLoop
 from aca._stepping.batched.results import Results, give_up
 from aca._stepping.batched.solution import assemble
 from aca._torch.transforms import transforms_active
@@ -44,7 +44,7 @@ from aca.solvers.combine import Scalar
 from aca.solvers.stepper import Carry, VectorField
 
 
-def solve_in_turns(problem: TurnProblem, targets: Targets, stats: Stats) -> Solution:
+def solve_batched(problem: BatchedProblem, targets: Targets, stats: Stats) -> Solution:
     if torch.compiler.is_exporting():
         return solve_for_export(problem, stats)
     if is_left_to_autograd(problem):
@@ -67,39 +67,39 @@ def solve_in_turns(problem: TurnProblem, targets: Targets, stats: Stats) -> Solu
                 problem = limiting_steps(problem, recorder.may_not_replay)
             budget = Budget(problem, footprint, recorder) if footprint else None
             records = grad_enabled and needs_gradient(
-                problem, recorder, targets, problem.schedule.shift
+                problem, recorder, targets, problem.timeline.shift
             )
-            if signature and problem.schedule.start.numel():
-                build, t = partial(compile_turns, problem, carry, records), _first_time(problem)
+            if signature and problem.timeline.start.numel():
+                build, t = partial(compile_batched, problem, carry, records), _first_time(problem)
                 compiled = compile_or_warn(problem, recorder, signature.signature, t, carry, build)
         if records:
             return _by_adjoint(problem, recorder, carry, budget, compiled, targets, stats)
-        # Nothing needs a gradient so far. If a tensor that does turns up, autograd will see it.
+        # Nothing needs a gradient so far. If a tensor that does steps up, autograd will see it.
         with torch.no_grad() if compiled else nullcontext():
             return _by_autograd(problem, carry, compiled, stats)
 
 
-def _first_time(problem: TurnProblem) -> Scalar:
-    start = problem.schedule.start_with_grad()
-    return problem.schedule.interval(start, start).first
+def _first_time(problem: BatchedProblem) -> Scalar:
+    start = problem.timeline.start_with_grad()
+    return problem.timeline.interval(start, start).first
 
 
-def _start(problem: TurnProblem, field: VectorField) -> Carry:
+def _start(problem: BatchedProblem, field: VectorField) -> Carry:
     with hinting_at_shapes() if problem.options.per_sample else nullcontext():
         return problem.stepper.start(field, _first_time(problem), problem.z0)
 
 
 def _run(
-    problem: TurnProblem,
+    problem: BatchedProblem,
     field: VectorField,
     carry: Carry,
     listener: Listener,
-    compiled: CompiledTurns | None,
+    compiled: CompiledBatch | None,
     stats: Stats,
-) -> tuple[TurnLoop, Results]:
+) -> tuple[BatchedLoop, Results]:
     parts = problem, field, listener
     attempter = CompiledAttempter(*parts, *compiled) if compiled else Attempter(*parts, carry)
-    loop = TurnLoop(problem, field, carry, listener, attempter, stats)
+    loop = BatchedLoop(problem, field, carry, listener, attempter, stats)
     try:
         results = loop.run()
     except Interrupted:
@@ -112,49 +112,49 @@ def _run(
 
 
 def _by_autograd(
-    problem: TurnProblem, carry: Carry, compiled: CompiledTurns | None, stats: Stats
+    problem: BatchedProblem, carry: Carry, compiled: CompiledBatch | None, stats: Stats
 ) -> Solution:
     loop, results = _run(problem, problem.field, carry, Listener(problem), compiled, stats)
     return assemble(problem, loop, results, stats, None)
 
 
 def _by_adjoint(
-    problem: TurnProblem,
+    problem: BatchedProblem,
     recorder: Recorder,
     carry: Carry,
     budget: Budget | None,
-    compiled: CompiledTurns | None,
+    compiled: CompiledBatch | None,
     targets: Targets,
     stats: Stats,
 ) -> Solution:
     store = budget.open_store(stats) if budget else plain_store(problem, stats)
-    inputs = [*problem.z0, problem.schedule.start_with_grad()]
+    inputs = [*problem.z0, problem.timeline.start_with_grad()]
     try:
         with recorder.recording():
-            writer = TurnWriter(problem, recorder, store)
+            writer = BatchedWriter(problem, recorder, store)
             loop, results = _run(problem, recorder, carry, writer, compiled, stats)
     except BaseException:
         store.held.clear()  # a traceback would keep the checkpoints alive
         raise
-    log, turns = writer.log, len(writer.log.entries)
-    if not turns:
+    log, steps = writer.log, len(writer.log.entries)
+    if not steps:
         return assemble(problem, loop, results, stats, None)
-    log.times, log.rest, log.event = list(stats.step_times), loop.rest, loop.finisher.event
+    log.times, log.fallback, log.event = list(stats.step_times), loop.fallback, loop.finisher.event
     log.lengths = list(map(len, results))
-    mode = budget.close_store(turns, log.choices, stats) if budget else problem.gradient
+    mode = budget.close_store(steps, log.choices, stats) if budget else problem.gradient
     by_stages = mode == "stagewise" or problem.stepper.has_many_stages
-    store.finish(turns, results.state)
+    store.finish(steps, results.state)
     store.held[0] = store.held[0]._replace(z=inputs)  # `create_graph` needs the start's own graph
-    recording, substeps = recorder.finish(), partial(TurnSubsteps, by_stages=by_stages)
+    recording, substeps = recorder.finish(), partial(BatchedSubsteps, by_stages=by_stages)
     refinement = Refinement.of(problem, substeps, recording.may_reuse_graphs and not compiled)
     replays = (
-        Replay.eager(partial(TurnTape, log), by_stages),
+        Replay.eager(partial(BatchedTape, log), by_stages),
         compiled.replay(log) if compiled else None,
     )
     options = problem.options
     stop = partial(give_up, loop.failed, log.lengths) if options.on_failure == "stop" else None
     backward = BackwardPass(*replays, log.times, store, refinement, stats, options.progress, stop)
-    adjoint = Adjoint(backward, store, recording, stats, problem.schedule.shift)
+    adjoint = Adjoint(backward, store, recording, stats, problem.timeline.shift)
     # The caller may write into the last state, and the replay check needs it.
     flat = results._replace(
         state=[x.clone() if recorder.keeps_graph else x.detach().clone() for x in results.state]

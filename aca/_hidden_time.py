@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from aca._errors import OptionError
-from aca._problem.first_call import Habits, watch_call
-from aca._problem.problem import BaseProblem
+from aca._problem.first_call import FieldTraits, watch_call
+from aca._problem.problem import Problem
 from aca._problem.state import flatten
 from aca._problem.time_checks import has_doubtful_times
-from aca._replay.trial import Aside
+from aca._replay.trial import TrialEvaluator
 from aca._solution import Solution
 from aca._torch.transforms import transforms_active
 from aca.solvers.combine import State
@@ -24,20 +24,20 @@ from aca.solvers.vector import noise_like
 _PROBES = 8
 
 
-def refuse_hidden_time(problem: BaseProblem, solution: Solution) -> None:
+def refuse_hidden_time(problem: Problem, solution: Solution) -> None:
     """A field that only logs `t`, or branches on it, passes: compare with a finite difference."""
     if not (has_doubtful_times(problem) and problem.steps_have_grad) or transforms_active():
         return
     times = solution.stats.step_times
-    if len(times) < 2 or not problem.field.habits.reads_time:
+    if len(times) < 2 or not problem.field.traits.reads_time:
         return
     # The steps are densest where the field changes most.
     probes = np.interp((np.arange(_PROBES) + 0.382) / _PROBES, np.linspace(0, 1, len(times)), times)
     last = (x.detach() for x in flatten(solution.z))
     z = [x if problem.options.t_eval is None else x[-1] for x in last if x.numel()]
-    aside, span = Aside(problem.field), times[-1] - times[0]
+    trial, span = TrialEvaluator(problem.field), times[-1] - times[0]
     if len(z) == len(problem.z0) and any(
-        _misses(problem, aside, t, span, z) for t in probes.tolist()
+        _misses(problem, trial, t, span, z) for t in probes.tolist()
     ):
         raise OptionError(
             "func computes with t as a Python number or in NumPy, where autograd cannot follow, "
@@ -46,26 +46,26 @@ def refuse_hidden_time(problem: BaseProblem, solution: Solution) -> None:
         )
 
 
-def _misses(problem: BaseProblem, aside: Aside, t: float, span: float, z: State) -> bool:
+def _misses(problem: Problem, trial: TrialEvaluator, t: float, span: float, z: State) -> bool:
     field, batch = problem.field, z[0].shape[: int(problem.options.per_sample)]
 
-    def value(time: torch.Tensor) -> tuple[torch.Tensor, Habits]:
-        with aside.generators_preserved(), aside.on_clones(), warnings.catch_warnings():
+    def value(time: torch.Tensor) -> tuple[torch.Tensor, FieldTraits]:
+        with trial.generators_preserved(), trial.on_clones(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch warns of the very thing that is looked for
-            slope, habits = watch_call(
+            slope, traits = watch_call(
                 field.invoke, field.time(time.expand(batch)), field.copy_inputs(z)
             )
         parts = [(w * x).real.sum() for w, x in zip(noise_like(z), slope, strict=True)]
-        return torch.stack(parts).sum(), habits
+        return torch.stack(parts).sum(), traits
 
     time = field.time(t).requires_grad_()
-    here, habits = value(time)
-    if not habits.exports_time:
+    here, traits = value(time)
+    if not traits.exports_time:
         return False
     seen = torch.autograd.grad(here, time, materialize_grads=True)[0] if here.requires_grad else 0
-    delta = span * habits.eps**0.25 / 100
+    delta = span * traits.eps**0.25 / 100
     with torch.no_grad():
         # At a jump, one of the two sides agrees.
         changes = torch.stack([value(time + delta)[0] - here, here - value(time - delta)[0]])
-        allowed = 0.05 * changes.abs() + 8 * habits.eps * here.abs()
+        allowed = 0.05 * changes.abs() + 8 * traits.eps * here.abs()
         return bool(((changes - seen * delta).abs() > allowed).all())

@@ -8,8 +8,8 @@ import torch
 
 from aca._errors import Interrupted, StepLimitError, StepSizeError
 from aca._problem.field import Field
-from aca._problem.problem import BaseProblem, TurnProblem
-from aca._replay.trial import Aside
+from aca._problem.problem import BatchedProblem, Problem
+from aca._replay.trial import TrialEvaluator
 from aca._stats import Stats
 from aca.solvers.combine import Scalar, State
 
@@ -17,7 +17,7 @@ _MOST_REPEATS = 16  # two dropout masks on a small state are often equal
 _ROUNDINGS = 32  # a kernel that sums in no fixed order is not noise
 
 
-def is_stopped_by_noise(problem: BaseProblem, cause: Interrupted, stats: Stats) -> bool:
+def is_stopped_by_noise(problem: Problem, cause: Interrupted, stats: Stats) -> bool:
     """Whether error control ran out of steps on a field that draws fresh noise at every call.
 
     This calls the field a few more times, uncounted, and undoes the side effects of those calls.
@@ -29,8 +29,8 @@ def is_stopped_by_noise(problem: BaseProblem, cause: Interrupted, stats: Stats) 
     if not (ran_out and problem.tolerance and field.count) or options.process_group is not None:
         return False
     last: Scalar = stats.step_times[-1]
-    if isinstance(problem, TurnProblem):
-        last = problem.schedule.direction * problem.schedule.start
+    if isinstance(problem, BatchedProblem):
+        last = problem.timeline.direction * problem.timeline.start
     t, z = field.refused or (last, problem.z0)
     with suppress(Exception):  # a failed diagnosis must not hide the error that it was for
         return _varies(field, t.detach() if isinstance(t, torch.Tensor) else t, z)
@@ -38,11 +38,11 @@ def is_stopped_by_noise(problem: BaseProblem, cause: Interrupted, stats: Stats) 
 
 
 def _varies(field: Field, t: Scalar, z: State) -> bool:
-    aside = Aside(field)
-    with aside.generators_preserved() as has_drawn:
-        first = aside.evaluate(t, z)
+    trial = TrialEvaluator(field)
+    with trial.generators_preserved() as has_drawn:
+        first = trial.evaluate(t, z)
         for _ in range(_MOST_REPEATS):
-            if any(map(_differ, first, aside.evaluate(t, z))):
+            if any(map(_differ, first, trial.evaluate(t, z))):
                 return True
             if not has_drawn():
                 break

@@ -24,8 +24,8 @@ from aca._adjoint.need import (
     own_node,
 )
 from aca._adjoint.reversible import Invert
-from aca._adjoint.scalar_tape import Tape
-from aca._adjoint.scalar_writer import MarkBeforeHooks, TapeWriter
+from aca._adjoint.scalar_tape import ScalarTape
+from aca._adjoint.scalar_writer import MarkBeforeHooks, ScalarWriter
 from aca._adjoint.stores import Store, plain_store
 from aca._backward import BackwardPass, Replay
 from aca._compile.admission import SignatureWatcher, compile_or_warn
@@ -33,14 +33,14 @@ from aca._compile.chebyshev import CompiledChebyshev
 from aca._compile.program import Program
 from aca._compile.scalar import CompiledSolve, compile_steps
 from aca._problem.defaults import fit_to_field
-from aca._problem.problem import Problem
+from aca._problem.problem import ScalarProblem
 from aca._refine.forward import limiting_steps
 from aca._refine.refinement import Refinement
-from aca._refine.scalar_substeps import PlainSubsteps, unjudged_steps
+from aca._refine.scalar_substeps import ScalarSubsteps, idle_leapfrog_steps
 from aca._replay.recorder import Recorder
 from aca._stats import Stats
 from aca._stepping.scalar.integrate import Trajectory
-from aca._stepping.scalar.loop import Loop, Observer
+from aca._stepping.scalar.loop import Observer, ScalarLoop
 from aca._torch.transforms import transforms_active
 from aca.solvers.stepper import Carry
 
@@ -49,13 +49,13 @@ from aca.solvers.stepper import Carry
 class Plan:
     """A loop that is ready to run, the context to run it in, and what to do with its result."""
 
-    loop: Loop
+    loop: ScalarLoop
     context: AbstractContextManager[object]
     finish: Callable[[Trajectory], Trajectory] = lambda trajectory: trajectory
 
 
 def choose_plan(
-    problem: Problem,
+    problem: ScalarProblem,
     observers: Sequence[Observer],
     targets: Targets,
     stats: Stats,
@@ -70,7 +70,9 @@ def choose_plan(
         note_transforms(problem, problem.z0 + carry.slope, stats)
         problem = fit_to_field(problem, carry.slope)
         problem = limiting_steps(problem) if transforms_active() else problem
-        return Plan(Loop(problem, problem.field, problem.stepper, carry, observers), nullcontext())
+        return Plan(
+            ScalarLoop(problem, problem.field, problem.stepper, carry, observers), nullcontext()
+        )
 
     options, grad_enabled = problem.options, torch.is_grad_enabled()
     signature = SignatureWatcher() if options.compile else None
@@ -97,7 +99,7 @@ def choose_plan(
         plan = _adjoint_plan(problem, recorder, carry, observers, targets, stats, budget, compiled)
     else:
         # Nothing needs a gradient so far. If a tensor that does turns up, autograd will see it.
-        loop = Loop(problem, problem.field, compiled or problem.stepper, carry, observers)
+        loop = ScalarLoop(problem, problem.field, compiled or problem.stepper, carry, observers)
         plan = Plan(loop, torch.no_grad() if compiled else nullcontext())
     return _checking_at_end(plan, compiled.program) if compiled and has_hooks else plan
 
@@ -111,7 +113,7 @@ def _checking_at_end(plan: Plan, program: Program) -> Plan:
 
 
 def _adjoint_plan(
-    problem: Problem,
+    problem: ScalarProblem,
     recorder: Recorder,
     carry: Carry,
     observers: Sequence[Observer],
@@ -121,7 +123,7 @@ def _adjoint_plan(
     compiled: CompiledSolve | CompiledChebyshev | None,
 ) -> Plan:
     store = budget.open_store(stats) if budget else _store(problem, stats)
-    writer = TapeWriter(problem, compiled or problem.stepper, recorder, store)
+    writer = ScalarWriter(problem, compiled or problem.stepper, recorder, store)
 
     has_hooks = bool(observers) or problem.options.event is not None
     observers = [MarkBeforeHooks(recorder), *observers] if has_hooks else observers
@@ -141,14 +143,14 @@ def _adjoint_plan(
         by_stages = mode == "stagewise" or problem.stepper.has_many_stages
         store.finish(log.steps, writer.result)
         recording, refinement = recorder.finish(), None
-        if problem.control is not None:
-            substeps = partial(PlainSubsteps, by_stages=by_stages)
+        if problem.gradient_control is not None:
+            substeps = partial(ScalarSubsteps, by_stages=by_stages)
             reuses_graphs = recording.may_reuse_graphs and not compiled
             refinement = Refinement.of(
-                problem, substeps, reuses_graphs, unjudged_steps(problem, log)
+                problem, substeps, reuses_graphs, idle_leapfrog_steps(problem, log)
             )
         replays = (
-            Replay.eager(partial(Tape, log), by_stages),
+            Replay.eager(partial(ScalarTape, log), by_stages),
             compiled.replay(log) if compiled else None,
         )
         backward = BackwardPass(
@@ -160,23 +162,23 @@ def _adjoint_plan(
 
     observers = [writer, *observers]
     return Plan(
-        Loop(problem, recorder, writer, carry, observers, writer.read if has_hooks else None),
+        ScalarLoop(problem, recorder, writer, carry, observers, writer.read if has_hooks else None),
         recording(),
         finish,
     )
 
 
 def _attached(
-    adjoint: Adjoint, problem: Problem, trajectory: Trajectory, targets: Targets
+    adjoint: Adjoint, problem: ScalarProblem, trajectory: Trajectory, targets: Targets
 ) -> Trajectory:
     values, members = trajectory.values, len(problem.z0)
     if problem.timeline.outputs is None:  # the caller may write into it; the replay check needs it
         values = [member.clone() for member in values]
-    results = adjoint.attach(values + trajectory.pieces, problem.z0, targets)
-    return trajectory._replace(values=results[:members], pieces=results[members:])
+    results = adjoint.attach(values + trajectory.interpolants, problem.z0, targets)
+    return trajectory._replace(values=results[:members], interpolants=results[members:])
 
 
-def _store(problem: Problem, stats: Stats) -> Store:
+def _store(problem: ScalarProblem, stats: Stats) -> Store:
     if problem.gradient == "reversible":
         return Invert(stats, problem.stepper)
     return plain_store(problem, stats)

@@ -8,14 +8,14 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 import torch
 
 from aca._adjoint.function import Targets
-from aca._batched_plan import solve_in_turns
+from aca._batched_plan import solve_batched
 from aca._errors import Interrupted, OptionError, SolveError, StepLimitError, StepSizeError
 from aca._hidden_time import refuse_hidden_time
 from aca._interrupts import holding_signals
 from aca._noise import is_stopped_by_noise
 from aca._plan import choose_plan
 from aca._problem.distributed import SharedNorm
-from aca._problem.problem import Problem, TurnProblem
+from aca._problem.problem import BatchedProblem, ScalarProblem
 from aca._problem.time_checks import refuse_coarse_time
 from aca._solution import Solution
 from aca._stats import Stats
@@ -30,7 +30,7 @@ from aca._torch.transforms import transforms_active
 
 @holding_signals
 def run(
-    problem: Problem | TurnProblem,
+    problem: ScalarProblem | BatchedProblem,
     observers: Sequence[Observer] = (),
     targets: Targets | None = None,
 ) -> Solution:
@@ -43,8 +43,8 @@ def run(
         # `torch.jit.trace` checks its graph against one made without grad, so both must be alike.
         with torch.enable_grad() if torch.jit.is_tracing() else _together(problem):
             problem.refuse_too_many_steps()
-            if isinstance(problem, TurnProblem):
-                solution = solve_in_turns(problem, targets or Targets(), stats)
+            if isinstance(problem, BatchedProblem):
+                solution = solve_batched(problem, targets or Targets(), stats)
             else:
                 solution = _solve(problem, observers, targets or Targets(), stats)
             refuse_coarse_time(problem, stats.accepted)
@@ -54,7 +54,7 @@ def run(
         cause.__traceback__ = None  # a frame that has the cause as a variable would form a cycle
         problem.field.finish()  # drops the slopes that it holds, since the traceback keeps it alive
     except RuntimeError as error:
-        decides = isinstance(problem, Problem) and (problem.tolerance or options.event)
+        decides = isinstance(problem, ScalarProblem) and (problem.tolerance or options.event)
         if decides and transforms_active() and is_vmap_error(error):
             raise OptionError(_LATE_VMAP) from error
         raise
@@ -71,7 +71,9 @@ def run(
         del failure  # or the error and this frame would form a cycle
 
 
-def _explain(cause: Interrupted, problem: Problem | TurnProblem, stats: Stats) -> SolveError:
+def _explain(
+    cause: Interrupted, problem: ScalarProblem | BatchedProblem, stats: Stats
+) -> SolveError:
     t = stats.step_times[-1] if cause.t is None else cause.t
     start, end = cause.ends or problem.extent[:2]
     is_noisy = is_stopped_by_noise(problem, cause, stats)
@@ -92,18 +94,18 @@ def _explain(cause: Interrupted, problem: Problem | TurnProblem, stats: Stats) -
     return cause.kind(message, t, cause.h, stats)
 
 
-def _may_be_a_batch(problem: Problem | TurnProblem) -> bool:
+def _may_be_a_batch(problem: ScalarProblem | BatchedProblem) -> bool:
     sizes = {shape[0] if shape else 0 for shape in problem.field.layout.shapes}
     return len(sizes) == 1 and min(sizes) > 1 and not problem.options.per_sample
 
 
-def _together(problem: Problem | TurnProblem) -> AbstractContextManager[None]:
+def _together(problem: ScalarProblem | BatchedProblem) -> AbstractContextManager[None]:
     norm = problem.tolerance and problem.tolerance.norm
     return norm.failing_together() if isinstance(norm, SharedNorm) else nullcontext()
 
 
 def _solve(
-    problem: Problem, observers: Sequence[Observer], targets: Targets, stats: Stats
+    problem: ScalarProblem, observers: Sequence[Observer], targets: Targets, stats: Stats
 ) -> Solution:
     timeline, options = problem.timeline, problem.options
     if options.callback is not None:

@@ -47,7 +47,7 @@ def _evaluator_data(evaluator: Any) -> Data | None:
         return None
     data = {"like": evaluator.layout.example(), "eps": float(evaluator.eps)}
     if (dense := evaluator.dense) is not None:
-        data |= {"pieces": dense.pieces, "coefficients": dense.coefficients.tolist()}
+        data |= {"pieces": dense.interpolants, "coefficients": dense.coefficients.tolist()}
     if isinstance(evaluator, Evaluator):
         times = {"knots": list(map(float, dense.knots)), "knot_tensor": dense.knot_tensor}
         return data | times | {"end": float(evaluator.end), "is_whole": bool(evaluator.is_whole)}
@@ -62,8 +62,8 @@ def _evaluator(data: Data) -> Evaluator | SampleEvaluator:
     if "knots" in data:
         dense = Dense(data["knots"], data["knot_tensor"], data["pieces"], coefficients)
         return Evaluator(dense, layout, data["end"], data["eps"], data["is_whole"])
-    pieces = None
+    interpolants = None
     if "pieces" in data:
-        pieces = SampleDense(data["pieces"], data["piece_ends"], coefficients, None)
+        interpolants = SampleDense(data["pieces"], data["piece_ends"], coefficients, None)
     times = data["direction"], data["start"], data["eps"]
-    return SampleEvaluator(layout, *times, data["last"], data["last_times"], pieces)
+    return SampleEvaluator(layout, *times, data["last"], data["last_times"], interpolants)

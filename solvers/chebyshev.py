@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from aca.solvers.combine import Scalar, State, weighted_sum
-from aca.solvers.stepper import Carry, Interpolant, Interval, Step, Stepper, VectorField
+from aca.solvers.stepper import Carry, ContinuousExtension, Interval, Step, Stepper, VectorField
 
 MEAN_SLOPE, END_SLOPE = 1, 2
 _HERMITE = np.array([[1, 0, 0], [-2, 3, -1], [1, -2, 1]], float)
@@ -113,7 +113,7 @@ class Chebyshev(Stepper):
     radius: SpectralRadius | None = None
 
     error_order = 3
-    interpolant = Interpolant([0, MEAN_SLOPE, END_SLOPE], _HERMITE, ends_with_slope=True)
+    extension = ContinuousExtension([0, MEAN_SLOPE, END_SLOPE], _HERMITE, ends_with_slope=True)
     has_many_stages = True
     advice = "'rkc' suits diffusion. Try 'rodas5p' for a small stiff system, or else 'dopri5'."
 

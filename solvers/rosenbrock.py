@@ -17,7 +17,15 @@ from torch import Tensor
 from aca.solvers import rodas5p
 from aca.solvers.combine import Scalar, State, combine, nonzero_terms, weighted_sum
 from aca.solvers.product import product
-from aca.solvers.stepper import Carry, Interpolant, Interval, Step, Stepper, Transform, VectorField
+from aca.solvers.stepper import (
+    Carry,
+    ContinuousExtension,
+    Interval,
+    Step,
+    Stepper,
+    Transform,
+    VectorField,
+)
 from aca.solvers.tolerance import Tolerance
 from aca.solvers.vector import from_vector, to_vector
 
@@ -104,7 +112,7 @@ class Rosenbrock(Stepper):
     """Whether to avoid `lu_solve`, whose results are wrong under nested `vmap` (torch 2.14)."""
 
     error_order = 5
-    interpolant = Interpolant([0, 1, 2, 3], _DENSE_WEIGHTS)
+    extension = ContinuousExtension([0, 1, 2, 3], _DENSE_WEIGHTS)
     advice = "If the problem is not stiff, 'dopri5' is cheaper."
 
     @property
@@ -153,13 +161,13 @@ class Rosenbrock(Stepper):
         system, h, z = step.system, step.interval.h, step.z0  # type: ignore[attr-defined]
         if system.linearization.mass is not None and _is_brief_after_a_jump(step.interval):
             # A constraint may have jumped, and no interpolant can follow that.
-            return tolerance.judge(self.errors(field, step), z, step.z1)
+            return tolerance.error_norm(self.errors(field, step), z, step.z1)
         (middle,) = combine([self._vector(z)], 1.0, _MIDDLE, step.stages)
         slope = self._vector(field(step.interval.time(0.5), from_vector(middle, z)))
         rate = system.linearization.times_mass(weighted_sum(1.0, _MIDDLE_RATE, step.stages)[0])
         miss = system.solve(rodas5p.GAMMA * (h * slope - rate))
         error = torch.maximum(step.stages[-1][0].abs(), miss.abs())
-        return tolerance.judge([from_vector(error, z)], z, step.z1)
+        return tolerance.error_norm([from_vector(error, z)], z, step.z1)
 
     def stage(self, field: VectorField, step: Step, index: int) -> State:
         terms = nonzero_terms(_DENSE_ROWS[index].tolist())

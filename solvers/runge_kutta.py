@@ -8,7 +8,7 @@ import numpy as np
 
 from aca.solvers.combine import State, combine, nonzero_terms, weighted_sum
 from aca.solvers.null_rules import NullRules, null_rules
-from aca.solvers.stepper import Carry, Interpolant, Interval, Step, Stepper, VectorField
+from aca.solvers.stepper import Carry, ContinuousExtension, Interval, Step, Stepper, VectorField
 from aca.solvers.tableau import (
     ButcherTableau,
     error_order,
@@ -39,7 +39,7 @@ class RungeKutta(Stepper):
         self.error_stage_count = max([self.stage_count, *(e[-1][0] + 1 for e in self._errors)])
         dense = np.array(tableau.b_dense)
         stages = np.flatnonzero(np.abs(dense).max(0) > 1e-14).tolist()
-        self.interpolant = Interpolant(stages, dense[:, stages], self.end_stage == stages[-1])
+        self.extension = ContinuousExtension(stages, dense[:, stages], self.end_stage == stages[-1])
 
     @cached_property
     def null_rules(self) -> NullRules | None:
@@ -69,7 +69,7 @@ class RungeKutta(Stepper):
         return Carry(step.stages[end]) if end is not None and end < len(step.stages) else None
 
     def stages_held(self, interpolated: bool, choices: None = None) -> int:
-        return max(self.stage_count, self.interpolant.stages[-1] + 1 if interpolated else 0)
+        return max(self.stage_count, self.extension.stages[-1] + 1 if interpolated else 0)
 
     def _extend(self, field: VectorField, step: Step, count: int) -> None:
         stages, interval = step.stages, step.interval

@@ -23,7 +23,7 @@ from aca.solvers.control import (
 from aca.solvers.tolerance import SampleTolerance
 
 
-class Pace(NamedTuple):
+class ControllerState(NamedTuple):
     """What the adaptive controller remembers."""
 
     h: Tensor
@@ -32,7 +32,7 @@ class Pace(NamedTuple):
     non_finite_trials: Tensor
 
     @classmethod
-    def starting_at(cls, h: Tensor, limits: StepLimits) -> Pace:
+    def starting_at(cls, h: Tensor, limits: StepLimits) -> ControllerState:
         no = torch.zeros_like(h, dtype=torch.bool)
         return cls(h.clamp(limits.min_step, limits.max_step), no, no.long())
 
@@ -49,10 +49,10 @@ def resolution(t: Tensor) -> Tensor:
     return t.abs() * (3 * precision.eps) + precision.tiny / precision.eps
 
 
-def propose(t: Tensor, stop: Tensor, pace: Pace, limits: StepLimits) -> Proposal:
+def propose(t: Tensor, stop: Tensor, controller: ControllerState, limits: StepLimits) -> Proposal:
     least = resolution(t)
-    h = torch.maximum(pace.h, least)
-    longest = torch.where(pace.was_rejected, h, (STRETCH * h).clamp(max=limits.max_step))
+    h = torch.maximum(controller.h, least)
+    longest = torch.where(controller.was_rejected, h, (STRETCH * h).clamp(max=limits.max_step))
     lands = stop - t <= longest + least
     return Proposal(torch.where(lands, stop, t + h), lands)
 
@@ -69,25 +69,32 @@ def propose_on_grid(t: Tensor, stop: Tensor, t0: Tensor, h: Tensor, eps: float) 
 
 
 def judge(
-    t: Tensor, proposal: Proposal, error: Tensor, pace: Pace, error_order: int, limits: StepLimits
-) -> tuple[Tensor, Tensor, Pace]:
+    t: Tensor,
+    proposal: Proposal,
+    error: Tensor,
+    controller: ControllerState,
+    error_order: int,
+    limits: StepLimits,
+) -> tuple[Tensor, Tensor, ControllerState]:
     """Which attempts to accept, which samples have no shorter step to try, and the new pace."""
     h, least = proposal.end - t, resolution(t)
     is_accepted, is_finite = error <= 1, error < math.inf
-    trials = torch.where(is_finite, 0, pace.non_finite_trials + 1)
+    trials = torch.where(is_finite, 0, controller.non_finite_trials + 1)
     cannot_shrink = (trials >= MOST_NON_FINITE_TRIALS) | (h <= 3 * least)
     if limits.min_step > 0:
         cannot_shrink = cannot_shrink | (h <= limits.min_step + 2 * least)
     ideal = torch.where(is_finite, limits.safety * error ** (-1 / error_order), 0.0)
     factor = ideal.clamp(limits.most_shrinkage, limits.most_growth)
     # Growth straight after a rejection tends to be rejected again.
-    grown = h * torch.where(pace.was_rejected, factor.clamp(max=1), factor)
+    grown = h * torch.where(controller.was_rejected, factor.clamp(max=1), factor)
     # A step that lands was cut short by the stop, not by its error.
-    grown = torch.where(proposal.lands, torch.maximum(grown, pace.h), grown)
+    grown = torch.where(proposal.lands, torch.maximum(grown, controller.h), grown)
     following = torch.where(is_accepted, grown, h * factor.clamp(max=0.95))
     is_rejected = ~is_accepted
-    pace = Pace(following.clamp(limits.min_step, limits.max_step), is_rejected, trials)
-    return is_accepted, is_rejected & cannot_shrink, pace
+    controller = ControllerState(
+        following.clamp(limits.min_step, limits.max_step), is_rejected, trials
+    )
+    return is_accepted, is_rejected & cannot_shrink, controller
 
 
 def initial_step(

@@ -73,7 +73,7 @@ class Step:
     """Decisions that a replay must be told, such as a number of stages. It holds no tensor."""
 
 
-class Interpolant(NamedTuple):
+class ContinuousExtension(NamedTuple):
     """The solution inside a step: z(θ) = z0 + h·Σ b_i(θ)·k_i."""
 
     stages: list[int]
@@ -123,7 +123,7 @@ class Stepper(Stepping, Protocol):
 
     error_order: int | None
     """The power of h by which the error estimate shrinks. None for a method with fixed steps."""
-    interpolant: Interpolant
+    extension: ContinuousExtension
     carried_states: int = 0
     """The size of `Carry.state`, in states."""
     has_many_stages: bool = False
@@ -145,7 +145,7 @@ class Stepper(Stepping, Protocol):
         """The embedded error estimates, the finest first."""
 
     def error_size(self, field: VectorField, step: Step, tolerance: Tolerance) -> float:
-        return tolerance.judge(self.errors(field, step), step.z0, step.z1)
+        return tolerance.error_norm(self.errors(field, step), step.z0, step.z1)
 
     def stage(self, field: VectorField, step: Step, index: int) -> State:
         """One of the step's stages, evaluated now if it has not been yet."""

@@ -79,10 +79,10 @@ class Tolerance:
     def size(self, x: State, scale: State) -> Any:
         return self.norm([part / unit for part, unit in zip(x, scale, strict=True)])
 
-    def judge(self, errors: Sequence[State], z0: State, z1: State) -> float:
+    def error_norm(self, errors: Sequence[State], z0: State, z1: State) -> float:
         if torch.is_grad_enabled():
             with torch.no_grad():
-                return self.judge(errors, z0, z1)
+                return self.error_norm(errors, z0, z1)
         scale = self.scale(z0, z1)
         return blend([self.size(error, scale) for error in errors])
 
@@ -98,7 +98,7 @@ class SampleTolerance(Tolerance):
         # ONNX's optimiser drops the addition of a constant below 1e-8, which would leave 0 / 0.
         return [torch.maximum(x, atol) for x, atol in zip(scale, self.atol, strict=True)]
 
-    def judge(self, errors: Sequence[State], z0: State, z1: State) -> Any:
+    def error_norm(self, errors: Sequence[State], z0: State, z1: State) -> Any:
         z0, z1, *errors = ([x.detach() for x in z] for z in (z0, z1, *errors))
         scale = self.scale(z0, z1)
         fine, *others = (self.size(error, scale).detach() for error in errors)

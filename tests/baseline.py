@@ -15,7 +15,7 @@ from torch import nn
 
 import aca
 from aca._compile import cache, program
-from tests.helpers import MODES, ORDERS, TURN_MODES, Net, as_traced, leaf, steps_for
+from tests.helpers import BATCHED_MODES, MODES, ORDERS, Net, as_traced, leaf, steps_for
 
 FIELDS = {
     "plain": Net,
@@ -103,7 +103,7 @@ def all_cases():
         cases[f"{mode} second order"] = partial(solve, "noisy", "outputs", MODES[mode], True)
     for odeint, method in itertools.product((aca.odeint, aca.odeint_adjoint), THEIR_OPTIONS):
         cases[f"{odeint.__name__} {method}"] = partial(solve_their_way, odeint, method)
-    for mode, feature in itertools.product([*TURN_MODES, "backprop"], PER_SAMPLE | RESETS):
+    for mode, feature in itertools.product([*BATCHED_MODES, "backprop"], PER_SAMPLE | RESETS):
         field = "dropout" if "fixed" in mode else "plain"
         cases[f"{mode} {field} {feature}"] = partial(solve, field, feature, modes[mode])
     for method, feature in itertools.product(STIFF, ("outputs", "times", "event", "doses")):

@@ -53,8 +53,8 @@ PRECISE_MODES = {
 every_precise_mode = pytest.mark.parametrize("mode", PRECISE_MODES.values(), ids=PRECISE_MODES)
 
 # For `per_sample` and resets, which have no reversible mode.
-TURN_MODES = {name: mode for name, mode in MODES.items() if "reversible" not in name}
-every_turn_mode = pytest.mark.parametrize("mode", TURN_MODES.values(), ids=TURN_MODES)
+BATCHED_MODES = {name: mode for name, mode in MODES.items() if "reversible" not in name}
+every_batched_mode = pytest.mark.parametrize("mode", BATCHED_MODES.values(), ids=BATCHED_MODES)
 GRADIENTS = {
     "backprop": {"gradient": "backprop"},
     "aca": {},

@@ -1,7 +1,7 @@
-"""Recording the turns in which some sample moved.
+"""Recording the steps in which some sample moved.
 
 A replay skips some of the forward pass's evaluations: the guess at the first step, error estimates,
-the search for events, and turns in which no sample moved. Where those changed the field's side
+the search for events, and steps in which no sample moved. Where those changed the field's side
 effects, the log keeps a snapshot from after them.
 """
 
@@ -14,32 +14,32 @@ import numpy as np
 
 from aca._adjoint.stores import Store
 from aca._adjoint.tape import Checkpoint
-from aca._problem.problem import TurnProblem
+from aca._problem.problem import BatchedProblem
 from aca._replay.effects import Snapshot
 from aca._replay.recorder import Recorder
 from aca._stepping.batched.attempt import Listener, Report
-from aca._stepping.batched.decisions import Hit, Move, Summary
-from aca._stepping.batched.finish import Turn
+from aca._stepping.batched.decisions import Decisions, EventHits, Summary
+from aca._stepping.batched.finish import FinishedStep
 from aca._stepping.event_function import EventFunction
 from aca.solvers.combine import State
 from aca.solvers.stepper import Carry, Interval, VectorField
 
 
 class Entry(NamedTuple):
-    """One turn. Its arrays are on the host, and have an element per sample."""
+    """One step. Its arrays are on the host, and have an element per sample."""
 
-    move: Move
+    decisions: Decisions
     summary: Summary
-    hit: list[np.ndarray] | None
+    hits: list[np.ndarray] | None
     h: np.ndarray
     """The length of each accepted step, and 0 for the other samples."""
 
 
 @dataclass
-class TurnLog:
+class BatchedLog:
     """Written by the forward pass, and only read afterwards."""
 
-    problem: TurnProblem
+    problem: BatchedProblem
     times: list[float] = field(default_factory=list)
     """`Stats.step_times`."""
     entries: list[Entry] = field(default_factory=list)
@@ -47,22 +47,22 @@ class TurnLog:
     before_start: dict[int, Snapshot] = field(default_factory=dict)
     before_step: dict[int, Snapshot] = field(default_factory=dict)
     before_finish: dict[int, Snapshot] = field(default_factory=dict)
-    rest: State = field(default_factory=list)
+    fallback: State = field(default_factory=list)
     event: EventFunction | None = None
     lengths: list[int] = field(default_factory=list)
     """How many tensors each part of the `Results` has."""
 
 
-class TurnWriter(Listener):
+class BatchedWriter(Listener):
     """Fills a log and a store. It must be made straight after the solve's first `start`."""
 
     records = True
 
-    def __init__(self, problem: TurnProblem, recorder: Recorder, store: Store) -> None:
+    def __init__(self, problem: BatchedProblem, recorder: Recorder, store: Store) -> None:
         super().__init__(problem)
-        self.log = TurnLog(replace(problem, z0=[]))
+        self.log = BatchedLog(replace(problem, z0=[]))
         self._recorder, self._store = recorder, store
-        self._before_start = self._after_turn = recorder.first_mark.snapshot
+        self._before_start = self._after_finish = recorder.first_mark.snapshot
         self._after_start: Snapshot | None = self._now()
 
     def before_start(self) -> None:
@@ -82,10 +82,12 @@ class TurnWriter(Listener):
     def before_finish(self) -> None:
         self._before_finish = self._now()
 
-    def after_turn(self, turn: Turn, report: Report, summary: Summary, hit: Hit | None) -> None:
+    def after_finish(
+        self, finished: FinishedStep, report: Report, summary: Summary, hits: EventHits | None
+    ) -> None:
         log, n = self.log, len(self.log.entries)
         for snapshots, replayed, actual in (
-            (log.before_start, self._after_turn, self._before_start),
+            (log.before_start, self._after_finish, self._before_start),
             (log.before_step, self._after_start, self._before_step),
             (log.before_finish, self._after_step, self._before_finish),
         ):
@@ -93,11 +95,13 @@ class TurnWriter(Listener):
                 snapshots[n] = actual
         if self._choices is not None:
             log.choices[n] = self._choices
-        on_host = hit and [x.cpu().numpy().reshape(len(report.t), -1).copy() for x in hit]
+        on_host = hits and [x.cpu().numpy().reshape(len(report.t), -1).copy() for x in hits]
         with np.errstate(over="ignore"):
-            log.entries.append(Entry(report.move, summary, on_host, report.h.astype(np.float32)))
-        self._store.add(n, Checkpoint(turn.z0, [], self._before_start))
-        self._after_turn = self._now()
+            log.entries.append(
+                Entry(report.decisions, summary, on_host, report.h.astype(np.float32))
+            )
+        self._store.add(n, Checkpoint(finished.z0, [], self._before_start))
+        self._after_finish = self._now()
 
     def _now(self) -> Snapshot:
         return self._recorder.mark().snapshot

@@ -9,7 +9,7 @@ from aca._adjoint.footprint import Footprint, allocated_bytes
 from aca._adjoint.schedules import best_positions, reversal_advances, thinned
 from aca._adjoint.stores import KeepSome
 from aca._errors import OptionError
-from aca._problem.problem import BaseProblem
+from aca._problem.problem import Problem
 from aca._problem.values import budget_bytes
 from aca._replay.recorder import Recorder
 from aca._stats import Stats
@@ -27,7 +27,7 @@ _STEP_COST = {"aca": 3, "stagewise": 4}  # in graph-free steps
 class Budget:
     """Works out how many checkpoints each gradient mode can afford, and picks the fastest mode."""
 
-    def __init__(self, problem: BaseProblem, footprint: Footprint, recorder: Recorder) -> None:
+    def __init__(self, problem: Problem, footprint: Footprint, recorder: Recorder) -> None:
         self._problem, self._footprint, self._recorder = problem, footprint, recorder
         self._count_slots(None)
 
@@ -87,11 +87,11 @@ class Budget:
 
 
 def _working_bytes(
-    problem: BaseProblem, footprint: Footprint, recorder: Recorder, mode: str, choices: Any
+    problem: Problem, footprint: Footprint, recorder: Recorder, mode: str, choices: Any
 ) -> int:
     """The most that the backward pass holds apart from checkpoints; the forward pass holds less."""
     stages = problem.stepper.stages_held(problem.interpolates, choices)
-    if problem.control is None:
+    if problem.gradient_control is None:
         return _step_bytes(problem, footprint, recorder, mode, stages)
     # A substep's error estimate needs another stage, and its input comes from the original step's
     # interpolant.
@@ -106,7 +106,7 @@ def _gradient_bytes(recorder: Recorder) -> int:
 
 
 def _step_bytes(
-    problem: BaseProblem, footprint: Footprint, recorder: Recorder, mode: str, stages: int
+    problem: Problem, footprint: Footprint, recorder: Recorder, mode: str, stages: int
 ) -> int:
     stepper, options = problem.stepper, problem.options
     state = allocated_bytes(problem.z0)
@@ -116,7 +116,7 @@ def _step_bytes(
     states = per_stage * stages + _SWEEP_STATES * (1 + stepper.carried_states)
     states += stepper.extra_states(sum(real_size(x, int(options.per_sample)) for x in problem.z0))
     if options.event is not None:
-        states += 3 * (stages + 1)  # the last step's piece, a copy and its cotangent
+        states += 3 * (stages + 1)  # the last step's interpolant, a copy and its cotangent
     states += 3 * problem.copied_outputs
     largest = max(footprint.largest, state)
     return (

@@ -15,12 +15,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aca._adjoint.log import StepLog
-from aca._problem.timeline import Timeline
-from aca._problem.times import Moment
+from aca._adjoint.log import ScalarLog
+from aca._problem.timeline import ScalarTimeline
+from aca._problem.times import GivenTime
 from aca._replay.replayer import Cotangents
 from aca._stepping.dense import Reading
-from aca._stepping.scalar.outputs import output_weights, read_outputs, read_piece, split_at_ends
+from aca._stepping.scalar.outputs import (
+    output_weights,
+    pack_interpolant,
+    read_outputs,
+    split_at_ends,
+)
 from aca._torch.transforms import is_batched
 from aca.solvers.combine import State
 from aca.solvers.product import product
@@ -38,13 +43,13 @@ class StepCotangents:
 
 
 class OutputCotangents:
-    """The cotangents of a trajectory's values and pieces, sorted by the step that they enter."""
+    """The cotangents of the outputs and of dense output, sorted by the step that they enter."""
 
     def __init__(
-        self, log: StepLog, values: Cotangents, pieces: Cotangents, readings: list[Reading]
+        self, log: ScalarLog, values: Cotangents, interpolants: Cotangents, readings: list[Reading]
     ) -> None:
-        self._log, self._values, self._pieces = log, values, pieces
-        self._first_piece = log.steps - _count_rows(pieces)
+        self._log, self._values, self._interpolants = log, values, interpolants
+        self._first_packed = log.steps - _count_rows(interpolants)
         times = log.timeline.outputs
         self._outputs = times[: _count_rows(values)] if times else []
         self._step_rows = _rows_by_step(log, self._outputs)
@@ -54,20 +59,20 @@ class OutputCotangents:
 
     def touches(self, n: int) -> bool:
         """Whether step n may have any cotangent besides that of its result."""
-        return n >= self._first_piece or n in self._step_rows or n - 1 in self._step_rows
+        return n >= self._first_packed or n in self._step_rows or n - 1 in self._step_rows
 
     def read_again(
-        self, field: VectorField, timeline: Timeline, n: int, step: Step
+        self, field: VectorField, timeline: ScalarTimeline, n: int, step: Step
     ) -> tuple[State, Cotangents]:
-        """The piece and outputs of step n with their graphs, and their cotangents.
+        """The interpolant and outputs of step n with their graphs, and their cotangents.
 
         This is slower than `of_step`, and also gives the gradients of times.
         """
         stepper, results, cotangents = self._log.stepper, [], []
-        if n >= self._first_piece:
-            row = n - self._first_piece
-            results += read_piece(stepper, field, step)
-            cotangents += rows_of(self._pieces, slice(row, row + 1))
+        if n >= self._first_packed:
+            row = n - self._first_packed
+            results += pack_interpolant(stepper, field, step)
+            cotangents += rows_of(self._interpolants, slice(row, row + 1))
         if rows := self._step_rows.get(n):
             results += read_outputs(
                 stepper, field, timeline, step, self._log.ends(n), self._outputs[rows]
@@ -81,7 +86,7 @@ class OutputCotangents:
         If a step's last stage is also the next step's first, its cotangent is deferred to that next
         step, which saves evaluating the stage twice.
         """
-        found, stages = StepCotangents(), self._log.stepper.interpolant.stages
+        found, stages = StepCotangents(), self._log.stepper.extension.stages
         if not self.touches(n):
             return found
         self._add_own(found, n, range(len(stages) - self._defers(n)), with_ends=True)
@@ -91,12 +96,12 @@ class OutputCotangents:
 
     def deferred(self, n: int) -> Cotangents:
         """The cotangent of step n's last stage, if `of_step` gives it to the next step."""
-        found, stages = StepCotangents(), self._log.stepper.interpolant.stages
+        found, stages = StepCotangents(), self._log.stepper.extension.stages
         if n >= 0 and self._log.timeline.shift is None and self._defers(n):
             self._add_own(found, n, range(len(stages) - 1, len(stages)), with_ends=False)
         return found.stages.get(stages[-1], [])
 
-    def inside(self, n: int) -> tuple[list[Moment], Cotangents]:
+    def inside(self, n: int) -> tuple[list[GivenTime], Cotangents]:
         """Every time in step n at which the user read the state, in order, and the cotangents."""
         rows = self._step_rows.get(n, slice(0))
         times, values = self._outputs[rows], rows_of(self._values, rows) if self._outputs else []
@@ -104,44 +109,46 @@ class OutputCotangents:
         if not dense_times:
             return times, values
         values = _joined([values, dense_values]) if times else dense_values
-        times = times + list(map(Moment, dense_times))
+        times = times + list(map(GivenTime, dense_times))
         order = sorted(
             range(len(times)), key=lambda i: self._log.timeline.direction * times[i].value
         )
         return [times[i] for i in order], rows_of(values, order)
 
     def dense_inside(self, n: int) -> tuple[list[float], Cotangents]:
-        """Those of the times in step n that were read from its piece, in any order."""
+        """Those of the times in step n that were read from its interpolant, in any order."""
         times: list[float] = []
         blocks: list[Cotangents] = []
         for reading, rows in self._readings_by_step.get(n, ()):
             times += [reading.times[row] for row in rows]
             blocks.append([None] * len(self._values))
             blocks[-1][reading.member] = take_rows(reading.cotangent, rows)
-        if not times and n >= self._first_piece:  # see `has_readings`; the piece tells their sum
-            row = n - self._first_piece
-            return [sum(self._log.ends(n)) / 2], rows_of(rows_of(self._pieces, row), slice(1))
+        if (
+            not times and n >= self._first_packed
+        ):  # see `has_readings`; the interpolant tells their sum
+            row = n - self._first_packed
+            return [sum(self._log.ends(n)) / 2], rows_of(rows_of(self._interpolants, row), slice(1))
         return times, _joined(blocks)
 
     def has_readings(self, n: int) -> bool:
-        """Whether `dense_inside` accounts for the cotangent of step n's piece.
+        """Whether `dense_inside` accounts for the cotangent of step n's interpolant.
 
         It does not if that came from a nested backward pass, or from a derivative of dense output.
         """
-        if n < self._first_piece or any_batched(self._pieces):
+        if n < self._first_packed or any_batched(self._interpolants):
             return True
         (t0, t1), (times, values) = self._log.ends(n), self.dense_inside(n)
         weights = output_weights(self._log.stepper, t0, t1 - t0, np.array(times))
         implied = weighted_rows(torch.nn.functional.pad(weights, (1, 0), value=1.0), values)
         scale = 1 + float(weights.abs().max())
-        for piece, found, value in zip(
-            rows_of(self._pieces, n - self._first_piece), implied, values, strict=True
+        for packed, found, value in zip(
+            rows_of(self._interpolants, n - self._first_packed), implied, values, strict=True
         ):
-            if piece is None:
+            if packed is None:
                 continue
             # The cotangents at an event's time may cancel, which leaves their rounding.
-            size = piece.norm() + (0 if value is None else 0.1 * scale * value.norm())
-            if (piece if found is None else piece - found).norm() > 1e-4 * size:
+            size = packed.norm() + (0 if value is None else 0.1 * scale * value.norm())
+            if (packed if found is None else packed - found).norm() > 1e-4 * size:
                 return False
         return True
 
@@ -150,22 +157,22 @@ class OutputCotangents:
         found = defaultdict(list)
         for reading in self._readings:
             rows = defaultdict(list)
-            for row, piece in enumerate(reading.pieces):
-                rows[self._first_piece + piece].append(row)
+            for row, packed in enumerate(reading.interpolants):
+                rows[self._first_packed + packed].append(row)
             for n in rows:
                 found[n].append((reading, rows[n]))
         return found
 
     def _defers(self, n: int) -> bool:
-        return self._log.stepper.interpolant.ends_with_slope and self._log.hands_on(n)
+        return self._log.stepper.extension.ends_with_slope and self._log.hands_on(n)
 
     def _add_own(self, found: StepCotangents, n: int, columns: range, *, with_ends: bool) -> None:
-        """Add the cotangents of step n's piece and outputs, for these interpolant stages."""
-        log, stages = self._log, self._log.stepper.interpolant.stages
-        if n >= self._first_piece:
-            piece = rows_of(self._pieces, n - self._first_piece)
-            found.z0 = rows_of(piece, 0)
-            found.stages = {stages[c]: rows_of(piece, 1 + c) for c in columns}
+        """Add the cotangents of step n's interpolant and outputs, for these interpolant stages."""
+        log, stages = self._log, self._log.stepper.extension.stages
+        if n >= self._first_packed:
+            packed = rows_of(self._interpolants, n - self._first_packed)
+            found.z0 = rows_of(packed, 0)
+            found.stages = {stages[c]: rows_of(packed, 1 + c) for c in columns}
         if not (rows := self._step_rows.get(n)):
             return
         (t0, t1), outputs = self._log.ends(n), self._outputs[rows]
@@ -184,7 +191,7 @@ class OutputCotangents:
                 found.stages[stage] = add(found.stages.get(stage, []), rows_of(parts, i))
 
 
-def _rows_by_step(log: StepLog, outputs: list[Moment]) -> dict[int, slice]:
+def _rows_by_step(log: ScalarLog, outputs: list[GivenTime]) -> dict[int, slice]:
     """The outputs of each step that has any. An output on a step time is the earlier step's."""
     direction = log.timeline.direction
     rows: dict[int, slice] = {}

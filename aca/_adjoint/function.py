@@ -19,7 +19,7 @@ from aca._problem.field import without_graph
 from aca._replay.late_values import LateValues
 from aca._replay.recorder import Recording
 from aca._replay.replayer import Cotangents, Replayer, fresh_leaves
-from aca._replay.trial import Aside
+from aca._replay.trial import TrialEvaluator
 from aca._stats import Stats
 from aca._torch.autograd import graph_is_retained, release_saved_tensors
 from aca._torch.compiler import untraced
@@ -102,8 +102,8 @@ class Adjoint:
 @contextmanager
 def _leaving_no_trace(recording: Recording) -> Iterator[None]:
     """Put back the counters, logs and generators that a replay would leave advanced."""
-    aside = Aside(recording.field, recording.effects.bindings.written_owners())
-    with aside.generators_preserved(recording.draws_elsewhere), aside.bindings_preserved():
+    trial = TrialEvaluator(recording.field, recording.effects.bindings.written_owners())
+    with trial.generators_preserved(recording.draws_elsewhere), trial.bindings_preserved():
         yield
 
 

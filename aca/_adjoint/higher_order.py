@@ -8,17 +8,17 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from aca._adjoint.tape import BaseTape, Checkpoint, StepInput
+from aca._adjoint.tape import Checkpoint, StepInput, Tape
 from aca._graph import edge_of, safe_to_walk, survey
 from aca._replay.replayer import Cotangents, Replayer, fresh_leaves, with_weights
 from aca._replay.targets import entangled, take_back_double_counts
 from aca.solvers.combine import State
 
 SplitStep = Callable[[StepInput, State], tuple[State, tuple[State, Cotangents]]]
-"""Takes a step from a state as several substeps. Returns the result, and `BaseTape.readings`."""
+"""Takes a step from a state as several substeps. Returns the result, and `Tape.readings`."""
 
 
-def differentiable_sweep(tape: BaseTape, split: Mapping[int, SplitStep]) -> Cotangents:
+def differentiable_sweep(tape: Tape, split: Mapping[int, SplitStep]) -> Cotangents:
     """Take all the steps again as one graph, and differentiate that.
 
     Returns the gradient of z0, and leaves the others in the replayer's totals.
@@ -42,7 +42,7 @@ def differentiable_sweep(tape: BaseTape, split: Mapping[int, SplitStep]) -> Cota
     return gradients[: len(z0)]
 
 
-def _rebuild(tape: BaseTape, z0: State, split: Mapping[int, SplitStep]) -> tuple[State, Cotangents]:
+def _rebuild(tape: Tape, z0: State, split: Mapping[int, SplitStep]) -> tuple[State, Cotangents]:
     results: State = []
     weights: Cotangents = []
     field, held = tape.replayer, tape.checkpoints
@@ -66,7 +66,7 @@ def _rebuild(tape: BaseTape, z0: State, split: Mapping[int, SplitStep]) -> tuple
 
 
 def _take_split(
-    tape: BaseTape, n: int, checkpoint: Checkpoint, split: SplitStep
+    tape: Tape, n: int, checkpoint: Checkpoint, split: SplitStep
 ) -> tuple[Checkpoint, tuple[State, Cotangents]]:
     """The next checkpoint has the values of the recorded step, and the graph of the substeps."""
     after = tape.advance(checkpoint, n, n + 1)

@@ -5,16 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from aca._problem.timeline import Timeline
+from aca._problem.timeline import ScalarTimeline
 from aca._replay.effects import Snapshot
 from aca.solvers.stepper import Stepper
 
 
 @dataclass
-class StepLog:
+class ScalarLog:
     """Written by the forward pass, and only read afterwards. Step n starts at `times[n]`."""
 
-    timeline: Timeline
+    timeline: ScalarTimeline
     stepper: Stepper
     times: list[float]
     errors: list[float] = field(default_factory=list)

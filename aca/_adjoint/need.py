@@ -10,7 +10,7 @@ from torch import Tensor
 from aca._adjoint.function import Targets
 from aca._errors import OptionError, warn
 from aca._problem.options import changed
-from aca._problem.problem import BaseProblem
+from aca._problem.problem import Problem
 from aca._replay.graph_recorder import GraphRecorder
 from aca._replay.recorder import Recorder, Watcher
 from aca._stats import Stats
@@ -18,13 +18,13 @@ from aca._torch.transforms import has_graph, transforms_active
 from aca.solvers.combine import State
 
 
-def is_left_to_autograd(problem: BaseProblem) -> bool:
+def is_left_to_autograd(problem: Problem) -> bool:
     """Whether the loop runs as plain PyTorch code. Under `no_grad`, that records nothing."""
     mode, compiles = problem.gradient, problem.options.compile
     if torch.compiler.is_exporting() or torch.jit.is_tracing():
         return True
     if not transforms_active():
-        is_unchecked = mode == "backprop" and problem.control is None
+        is_unchecked = mode == "backprop" and problem.gradient_control is None
         return not compiles and (is_unchecked or not torch.is_grad_enabled())
     if compiles:
         raise OptionError(
@@ -33,12 +33,12 @@ def is_left_to_autograd(problem: BaseProblem) -> bool:
     return True
 
 
-def open_recorder(problem: BaseProblem, scope: ExitStack, watcher: Watcher | None) -> Recorder:
+def open_recorder(problem: Problem, scope: ExitStack, watcher: Watcher | None) -> Recorder:
     keeps_graph = problem.gradient == "backprop" and not problem.options.compile
     return GraphRecorder(problem, scope) if keeps_graph else Recorder(problem, scope, watcher)
 
 
-def note_transforms(problem: BaseProblem, tensors: State, stats: Stats) -> None:
+def note_transforms(problem: Problem, tensors: State, stats: Stats) -> None:
     """Tell the user what `torch.func` makes of the options, given z0 and the first slope.
 
     The adjoint cannot run there. Forward mode needs no tape, but reverse mode keeps every graph.
@@ -74,7 +74,7 @@ def own_node(member: Tensor) -> Tensor:
 
 
 def needs_gradient(
-    problem: BaseProblem, recorder: Recorder, targets: Targets, shift: Tensor | None
+    problem: Problem, recorder: Recorder, targets: Targets, shift: Tensor | None
 ) -> bool:
     if not recorder.is_replayable:
         return False

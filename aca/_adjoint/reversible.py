@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from aca._adjoint.scalar_tape import Tape
+from aca._adjoint.scalar_tape import ScalarTape
 from aca._adjoint.stores import Rewinding, Store
-from aca._adjoint.tape import BaseTape, Checkpoint
+from aca._adjoint.tape import Checkpoint, Tape
 from aca._errors import ReplayError
 from aca._replay.effects import Snapshot
 from aca._stats import Stats
@@ -47,8 +47,8 @@ class Invert(Store):
         self.held[steps] = Checkpoint(result, self._arriving(), self.held[0].effects)
         self._latest = None
 
-    def rewind(self, tape: BaseTape) -> Rewinding:
-        assert isinstance(tape, Tape)
+    def rewind(self, tape: Tape) -> Rewinding:
+        assert isinstance(tape, ScalarTape)
         drift = _Drift(tape)
         z, v, _ = tape.checkpoints.pop(tape.log.steps)
         for n in reversed(range(tape.log.steps)):
@@ -72,7 +72,7 @@ class Invert(Store):
 class _Drift:
     """Compares an inverted state with the stored one. If they agree, so did the steps between."""
 
-    def __init__(self, tape: Tape) -> None:
+    def __init__(self, tape: ScalarTape) -> None:
         self._log, self._precision = tape.log, tape.replayer.recording.precision
         self._largest: Tensor | None = None
         self._began_finite: Tensor | None = None

@@ -11,8 +11,8 @@ import numpy as np
 from torch import Tensor
 
 from aca._adjoint.cotangents import OutputCotangents, add
-from aca._adjoint.log import StepLog
-from aca._adjoint.tape import BaseTape, Checkpoint
+from aca._adjoint.log import ScalarLog
+from aca._adjoint.tape import Checkpoint, Tape
 from aca._replay.effects import Snapshot
 from aca._replay.replayer import Cotangents, Pulled
 from aca._stepping.dense import Reading
@@ -21,13 +21,13 @@ from aca.solvers.order import Array
 from aca.solvers.stepper import Carry, Interval, Step, Stepping, Transform, VectorField
 
 
-class Tape(BaseTape):
-    """The steps of the loop whose times are floats."""
+class ScalarTape(Tape):
+    """The steps of the scalar loop."""
 
     def __init__(
-        self, log: StepLog, cotangents: Cotangents, readings: list[Reading], *parts: Any
+        self, log: ScalarLog, cotangents: Cotangents, readings: list[Reading], *parts: Any
     ) -> None:
-        """`parts` are the arguments of `BaseTape` that follow the times."""
+        """`parts` are the arguments of `Tape` that follow the times."""
         super().__init__(log.times, *parts)
         members = len(self.checkpoints[0].z)
         outputs = OutputCotangents(log, cotangents[:members], cotangents[members:], readings)
@@ -76,7 +76,7 @@ class Tape(BaseTape):
     def pull_substep(
         self, interval: Interval, z: Callable[[], State], cotangent: State
     ) -> tuple[Pulled, Tensor] | None:
-        """The pullback of a step over any interval and its gauge's norms, if that is compiled."""
+        """The pullback of a step over any interval, and its error norms, if that is compiled."""
         return None
 
     def interval(self, n: int) -> Interval:

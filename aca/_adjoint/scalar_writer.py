@@ -15,10 +15,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from aca._adjoint.log import StepLog
+from aca._adjoint.log import ScalarLog
 from aca._adjoint.stores import Store
 from aca._adjoint.tape import Checkpoint
-from aca._problem.problem import Problem
+from aca._problem.problem import ScalarProblem
 from aca._replay.recorder import Recorder
 from aca._stepping.scalar.loop import Attempt, Observer
 from aca.solvers.combine import Scalar, State
@@ -26,14 +26,14 @@ from aca.solvers.stepper import Carry, Interval, Step, Stepping, Transform, Vect
 from aca.solvers.tolerance import Tolerance
 
 
-class TapeWriter(Observer, Stepping):
+class ScalarWriter(Observer, Stepping):
     """Stands between the loop and its stepper, and fills a log and a store.
 
     It must be made straight after the solve's first `start`.
     """
 
-    def __init__(self, problem: Problem, stepper: Stepping, recorder: Recorder, store: Store):
-        self.log = StepLog(problem.timeline, problem.stepper, [problem.timeline.start])
+    def __init__(self, problem: ScalarProblem, stepper: Stepping, recorder: Recorder, store: Store):
+        self.log = ScalarLog(problem.timeline, problem.stepper, [problem.timeline.start])
         self._stepper, self._recorder, self._store = stepper, recorder, store
         self._before_start = self._before_step = self._after_step = recorder.first_mark
         self._after_start = recorder.serial

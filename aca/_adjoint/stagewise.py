@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from aca._adjoint.sweep import Measuring, whole_step
-from aca._adjoint.tape import BaseTape, StepInput
+from aca._adjoint.tape import StepInput, Tape
 from aca._problem.field import without_graph
 from aca._replay.replayer import Cotangents, Replayer, fresh_leaves
 from aca.solvers.combine import Scalar, State
@@ -16,11 +16,11 @@ from aca.solvers.stepper import Transform, VectorField
 
 
 def stage_by_stage(
-    tape: BaseTape, step_input: StepInput, cotangent: Cotangents, gauge: Measuring | None
+    tape: Tape, step_input: StepInput, cotangent: Cotangents, estimator: Measuring | None
 ) -> Cotangents:
     """Like `whole_step`, at the cost of one more pass over the stages."""
     return whole_step(
-        tape, step_input, cotangent, gauge, stagewise_field(tape.replayer, step_input.n)
+        tape, step_input, cotangent, estimator, stagewise_field(tape.replayer, step_input.n)
     )
 
 

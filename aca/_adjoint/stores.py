@@ -10,8 +10,8 @@ from itertools import islice
 from torch import Tensor
 
 from aca._adjoint.schedules import Offline, Online, reversal, thinned
-from aca._adjoint.tape import BaseTape, Checkpoint, Checkpoints
-from aca._problem.problem import BaseProblem
+from aca._adjoint.tape import Checkpoint, Checkpoints, Tape
+from aca._problem.problem import Problem
 from aca._replay.effects import Snapshot
 from aca._stats import Stats
 from aca._stepping.scalar.loop import Attempt
@@ -39,7 +39,7 @@ class Store(ABC):
         self.add(n, checkpoint)
 
     @abstractmethod
-    def rewind(self, tape: BaseTape) -> Rewinding:
+    def rewind(self, tape: Tape) -> Rewinding:
         """Each step's input, from the last step to the first. This uses up `tape.checkpoints`."""
 
     def finish(self, steps: int, result: State) -> None:
@@ -78,7 +78,7 @@ class KeepAll(Store):
         self._peak_bytes += sum(member.nbytes for member in checkpoint.state)
         self._stats.checkpoint_bytes = self._peak_bytes
 
-    def rewind(self, tape: BaseTape) -> Rewinding:
+    def rewind(self, tape: Tape) -> Rewinding:
         del tape.checkpoints[tape.steps]
         for n in reversed(range(tape.steps)):
             yield n, tape.checkpoints.pop(n), 1.0
@@ -109,7 +109,7 @@ class KeepSome(Store):
             del self.held[n]
         self._slots = slots
 
-    def rewind(self, tape: BaseTape) -> Rewinding:
+    def rewind(self, tape: Tape) -> Rewinding:
         held, steps = tape.checkpoints, tape.steps
         del held[steps]
         if steps - 1 in held:
@@ -129,7 +129,7 @@ class KeepSome(Store):
         return [0, max(held)]
 
 
-def plain_store(problem: BaseProblem, stats: Stats) -> Store:
+def plain_store(problem: Problem, stats: Stats) -> Store:
     """The store that the `checkpoints` option asks for."""
     if problem.options.checkpoints is None:
         return KeepAll(stats)

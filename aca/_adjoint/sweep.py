@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 
 from aca._adjoint.cotangents import any_given
-from aca._adjoint.tape import BaseTape, StepInput
+from aca._adjoint.tape import StepInput, Tape
 from aca._replay.replayer import Cotangents, Pulled, fresh_leaves
 from aca.solvers.combine import State
 from aca.solvers.stepper import Stepping, VectorField
@@ -29,11 +29,11 @@ class Measuring(Stepping, Protocol):
 Pullback = Callable[[Any, StepInput, Cotangents, Measuring | None], Cotangents]
 """Takes a tape, a step and the cotangent of its result, and returns the cotangent of its input.
 
-If it is given a gauge, it also leaves its measurements there.
+If it is given an estimator, it also leaves its measurements there.
 """
 
 
-def sweep(tape: BaseTape, pullback: Pullback, skips: bool = True) -> Cotangents:
+def sweep(tape: Tape, pullback: Pullback, skips: bool = True) -> Cotangents:
     """The cotangent of z0. The gradients of the field's tensors add up in the tape's replayer.
 
     Steps that have no cotangent are skipped, unless `skips` is false.
@@ -47,20 +47,24 @@ def sweep(tape: BaseTape, pullback: Pullback, skips: bool = True) -> Cotangents:
 
 
 def whole_step(
-    tape: BaseTape,
+    tape: Tape,
     step_input: StepInput,
     cotangent: Cotangents,
-    gauge: Measuring | None,
+    estimator: Measuring | None,
     field: VectorField | None = None,
 ) -> Cotangents:
     """The default pullback, which differentiates the step as one graph."""
     n, field = step_input.n, field or tape.replayer
     state = fresh_leaves(step_input.checkpoint.state)
     with torch.enable_grad():
-        step = tape.replay(field, step_input, state, gauge)
+        step = tape.replay(field, step_input, state, estimator)
         results, weights = tape.results(field, n, step, cotangent)
     del step  # frees the stages that the graph does not need
     pull = partial(tape.replayer.pull_apart, step=n)  # which frees the graph
-    pulled = gauge.pull(pull, results, weights, state) if gauge else pull(results, weights, state)
+    pulled = (
+        estimator.pull(pull, results, weights, state)
+        if estimator
+        else pull(results, weights, state)
+    )
     tape.replayer.add(pulled.gradients)
     return pulled.cotangent

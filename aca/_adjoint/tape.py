@@ -47,7 +47,7 @@ class StepInput(NamedTuple):
     """By what factor rounding may make the replay miss `end` further than usual."""
 
 
-class BaseTape(ABC):
+class Tape(ABC):
     """The recorded steps during one backward pass, which uses up `checkpoints`.
 
     The stores and the sweeps need no more than this, and so serve both forward loops.

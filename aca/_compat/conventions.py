@@ -17,12 +17,12 @@ from aca._adjoint.function import Targets
 from aca._errors import Interrupted, SolveError, StepLimitError
 from aca._graph import edge_of, leaves_of, nodes_behind
 from aca._problem.field import Field
-from aca._problem.problem import Problem
+from aca._problem.problem import ScalarProblem
 from aca._problem.state import Layout, broadcasts, flatten
-from aca._problem.timeline import Timeline
-from aca._problem.times import Moment
+from aca._problem.timeline import ScalarTimeline
+from aca._problem.times import GivenTime
 from aca._replay.recorder import Recording
-from aca._replay.trial import Aside
+from aca._replay.trial import TrialEvaluator
 from aca._solution import Solution
 from aca._stepping.scalar.loop import Attempt, Observer
 from aca.solvers.combine import State
@@ -30,7 +30,7 @@ from aca.solvers.transfer import upload
 
 Callback = Callable[[Tensor, Any, Tensor], object]
 
-_NEAR_FLOATS = 8  # the turn loop finds an event's time to within this many
+_NEAR_FLOATS = 8  # the batched loop finds an event's time to within this many
 
 
 class LooseField(Field):
@@ -69,13 +69,13 @@ class EveryTime(frozenset[float]):
         return True
 
 
-class GridOutputs(Timeline):
+class GridOutputs(ScalarTimeline):
     """With linear interpolation, an output that falls on a step time is that step's result.
 
     The interpolant has a corner there, so `with_slopes` gives such an output's time its gradient.
     """
 
-    def coincides(self, output: Moment, t: float) -> bool:
+    def coincides(self, output: GivenTime, t: float) -> bool:
         return output.value == t
 
     def with_slopes(self, field: Field, solution: Solution) -> Solution:
@@ -88,10 +88,10 @@ class GridOutputs(Timeline):
         ]
         if not moving:
             return solution
-        aside, members, changes = Aside(field), flatten(solution.z), []
+        trial, members, changes = TrialEvaluator(field), flatten(solution.z), []
         for i, output in moving:
-            with aside.generators_preserved(), torch.no_grad():
-                slope = aside.evaluate(output.value, [x[i] for x in members])
+            with trial.generators_preserved(), torch.no_grad():
+                slope = trial.evaluate(output.value, [x[i] for x in members])
             time: Any = self.moments_with_grad([output])[0]
             lag = time - self.with_grad(output.value)
             changes.append([lag * x for x in slope])
@@ -112,7 +112,7 @@ class Callbacks(Observer):
     reject: Callback | None
     _skips_next: bool = False
 
-    def before_solve(self, problem: Problem) -> None:
+    def before_solve(self, problem: ScalarProblem) -> None:
         # With fixed steps, the first call must come before the first evaluation.
         if problem.tolerance is None:
             start = problem.timeline.start
@@ -177,7 +177,7 @@ def onto_zero(
 ) -> Tensor:
     """Move each event time on to a float at which the function is exactly zero, if one is near.
 
-    The turn loop stops just before the zero, and a loop `while t < 10` would never end.
+    The batched loop stops just before the zero, and a loop `while t < 10` would never end.
     `end` is infinite, and gives the direction.
     """
     with torch.no_grad():

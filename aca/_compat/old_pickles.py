@@ -6,7 +6,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from aca._problem.batched_timeline import Schedule
+from aca._problem.batched_timeline import BatchedTimeline
 from aca._problem.state import Layout
 from aca._stepping.batched.dense import SampleEvaluator
 from aca._stepping.dense import Dense
@@ -24,14 +24,14 @@ def _alias(module_name: str, kind: type, old_attribute: str, new_attribute: str)
 
 
 def _set_sample_evaluator(self: SampleEvaluator, state: dict[str, Any]) -> None:
-    schedule = state.pop("schedule")
-    vars(self).update(state, direction=schedule.direction, start=schedule.start, eps=schedule.eps)
+    timeline = state.pop("schedule")
+    vars(self).update(state, direction=timeline.direction, start=timeline.start, eps=timeline.eps)
 
 
 SampleEvaluator.__setstate__ = _set_sample_evaluator  # type: ignore[attr-defined]
 sys.modules["aca._forward.dense"] = sys.modules[Dense.__module__]
 sys.modules["aca._turns.dense"] = sys.modules[SampleEvaluator.__module__]
-sys.modules["aca._problem.schedule"] = sys.modules[Schedule.__module__]
+sys.modules["aca._problem.schedule"] = sys.modules[BatchedTimeline.__module__]
 vars(sys.modules["aca._solution"])["Evaluator"] = Evaluator
 _alias("aca._dense", Dense, "lifted", "knot_tensor")
 _alias("aca._state", Layout, "carried_dtypes", "working_dtypes")

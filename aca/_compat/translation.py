@@ -29,7 +29,7 @@ from aca._errors import OptionError, SolveError, bad_value, suggestion, warn
 from aca._host import is_any, is_vmapped
 from aca._problem.build import build_problem
 from aca._problem.options import Gradient, Options, stepper_for
-from aca._problem.problem import Problem, TurnProblem
+from aca._problem.problem import BatchedProblem, ScalarProblem
 from aca._problem.state import Layout, flatten
 from aca._problem.times import TimeReader, precise_dtype
 from aca._problem.values import batch_hint
@@ -49,7 +49,7 @@ _OWN = (
     *("per_sample", "on_failure", "on_jump", "event_direction"),
 )
 _SMALL_STATE = 1e-3  # below this, torchdiffeq's default atol is over a millionth of the state
-_TURNS = "per_sample, on_jump or vmap"
+_BATCHED = "per_sample, on_jump or vmap"
 _KNOWN = (
     *(*_ADAPTIVE, *_OWN, "first_step", "ifactor", "dfactor", "max_num_steps", "dtype"),
     *("step_size", "grid_constructor", "interp", "perturb"),
@@ -81,7 +81,7 @@ class Translation:
         self._gradient, self._targets = gradient, targets
         self._observers: list[Observer] = []
         self._limits: dict[str, Any] = {}
-        self._perturbs = self._is_linear = self._has_turns = False
+        self._perturbs = self._is_linear = self._is_batched_loop = False
 
     def integrate(self, t: Tensor) -> Any:
         # torchdiffeq has no limit on evaluations, but an exported program must come to an end.
@@ -114,7 +114,7 @@ class Translation:
     ) -> tuple[Tensor, Any]:
         solution, layout = self.solve(t, t1=never, event=event_fn), Layout(self._y0)
         event_t = solution.t
-        if self._has_turns:
+        if self._is_batched_loop:
             event_t = onto_zero(event_fn, layout, event_t, solution.z, torch.as_tensor(never))
         ends = zip(flatten(self._y0), flatten(solution.z), strict=True)
         if isinstance(t, Tensor) and t.is_floating_point():
@@ -141,10 +141,10 @@ class Translation:
                 is_own = isinstance(t, Tensor) and t.is_floating_point() and not is_adaptive
                 dtype = t.dtype if is_own else precise_dtype(problem.field.layout.device)
                 self._observers.append(Callbacks(problem.field.layout, dtype, *callbacks))
-            if self._observers and isinstance(problem, TurnProblem):
+            if self._observers and isinstance(problem, BatchedProblem):
                 raise OptionError(
-                    f"max_num_steps and func's callback methods cannot be combined with {_TURNS}. "
-                    "Use the options neval_max and callback."
+                    "max_num_steps and func's callback methods cannot be combined with "
+                    f"{_BATCHED}. Use the options neval_max and callback."
                 )
             solution = run(problem, self._observers, self._targets)
             if isinstance(timeline := getattr(problem, "timeline", None), GridOutputs):
@@ -159,17 +159,17 @@ class Translation:
             error.args = (f"{theirs.get(name, name)} {rest}",)
             raise
 
-    def _problem(self, options: Options) -> Problem | TurnProblem:
+    def _problem(self, options: Options) -> ScalarProblem | BatchedProblem:
         problem = build_problem(self._func, self._y0, options, self._gradient)
         field, limits = problem.field, replace(problem.limits, **self._limits)
         loose = LooseField(field.call, field.layout, field.limit)
         loose.watches_next_call = field.watches_next_call
         problem = replace(problem, has_default_rtol=self._has_default_rtol)
         problem = replace(problem, small_state=self._small_state * self._has_default_rtol)
-        if isinstance(problem, TurnProblem):
-            self._has_turns = True
+        if isinstance(problem, BatchedProblem):
+            self._is_batched_loop = True
             if self._perturbs:
-                raise OptionError(f"perturb cannot be combined with {_TURNS}. Use jump_t.")
+                raise OptionError(f"perturb cannot be combined with {_BATCHED}. Use jump_t.")
             return replace(problem, field=loose, limits=limits)
         timeline = problem.timeline
         if self._perturbs:

@@ -12,5 +12,5 @@ compiled   the forward pass by those graphs
 tape       the backward pass by them
 chebyshev  both passes for "rkc"
 
-`_turns.compiled` does the same for the turn loop, which also serves "rodas5p".
+`_turns.compiled` does the same for the batched loop, which also serves "rodas5p".
 """

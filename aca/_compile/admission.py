@@ -20,10 +20,10 @@ from aca._compile.counters import Counters, WatchedCount
 from aca._compile.program import UNSTEADY, Program, evaluate_and_record
 from aca._compile.signature import Signature, record
 from aca._errors import warn
-from aca._problem.problem import BaseProblem
+from aca._problem.problem import Problem
 from aca._replay.places import Slot
 from aca._replay.recorder import Recorder, Watcher
-from aca._replay.trial import Aside
+from aca._replay.trial import TrialEvaluator
 from aca.solvers.combine import Scalar, State
 from aca.solvers.stepper import Carry, Invoke, Transform
 
@@ -49,7 +49,7 @@ class SignatureWatcher(Watcher):
 
 
 def compile_or_warn(
-    problem: BaseProblem,
+    problem: Problem,
     recorder: Recorder,
     first: Signature,
     t: Scalar,
@@ -69,7 +69,7 @@ def compile_or_warn(
 
 
 def _admit(
-    problem: BaseProblem, recorder: Recorder, first: Signature, t: Scalar, carry: Carry
+    problem: Problem, recorder: Recorder, first: Signature, t: Scalar, carry: Carry
 ) -> Program:
     if problem.z0[0].is_meta:
         raise NotCompilable("the state is on the meta device")
@@ -90,7 +90,7 @@ def _admit(
 
 
 def _second_look(
-    problem: BaseProblem, recorder: Recorder, counters: Counters, t: Scalar, slope: State
+    problem: Problem, recorder: Recorder, counters: Counters, t: Scalar, slope: State
 ) -> Signature:
     """Evaluate again, undo that, and put what the call counted into `counters`."""
     rising = list({slot.address(): slot for slot in recorder.rising_slots()}.values())
@@ -114,14 +114,17 @@ def _look_closer(look: Callable[..., _Evaluation | None], counters: Counters) ->
 
 
 def _look(
-    problem: BaseProblem, counters: Counters, t: Scalar, rising: list[Slot], watched: list[Slot]
+    problem: Problem, counters: Counters, t: Scalar, rising: list[Slot], watched: list[Slot]
 ) -> _Evaluation | None:
     """None if the field reads one of the `watched` slots."""
-    aside, counts = Aside(problem.field), {slot: slot.place.get(slot.key) for slot in rising}
+    trial, counts = (
+        TrialEvaluator(problem.field),
+        {slot: slot.place.get(slot.key) for slot in rising},
+    )
     with (
         counters.paused() as skipped,
-        aside.generators_preserved() as has_drawn,
-        aside.bindings_preserved() as written,
+        trial.generators_preserved() as has_drawn,
+        trial.bindings_preserved() as written,
     ):
         for slot in watched:
             slot.place.write(slot.key, WatchedCount(slot))

@@ -1,6 +1,6 @@
-"""`compile=True` for the turn loop: an attempt, controller included, is one call of a graph.
+"""`compile=True` for the batched loop: an attempt, controller included, is one call of a graph.
 
-So is the pullback of a turn's steps. What follows the steps stays eager, which lets events and
+So is the pullback of a step's steps. What follows the steps stays eager, which lets events and
 resets be any code.
 """
 
@@ -14,34 +14,34 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from aca._adjoint.batched_tape import TurnTape
-from aca._adjoint.batched_writer import TurnLog
+from aca._adjoint.batched_tape import BatchedTape
+from aca._adjoint.batched_writer import BatchedLog
 from aca._adjoint.cotangents import add
 from aca._adjoint.sweep import Measuring
 from aca._adjoint.tape import StepInput
 from aca._backward import Replay
-from aca._compile.batched_graphs import TurnFunctions
+from aca._compile.batched_graphs import BatchedFunctions
 from aca._compile.cache import Graph, NotCompilable
 from aca._compile.graphs import take
 from aca._compile.program import Program
 from aca._compile.tensors import Tensors, Totals, dense, zero_totals
-from aca._problem.problem import TurnProblem
+from aca._problem.problem import BatchedProblem
 from aca._problem.state import flatten
 from aca._replay.effects import Snapshot
 from aca._replay.replayer import Cotangents, fresh_leaves
 from aca._stepping.batched.attempt import Attempt, Attempter, Listener, Steps
 from aca._stepping.batched.clock import Clock, Verdict, blank_clock
-from aca._stepping.batched.decisions import Move, Summary
-from aca._stepping.batched.finish import Turn
-from aca._stepping.batched.step import TurnCurve
+from aca._stepping.batched.decisions import Decisions, Summary
+from aca._stepping.batched.finish import FinishedStep
+from aca._stepping.batched.step import BatchedInterpolant
 from aca.solvers.combine import State
-from aca.solvers.sample_control import Pace, Proposal
+from aca.solvers.sample_control import ControllerState, Proposal
 from aca.solvers.samples import select
 from aca.solvers.stepper import Carry, Stepping, VectorField
 
 
 @dataclass(frozen=True)
-class TurnGraphs:
+class BatchedGraphs:
     """The graphs of one solve, and the tensors to call them with."""
 
     tensors: Tensors
@@ -54,14 +54,14 @@ class TurnGraphs:
     """For a backward pass that needs the values of a step."""
 
 
-def compile_turns(
-    problem: TurnProblem, carry: Carry, differentiates: bool, program: Program
-) -> CompiledTurns:
+def compile_batched(
+    problem: BatchedProblem, carry: Carry, differentiates: bool, program: Program
+) -> CompiledBatch:
     if problem.stepper.has_many_stages:
         raise NotCompilable("method='rkc' has no compiled form with resets")
     if problem.tolerance is not None and problem.options.norm is not None:
         raise NotCompilable("the compiled controller cannot call a norm of your own")
-    functions, clock = TurnFunctions(problem, program.wanted()), blank_clock(problem)
+    functions, clock = BatchedFunctions(problem, program.wanted()), blank_clock(problem)
     named = functions.constants()
     hides_time = carry.linearization is not None and not carry.linearization.time_derivative.numel()
     constants, key = list(named.values()), functions.key(named, hides_time)
@@ -92,47 +92,49 @@ def compile_turns(
         ):
             step = graph("step", span, 2)
         program.tensors.remember()
-    graphs = TurnGraphs(
+    graphs = BatchedGraphs(
         program.tensors, constants, functions.wanted, functions.stages, attempt, pull, step
     )
-    return CompiledTurns(graphs, program)
+    return CompiledBatch(graphs, program)
 
 
-class CompiledTurns(NamedTuple):
-    graphs: TurnGraphs
+class CompiledBatch(NamedTuple):
+    graphs: BatchedGraphs
     program: Program
     """For the forward pass alone, since it holds the recorder and z0."""
 
-    def replay(self, log: TurnLog) -> Replay:
-        return Replay(partial(CompiledTurnTape, self.graphs, log), CompiledTurnTape.pull_turn)
+    def replay(self, log: BatchedLog) -> Replay:
+        return Replay(partial(CompiledBatchedTape, self.graphs, log), CompiledBatchedTape.pull_step)
 
 
 class CompiledAttempter(Attempter):
     def __init__(
         self,
-        problem: TurnProblem,
+        problem: BatchedProblem,
         field: VectorField,
         listener: Listener,
-        graphs: TurnGraphs,
+        graphs: BatchedGraphs,
         program: Program,
     ) -> None:
         super().__init__(problem, field, listener, None)
         self._graphs, self._program, self._run = graphs, program, graphs.attempt.bind()
 
-    def attempt(self, clock: Clock, state: State, rest: State) -> tuple[Attempt, Steps]:
+    def attempt(self, clock: Clock, state: State, fallback: State) -> tuple[Attempt, Steps]:
         graphs, z = self._graphs, state[:-1]
         self._listener.before_start()
         self.starts += 1
-        given = [x.contiguous() for x in (*clock[:-1], *clock.pace, *z, *rest)]
+        given = [x.contiguous() for x in (*clock[:-1], *clock.controller, *z, *fallback)]
         results = iter(self._run([*graphs.constants, *given, *graphs.tensors.values]))
         self._listener.after_step()
         # Only now, so that the tape logs tensor counters for the resets. A replay adds nothing.
         graphs.tensors.count(graphs.attempt.evaluations)
         proposal = Proposal(*take(results, 2))
-        verdict = Verdict._make([*take(results, 3), Pace(*take(results, 3))])
-        move = Move(*take(results, len(Move._fields)))
-        attempt = Attempt(proposal, verdict, move, Clock.from_flat(results), next(results))
-        return attempt, _CompiledSteps(_curve(self._problem, graphs, z, list(results)), move.live)
+        verdict = Verdict._make([*take(results, 3), ControllerState(*take(results, 3))])
+        decisions = Decisions(*take(results, len(Decisions._fields)))
+        attempt = Attempt(proposal, verdict, decisions, Clock.from_flat(results), next(results))
+        return attempt, _CompiledSteps(
+            _interpolant(self._problem, graphs, z, list(results)), decisions.active
+        )
 
     def after_resets(self) -> None:
         self._program.require_unchanged()
@@ -140,22 +142,22 @@ class CompiledAttempter(Attempter):
 
 @dataclass(frozen=True)
 class _CompiledSteps:
-    taken: TurnCurve
+    taken: BatchedInterpolant
     moved: Tensor
 
-    def curve(self, moved: Tensor | None, reads: Tensor | None) -> TurnCurve:
+    def interpolant(self, moved: Tensor | None, reads: Tensor | None) -> BatchedInterpolant:
         return self.taken
 
-    def curve_for(self, move: Move, summary: Summary) -> TurnCurve:
-        if move.live is not self.moved:  # the search for events may have made a sample fail
-            self.taken.z1 = select(move.live, self.taken.z1, self.taken.z0)
+    def interpolant_for(self, decisions: Decisions, summary: Summary) -> BatchedInterpolant:
+        if decisions.active is not self.moved:  # the search for events may have made a sample fail
+            self.taken.z1 = select(decisions.active, self.taken.z1, self.taken.z0)
         return self.taken
 
 
-class CompiledTurnTape(TurnTape):
+class CompiledBatchedTape(BatchedTape):
     """A tape that recomputes and differentiates its steps by compiled graphs."""
 
-    def __init__(self, graphs: TurnGraphs, *parts: Any) -> None:
+    def __init__(self, graphs: BatchedGraphs, *parts: Any) -> None:
         super().__init__(*parts)
         assert graphs.pull is not None
         self._graphs = graphs
@@ -169,31 +171,33 @@ class CompiledTurnTape(TurnTape):
         state: State,
         effects: Snapshot,
         stepper: Stepping | None = None,
-    ) -> Turn:
+    ) -> FinishedStep:
         self.replayer.effects.restore(effects)
-        return self.finish_turn(field, n, state[-1], self._step(n, state))
+        return self.finish_step(field, n, state[-1], self._step(n, state))
 
-    def pull_turn(
-        self, step_input: StepInput, cotangent: Cotangents, gauge: Measuring | None
+    def pull_step(
+        self, step_input: StepInput, cotangent: Cotangents, estimator: Measuring | None
     ) -> Cotangents:
         """A `Pullback`: first through what follows the steps, and then by one call through them."""
         n, (*z, t), graphs = step_input.n, step_input.checkpoint.z, self._graphs
         problem = self.problem
         if self.is_plain(n):
-            of_input, of_curve = self.pull_plain(n, t, cotangent)
-            of_curve += [None] * (len(z) * (1 + graphs.stages) - len(of_curve))
+            of_input, of_interpolant = self.pull_plain(n, t, cotangent)
+            of_interpolant += [None] * (len(z) * (1 + graphs.stages) - len(of_interpolant))
         else:
-            of_input, of_curve = self._pull_finish(step_input, cotangent)
-        inputs = self._inputs(n, step_input.checkpoint.z) + dense(of_curve, z * (1 + graphs.stages))
+            of_input, of_interpolant = self._pull_finish(step_input, cotangent)
+        inputs = self._inputs(n, step_input.checkpoint.z) + dense(
+            of_interpolant, z * (1 + graphs.stages)
+        )
         results = self._totals.run(inputs, len(z))
-        if gauge:
-            gauge.norms = results[-1]
+        if estimator:
+            estimator.norms = results[-1]
         if not problem.times_have_grad:
             return add(of_input, [*results[: len(z)]])
-        if problem.schedule.shift is not None:
-            move = self.decisions(n)[0]
+        if problem.timeline.shift is not None:
+            decisions = self.decisions(n)[0]
             with torch.enable_grad():
-                end = problem.schedule.with_grad(move.end, move.stop)
+                end = problem.timeline.with_grad(decisions.end, decisions.stop)
             self.replayer.pull([end], [results[len(z) + 1]], [], n)
         return add(of_input, [*results[: len(z) + 1]])
 
@@ -204,33 +208,39 @@ class CompiledTurnTape(TurnTape):
     def _pull_finish(
         self, step_input: StepInput, cotangent: Cotangents
     ) -> tuple[Cotangents, Cotangents]:
-        """The cotangents of the turn's input, and of its curve's end and stages."""
+        """The cotangents of the step's input, and of its interpolant's end and stages."""
         n, (state, _, effects), end, slack = step_input
-        curve, replayer = self._step(n, state), self.replayer
-        *curve.z0, t = state = fresh_leaves(state)
-        curve.z1, *curve.stages = map(fresh_leaves, [curve.z1, *curve.stages])
+        interpolant, replayer = self._step(n, state), self.replayer
+        *interpolant.z0, t = state = fresh_leaves(state)
+        interpolant.z1, *interpolant.stages = map(
+            fresh_leaves, [interpolant.z1, *interpolant.stages]
+        )
         replayer.effects.restore(effects)
         with torch.enable_grad():
-            turn = self.finish_turn(replayer, n, t, curve)
-            results, weights = self.results(replayer, n, turn, cotangent)
-        self.check.compare(n, turn.z0, turn.z1, end, slack)
-        pulled = replayer.pull(results, weights, [*state, *curve.z1, *chain(*curve.stages)], n)
+            finished = self.finish_step(replayer, n, t, interpolant)
+            results, weights = self.results(replayer, n, finished, cotangent)
+        self.check.compare(n, finished.z0, finished.z1, end, slack)
+        pulled = replayer.pull(
+            results, weights, [*state, *interpolant.z1, *chain(*interpolant.stages)], n
+        )
         return pulled[: len(state)], pulled[len(state) :]
 
-    def _step(self, n: int, state: State) -> TurnCurve:
+    def _step(self, n: int, state: State) -> BatchedInterpolant:
         graphs = self._graphs
         assert graphs.step is not None
         graphs.tensors.count(graphs.step.evaluations, is_replay=True)
         results = graphs.step.run(self._inputs(n, state) + self._totals.values)
-        return _curve(self.problem, graphs, state[:-1], list(results))
+        return _interpolant(self.problem, graphs, state[:-1], list(results))
 
     def _inputs(self, n: int, state: State) -> list[Tensor]:
-        move, (*z, t) = self.decisions(n)[0], state
-        given = [t, move.end, move.live, move.reads, *z, *self.log.rest]
+        decisions, (*z, t) = self.decisions(n)[0], state
+        given = [t, decisions.end, decisions.active, decisions.reads, *z, *self.log.fallback]
         return [*self._graphs.constants, *(x.contiguous() for x in given)]
 
 
-def _curve(problem: TurnProblem, graphs: TurnGraphs, z: State, flat: list[Tensor]) -> TurnCurve:
+def _interpolant(
+    problem: BatchedProblem, graphs: BatchedGraphs, z: State, flat: list[Tensor]
+) -> BatchedInterpolant:
     z1, *stages = (flat[i * len(z) : (i + 1) * len(z)] for i in range(1 + graphs.stages))
     slope = flat[(1 + graphs.stages) * len(z) :]
-    return TurnCurve(z, z1, stages, problem.stepper.interpolant.weights, slope)
+    return BatchedInterpolant(z, z1, stages, problem.stepper.extension.weights, slope)

@@ -1,4 +1,4 @@
-"""The parts of a turn that `compile=True` makes graphs of, as functions of flat lists of tensors.
+"""The parts of a step that `compile=True` makes graphs of, as functions of flat lists of tensors.
 
 The schedule and the tolerances are inputs, so that other times need no other graph.
 """
@@ -15,13 +15,13 @@ import torch
 from torch import Tensor
 
 from aca._compile.graphs import TracedPull, take
-from aca._problem.problem import TurnProblem
+from aca._problem.problem import BatchedProblem
 from aca._problem.state import flatten
-from aca._refine.estimators import Gauging
+from aca._refine.estimators import EstimatorFactory
 from aca._replay.replayer import fresh_leaves
 from aca._stepping.batched.attempt import Attempter, Listener
 from aca._stepping.batched.clock import Clock
-from aca._stepping.batched.step import TurnCurve, UnitStep
+from aca._stepping.batched.step import BatchedInterpolant, UnitStep
 from aca.solvers.combine import State
 from aca.solvers.runge_kutta import RungeKutta
 from aca.solvers.stepper import Stepping, VectorField
@@ -31,16 +31,16 @@ _TABLES = {"stops": 0, "resets": 0, "outputs": 0, "jumps": -1, "output_keys": -1
 
 
 @dataclass(frozen=True)
-class TurnFunctions:
+class BatchedFunctions:
     """Each function's inputs begin with `constants`, and end with the field's tensors."""
 
-    problem: TurnProblem
+    problem: BatchedProblem
     wanted: tuple[int, ...]
     """Which of the field's tensors have totals."""
 
     def constants(self) -> dict[str, Tensor]:
-        schedule, tolerance = self.problem.schedule, self.problem.tolerance
-        found = {name: getattr(schedule, name) for name in (*_PER_SAMPLE, *_TABLES)}
+        timeline, tolerance = self.problem.timeline, self.problem.tolerance
+        found = {name: getattr(timeline, name) for name in (*_PER_SAMPLE, *_TABLES)}
         found = {
             name: _padded(x, _TABLES[name]) if name in _TABLES else x
             for name, x in found.items()
@@ -52,86 +52,92 @@ class TurnFunctions:
 
     def key(self, constants: dict[str, Tensor], hides_time: bool) -> Hashable:
         """All that the functions depend on, but for their inputs' values and the field."""
-        problem, options, schedule = self.problem, self.problem.options, self.problem.schedule
+        problem, options, timeline = self.problem, self.problem.options, self.problem.timeline
         stepper = problem.stepper if isinstance(problem.stepper, RungeKutta) else hides_time
-        given = (schedule.shift, options.on_event, options.mass)
+        given = (timeline.shift, options.on_event, options.mass)
         return (
-            (stepper, problem.limits, problem.idle, Gauging.of(problem)),
+            (stepper, problem.limits, problem.idle, EstimatorFactory.of(problem)),
             (options.on_failure, bool(options.dense_output), options.rtol is None),
             (problem.interpolates, math.isinf(problem.extent.end), *(x is None for x in given)),
-            (None if schedule.spacing is None else schedule.eps, *(x.dtype for x in problem.z0)),
+            (None if timeline.spacing is None else timeline.eps, *(x.dtype for x in problem.z0)),
             tuple((name, x.shape, x.dtype) for name, x in constants.items()),
         )
 
     def attempt(self, field: VectorField, inputs: Iterator[Tensor]) -> list[Tensor]:
-        """(clock, z, rest) → (an `Attempt`, a curve)."""
+        """(clock, z, fallback) → (an `Attempt`, an interpolant)."""
         problem = self._problem(inputs)
-        clock, z, rest = Clock.from_flat(inputs), self._state(inputs), self._state(inputs)
+        clock, z, fallback = Clock.from_flat(inputs), self._state(inputs), self._state(inputs)
         attempter = Attempter(problem, field, Listener(problem), None)
-        attempt, steps = attempter.attempt(clock, [*z, clock.t], rest)
-        live = attempt.move.live
+        attempt, steps = attempter.attempt(clock, [*z, clock.t], fallback)
+        active = attempt.decisions.active
         return flatten(attempt) + self._flat(
-            steps.curve(live, live if problem.interpolates else None)
+            steps.interpolant(active, active if problem.interpolates else None)
         )
 
     def step(self, field: VectorField, inputs: Iterator[Tensor]) -> list[Tensor]:
-        """(t0, t1, live, reads, z, rest) → a curve."""
+        """(t0, t1, active, reads, z, fallback) → an interpolant."""
         problem = self._problem(inputs)
         return self._flat(
-            self._curve(problem, field, *take(inputs, 4), self._state(inputs), self._state(inputs))
+            self._interpolant(
+                problem, field, *take(inputs, 4), self._state(inputs), self._state(inputs)
+            )
         )
 
     def pull(self, field: VectorField, inputs: Iterator[Tensor]) -> list[Tensor]:
         """(the same, cotangents of z1 and of the stages, totals) → (that of z, totals, more).
 
-        Those of t0 and t1 follow if times have gradients, and last a gauge's norms.
+        Those of t0 and t1 follow if times have gradients, and last an estimator's norms.
         """
         problem, members = self._problem(inputs), len(self.problem.z0)
         times, masks = take(inputs, 2), take(inputs, 2)
         times = fresh_leaves(times) if problem.times_have_grad else times
-        z, rest = fresh_leaves(self._state(inputs)), self._state(inputs)
+        z, fallback = fresh_leaves(self._state(inputs)), self._state(inputs)
         cotangents = take(inputs, members * (1 + self.stages))
         totals = take(inputs, len(self.wanted))
         tensors = list(inputs)
-        pull = TracedPull(Gauging.of(problem), problem.stepper, [tensors[i] for i in self.wanted])
+        pull = TracedPull(
+            EstimatorFactory.of(problem), problem.stepper, [tensors[i] for i in self.wanted]
+        )
         with torch.enable_grad():
-            curve = self._curve(problem, field, *times, *masks, z, rest, stepper=pull.gauge)
-        results = [*curve.z1, *chain(*curve.stages)]
+            interpolant = self._interpolant(
+                problem, field, *times, *masks, z, fallback, stepper=pull.estimator
+            )
+        results = [*interpolant.z1, *chain(*interpolant.stages)]
         return pull(results, cotangents, z, times * problem.times_have_grad, totals)
 
     @property
     def stages(self) -> int:
-        return len(self.problem.stepper.interpolant.stages) if self.problem.interpolates else 0
+        return len(self.problem.stepper.extension.stages) if self.problem.interpolates else 0
 
-    def _curve(
+    def _interpolant(
         self,
-        problem: TurnProblem,
+        problem: BatchedProblem,
         field: VectorField,
         *inputs: Any,
         stepper: Stepping | None = None,
-    ) -> TurnCurve:
-        t0, t1, live, reads, z, rest = inputs
-        unit = UnitStep(problem, field, t0, t1, z, live, rest).take(
+    ) -> BatchedInterpolant:
+        t0, t1, active, reads, z, fallback = inputs
+        unit = UnitStep(problem, field, t0, t1, z, active, fallback).take(
             problem.stepper.choose, stepper=stepper
         )
-        return unit.curve(live, reads if problem.interpolates else None)
+        return unit.interpolant(active, reads if problem.interpolates else None)
 
-    def _flat(self, curve: TurnCurve) -> list[Tensor]:
-        slope = [] if self.problem.schedule.shift is None else curve.slope
-        return [*curve.z1, *chain(*curve.stages), *slope]
+    def _flat(self, interpolant: BatchedInterpolant) -> list[Tensor]:
+        slope = [] if self.problem.timeline.shift is None else interpolant.slope
+        return [*interpolant.z1, *chain(*interpolant.stages), *slope]
 
     def _state(self, inputs: Iterator[Tensor]) -> State:
         return take(inputs, len(self.problem.z0))
 
-    def _problem(self, inputs: Iterator[Tensor]) -> TurnProblem:
+    def _problem(self, inputs: Iterator[Tensor]) -> BatchedProblem:
         problem, tolerance = self.problem, self.problem.tolerance
         names = [
-            name for name in (*_PER_SAMPLE, *_TABLES) if getattr(problem.schedule, name) is not None
+            name for name in (*_PER_SAMPLE, *_TABLES) if getattr(problem.timeline, name) is not None
         ]
         tables: dict[str, Any] = {name: next(inputs) for name in names}
         if tolerance is not None:
             tolerance = replace(tolerance, rtol=self._state(inputs), atol=self._state(inputs))
-        return replace(problem, schedule=replace(problem.schedule, **tables), tolerance=tolerance)
+        return replace(problem, timeline=replace(problem.timeline, **tables), tolerance=tolerance)
 
 
 def _padded(table: Tensor, axis: int) -> Tensor:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from aca._adjoint.cotangents import StepCotangents, add
-from aca._adjoint.log import StepLog
-from aca._adjoint.scalar_tape import Tape
+from aca._adjoint.log import ScalarLog
+from aca._adjoint.scalar_tape import ScalarTape
 from aca._adjoint.sweep import Measuring
 from aca._adjoint.tape import Checkpoint, StepInput
 from aca._backward import Replay
@@ -21,8 +21,8 @@ from aca._compile.cache import Graph, NotCompilable
 from aca._compile.graphs import added, gradients_of, take
 from aca._compile.program import Program
 from aca._compile.tensors import Tensors, Totals, dense, zero_totals
-from aca._problem.problem import Problem
-from aca._refine.estimators import TrapezoidGauge
+from aca._problem.problem import ScalarProblem
+from aca._refine.estimators import TrapezoidEstimator
 from aca._replay.replayer import Cotangents, Pulled, fresh_leaves
 from aca.solvers.chebyshev import (
     END_SLOPE,
@@ -83,7 +83,7 @@ class _StagePullback:
 class CompiledChebyshev(Stepping):
     """Makes every evaluation by the graph of a stage."""
 
-    def __init__(self, problem: Problem, differentiates: bool, program: Program) -> None:
+    def __init__(self, problem: ScalarProblem, differentiates: bool, program: Program) -> None:
         if problem.timeline.shift is not None:
             raise NotCompilable("method='rkc' has no compiled form for times that require grad")
         self._stepper, self.program, members = problem.stepper, program, len(problem.z0)
@@ -120,7 +120,7 @@ class CompiledChebyshev(Stepping):
     def next_carry(self, step: Step) -> Carry | None:
         return self._stepper.next_carry(step)
 
-    def replay(self, log: StepLog) -> Replay:
+    def replay(self, log: ScalarLog) -> Replay:
         return Replay(partial(_ChebyshevTape, self._backward, log), _ChebyshevTape.pull_step)
 
 
@@ -149,7 +149,7 @@ class _BackwardGraphs:
     pull: Graph
 
 
-class _ChebyshevTape(Tape):
+class _ChebyshevTape(ScalarTape):
     """Runs a step's recurrence forwards for its values, and then backwards for the cotangents."""
 
     def __init__(self, graphs: _BackwardGraphs, *parts: Any) -> None:
@@ -159,15 +159,15 @@ class _ChebyshevTape(Tape):
         self._fused = _Fused(graphs.value, graphs.tensors, self._totals.values, is_replay=True)
 
     def pull_step(
-        self, step_input: StepInput, cotangent: Cotangents, gauge: Measuring | None
+        self, step_input: StepInput, cotangent: Cotangents, estimator: Measuring | None
     ) -> Cotangents:
         n, z, interval = step_input.n, step_input.checkpoint.z, self.interval(step_input.n)
         direct, step = self.outputs.of_step(n), Step(interval, z, step_input.end, [])
         of_z1 = add(cotangent, direct.z1)
         with self._totals.apart() as gradients:
             pulled = self._pull_stages(step, self.log.choices[n], of_z1, direct)
-        if isinstance(gauge, TrapezoidGauge):
-            gauge.compare(step, of_z1, Pulled(pulled, gradients), self._pull_slope_apart)
+        if isinstance(estimator, TrapezoidEstimator):
+            estimator.compare(step, of_z1, Pulled(pulled, gradients), self._pull_slope_apart)
         self.replayer.add(gradients)
         return pulled
 

@@ -13,30 +13,36 @@ import torch
 from torch import Tensor
 
 from aca._compile.cache import NotCompilable
-from aca._refine.estimators import Gauging
+from aca._refine.estimators import EstimatorFactory
 from aca._replay.replayer import Pulled, with_weights
 from aca.solvers.combine import State
 from aca.solvers.stepper import Stepper
 
 
 class TracedPull:
-    """The pullback of one step in a graph. Take the step by `gauge`, if there is one."""
+    """The pullback of one step in a graph. Take the step by `estimator`, if there is one."""
 
-    def __init__(self, gauging: Gauging | None, stepper: Stepper, tensors: State) -> None:
+    def __init__(
+        self, estimators: EstimatorFactory | None, stepper: Stepper, tensors: State
+    ) -> None:
         by_place = dict(enumerate(tensors))
-        self.gauge = gauging.gauge(stepper, gauging.watched(by_place)) if gauging else None
+        self.estimator = (
+            estimators.estimator(stepper, estimators.watched(by_place)) if estimators else None
+        )
         self._tensors = tensors
 
     def __call__(
         self, results: State, cotangents: State, z: State, times: State, totals: State
     ) -> State:
-        """The cotangent of z, the new totals, those of the times, and the gauge's norms."""
+        """The cotangent of z, the new totals, those of the times, and the estimator's norms."""
         arguments: Any = results, cotangents, [*z, *times]
         pulled: Any = (
-            self.gauge.pull(self._pull, *arguments) if self.gauge else self._pull(*arguments)
+            self.estimator.pull(self._pull, *arguments)
+            if self.estimator
+            else self._pull(*arguments)
         )
         of_z, of_times = pulled.cotangent[: len(z)], pulled.cotangent[len(z) :]
-        norms = [self.gauge.norms] if self.gauge else []
+        norms = [self.estimator.norms] if self.estimator else []
         return [*of_z, *added(totals, pulled.gradients), *of_times, *norms]
 
     def _pull(self, results: State, cotangents: Any, inputs: State, retain: bool = True) -> Pulled:

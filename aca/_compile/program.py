@@ -17,7 +17,7 @@ from aca._compile.tensors import Tensors
 from aca._errors import ReplayError
 from aca._interrupts import interruptible
 from aca._problem.field import Field, without_graph
-from aca._problem.problem import BaseProblem
+from aca._problem.problem import Problem
 from aca._replay.recorder import Recorder
 from aca._replay.replayer import fresh_leaves
 from aca._torch.autograd import hooks_muted, versions
@@ -40,7 +40,7 @@ class Program:
 
     def __init__(
         self,
-        problem: BaseProblem,
+        problem: Problem,
         recorder: Recorder,
         signature: Signature,
         counters: Counters,

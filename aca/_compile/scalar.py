@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from aca._adjoint.log import StepLog
+from aca._adjoint.log import ScalarLog
 from aca._backward import Replay
 from aca._compile.cache import NotCompilable
 from aca._compile.chebyshev import CompiledChebyshev
 from aca._compile.program import Program
-from aca._compile.scalar_graphs import Forward
+from aca._compile.scalar_graphs import ForwardStep
 from aca._compile.scalar_tape import CompiledTape, backward_graphs, example_inputs
-from aca._problem.problem import Problem
+from aca._problem.problem import ScalarProblem
 from aca._problem.times import as_float
 from aca.solvers.chebyshev import Chebyshev
 from aca.solvers.combine import State
@@ -31,13 +31,13 @@ class CompiledSolve(Stepping):
     """Takes a solve's steps by a compiled graph. Stages that only outputs need stay eager."""
 
     def __init__(
-        self, problem: Problem, method: RungeKutta, differentiates: bool, program: Program
+        self, problem: ScalarProblem, method: RungeKutta, differentiates: bool, program: Program
     ) -> None:
         tolerance = problem.tolerance
         tolerances = (
             [x.contiguous() for x in (*tolerance.rtol, *tolerance.atol)] if tolerance else []
         )
-        self._function = function = Forward(
+        self._function = function = ForwardStep(
             method,
             members=len(problem.z0),
             adaptive=tolerance is not None,
@@ -87,12 +87,12 @@ class CompiledSolve(Stepping):
         """The carry is empty if the graph evaluates its own first stage."""
         return Carry(step.stages[self._end_stage]) if self._reuses_stage else Carry()
 
-    def replay(self, log: StepLog) -> Replay:
+    def replay(self, log: ScalarLog) -> Replay:
         return Replay(partial(CompiledTape, self._backward, log), CompiledTape.pull_step)
 
 
 def compile_steps(
-    problem: Problem, differentiates: bool, program: Program
+    problem: ScalarProblem, differentiates: bool, program: Program
 ) -> CompiledSolve | CompiledChebyshev:
     if isinstance(problem.stepper, Chebyshev):
         return CompiledChebyshev(problem, differentiates, program)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from aca._compile.graphs import TracedPull, take
-from aca._refine.estimators import Gauging
+from aca._refine.estimators import EstimatorFactory
 from aca._replay.replayer import fresh_leaves
 from aca.solvers.combine import State
 from aca.solvers.runge_kutta import RungeKutta
@@ -22,7 +22,7 @@ from aca.solvers.tolerance import Tolerance, largest_rms
 
 
 @dataclass(frozen=True)
-class Forward:
+class ForwardStep:
     """(times, z, [first stage], [rtol, atol], tensors) → (z1, stages, errors)."""
 
     stepper: RungeKutta
@@ -68,7 +68,7 @@ class Forward:
 
 
 @dataclass(frozen=True)
-class Backward:
+class StepPullback:
     """(times, z, cotangents of z1 and of stages, totals, tensors) → (cotangent of z, totals)."""
 
     stepper: RungeKutta
@@ -77,8 +77,8 @@ class Backward:
     """The stages that outputs are read from, and that therefore have cotangents."""
     wanted: tuple[int, ...]
     """Which of the field's tensors have totals."""
-    gauging: Gauging | None
-    """With this, a gauge's norms are returned last."""
+    estimators: EstimatorFactory | None
+    """With this, an estimator's norms are returned last."""
     moves_times: bool
     """Whether to return the cotangent of the times, after the totals."""
 
@@ -87,9 +87,9 @@ class Backward:
         z = fresh_leaves(take(inputs, self.members))
         cotangents = take(inputs, self.members * (1 + len(self.read_stages)))
         totals, tensors = take(inputs, len(self.wanted)), list(inputs)
-        pull = TracedPull(self.gauging, self.stepper, [tensors[i] for i in self.wanted])
+        pull = TracedPull(self.estimators, self.stepper, [tensors[i] for i in self.wanted])
         with torch.enable_grad():
-            interval, stepper = Interval(*times.unbind()), pull.gauge or self.stepper
+            interval, stepper = Interval(*times.unbind()), pull.estimator or self.stepper
             step = stepper.step(field, interval, z, stepper.start(field, interval.first, z))
             stages = [self.stepper.stage(field, step, index) for index in self.read_stages]
         return pull([*step.z1, *chain(*stages)], cotangents, z, [times] * self.moves_times, totals)

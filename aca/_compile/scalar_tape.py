@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from aca._adjoint.cotangents import StepCotangents, add
-from aca._adjoint.scalar_tape import Tape
+from aca._adjoint.scalar_tape import ScalarTape
 from aca._adjoint.sweep import Measuring
 from aca._adjoint.tape import Checkpoint, StepInput
 from aca._compile.cache import Graph
 from aca._compile.program import Program
-from aca._compile.scalar_graphs import Backward, Forward
+from aca._compile.scalar_graphs import ForwardStep, StepPullback
 from aca._compile.tensors import Tensors, Totals, dense, zero_totals
-from aca._problem.problem import Problem
-from aca._refine.estimators import Gauging
+from aca._problem.problem import ScalarProblem
+from aca._refine.estimators import EstimatorFactory
 from aca._replay.replayer import Cotangents, Pulled, fresh_leaves
 from aca._stepping.dense import time_tensor
 from aca.solvers.combine import State
@@ -31,7 +31,7 @@ class BackwardGraphs:
     """The graphs of one solve's backward pass, and the tensors to call them with."""
 
     tensors: Tensors
-    function: Backward
+    function: StepPullback
     pull: Graph
     advance: Graph | None
     """A step without error estimate, for recomputing between checkpoints."""
@@ -45,19 +45,19 @@ def example_inputs(program: Program) -> list[Tensor]:
     ]
 
 
-def backward_graphs(problem: Problem, method: RungeKutta, program: Program) -> BackwardGraphs:
+def backward_graphs(problem: ScalarProblem, method: RungeKutta, program: Program) -> BackwardGraphs:
     tensors, z0, moves_times = program.tensors, problem.z0, problem.timeline.shift is not None
-    stages, _, ends_with_slope = method.interpolant
+    stages, _, ends_with_slope = method.extension
     own_stages = stages[:-1] if ends_with_slope else stages  # see `OutputCotangents.of_step`
     if moves_times:  # the outputs are then read eagerly, from the stages that the step takes itself
         own_stages = list(range(method.stage_count))
     reads = problem.interpolates or (moves_times and problem.timeline.outputs is not None)
-    function = Backward(
+    function = StepPullback(
         method,
         len(z0),
         tuple(own_stages if reads else ()),
         program.wanted(),
-        Gauging.of(problem),
+        EstimatorFactory.of(problem),
         moves_times,
     )
 
@@ -67,13 +67,13 @@ def backward_graphs(problem: Problem, method: RungeKutta, program: Program) -> B
 
     advance = None
     if problem.options.checkpoints is not None or (moves_times and reads):
-        step = Forward(method, len(z0), all_stages=moves_times and reads)
+        step = ForwardStep(method, len(z0), all_stages=moves_times and reads)
         advance = program.graph(step, lambda: example_inputs(program))
     tensors.remember()
     return BackwardGraphs(tensors, function, program.graph(function, examples), advance)
 
 
-class CompiledTape(Tape):
+class CompiledTape(ScalarTape):
     """A tape that recomputes and differentiates its steps by compiled graphs."""
 
     def __init__(self, graphs: BackwardGraphs, *parts: Any) -> None:
@@ -85,7 +85,7 @@ class CompiledTape(Tape):
             self._float_times = replace(self.timeline, shift=None)
 
     def pull_step(
-        self, step_input: StepInput, cotangent: Cotangents, gauge: Measuring | None
+        self, step_input: StepInput, cotangent: Cotangents, estimator: Measuring | None
     ) -> Cotangents:
         """A `Pullback`: one call recomputes the step, differentiates it and adds to the totals."""
         n, function, z = step_input.n, self._graphs.function, step_input.checkpoint.z
@@ -106,8 +106,8 @@ class CompiledTape(Tape):
             with torch.enable_grad():
                 times = time_tensor(self.interval(n), z[0].device)
             self.replayer.pull([times], [results[len(z)]], [], n)
-        if gauge:
-            gauge.norms = results[-1]
+        if estimator:
+            estimator.norms = results[-1]
         return add([*results[: len(z)]], direct.z0)
 
     def pull_substep(

@@ -79,7 +79,7 @@ class Totals:
         self._zeros = partial(zero_totals, wanted, tensors)
         replayer.totals = self._blank_totals()
         self.field_tensors = {i: replayer.targets[i] for i in self._slots}
-        """`BaseTape.field_tensors`, in the order in which the graph's gauge has them."""
+        """`Tape.field_tensors`, in the order in which the graph's estimator has them."""
 
     @contextmanager
     def apart(self) -> Iterator[Cotangents]:

@@ -1,4 +1,4 @@
-"""From a call to a checked `Problem`.
+"""From a call to a checked `ScalarProblem`.
 
 options           the options
 values            which values each of them allows

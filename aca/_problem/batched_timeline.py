@@ -1,4 +1,4 @@
-"""The times of a solve as tensors, with one entry per sample: the counterpart of `Timeline`."""
+"""The times of a solve as tensors, with one entry per sample."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Extent(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Schedule:
+class BatchedTimeline:
     """Where each sample starts and ends, and every time between that the user has named.
 
     Its times are signed: each is the true time multiplied by `direction`, and so they all increase.

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from aca._errors import OptionError, StepLimitError, bad_value, warn
 from aca._host import is_vmapped
-from aca._problem.combinations import method_name, refuse_for_turns
+from aca._problem.combinations import method_name, refuse_for_batched_loop
 from aca._problem.field import Call, Field
 from aca._problem.gradient_control import build_gradient_control
 from aca._problem.options import (
@@ -25,9 +25,9 @@ from aca._problem.options import (
     is_adaptive,
     stepper_for,
 )
-from aca._problem.problem import Problem, TurnProblem
-from aca._problem.sample_span import build_schedule
-from aca._problem.span import build_timeline
+from aca._problem.problem import BatchedProblem, ScalarProblem
+from aca._problem.sample_span import build_batched_timeline
+from aca._problem.span import build_scalar_timeline
 from aca._problem.state import Layout, flatten
 from aca._problem.time_checks import has_doubtful_times
 from aca._problem.times import has_too_many, is_one_time
@@ -50,7 +50,7 @@ _STEP_CONTROL = ("rtol", "atol", "norm", "safety", "min_step", "max_step")
 
 def build_problem(
     func: Callable[..., Any], z0: Any, options: Options, default_gradient: Gradient = "aca"
-) -> Problem | TurnProblem:
+) -> ScalarProblem | BatchedProblem:
     if not callable(func):
         raise bad_value("func", func, "callable as func(t, z)")
     problem_for = partial(_build, func, z0, options, default_gradient)
@@ -59,27 +59,27 @@ def build_problem(
     if torch.compiler.is_exporting():
         refuse_unexportable(options)
         warn_of_onnx_precision(layout := Layout(z0))
-        if has_turns := needs_loop_in_graph(options):
+        if is_batched_loop := needs_loop_in_graph(options):
             refuse_bad_constant_times(options, layout)
-        return problem_for(has_turns=has_turns)
+        return problem_for(is_batched_loop=is_batched_loop)
     if changed(options, "per_sample", "on_jump", "on_event"):
-        return problem_for(has_turns=True)
+        return problem_for(is_batched_loop=True)
     if not vmap_active():
-        # Only the turn loop has a compiled form of "rodas5p".
+        # Only the batched loop has a compiled form of "rodas5p".
         is_rosenbrock = isinstance(stepper_for(options.method), Rosenbrock)
         return problem_for(
-            has_turns=is_rosenbrock and bool(options.compile) and not options.process_group
+            is_batched_loop=is_rosenbrock and bool(options.compile) and not options.process_group
         )
-    # The loop whose times are floats serves if all calls of `vmap` take the same steps.
+    # The scalar loop serves if all calls of `vmap` take the same steps.
     if not _any_vmapped([getattr(options, name) for name in (*TIME_OPTIONS, "rtol", "atol")]):
-        problem = problem_for(has_turns=False)
+        problem = problem_for(is_batched_loop=False)
         if not _steps_may_differ(problem):
             return problem
-    refuse_for_turns(options, stepper_for(options.method), "vmap")
-    return problem_for(has_turns=True)
+    refuse_for_batched_loop(options, stepper_for(options.method), "vmap")
+    return problem_for(is_batched_loop=True)
 
 
-def _steps_may_differ(problem: Problem) -> bool:
+def _steps_may_differ(problem: ScalarProblem) -> bool:
     """This costs an evaluation, since `func` may capture what `vmap` maps over."""
     field, options = problem.field, problem.options
     if problem.tolerance is None and options.event is None:
@@ -103,7 +103,11 @@ def _any_vmapped(nest: Any) -> bool:
 
 
 def _build(
-    func: Callable[..., Any], z0: Any, options: Options, default_gradient: Gradient, has_turns: bool
+    func: Callable[..., Any],
+    z0: Any,
+    options: Options,
+    default_gradient: Gradient,
+    is_batched_loop: bool,
 ) -> Any:
     layout, stepper = Layout(z0), stepper_for(options.method)
     if options.per_sample:
@@ -112,7 +116,7 @@ def _build(
     field = Field(Call(func, tuple(options.args)), layout, int(options.neval_max))
     members = layout.promote(list(map(_packed, flatten(z0))))
     adaptive = is_adaptive(options)
-    make_tolerance = build_sample_tolerance if has_turns else build_tolerance
+    make_tolerance = build_sample_tolerance if is_batched_loop else build_tolerance
     tolerance = make_tolerance(options, layout) if adaptive else None
     if not adaptive:
         _check_fixed_steps(options, layout)
@@ -125,15 +129,15 @@ def _build(
     limits = StepLimits(float(options.safety), float(options.min_step), float(options.max_step))
     rtol = typical_rtol(options, layout) if adaptive else 0.0
     parts = field, members, stepper, tolerance, limits, gradient, control, options, rtol
-    problem: Problem | TurnProblem
-    if has_turns:
+    problem: ScalarProblem | BatchedProblem
+    if is_batched_loop:
         others = changed(options, "event", "on_jump", "on_event")
         field.call.others = {name: getattr(options, name) for name in others}
-        times = build_schedule(options, layout, adaptive=adaptive)
-        problem = TurnProblem(*parts, *times, has_default_rtol=options.rtol is None)
+        times = build_batched_timeline(options, layout, adaptive=adaptive)
+        problem = BatchedProblem(*parts, *times, has_default_rtol=options.rtol is None)
     else:
-        timeline = build_timeline(options, layout, adaptive=adaptive)
-        problem = Problem(*parts, timeline, has_default_rtol=options.rtol is None)
+        timeline = build_scalar_timeline(options, layout, adaptive=adaptive)
+        problem = ScalarProblem(*parts, timeline, has_default_rtol=options.rtol is None)
     field.watches_next_call = adaptive or has_doubtful_times(problem)
     return problem
 

@@ -43,7 +43,7 @@ def check_combinations(options: Options, stepper: Stepper, given: list[str]) -> 
             raise OptionError(f"{name} needs {needed}: {reason}.")
     for name in ("per_sample", "on_jump", "on_event"):
         if name in given:
-            refuse_for_turns(options, stepper, name)
+            refuse_for_batched_loop(options, stepper, name)
     for (first, second), reason in _EXCLUSIVE.items():
         if first in given and second in given:
             raise OptionError(f"{first} and {second} cannot be combined: {reason}.")
@@ -84,8 +84,8 @@ def _check_refinable(options: Options, stepper: Stepper) -> None:
     raise OptionError(f"gradient_rtol and {other} cannot be combined: {reason}.")
 
 
-def refuse_for_turns(options: Options, stepper: Stepper, name: str) -> None:
-    """Raise if the turn loop, which `name` calls for, cannot serve these options."""
+def refuse_for_batched_loop(options: Options, stepper: Stepper, name: str) -> None:
+    """Raise if the batched loop, which `name` calls for, cannot serve these options."""
     if options.process_group is not None:
         other, reason = "process_group", "the ranks could not agree on their steps"
     elif options.gradient == "reversible":

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from aca._problem.distributed import SharedNorm
-from aca._problem.problem import BaseProblem
+from aca._problem.problem import Problem
 from aca._problem.time_checks import refuse_coarse_time
 from aca._problem.tolerances import ATOL_PER_RTOL, tolerance_tensors
 from aca.solvers.combine import State
 from aca.solvers.control import IdleLimit
 from aca.solvers.samples import spread
 
-P = TypeVar("P", bound=BaseProblem)
+P = TypeVar("P", bound=Problem)
 
 _RTOL_PER_EPS = 1 / 8  # the error estimate averages the rounding of several stages
 _LEAST_DRIFT = 1e-15  # a slope that moves the state less than this is the tail of a later input
@@ -31,7 +31,7 @@ def fit_to_field(problem: P, slope: State) -> P:
     refuse_coarse_time(problem, steps=100)  # at once, if any number of steps is likely to show it
     if problem.tolerance is None:
         return problem
-    options, (reads_time, eps, *_) = problem.options, problem.field.habits
+    options, (reads_time, eps, *_) = problem.options, problem.field.traits
     tolerance, rtol = problem.tolerance, problem.rtol
     small = 1.0 if options.atol is None else problem.small_state
     if problem.has_default_rtol and _RTOL_PER_EPS * eps > rtol:
@@ -50,7 +50,7 @@ def fit_to_field(problem: P, slope: State) -> P:
     return replace(problem, tolerance=tolerance, rtol=rtol, idle=idle)
 
 
-def _units(problem: BaseProblem, slope: State) -> State:
+def _units(problem: Problem, slope: State) -> State:
     """For each member and sample, the size of its values.
 
     That is the start's largest entry. A member that starts at zero takes the size of the others.
@@ -76,7 +76,7 @@ def _largest(member: Tensor, batch_dims: int) -> Tensor:
     return sizes.amax(tuple(range(batch_dims, sizes.dim()))) if sizes.dim() > batch_dims else sizes
 
 
-def _idle_limit(problem: BaseProblem, rtol: float) -> IdleLimit:
+def _idle_limit(problem: Problem, rtol: float) -> IdleLimit:
     steps = _IDLE_STEPS
     if problem.output_count > steps:
         # A power of four, so that few numbers of outputs need a compiled graph of their own.

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from aca._errors import Interrupted, OptionError, SolveError, StepLimitError
 from aca._interrupts import release_signal
-from aca._problem.first_call import Habits, watch_call
+from aca._problem.first_call import FieldTraits, watch_call
 from aca._problem.state import Layout, describe
 from aca._torch.autograd import versions
 from aca._torch.messages import is_no_grad_error
@@ -72,7 +72,7 @@ class Field:
         """The input of the evaluation that would have passed the limit."""
         self.second_call_context: Callable[[], AbstractContextManager[object]] = nullcontext
         """Set before the first call. The second shows what the function does at every call."""
-        self.habits = Habits()
+        self.traits = FieldTraits()
         """What the first call showed, if `watches_next_call` was set before it."""
         self.watches_next_call = False
         self._copies = True
@@ -150,7 +150,7 @@ class Field:
         """The bare call: nested, checked, and not counted."""
         if self.watches_next_call:
             self.watches_next_call = False
-            slope, self.habits = watch_call(self.invoke, t, z)
+            slope, self.traits = watch_call(self.invoke, t, z)
             return slope
         layout, call = self.layout, self.call
         result = call_user("func", call.func, t, layout.nest(z), *call.args)

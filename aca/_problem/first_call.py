@@ -19,7 +19,7 @@ EXPORTS = ("__float__", "__array__", "item", "tolist", "numpy", "tensor")
 """The operations by which a value leaves autograd's sight."""
 
 
-class Habits(NamedTuple):
+class FieldTraits(NamedTuple):
     reads_time: bool = True
     eps: float = 0.0
     """The precision of the coarsest dtype that the field computes in."""
@@ -29,7 +29,7 @@ class Habits(NamedTuple):
     """Whether it turns a value computed from `t` into a Python number or an array."""
 
 
-def watch_call(invoke: Invoke, t: Tensor, z: State) -> tuple[State, Habits]:
+def watch_call(invoke: Invoke, t: Tensor, z: State) -> tuple[State, FieldTraits]:
     with _Watch([t, *z]) as watch:
         slope = invoke(t, z)
     # TorchScript and compiled code hide their operations. Assume the worst of those.
@@ -38,7 +38,7 @@ def watch_call(invoke: Invoke, t: Tensor, z: State) -> tuple[State, Habits]:
         watch.dtypes.add(torch.get_autocast_dtype(z[0].device.type))
     reads_time = is_hidden or id(t) not in watch.unread
     eps = coarsest_eps([*watch.dtypes, *(x.dtype for x in z)])
-    return slope, Habits(
+    return slope, FieldTraits(
         reads_time,
         max(eps, tf32_eps(watch.single_operations, z[0].device)),
         is_hidden or watch.has_layers,

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from aca._errors import Interrupted, StepLimitError
-from aca._problem.batched_timeline import Extent, Schedule
+from aca._problem.batched_timeline import BatchedTimeline, Extent
 from aca._problem.field import Field
 from aca._problem.gradient_control import GradientControl
 from aca._problem.options import Gradient, Options
 from aca._problem.state import flatten
-from aca._problem.timeline import Timeline
+from aca._problem.timeline import ScalarTimeline
 from aca._problem.times import as_float
 from aca._problem.tolerances import RTOL
 from aca.solvers.combine import State
@@ -44,7 +44,7 @@ DerivativeError = Callable[[VectorField, Step, Any, Retake], Any]
 
 
 @dataclass(frozen=True)
-class BaseProblem(ABC):
+class Problem(ABC):
     """What to solve and by which method, apart from the times. How to run it is not said here."""
 
     field: Field
@@ -54,7 +54,7 @@ class BaseProblem(ABC):
     """None where the steps are fixed."""
     limits: StepLimits
     gradient: Gradient
-    control: GradientControl | None
+    gradient_control: GradientControl | None
     """None where the steps are fixed, or the user has turned it off."""
     options: Options
     rtol: float
@@ -152,10 +152,10 @@ class BaseProblem(ABC):
 
 
 @dataclass(frozen=True)
-class Problem(BaseProblem):
+class ScalarProblem(Problem):
     """A problem whose times are floats."""
 
-    timeline: Timeline
+    timeline: ScalarTimeline
     ends_on_zero: bool = False
     """Whether an event that is exactly zero somewhere ends the solve there, not just before."""
 
@@ -207,24 +207,24 @@ class Problem(BaseProblem):
 
 
 @dataclass(frozen=True)
-class TurnProblem(BaseProblem):
+class BatchedProblem(Problem):
     """A problem whose times are tensors."""
 
-    schedule: Schedule
+    timeline: BatchedTimeline
     first_step: Tensor | None
     """The size of an adaptive solve's first step, if the user gave it."""
 
     def span(self) -> Tensor:
-        return self.schedule.end - self.schedule.start
+        return self.timeline.end - self.timeline.start
 
     @property
     def output_count(self) -> int:
-        return 0 if self.schedule.outputs is None else len(self.schedule.outputs)
+        return 0 if self.timeline.outputs is None else len(self.timeline.outputs)
 
     @property
     def times_have_grad(self) -> bool:
         """Whether a step may start at a differentiable time."""
-        return self.schedule.shift is not None or self.options.on_event is not None
+        return self.timeline.shift is not None or self.options.on_event is not None
 
     def step_start(self, t: Tensor) -> Tensor:
         """The samples' time for a step, without the graph that an ended sample's event gave it."""
@@ -248,7 +248,7 @@ class TurnProblem(BaseProblem):
 
     @property
     def extent(self) -> Extent:
-        return self.schedule.extent
+        return self.timeline.extent
 
 
 def _any_requires_grad(times: object) -> bool:

@@ -1,4 +1,4 @@
-"""From the time options to a `Schedule`, by the rules that `span` has for floats."""
+"""From the time options to a `BatchedTimeline`, by the rules that `span` has for floats."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from aca._errors import bad_value
-from aca._problem.batched_timeline import Extent, Schedule
+from aca._problem.batched_timeline import BatchedTimeline, Extent
 from aca._problem.options import Options
 from aca._problem.sample_times import SampleTimeReader
 from aca._problem.span import NEEDS_END, NEEDS_START, check_resolution, is_far_from_zero
@@ -41,9 +41,9 @@ class _Span(NamedTuple):
         return times
 
 
-def build_schedule(
+def build_batched_timeline(
     options: Options, layout: Layout, *, adaptive: bool
-) -> tuple[Schedule, Tensor | None]:
+) -> tuple[BatchedTimeline, Tensor | None]:
     """The schedule, and the size of the first step if it is adaptive and the user gave one."""
     reader = SampleTimeReader(layout.shapes[0][: int(options.per_sample)], layout.device)
     grid, outputs = (_read_in_order(reader, options, name) for name in ("grid", "t_eval"))
@@ -88,7 +88,7 @@ def build_schedule(
     tables = [start[None], (start if spacing is None else spacing)[None], shifts]
     tables += [] if outputs is None else [outputs]
     has_grad = transforms_active() or any(table.requires_grad for table in tables)
-    schedule = Schedule(
+    timeline = BatchedTimeline(
         direction=direction,
         start=span.start,
         spacing=None if spacing is None else spacing.detach(),
@@ -104,7 +104,7 @@ def build_schedule(
         extent=extent,
         is_invalid=reader.faulty() if is_exporting else None,
     )
-    return schedule, h.detach() if adaptive and h is not None else None
+    return timeline, h.detach() if adaptive and h is not None else None
 
 
 def _read_in_order(reader: SampleTimeReader, options: Options, name: str) -> Tensor | None:
@@ -173,7 +173,7 @@ def _past_last_jump(outputs: Tensor, jumps: Tensor, span: _Span) -> Tensor:
 def _merge_stops(
     span: _Span, end: Tensor, jumps: Tensor | None, others: list[Tensor | None], options: Options
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The stops in order, the same times with their graphs, and `Schedule.resets`."""
+    """The stops in order, the same times with their graphs, and `BatchedTimeline.resets`."""
     resets = [jumps] if jumps is not None and options.on_jump is not None else []
     plain = [table for table in ([] if resets else [jumps]) + others if table is not None]
     if not (resets or plain):

@@ -11,8 +11,8 @@ import torch
 from aca._errors import OptionError, bad_value
 from aca._problem.options import Options
 from aca._problem.state import Layout
-from aca._problem.timeline import Timeline
-from aca._problem.times import CONSTANT, Moment, TimeReader, as_float, is_near
+from aca._problem.timeline import ScalarTimeline
+from aca._problem.times import CONSTANT, GivenTime, TimeReader, as_float, is_near
 
 NEEDS_START = (
     "given, since t_eval lies far from the default start of 0 (pass t0=t_eval[0], or t0=0)"
@@ -20,7 +20,7 @@ NEEDS_START = (
 NEEDS_END = "given, since the default end of 1 is not after t0"
 
 
-def build_timeline(options: Options, layout: Layout, *, adaptive: bool) -> Timeline:
+def build_scalar_timeline(options: Options, layout: Layout, *, adaptive: bool) -> ScalarTimeline:
     reader = TimeReader(layout.device)
     grid = _read_grid(reader, options)
     outputs = None if options.t_eval is None else reader.many("t_eval", options.t_eval)
@@ -38,7 +38,7 @@ def build_timeline(options: Options, layout: Layout, *, adaptive: bool) -> Timel
     stops = sorted(sources.keys() - {start.value}, reverse=end.value < start.value)
     has_spacing = options.h is not None and not adaptive
     check_resolution(options, start.value, end.value, layout, has_spacing)
-    return Timeline(
+    return ScalarTimeline(
         start=start.value,
         stops=stops or [end.value],
         sources=sources,
@@ -52,7 +52,7 @@ def build_timeline(options: Options, layout: Layout, *, adaptive: bool) -> Timel
     )
 
 
-def _read_grid(reader: TimeReader, options: Options) -> list[Moment]:
+def _read_grid(reader: TimeReader, options: Options) -> list[GivenTime]:
     if options.grid is None:
         return []
     grid = reader.many("grid", options.grid)
@@ -63,8 +63,8 @@ def _read_grid(reader: TimeReader, options: Options) -> list[Moment]:
 
 
 def _read_ends(
-    reader: TimeReader, options: Options, grid: list[Moment], outputs: list[Moment] | None
-) -> tuple[Moment, Moment]:
+    reader: TimeReader, options: Options, grid: list[GivenTime], outputs: list[GivenTime] | None
+) -> tuple[GivenTime, GivenTime]:
     open_ended = options.event is not None
     t0 = None if options.t0 is None else reader.one("t0", options.t0)
     t1 = None if options.t1 is None else reader.one("t1", options.t1, finite=not open_ended)
@@ -75,7 +75,7 @@ def _read_ends(
         raise bad_value("t0", None, NEEDS_START)
     if t0 and t0.value >= 1 and t1 is None and outputs is None:
         raise bad_value("t1", None, NEEDS_END)
-    return t0 or Moment(0.0), t1 or (outputs[-1] if outputs else Moment(1.0))
+    return t0 or GivenTime(0.0), t1 or (outputs[-1] if outputs else GivenTime(1.0))
 
 
 def is_far_from_zero(first: Any, last: Any) -> Any:
@@ -83,7 +83,9 @@ def is_far_from_zero(first: Any, last: Any) -> Any:
     return (first != last) & (abs(first) > 100) & (abs(first) > 10 * abs(last - first))
 
 
-def _agree(name: str, given: Moment | None, of_grid: Moment, eps: float, span: float) -> Moment:
+def _agree(
+    name: str, given: GivenTime | None, of_grid: GivenTime, eps: float, span: float
+) -> GivenTime:
     if given is None:
         return of_grid
     if not is_near(given.value, of_grid.value, eps, span):
@@ -91,21 +93,21 @@ def _agree(name: str, given: Moment | None, of_grid: Moment, eps: float, span: f
             f"{name}={given.value} and grid cannot be combined: that end of grid is "
             f"{of_grid.value}. Leave {name} out, or make them agree."
         )
-    return Moment(of_grid.value, given.source or of_grid.source)
+    return GivenTime(of_grid.value, given.source or of_grid.source)
 
 
 def _fit_outputs(
-    outputs: list[Moment], start: Moment, end: Moment, eps: float, options: Options
-) -> tuple[list[Moment], Moment]:
+    outputs: list[GivenTime], start: GivenTime, end: GivenTime, eps: float, options: Options
+) -> tuple[list[GivenTime], GivenTime]:
     """Check the output times against the span, and move its end out to the last of them."""
     direction = math.copysign(1, (end.value - start.value) or (outputs[-1].value - start.value))
 
-    def snap(output: Moment) -> Moment:  # a float32 time may fall just outside a float64 span
+    def snap(output: GivenTime) -> GivenTime:  # a float32 time may fall just outside a float64 span
         for edge, outwards in ((start.value, -direction), (end.value, direction)):
             if (output.value - edge) * outwards > 0 and is_near(
                 output.value, edge, eps, end.value - start.value
             ):
-                return Moment(edge, output.source)
+                return GivenTime(edge, output.source)
         return output
 
     outputs = [snap(output) for output in outputs]
@@ -119,7 +121,9 @@ def _fit_outputs(
     return outputs, outputs[-1]
 
 
-def _within(moments: list[Moment], start: Moment, end: Moment, eps: float) -> list[Moment]:
+def _within(
+    moments: list[GivenTime], start: GivenTime, end: GivenTime, eps: float
+) -> list[GivenTime]:
     """Those moments that the solve passes. One within rounding of an end is that end."""
     low, high = sorted((start.value, end.value))
     snapped = [

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aca._problem.times import CONSTANT, Moment
+from aca._problem.times import CONSTANT, GivenTime
 from aca.solvers.combine import Scalar
 from aca.solvers.control import uniform_grid
 from aca.solvers.stepper import Interval
@@ -19,7 +19,7 @@ from aca.solvers.transfer import take_rows, upload
 
 
 @dataclass(frozen=True)
-class Timeline:
+class ScalarTimeline:
     """Where a solve starts and ends, and every time between that the user has named.
 
     The times that require grad are gathered into `shift`, a tensor of zeros that carries their
@@ -33,9 +33,9 @@ class Timeline:
     """The source of the start and of each stop."""
     end_source: int
     """The source of the end. If the end equals the start, `sources` holds only the start's."""
-    outputs: list[Moment] | None
+    outputs: list[GivenTime] | None
     """The output times."""
-    spacing: Moment | None
+    spacing: GivenTime | None
     """The magnitude of the step of a uniform grid."""
     jumps: frozenset[float]
     shift: Tensor | None
@@ -80,7 +80,7 @@ class Timeline:
                 time = time + weight * self.shift[source]
         return time
 
-    def moments_with_grad(self, moments: list[Moment]) -> Tensor | np.ndarray:
+    def moments_with_grad(self, moments: list[GivenTime]) -> Tensor | np.ndarray:
         values = [moment.value for moment in moments]
         sources = [moment.source for moment in moments]
         if self.shift is None or not any(sources):
@@ -92,7 +92,7 @@ class Timeline:
         direction = self.direction
         return bisect.bisect(self.outputs or (), direction * t, key=lambda s: direction * s.value)
 
-    def coincides(self, output: Moment, t: float) -> bool:
+    def coincides(self, output: GivenTime, t: float) -> bool:
         """Whether an output time is the step time `t`, in its gradient as well as its value."""
         if output.value != t:
             return False

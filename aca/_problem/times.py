@@ -22,7 +22,7 @@ SINGLE_EPS = torch.finfo(torch.float32).eps
 TOO_MANY_TIMES = 10**8  # reading this many would take minutes, and more than 10 GB
 
 
-class Moment(NamedTuple):
+class GivenTime(NamedTuple):
     """A time that the user gave."""
 
     value: float
@@ -58,13 +58,13 @@ class TimeReader:
         self._differentiable: list[Tensor] = []
         self._sources = 1
 
-    def one(self, name: str, value: Any, *, finite: bool = True) -> Moment:
+    def one(self, name: str, value: Any, *, finite: bool = True) -> GivenTime:
         moments = self.many(name, value, finite=finite)
         if len(moments) != 1:
             raise bad_value(name, value, "a number or a one-element tensor", batch_hint(value, 0))
         return moments[0]
 
-    def many(self, name: str, value: Any, *, finite: bool = True) -> list[Moment]:
+    def many(self, name: str, value: Any, *, finite: bool = True) -> list[GivenTime]:
         if has_too_many(value):
             raise bad_value(name, value, f"fewer than {TOO_MANY_TIMES:,} times")
         moments = None if is_too_deep(value) else self._read(value)
@@ -85,27 +85,27 @@ class TimeReader:
         joined = torch.cat([parts[0].new_zeros(1), *parts])
         return joined - joined.detach()
 
-    def _read(self, value: Any) -> list[Moment] | None:
+    def _read(self, value: Any) -> list[GivenTime] | None:
         if isinstance(value, Tensor):
             return self._read_tensor(value)
         if isinstance(value, np.ndarray | np.generic):
             return self._read_array(np.asarray(value))
         if isinstance(value, numbers.Real) and not isinstance(value, bool):
-            return [Moment(math.nan if overflows(value) else float(value))]
+            return [GivenTime(math.nan if overflows(value) else float(value))]
         if not isinstance(value, list | tuple | range):
             return None
         items = [[] if has_too_many(item) else self._read(item) or [] for item in value]
         return [item[0] for item in items] if all(len(item) == 1 for item in items) else None
 
-    def _read_array(self, times: np.ndarray) -> list[Moment] | None:
+    def _read_array(self, times: np.ndarray) -> list[GivenTime] | None:
         """Not by way of a tensor, whose values `torch.export` would hide."""
         if times.dtype.kind not in "fiu" or (times.ndim > 1 and times.size != 1):
             return None
         if times.dtype.kind == "f" and times.itemsize < 8:
             self.eps = SINGLE_EPS
-        return [Moment(float(t)) for t in times.reshape(-1).tolist()]
+        return [GivenTime(float(t)) for t in times.reshape(-1).tolist()]
 
-    def _read_tensor(self, times: Tensor) -> list[Moment] | None:
+    def _read_tensor(self, times: Tensor) -> list[GivenTime] | None:
         if times.is_complex() or (times.dim() > 1 and times.numel() != 1):
             return None
         if times.is_floating_point() and times.dtype != torch.float64:
@@ -115,10 +115,10 @@ class TimeReader:
         values = [float(t) for t in (flat.detach() if transformed else flat.tolist())]
         tracked = transformed or (times.requires_grad and torch.is_grad_enabled())
         if not tracked or not all(map(math.isfinite, values)):
-            return [Moment(t) for t in values]
+            return [GivenTime(t) for t in values]
         first, self._sources = self._sources, self._sources + len(values)
         self._differentiable.append(flat)
-        return [Moment(t, first + i) for i, t in enumerate(values)]
+        return [GivenTime(t, first + i) for i, t in enumerate(values)]
 
 
 def has_too_many(times: Any) -> bool:

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from aca._errors import OptionError, warn
-from aca._problem.combinations import refuse_for_turns
+from aca._problem.combinations import refuse_for_batched_loop
 from aca._problem.options import TIME_OPTIONS, Options, changed, is_adaptive, stepper_for
-from aca._problem.span import build_timeline
+from aca._problem.span import build_scalar_timeline
 from aca._problem.state import Layout, flatten
 from aca._torch.compiler import depends_on_traced_input
 from aca.solvers.runge_kutta import RungeKutta
@@ -32,7 +32,7 @@ def refuse_unexportable(options: Options) -> None:
             "func. Use an explicit Runge-Kutta method, such as 'dopri5'."
         )
     if needs_loop_in_graph(options):
-        refuse_for_turns(options, stepper, "exporting adaptive steps or tensor times")
+        refuse_for_batched_loop(options, stepper, "exporting adaptive steps or tensor times")
 
 
 def warn_of_onnx_precision(layout: Layout) -> None:
@@ -54,7 +54,7 @@ def refuse_bad_constant_times(options: Options, layout: Layout) -> None:
     lists = [getattr(options, name) for name in TIME_OPTIONS if name not in ("t0", "t1", "h")]
     times = ends + [t for x in lists for t in (x if isinstance(x, list | tuple) else [x])]
     if all(isinstance(t, int | float | None) for t in times):
-        build_timeline(options, layout, adaptive=is_adaptive(options))
+        build_scalar_timeline(options, layout, adaptive=is_adaptive(options))
 
 
 def refuse_unfaithful_trace(options: Options) -> None:

@@ -6,7 +6,7 @@ estimates the error of each step's pullback, and redoes a step that fails as sho
 
 refiner           the backward pass that checks each step, and refines those that fail
 refinement        what a solve keeps for it
-gauge, gauges     the estimate, which is measured while a step is pulled back
+estimator, estimators     the estimate, which is measured while a step is pulled back
 control           how much error is allowed, and every constant of this package
 substeps          taking parts of a recorded step. `_turns.substeps` does that for the other loop
 random_cotangent  a stand-in, for a pass whose own cotangents cannot be looked at

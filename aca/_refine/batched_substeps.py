@@ -1,7 +1,7 @@
-"""Parts of one turn, taken again. All samples share the parts, as fractions of their own steps.
+"""Parts of one step, taken again. All samples share the parts, as fractions of their own steps.
 
-All that was taken from a step is a reading of its curve at some fraction θ, so the first job is to
-find those readings and their cotangents.
+All that was taken from a step is a reading of its interpolant at some fraction θ, so the first job
+is to find those readings and their cotangents.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aca._adjoint.batched_tape import TurnTape
+from aca._adjoint.batched_tape import BatchedTape
 from aca._adjoint.cotangents import add, any_batched
 from aca._adjoint.tape import StepInput
 from aca._graph import safe_to_walk
@@ -25,21 +25,21 @@ from aca._refine.substeps import Substeps, Weighted
 from aca._replay.effects import Snapshot
 from aca._replay.replayer import Cotangents, Pulled, filled, fresh_leaves
 from aca._stepping.batched.decisions import to_device
-from aca._stepping.batched.step import TurnCurve, UnitStep
+from aca._stepping.batched.step import BatchedInterpolant, UnitStep
 from aca.solvers.combine import State
 from aca.solvers.samples import sample_norms, select, spread
 from aca.solvers.stepper import Stepping
 
 
 class _Read(NamedTuple):
-    """Readings of the curve, along a leading axis."""
+    """Readings of the interpolant, along a leading axis."""
 
     theta: Tensor
     cotangents: State
 
 
 @dataclass
-class _WatchedCurve(TurnCurve):
+class _WatchedInterpolant(BatchedInterpolant):
     """Adds a leaf of zeros to each reading. The leaf's gradient is the reading's cotangent."""
 
     reads: list[_Read] = field(default_factory=list)
@@ -53,35 +53,35 @@ class _WatchedCurve(TurnCurve):
 
 
 @dataclass
-class _SplitCurve(TurnCurve):
-    """A step's curve, made of those of its parts. Each comes with the fractions that it spans."""
+class _SplitInterpolant(BatchedInterpolant):
+    """A step's interpolant, made of those of its parts, each with the fractions that it spans."""
 
-    parts: list[tuple[float, float, TurnCurve]] = field(default_factory=list)
+    parts: list[tuple[float, float, BatchedInterpolant]] = field(default_factory=list)
 
     def at(self, theta: Tensor, samples: Tensor | None = None) -> State:
         values: State = []
-        for s0, s1, curve in self.parts:
+        for s0, s1, interpolant in self.parts:
             is_inside = (theta > (s0 or -1)) & (theta <= (s1 if s1 < 1 else 2))
-            found = curve.at(torch.where(is_inside, (theta - s0) / (s1 - s0), 0.0), samples)
+            found = interpolant.at(torch.where(is_inside, (theta - s0) / (s1 - s0), 0.0), samples)
             values = select(is_inside, found, values) if values else found
         return values
 
 
-class TurnSubsteps(Substeps):
-    def __init__(self, tape: TurnTape, step_input: StepInput, by_stages: bool) -> None:
+class BatchedSubsteps(Substeps):
+    def __init__(self, tape: BatchedTape, step_input: StepInput, by_stages: bool) -> None:
         super().__init__(tape, step_input, by_stages)
-        self._tape, self._move, (self._t,) = tape, tape.decisions(self._n)[0], self._clock
+        self._tape, self._decisions, (self._t,) = tape, tape.decisions(self._n)[0], self._clock
         self._reads: list[_Read] = []
 
     def open(self, cotangent: Cotangents) -> tuple[State, Pulled]:
         """Pull back through all that follows the step: outputs, events and resets."""
         tape, n, members, (t,) = self._tape, self._n, len(self.z), fresh_leaves(self._clock)
-        curve, effects = self._recorded
-        watched = _WatchedCurve(**{**vars(curve), "z1": fresh_leaves(curve.z1)})
+        interpolant, effects = self._recorded
+        watched = _WatchedInterpolant(**{**vars(interpolant), "z1": fresh_leaves(interpolant.z1)})
         tape.replayer.effects.restore(effects)
         with torch.enable_grad():
-            turn = tape.finish_turn(tape.replayer, n, t, watched, by_sample=True)
-            results, weights = tape.results(tape.replayer, n, turn, cotangent)
+            finished = tape.finish_step(tape.replayer, n, t, watched, by_sample=True)
+            results, weights = tape.results(tape.replayer, n, finished, cotangent)
         leaves = [t, *watched.z1, *(x for read in watched.reads for x in read.cotangents)]
         pulled, gradients = tape.replayer.pull_apart(results, weights, leaves, step=n)
         of_t, *found = filled(pulled, leaves)
@@ -98,12 +98,12 @@ class TurnSubsteps(Substeps):
         return total
 
     def knows_outputs(self) -> bool:
-        pieces = self._tape.cotangents.pieces[:-1]
-        for m, of_pieces in enumerate(() if any_batched(pieces) else pieces):
-            if of_pieces is None:
+        interpolants = self._tape.cotangents.interpolants[:-1]
+        for m, of_interpolants in enumerate(() if any_batched(interpolants) else interpolants):
+            if of_interpolants is None:
                 continue
-            piece = of_pieces[self._n].movedim(self._t.dim(), 0)
-            miss, size = piece, piece.norm()
+            packed = of_interpolants[self._n].movedim(self._t.dim(), 0)
+            miss, size = packed, packed.norm()
             for theta, cotangents in self._dense_reads:
                 of_stages = self._recorded[0].weights(theta).movedim(-1, 0)
                 weights = torch.cat([torch.ones_like(theta)[None], of_stages])
@@ -118,57 +118,62 @@ class TurnSubsteps(Substeps):
         (*z, t), (recorded, effects), parts = state, self._recorded, []
         for s0, s1 in pairwise(fractions):
             parts.append(
-                (s0, s1, self._curve(self.stepper, s0, s1, [*safe_to_walk(z), t], reads=True))
+                (s0, s1, self._interpolant(self.stepper, s0, s1, [*safe_to_walk(z), t], reads=True))
             )
             z = parts[-1][2].z1
-        curve = _SplitCurve(**{**vars(recorded), "z1": z}, parts=parts)
+        interpolant = _SplitInterpolant(**{**vars(recorded), "z1": z}, parts=parts)
         self._replayer.effects.restore(effects)
-        turn = self._tape.finish_turn(self._replayer, self._n, t, curve)
-        results, weights = self._tape.readings(self._replayer, self._n, turn)
+        finished = self._tape.finish_step(self._replayer, self._n, t, interpolant)
+        results, weights = self._tape.readings(self._replayer, self._n, finished)
         for theta, cotangents in self._dense_reads:
-            results, weights = results + curve.at(theta), [*weights, *cotangents]
-        return turn.z1, (results, weights)
+            results, weights = results + interpolant.at(theta), [*weights, *cotangents]
+        return finished.z1, (results, weights)
 
     def _take(
         self, stepper: Stepping, s0: float, s1: float, state: State, reads: bool
     ) -> tuple[State, Weighted]:
         inside = self._reads_in(s0, s1) if reads else []
-        curve = self._curve(stepper, s0, s1, state, bool(inside))
-        results = [x for read in inside for x in curve.at(read.theta)]
-        return curve.z1, (results, [x for read in inside for x in read.cotangents])
+        interpolant = self._interpolant(stepper, s0, s1, state, bool(inside))
+        results = [x for read in inside for x in interpolant.at(read.theta)]
+        return interpolant.z1, (results, [x for read in inside for x in read.cotangents])
 
-    def _curve(
+    def _interpolant(
         self, stepper: Stepping, s0: float, s1: float, state: State, reads: bool
-    ) -> TurnCurve:
-        problem, move, (*z, t) = self._tape.problem, self._move, state
+    ) -> BatchedInterpolant:
+        problem, decisions, (*z, t) = self._tape.problem, self._decisions, state
         self._replayer.effects.restore(self._recorded[1] if s0 else self._effects)
-        start, end = problem.step_start(t), problem.schedule.with_grad(move.end, move.stop)
+        start, end = (
+            problem.step_start(t),
+            problem.timeline.with_grad(decisions.end, decisions.stop),
+        )
         t0, t1 = (torch.lerp(start, end, s) for s in (s0, s1))
-        unit = UnitStep(problem, self._steady_field, t0, t1, z, move.live, self._tape.log.rest)
+        unit = UnitStep(
+            problem, self._steady_field, t0, t1, z, decisions.active, self._tape.log.fallback
+        )
         unit.take(self.stepper.choose, stepper=stepper)
-        return unit.curve(move.live, move.live if reads else None)
+        return unit.interpolant(decisions.active, decisions.active if reads else None)
 
     def _interpolate(self, s: float) -> State:
         return self._recorded[0].at_one(torch.full_like(self._t, s))
 
     @cached_property
     @torch.no_grad()
-    def _recorded(self) -> tuple[TurnCurve, Snapshot]:
-        """The step's curve, and the side effects after it, such as a value that func caches."""
-        state, live = [*self.z, self._t], self._move.live
-        curve = self._tape.step(self._replayer.values, self._n, state, self._effects).curve(
-            live, live
-        )
-        return curve, self._replayer.effects.snapshot()
+    def _recorded(self) -> tuple[BatchedInterpolant, Snapshot]:
+        """The step's interpolant, and the field's side effects after the step."""
+        state, active = [*self.z, self._t], self._decisions.active
+        interpolant = self._tape.step(
+            self._replayer.values, self._n, state, self._effects
+        ).interpolant(active, active)
+        return interpolant, self._replayer.effects.snapshot()
 
     @cached_property
     def _dense_reads(self) -> list[_Read]:
         readings = self._tape.dense_readings
-        return [self._dense_read(*x) for x in readings if (x.pieces == self._n).any()]
+        return [self._dense_read(*x) for x in readings if (x.interpolants == self._n).any()]
 
-    def _dense_read(self, theta: Any, turns: Any, member: int, cotangent: Tensor) -> _Read:
+    def _dense_read(self, theta: Any, steps: Any, member: int, cotangent: Tensor) -> _Read:
         parts = [x.new_zeros(len(theta), *x.shape) for x in self.z]
-        parts[member] = torch.where(spread(turns == self._n, cotangent), cotangent, 0)
+        parts[member] = torch.where(spread(steps == self._n, cotangent), cotangent, 0)
         return _Read(theta, parts)
 
     @cached_property

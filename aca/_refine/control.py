@@ -48,7 +48,7 @@ SHORTEST_FIRST_SUBSTEP, SUBSTEP_LIMITS = 0.02, StepLimits(most_growth=2.7)
 
 
 class Estimate(NamedTuple):
-    """The norms that a gauge found. The first four have an entry per sample."""
+    """The norms that an estimator found. The first four have an entry per sample."""
 
     state: Array
     cotangent: Array

@@ -1,6 +1,6 @@
 """The local error of a step's pullback, measured while the pullback runs.
 
-A gauge stands in for the stepper while one step is taken again, and then does its pullback. It
+An estimator stands in for the stepper while one step is taken again, and then does its pullback. It
 leaves the norms that it needs in one tensor, so that a compiled graph can return them, and so that
 reading them is the step's one wait for the device.
 """
@@ -49,7 +49,7 @@ class Watchlist:
         """Where each tensor's entries are in `Estimate.shares`."""
 
 
-class Gauge(Stepping, ABC):
+class Estimator(Stepping, ABC):
     norms: Tensor
     """Rows with an entry per sample, and then rows with one per watched gradient, flattened."""
     rows: int

@@ -1,4 +1,4 @@
-"""The gauges for each kind of method, and the choice among them."""
+"""The estimators for each kind of method, and the choice among them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from aca._adjoint.cotangents import add, negated
 from aca._adjoint.sweep import Pull
 from aca._graph import nodes_since
-from aca._problem.problem import BaseProblem
+from aca._problem.problem import Problem
 from aca._problem.times import as_float
 from aca._refine.control import (
     FEW_PARAMETERS,
@@ -21,7 +21,7 @@ from aca._refine.control import (
     MOST_WATCHED,
     STACKED,
 )
-from aca._refine.estimator import Gauge, Shares, Watchlist, sampled
+from aca._refine.estimator import Estimator, Shares, Watchlist, sampled
 from aca._replay.replayer import Cotangents, Pulled, filled, fresh_leaves
 from aca._torch.autograd import next_node_number
 from aca.solvers.combine import Scalar, State, weighted_sum
@@ -33,8 +33,8 @@ from aca.solvers.transfer import upload
 
 
 @dataclass(frozen=True)
-class Gauging:
-    """Makes the gauges of one solve. It holds no tensor, and so can be part of a graph's key."""
+class EstimatorFactory:
+    """Makes one solve's estimators. It holds no tensor, so it can be part of a graph's key."""
 
     batch_dims: int
     watches_all: bool
@@ -45,21 +45,23 @@ class Gauging:
     """Whether the stages may share a value's graph, so that their shares cannot be told apart."""
 
     @classmethod
-    def of(cls, problem: BaseProblem, reuses_graphs: bool = False) -> Gauging | None:
-        if problem.control is None:
+    def of(cls, problem: Problem, reuses_graphs: bool = False) -> EstimatorFactory | None:
+        if problem.gradient_control is None:
             return None
-        habits, batch_dims = problem.field.habits, int(problem.options.per_sample)
+        traits, batch_dims = problem.field.traits, int(problem.options.per_sample)
         # A network's features change no faster than the state does, unless it reads t.
-        watches_all = habits.reads_time or problem.control.step_limit is not None
-        return cls(batch_dims, watches_all, habits.has_layers, problem.rtol >= LOOSE, reuses_graphs)
+        watches_all = traits.reads_time or problem.gradient_control.step_limit is not None
+        return cls(batch_dims, watches_all, traits.has_layers, problem.rtol >= LOOSE, reuses_graphs)
 
-    def gauge(self, stepper: Stepper, watched: Watchlist) -> Gauge:
+    def estimator(self, stepper: Stepper, watched: Watchlist) -> Estimator:
         if stepper.carried_states:
-            return LeapfrogGauge(stepper, self.batch_dims, Watchlist({}, watched.is_small))
+            return LeapfrogEstimator(stepper, self.batch_dims, Watchlist({}, watched.is_small))
         if stepper.has_many_stages:
-            return TrapezoidGauge(stepper, self.batch_dims, watched)
+            return TrapezoidEstimator(stepper, self.batch_dims, watched)
         has_rules = stepper.null_rules is not None and not (watched.size and self.reuses_graphs)
-        return (NullRuleGauge if has_rules else EmbeddedGauge)(stepper, self.batch_dims, watched)
+        return (NullRuleEstimator if has_rules else EmbeddedEstimator)(
+            stepper, self.batch_dims, watched
+        )
 
     def watched(self, tensors: dict[int, Tensor]) -> Watchlist:
         """`tensors` are the field's, by their places in `Pulled.gradients`."""
@@ -73,7 +75,7 @@ class Gauging:
         return Watchlist(dict(unique.values()) if is_watched else {}, is_small)
 
 
-class NullRuleGauge(Gauge):
+class NullRuleEstimator(Estimator):
     """Applies a Runge-Kutta method's null rules, which takes no further evaluation or pullback."""
 
     def __init__(self, stepper: Stepper, *settings: Any) -> None:
@@ -149,7 +151,7 @@ class NullRuleGauge(Gauge):
         return sums, self._weights[kind][stage]
 
 
-class EmbeddedGauge(Gauge):
+class EmbeddedEstimator(Estimator):
     """Pulls back a second time, through the method's own error estimate. It serves any method."""
 
     rows = 2
@@ -195,7 +197,7 @@ class EmbeddedGauge(Gauge):
         return rows[1], 0 * rows[1]
 
 
-class TrapezoidGauge(EmbeddedGauge):
+class TrapezoidEstimator(EmbeddedEstimator):
     """Compares the pullback with the trapezoidal rule, as "rkc" does its steps.
 
     That takes two more evaluations, where a second pullback would go through every stage.
@@ -229,7 +231,7 @@ class TrapezoidGauge(EmbeddedGauge):
         self._measure(step.z0, of_z0, [size, size], self._shares(pulled.gradients, of_gradients))
 
 
-class LeapfrogGauge(Gauge):
+class LeapfrogEstimator(Estimator):
     """A leapfrog step has one stage, and so no null rule. That stage's cotangent shows h·ρ.
 
     The velocity's cotangent shows the parasitic mode, which grows where the true one decays.

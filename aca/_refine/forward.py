@@ -18,13 +18,13 @@ from torch import Tensor
 
 from aca._graph import leaves_of
 from aca._host import on_tangents, to_host
-from aca._problem.problem import BaseProblem, Retake
+from aca._problem.problem import Problem, Retake
 from aca._refine.control import EXTINCT, FORWARD_STRICTNESS, ROUNDINGS, ErrorControl
 from aca._refine.estimator import watched_sizes
-from aca._refine.estimators import Gauging
+from aca._refine.estimators import EstimatorFactory
 from aca._refine.random_cotangent import RandomCotangent
 from aca._replay.replayer import fresh_leaves, with_weights
-from aca._replay.trial import Aside
+from aca._replay.trial import TrialEvaluator
 from aca._torch.autograd import hooks_muted
 from aca._torch.transforms import has_graph, level_with_graph, transforms_active
 from aca.solvers.combine import State
@@ -32,14 +32,14 @@ from aca.solvers.order import Array
 from aca.solvers.samples import sample_norms, spread
 from aca.solvers.stepper import Step, VectorField
 
-P = TypeVar("P", bound=BaseProblem)
+P = TypeVar("P", bound=Problem)
 
 
 def limiting_steps(problem: P, is_needed: Callable[[], bool] = lambda: True) -> P:
     """The problem, with the error of its derivatives controlled whenever `is_needed`."""
-    if (gauging := Gauging.of(problem)) is None:
+    if (estimators := EstimatorFactory.of(problem)) is None:
         return problem
-    limiter = cache(partial(StepLimiter, problem, gauging))
+    limiter = cache(partial(StepLimiter, problem, estimators))
 
     def error(field: VectorField, step: Step, h: Any, retake: Retake) -> Any:
         return limiter()(field, step, h, retake) if is_needed() else 0 * h
@@ -50,13 +50,19 @@ def limiting_steps(problem: P, is_needed: Callable[[], bool] = lambda: True) -> 
 class StepLimiter:
     """A `DerivativeError`. All samples, and all calls of a `vmap`, get the same longest step."""
 
-    def __init__(self, problem: BaseProblem, gauging: Gauging) -> None:
-        assert problem.control is not None
+    def __init__(self, problem: Problem, estimators: EstimatorFactory) -> None:
+        assert problem.gradient_control is not None
         assert problem.tolerance is not None
-        self._field, self._stepper, self._gauging = problem.field, problem.stepper, gauging
-        self._errors = ErrorControl(problem.control.step_limit, problem.aimed_rtol, steps=10)
+        self._field, self._stepper, self._estimators = problem.field, problem.stepper, estimators
+        self._errors = ErrorControl(
+            problem.gradient_control.step_limit, problem.aimed_rtol, steps=10
+        )
         self._atol = min(float(to_host([x.min()]).min()) for x in problem.tolerance.atol)
-        self._probe, self._peak, self._has_failed = RandomCotangent(gauging.batch_dims), 0.0, False
+        self._probe, self._peak, self._has_failed = (
+            RandomCotangent(estimators.batch_dims),
+            0.0,
+            False,
+        )
 
     @np.errstate(all="ignore")
     def __call__(self, field: VectorField, step: Step, h: Any, retake: Retake) -> Any:
@@ -126,7 +132,7 @@ class StepLimiter:
         """The step's result and its error estimate, and the pullback of both to its input."""
 
         def take(z: State) -> tuple[State, State]:
-            with Aside(self._field).on_clones():
+            with TrialEvaluator(self._field).on_clones():
                 field, again = retake(z)
                 return again.z1, self._stepper.errors(field, again)[0]
 
@@ -154,7 +160,7 @@ class StepLimiter:
             for z in (change, estimate)
         ]
         roots = [level_with_graph(x).sum() for x in sums]  # type: ignore[arg-type]
-        watched = self._gauging.watched(dict(enumerate(leaves_of(roots))))
+        watched = self._estimators.watched(dict(enumerate(leaves_of(roots))))
         if not watched.size or not all(x.requires_grad for x in roots):
             return np.zeros(0), np.zeros(0)
         leaves = list(watched.tensors.values())
@@ -171,7 +177,7 @@ class StepLimiter:
     def _noise(self, step: Step) -> Tensor:
         """A derivative's error below this is lost in the state's rounding, or far below `atol`."""
         size = self._norm([x.detach() for x in step.z1])
-        return ROUNDINGS * self._field.habits.eps * size + 1e-3 * self._atol
+        return ROUNDINGS * self._field.traits.eps * size + 1e-3 * self._atol
 
     def _norm(self, members: State) -> Tensor:
-        return sample_norms(members, self._gauging.batch_dims)
+        return sample_norms(members, self._estimators.batch_dims)

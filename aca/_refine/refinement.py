@@ -8,8 +8,8 @@ from typing import Any
 
 from aca._adjoint.tape import StepInput
 from aca._problem.gradient_control import GradientControl
-from aca._problem.problem import BaseProblem
-from aca._refine.estimators import Gauging
+from aca._problem.problem import Problem
+from aca._refine.estimators import EstimatorFactory
 from aca._refine.substeps import Substeps
 from aca._stepping.dense import Readings
 
@@ -18,22 +18,22 @@ from aca._stepping.dense import Readings
 class Refinement:
     control: GradientControl
     rtol: float
-    gauging: Gauging
+    estimators: EstimatorFactory
     open_step: Callable[[Any, StepInput], Substeps]
     """Takes a tape and one of its steps."""
-    unjudged: Container[int] = ()
-    """Steps of which a gauge can tell nothing. They are always refined."""
+    always_refined: Container[int] = ()
+    """Steps of which an estimator can tell nothing. They are always refined."""
     readings: Readings = field(default_factory=Readings)
 
     @classmethod
     def of(
         cls,
-        problem: BaseProblem,
+        problem: Problem,
         open_step: Any,
         reuses_graphs: bool,
-        unjudged: Container[int] = (),
+        always_refined: Container[int] = (),
     ) -> Refinement | None:
-        control, gauging = problem.control, Gauging.of(problem, reuses_graphs)
-        if control is None or gauging is None:
+        control, estimators = problem.gradient_control, EstimatorFactory.of(problem, reuses_graphs)
+        if control is None or estimators is None:
             return None
-        return cls(control, problem.aimed_rtol, gauging, open_step, unjudged)
+        return cls(control, problem.aimed_rtol, estimators, open_step, always_refined)

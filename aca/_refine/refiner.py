@@ -14,7 +14,7 @@ import torch
 from aca._adjoint.cotangents import add
 from aca._adjoint.higher_order import SplitStep
 from aca._adjoint.sweep import Pullback, sweep
-from aca._adjoint.tape import BaseTape, StepInput
+from aca._adjoint.tape import StepInput, Tape
 from aca._errors import Interrupted, SolveError, StepLimitError, StepSizeError
 from aca._refine.control import (
     SHORTEST_FIRST_SUBSTEP,
@@ -22,7 +22,7 @@ from aca._refine.control import (
     ErrorControl,
     Estimate,
 )
-from aca._refine.estimator import Gauge
+from aca._refine.estimator import Estimator
 from aca._refine.random_cotangent import RandomCotangent
 from aca._refine.refinement import Refinement
 from aca._refine.substeps import Substeps, Weighted
@@ -45,11 +45,11 @@ Recheck = Callable[[bool], Estimate]
 class Refiner:
     """Serves one backward pass."""
 
-    def __init__(self, refinement: Refinement, tape: BaseTape, stats: Stats) -> None:
+    def __init__(self, refinement: Refinement, tape: Tape, stats: Stats) -> None:
         self._refinement, self._tape, self._stats = refinement, tape, stats
         self._control, eps = refinement.control, tape.replayer.recording.precision.low_eps
         self._errors = ErrorControl(self._control.step_limit, refinement.rtol, tape.steps, eps)
-        self._watched = refinement.gauging.watched(tape.field_tensors)
+        self._watched = refinement.estimators.watched(tape.field_tensors)
         self._resolved: Array | None = None
         """For each sample, the length that the substeps reached, if the last step was refined."""
         self.failed_samples: list[int] = []
@@ -69,14 +69,14 @@ class Refiner:
         This is for a pass that cannot look at its own cotangents. A random one stands in for them.
         """
         tape, found = self._tape, {}
-        probe = RandomCotangent(self._refinement.gauging.batch_dims)
+        probe = RandomCotangent(self._refinement.estimators.batch_dims)
         with self._reporting():
             for step_input in tape.rewind():
                 n, substeps = step_input.n, self._refinement.open_step(tape, step_input)
                 cotangent = probe.next(substeps.z, self._errors.limit, renews=tape.is_read(n))
-                gauge, fractions = self._gauge(tape.stepper), [1.0]
-                pulled = substeps.pull(0.0, 1.0, cotangent, gauge, reads=False)
-                if self._is_sure_to_fail(n) or not self._accepts(gauge, False, None):
+                estimator, fractions = self._estimator(tape.stepper), [1.0]
+                pulled = substeps.pull(0.0, 1.0, cotangent, estimator, reads=False)
+                if self._is_sure_to_fail(n) or not self._accepts(estimator, False, None):
                     for s, pulled in self._substeps(n, substeps, cotangent, reads=False):  # noqa: B007
                         fractions.insert(0, s)
                     found[n] = fractions
@@ -98,7 +98,7 @@ class Refiner:
     def _pull_step(
         self,
         pullback: Pullback,
-        tape: BaseTape,
+        tape: Tape,
         step_input: StepInput,
         cotangent: Cotangents,
         _: Any,
@@ -115,11 +115,11 @@ class Refiner:
             return self._recheck(substeps, 0.0, 1.0, of_end, True, is_finite)
 
         if not self._is_sure_to_fail(n):
-            totals, gauge = replayer.save_totals(), self._gauge(tape.stepper)
-            pulled = pullback(tape, step_input, cotangent, gauge)
+            totals, estimator = replayer.save_totals(), self._estimator(tape.stepper)
+            pulled = pullback(tape, step_input, cotangent, estimator)
             # Substeps of another method could not vouch for a leapfrog step.
             if self._accepts(
-                gauge, tape.is_read(n), None if tape.stepper.carried_states else recheck
+                estimator, tape.is_read(n), None if tape.stepper.carried_states else recheck
             ):
                 return pulled
             del pulled
@@ -153,11 +153,11 @@ class Refiner:
         while s != 0:
             earlier, count = controller.propose(s), tape.replayer.field.count
             self._position = tape.times[n], (s - earlier) * float(lengths.max())
-            gauge = self._gauge(substeps.stepper)
-            pulled = substeps.pull(earlier, s, cotangent, gauge, reads)
+            estimator = self._estimator(substeps.stepper)
+            pulled = substeps.pull(earlier, s, cotangent, estimator, reads)
             recheck = partial(self._recheck, substeps, earlier, s, cotangent, reads)
-            found, error = self._judge(
-                gauge, reads and bool(substeps.of_outputs(earlier, s)), recheck
+            found, error = self._estimate_error(
+                estimator, reads and bool(substeps.of_outputs(earlier, s)), recheck
             )
             self._spend(tape.replayer.field.count - count)
             try:
@@ -180,9 +180,9 @@ class Refiner:
         is_far_off = longest * SUBSTEP_LIMITS.most_growth < 1
         self._resolved = longest * np.where(lengths > 0, lengths, math.inf) if is_far_off else None
 
-    def _accepts(self, gauge: Gauge, has_outputs: bool, recheck: Recheck | None) -> bool:
+    def _accepts(self, estimator: Estimator, has_outputs: bool, recheck: Recheck | None) -> bool:
         """Whether a whole step's pullback is good enough."""
-        found, error = self._judge(gauge, has_outputs, recheck, is_whole=True)
+        found, error = self._estimate_error(estimator, has_outputs, recheck, is_whole=True)
         if error <= 1:
             self._errors.accept(found)
             self._resolved = None
@@ -191,15 +191,19 @@ class Refiner:
         self._last_error = error if error > 1 else math.inf
         return error <= 1
 
-    def _judge(
-        self, gauge: Gauge, has_outputs: bool, recheck: Recheck | None, is_whole: bool = False
+    def _estimate_error(
+        self,
+        estimator: Estimator,
+        has_outputs: bool,
+        recheck: Recheck | None,
+        is_whole: bool = False,
     ) -> tuple[Estimate, float]:
         """A pullback's estimate, and its error in units of the limit.
 
         Outputs and noise blur an estimate, and after an overflow there is none. Before such a
         pullback fails, `recheck` repeats it without them.
         """
-        found, agree = gauge.estimate(has_outputs), self._control.agree
+        found, agree = estimator.estimate(has_outputs), self._control.agree
         is_noisy = self._tape.replayer.effects.generators.are_replayed
         error, is_blurred = agree(self._errors.error(found, is_whole), has_outputs or is_noisy)
         if error > 1 and recheck is not None and (is_blurred or error == math.inf):
@@ -212,22 +216,22 @@ class Refiner:
         total = filled(add([*of_end], substeps.of_outputs(s0, s1) if reads else []), of_end)
         if not is_finite:  # if this passes, the cotangent was too large, as GradScaler must learn
             total = [x.nan_to_num(0, 0, 0).sgn() for x in total]
-        gauge = self._gauge(substeps.stepper)
-        substeps.pull(s0, s1, total, gauge, reads=False)
-        found = gauge.estimate(has_outputs=False)
+        estimator = self._estimator(substeps.stepper)
+        substeps.pull(s0, s1, total, estimator, reads=False)
+        found = estimator.estimate(has_outputs=False)
         return found if is_finite else found._replace(shares=found.shares[:0])
 
-    def _gauge(self, stepper: Stepper) -> Gauge:
-        gauge = self._refinement.gauging.gauge(stepper, self._watched)
-        gauge.skips_unused = True  # a field may have a tensor for each step
-        return gauge
+    def _estimator(self, stepper: Stepper) -> Estimator:
+        estimator = self._refinement.estimators.estimator(stepper, self._watched)
+        estimator.skips_unused = True  # a field may have a tensor for each step
+        return estimator
 
     def _is_sure_to_fail(self, n: int) -> bool:
         """A step far longer than the substeps just taken could pass only by chance."""
         if self._resolved is None:
-            return n in self._refinement.unjudged
+            return n in self._refinement.always_refined
         is_long = self._tape.lengths(n) > SUBSTEP_LIMITS.most_growth * self._resolved
-        return bool(is_long.any()) or n in self._refinement.unjudged
+        return bool(is_long.any()) or n in self._refinement.always_refined
 
     @np.errstate(divide="ignore")
     def _first_fraction(self, stepper: Stepper, lengths: Array) -> float:
@@ -243,7 +247,7 @@ class Refiner:
         if not (is_extinct := found.cotangent < self._errors.floor).any():
             return cotangent
         keeps = upload(~is_extinct, torch.bool, like[0].device)
-        keeps = keeps if self._refinement.gauging.batch_dims else keeps[0]
+        keeps = keeps if self._refinement.estimators.batch_dims else keeps[0]
         return [x * spread(keeps, x) for x in cotangent]
 
     def _require_known_outputs(self, substeps: Substeps) -> None:
@@ -273,7 +277,7 @@ class Refiner:
                 yield
         except Interrupted as cause:
             whose = ""
-            if self._refinement.gauging.batch_dims and cause.kind is not SolveError:
+            if self._refinement.estimators.batch_dims and cause.kind is not SolveError:
                 self.failed_samples = self._errors.hardest_samples()
                 whose = f" of sample {self.failed_samples[0]}"
             message = f"The backward pass{whose} stopped: {cause.reason}. {cause.advice}"

@@ -11,22 +11,22 @@ from typing import Any
 import torch
 
 from aca._adjoint.cotangents import add, negated, rows_of, weighted_rows
-from aca._adjoint.log import StepLog
-from aca._adjoint.scalar_tape import Tape
+from aca._adjoint.log import ScalarLog
+from aca._adjoint.scalar_tape import ScalarTape
 from aca._adjoint.tape import StepInput
 from aca._graph import safe_to_walk
-from aca._problem.problem import Problem
+from aca._problem.problem import ScalarProblem
 from aca._refine.control import IDLE_ERROR, IDLE_LENGTH
-from aca._refine.estimator import Gauge
+from aca._refine.estimator import Estimator
 from aca._refine.substeps import Substeps, Weighted
 from aca._replay.replayer import Cotangents, Pulled, filled, fresh_leaves
 from aca._stepping.dense import Dense, time_tensor
-from aca._stepping.scalar.outputs import read_outputs, read_piece
+from aca._stepping.scalar.outputs import pack_interpolant, read_outputs
 from aca.solvers.combine import State
 from aca.solvers.stepper import Stepping
 
 
-def unjudged_steps(problem: Problem, log: StepLog) -> set[int]:
+def idle_leapfrog_steps(problem: ScalarProblem, log: ScalarLog) -> set[int]:
     """The long leapfrog steps that the state did not hold back. One stage cannot show a forcing."""
     if not problem.stepper.carried_states:
         return set()
@@ -35,10 +35,10 @@ def unjudged_steps(problem: Problem, log: StepLog) -> set[int]:
     return {n for n, (error, (t0, t1)) in steps if error < most and abs(t1 - t0) >= least}
 
 
-class PlainSubsteps(Substeps):
-    """For the loop whose times are floats."""
+class ScalarSubsteps(Substeps):
+    """For the scalar loop."""
 
-    def __init__(self, tape: Tape, step_input: StepInput, by_stages: bool) -> None:
+    def __init__(self, tape: ScalarTape, step_input: StepInput, by_stages: bool) -> None:
         super().__init__(tape, step_input, by_stages)
         self._tape, self._ends = tape, tape.log.ends(self._n)
 
@@ -77,13 +77,15 @@ class PlainSubsteps(Substeps):
         velocity = self._slope(1.0, z) if self._tape.stepper.carried_states else []
         return z + velocity, (results, weights)
 
-    def pull(self, s0: float, s1: float, cotangent: State, gauge: Gauge, reads: bool) -> Pulled:
+    def pull(
+        self, s0: float, s1: float, cotangent: State, estimator: Estimator, reads: bool
+    ) -> Pulled:
         if not (reads and self._outputs[0][self._rows(s0, s1)]):
             interval = self._tape.timeline.interval(self._time(s0), self._time(s1))
             if found := self._tape.pull_substep(interval, partial(self._state_at, s0), cotangent):
-                pulled, gauge.norms = found
+                pulled, estimator.norms = found
                 return pulled
-        return super().pull(s0, s1, cotangent, gauge, reads)
+        return super().pull(s0, s1, cotangent, estimator, reads)
 
     def _take(
         self, stepper: Stepping, s0: float, s1: float, state: State, reads: bool
@@ -105,14 +107,14 @@ class PlainSubsteps(Substeps):
         return self._dense(time_tensor(self._ends, self.z[0].device)).at_one(self._time(s))
 
     def _dense(self, ends: torch.Tensor) -> Dense:
-        return Dense(self._ends, ends, self._piece, self._tape.stepper.interpolant.weights)
+        return Dense(self._ends, ends, self._packed, self._tape.stepper.extension.weights)
 
     @cached_property
     @torch.no_grad()
-    def _piece(self) -> State:
+    def _packed(self) -> State:
         tape, field, checkpoint = self._tape, self._replayer.values, self._step_input.checkpoint
         step = tape.take(field, self._n, checkpoint.state, checkpoint.effects)
-        return read_piece(tape.stepper, field, step)
+        return pack_interpolant(tape.stepper, field, step)
 
     @cached_property
     def _outputs(self) -> tuple[list[Any], Cotangents]:

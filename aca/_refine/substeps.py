@@ -9,8 +9,8 @@ from functools import partial
 import torch
 
 from aca._adjoint.stagewise import stagewise_field
-from aca._adjoint.tape import BaseTape, StepInput
-from aca._refine.estimator import Gauge
+from aca._adjoint.tape import StepInput, Tape
+from aca._refine.estimator import Estimator
 from aca._replay.replayer import Cotangents, Pulled, fresh_leaves
 from aca.solvers.combine import Scalar, State
 from aca.solvers.methods import named_stepper
@@ -23,7 +23,7 @@ Weighted = tuple[State, Cotangents]
 class Substeps(ABC):
     """A part of the step runs from the fraction s0 to s1, and may hold outputs."""
 
-    def __init__(self, tape: BaseTape, step_input: StepInput, by_stages: bool) -> None:
+    def __init__(self, tape: Tape, step_input: StepInput, by_stages: bool) -> None:
         self._replayer, self._step_input, self._n = tape.replayer, step_input, step_input.n
         state, _, self._effects = step_input.checkpoint
         members = len(tape.replayer.field.layout.shapes)
@@ -61,13 +61,15 @@ class Substeps(ABC):
     def _interpolate(self, s: float) -> State:
         """The recorded step's own value."""
 
-    def pull(self, s0: float, s1: float, cotangent: State, gauge: Gauge, reads: bool) -> Pulled:
+    def pull(
+        self, s0: float, s1: float, cotangent: State, estimator: Estimator, reads: bool
+    ) -> Pulled:
         """Pull back through a part. This adds nothing to the totals."""
         inputs = fresh_leaves([*self._state_at(s0), *self._clock])
         with torch.enable_grad():
-            z1, (results, weights) = self._take(gauge, s0, s1, inputs, reads)
+            z1, (results, weights) = self._take(estimator, s0, s1, inputs, reads)
         pull = partial(self._replayer.pull_apart, step=self._n)
-        pulled = gauge.pull(pull, z1 + results, [*cotangent, *weights], inputs)
+        pulled = estimator.pull(pull, z1 + results, [*cotangent, *weights], inputs)
         self._draws = self._replayer.effects.generators.snapshot(field_ran=True)
         return pulled
 

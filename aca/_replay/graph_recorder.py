@@ -11,7 +11,7 @@ from torch import Tensor
 
 from aca._graph import edge_of, safe_to_walk, survey
 from aca._problem.field import OtherFunction
-from aca._problem.problem import BaseProblem
+from aca._problem.problem import Problem
 from aca._replay.generators import foreign_generators
 from aca._replay.operations import Operations
 from aca._replay.places import tensors_in
@@ -29,7 +29,7 @@ class GraphRecorder(Recorder):
 
     keeps_graph = True
 
-    def __init__(self, problem: BaseProblem, scope: ExitStack) -> None:
+    def __init__(self, problem: Problem, scope: ExitStack) -> None:
         super().__init__(problem, scope, None)
         captured = [x for x in self._captured.tensors.values() if x.requires_grad]
         self._unseen, self._used = set(map(id, captured)), dict[int, Tensor]()

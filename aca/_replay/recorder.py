@@ -14,7 +14,7 @@ from torch import Tensor
 from aca._errors import ReplayError
 from aca._graph import Survey
 from aca._problem.field import Field, OtherFunction, without_graph
-from aca._problem.problem import BaseProblem
+from aca._problem.problem import Problem
 from aca._replay.captured import Captured
 from aca._replay.effects import SideEffects, Snapshot
 from aca._replay.late_values import LateValues
@@ -99,7 +99,7 @@ class Recorder:
     is_replayable = True
     keeps_graph = False
 
-    def __init__(self, problem: BaseProblem, scope: ExitStack, watcher: Watcher | None) -> None:
+    def __init__(self, problem: Problem, scope: ExitStack, watcher: Watcher | None) -> None:
         self._field = field = problem.field
         self._watcher, self._given_learned_times = watcher, problem.given_learned_times()
 

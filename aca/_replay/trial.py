@@ -22,7 +22,7 @@ from aca.solvers.stepper import Invoke
 _LARGEST_CLONE = 2**20  # elements; a larger tensor that is no buffer may be a data set
 
 
-class Aside:
+class TrialEvaluator:
     """Calls that are not counted, and whose side effects are undone."""
 
     def __init__(self, field: Field, written: set[int] | None = None) -> None:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from aca._host import is_any
-from aca._stepping.interpolant import Curve
+from aca._stepping.interpolant import Interpolant
 from aca.solvers.combine import State
 from aca.solvers.samples import pick
 from aca.solvers.transfer import upload
@@ -77,16 +77,16 @@ class Bracket(NamedTuple):
 class Scan:
     """The event function's values along one step. `like` has an entry per sample."""
 
-    def __init__(self, event: EventValues, curve: Curve, like: Tensor) -> None:
-        self._event, self._curve = event, curve
+    def __init__(self, event: EventValues, interpolant: Interpolant, like: Tensor) -> None:
+        self._event, self._interpolant = event, interpolant
         nodes = upload(_NODES, like.dtype, like.device)
         self._nodes = nodes.reshape(-1, *[1] * like.dim()).expand(-1, *like.shape)
-        is_small = sum(x.numel() for x in curve.z0) <= _SMALL_STATE
-        values = [event(self._nodes[0], curve.z0)]
+        is_small = sum(x.numel() for x in interpolant.z0) <= _SMALL_STATE
+        values = [event(self._nodes[0], interpolant.z0)]
         for block in self._nodes[1:-1].split(_INTERVALS if is_small else 1):
-            states = zip(*(member.unbind() for member in curve.at(block)), strict=True)
+            states = zip(*(member.unbind() for member in interpolant.at(block)), strict=True)
             values += [event(theta, list(z)) for theta, z in zip(block, states, strict=True)]
-        self.values = torch.stack([*values, event(self._nodes[-1], curve.z1)])
+        self.values = torch.stack([*values, event(self._nodes[-1], interpolant.z1)])
 
     def may_cross(self) -> Tensor:
         """A cheap test that is false for most steps. NaN counts as true."""
@@ -130,14 +130,14 @@ class Scan:
             torch.where(was_near, x, 0.0) for x in (near.band, near.rounding, near.side)
         )
         is_undecided = is_zero | (was_near & near.is_undecided)
-        # The tangent, unlike the curve, cannot come back to zero. The shortest look is best, but a
-        # slow component needs a longer one to move by more than its rounding.
+        # The tangent, unlike the interpolant, cannot come back to zero. The shortest look is best,
+        # but a slow component needs a longer one to move by more than its rounding.
         theta = self._nodes[0]
         for fraction in (torch.finfo(start.dtype).eps ** 0.5, 0.03, *(30.0**n for n in range(9))):
             if not is_any(is_undecided & (theta < reach)[..., None]):
                 break
             theta = reach.clamp(max=fraction)
-            change = self._event(theta, self._curve.along_tangent(theta)) - start
+            change = self._event(theta, self._interpolant.along_tangent(theta)) - start
             shows = is_undecided & (change.abs() > 2 * rounding)
             side, is_undecided = torch.where(shows, change.sign(), side), is_undecided & ~shows
         # One that shows no slope keeps its side. A later slope is then a fall through zero.
@@ -159,7 +159,7 @@ class Scan:
         while is_any(dips):
             position = (middle.reshape(-1, *[1] * (offset.dim() - 1)) + offset) / (len(fine) - 1)
             theta = torch.where(dips, position, 1.0).amin((0, -1))
-            value = self._event(theta, self._curve.at_one(theta))
+            value = self._event(theta, self._interpolant.at_one(theta))
             nodes, order = torch.cat([nodes, theta[None]]).sort(dim=0, stable=True)
             values = torch.cat([values, value[None]])
             values = values.gather(0, order[..., None].expand_as(values))

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from aca._errors import ReplayError
-from aca._problem.timeline import Timeline
-from aca._problem.times import Moment, precise_dtype
+from aca._problem.timeline import ScalarTimeline
+from aca._problem.times import GivenTime, precise_dtype
 from aca._torch.autograd import backward_pass_id
 from aca.solvers.combine import Scalar, State
 from aca.solvers.interpolation import interpolate, stage_weights
@@ -25,9 +25,9 @@ class Reading(NamedTuple):
     """The cotangents of one member at the times of one call of `Dense.at`."""
 
     times: Any
-    """Floats; or from the turn loop a table of fractions of their steps."""
-    pieces: Any
-    """The piece that each time falls in."""
+    """Floats; or from the batched loop a table of fractions of their steps."""
+    interpolants: Any
+    """The interpolant that each time falls in."""
     member: int
     cotangent: Tensor
 
@@ -35,20 +35,23 @@ class Reading(NamedTuple):
 class Readings:
     """Tells the adjoint at which times dense output was read, so that it can refine a step.
 
-    The cotangent of a piece does not show those times. It arrives later in the same backward pass.
+    The cotangent of an interpolant does not show those times. It arrives later in the same backward
+    pass.
     """
 
     def __init__(self) -> None:
         self._by_pass: dict[int, list[Reading]] = {}
 
-    def watch(self, members: State, times: Any, pieces: Any, with_grad: Tensor) -> None:
+    def watch(self, members: State, times: Any, interpolants: Any, with_grad: Tensor) -> None:
         """Note the cotangents of these results when they come. `with_grad` holds their times."""
         for m, member in enumerate(members):
             if member.grad_fn is not None:
-                member.grad_fn.register_prehook(partial(self._note, times, pieces, with_grad, m))
+                member.grad_fn.register_prehook(
+                    partial(self._note, times, interpolants, with_grad, m)
+                )
 
     def _note(
-        self, times: Any, pieces: Any, with_grad: Tensor, member: int, cotangents: Any
+        self, times: Any, interpolants: Any, with_grad: Tensor, member: int, cotangents: Any
     ) -> None:
         if (cotangent := cotangents[0]) is None:
             return
@@ -59,7 +62,7 @@ class Readings:
             cotangent = cotangent + zero.to(cotangent.dtype)
         # Drop the notes of passes that never reached the adjoint, such as one for the times.
         self._by_pass = {(key := backward_pass_id()): self._by_pass.get(key, [])}
-        self._by_pass[key].append(Reading(times, pieces, member, cotangent))
+        self._by_pass[key].append(Reading(times, interpolants, member, cotangent))
 
     def take(self) -> list[Reading]:
         found, self._by_pass = self._by_pass, {}
@@ -80,10 +83,10 @@ class Dense:
     """The solution over a run of consecutive steps."""
 
     knots: Sequence[float]
-    """Where the pieces begin and end."""
+    """Where the interpolants begin and end."""
     knot_tensor: Tensor
     """The same times as a tensor, with their gradients."""
-    pieces: State
+    interpolants: State
     """Per member: (step, the step's input and then its stages, *shape)."""
     coefficients: Array
     readings: Readings | None = None
@@ -96,8 +99,8 @@ class Dense:
         start, h = take_rows(self.knot_tensor, index), take_rows(self.knot_tensor.diff(), index)
         weights = stage_weights(self.coefficients, (times - start) / h, h[:, None])
         rows = [
-            (piece if len(piece) == 1 else take_rows(piece, index)).unbind(1)
-            for piece in self.pieces
+            (packed if len(packed) == 1 else take_rows(packed, index)).unbind(1)
+            for packed in self.interpolants
         ]
         members = [interpolate(z0, stages, weights) for z0, *stages in rows]
         if self.readings is not None:
@@ -116,13 +119,17 @@ def time_tensor(times: Sequence[Scalar], device: torch.device) -> Tensor:
     return torch.stack([upload(t, dtype, device) for t in times])
 
 
-def moment_tensor(timeline: Timeline, moments: list[Moment], device: torch.device) -> Tensor:
+def moment_tensor(
+    timeline: ScalarTimeline, moments: list[GivenTime], device: torch.device
+) -> Tensor:
     return upload(timeline.moments_with_grad(moments), precise_dtype(device), device)
 
 
-def tangent_line(timeline: Timeline, z0: State, slope: State) -> Dense:
+def tangent_line(timeline: ScalarTimeline, z0: State, slope: State) -> Dense:
     """The dense output of a solve that never left its start: right there in value and slope."""
     start, length = timeline.with_grad(timeline.start), max(1.0, abs(timeline.start))
     knot_tensor = time_tensor([start, start + length], z0[0].device)
-    pieces = [torch.stack(rows).unsqueeze(0) for rows in zip(z0, slope, strict=True)]
-    return Dense([timeline.start, timeline.start + length], knot_tensor, pieces, np.ones((1, 1)))
+    interpolants = [torch.stack(rows).unsqueeze(0) for rows in zip(z0, slope, strict=True)]
+    return Dense(
+        [timeline.start, timeline.start + length], knot_tensor, interpolants, np.ones((1, 1))
+    )

@@ -15,7 +15,7 @@ from aca.solvers.transfer import upload
 
 
 @dataclass
-class Curve:
+class Interpolant:
     """z(θ) = z0 + Σ b_i(θ)·k_i. Either the stages k_i or the b_i include the factor h."""
 
     z0: State
@@ -23,7 +23,7 @@ class Curve:
     stages: list[State]
     """Empty if nothing is read from inside the step, or if the step has length zero."""
     coefficients: Array | Tensor
-    """As in `Interpolant.weights`."""
+    """As in `ContinuousExtension.weights`."""
 
     def at(self, theta: Tensor, samples: Tensor | None = None) -> State:
         """The states at `theta`. Its first axis, which the result gets too, lists the fractions.
@@ -49,9 +49,9 @@ class Curve:
         flat = product(torch.stack(powers).reshape(len(powers), -1).t(), coefficients)
         return flat.reshape(*theta.shape, flat.shape[1])
 
-    def detached(self) -> Curve:
+    def detached(self) -> Interpolant:
         z0, z1, *stages = ([x.detach() for x in z] for z in (self.z0, self.z1, *self.stages))
-        return Curve(z0, z1, stages, self.coefficients)
+        return Interpolant(z0, z1, stages, self.coefficients)
 
     def _combined(self, weights: Tensor, samples: Tensor | None = None) -> State:
         count, batch_dims = len(weights), weights.dim() - 2

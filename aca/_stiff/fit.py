@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from aca._errors import OptionError
-from aca._problem.problem import BaseProblem
+from aca._problem.problem import Problem
 from aca._problem.tolerances import build_tolerance
 from aca._stiff.jacobian import Linearizer
 from aca._stiff.mass import build_mass, require_consistent
@@ -23,7 +23,7 @@ from aca.solvers.chebyshev import Chebyshev
 from aca.solvers.rosenbrock import Rosenbrock
 from aca.solvers.vector import real_size
 
-P = TypeVar("P", bound=BaseProblem)
+P = TypeVar("P", bound=Problem)
 
 _LARGEST_DENSE = 4096  # real numbers in the state; its Jacobian then takes 128 MiB in float64
 _MOST_ENTRIES = 2**27  # of a batch's Jacobians; a step holds some ten times that

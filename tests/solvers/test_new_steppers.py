@@ -10,7 +10,7 @@ from torch import nn
 import aca
 from aca._problem import options
 from aca.solvers.combine import combine
-from aca.solvers.stepper import Carry, Interpolant, Step, Stepper
+from aca.solvers.stepper import Carry, ContinuousExtension, Step, Stepper
 from tests.helpers import Decay, Net, assert_matches_backprop, gradients, leaf
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -23,7 +23,7 @@ class Substeps(Stepper):
     """Euler's method in one to four substeps. Their number is a whim that no replay can guess."""
 
     error_order = 2
-    interpolant = Interpolant([0], np.ones((1, 1)))
+    extension = ContinuousExtension([0], np.ones((1, 1)))
 
     def __init__(self):
         self.whims = itertools.cycle([2, 4, 1, 3, 2])
@@ -55,7 +55,7 @@ def slope_and_jacobian(f, t, z):
 
 class LinearlyImplicitEuler(Stepper):
     error_order = None
-    interpolant = Substeps.interpolant
+    extension = Substeps.extension
 
     def start(self, field, t, z):
         slope, jacobian = field(t, z, slope_and_jacobian)

@@ -10,7 +10,7 @@ import aca
 from aca._errors import Interrupted
 from aca._problem.build import build_problem
 from aca._stats import Stats
-from aca._stepping.scalar.loop import Loop, Observer
+from aca._stepping.scalar.loop import Observer, ScalarLoop
 from aca.solvers.stepper import Carry, Step, Stepping
 
 
@@ -41,7 +41,7 @@ def run(stepper, observers=(), limits=None, **options):
     )
     problem = replace(problem, limits=replace(problem.limits, **(limits or {})))
     stats = Stats(step_times=[problem.timeline.start])
-    loop = Loop(problem, problem.field, stepper, Carry(linearization="first"), observers)
+    loop = ScalarLoop(problem, problem.field, stepper, Carry(linearization="first"), observers)
     return list(loop.steps(stats)), stats
 
 

@@ -16,8 +16,8 @@ from tests.helpers import (
     Net,
     assert_matches_backprop,
     assert_same,
+    every_batched_mode,
     every_gradient,
-    every_turn_mode,
     gradients,
     gradients_of,
     leaf,
@@ -253,7 +253,7 @@ class SampleNet(Net):
         return super().forward(t[:, None], z)
 
 
-@every_turn_mode
+@every_batched_mode
 def test_dropout_and_a_penalty_on_the_gradient(mode):
     def scenario(solve):
         func, z0 = SampleNet(nn.Dropout(0.05)), torch.randn(3, 3, requires_grad=True)

@@ -14,8 +14,8 @@ from tests.helpers import (
     Net,
     assert_matches_backprop,
     assert_same,
+    every_batched_mode,
     every_gradient,
-    every_turn_mode,
     gradients,
     gradients_of,
     leaf,
@@ -318,7 +318,7 @@ def test_against_finite_differences(check, per_sample):
 # Replay
 
 
-@every_turn_mode
+@every_batched_mode
 @every_clock
 def test_dropout_in_the_field_and_in_the_resets(mode, per_sample):
     def scenario(solve):

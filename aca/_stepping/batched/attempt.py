@@ -1,4 +1,4 @@
-"""The first part of a turn: each running sample attempts a step, and the host is told."""
+"""The first part of a step: each running sample attempts a step, and the host is told."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from aca._host import to_host
-from aca._problem.problem import TurnProblem
+from aca._problem.problem import BatchedProblem
 from aca._stepping.batched.clock import (
     Clock,
     Verdict,
@@ -19,9 +19,9 @@ from aca._stepping.batched.clock import (
     propose,
     stop_row,
 )
-from aca._stepping.batched.decisions import HOST_DTYPES, Hit, Move, Summary
-from aca._stepping.batched.finish import Turn
-from aca._stepping.batched.step import TurnCurve, UnitStep
+from aca._stepping.batched.decisions import HOST_DTYPES, Decisions, EventHits, Summary
+from aca._stepping.batched.finish import FinishedStep
+from aca._stepping.batched.step import BatchedInterpolant, UnitStep
 from aca._torch.transforms import transforms_active
 from aca.solvers.combine import State
 from aca.solvers.sample_control import Proposal
@@ -31,9 +31,9 @@ from aca.solvers.stepper import Carry, Interval, VectorField
 class Steps(Protocol):
     """Steps that have been taken: a `UnitStep`, or what a compiled graph returned."""
 
-    def curve(self, moved: Tensor | None, reads: Tensor | None) -> TurnCurve: ...
+    def interpolant(self, moved: Tensor | None, reads: Tensor | None) -> BatchedInterpolant: ...
 
-    def curve_for(self, move: Move, summary: Summary) -> TurnCurve: ...
+    def interpolant_for(self, decisions: Decisions, summary: Summary) -> BatchedInterpolant: ...
 
 
 class Attempt(NamedTuple):
@@ -41,21 +41,21 @@ class Attempt(NamedTuple):
 
     proposal: Proposal
     verdict: Verdict
-    move: Move
+    decisions: Decisions
     clock: Clock
-    """After the turn."""
+    """After the step."""
     facts: Tensor
     """For `Report.read`."""
 
 
 class Report(NamedTuple):
-    """A turn as the host sees it. Reading it is the turn's one wait for the device."""
+    """A step as the host sees it. Reading it is the step's one wait for the device."""
 
-    move: Move
+    decisions: Decisions
     h: np.ndarray
     """The length of each accepted step, and 0 for the other samples."""
     t: np.ndarray
-    """The signed time before the turn."""
+    """The signed time before the step."""
     was_running: np.ndarray
     next_t: np.ndarray
     is_running: np.ndarray
@@ -67,17 +67,17 @@ class Report(NamedTuple):
     @classmethod
     def read(cls, facts: Tensor, may_cross: Tensor | None = None) -> Report:
         rows = to_host(facts if may_cross is None else [*facts, may_cross])
-        move = Move(*map(np.ndarray.astype, rows, HOST_DTYPES))
-        t, *others = rows[len(move) :]
-        return cls(move, (move.end - t) * move.moves, t, *others)
+        decisions = Decisions(*map(np.ndarray.astype, rows, HOST_DTYPES))
+        t, *others = rows[len(decisions) :]
+        return cls(decisions, (decisions.end - t) * decisions.accepted, t, *others)
 
 
 class Listener:
-    """Is told how far a turn has come. A tape's writer replaces these methods."""
+    """Is told how far a step has come. A tape's writer replaces these methods."""
 
     records = False
 
-    def __init__(self, problem: TurnProblem) -> None:
+    def __init__(self, problem: BatchedProblem) -> None:
         self._stepper = problem.stepper
 
     def before_start(self) -> None:
@@ -92,7 +92,9 @@ class Listener:
     def before_finish(self) -> None:
         pass
 
-    def after_turn(self, turn: Turn, report: Report, summary: Summary, hit: Hit | None) -> None:
+    def after_finish(
+        self, finished: FinishedStep, report: Report, summary: Summary, hits: EventHits | None
+    ) -> None:
         """Called only if some sample moved."""
 
 
@@ -100,23 +102,23 @@ class Attempter:
     """Makes the attempts of one solve. `carry` is the result of `stepper.start` at its start."""
 
     def __init__(
-        self, problem: TurnProblem, field: VectorField, listener: Listener, carry: Carry | None
+        self, problem: BatchedProblem, field: VectorField, listener: Listener, carry: Carry | None
     ) -> None:
         self._problem, self._field, self._listener = problem, field, listener
         self._next_carry = self._carry = carry
         self.starts = 0
         """How often it has called `stepper.start`."""
 
-    def attempt(self, clock: Clock, state: State, rest: State) -> tuple[Attempt, Steps]:
+    def attempt(self, clock: Clock, state: State, fallback: State) -> tuple[Attempt, Steps]:
         """`state` has the signed time as its last member."""
         problem, proposal = self._problem, propose(self._problem, clock)
         self._carry, self._next_carry = self._next_carry, None
-        unit = self.step(clock, proposal, state, needs_field(problem, clock, proposal), rest)
+        unit = self.step(clock, proposal, state, needs_field(problem, clock, proposal), fallback)
         verdict = assess(problem, clock, proposal, unit)
         return conclude(problem, clock, proposal, verdict), unit
 
     def step(
-        self, clock: Clock, proposal: Proposal, state: State, live: Tensor, rest: State
+        self, clock: Clock, proposal: Proposal, state: State, active: Tensor, fallback: State
     ) -> UnitStep:
         problem, listener, (*z, t) = self._problem, self._listener, state
         if self._carry is None:
@@ -124,8 +126,8 @@ class Attempter:
             self.starts += 1
         end = proposal.end
         if torch.is_grad_enabled() or transforms_active():
-            end = problem.schedule.with_grad(end, stop_row(clock, proposal))
-        unit = UnitStep(problem, self._field, t, end, z, live, rest).take(
+            end = problem.timeline.with_grad(end, stop_row(clock, proposal))
+        unit = UnitStep(problem, self._field, t, end, z, active, fallback).take(
             listener.choose, self._carry
         )
         listener.after_step()
@@ -136,13 +138,13 @@ class Attempter:
 
 
 def conclude(
-    problem: TurnProblem,
+    problem: BatchedProblem,
     clock: Clock,
     proposal: Proposal,
     verdict: Verdict,
-    hit: Hit | None = None,
+    hits: EventHits | None = None,
 ) -> Attempt:
-    move, after = advance(problem, clock, proposal, verdict, hit)
-    times = (clock.t, clock.running, after.t, after.running, problem.schedule.direction)
-    facts = torch.stack([*move, *times, verdict.failure, verdict.error])
-    return Attempt(proposal, verdict, move, after, facts)
+    decisions, after = advance(problem, clock, proposal, verdict, hits)
+    times = (clock.t, clock.running, after.t, after.running, problem.timeline.direction)
+    facts = torch.stack([*decisions, *times, verdict.failure, verdict.error])
+    return Attempt(proposal, verdict, decisions, after, facts)

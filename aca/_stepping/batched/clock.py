@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from aca._problem.batched_timeline import NO_STOP
-from aca._problem.problem import TurnProblem
-from aca._stepping.batched.decisions import Hit, Move
+from aca._problem.problem import BatchedProblem
+from aca._stepping.batched.decisions import Decisions, EventHits
 from aca._stepping.batched.failures import Failure
 from aca._stepping.batched.step import UnitStep
 from aca._stepping.event_function import HORIZON
 from aca.solvers import sample_control
 from aca.solvers.combine import State
 from aca.solvers.rosenbrock import BRIEF_STEP
-from aca.solvers.sample_control import Pace, Proposal
+from aca.solvers.sample_control import ControllerState, Proposal
 from aca.solvers.samples import pick, spread
 from aca.solvers.stepper import VectorField
 from aca.solvers.tolerance import sample_rms
@@ -35,12 +35,12 @@ class Clock(NamedTuple):
     """The row of the next stop."""
     outputs: Tensor
     """How many outputs have been read."""
-    pace: Pace
+    controller: ControllerState
 
     @classmethod
     def from_flat(cls, tensors: Iterator[Tensor]) -> Clock:
-        t, running, stop, outputs, *pace = islice(tensors, 4 + len(Pace._fields))
-        return cls(t, running, stop, outputs, Pace(*pace))
+        t, running, stop, outputs, *controller = islice(tensors, 4 + len(ControllerState._fields))
+        return cls(t, running, stop, outputs, ControllerState(*controller))
 
 
 class Verdict(NamedTuple):
@@ -49,32 +49,34 @@ class Verdict(NamedTuple):
     """A `Failure` for each sample."""
     error: Tensor
     """In units of the tolerance; 0 for a fixed step."""
-    pace: Pace
+    controller: ControllerState
 
 
-def blank_clock(problem: TurnProblem) -> Clock:
+def blank_clock(problem: BatchedProblem) -> Clock:
     """The clock at the start, but for the size of the first step."""
-    start = problem.schedule.start
+    start = problem.timeline.start
     count = torch.zeros_like(start, dtype=torch.long)
-    return Clock(start, count == 0, count, count, Pace.starting_at(start * 0, problem.limits))
+    return Clock(
+        start, count == 0, count, count, ControllerState.starting_at(start * 0, problem.limits)
+    )
 
 
-def start_clock(problem: TurnProblem, field: VectorField, slope: State) -> Clock:
+def start_clock(problem: BatchedProblem, field: VectorField, slope: State) -> Clock:
     """Guessing the first step costs one evaluation of `field`."""
     clock, h = blank_clock(problem), problem.first_step
     if problem.tolerance is None:
         return clock
     h = _guess(problem, field, slope) if h is None else h
-    return clock._replace(pace=Pace.starting_at(h, problem.limits))
+    return clock._replace(controller=ControllerState.starting_at(h, problem.limits))
 
 
-def _guess(problem: TurnProblem, field: VectorField, slope: State) -> Tensor:
-    schedule, start = problem.schedule, problem.schedule.start
-    ahead = torch.where(schedule.stops > start, schedule.stops, schedule.end).amin(0)
-    first = schedule.interval(start, start).first
+def _guess(problem: BatchedProblem, field: VectorField, slope: State) -> Tensor:
+    timeline, start = problem.timeline, problem.timeline.start
+    ahead = torch.where(timeline.stops > start, timeline.stops, timeline.end).amin(0)
+    first = timeline.interval(start, start).first
 
     def slope_after(h: Tensor) -> State:
-        h = schedule.direction * h
+        h = timeline.direction * h
         pairs = zip(problem.z0, slope, strict=True)
         return field(first + h, [z + spread(h.to(z.dtype.to_real()), z) * k for z, k in pairs])
 
@@ -85,14 +87,14 @@ def _guess(problem: TurnProblem, field: VectorField, slope: State) -> Tensor:
     )
 
 
-def propose(problem: TurnProblem, clock: Clock) -> Proposal:
+def propose(problem: BatchedProblem, clock: Clock) -> Proposal:
     """The end of each sample's next attempt. A sample that is not running stays where it is."""
-    schedule = problem.schedule
-    stop = pick(schedule.stops, clock.stop) if len(schedule.stops) > 1 else schedule.stops[0]
+    timeline = problem.timeline
+    stop = pick(timeline.stops, clock.stop) if len(timeline.stops) > 1 else timeline.stops[0]
     if problem.tolerance is not None:
-        end, lands = sample_control.propose(clock.t, stop, clock.pace, problem.limits)
-    elif schedule.spacing is not None:
-        grid = schedule.start, schedule.spacing, schedule.eps
+        end, lands = sample_control.propose(clock.t, stop, clock.controller, problem.limits)
+    elif timeline.spacing is not None:
+        grid = timeline.start, timeline.spacing, timeline.eps
         end, lands = sample_control.propose_on_grid(clock.t, stop, *grid)
     else:
         end, lands = stop, clock.running
@@ -103,21 +105,21 @@ def stop_row(clock: Clock, proposal: Proposal) -> Tensor:
     return torch.where(proposal.lands, clock.stop, NO_STOP)
 
 
-def needs_field(problem: TurnProblem, clock: Clock, proposal: Proposal) -> Tensor:
+def needs_field(problem: BatchedProblem, clock: Clock, proposal: Proposal) -> Tensor:
     """A step of length zero, as between two resets, matters only to the gradients of its times."""
     return clock.running if problem.times_have_grad else proposal.end != clock.t
 
 
-def assess(problem: TurnProblem, clock: Clock, proposal: Proposal, unit: UnitStep) -> Verdict:
+def assess(problem: BatchedProblem, clock: Clock, proposal: Proposal, unit: UnitStep) -> Verdict:
     zeros = torch.zeros_like(clock.t)
-    verdict = Verdict(clock.running, torch.zeros_like(clock.stop), zeros, clock.pace)
+    verdict = Verdict(clock.running, torch.zeros_like(clock.stop), zeros, clock.controller)
     if problem.tolerance is not None:
         verdict = _control_error(problem, clock, proposal, unit)
     elif problem.options.on_failure == "stop":
         verdict = failing(verdict, ~is_finite(unit.step.z1, clock.t.dim()), Failure.NOT_FINITE)
     if math.isinf(problem.extent.end):
-        horizon = HORIZON * problem.schedule.start.abs().clamp(min=1)
-        is_endless = problem.schedule.end.isinf() & (clock.t.abs() > horizon)
+        horizon = HORIZON * problem.timeline.start.abs().clamp(min=1)
+        is_endless = problem.timeline.end.isinf() & (clock.t.abs() > horizon)
         verdict = failing(verdict, is_endless, Failure.NO_EVENT)
     return verdict
 
@@ -136,67 +138,84 @@ def is_finite(z: State, batch_dims: int) -> Tensor:
 
 
 def _control_error(
-    problem: TurnProblem, clock: Clock, proposal: Proposal, unit: UnitStep
+    problem: BatchedProblem, clock: Clock, proposal: Proposal, unit: UnitStep
 ) -> Verdict:
     stepper, step, t = problem.stepper, unit.step, clock.t
     tolerance: Any = problem.tolerance
     error: Any = stepper.error_size(unit, step, tolerance)
-    if problem.options.mass is not None and problem.schedule.jumps is not None:
+    if problem.options.mass is not None and problem.timeline.jumps is not None:
         # A constraint may have jumped, and no interpolant can follow that.
-        is_brief = problem.schedule.jumps_at(t) & (proposal.end - t < BRIEF_STEP * t.abs())
-        at_end = tolerance.judge(stepper.errors(unit, step), step.z0, step.z1)
+        is_brief = problem.timeline.jumps_at(t) & (proposal.end - t < BRIEF_STEP * t.abs())
+        at_end = tolerance.error_norm(stepper.errors(unit, step), step.z0, step.z1)
         error = torch.where(is_brief, at_end, error)
     error, order = error.to(t.dtype), stepper.error_order or 1
-    judged = error
+    worst_error = error
     if problem.derivative_error is not None:
-        h = torch.where(judged <= 1, proposal.end - t, 0.0)
-        judged = judged.maximum(problem.derivative_error(unit, step, h, unit.again))
-    is_accepted, has_stalled, pace = sample_control.judge(
-        t, proposal, judged, clock.pace, order, problem.limits
+        h = torch.where(worst_error <= 1, proposal.end - t, 0.0)
+        worst_error = worst_error.maximum(problem.derivative_error(unit, step, h, unit.again))
+    is_accepted, has_stalled, controller = sample_control.judge(
+        t, proposal, worst_error, clock.controller, order, problem.limits
     )
     if problem.idle is not None:
         longest = problem.idle.longest_step(error, problem.span())
-        pace = pace._replace(h=pace.h.minimum(longest).clamp(min=problem.limits.min_step))
+        controller = controller._replace(
+            h=controller.h.minimum(longest).clamp(min=problem.limits.min_step)
+        )
     failure = (has_stalled & clock.running) * int(Failure.STALLED)
-    return Verdict(is_accepted & clock.running, failure, error, pace)
+    return Verdict(is_accepted & clock.running, failure, error, controller)
 
 
 def advance(
-    problem: TurnProblem, clock: Clock, proposal: Proposal, verdict: Verdict, hit: Hit | None = None
-) -> tuple[Move, Clock]:
-    schedule, moves, pace = problem.schedule, verdict.is_accepted, verdict.pace
-    arrives = moves & proposal.lands
-    t = reached = torch.where(moves, proposal.end, clock.t)
+    problem: BatchedProblem,
+    clock: Clock,
+    proposal: Proposal,
+    verdict: Verdict,
+    hits: EventHits | None = None,
+) -> tuple[Decisions, Clock]:
+    timeline, accepted, controller = problem.timeline, verdict.is_accepted, verdict.controller
+    arrives = accepted & proposal.lands
+    t = reached = torch.where(accepted, proposal.end, clock.t)
     running = clock.running & (verdict.failure == 0)
-    reads = moves if problem.options.dense_output else torch.zeros_like(moves)
-    if hit is not None:
+    reads = accepted if problem.options.dense_output else torch.zeros_like(accepted)
+    if hits is not None:
         t, reached = (
-            torch.where(hit.fires, torch.lerp(clock.t, proposal.end, theta), t)
-            for theta in (hit.theta, hit.past)
+            torch.where(hits.fires, torch.lerp(clock.t, proposal.end, theta), t)
+            for theta in (hits.theta, hits.past)
         )
-        arrives, running = arrives & ~hit.fires, running & (hit.resets | ~hit.fires)
-        reads, pace = reads | hit.fires, _after_event(problem, clock, proposal, pace, hit)
+        arrives, running = arrives & ~hits.fires, running & (hits.resets | ~hits.fires)
+        reads, controller = (
+            reads | hits.fires,
+            _after_event(problem, clock, proposal, controller, hits),
+        )
     outputs = clock.outputs
-    if schedule.outputs is not None:
-        outputs = torch.where(moves, schedule.outputs_until(reached).maximum(outputs), outputs)
+    if timeline.outputs is not None:
+        outputs = torch.where(accepted, timeline.outputs_until(reached).maximum(outputs), outputs)
         is_inside = outputs > clock.outputs
-        if schedule.shift is None:  # an output at the step's end is then just the step's result
-            first = pick(schedule.outputs, clock.outputs.clamp(max=len(schedule.outputs) - 1))
+        if timeline.shift is None:  # an output at the step's end is then just the step's result
+            first = pick(timeline.outputs, clock.outputs.clamp(max=len(timeline.outputs) - 1))
             is_inside = is_inside & (first != proposal.end)
         reads = reads | is_inside
     jump = torch.full_like(outputs, -1)
-    if schedule.resets is not None:
-        jump = torch.where(arrives, pick(schedule.resets, clock.stop), jump)
-    live, stop = moves & needs_field(problem, clock, proposal), stop_row(clock, proposal)
-    move = Move(moves, live, proposal.end, stop, clock.outputs, outputs, reads & live, jump)
-    has_ended = arrives & (clock.stop == schedule.last_stop)
-    return move, Clock(t, running & ~has_ended, clock.stop + (arrives & ~has_ended), outputs, pace)
+    if timeline.resets is not None:
+        jump = torch.where(arrives, pick(timeline.resets, clock.stop), jump)
+    active, stop = accepted & needs_field(problem, clock, proposal), stop_row(clock, proposal)
+    decisions = Decisions(
+        accepted, active, proposal.end, stop, clock.outputs, outputs, reads & active, jump
+    )
+    has_ended = arrives & (clock.stop == timeline.last_stop)
+    return decisions, Clock(
+        t, running & ~has_ended, clock.stop + (arrives & ~has_ended), outputs, controller
+    )
 
 
 def _after_event(
-    problem: TurnProblem, clock: Clock, proposal: Proposal, pace: Pace, hit: Hit
-) -> Pace:
+    problem: BatchedProblem,
+    clock: Clock,
+    proposal: Proposal,
+    controller: ControllerState,
+    hits: EventHits,
+) -> ControllerState:
     """Keep the steps on the scale of the events. A field that is easy would let them grow."""
-    fitting = (proposal.end - clock.t) * (4 * hit.theta).clamp(min=0.1)
-    h = torch.minimum(pace.h, fitting).clamp(min=problem.limits.min_step)
-    return pace._replace(h=torch.where(hit.fires & (fitting > 0), h, pace.h))
+    fitting = (proposal.end - clock.t) * (4 * hits.theta).clamp(min=0.1)
+    h = torch.minimum(controller.h, fitting).clamp(min=problem.limits.min_step)
+    return controller._replace(h=torch.where(hits.fires & (fitting > 0), h, controller.h))

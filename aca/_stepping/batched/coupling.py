@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from aca._errors import OptionError
-from aca._problem.problem import TurnProblem
-from aca._replay.trial import Aside
+from aca._problem.problem import BatchedProblem
+from aca._replay.trial import TrialEvaluator
 from aca._stepping.batched.finish import reset_call
 from aca._stepping.event_function import EventFunction
 from aca._torch.messages import is_shape_error
@@ -40,14 +40,14 @@ def hinting_at_shapes() -> Iterator[None]:
         raise
 
 
-def require_independent(problem: TurnProblem, state: State, event: EventFunction | None) -> None:
+def require_independent(problem: BatchedProblem, state: State, event: EventFunction | None) -> None:
     """`state` holds the members and the signed times that the samples have reached."""
-    schedule = problem.schedule
-    if not schedule.batch_dims or len(schedule.start) < 2 or transforms_active():
+    timeline = problem.timeline
+    if not timeline.batch_dims or len(timeline.start) < 2 or transforms_active():
         return
     *z, t = (x.detach() for x in state)
-    start = [*(x.detach() for x in problem.z0), schedule.direction * schedule.start]
-    later = [*z, schedule.direction * torch.lerp(schedule.start, t, _GOLDEN)]
+    start = [*(x.detach() for x in problem.z0), timeline.direction * timeline.start]
+    later = [*z, timeline.direction * torch.lerp(timeline.start, t, _GOLDEN)]
     functions: dict[str, Invoke | None] = {"func": None}
     if event is not None:
         functions["event"] = lambda t, z: [event.invoke(t, z)]
@@ -58,10 +58,10 @@ def require_independent(problem: TurnProblem, state: State, event: EventFunction
         functions["on_event"] = reset_call(
             problem, "on_event", t.new_ones(event.shape, dtype=torch.bool)
         )
-    aside, coupled = Aside(problem.field), None
+    trial, coupled = TrialEvaluator(problem.field), None
     with torch.no_grad(), suppress(Exception):  # the function may refuse such a mix of inputs
         coupled = next(
-            (k for k, f in functions.items() if _is_coupled(aside, f, start, later)), None
+            (k for k, f in functions.items() if _is_coupled(trial, f, start, later)), None
         )
     if coupled is not None:
         raise OptionError(
@@ -71,10 +71,10 @@ def require_independent(problem: TurnProblem, state: State, event: EventFunction
         ) from None
 
 
-def _is_coupled(aside: Aside, invoke: Invoke | None, start: State, later: State) -> bool:
+def _is_coupled(trial: TrialEvaluator, invoke: Invoke | None, start: State, later: State) -> bool:
     def evaluate(inputs: State) -> State:
-        with aside.generators_preserved():
-            return aside.evaluate(inputs[-1], inputs[:-1], invoke)
+        with trial.generators_preserved():
+            return trial.evaluate(inputs[-1], inputs[:-1], invoke)
 
     at_start, at_later = evaluate(start), evaluate(later)
     # Unless the inputs are cast down, only a kernel that sums in no fixed order rounds differently.

@@ -1,4 +1,4 @@
-"""What a turn decided for each sample. It is a constant to the turn's derivative."""
+"""What a step decided for each sample. It is a constant to the step's derivative."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from torch import Tensor
 from aca.solvers.transfer import upload
 
 
-class Move(NamedTuple):
+class Decisions(NamedTuple):
     """Each entry has one element per sample: a tensor on the device, or an array on the host."""
 
-    moves: Any
+    accepted: Any
     """Whether the sample's step is accepted."""
-    live: Any
+    active: Any
     """Whether that step depends on the field. One of length zero need not."""
     end: Any
     """The signed time at which the step ends."""
@@ -31,22 +31,22 @@ class Move(NamedTuple):
     """The index that `on_jump` is called with at the step's end, or -1."""
 
 
-class MoveOnDevice:
-    """A `Move` from the host, as tensors. A replay reads few entries, so each is made on demand."""
+class DecisionsOnDevice:
+    """`Decisions` from the host, as tensors. A replay reads few, so each is made on demand."""
 
-    def __init__(self, move: Move, like: Tensor) -> None:
-        self._move, self._like = move, like
+    def __init__(self, decisions: Decisions, like: Tensor) -> None:
+        self._decisions, self._like = decisions, like
 
     def __getattr__(self, name: str) -> Tensor:
-        vars(self)[name] = tensor = to_device(getattr(self._move, name), self._like)
+        vars(self)[name] = tensor = to_device(getattr(self._decisions, name), self._like)
         return tensor
 
 
-HOST_DTYPES = Move(bool, bool, np.float64, np.int32, np.int32, np.int32, bool, np.int32)
+HOST_DTYPES = Decisions(bool, bool, np.float64, np.int32, np.int32, np.int32, bool, np.int32)
 
 
-class Hit(NamedTuple):
-    """The events of a turn in which some sample has one."""
+class EventHits(NamedTuple):
+    """The events of a step in which some sample has one."""
 
     fires: Tensor
     theta: Tensor
@@ -71,34 +71,34 @@ class Summary(NamedTuple):
     pairs: np.ndarray | None
     """Two rows: the number of each output, and its sample. None if samples cannot be listed."""
     reads: bool
-    any_live: bool
-    all_live: bool
+    any_active: bool
+    all_active: bool
     any_zero_length: bool
     jumps: list[int]
-    """The indices in `Move.jump`, each once."""
+    """The indices in `Decisions.jump`, each once."""
 
     @classmethod
-    def of(cls, move: Move, t: np.ndarray, lists_samples: bool) -> Summary:
-        """`move` is on the host, and so is `t`, the times at which its steps begin."""
-        counts, pairs = move.last_output - move.first_output, None
+    def of(cls, decisions: Decisions, t: np.ndarray, lists_samples: bool) -> Summary:
+        """`decisions` is on the host, and so is `t`, the times at which its steps begin."""
+        counts, pairs = decisions.last_output - decisions.first_output, None
         if (width := int(counts.max())) and lists_samples:
             samples = np.repeat(np.arange(len(counts)), counts)
-            rows = np.arange(len(samples)) + (move.last_output - counts.cumsum())[samples]
+            rows = np.arange(len(samples)) + (decisions.last_output - counts.cumsum())[samples]
             pairs = np.stack([rows, samples]).astype(np.int32)
-        live, jumps = int(np.count_nonzero(move.live)), move.jump[move.jump >= 0]
+        active, jumps = int(np.count_nonzero(decisions.active)), decisions.jump[decisions.jump >= 0]
         return cls(
             width,
             pairs,
-            any_set(move.reads),
-            live > 0,
-            live == len(move.live),
-            any_set(move.moves & (move.end == t)),
+            any_set(decisions.reads),
+            active > 0,
+            active == len(decisions.active),
+            any_set(decisions.accepted & (decisions.end == t)),
             sorted(set(jumps.tolist())),
         )
 
 
 def any_set(array: np.ndarray) -> bool:
-    """`array.any()`, several times faster on the short arrays that every turn has."""
+    """`array.any()`, several times faster on the short arrays that every step has."""
     return bool(np.count_nonzero(array))
 
 

@@ -1,4 +1,4 @@
-"""`Solution.evaluate` for the turn loop. It is plain code, which autograd differentiates."""
+"""`Solution.evaluate` for the batched loop. It is plain code, which autograd differentiates."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from aca._problem.state import Layout
 from aca._problem.times import is_one_time
 from aca._stepping.batched.results import named_rows
 from aca._stepping.dense import Readings
-from aca._stepping.interpolant import Curve
+from aca._stepping.interpolant import Interpolant
 from aca.solvers.combine import State
 from aca.solvers.order import Array
 from aca.solvers.samples import select
@@ -24,28 +24,30 @@ from aca.solvers.samples import select
 class SampleDense:
     """Each sample's solution, from its start to where it stopped."""
 
-    pieces: State
+    interpolants: State
     """As in `Results`."""
     ends: Tensor
-    """Along the last axis: the signed time up to which each piece holds."""
+    """Along the last axis: the signed time up to which each interpolant holds."""
     coefficients: Array
     readings: Readings | None
 
     def at(self, times: Tensor) -> State:
         """The states at a table of signed times. A reset's own time reads the state before it."""
         keys = times.detach().movedim(0, -1).contiguous()
-        turns = (
+        steps = (
             torch.searchsorted(self.ends, keys).clamp(max=self.ends.shape[-1] - 1).movedim(-1, 0)
         )
-        *pieces, span = (named_rows(piece, turns) for piece in self.pieces)
+        *interpolants, span = (named_rows(packed, steps) for packed in self.interpolants)
         start, end = span.unbind(-1)
         theta = (times - start) / torch.where(end == start, 1.0, end - start)
-        pieces = [piece.flatten(0, times.dim() - 1) for piece in pieces]  # each time is a sample
-        z0, *stages = map(list, zip(*(piece.unbind(1) for piece in pieces), strict=True))
-        flat = Curve(z0, z0, stages, self.coefficients).at_one(theta.flatten())
+        interpolants = [
+            packed.flatten(0, times.dim() - 1) for packed in interpolants
+        ]  # each time is a sample
+        z0, *stages = map(list, zip(*(packed.unbind(1) for packed in interpolants), strict=True))
+        flat = Interpolant(z0, z0, stages, self.coefficients).at_one(theta.flatten())
         members = [member.unflatten(0, times.shape) for member in flat]
         if self.readings is not None:
-            self.readings.watch(members, theta.detach(), turns, theta)
+            self.readings.watch(members, theta.detach(), steps, theta)
         return members
 
 
@@ -55,7 +57,7 @@ class SampleEvaluator:
     direction: Tensor
     start: Tensor
     eps: float
-    """These three are as in `Schedule`."""
+    """These three are as in `BatchedTimeline`."""
     last: State
     """Each sample's last members, and its last signed time."""
     last_times: list[Tensor]

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from aca._host import is_any
-from aca._problem.problem import TurnProblem
+from aca._problem.problem import BatchedProblem
 from aca._stepping.batched.clock import Verdict, failing
-from aca._stepping.batched.decisions import Hit
+from aca._stepping.batched.decisions import EventHits
 from aca._stepping.batched.failures import Failure
 from aca._stepping.crossings import Bracket, NearZero, Scan
 from aca._stepping.event_function import EventFunction, derivative
-from aca._stepping.interpolant import Curve
+from aca._stepping.interpolant import Interpolant
 from aca.solvers.combine import State
 from aca.solvers.sample_control import resolution
 from aca.solvers.samples import select
@@ -28,11 +28,13 @@ _PATIENT_ROUNDS = 12
 
 
 class EventWatch:
-    """The events of one solve. Each turn calls `scan`, and then `locate` if that saw something."""
+    """The events of one solve. Each step calls `scan`, and then `locate` if that saw something."""
 
-    def __init__(self, problem: TurnProblem, function: EventFunction, differentiates: bool) -> None:
+    def __init__(
+        self, problem: BatchedProblem, function: EventFunction, differentiates: bool
+    ) -> None:
         self._problem, self._function = problem, function
-        self._differentiates, start = differentiates, problem.schedule.start
+        self._differentiates, start = differentiates, problem.timeline.start
         self.count = self._chatter = torch.zeros_like(start, dtype=torch.long)
         self._is_at_start = self.count == 0
         self._near: NearZero | None = None
@@ -42,35 +44,37 @@ class EventWatch:
         self._largest = self._last_times
 
     @torch.no_grad()
-    def scan(self, t: Tensor, end: Tensor, curve: Curve, moved: Tensor, rest: State) -> Tensor:
+    def scan(
+        self, t: Tensor, end: Tensor, interpolant: Interpolant, moved: Tensor, fallback: State
+    ) -> Tensor:
         """Look along the steps that `moved`. Returns which of them `locate` must see."""
-        start = self._problem.schedule.start
+        start = self._problem.timeline.start
         self._t, self._end = (torch.where(moved, time, start) for time in (t, end))
-        self._curve, self._moved, self._rest = curve.detached(), moved, rest
+        self._interpolant, self._moved, self._fallback = interpolant.detached(), moved, fallback
         self._longest_step = self._longest_step.maximum(self._end - self._t)
-        self._scan = Scan(self._values, self._curve, t)
+        self._scan = Scan(self._values, self._interpolant, t)
         self._near = self._near or NearZero.none(self._scan.values[0])
         self._was_at_start, self._is_at_start = self._is_at_start, self._is_at_start & ~moved
         return moved & (self._scan.may_cross() | (self._near.band >= 0).any(-1))
 
     def release(self) -> None:
         """Let go of the step."""
-        del self._scan, self._curve, self._rest
+        del self._scan, self._interpolant, self._fallback
 
-    def locate(self, verdict: Verdict) -> tuple[Verdict, Hit | None]:
+    def locate(self, verdict: Verdict) -> tuple[Verdict, EventHits | None]:
         assert self._near is not None
         values = self._scan.values
         verdict = failing(verdict, values.isnan().any(0).any(-1), Failure.EVENT_NAN)
-        moves = verdict.is_accepted
+        accepted = verdict.is_accepted
         with torch.no_grad():
-            h, room = self._end - self._t, self._problem.schedule.end - self._t
+            h, room = self._end - self._t, self._problem.timeline.end - self._t
             reach = torch.where(h > 0, self._longest_step.minimum(room) / h, 0.0)
             bracket = self._scan.bracket(self._near, self._function.directions, reach)
-            self._near = NearZero(*select(moves, list(bracket.near), list(self._near)))
+            self._near = NearZero(*select(accepted, list(bracket.near), list(self._near)))
             at_start = (values[0] == 0) & (self._function.directions == 0)
-            at_start = at_start & (self._was_at_start & moves)[..., None]
+            at_start = at_start & (self._was_at_start & accepted)[..., None]
             starts = at_start.any(-1)
-            bracket = bracket._replace(is_found=bracket.is_found & moves & ~starts)
+            bracket = bracket._replace(is_found=bracket.is_found & accepted & ~starts)
             if not is_any(bracket.is_found | starts):
                 return verdict, None
             bracket = self._narrow(bracket)
@@ -90,7 +94,7 @@ class EventWatch:
         fires, number = fired.any(-1), self.count
         self.count = number + fires
         rate = torch.where(fires & ~starts, self._rate(theta, fired), math.inf)
-        return verdict, Hit(fires, theta, past, fired, rate, number, fires & ~self.has_ended)
+        return verdict, EventHits(fires, theta, past, fired, rate, number, fires & ~self.has_ended)
 
     @property
     def has_ended(self) -> Tensor:
@@ -100,13 +104,13 @@ class EventWatch:
         return self.count < 0 if most is None else self.count >= int(most)
 
     def _values(self, theta: Tensor, z: State) -> Tensor:
-        t = self._problem.schedule.direction * torch.lerp(self._t, self._end, theta)
-        values = self._function(t, select(self._moved, z, self._rest))
+        t = self._problem.timeline.direction * torch.lerp(self._t, self._end, theta)
+        values = self._function(t, select(self._moved, z, self._fallback))
         return values if torch.is_grad_enabled() else values.detach()
 
     def _narrow(self, bracket: Bracket) -> Bracket:
         """Narrow each bracket to rounding, by regula falsi with the Illinois rule."""
-        eps = max(torch.finfo(x.dtype).eps for x in self._curve.z0)
+        eps = max(torch.finfo(x.dtype).eps for x in self._interpolant.z0)
         least = resolution(torch.lerp(self._t, self._end, bracket.outside)) / (self._end - self._t)
         _, inside, outside, at_inside, at_outside, *_ = bracket
         above, below = (
@@ -128,7 +132,7 @@ class EventWatch:
             kept = share.clamp(margin, 1 - margin)
             reach = torch.where(kept == share, reach, 4 * reach)
             theta = torch.where(is_open, inside + kept * width, inside)
-            values = self._values(theta, self._curve.at_one(theta))
+            values = self._values(theta, self._interpolant.at_one(theta))
             size = bracket.margins(values).amin(-1).to(inside.dtype)
             is_inside, is_outside = is_open & (size > 0), is_open & ~(size > 0)
             above = torch.where(is_outside & moved_outside, above / 2, above)
@@ -146,12 +150,12 @@ class EventWatch:
 
     def _piles_up(self, theta: Tensor, fired: Tensor) -> Tensor:
         assert self._near is not None
-        t, start = torch.lerp(self._t, self._end, theta), self._problem.schedule.start
+        t, start = torch.lerp(self._t, self._end, theta), self._problem.timeline.start
         soon = _HASTY * resolution(torch.maximum(t.abs(), t - start))
         is_hasty = fired & (t[..., None] - self._last_times <= soon[..., None])
         has_stayed = fired & (self._near.band >= 0) & (self._last_times > -math.inf)
         if is_any(has_stayed):  # it may have left zero and come back between two nodes
-            halfway = self._values(theta / 2, self._curve.at_one(theta / 2))
+            halfway = self._values(theta / 2, self._interpolant.at_one(theta / 2))
             has_stayed = has_stayed & (halfway.abs() <= self._near.band)
         chatter = (self._chatter + 1) * has_stayed.any(-1)
         self._chatter = torch.where(fired.any(-1), chatter, self._chatter)
@@ -169,7 +173,7 @@ class EventWatch:
         if not self._differentiates:
             return torch.full_like(theta, math.inf)
         return derivative(
-            lambda x: first_fired(self._values(x, self._curve.at_one(x)), fired), theta
+            lambda x: first_fired(self._values(x, self._interpolant.at_one(x)), fired), theta
         )
 
 

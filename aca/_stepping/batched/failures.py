@@ -10,7 +10,7 @@ from torch import Tensor
 
 from aca._errors import Interrupted, NonFiniteError, SolveError
 from aca._host import to_host
-from aca._problem.problem import TurnProblem
+from aca._problem.problem import BatchedProblem
 from aca._stepping.event_function import never_happens, returned_nan
 from aca._stepping.scalar.loop import why_stalled
 from aca.solvers.control import Stalled
@@ -27,7 +27,7 @@ class Failure(IntEnum):
     PILE_UP = 5
 
 
-def explain(problem: TurnProblem, failure: int, t: float, h: float, error: float) -> Interrupted:
+def explain(problem: BatchedProblem, failure: int, t: float, h: float, error: float) -> Interrupted:
     """The cause of one sample's failure, in an attempt of length `h` from the true time `t`."""
     if failure == Failure.STALLED:
         min_step = problem.limits.min_step
@@ -54,17 +54,17 @@ def bad_start() -> Interrupted:
 
 
 def blame(
-    problem: TurnProblem, cause: Interrupted, fails: Tensor, t: Tensor, end: Tensor
+    problem: BatchedProblem, cause: Interrupted, fails: Tensor, t: Tensor, end: Tensor
 ) -> Interrupted:
     """Tell `cause` which samples failed, in attempts between the signed times `t` and `end`."""
-    schedule = problem.schedule
-    true_t, *span = (schedule.direction * x for x in (t, schedule.start, schedule.end))
+    timeline = problem.timeline
+    true_t, *span = (timeline.direction * x for x in (t, timeline.start, timeline.end))
     rows = to_host([fails, true_t, end - t, *span])
     columns = np.flatnonzero(rows[0])
     _, cause.t, cause.h, *ends = rows[:, columns[0]].tolist()
     cause.ends = ends[0], ends[1]
     if problem.options.per_sample:
-        first, *others = dict.fromkeys((columns % len(problem.schedule.start)).tolist())
+        first, *others = dict.fromkeys((columns % len(problem.timeline.start)).tolist())
         cause.sample = first
         if others:
             named = ", ".join(map(str, others[:_MOST_NAMED])) + ", ..." * (

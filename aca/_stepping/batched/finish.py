@@ -1,4 +1,4 @@
-"""The rest of a turn, once its steps are taken: outputs, events and resets.
+"""The rest of a step, once its steps are taken: outputs, events and resets.
 
 Both passes run this, so the backward pass differentiates what the forward pass returned.
 """
@@ -14,12 +14,12 @@ from torch import Tensor
 
 from aca._host import is_any
 from aca._problem.field import OtherFunction, call_user, conform
-from aca._problem.problem import TurnProblem
+from aca._problem.problem import BatchedProblem
 from aca._stepping.batched.clock import is_finite
-from aca._stepping.batched.decisions import Hit, Move, Summary
+from aca._stepping.batched.decisions import Decisions, EventHits, Summary
 from aca._stepping.batched.events import first_fired
 from aca._stepping.batched.outputs import Index, find_slots, read_outputs
-from aca._stepping.batched.step import UNIT, TurnCurve
+from aca._stepping.batched.step import UNIT, BatchedInterpolant
 from aca._stepping.event_function import EventFunction
 from aca._torch.transforms import transforms_active
 from aca.solvers.combine import State
@@ -28,22 +28,22 @@ from aca.solvers.stepper import Invoke, Step, VectorField
 
 
 @dataclass(slots=True, kw_only=True)
-class Turn(Step):
-    """A finished turn. Its `z0` and `z1` have the signed time as a last member."""
+class FinishedStep(Step):
+    """A finished step. Its `z0` and `z1` have the signed time as a last member."""
 
     outputs: State
     """Each has a leading axis for the `Slots`."""
     output_index: Index | None
     """Where those belong in the tables of outputs."""
-    piece: State
+    packed: State
     """For dense output: each member's input and stages, and last the ends of the step."""
 
 
 @dataclass(frozen=True)
 class Finisher:
-    """Finishes the turns of one pass."""
+    """Finishes the steps of one pass."""
 
-    problem: TurnProblem
+    problem: BatchedProblem
     event: EventFunction | None
     exact_derivatives: int
     """The order up to which the derivatives of an event's time must be exact."""
@@ -52,75 +52,90 @@ class Finisher:
         self,
         field: VectorField,
         t: Tensor,
-        curve: TurnCurve,
-        move: Move,
+        interpolant: BatchedInterpolant,
+        decisions: Decisions,
         summary: Summary,
-        hit: Hit | None,
-        rest: State,
-    ) -> Turn:
-        problem, schedule = self.problem, self.problem.schedule
-        start, end = problem.step_start(t), schedule.with_grad(move.end, move.stop)
-        z1, t1 = curve.z1, torch.where(move.moves, end, t)
+        hits: EventHits | None,
+        fallback: State,
+    ) -> FinishedStep:
+        problem, timeline = self.problem, self.problem.timeline
+        start, end = problem.step_start(t), timeline.with_grad(decisions.end, decisions.stop)
+        z1, t1 = interpolant.z1, torch.where(decisions.accepted, end, t)
         outputs: State = []
         index = None
         if summary.width:
-            slots = find_slots(schedule, move, summary, start, end)
-            outputs = read_outputs(problem, curve, slots, summary, end == start)
+            slots = find_slots(timeline, decisions, summary, start, end)
+            outputs = read_outputs(problem, interpolant, slots, summary, end == start)
             index = slots.places
-        piece = self._piece(curve, move, start, end) if problem.options.dense_output else []
-        if hit is not None or summary.jumps:
+        packed = (
+            self._packed(interpolant, decisions, start, end) if problem.options.dense_output else []
+        )
+        if hits is not None or summary.jumps:
             # What the user's functions see of the samples that they are not called for.
             own = [x.detach() for x in (*z1, t1)]
-            others = select(move.moves, own, [*rest, schedule.start])
-        if hit is not None:
-            theta = self._event_fraction(field, curve, hit, start, end, others)
-            z1 = select(hit.fires, curve.at_one(theta), z1)
-            t1 = torch.where(hit.fires, torch.lerp(start, end, theta), t1)
-            if problem.options.on_event is not None and is_any(hit.resets):
+            others = select(decisions.accepted, own, [*fallback, timeline.start])
+        if hits is not None:
+            theta = self._event_fraction(field, interpolant, hits, start, end, others)
+            z1 = select(hits.fires, interpolant.at_one(theta), z1)
+            t1 = torch.where(hits.fires, torch.lerp(start, end, theta), t1)
+            if problem.options.on_event is not None and is_any(hits.resets):
                 assert self.event is not None
-                fired = (hit.fired & hit.resets[..., None]).reshape(self.event.shape)
-                z1 = self._reset(field, "on_event", hit.resets, [*z1, t1], others, fired)
-        if summary.jumps and schedule.batch_dims:
+                fired = (hits.fired & hits.resets[..., None]).reshape(self.event.shape)
+                z1 = self._reset(field, "on_event", hits.resets, [*z1, t1], others, fired)
+        if summary.jumps and timeline.batch_dims:
             z1 = self._reset(
-                field, "on_jump", move.jump >= 0, [*z1, t1], others, move.jump.clamp(min=0)
+                field,
+                "on_jump",
+                decisions.jump >= 0,
+                [*z1, t1],
+                others,
+                decisions.jump.clamp(min=0),
             )
         else:
             for jump in summary.jumps:  # there are several only under vmap
-                z1 = self._reset(field, "on_jump", move.jump == jump, [*z1, t1], others, jump)
-        return Turn(
-            UNIT, [*curve.z0, t], [*z1, t1], [], outputs=outputs, output_index=index, piece=piece
+                z1 = self._reset(field, "on_jump", decisions.jump == jump, [*z1, t1], others, jump)
+        return FinishedStep(
+            UNIT,
+            [*interpolant.z0, t],
+            [*z1, t1],
+            [],
+            outputs=outputs,
+            output_index=index,
+            packed=packed,
         )
 
-    def _piece(self, curve: TurnCurve, move: Move, start: Tensor, end: Tensor) -> State:
-        zeros = [torch.zeros_like(x) for x in curve.z0]
-        stages = [select(move.live, stage, zeros) for stage in curve.stages]
-        rows = [curve.z0, *(stages or [zeros] * curve.coefficients.shape[1])]
+    def _packed(
+        self, interpolant: BatchedInterpolant, decisions: Decisions, start: Tensor, end: Tensor
+    ) -> State:
+        zeros = [torch.zeros_like(x) for x in interpolant.z0]
+        stages = [select(decisions.active, stage, zeros) for stage in interpolant.stages]
+        rows = [interpolant.z0, *(stages or [zeros] * interpolant.coefficients.shape[1])]
         members = [torch.stack(member, end.dim()) for member in zip(*rows, strict=True)]
         return [*members, torch.stack([start, end], -1)]
 
     def _event_fraction(
         self,
         field: VectorField,
-        curve: TurnCurve,
-        hit: Hit,
+        interpolant: BatchedInterpolant,
+        hits: EventHits,
         start: Tensor,
         end: Tensor,
         others: State,
     ) -> Tensor:
-        """`hit.theta`, with the gradient that the implicit function theorem gives it.
+        """`hits.theta`, with the gradient that the implicit function theorem gives it.
 
         These are Newton steps whose residual has value zero: they leave θ where it is, and each
         makes one more order of its derivatives exact.
         """
-        theta, direction = hit.theta, self.problem.schedule.direction
-        rate = torch.where(has_slope(hit), hit.rate, math.inf)
+        theta, direction = hits.theta, self.problem.timeline.direction
+        rate = torch.where(has_slope(hits), hits.rate, math.inf)
         for _ in range(self.exact_derivatives):
-            at_event = [*curve.at_one(theta), torch.lerp(start, end, theta)]
-            *z, t = select(hit.fires, at_event, others)
+            at_event = [*interpolant.at_one(theta), torch.lerp(start, end, theta)]
+            *z, t = select(hits.fires, at_event, others)
             (values,) = field(direction * t, z, self.event_call())
             if not (values.requires_grad or transforms_active()):
                 break
-            value = torch.where(hit.fires, first_fired(values, hit.fired), 0.0)
+            value = torch.where(hits.fires, first_fired(values, hits.fired), 0.0)
             theta = theta - (value - value.detach()).to(theta.dtype) / rate
         return theta
 
@@ -138,7 +153,7 @@ class Finisher:
         def evaluate(inputs: State) -> State:
             *z, t = inputs
             return field(
-                problem.schedule.direction * t,
+                problem.timeline.direction * t,
                 z,
                 OtherFunction(name, lambda _, t, z: reset_at(t, z)),
             )
@@ -153,7 +168,7 @@ class Finisher:
         return select(due, reset, state[:-1])
 
 
-def reset_call(problem: TurnProblem, name: str, which: Any) -> Invoke:
+def reset_call(problem: BatchedProblem, name: str, which: Any) -> Invoke:
     """`on_jump` or `on_event` on flat states. `which` is its last argument."""
     layout, function = problem.field.layout, getattr(problem.options, name)
 
@@ -165,6 +180,6 @@ def reset_call(problem: TurnProblem, name: str, which: Any) -> Invoke:
     return call
 
 
-def has_slope(hit: Hit) -> Tensor:
+def has_slope(hits: EventHits) -> Tensor:
     """Whether the event function's rate of change can give the event's time a gradient."""
-    return hit.rate.abs() > 0
+    return hits.rate.abs() > 0

@@ -1,4 +1,4 @@
-"""Turns, until no sample is running. It serves every gradient mode, and knows nothing of tapes."""
+"""Steps, until no sample is running. It serves every gradient mode, and knows nothing of tapes."""
 
 from __future__ import annotations
 
@@ -9,17 +9,17 @@ import torch
 
 from aca._errors import Interrupted, StepLimitError
 from aca._host import is_any, to_host
-from aca._problem.problem import TurnProblem
+from aca._problem.problem import BatchedProblem
 from aca._replay.generators import saved_draws
 from aca._stats import Stats
 from aca._stepping.batched import failures
 from aca._stepping.batched.attempt import Attempt, Attempter, Listener, Report, Steps, conclude
 from aca._stepping.batched.clock import Clock, is_finite, propose, start_clock
-from aca._stepping.batched.decisions import Hit, Move, Summary, any_set
+from aca._stepping.batched.decisions import Decisions, EventHits, Summary, any_set
 from aca._stepping.batched.events import EventWatch
 from aca._stepping.batched.finish import Finisher, has_slope
 from aca._stepping.batched.results import Collector, Results, is_batch
-from aca._stepping.batched.step import TurnCurve, UnitStep
+from aca._stepping.batched.step import BatchedInterpolant, UnitStep
 from aca._stepping.event_function import EXACT_DERIVATIVES, FLAT_EVENT, EventFunction
 from aca._stepping.progress import time_bar
 from aca._torch.transforms import has_graph, is_differentiated, transforms_active
@@ -27,12 +27,12 @@ from aca.solvers.samples import select
 from aca.solvers.stepper import Carry, VectorField
 
 
-class TurnLoop:
-    """Takes the turns of one solve. `carry` is the result of `stepper.start` at the start."""
+class BatchedLoop:
+    """Takes the steps of one solve. `carry` is the result of `stepper.start` at the start."""
 
     def __init__(
         self,
-        problem: TurnProblem,
+        problem: BatchedProblem,
         field: VectorField,
         carry: Carry,
         listener: Listener,
@@ -43,11 +43,11 @@ class TurnLoop:
         self._attempter, self._slope = attempter, carry.slope
         self._forms_jacobians = carry.linearization is not None
         self._has_graph = torch.is_grad_enabled() or transforms_active()
-        self.state = [*problem.z0, problem.schedule.start_with_grad()]
+        self.state = [*problem.z0, problem.timeline.start_with_grad()]
         """Each sample's members, and its signed time."""
-        self.rest = [member.detach() for member in problem.z0]
+        self.fallback = [member.detach() for member in problem.z0]
         """Each sample's input to its first step, which follows any resets at the start."""
-        self.failed = torch.zeros_like(problem.schedule.start, dtype=torch.bool)
+        self.failed = torch.zeros_like(problem.timeline.start, dtype=torch.bool)
         self.collector = Collector(problem)
         event = (
             None if problem.options.event is None else EventFunction(problem.options, problem.field)
@@ -63,12 +63,12 @@ class TurnLoop:
         is_running = self._start()
         with time_bar("forward", extent.start, extent.end, problem.options.progress) as show:
             while is_running:
-                is_running = self._turn_or_stop()
+                is_running = self._attempt_or_stop()
                 show(self._stats.step_times[-1])
         return self.collector.results(self.state, self.events.count if self.events else None)
 
     def _start(self) -> bool:
-        problem, start = self._problem, self._problem.schedule.start
+        problem, start = self._problem, self._problem.timeline.start
         slope, self._slope = self._slope, []
         if problem.tolerance is not None or problem.options.on_failure == "stop":
             is_bad = ~is_finite([*problem.z0, *slope], start.dim())
@@ -76,14 +76,14 @@ class TurnLoop:
                 raise failures.blame(problem, failures.bad_start(), is_bad, start, start)
         if self.events is not None and self._listener.records:
             # Until the recorder has seen the event's tensors, it looks for them in every call.
-            self._field(problem.schedule.direction * start, problem.z0, self.finisher.event_call())
+            self._field(problem.timeline.direction * start, problem.z0, self.finisher.event_call())
         self.clock = start_clock(problem, self._field, slope)
         return start.numel() > 0
 
-    def _turn_or_stop(self) -> bool:
+    def _attempt_or_stop(self) -> bool:
         clock, problem = self.clock, self._problem
         try:
-            return self._turn(clock)
+            return self._attempt(clock)
         except Interrupted as cause:
             if cause.t is not None:
                 raise
@@ -97,97 +97,109 @@ class TurnLoop:
         finally:
             self._stats.jacobians = self._forms_jacobians * (1 + self._attempter.starts)
 
-    def _turn(self, clock: Clock) -> bool:
-        """Take one turn. Returns whether any sample is still running."""
+    def _attempt(self, clock: Clock) -> bool:
+        """Take one step. Returns whether any sample is still running."""
         problem = self._problem
         take_back_draws = saved_draws(clock.t.device) if self._has_graph else None
-        attempt, steps = self._attempter.attempt(clock, self.state, self.rest)
-        attempt, hit, report = self._look_for_events(clock, attempt, steps)
+        attempt, steps = self._attempter.attempt(clock, self.state, self.fallback)
+        attempt, hits, report = self._look_for_events(clock, attempt, steps)
         problem.field.check_results()
         if any_set(report.failure):
             self._fail(clock, attempt)
-        if not any_set(report.move.moves):
+        if not any_set(report.decisions.accepted):
             self._note(clock, attempt, report)
             return any_set(report.is_running)
         if take_back_draws and _holds_rejected(steps, report):
             del steps
             take_back_draws()
             steps = unit = self._attempter.step(
-                clock, attempt.proposal, self.state, attempt.move.live, self.rest
+                clock, attempt.proposal, self.state, attempt.decisions.active, self.fallback
             )
             if problem.tolerance is not None:  # so that the same numbers have been drawn
                 problem.stepper.errors(unit, unit.step)
             del unit
         summary = Summary.of(
-            report.move, report.t, problem.options.per_sample and not transforms_active()
+            report.decisions, report.t, problem.options.per_sample and not transforms_active()
         )
-        curve = steps.curve_for(attempt.move, summary)
+        interpolant = steps.interpolant_for(attempt.decisions, summary)
         del steps
         self._note(clock, attempt, report)
-        self._finish(curve, attempt.move, summary, hit, report)
+        self._finish(interpolant, attempt.decisions, summary, hits, report)
         return any_set(report.is_running)
 
     def _look_for_events(
         self, clock: Clock, attempt: Attempt, steps: Steps
-    ) -> tuple[Attempt, Hit | None, Report]:
+    ) -> tuple[Attempt, EventHits | None, Report]:
         if (events := self.events) is None:
             return attempt, None, Report.read(attempt.facts)
-        proposal, move, hit = attempt.proposal, attempt.move, None
-        curve = steps.curve(move.live, move.live)
+        proposal, decisions, hits = attempt.proposal, attempt.decisions, None
+        interpolant = steps.interpolant(decisions.active, decisions.active)
         report = Report.read(
-            attempt.facts, events.scan(clock.t, move.end, curve, move.moves, self.rest)
+            attempt.facts,
+            events.scan(clock.t, decisions.end, interpolant, decisions.accepted, self.fallback),
         )
         if np.any(report.may_cross):
-            verdict, hit = events.locate(attempt.verdict)
-            attempt = conclude(self._problem, clock, proposal, verdict, hit)
+            verdict, hits = events.locate(attempt.verdict)
+            attempt = conclude(self._problem, clock, proposal, verdict, hits)
             report = Report.read(attempt.facts)
         events.release()
-        return attempt, hit, report
+        return attempt, hits, report
 
     def _finish(
-        self, curve: TurnCurve, move: Move, summary: Summary, hit: Hit | None, report: Report
+        self,
+        interpolant: BatchedInterpolant,
+        decisions: Decisions,
+        summary: Summary,
+        hits: EventHits | None,
+        report: Report,
     ) -> None:
         self._listener.before_finish()
-        turn = self.finisher(self._field, self.state[-1], curve, move, summary, hit, self.rest)
-        self._listener.after_turn(turn, report, summary, hit)
-        self.collector.add(turn, move, hit)
-        self.state = turn.z1
-        if summary.jumps or hit is not None:
-            self._after_resets(hit)
+        finished = self.finisher(
+            self._field, self.state[-1], interpolant, decisions, summary, hits, self.fallback
+        )
+        self._listener.after_finish(finished, report, summary, hits)
+        self.collector.add(finished, decisions, hits)
+        self.state = finished.z1
+        if summary.jumps or hits is not None:
+            self._after_resets(hits)
 
     def _fail(self, clock: Clock, attempt: Attempt) -> None:
         problem, verdict, end = self._problem, attempt.verdict, attempt.proposal.end
         self.failed = self.failed | (verdict.failure != 0)
         if problem.options.on_failure == "raise":
-            true_t = problem.schedule.direction * clock.t
+            true_t = problem.timeline.direction * clock.t
             rows = to_host([verdict.failure, true_t, end - clock.t, verdict.error])
             cause = failures.explain(problem, *rows[:, np.flatnonzero(rows[0])[0]].tolist())
             raise failures.blame(problem, cause, verdict.failure != 0, clock.t, end)
 
     def _note(self, clock: Clock, attempt: Attempt, report: Report) -> None:
         """Move the clock on, and tell the counts and the user's callback."""
-        problem, stats, moves = self._problem, self._stats, report.move.moves
+        problem, stats, accepted = self._problem, self._stats, report.decisions.accepted
         self.clock = attempt.clock
-        if any_set(moves):
+        if any_set(accepted):
             stats.accepted += 1
             behind = np.where(report.was_running, report.next_t, np.inf).argmin()
             stats.step_times.append(float(report.direction[behind] * report.next_t[behind]))
         else:
             stats.rejected += 1
         if (callback := problem.options.callback) is not None:
-            t, end, direction = clock.t, attempt.proposal.end, problem.schedule.direction
-            facts: list[Any] = [direction * t, direction * (end - t), attempt.move.moves.clone()]
+            t, end, direction = clock.t, attempt.proposal.end, problem.timeline.direction
+            facts: list[Any] = [
+                direction * t,
+                direction * (end - t),
+                attempt.decisions.accepted.clone(),
+            ]
             t, h, is_accepted = facts if is_batch(problem, facts) else (x.item() for x in facts)
             callback(t, h, problem.field.layout.present_copy(self.state[:-1]), is_accepted)
 
-    def _after_resets(self, hit: Hit | None) -> None:
+    def _after_resets(self, hits: EventHits | None) -> None:
         self._attempter.after_resets()
-        is_at_start = self.clock.t == self._problem.schedule.start
-        self.rest = select(is_at_start, [x.detach() for x in self.state[:-1]], self.rest)
+        is_at_start = self.clock.t == self._problem.timeline.start
+        self.fallback = select(is_at_start, [x.detach() for x in self.state[:-1]], self.fallback)
         may_differentiate = self._listener.records or is_differentiated(self.state[-1:])
-        if hit is None or not may_differentiate:
+        if hits is None or not may_differentiate:
             return
-        is_flat, is_tied = to_host([~has_slope(hit), hit.resets & (hit.fired.sum(-1) > 1)])
+        is_flat, is_tied = to_host([~has_slope(hits), hits.resets & (hits.fired.sum(-1) > 1)])
         if is_flat.any():
             self.no_gradient = FLAT_EVENT
         if is_tied.any():
@@ -200,5 +212,5 @@ class TurnLoop:
 
 def _holds_rejected(steps: Steps, report: Report) -> bool:
     """Whether a graph holds a rejected attempt. Its NaN could reach the shared gradients."""
-    has_rejections = bool((report.was_running > report.move.moves).any())
+    has_rejections = bool((report.was_running > report.decisions.accepted).any())
     return has_rejections and isinstance(steps, UnitStep) and any(map(has_graph, steps.step.z1))

@@ -1,4 +1,4 @@
-"""Reading the outputs that fall in a turn's steps.
+"""Reading the outputs that fall in a step's steps.
 
 With `per_sample` the host lists each output with its sample, and only those are computed. Where it
 cannot, as under `vmap`, every sample gets as many slots as the fullest step needs.
@@ -11,11 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from aca._problem.batched_timeline import Schedule
-from aca._problem.problem import TurnProblem
-from aca._stepping.batched.decisions import Move, Summary, to_device
-from aca._stepping.batched.step import TurnCurve
-from aca._stepping.interpolant import Curve
+from aca._problem.batched_timeline import BatchedTimeline
+from aca._problem.problem import BatchedProblem
+from aca._stepping.batched.decisions import Decisions, Summary, to_device
+from aca._stepping.batched.step import BatchedInterpolant
+from aca._stepping.interpolant import Interpolant
 from aca.solvers.combine import State
 from aca.solvers.samples import select, spread
 
@@ -24,7 +24,7 @@ Index = tuple[Tensor, ...]
 
 
 class Slots(NamedTuple):
-    """Where a turn's outputs are. The first two have a leading axis for the slots."""
+    """Where a step's outputs are. The first two have a leading axis for the slots."""
 
     places: Index
     """A spare slot has the row after the last."""
@@ -38,20 +38,22 @@ class Slots(NamedTuple):
 
 
 def find_slots(
-    schedule: Schedule, move: Move, summary: Summary, start: Tensor, end: Tensor
+    timeline: BatchedTimeline, decisions: Decisions, summary: Summary, start: Tensor, end: Tensor
 ) -> Slots:
-    assert schedule.outputs is not None
-    h, count = end - start, len(schedule.outputs)
+    assert timeline.outputs is not None
+    h, count = end - start, len(timeline.outputs)
     h = h + (h == 0)
     if summary.pairs is not None:
         rows, samples = to_device(summary.pairs, end)
         index = rows[None], samples
         return Slots(
-            index, (schedule.outputs_with_grad(index) - start[samples]) / h[samples], samples
+            index, (timeline.outputs_with_grad(index) - start[samples]) / h[samples], samples
         )
-    rows = move.first_output + spread(torch.arange(summary.width, device=end.device), end[None])
-    is_spare = rows >= move.last_output
-    times = schedule.outputs_with_grad(own_rows(rows.clamp(max=count - 1)))
+    rows = decisions.first_output + spread(
+        torch.arange(summary.width, device=end.device), end[None]
+    )
+    is_spare = rows >= decisions.last_output
+    times = timeline.outputs_with_grad(own_rows(rows.clamp(max=count - 1)))
     theta = (times - start).masked_fill(is_spare, 0) / h
     return Slots(own_rows(rows.masked_fill(is_spare, count)), theta, None)
 
@@ -62,29 +64,33 @@ def own_rows(rows: Tensor) -> Index:
 
 
 def read_outputs(
-    problem: TurnProblem, curve: TurnCurve, slots: Slots, summary: Summary, is_still: Tensor
+    problem: BatchedProblem,
+    interpolant: BatchedInterpolant,
+    slots: Slots,
+    summary: Summary,
+    is_still: Tensor,
 ) -> State:
     """`is_still` marks the steps of length zero."""
-    theta, schedule = slots.theta, problem.schedule
+    theta, timeline = slots.theta, problem.timeline
     if summary.reads:
-        values = curve.at(theta, slots.samples)
+        values = interpolant.at(theta, slots.samples)
     else:
-        values = [_repeated(slots.own(x), len(theta)) for x in curve.z1]
-    if schedule.shift is None and problem.tolerance is None and summary.reads:
+        values = [_repeated(slots.own(x), len(theta)) for x in interpolant.z1]
+    if timeline.shift is None and problem.tolerance is None and summary.reads:
         # Without error control the slope at a step's end may be NaN, and need not be used.
-        return select(theta == 1, [slots.own(x)[None] for x in curve.z1], values)
-    if schedule.shift is None or not summary.any_zero_length:
+        return select(theta == 1, [slots.own(x)[None] for x in interpolant.z1], values)
+    if timeline.shift is None or not summary.any_zero_length:
         return values
-    drift = theta * slots.own(schedule.direction * is_still)
+    drift = theta * slots.own(timeline.direction * is_still)
     return [
         x + spread(drift.to(x.dtype.to_real()), x) * slots.own(slope.detach())
-        for x, slope in zip(values, curve.slope, strict=True)
+        for x, slope in zip(values, interpolant.slope, strict=True)
     ]
 
 
-def pull_outputs(curve: Curve, slots: Slots, table: Tensor) -> Tensor:
+def pull_outputs(interpolant: Interpolant, slots: Slots, table: Tensor) -> Tensor:
     """Given the cotangent of one member's table, those of its z0 and of its stages, stacked."""
-    block, weights = table[slots.places], curve.weights(slots.theta)
+    block, weights = table[slots.places], interpolant.weights(slots.theta)
     weights = torch.cat([torch.ones_like(weights[..., :1]), weights], -1).movedim(-1, 0)
     parts = spread(weights.to(block.dtype.to_real()), block[None]) * block
     if slots.samples is None:

@@ -1,4 +1,4 @@
-"""Collecting what the turns give."""
+"""Collecting what the steps give."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from aca._host import is_vmapped, to_host
-from aca._problem.problem import TurnProblem
-from aca._stepping.batched.decisions import Hit, Move
-from aca._stepping.batched.finish import Turn
+from aca._problem.problem import BatchedProblem
+from aca._stepping.batched.decisions import Decisions, EventHits
+from aca._stepping.batched.finish import FinishedStep
 from aca._stepping.batched.outputs import Index, own_rows
 from aca._stepping.dense import Reading
 from aca._torch.transforms import transforms_active
@@ -21,7 +21,7 @@ from aca.solvers.combine import State
 from aca.solvers.samples import spread
 
 Block = tuple[Index, State]
-"""What one turn writes into the tables, and where."""
+"""What one step writes into the tables, and where."""
 
 
 class Results(NamedTuple):
@@ -30,11 +30,11 @@ class Results(NamedTuple):
     state: list[Any]
     """The last members, and the last signed time."""
     outputs: list[Any]
-    """Each has a spare last row, to which the samples that have no output in a turn write."""
+    """Each has a spare last row, to which the samples that have no output in a step write."""
     event_times: list[Any]
     """One table of signed times, with such a row too."""
-    pieces: list[Any]
-    """`Turn.piece`, with a leading axis for the turns."""
+    interpolants: list[Any]
+    """`FinishedStep.packed`, with a leading axis for the steps."""
 
     def flat(self) -> list[Any]:
         return [tensor for part in self for tensor in part]
@@ -65,28 +65,30 @@ def give_up(
 class Collector:
     """The results so far. Without a graph, outputs go straight into their final place."""
 
-    def __init__(self, problem: TurnProblem) -> None:
-        self._problem, times = problem, problem.schedule.outputs
+    def __init__(self, problem: BatchedProblem) -> None:
+        self._problem, times = problem, problem.timeline.outputs
         rows = 0 if times is None else len(times) + 1
         self._outputs = [x.new_zeros(rows, *x.shape) for x in problem.z0] if rows else []
         self._in_place = not (torch.is_grad_enabled() or transforms_active())
         self._blocks: list[Block] = []
         self._events: list[Block] = []
-        self._pieces: list[State] = []
-        self.piece_ends: State = []
-        """For each piece, the signed time up to which it holds; -inf if the sample did not move."""
+        self._interpolants: list[State] = []
+        self.interpolant_ends: State = []
+        """The signed time up to which each interpolant holds; -inf if the sample did not move."""
 
-    def add(self, turn: Turn, move: Move, hit: Hit | None) -> None:
-        if turn.output_index is not None and self._in_place:
-            for table, block in zip(self._outputs, turn.outputs, strict=True):
-                table[turn.output_index] = block
-        elif turn.output_index is not None:
-            self._blocks.append((turn.output_index, turn.outputs))
-        if hit is not None:
-            self._events.append((own_rows(event_rows(hit)), [turn.z1[-1][None]]))
-        if turn.piece:
-            self._pieces.append(turn.piece)
-            self.piece_ends.append(torch.where(move.moves, turn.z1[-1].detach(), -math.inf))
+    def add(self, finished: FinishedStep, decisions: Decisions, hits: EventHits | None) -> None:
+        if finished.output_index is not None and self._in_place:
+            for table, block in zip(self._outputs, finished.outputs, strict=True):
+                table[finished.output_index] = block
+        elif finished.output_index is not None:
+            self._blocks.append((finished.output_index, finished.outputs))
+        if hits is not None:
+            self._events.append((own_rows(event_rows(hits)), [finished.z1[-1][None]]))
+        if finished.packed:
+            self._interpolants.append(finished.packed)
+            self.interpolant_ends.append(
+                torch.where(decisions.accepted, finished.z1[-1].detach(), -math.inf)
+            )
 
     def results(self, state: State, event_counts: Tensor | None) -> Results:
         event_times = []
@@ -94,18 +96,18 @@ class Collector:
             most = int(to_host([event_counts]).max(initial=0))
             blank = state[-1].new_full((most + 1, *state[-1].shape), math.nan)
             event_times = _written([blank], self._events)
-        pieces = [torch.stack(part) for part in zip(*self._pieces, strict=True)]
-        return Results(state, _written(self._outputs, self._blocks), event_times, pieces)
+        interpolants = [torch.stack(part) for part in zip(*self._interpolants, strict=True)]
+        return Results(state, _written(self._outputs, self._blocks), event_times, interpolants)
 
 
-def is_batch(problem: TurnProblem, tensors: State) -> bool:
+def is_batch(problem: BatchedProblem, tensors: State) -> bool:
     """Whether the tensors are for several samples, whose results need padding to one length."""
     return bool(problem.options.per_sample) or any(map(is_vmapped, tensors))
 
 
-def event_rows(hit: Hit) -> Tensor:
+def event_rows(hits: EventHits) -> Tensor:
     """The row of `Results.event_times` that each sample writes to."""
-    return torch.where(hit.fires, hit.number, -1)[None]
+    return torch.where(hits.fires, hits.number, -1)[None]
 
 
 def named_rows(table: Tensor, rows: Tensor) -> Tensor:

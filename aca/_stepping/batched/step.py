@@ -2,7 +2,7 @@
 
 With t = t0 + s·h, a step of z' = f(t, z) is the step from s = 0 to 1 of dz/ds = h·f. The stepper is
 given that equation, and so its times are the same floats for all samples. A sample that sits the
-turn out has h = 0.
+step out has h = 0.
 """
 
 from __future__ import annotations
@@ -16,9 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aca._problem.problem import TurnProblem
-from aca._stepping.batched.decisions import Move, Summary
-from aca._stepping.interpolant import Curve
+from aca._problem.problem import BatchedProblem
+from aca._stepping.batched.decisions import Decisions, Summary
+from aca._stepping.interpolant import Interpolant
 from aca._stepping.scalar.outputs import interpolant_stages
 from aca.solvers.combine import Scalar, State
 from aca.solvers.samples import select, spread
@@ -32,7 +32,7 @@ Choose = Callable[[VectorField, Interval, State, Carry], Any]
 
 
 @dataclass
-class TurnCurve(Curve):
+class BatchedInterpolant(Interpolant):
     slope: State
     """f(t0, z0). A step of length zero has no other trace of it."""
 
@@ -40,10 +40,11 @@ class TurnCurve(Curve):
 class UnitStep:
     """The step from the signed times `t0` to `t1`. It is also the field h·f, in unit time.
 
-    Only the `live` samples move; None means all. The field sees the others at `rest`, an input
-    that it has had before. Their own state might give NaN, or an infinite derivative, and a zero
-    cotangent times that would put NaN into the gradients that the samples share. Unless the
-    field's derivative is known to be finite at `rest`, each stage is cut off from the one before.
+    Only the `active` samples move; None means all. The field sees the others at `fallback`, an
+    input that it has had before. Their own state might give NaN, or an infinite derivative, and a
+    zero cotangent times that would put NaN into the gradients that the samples share. Unless the
+    field's derivative is known to be finite at `fallback`, each stage is cut off from the one
+    before.
     """
 
     step: Step
@@ -52,28 +53,28 @@ class UnitStep:
 
     def __init__(
         self,
-        problem: TurnProblem,
+        problem: BatchedProblem,
         field: VectorField,
         t0: Tensor,
         t1: Tensor,
         z: State,
-        live: Tensor | None,
-        rest: State,
-        is_rest_smooth: bool = False,
+        active: Tensor | None,
+        fallback: State,
+        is_fallback_smooth: bool = False,
     ) -> None:
-        self._stepper, self._field, self._z, self._rest = problem.stepper, field, z, rest
-        self._guarded, schedule = None if is_rest_smooth else live, problem.schedule
+        self._stepper, self._field, self._z, self._fallback = problem.stepper, field, z, fallback
+        self._guarded, timeline = None if is_fallback_smooth else active, problem.timeline
         t0 = problem.step_start(t0)
-        if live is not None:
-            t0, t1 = (torch.where(live, t, schedule.start) for t in (t0, t1))
-        self.interval = schedule.interval(t0, t1)
-        self.input = z if live is None else select(live, z, rest)
+        if active is not None:
+            t0, t1 = (torch.where(active, t, timeline.start) for t in (t0, t1))
+        self.interval = timeline.interval(t0, t1)
+        self.input = z if active is None else select(active, z, fallback)
         self.h = torch.as_tensor(self.interval.h)
         self._lengths = [spread(self.h.to(x.dtype.to_real()), x) for x in z]
 
     def __call__(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
         if self._guarded is not None and torch.is_grad_enabled():
-            z = select(self._guarded, z, self._rest)
+            z = select(self._guarded, z, self._fallback)
         time = (
             self.interval.last if t == 1 else torch.add(self.interval.start, self.h, alpha=float(t))
         )
@@ -104,7 +105,7 @@ class UnitStep:
         unit.input = z
         return unit, unit.take(lambda *_: self.step.choices).step
 
-    def curve(self, moved: Tensor | None, reads: Tensor | None) -> TurnCurve:
+    def interpolant(self, moved: Tensor | None, reads: Tensor | None) -> BatchedInterpolant:
         """The interpolant of the samples that `moved`; None means all. The rest stay as they are.
 
         `reads` marks the samples that are read inside their steps; None means that none is.
@@ -114,13 +115,16 @@ class UnitStep:
         if reads is not None:
             self._guarded = reads  # a stage that comes on demand does not concern the others
             stages = interpolant_stages(self._stepper, self, self.step)
-        return TurnCurve(self._z, z1, stages, self._stepper.interpolant.weights, self._slope)
+        return BatchedInterpolant(self._z, z1, stages, self._stepper.extension.weights, self._slope)
 
-    def curve_for(self, move: Move, summary: Summary) -> TurnCurve:
-        if not summary.any_live:  # leave the field out of the graph altogether
-            return TurnCurve(self._z, self._z, [], self._stepper.interpolant.weights, self._slope)
-        return self.curve(
-            None if summary.all_live else move.live, move.reads if summary.reads else None
+    def interpolant_for(self, decisions: Decisions, summary: Summary) -> BatchedInterpolant:
+        if not summary.any_active:  # leave the field out of the graph altogether
+            return BatchedInterpolant(
+                self._z, self._z, [], self._stepper.extension.weights, self._slope
+            )
+        return self.interpolant(
+            None if summary.all_active else decisions.active,
+            decisions.reads if summary.reads else None,
         )
 
     def _scaled(self, slope: State) -> State:

@@ -16,7 +16,7 @@ from aca._stepping.dense import Dense, time_tensor
 
 @dataclass(frozen=True)
 class Evaluator:
-    """`Solution.evaluate` for the times from the first piece's start to `end`."""
+    """`Solution.evaluate` for the times from the first interpolant's start to `end`."""
 
     dense: Dense
     layout: Layout

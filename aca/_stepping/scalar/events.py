@@ -22,7 +22,7 @@ from aca._stepping.event_function import (
     refuse_gradient,
     returned_nan,
 )
-from aca._stepping.interpolant import Curve
+from aca._stepping.interpolant import Interpolant
 from aca._torch.transforms import transforms_active
 from aca.solvers.combine import State
 from aca.solvers.roots import bracket_zero, first_float_at_zero
@@ -37,7 +37,7 @@ class Crossing(NamedTuple):
 
 
 class Event:
-    """The event that ends a solve of the loop whose times are floats."""
+    """The event that ends a solve of the scalar loop."""
 
     def __init__(self, options: Options, field: Field, ends_on_zero: bool) -> None:
         self._field, self._ends_on_zero = field, ends_on_zero
@@ -50,9 +50,11 @@ class Event:
         return bool(((values == 0) & (self._values.directions == 0)).any())
 
     @torch.no_grad()
-    def search(self, curve: Curve, t0: float, t1: float) -> Bracket | None:
+    def search(self, interpolant: Interpolant, t0: float, t1: float) -> Bracket | None:
         """The part of a step in which the first crossing lies, if there is one."""
-        scan = Scan(lambda theta, z: self._values(t0 + theta * (t1 - t0), z), curve, self._clock)
+        scan = Scan(
+            lambda theta, z: self._values(t0 + theta * (t1 - t0), z), interpolant, self._clock
+        )
         if not scan.may_cross():
             return None
         bracket = scan.bracket(NearZero.none(_checked(scan.values)[0]), self._values.directions)
@@ -87,17 +89,19 @@ class Event:
         each makes one more order of its derivatives exact.
         """
 
-        def residual(curve: Dense, time: Tensor) -> Tensor:
-            return self._values(time, curve.at_one(crossing.time, time))[crossing.component]
+        def residual(interpolant: Dense, time: Tensor) -> Tensor:
+            return self._values(time, interpolant.at_one(crossing.time, time))[crossing.component]
 
         time = dense.knot_tensor.new_tensor(crossing.time)
         value = residual(dense, time)
-        tracked = [x for x in [value, *dense.pieces] if x.requires_grad]
+        tracked = [x for x in [value, *dense.interpolants] if x.requires_grad]
         if not (tracked or transforms_active()):
             return time
-        frozen = [piece.detach() for piece in dense.pieces]
-        curve = replace(dense, knot_tensor=dense.knot_tensor.detach(), pieces=frozen, readings=None)
-        rate = float(derivative(lambda t: residual(curve, t), time))
+        frozen = [packed.detach() for packed in dense.interpolants]
+        interpolant = replace(
+            dense, knot_tensor=dense.knot_tensor.detach(), interpolants=frozen, readings=None
+        )
+        rate = float(derivative(lambda t: residual(interpolant, t), time))
         if rate == 0 or not math.isfinite(rate):
             time = time + sum(x.flatten()[:0].real.sum() for x in tracked)
             refuse_gradient([time], FLAT_EVENT)

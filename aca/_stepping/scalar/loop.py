@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from aca._errors import Interrupted, NonFiniteError, StepSizeError
-from aca._problem.problem import Problem
+from aca._problem.problem import ScalarProblem
 from aca._problem.state import Layout
 from aca._stats import Stats
 from aca.solvers.combine import State
@@ -30,7 +30,7 @@ class Attempt(NamedTuple):
 class Observer:
     """Is told of a solve's attempts. Subclasses replace the methods that they need."""
 
-    def before_solve(self, problem: Problem) -> None:
+    def before_solve(self, problem: ScalarProblem) -> None:
         """Called before the field's first evaluation, if the solve will take a step."""
 
     def before_attempt(self, t: float, h: float, z: State) -> None:
@@ -51,7 +51,7 @@ class Callback(Observer):
         self._callback(attempt.t0, attempt.t1 - attempt.t0, z, attempt.is_accepted)
 
 
-class Loop:
+class ScalarLoop:
     """Takes the steps of one solve, with parts that are fixed when it is made.
 
     `carry` is the result of `stepper.start` at the problem's start. The caller makes that first
@@ -60,7 +60,7 @@ class Loop:
 
     def __init__(
         self,
-        problem: Problem,
+        problem: ScalarProblem,
         field: VectorField,
         stepper: Stepping,
         carry: Carry,
@@ -95,12 +95,14 @@ class Loop:
             step = stepper.step(field, interval, z, carry)
             error = stepper.error_size(field, step, tolerance) if tolerance else 0.0
             problem.field.check_results()
-            judged = error
-            if problem.derivative_error is not None and judged <= 1:
+            worst_error = error
+            if problem.derivative_error is not None and worst_error <= 1:
                 retake = partial(self._retake, interval, step.choices)
-                judged = max(judged, problem.derivative_error(field, step, abs(self.h), retake))
+                worst_error = max(
+                    worst_error, problem.derivative_error(field, step, abs(self.h), retake)
+                )
             try:
-                attempt = Attempt(t, t1, step, carry, error, controller.judge(t, t1, judged))
+                attempt = Attempt(t, t1, step, carry, error, controller.judge(t, t1, worst_error))
             except Stalled as stalled:
                 raise why_stalled(stalled, problem.limits.min_step) from None
             if problem.idle is not None:

@@ -1,4 +1,4 @@
-"""Reading a step: the outputs that fall in it, or its piece, which is its input and stages.
+"""Reading a step: the outputs that fall in it, or its interpolant, which is its input and stages.
 
 Both passes read through these functions, so the backward pass differentiates what was returned.
 """
@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aca._problem.problem import Problem
-from aca._problem.timeline import Timeline
-from aca._problem.times import Moment
+from aca._problem.problem import ScalarProblem
+from aca._problem.timeline import ScalarTimeline
+from aca._problem.times import GivenTime
 from aca._torch.transforms import transforms_active
 from aca.solvers.combine import State
 from aca.solvers.interpolation import interpolate, stage_weights
@@ -23,7 +23,7 @@ from aca.solvers.transfer import upload
 class OutputCollector:
     """The outputs so far. Without a graph they go straight into their final place."""
 
-    def __init__(self, problem: Problem, field: VectorField) -> None:
+    def __init__(self, problem: ScalarProblem, field: VectorField) -> None:
         self._stepper, self._field, self._timeline = problem.stepper, field, problem.timeline
         self._times, self._count = problem.timeline.outputs or [], 0
         self._in_place = not (torch.is_grad_enabled() or transforms_active())
@@ -51,7 +51,7 @@ class OutputCollector:
 
 
 def split_at_ends(
-    timeline: Timeline, ends: tuple[float, float], outputs: list[Moment]
+    timeline: ScalarTimeline, ends: tuple[float, float], outputs: list[GivenTime]
 ) -> tuple[int, int]:
     """The range of a step's outputs that need its interpolant. Those at its ends cost no stage."""
     first, last = 0, len(outputs)
@@ -65,10 +65,10 @@ def split_at_ends(
 def read_outputs(
     stepper: Stepper,
     field: VectorField,
-    timeline: Timeline,
+    timeline: ScalarTimeline,
     step: Step,
     ends: tuple[float, float],
-    outputs: list[Moment],
+    outputs: list[GivenTime],
     out: State | None = None,
 ) -> State:
     """The state at the output times within a step, stacked; in `out`, if that is given."""
@@ -93,7 +93,7 @@ def read_outputs(
     return out
 
 
-def read_piece(stepper: Stepper, field: VectorField, step: Step) -> State:
+def pack_interpolant(stepper: Stepper, field: VectorField, step: Step) -> State:
     """The step's input and the stages of its interpolant, stacked, under a step axis of one."""
     rows = [step.z0, *interpolant_stages(stepper, field, step)]
     return [torch.stack(member).unsqueeze(0) for member in zip(*rows, strict=True)]
@@ -106,11 +106,11 @@ def concatenate(blocks: list[State]) -> State:
 def output_weights(stepper: Stepper, start: Any, h: Any, times: Any) -> Tensor:
     if isinstance(h, Tensor) and not isinstance(times, Tensor):
         times = upload(times, h.dtype, h.device)
-    return stage_weights(stepper.interpolant.weights, (times - start) / h, h)
+    return stage_weights(stepper.extension.weights, (times - start) / h, h)
 
 
 def interpolant_stages(stepper: Stepper, field: VectorField, step: Step) -> list[State]:
-    return [stepper.stage(field, step, index) for index in stepper.interpolant.stages]
+    return [stepper.stage(field, step, index) for index in stepper.extension.stages]
 
 
 def _repeat(z: State, count: int) -> State:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from aca._errors import OptionError
-from aca._problem.problem import Problem
-from aca._problem.times import Moment
+from aca._problem.problem import ScalarProblem
+from aca._problem.times import GivenTime
 from aca._solution import Solution, reported_dtype
 from aca._stats import Stats
 from aca._stepping.dense import Dense, moment_tensor, tangent_line, time_tensor
@@ -18,21 +18,25 @@ from aca.solvers.combine import State
 
 
 def assemble(
-    problem: Problem, stats: Stats, trajectory: Trajectory, event: Event | None
+    problem: ScalarProblem, stats: Stats, trajectory: Trajectory, event: Event | None
 ) -> Solution:
-    timeline, (_, pieces, knots, crossing, readings), dense = problem.timeline, trajectory, None
-    if pieces:
-        knot_tensor = time_tensor([timeline.with_grad(t) for t in knots], pieces[0].device)
-        dense = Dense(knots, knot_tensor, pieces, problem.stepper.interpolant.weights, readings)
-    values, end, event_t = trajectory.values, Moment(timeline.end, timeline.end_source), None
+    timeline, (_, interpolants, knots, crossing, readings), dense = (
+        problem.timeline,
+        trajectory,
+        None,
+    )
+    if interpolants:
+        knot_tensor = time_tensor([timeline.with_grad(t) for t in knots], interpolants[0].device)
+        dense = Dense(knots, knot_tensor, interpolants, problem.stepper.extension.weights, readings)
+    values, end, event_t = trajectory.values, GivenTime(timeline.end, timeline.end_source), None
     if event is not None and crossing is not None and dense is not None:
-        end, event_t = Moment(crossing.time), event.differentiable_time(crossing, dense)
+        end, event_t = GivenTime(crossing.time), event.differentiable_time(crossing, dense)
         if timeline.outputs is None:
             values = dense.at_one(crossing.time, event_t)
     return _solution(problem, stats, values, dense, end, event_t)
 
 
-def stay_at_start(problem: Problem, stats: Stats, fired: bool) -> Solution:
+def stay_at_start(problem: ScalarProblem, stats: Stats, fired: bool) -> Solution:
     """A solve that takes no step. The field matters only for the gradients of times."""
     timeline, device = problem.timeline, problem.z0[0].device
     needs_slope = timeline.shift is not None or problem.options.dense_output
@@ -46,7 +50,9 @@ def stay_at_start(problem: Problem, stats: Stats, fired: bool) -> Solution:
     else:
         slope = [torch.zeros_like(member) for member in problem.z0]
     line = tangent_line(timeline, problem.z0, slope)
-    end = Moment(timeline.start, timeline.sources[timeline.start] if fired else timeline.end_source)
+    end = GivenTime(
+        timeline.start, timeline.sources[timeline.start] if fired else timeline.end_source
+    )
     reached = timeline.outputs_until(timeline.start)
     moments = [end] if timeline.outputs is None else timeline.outputs[:reached]
     values = line.at([t for t, _ in moments], moment_tensor(timeline, moments, device))
@@ -58,11 +64,11 @@ def stay_at_start(problem: Problem, stats: Stats, fired: bool) -> Solution:
 
 
 def _solution(
-    problem: Problem,
+    problem: ScalarProblem,
     stats: Stats,
     values: State,
     dense: Dense | None,
-    end: Moment,
+    end: GivenTime,
     event_t: Tensor | None,
 ) -> Solution:
     timeline, layout, options = problem.timeline, problem.field.layout, problem.options
