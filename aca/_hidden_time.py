@@ -9,12 +9,13 @@ import warnings
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from aca._errors import OptionError
-from aca._problem.first_call import FieldTraits, watch_call
 from aca._problem.problem import Problem
 from aca._problem.state import flatten
 from aca._problem.time_checks import has_doubtful_times
+from aca._problem.time_watch import TimeWatch
 from aca._replay.trial import TrialEvaluator
 from aca._solution import Solution
 from aca._torch.transforms import transforms_active
@@ -49,23 +50,22 @@ def refuse_hidden_time(problem: Problem, solution: Solution) -> None:
 def _misses(problem: Problem, trial: TrialEvaluator, t: float, span: float, z: State) -> bool:
     field, batch = problem.field, z[0].shape[: int(problem.options.per_sample)]
 
-    def value(time: torch.Tensor) -> tuple[torch.Tensor, FieldTraits]:
+    def value(time: Tensor) -> Tensor:
         with trial.generators_preserved(), trial.on_clones(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch warns of the very thing that is looked for
-            slope, traits = watch_call(
-                field.invoke, field.time(time.expand(batch)), field.copy_inputs(z)
-            )
+            slope = field.invoke(field.time(time.expand(batch)), field.copy_inputs(z))
         parts = [(w * x).real.sum() for w, x in zip(noise_like(z), slope, strict=True)]
-        return torch.stack(parts).sum(), traits
+        return torch.stack(parts).sum()
 
-    time = field.time(t).requires_grad_()
-    here, traits = value(time)
-    if not traits.exports_time:
+    time, eps = field.time(t).requires_grad_(), field.traits.eps
+    with TimeWatch(time) as watch:
+        here = value(time)
+    if not watch.is_exported:
         return False
     seen = torch.autograd.grad(here, time, materialize_grads=True)[0] if here.requires_grad else 0
-    delta = span * traits.eps**0.25 / 100
+    delta = span * eps**0.25 / 100
     with torch.no_grad():
         # At a jump, one of the two sides agrees.
-        changes = torch.stack([value(time + delta)[0] - here, here - value(time - delta)[0]])
-        allowed = 0.05 * changes.abs() + 8 * traits.eps * here.abs()
+        changes = torch.stack([value(time + delta) - here, here - value(time - delta)])
+        allowed = 0.05 * changes.abs() + 8 * eps * here.abs()
         return bool(((changes - seen * delta).abs() > allowed).all())

@@ -12,7 +12,6 @@ from aca._batched_plan import solve_batched
 from aca._errors import Interrupted, OptionError, SolveError, StepLimitError, StepSizeError
 from aca._hidden_time import refuse_hidden_time
 from aca._interrupts import holding_signals
-from aca._noise import is_stopped_by_noise
 from aca._plan import choose_plan
 from aca._problem.distributed import SharedNorm
 from aca._problem.problem import BatchedProblem, ScalarProblem
@@ -76,21 +75,20 @@ def _explain(
 ) -> SolveError:
     t = stats.step_times[-1] if cause.t is None else cause.t
     start, end = cause.ends or problem.extent[:2]
-    is_noisy = is_stopped_by_noise(problem, cause, stats)
-    advice = _FRESH_NOISE if is_noisy else cause.advice
-    whose, unit = ("", "steps") if cause.sample is None else (f" of sample {cause.sample}", "turns")
+    whose = "" if cause.sample is None else f" of sample {cause.sample}"
     message = (
         f"The solve{whose} from {start:.6g} to {end:.6g} stopped at t={t:.9g}, after "
-        f"{stats.accepted} {unit} and with h={cause.h:.3g}: {cause.reason}. {advice}"
+        f"{stats.accepted} steps and with h={cause.h:.3g}: {cause.reason}. {cause.advice}"
     )
     if cause.kind is StepLimitError and problem.options.event is not None:
         message += " Check that event can reach zero in this direction of time."
-    if cause.kind in (StepLimitError, StepSizeError) and problem.field.count and not is_noisy:
+    if cause.kind in (StepLimitError, StepSizeError) and problem.field.count:
         message = f"{message} {problem.stepper.advice}".rstrip()
+        message += _FRESH_NOISE if problem.tolerance else ""
     if cause.sample is not None and problem.options.on_failure == "raise" and stats.accepted:
         message += ' on_failure="stop" gives up on such a sample, and finishes the others.'
     elif _may_be_a_batch(problem) and cause.kind is not SolveError and problem.field.count:
-        message += "" if is_noisy else _TRY_PER_SAMPLE
+        message += _TRY_PER_SAMPLE
     return cause.kind(message, t, cause.h, stats)
 
 
@@ -126,9 +124,8 @@ def _solve(
 
 
 _FRESH_NOISE = (
-    "func gives different results for the same t and z, as it does if it draws fresh random noise "
-    "or a dropout mask at every call, and error control shrinks the steps to follow that. Draw the "
-    "noise once before the solve, or use a fixed-step method."
+    " If func draws fresh noise or a dropout mask at every call, error control shrinks the steps "
+    "to follow that: draw it once before the solve, or use a fixed-step method."
 )
 _TRY_PER_SAMPLE = (
     " If the first axis is a batch of independent problems, per_sample=True gives each its own "

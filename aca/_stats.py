@@ -18,8 +18,8 @@ class Stats:
         step_times: The times at which the accepted steps begin and end, valid as the `grid`
             option. After an event, the last is the end of the step in which it happened.
             With `on_jump` a time may repeat. With `per_sample`, these are the times of the sample
-            that is furthest behind, and the counts are of turns, in each of which every running
-            sample attempts a step; a turn is accepted if any sample's step is.
+            that is furthest behind, and the counts are of batched steps, in which every running
+            sample attempts a step; one is accepted if any sample's step is.
         checkpoint_bytes: The most bytes of step inputs that were stored at once.
         gradient: The gradient mode, as given or as `memory_budget` chose it.
         checkpoints: The limit on stored step inputs, as given or as `memory_budget` chose it.

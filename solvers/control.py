@@ -1,63 +1,39 @@
-"""Where the next step ends. All of this is arithmetic on Python floats."""
+"""Step size control (Hairer, Nørsett and Wanner, section II.4).
+
+Each rule is a pure function of floats, or of tensors with an entry per sample; see `algebra`. Time
+always increases here. A solve that runs backwards passes its times negated.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from aca.solvers.combine import State, combine
-from aca.solvers.stepper import VectorField
+from aca.solvers.algebra import (
+    Mask,
+    Number,
+    cast_like,
+    clamp,
+    floor,
+    logical_not,
+    maximum,
+    minimum,
+    resolution,
+    where,
+)
+from aca.solvers.combine import State
 from aca.solvers.tolerance import Tolerance
 
 CAUTIOUS_STEP = 1e-6
 MOST_NON_FINITE_TRIALS = 30  # the step has shrunk by 1e-21 by then
 STRETCH = 1.01  # a step may grow by this much to reach a stop, rather than leave a sliver
-
-
-class Controller(Protocol):
-    """Proposes the end of each attempt, and accepts or rejects it. One serves one solve."""
-
-    def propose(self, t: float) -> float:
-        """The end of the next attempt from `t`."""
-
-    def judge(self, t0: float, t1: float, error: float) -> bool:
-        """Whether to accept the attempt, whose error is given in units of the tolerance."""
-
-    def limit_next(self, longest: float) -> None:
-        """Keep the next attempt at most this long."""
-        return
-
-
-class GridController(Controller):
-    """Steps through given times and accepts every step."""
-
-    def __init__(self, ends: Iterable[float]) -> None:
-        self._ends = iter(ends)
-
-    def propose(self, t: float) -> float:
-        return next(self._ends)
-
-    def judge(self, t0: float, t1: float, error: float) -> bool:
-        return True
-
-
-def uniform_grid(t0: float, h: float, stops: Sequence[float], eps: float) -> Iterator[float]:
-    """The points t0 + n·h after t0, merged with `stops`, the last of which is the end.
-
-    A point within rounding of a stop gives way to it; `eps` is the precision of the inputs.
-    """
-    n = 1
-    for stop in stops:
-        slack = min(4 * eps * (abs(t0) + abs(stop)) / abs(h), 0.01)
-        while (steps_left := (stop - t0) / h - n) >= -slack:
-            if steps_left > slack:
-                yield t0 + n * h
-            n += 1
-        yield stop
+LEAST_SHRINKAGE = 0.95  # after a rejection, whatever the safety factor is
+_TINY = 1e-300  # in place of a zero, by which a float cannot be divided
 
 
 @dataclass(frozen=True)
@@ -69,6 +45,93 @@ class StepLimits:
     max_step: float = math.inf
     most_growth: float = 10.0
     most_shrinkage: float = 0.2
+
+
+class ControllerState(NamedTuple):
+    """What the adaptive controller remembers from one attempt to the next."""
+
+    h: Number
+    """The size that the next attempt would have if no stop were near."""
+    was_rejected: Mask
+    non_finite_trials: Number
+    """How many attempts in a row have had an error of NaN or inf."""
+
+    @classmethod
+    def starting_at(cls, h: Number, limits: StepLimits) -> ControllerState:
+        h = clamp(h, limits.min_step, limits.max_step)
+        if not isinstance(h, Tensor):
+            return cls(h, False, 0)
+        return cls(h, torch.zeros_like(h, dtype=torch.bool), torch.zeros_like(h, dtype=torch.long))
+
+    def limited(self, longest: Number, limits: StepLimits) -> ControllerState:
+        """The state whose next attempt is at most this long."""
+        return self._replace(h=maximum(minimum(self.h, longest), limits.min_step))
+
+
+class Proposal(NamedTuple):
+    """Where an attempt ends."""
+
+    end: Number
+    lands: Mask
+    """Whether that end is the next stop: a time that the steps must land on."""
+
+
+def propose(t: Number, stop: Number, state: ControllerState, limits: StepLimits) -> Proposal:
+    least = resolution(t)
+    h = maximum(state.h, least)
+    longest = where(state.was_rejected, h, minimum(STRETCH * h, limits.max_step))
+    lands = stop - t <= longest + least
+    return Proposal(where(lands, stop, t + h), lands)
+
+
+def propose_on_grid(t: Number, stop: Number, t0: Number, h: Number, eps: float) -> Proposal:
+    """The next of the points t0 + n·h, unless it is past `stop` or within rounding of it.
+
+    `eps` is the precision of the times that the user gave.
+    """
+
+    def slack(time: Number) -> Number:
+        return minimum(4 * eps * (abs(t0) + abs(time)) / h, 0.01)
+
+    n = floor((t - t0) / h + slack(t)) + 1
+    n = where(t0 + n * h > t, n, n + 1)  # a step of a few roundings is beyond the slack
+    lands = (stop - t0) / h - n <= slack(stop)
+    return Proposal(where(lands, stop, t0 + n * h), lands)
+
+
+def accept_or_reject(
+    t: Number,
+    proposal: Proposal,
+    error: Number,
+    state: ControllerState,
+    error_order: int,
+    limits: StepLimits,
+) -> tuple[Mask, Mask, ControllerState]:
+    """Whether the attempt is accepted, whether it leaves no shorter one to try, and the new state.
+
+    `error` is in units of the tolerance.
+    """
+    h = proposal.end - t
+    is_accepted, is_finite = error <= 1, error < math.inf
+    trials = where(is_finite, 0, state.non_finite_trials + 1)
+    cannot_shrink = (trials >= MOST_NON_FINITE_TRIALS) | (h <= 3 * resolution(t))
+    if limits.min_step > 0:
+        cannot_shrink = cannot_shrink | is_at_min_step(t, h, limits)
+
+    ideal = where(is_finite, limits.safety * maximum(error, _TINY) ** (-1 / error_order), 0.0)
+    factor = clamp(ideal, limits.most_shrinkage, limits.most_growth)
+    # Growth straight after a rejection tends to be rejected again.
+    grown = h * where(state.was_rejected, minimum(factor, 1), factor)
+    # A step that lands was cut short by the stop, not by its error.
+    grown = where(proposal.lands, maximum(grown, state.h), grown)
+    following = where(is_accepted, grown, h * minimum(factor, LEAST_SHRINKAGE))
+    is_rejected = logical_not(is_accepted)
+    state = ControllerState(clamp(following, limits.min_step, limits.max_step), is_rejected, trials)
+    return is_accepted, is_rejected & cannot_shrink, state
+
+
+def is_at_min_step(t: Number, h: Number, limits: StepLimits) -> Mask:
+    return (limits.min_step > 0) & (h <= limits.min_step + 2 * resolution(t))
 
 
 @dataclass(frozen=True)
@@ -83,115 +146,35 @@ class IdleLimit:
     steps: int
     """The number of steps that it asks for over the whole span."""
 
-    def longest_step(self, error: Any, span: Any) -> Any:
-        """After a step with this error. The arguments are floats, or tensors by sample."""
-        if isinstance(error, float):
-            return span / self.steps if error < self.vanishing_error else math.inf
-        return torch.where(error < self.vanishing_error, span / self.steps, math.inf)
-
-
-class Stalled(Exception):
-    """No step that the controller may take meets the tolerance."""
-
-    def __init__(self, *, non_finite: bool, at_min_step: bool) -> None:
-        self.non_finite = non_finite
-        self.at_min_step = at_min_step
-
-
-class AdaptiveController(Controller):
-    """The elementary controller of Hairer, Nørsett and Wanner, section II.4."""
-
-    def __init__(self, h: float, error_order: int, stops: Sequence[float], limits: StepLimits):
-        self._limits = limits
-        self.h = self._clamp(h)
-        """The size that the next attempt would have if no stop were near."""
-        self._exponent = -1 / error_order
-        self._stops = list(reversed(stops))
-        self._rejections = self._non_finite_trials = 0
-
-    def propose(self, t: float) -> float:
-        stop = self._stops[-1]
-        h = max(self.h, _resolution(t))
-        longest = h if self._rejections else min(STRETCH * h, self._limits.max_step)
-        if abs(stop - t) <= longest + _resolution(t):
-            return stop
-        return t + math.copysign(h, stop - t)
-
-    def judge(self, t0: float, t1: float, error: float) -> bool:
-        h = abs(t1 - t0)
-        if not error <= 1:
-            self._require_room_to_shrink(t0, h, error)
-            self._rejections += 1
-            self.h = self._clamp(h * min(self._factor(error), 0.95))
-            return False
-        # Growth straight after a rejection tends to be rejected again.
-        grown = h * min(self._factor(error), 1 if self._rejections else math.inf)
-        if t1 == self._stops[-1]:  # cut short by the stop, not by its error
-            self._stops.pop()
-            grown = max(grown, self.h)
-        self.h = self._clamp(grown)
-        self._rejections = self._non_finite_trials = 0
-        return True
-
-    def limit_next(self, longest: float) -> None:
-        self.h = self._clamp(min(self.h, longest))
-
-    def _require_room_to_shrink(self, t: float, h: float, error: float) -> None:
-        finite = math.isfinite(error)
-        self._non_finite_trials = 0 if finite else self._non_finite_trials + 1
-        min_step = self._limits.min_step
-        at_min_step = min_step > 0 and h <= min_step + 2 * _resolution(t)
-        hopeless = self._non_finite_trials >= MOST_NON_FINITE_TRIALS
-        if at_min_step or hopeless or h <= 3 * _resolution(t):
-            raise Stalled(non_finite=not finite, at_min_step=at_min_step)
-
-    def _factor(self, error: float) -> float:
-        limits = self._limits
-        if error == 0:
-            return limits.most_growth
-        ideal = limits.safety * error**self._exponent if math.isfinite(error) else 0.0
-        return min(limits.most_growth, max(limits.most_shrinkage, ideal))
-
-    def _clamp(self, h: float) -> float:
-        return min(max(h, self._limits.min_step), self._limits.max_step)
-
-
-def _resolution(t: float) -> float:
-    """The shortest step from `t` that rounding does not swallow."""
-    return max(4 * math.ulp(t), 1e-300)
+    def longest_step(self, error: Number, span: Number) -> Number:
+        """The limit on the step that follows one with this error."""
+        return where(error < self.vanishing_error, span / self.steps, math.inf)
 
 
 def initial_step(
-    field: VectorField,
-    t0: float,
-    room: float,
+    slope_after: Callable[[Number], State],
+    room: Number,
     z0: State,
     slope: State,
     tolerance: Tolerance,
     error_order: int,
-) -> float:
-    """A first step size, by the rule of Hairer, Nørsett and Wanner, section II.4.
+) -> Number:
+    """A first step size. `slope_after(h)` is the slope at the end of an Euler step of length h.
 
-    `room` is the signed distance to the first stop, beyond which the field is not evaluated.
+    `room` is the distance to the first stop, beyond which the field is not evaluated.
     """
-    with torch.no_grad():
-        scale = tolerance.scale(z0, z0)
-        d0, d1 = tolerance.size(z0, scale), tolerance.size(slope, scale)
-    informative = 1e-5 < d0 < math.inf and 1e-5 < d1 < math.inf
-    h0 = min(0.01 * d0 / d1 if informative else CAUTIOUS_STEP, abs(room) / 2)
-    signed = math.copysign(h0, room)
-    ahead = field(t0 + signed, combine(z0, signed, ((0, 1.0),), [slope]))
-    with torch.no_grad():
-        change = tolerance.size([b - a for a, b in zip(slope, ahead, strict=True)], scale)
-    if not math.isfinite(d1 + change) or h0 == 0:
-        return h0
-    rate = max(d1, change / h0)
-    if rate <= 1e-15:
-        return max(CAUTIOUS_STEP, 1e-3 * h0)
-    return min(100 * h0, (first_aim(error_order) / rate) ** (1 / error_order))
+    z0, slope = [x.detach() for x in z0], [x.detach() for x in slope]
+    scale = tolerance.scale(z0, z0)
+    d0, d1 = (cast_like(tolerance.size(x, scale), room) for x in (z0, slope))
+    informative = (d0 > 1e-5) & (d1 > 1e-5) & (d0 + d1 < math.inf)
+    h0 = minimum(where(informative, 0.01 * d0 / maximum(d1, _TINY), CAUTIOUS_STEP), room / 2)
 
-
-def first_aim(error_order: int) -> float:
-    # The book aims at 0.01. High-order methods have error constants near 1e-3, and would spend
-    # whole steps on growing out of that; a first step that is too long costs only one attempt.
-    return 10 if error_order >= 5 else 0.01
+    ahead = slope_after(h0)
+    change = tolerance.size([b.detach() - a for a, b in zip(slope, ahead, strict=True)], scale)
+    rate = maximum(d1, change / maximum(h0, _TINY))
+    # The book aims at an error of 0.01. High-order methods have error constants near 1e-3, and
+    # would spend whole steps on growing out of that. A step that is too long costs one attempt.
+    aim = 10 if error_order >= 5 else 0.01
+    h = minimum(100 * h0, (aim / maximum(rate, _TINY)) ** (1 / error_order))
+    h = where(rate <= 1e-15, maximum(1e-3 * h0, CAUTIOUS_STEP), h)
+    return where((d1 + change < math.inf) & (h0 > 0), h, h0)

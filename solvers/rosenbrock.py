@@ -7,6 +7,7 @@ operations, which replays exactly. Gradients flow through the Jacobian too.
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 
 from aca.solvers import rodas5p
+from aca.solvers.algebra import Mask, cast_like, detached, maximum, minimum, sign, where
 from aca.solvers.combine import Scalar, State, combine, nonzero_terms, weighted_sum
 from aca.solvers.product import product
 from aca.solvers.stepper import (
@@ -128,9 +130,7 @@ class Rosenbrock(Stepper):
     ) -> Step:
         h, start, slope = interval.h, [self._vector(z)], self._vector(carry.slope)
         system = _System(carry.linearization, h, self.inverts)
-        drift = carry.linearization.time_derivative
-        if drift.shape[-1] < slope.shape[-1]:
-            drift = _time_difference(field, interval, z, slope)
+        drift = self._time_derivative(field, interval, z, carry)
         increments: list[State] = []
         point = start
         for inputs, couplings, time, d in zip(
@@ -148,6 +148,13 @@ class Rosenbrock(Stepper):
         z1 = from_vector(point[0] + increments[-1][0], z)
         return _RosenbrockStep(interval, z, z1, increments, None, system)
 
+    def in_unit_time(self, field: VectorField, interval: Interval, z: State, carry: Carry) -> Any:
+        drift = self._time_derivative(field, interval, z, carry)
+        return carry.linearization._replace(time_derivative=drift).in_unit_time(interval.h)
+
+    def graph_key(self, carry: Carry) -> Hashable:
+        return type(self), carry.linearization.time_derivative.numel() > 0
+
     def errors(self, field: VectorField, step: Step) -> list[State]:
         return [from_vector(step.stages[-1][0], step.z0)]
 
@@ -159,7 +166,7 @@ class Rosenbrock(Stepper):
         steps that cannot be interpolated. The residual in the middle shows that.
         """
         system, h, z = step.system, step.interval.h, step.z0  # type: ignore[attr-defined]
-        if system.linearization.mass is not None and _is_brief_after_a_jump(step.interval):
+        if system.linearization.mass is not None and is_brief_after_a_jump(step.interval):
             # A constraint may have jumped, and no interpolant can follow that.
             return tolerance.error_norm(self.errors(field, step), z, step.z1)
         (middle,) = combine([self._vector(z)], 1.0, _MIDDLE, step.stages)
@@ -199,18 +206,24 @@ class Rosenbrock(Stepper):
         # The Jacobian, the matrix and its factors, and the gradients and temporaries of each.
         return 14 * size + 4 * len(_INPUTS)
 
+    def _time_derivative(
+        self, field: VectorField, interval: Interval, z: State, carry: Carry
+    ) -> Tensor:
+        """∂f/∂t. If autograd could not find it, this takes a finite difference into the step."""
+        known = carry.linearization.time_derivative
+        if known.shape == carry.linearization.jacobian.shape[:-1]:
+            return known
+        slope, t, h = self._vector(carry.slope), detached(interval.start), detached(interval.h)
+        delta = math.sqrt(torch.finfo(slope.dtype).eps) * maximum(abs(t), abs(h))
+        delta = minimum(delta, abs(h) / 2) * sign(h)
+        change = self._vector(field(interval.first + delta, z)) - slope
+        delta = cast_like(where(delta == 0, 1.0, delta), slope)
+        return change / (delta[..., None] if self.batch_dims else delta)
+
     def _vector(self, members: State) -> Tensor:
         return to_vector(members, self.batch_dims)
 
 
-def _time_difference(field: VectorField, interval: Interval, z: State, slope: Tensor) -> Tensor:
-    """∂f/∂t by a finite difference into the step."""
-    t, h = (float(x.detach() if isinstance(x, Tensor) else x) for x in (interval.start, interval.h))
-    delta = min(math.sqrt(torch.finfo(slope.dtype).eps) * max(abs(t), abs(h)), abs(h) / 2)
-    delta = math.copysign(delta, h)
-    return (to_vector(field(interval.first + delta, z)) - slope) / delta
-
-
-def _is_brief_after_a_jump(interval: Interval) -> bool:
-    start, first, h = (float(x) for x in (interval.start, interval.first, interval.h))
-    return start != first and abs(h) < BRIEF_STEP * abs(start)
+def is_brief_after_a_jump(interval: Interval) -> Mask:
+    start, h, first, _ = map(detached, interval)
+    return (start != first) & (abs(h) < BRIEF_STEP * abs(start))

@@ -11,9 +11,11 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
+from aca.solvers.algebra import cast_like
 from aca.solvers.combine import Scalar, State
 from aca.solvers.null_rules import NullRules
 from aca.solvers.order import Array
+from aca.solvers.samples import spread
 from aca.solvers.tolerance import Tolerance
 
 Invoke = Callable[[Tensor, State], State]
@@ -30,6 +32,9 @@ class VectorField(Protocol):
         The result has a graph only if the solve needs one at this point. So a stepper that wants
         derivatives of f takes them inside a transform, with `create_graph` set to the grad mode in
         which the transform is called.
+
+        In `Stepper.step`, each result of a transform must be proportional to f, as its Jacobian is,
+        and start with any batch axis. The batched loop multiplies them by each sample's step size.
         """
 
 
@@ -55,7 +60,10 @@ class Carry(NamedTuple):
     slope: State = []  # noqa: RUF012 - never written
     """f(t, z). It is not stored, because `Stepper.start` gives it again."""
     state: State = []  # noqa: RUF012
-    """Values that z does not determine, such as a velocity. They are stored and differentiated."""
+    """Values that z does not determine, such as a velocity. They are stored and differentiated.
+
+    Those that `Stepper.start` returns are not stored, since a replay calls it again.
+    """
     linearization: Any = None
     """The field's Jacobian, if `start` forms it."""
 
@@ -150,6 +158,15 @@ class Stepper(Stepping, Protocol):
     def stage(self, field: VectorField, step: Step, index: int) -> State:
         """One of the step's stages, evaluated now if it has not been yet."""
         return step.stages[index]
+
+    def in_unit_time(self, field: VectorField, interval: Interval, z: State, carry: Carry) -> Any:
+        """The carry's linearization for dz/ds = h·f, where h has an entry per sample."""
+        jacobian = carry.linearization
+        return jacobian * spread(cast_like(interval.h, jacobian), jacobian)
+
+    def graph_key(self, carry: Carry) -> Any:
+        """What tells this method's compiled steps from any other's, given a solve's first carry."""
+        return self
 
     def stages_held(self, interpolated: bool, choices: Any = None) -> int:
         """The most stages that a replayed step holds, for `memory_budget`."""

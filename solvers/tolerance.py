@@ -10,24 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from aca.solvers.algebra import Number, detached, where
 from aca.solvers.combine import State
 from aca.solvers.samples import sample_norms, sample_size
 
 Norm = Callable[[State], Any]
-"""From a scaled error to its size: a float, or for a `SampleTolerance` a tensor."""
+"""From a scaled error to its size: a float, or a tensor with an entry per sample."""
 
 DILUTING = 1024
 """In a state of more elements, a root mean square would hide too much of the error of one."""
 
 
-def largest_rms(scaled: State) -> Tensor:
-    """The largest root mean square among the members. NaN wins, so that it is never missed."""
-    sizes = [torch.linalg.vector_norm(x) / math.sqrt(max(x.numel(), 1)) for x in scaled]
-    return sizes[0] if len(sizes) == 1 else torch.stack(sizes).max()
-
-
-def sample_rms(scaled: State, batch_dims: int) -> Tensor:
-    """`largest_rms` for each sample."""
+def sample_rms(scaled: State, batch_dims: int = 0) -> Tensor:
+    """For each sample, the largest root mean square among the members. NaN wins."""
     sizes = [_rms(x, batch_dims) for x in scaled]
     return sizes[0] if len(sizes) == 1 else torch.stack(sizes).amax(0)
 
@@ -41,7 +36,7 @@ def _rms(x: Tensor, batch_dims: int) -> Tensor:
 def default_norm(scaled: State) -> float:
     if len(scaled) == 1:  # the common case, with one operation fewer
         return float(torch.linalg.vector_norm(scaled[0])) / math.sqrt(max(scaled[0].numel(), 1))
-    return float(largest_rms(scaled))
+    return float(sample_rms(scaled))
 
 
 def peak(scaled: State, batch_dims: int = 0) -> Tensor:
@@ -52,12 +47,14 @@ def peak(scaled: State, batch_dims: int = 0) -> Tensor:
     return torch.stack([none, *sizes]).amax(0) / math.sqrt(DILUTING)
 
 
-def blend(sizes: Sequence[float]) -> float:
+def blend(sizes: Sequence[Number]) -> Number:
     """One size from a method's error estimates (Hairer, Nørsett and Wanner, section II.10)."""
-    if len(sizes) == 1 or sizes[0] == 0:
+    if len(sizes) == 1:
         return sizes[0]
     fine, coarse = sizes
-    return fine * (fine / math.hypot(fine, 0.1 * coarse)) if math.isfinite(coarse) else coarse
+    length = (fine * fine + 0.01 * coarse * coarse) ** 0.5
+    blended = fine * (fine / where(length > 0, length, 1.0))
+    return where(fine == 0, fine, where(length < math.inf, blended, math.inf))
 
 
 @dataclass(frozen=True)
@@ -71,41 +68,22 @@ class Tolerance:
 
     def scale(self, z0: State, z1: State) -> State:
         """The error allowed in each element, on a step from `z0` to `z1`."""
-        return [
+        scale = [
             torch.addcmul(atol, torch.maximum(start.abs(), end.abs()), rtol)
             for start, end, rtol, atol in zip(z0, z1, self.rtol, self.atol, strict=True)
         ]
-
-    def size(self, x: State, scale: State) -> Any:
-        return self.norm([part / unit for part, unit in zip(x, scale, strict=True)])
-
-    def error_norm(self, errors: Sequence[State], z0: State, z1: State) -> float:
-        if torch.is_grad_enabled():
-            with torch.no_grad():
-                return self.error_norm(errors, z0, z1)
-        scale = self.scale(z0, z1)
-        return blend([self.size(error, scale) for error in errors])
-
-
-@dataclass(frozen=True)
-class SampleTolerance(Tolerance):
-    """A tolerance whose `norm`, `size` and `judge` give a tensor, with one size per sample."""
-
-    def scale(self, z0: State, z1: State) -> State:
-        scale = super().scale(z0, z1)
         if not torch.compiler.is_exporting():
             return scale
         # ONNX's optimiser drops the addition of a constant below 1e-8, which would leave 0 / 0.
         return [torch.maximum(x, atol) for x, atol in zip(scale, self.atol, strict=True)]
 
-    def error_norm(self, errors: Sequence[State], z0: State, z1: State) -> Any:
-        z0, z1, *errors = ([x.detach() for x in z] for z in (z0, z1, *errors))
+    def size(self, x: State, scale: State) -> Any:
+        return self.norm([part / unit for part, unit in zip(x, scale, strict=True)])
+
+    def error_norm(self, errors: Sequence[State], z0: State, z1: State) -> Number:
+        """The size of a step's error estimates. A step is accepted at 1 or less."""
+        if torch.is_grad_enabled():
+            with torch.no_grad():
+                return self.error_norm(errors, z0, z1)
         scale = self.scale(z0, z1)
-        fine, *others = (self.size(error, scale).detach() for error in errors)
-        if not others:
-            return fine
-        (coarse,) = others
-        blended = fine * (fine / (fine * fine + 0.01 * coarse * coarse).sqrt())
-        return torch.where(
-            fine == 0, fine, torch.where((fine + coarse) ** 2 < math.inf, blended, math.inf)
-        )
+        return blend([detached(self.size(error, scale)) for error in errors])

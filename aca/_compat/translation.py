@@ -75,7 +75,8 @@ class Translation:
         self._func, self._y0 = func, y0
         self._tolerances = {"rtol": our_tolerance(rtol, y0), "atol": our_tolerance(atol, y0)}
         self._has_default_rtol = rtol is None or (type(rtol) is float and rtol == 1e-7)
-        self._small_state = _SMALL_STATE if type(atol) is float and atol == 1e-9 else 0.0
+        has_defaults = self._has_default_rtol and type(atol) is float and atol == 1e-9
+        self._small_state = _SMALL_STATE if has_defaults else None
         self._method = our_method(method)
         self._given = {name: value for name, value in (options or {}).items() if value is not None}
         self._gradient, self._targets = gradient, targets
@@ -165,7 +166,7 @@ class Translation:
         loose = LooseField(field.call, field.layout, field.limit)
         loose.watches_next_call = field.watches_next_call
         problem = replace(problem, has_default_rtol=self._has_default_rtol)
-        problem = replace(problem, small_state=self._small_state * self._has_default_rtol)
+        problem = replace(problem, small_state=self._small_state)
         if isinstance(problem, BatchedProblem):
             self._is_batched_loop = True
             if self._perturbs:

@@ -35,7 +35,7 @@ from aca._stepping.batched.decisions import Decisions, Summary
 from aca._stepping.batched.finish import FinishedStep
 from aca._stepping.batched.step import BatchedInterpolant
 from aca.solvers.combine import State
-from aca.solvers.sample_control import ControllerState, Proposal
+from aca.solvers.control import ControllerState, Proposal
 from aca.solvers.samples import select
 from aca.solvers.stepper import Carry, Stepping, VectorField
 
@@ -63,8 +63,7 @@ def compile_batched(
         raise NotCompilable("the compiled controller cannot call a norm of your own")
     functions, clock = BatchedFunctions(problem, program.wanted()), blank_clock(problem)
     named = functions.constants()
-    hides_time = carry.linearization is not None and not carry.linearization.time_derivative.numel()
-    constants, key = list(named.values()), functions.key(named, hides_time)
+    constants, key = list(named.values()), functions.key(named, carry)
 
     def graph(name: str, first: list[Tensor], states: int, last: Any = list) -> Graph:
         def examples() -> list[Tensor]:
@@ -117,7 +116,7 @@ class CompiledAttempter(Attempter):
         program: Program,
     ) -> None:
         super().__init__(problem, field, listener, None)
-        self._graphs, self._program, self._run = graphs, program, graphs.attempt.bind()
+        self._graphs, self._program, self._run = graphs, program, graphs.attempt.run
 
     def attempt(self, clock: Clock, state: State, fallback: State) -> tuple[Attempt, Steps]:
         graphs, z = self._graphs, state[:-1]

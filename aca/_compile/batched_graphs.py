@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from aca._compile.graphs import TracedPull, take
+from aca._problem.defaults import power_of_four
 from aca._problem.problem import BatchedProblem
 from aca._problem.state import flatten
 from aca._refine.estimators import EstimatorFactory
@@ -23,8 +24,7 @@ from aca._stepping.batched.attempt import Attempter, Listener
 from aca._stepping.batched.clock import Clock
 from aca._stepping.batched.step import BatchedInterpolant, UnitStep
 from aca.solvers.combine import State
-from aca.solvers.runge_kutta import RungeKutta
-from aca.solvers.stepper import Stepping, VectorField
+from aca.solvers.stepper import Carry, Stepping, VectorField
 
 _PER_SAMPLE = ("direction", "start", "last_stop", "spacing")
 _TABLES = {"stops": 0, "resets": 0, "outputs": 0, "jumps": -1, "output_keys": -1}  # their time axes
@@ -50,13 +50,17 @@ class BatchedFunctions:
             found[str(i)] = x
         return {name: x.contiguous() for name, x in found.items()}
 
-    def key(self, constants: dict[str, Tensor], hides_time: bool) -> Hashable:
+    def key(self, constants: dict[str, Tensor], carry: Carry) -> Hashable:
         """All that the functions depend on, but for their inputs' values and the field."""
         problem, options, timeline = self.problem, self.problem.options, self.problem.timeline
-        stepper = problem.stepper if isinstance(problem.stepper, RungeKutta) else hides_time
         given = (timeline.shift, options.on_event, options.mass)
         return (
-            (stepper, problem.limits, problem.idle, EstimatorFactory.of(problem)),
+            (
+                problem.stepper.graph_key(carry),
+                problem.limits,
+                problem.idle,
+                EstimatorFactory.of(problem),
+            ),
             (options.on_failure, bool(options.dense_output), options.rtol is None),
             (problem.interpolates, math.isinf(problem.extent.end), *(x is None for x in given)),
             (None if timeline.spacing is None else timeline.eps, *(x.dtype for x in problem.z0)),
@@ -103,7 +107,7 @@ class BatchedFunctions:
                 problem, field, *times, *masks, z, fallback, stepper=pull.estimator
             )
         results = [*interpolant.z1, *chain(*interpolant.stages)]
-        return pull(results, cotangents, z, times * problem.times_have_grad, totals)
+        return pull(results, cotangents, z, times if problem.times_have_grad else [], totals)
 
     @property
     def stages(self) -> int:
@@ -141,9 +145,9 @@ class BatchedFunctions:
 
 
 def _padded(table: Tensor, axis: int) -> Tensor:
-    """Lengthened to a power of four, so that few numbers of times need a graph of their own."""
+    """Lengthened with times that are never reached."""
     shape = list(table.shape)
-    shape[axis] = 4 ** math.ceil(math.log2(shape[axis]) / 2) - shape[axis]
+    shape[axis] = power_of_four(shape[axis]) - shape[axis]
     return torch.cat(
         [table, table.new_full(shape, math.inf if table.is_floating_point() else -1)], axis
     )

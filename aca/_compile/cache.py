@@ -17,8 +17,6 @@ class Graph(NamedTuple):
     """From input tensors to results. A call may empty the list of inputs."""
     evaluations: int
     """How many evaluations of the field a call stands for."""
-    bind: Callable[[], Callable[[list[Tensor]], list[Tensor]]]
-    """Makes a faster `run` for one pass, which keeps its temporaries between calls."""
 
 
 class NotCompilable(Exception):

@@ -128,7 +128,7 @@ class _Fused(FusedStages):
     """A field that is the graph of a stage. `values` are the field's tensors."""
 
     def __init__(self, graph: Graph, tensors: Tensors, values: State, is_replay: bool) -> None:
-        self._run, self._tensors = graph.bind(), tensors
+        self._run, self._tensors = graph.run, tensors
         self._values, self._is_replay = values, is_replay
 
     def __call__(self, t: Scalar, z: State, transform: Transform | None = None) -> State:

@@ -22,7 +22,6 @@ from aca._replay.recorder import Recorder
 from aca._replay.replayer import fresh_leaves
 from aca._torch.autograd import hooks_muted, versions
 from aca._torch.compiler import compile_graph, trace_graph
-from aca._torch.wrapper import with_workspace
 from aca.solvers.combine import Scalar, State
 from aca.solvers.stepper import Transform, VectorField
 
@@ -137,7 +136,7 @@ def _compile(function: Traced, field: _TracedField, inputs: list[Tensor]) -> Gra
         _copy_constants(traced)
         with interruptible():
             run = compile_graph(traced, without_graph(inputs), _FAST_LOOPS)
-    return Graph(run, field.calls, with_workspace(run))
+    return Graph(run, field.calls)
 
 
 def evaluate_and_record(field: Field, t: Scalar, z: State) -> tuple[State, Signature]:

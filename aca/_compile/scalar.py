@@ -53,7 +53,7 @@ class CompiledSolve(Stepping):
                 *tolerances,
             ],
         )
-        self.program, self._run, self._evaluations = program, graph.bind(), graph.evaluations
+        self.program, self._run, self._evaluations = program, graph.run, graph.evaluations
         self._constants = [*tolerances, *program.tensors.values]
         self._times, self._count = program.tensors.numbers, program.tensors.count
         self._reuses_stage = function.reuses_stage

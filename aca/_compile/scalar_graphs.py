@@ -18,7 +18,7 @@ from aca._replay.replayer import fresh_leaves
 from aca.solvers.combine import State
 from aca.solvers.runge_kutta import RungeKutta
 from aca.solvers.stepper import Carry, Interval, VectorField
-from aca.solvers.tolerance import Tolerance, largest_rms
+from aca.solvers.tolerance import Tolerance, sample_rms
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class ForwardStep:
             scale = tolerance.scale(z, step.z1)
             for error in self.stepper.errors(field, step):
                 scaled = [part / unit for part, unit in zip(error, scale, strict=True)]
-                errors += scaled if self.own_norm else [largest_rms(scaled)]
+                errors += scaled if self.own_norm else [sample_rms(scaled)]
         if self.all_stages:
             stages = step.stages[self.reuses_stage :]
         else:
@@ -92,4 +92,6 @@ class StepPullback:
             interval, stepper = Interval(*times.unbind()), pull.estimator or self.stepper
             step = stepper.step(field, interval, z, stepper.start(field, interval.first, z))
             stages = [self.stepper.stage(field, step, index) for index in self.read_stages]
-        return pull([*step.z1, *chain(*stages)], cotangents, z, [times] * self.moves_times, totals)
+        return pull(
+            [*step.z1, *chain(*stages)], cotangents, z, [times] if self.moves_times else [], totals
+        )

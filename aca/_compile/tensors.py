@@ -73,7 +73,7 @@ class Totals:
         self, graph: Graph, tensors: Tensors, wanted: tuple[int, ...], replayer: Replayer
     ) -> None:
         self._tensors, self._replayer = tensors, replayer
-        self._run, self._evaluations = graph.bind(), graph.evaluations
+        self._run, self._evaluations = graph.run, graph.evaluations
         self.values = tensors.as_remembered()
         self._slots = tensors.positions(wanted, replayer)
         self._zeros = partial(zero_totals, wanted, tensors)

@@ -31,7 +31,7 @@ from aca._problem.span import build_scalar_timeline
 from aca._problem.state import Layout, flatten
 from aca._problem.time_checks import has_doubtful_times
 from aca._problem.times import has_too_many, is_one_time
-from aca._problem.tolerances import build_sample_tolerance, build_tolerance, typical_rtol
+from aca._problem.tolerances import build_tolerance, typical_rtol
 from aca._problem.tracing import (
     needs_loop_in_graph,
     refuse_bad_constant_times,
@@ -116,8 +116,7 @@ def _build(
     field = Field(Call(func, tuple(options.args)), layout, int(options.neval_max))
     members = layout.promote(list(map(_packed, flatten(z0))))
     adaptive = is_adaptive(options)
-    make_tolerance = build_sample_tolerance if is_batched_loop else build_tolerance
-    tolerance = make_tolerance(options, layout) if adaptive else None
+    tolerance = build_tolerance(options, layout, is_batched=is_batched_loop) if adaptive else None
     if not adaptive:
         _check_fixed_steps(options, layout)
     is_controlled = adaptive and not torch.compiler.is_exporting()

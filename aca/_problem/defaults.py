@@ -33,16 +33,18 @@ def fit_to_field(problem: P, slope: State) -> P:
         return problem
     options, (reads_time, eps, *_) = problem.options, problem.field.traits
     tolerance, rtol = problem.tolerance, problem.rtol
-    small = 1.0 if options.atol is None else problem.small_state
+    # A default atol suits a start of this size or more, and shrinks for a smaller one.
+    suited_size = 1.0 if options.atol is None else problem.small_state
     if problem.has_default_rtol and _RTOL_PER_EPS * eps > rtol:
         # A tighter tolerance would spend the steps on following the rounding.
         rtol, layout = _RTOL_PER_EPS * eps, problem.field.layout
-        small = small and 1.0
-        atol = tolerance_tensors(ATOL_PER_RTOL * rtol, layout) if small else tolerance.atol
-        tolerance = replace(tolerance, rtol=tolerance_tensors(rtol, layout), atol=atol)
-    if small:
+        tolerance = replace(tolerance, rtol=tolerance_tensors(rtol, layout))
+        if suited_size is not None:
+            tolerance = replace(tolerance, atol=tolerance_tensors(ATOL_PER_RTOL * rtol, layout))
+            suited_size = 1.0
+    if suited_size is not None:
         least = _LEAST_SINGLE_UNIT if eps > 1e-10 else 0.0
-        units = [(x / small).clamp(least, 1) for x in _units(problem, slope)]
+        units = [(x / suited_size).clamp(least, 1) for x in _units(problem, slope)]
         pairs = zip(tolerance.atol, units, strict=True)
         atol = [(x * unit.to(x.dtype)).clamp(min=torch.finfo(x.dtype).tiny) for x, unit in pairs]
         tolerance = replace(tolerance, atol=atol)
@@ -79,7 +81,11 @@ def _largest(member: Tensor, batch_dims: int) -> Tensor:
 def _idle_limit(problem: Problem, rtol: float) -> IdleLimit:
     steps = _IDLE_STEPS
     if problem.output_count > steps:
-        # A power of four, so that few numbers of outputs need a compiled graph of their own.
-        steps = min(4 ** math.ceil(math.log2(problem.output_count) / 2), _MOST_IDLE_STEPS)
-    typical = 10 ** (4 * math.ceil(math.log10(rtol) / 4) - 2)  # 1e-2, 1e-6 and so on, likewise
+        steps = min(power_of_four(problem.output_count), _MOST_IDLE_STEPS)
+    typical = 10 ** (4 * math.ceil(math.log10(rtol) / 4) - 2)  # 1e-2, 1e-6 and so on: few graphs
     return IdleLimit(min(_IDLE_ERROR / typical, _IDLE_SHARE), steps)
+
+
+def power_of_four(count: int) -> int:
+    """The count rounded up, so that few counts need a compiled graph of their own."""
+    return 4 ** math.ceil(math.log2(count) / 2)

@@ -68,8 +68,6 @@ class Field:
         self.layout = layout
         self.count = 0
         self.limit = limit
-        self.refused: tuple[Scalar, State] | None = None
-        """The input of the evaluation that would have passed the limit."""
         self.second_call_context: Callable[[], AbstractContextManager[object]] = nullcontext
         """Set before the first call. The second shows what the function does at every call."""
         self.traits = FieldTraits()
@@ -92,11 +90,7 @@ class Field:
         """Call the function on `z` itself. The function may call `requires_grad_` on it."""
         if type(transform) is OtherFunction:
             return transform(self.invoke, self.time(t), self.copy_inputs(z))
-        try:
-            self.add_evaluations(1)
-        except Interrupted:
-            self.refused = t, z
-            raise
+        self.add_evaluations(1)
         invoke = self.invoke if transform is None else partial(transform, self.invoke)
         if self._copies or self.layout.is_promoted:
             return self._evaluate_on_copies(invoke, t, z)
@@ -136,7 +130,7 @@ class Field:
     def finish(self) -> None:
         """End the forward pass. Later calls repeat its own, and are not limited or watched."""
         self.limit = math.inf
-        self._borrowed = self.refused = None
+        self._borrowed = None
         self._guarded_calls = 0
         self._first_results = []
 

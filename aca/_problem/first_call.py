@@ -15,9 +15,6 @@ from aca.solvers.combine import State
 from aca.solvers.product import is_autocast
 from aca.solvers.stepper import Invoke
 
-EXPORTS = ("__float__", "__array__", "item", "tolist", "numpy", "tensor")
-"""The operations by which a value leaves autograd's sight."""
-
 
 class FieldTraits(NamedTuple):
     reads_time: bool = True
@@ -25,8 +22,6 @@ class FieldTraits(NamedTuple):
     """The precision of the coarsest dtype that the field computes in."""
     has_layers: bool = False
     """Whether it calls a layer of a network."""
-    exports_time: bool = False
-    """Whether it turns a value computed from `t` into a Python number or an array."""
 
 
 def watch_call(invoke: Invoke, t: Tensor, z: State) -> tuple[State, FieldTraits]:
@@ -42,7 +37,6 @@ def watch_call(invoke: Invoke, t: Tensor, z: State) -> tuple[State, FieldTraits]
         reads_time,
         max(eps, tf32_eps(watch.single_operations, z[0].device)),
         is_hidden or watch.has_layers,
-        watch.exports_time,
     )
 
 
@@ -65,13 +59,11 @@ def tf32_eps(operations: Iterable[str], device: torch.device) -> float:
 
 
 class _Watch(TorchFunctionMode):
-    """Notes which `inputs`, `t` and then z, no operation has read, and the results' dtypes."""
+    """Notes which `inputs` no operation has read, and the results' dtypes."""
 
     def __init__(self, inputs: State) -> None:
         super().__init__()
         self.unread = set(map(id, inputs))
-        self.exports_time = False
-        self._from_time = {id(inputs[0]): inputs[0]}
         self.dtypes: set[torch.dtype] = set()
         self.has_layers = False
         self.single_operations: set[str] = set()
@@ -83,10 +75,6 @@ class _Watch(TorchFunctionMode):
             operands = set(map(id, flatten([args, kwargs])))
             self.unread -= operands
             self.has_layers |= getattr(func, "__name__", "").startswith(("linear", "conv"))
-            if not operands.isdisjoint(self._from_time):
-                self.exports_time |= getattr(func, "__name__", "") in EXPORTS
-                if isinstance(result, Tensor) and result.dim() <= 1:
-                    self._from_time[id(result)] = result
             if isinstance(first := next(iter(flatten(result)), None), Tensor):
                 self.dtypes.add(first.dtype)
                 if first.dtype == torch.float32:

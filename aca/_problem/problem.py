@@ -21,15 +21,10 @@ from aca._problem.state import flatten
 from aca._problem.timeline import ScalarTimeline
 from aca._problem.times import as_float
 from aca._problem.tolerances import RTOL
-from aca.solvers.combine import State
-from aca.solvers.control import (
-    AdaptiveController,
-    Controller,
-    GridController,
-    IdleLimit,
-    StepLimits,
-    initial_step,
-)
+from aca.solvers.algebra import Number, maximum, where
+from aca.solvers.combine import State, combine
+from aca.solvers.control import IdleLimit, StepLimits, initial_step
+from aca.solvers.controllers import AdaptiveController, Controller, GridController
 from aca.solvers.runge_kutta import RungeKutta
 from aca.solvers.stepper import Step, Stepper, VectorField
 from aca.solvers.tolerance import Tolerance
@@ -61,7 +56,7 @@ class Problem(ABC):
     """The relative tolerance as one number."""
     _: KW_ONLY
     has_default_rtol: bool = False
-    small_state: float = 0.0
+    small_state: float | None = None
     """If `atol` is given but is a default, the size of the start below which it shrinks."""
     idle: IdleLimit | None = None
     derivative_error: DerivativeError | None = None
@@ -71,6 +66,14 @@ class Problem(ABC):
     def aimed_rtol(self) -> float:
         """The `rtol` that sets the gradient's budget. All defaults aim at the same accuracy."""
         return max(self.rtol, RTOL) if self.has_default_rtol else self.rtol
+
+    def error_with_derivatives(
+        self, error: Number, h: Number, field: VectorField, step: Step, retake: Retake
+    ) -> Number:
+        """The larger of an attempt's error and that of its derivatives, if those are controlled."""
+        if self.derivative_error is None or (isinstance(error, float) and not error <= 1):
+            return error
+        return maximum(error, self.derivative_error(field, step, where(error <= 1, h, 0.0), retake))
 
     @abstractmethod
     def span(self) -> Any:
@@ -202,7 +205,12 @@ class ScalarProblem(Problem):
             h = abs(as_float(self.options.h))
         else:
             t0, room = as_float(timeline.first_time()), timeline.stops[0] - timeline.start
-            h = initial_step(field, t0, room, self.z0, slope, self.tolerance, order)
+
+            def slope_after(h: float) -> State:
+                h = timeline.direction * h
+                return field(t0 + h, combine(self.z0, h, ((0, 1.0),), [slope]))
+
+            h = initial_step(slope_after, abs(room), self.z0, slope, self.tolerance, order)
         return AdaptiveController(h, order, timeline.stops, self.limits)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from aca._problem.times import CONSTANT, GivenTime
 from aca.solvers.combine import Scalar
-from aca.solvers.control import uniform_grid
+from aca.solvers.controllers import uniform_grid
 from aca.solvers.stepper import Interval
 from aca.solvers.transfer import take_rows, upload
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,18 +17,11 @@ from aca._host import is_any, to_host
 from aca._problem.distributed import SharedNorm
 from aca._problem.options import Options, stepper_for
 from aca._problem.state import Layout, broadcasts, describe, flatten
+from aca._problem.times import precise_dtype
 from aca._problem.values import overflows
 from aca.solvers.combine import State
-from aca.solvers.tolerance import (
-    DILUTING,
-    Norm,
-    SampleTolerance,
-    Tolerance,
-    default_norm,
-    largest_rms,
-    peak,
-    sample_rms,
-)
+from aca.solvers.tolerance import DILUTING, Norm, Tolerance, default_norm, peak, sample_rms
+from aca.solvers.transfer import upload
 
 ATOL_PER_RTOL = 1e-3
 RTOL = 1e-6  # float32 bears it, and it leaves the gradients of textbook models within 1%
@@ -62,8 +56,11 @@ def minds_peaks(options: Options, layout: Layout) -> bool:
     return is_large and options.rtol is None and options.norm is None
 
 
-def build_tolerance(options: Options, layout: Layout) -> Tolerance:
-    """A default `atol` is that of a state of size 1, until `fit_to_field` has scaled it."""
+def build_tolerance(options: Options, layout: Layout, *, is_batched: bool = False) -> Tolerance:
+    """A default `atol` is that of a state of size 1, until `fit_to_field` has scaled it.
+
+    For the batched loop the norm gives a tensor, and otherwise a float.
+    """
     default = default_rtol(options, layout)
     rtol = _per_member("rtol", default if options.rtol is None else options.rtol, layout)
     if options.atol is None:
@@ -72,35 +69,45 @@ def build_tolerance(options: Options, layout: Layout) -> Tolerance:
         atol = _per_member("atol", options.atol, layout)
     if any(_is_zero(r) and _is_zero(a) for r, a in zip(rtol, atol, strict=True)):
         raise OptionError("rtol and atol are both 0, which no step can meet. Make one positive.")
-    norm = None if options.norm is None else _flat_norm(options.norm, layout)
+    norm = _batched_norm(options, layout) if is_batched else _scalar_norm(options, layout)
+    return Tolerance(_tensors(rtol, layout), _tensors(atol, layout), norm)
+
+
+def _scalar_norm(options: Options, layout: Layout) -> Norm:
+    batched = _batched_norm(options, layout)
+
+    def norm(scaled: State) -> float:
+        return float(batched(scaled))
+
     if options.process_group is not None:
-        norm = SharedNorm(options.process_group, layout, norm, minds_peaks=options.rtol is None)
-    elif minds_peaks(options, layout):
-        norm = lambda scaled: float(largest_rms(scaled).maximum(peak(scaled)))  # noqa: E731
-    return Tolerance(_tensors(rtol, layout), _tensors(atol, layout), norm or default_norm)
+        own = None if options.norm is None else norm
+        return SharedNorm(options.process_group, layout, own, minds_peaks=options.rtol is None)
+    return norm if options.norm is not None or minds_peaks(options, layout) else default_norm
 
 
-def build_sample_tolerance(options: Options, layout: Layout) -> SampleTolerance:
-    plain = build_tolerance(options, layout)
+def _batched_norm(options: Options, layout: Layout) -> Norm:
     batch = layout.shapes[0][: int(options.per_sample)]
+    if options.norm is not None:
+        return partial(_users_norm, options.norm, layout, batch)
+    if minds_peaks(options, layout):
+        return lambda scaled: sample_rms(scaled, len(batch)).maximum(peak(scaled, len(batch)))
+    return partial(sample_rms, batch_dims=len(batch))
 
-    def norm(scaled: State) -> Tensor:
-        if minds_peaks(options, layout):
-            return sample_rms(scaled, len(batch)).maximum(peak(scaled, len(batch)))
-        if options.norm is None:
-            return sample_rms(scaled, len(batch))
-        size = options.norm(layout.nest(scaled))
-        if not batch:
-            _require_one_number(size)
-            return torch.as_tensor(size, device=layout.device).reshape(()).abs()
-        if not isinstance(size, Tensor) or size.shape != batch:
-            raise OptionError(
-                f"With per_sample, norm must return one size per sample, of shape {list(batch)}, "
-                f"but returned {describe(size)}."
-            )
-        return size.abs()
 
-    return SampleTolerance(plain.rtol, plain.atol, norm)
+def _users_norm(
+    norm: Callable[[Any], Any], layout: Layout, batch: torch.Size, scaled: State
+) -> Tensor:
+    size = norm(layout.nest(scaled))
+    if batch and not (isinstance(size, Tensor) and size.shape == batch):
+        raise OptionError(
+            f"With per_sample, norm must return one size per sample, of shape {list(batch)}, "
+            f"but returned {describe(size)}."
+        )
+    if isinstance(size, numbers.Real):
+        return upload(abs(float(size)), precise_dtype(layout.device), layout.device)
+    if not isinstance(size, Tensor) or not (batch or size.numel() == 1):
+        raise OptionError(f"norm must return one number, but returned {describe(size)}.")
+    return size.detach().to(layout.device).reshape(batch).abs()
 
 
 def _per_member(name: str, value: Any, layout: Layout) -> list[float | Tensor]:
@@ -147,17 +154,3 @@ def _tensors(values: list[float | Tensor], layout: Layout) -> list[Tensor]:
             tensor = value.to(dtype).to(layout.device).clamp(min=least)
         tensors.append(tensor)
     return tensors
-
-
-def _flat_norm(norm: Callable[[Any], Any], layout: Layout) -> Norm:
-    def flat(scaled: State) -> float:
-        size = norm(layout.nest(scaled))
-        _require_one_number(size)
-        return abs(float(size))
-
-    return flat
-
-
-def _require_one_number(size: Any) -> None:
-    if not (isinstance(size, numbers.Real) or (isinstance(size, Tensor) and size.numel() == 1)):
-        raise OptionError(f"norm must return one number, but returned {describe(size)}.")

@@ -29,7 +29,7 @@ from aca._refine.substeps import Substeps, Weighted
 from aca._replay.replayer import Cotangents, Pulled, filled
 from aca._stats import Stats
 from aca.solvers.combine import State
-from aca.solvers.control import AdaptiveController, Stalled
+from aca.solvers.controllers import AdaptiveController, Stalled
 from aca.solvers.order import Array
 from aca.solvers.samples import spread
 from aca.solvers.stepper import Stepper
@@ -135,7 +135,8 @@ class Refiner:
             # Only the earliest substep reads z0, but each reads a sample's start time.
             total = add(total, [*[None] * members, *cotangent[members:]] if s else cotangent)
             count += 1
-        self._stats.refined += count > 1
+        if count > 1:
+            self._stats.refined += 1
         return total
 
     def _substeps(
@@ -161,9 +162,9 @@ class Refiner:
             )
             self._spend(tape.replayer.field.count - count)
             try:
-                is_accepted = controller.judge(s, earlier, error)
-            except Stalled as stalled:
-                if not stalled.non_finite:
+                is_accepted = controller.accept(error)
+            except Stalled:
+                if math.isfinite(error):
                     raise Interrupted(
                         StepSizeError, "no step resolves the gradient", _SINGULAR
                     ) from None
@@ -172,7 +173,8 @@ class Refiner:
                 controller = new_controller(1.0)
             if is_accepted:
                 self._errors.accept(found)
-                self._errors.steps += earlier != 0
+                if earlier != 0:  # the step has become one more pullback
+                    self._errors.steps += 1
                 yield earlier, pulled
                 longest, s = max(longest, s - earlier), earlier
                 cotangent = self._unless_extinct(pulled.cotangent, cotangent, found)

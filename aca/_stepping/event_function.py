@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aca._errors import Interrupted, NonFiniteError, OptionError, StepLimitError
+from aca._errors import OptionError
 from aca._problem.field import Field, call_user
 from aca._problem.options import Options
 from aca._problem.state import describe
@@ -18,8 +18,6 @@ from aca.solvers.transfer import upload
 
 EXACT_DERIVATIVES = 3
 """The order up to which the derivatives of an event's time are exact."""
-HORIZON = 1e15
-"""In a wait for an event, steps that grow without bound get this far before anything overflows."""
 
 FLAT_EVENT = (
     "event does not change where it fires, so that time has no gradient. Write it as a continuous "
@@ -87,15 +85,6 @@ def derivative(function: Callable[[Tensor], Tensor], at: Tensor) -> Tensor:
         return torch.zeros_like(at)
     # The event's own tensors may hang on a graph that the caller has yet to use.
     return torch.autograd.grad(total, at, retain_graph=True, materialize_grads=True)[0]
-
-
-def returned_nan() -> Interrupted:
-    advice = "Check event, and that the state is finite."
-    return Interrupted(NonFiniteError, "event returned NaN", advice)
-
-
-def never_happens() -> Interrupted:
-    return Interrupted(StepLimitError, "the event has not happened", "It probably never will.")
 
 
 def refuse_gradient(results: list[Tensor], reason: str) -> None:

@@ -5,16 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from aca._errors import OptionError
 from aca._graph import leaves_of, nodes_behind
 from aca._problem.field import Call, without_graph
-from aca._problem.first_call import EXPORTS
-from aca._problem.state import flatten
+from aca._problem.time_watch import TimeWatch
 from aca._torch.autograd import is_undifferentiable_node, pull_back
 from aca._torch.transforms import transforms_active
 from aca.solvers.combine import State
@@ -86,7 +83,7 @@ class Linearizer:
         """The first call finds out whether autograd can follow what the field does with t."""
         if self._is_first:
             try:
-                with _TimeWatch(seen := time.clone()) as watch:
+                with TimeWatch(seen := time.clone()) as watch:
                     slope = invoke(seen, [x.clone() for x in z])
                 self._hides_time = watch.is_hidden
                 return slope
@@ -130,31 +127,6 @@ def _by_sample(slope: Tensor, by_z: Tensor | None, by_t: Tensor | None) -> State
             (by_t, -1, slope.shape),
         )
     ]
-
-
-class _TimeWatch(TorchFunctionMode):
-    """Notes if a value computed from t leaves autograd's sight, as in `math.cos(3 * t)`."""
-
-    def __init__(self, t: Tensor) -> None:
-        super().__init__()
-        self.is_hidden = False
-        self._from_time = {id(t): t}
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not any(id(x) in self._from_time for x in flatten([args, kwargs])):
-            return func(*args, **(kwargs or {}))
-        if getattr(func, "__name__", "") in EXPORTS:
-            args = (args[0].detach(), *args[1:])
-        result = func(*args, **(kwargs or {}))
-        for x in flatten(result):
-            if isinstance(x, Tensor) and x.requires_grad:
-                self._from_time[id(x)] = x
-            elif isinstance(x, Tensor):
-                is_blank = getattr(func, "__name__", "").startswith(("zeros", "ones", "new_zeros"))
-                self.is_hidden |= x.is_floating_point() and not is_blank
-            else:
-                self.is_hidden |= isinstance(x, float | np.ndarray)
-        return result
 
 
 def _require_second_derivative(slope: Tensor, point: Tensor) -> None:

@@ -5,5 +5,4 @@ autograd    tensors, modules, graph nodes and the engine
 transforms  which `torch.func` transforms are active
 messages    the wording of torch's errors
 compiler    tracing and Inductor
-wrapper     the Python code that Inductor generates
 """

@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import math
 import pickle
-import random
 
 import numpy as np
 import pytest
@@ -159,49 +158,7 @@ def test_other_solvers_names(given, meant):
         aca.solve(never, torch.ones(2), {given: 1})
 
 
-class Noisy(nn.Module):
-    def __init__(self, source):
-        super().__init__()
-        self.source, self.calls, self.norm = source, 0, nn.BatchNorm1d(2)
-        self.own, self.numpy = torch.Generator().manual_seed(0), np.random.default_rng(0)
-
-    def draw(self):
-        return {
-            "torch": lambda: torch.randn(()),
-            "dropout": lambda: nn.functional.dropout(torch.ones(())),
-            "own": lambda: torch.randn((), generator=self.own),
-            "numpy": np.random.randn,
-            "own numpy": self.numpy.normal,
-            "python": random.random,
-            "unused": lambda: 0 * torch.randn(()),
-        }[self.source]()
-
-    def forward(self, t, z):
-        self.calls += 1
-        return self.norm(z) - 1e4 * z + self.draw()
-
-
-@pytest.mark.parametrize("mode", ["aca", "backprop", "reversible", "no_grad", "inference_mode"])
-@pytest.mark.parametrize(
-    "source", ["torch", "dropout", "own", "numpy", "own numpy", "python", "unused"]
-)
-def test_step_limit_blames_fresh_noise_and_leaves_no_trace(source, mode):
-    def seeded():
-        torch.manual_seed(0), np.random.seed(0), random.seed(0)
-        return Noisy(source)
-
-    func, context = seeded(), getattr(torch, mode, None)
-    options = {"method": "alf", "neval_max": 20, "gradient": None if context else mode}
-    with (context or torch.enable_grad)(), pytest.raises(aca.StepLimitError) as caught:
-        aca.solve(func, torch.eye(2), options)
-    assert ("noise" in str(caught.value)) == (source != "unused")
-    assert ("stiff" in str(caught.value)) == (source == "unused")
-    assert func.calls == func.norm.num_batches_tracked == caught.value.stats.nfe_forward == 20
-    following, twin = func.draw(), seeded()
-    assert following == [twin.draw() for _ in range(21)][-1]
-
-
-def test_noise_is_blamed_at_the_other_limits():
+def test_noise_is_named_as_a_cause_at_the_limits():
     def noisy(t, z):
         return torch.randn_like(z)
 

@@ -1,20 +1,23 @@
 """The controllers alone, against scripted errors."""
 
 import math
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aca.solvers.control import AdaptiveController, GridController, StepLimits, uniform_grid
+from aca.solvers import control
+from aca.solvers.control import ControllerState, StepLimits
+from aca.solvers.controllers import AdaptiveController, GridController, uniform_grid
 
 
 def attempts(controller, error_of, end):
     t = 0.0
     while t != end:
         t1 = controller.propose(t)
-        is_accepted = controller.judge(t, t1, error_of(abs(t1 - t)))
+        is_accepted = controller.accept(error_of(abs(t1 - t)))
         yield t, t1, is_accepted
         t = t1 if is_accepted else t
 
@@ -58,3 +61,31 @@ def test_accepted_steps_meet_the_tolerance_and_land_on_every_stop(stops, longest
     times = [0, *(t1 for _, t1, is_accepted in tried if is_accepted)]
     assert set(stops) <= set(times)
     assert all(0 < sign * (b - a) <= min(longest, good) + 1e-12 for a, b in pairwise(times))
+
+
+@given(
+    errors=st.lists(
+        st.one_of(st.floats(0, 1e4), st.sampled_from([math.nan, math.inf])), min_size=1, max_size=40
+    ),
+    min_step=st.sampled_from([0.0, 0.01]),
+)
+def test_floats_and_tensors_take_the_same_steps(errors, min_step):
+    def run(number):
+        limits, t, found = StepLimits(min_step=min_step, max_step=2.0), number(1.0), []
+        state = ControllerState.starting_at(number(0.1), limits)
+        for error in errors:
+            proposal = control.propose(t, number(100.0), state, limits)
+            *verdict, state = control.accept_or_reject(t, proposal, number(error), state, 5, limits)
+            t = proposal.end if verdict[0] else t
+            found += map(float, [*proposal, *verdict, *state])
+        return found
+
+    on_tensors = run(lambda x: torch.tensor([x], dtype=torch.float64))
+    assert run(float) == pytest.approx(on_tensors, rel=1e-9, abs=1e-14)
+
+
+def test_grid_of_a_few_roundings_moves_on():
+    h = 2.3 * math.ulp(1e9)
+    times = [1e9, *islice(uniform_grid(1e9, h, [2e9], 1e-16), 200)]
+    assert all(a < b for a, b in pairwise(times))
+    assert times[-1] - 1e9 == pytest.approx(200 * h, rel=0.01)

@@ -24,7 +24,7 @@ from aca._stepping.batched.finish import FinishedStep
 from aca._stepping.batched.step import BatchedInterpolant, UnitStep
 from aca._torch.transforms import transforms_active
 from aca.solvers.combine import State
-from aca.solvers.sample_control import Proposal
+from aca.solvers.control import Proposal
 from aca.solvers.stepper import Carry, Interval, VectorField
 
 

@@ -15,11 +15,11 @@ from aca._problem.problem import BatchedProblem
 from aca._stepping.batched.decisions import Decisions, EventHits
 from aca._stepping.batched.failures import Failure
 from aca._stepping.batched.step import UnitStep
-from aca._stepping.event_function import HORIZON
-from aca.solvers import sample_control
+from aca._stepping.failures import is_past_horizon
+from aca.solvers import control
 from aca.solvers.combine import State
-from aca.solvers.rosenbrock import BRIEF_STEP
-from aca.solvers.sample_control import ControllerState, Proposal
+from aca.solvers.control import ControllerState, Proposal
+from aca.solvers.rosenbrock import is_brief_after_a_jump
 from aca.solvers.samples import pick, spread
 from aca.solvers.stepper import VectorField
 from aca.solvers.tolerance import sample_rms
@@ -56,9 +56,9 @@ def blank_clock(problem: BatchedProblem) -> Clock:
     """The clock at the start, but for the size of the first step."""
     start = problem.timeline.start
     count = torch.zeros_like(start, dtype=torch.long)
-    return Clock(
-        start, count == 0, count, count, ControllerState.starting_at(start * 0, problem.limits)
-    )
+    running = torch.ones_like(start, dtype=torch.bool)
+    controller = ControllerState.starting_at(torch.zeros_like(start), problem.limits)
+    return Clock(start, running, count, count, controller)
 
 
 def start_clock(problem: BatchedProblem, field: VectorField, slope: State) -> Clock:
@@ -82,9 +82,7 @@ def _guess(problem: BatchedProblem, field: VectorField, slope: State) -> Tensor:
 
     tolerance: Any = problem.tolerance
     order = problem.stepper.error_order or 1
-    return sample_control.initial_step(
-        slope_after, ahead - start, problem.z0, slope, tolerance, order
-    )
+    return control.initial_step(slope_after, ahead - start, problem.z0, slope, tolerance, order)
 
 
 def propose(problem: BatchedProblem, clock: Clock) -> Proposal:
@@ -92,10 +90,10 @@ def propose(problem: BatchedProblem, clock: Clock) -> Proposal:
     timeline = problem.timeline
     stop = pick(timeline.stops, clock.stop) if len(timeline.stops) > 1 else timeline.stops[0]
     if problem.tolerance is not None:
-        end, lands = sample_control.propose(clock.t, stop, clock.controller, problem.limits)
+        end, lands = control.propose(clock.t, stop, clock.controller, problem.limits)
     elif timeline.spacing is not None:
         grid = timeline.start, timeline.spacing, timeline.eps
-        end, lands = sample_control.propose_on_grid(clock.t, stop, *grid)
+        end, lands = control.propose_on_grid(clock.t, stop, *grid)
     else:
         end, lands = stop, clock.running
     return Proposal(torch.where(clock.running, end, clock.t), lands)
@@ -118,8 +116,7 @@ def assess(problem: BatchedProblem, clock: Clock, proposal: Proposal, unit: Unit
     elif problem.options.on_failure == "stop":
         verdict = failing(verdict, ~is_finite(unit.step.z1, clock.t.dim()), Failure.NOT_FINITE)
     if math.isinf(problem.extent.end):
-        horizon = HORIZON * problem.timeline.start.abs().clamp(min=1)
-        is_endless = problem.timeline.end.isinf() & (clock.t.abs() > horizon)
+        is_endless = is_past_horizon(clock.t, problem.timeline.start, problem.timeline.end)
         verdict = failing(verdict, is_endless, Failure.NO_EVENT)
     return verdict
 
@@ -145,23 +142,17 @@ def _control_error(
     error: Any = stepper.error_size(unit, step, tolerance)
     if problem.options.mass is not None and problem.timeline.jumps is not None:
         # A constraint may have jumped, and no interpolant can follow that.
-        is_brief = problem.timeline.jumps_at(t) & (proposal.end - t < BRIEF_STEP * t.abs())
         at_end = tolerance.error_norm(stepper.errors(unit, step), step.z0, step.z1)
-        error = torch.where(is_brief, at_end, error)
+        error = torch.where(is_brief_after_a_jump(unit.interval), at_end, error)
     error, order = error.to(t.dtype), stepper.error_order or 1
-    worst_error = error
-    if problem.derivative_error is not None:
-        h = torch.where(worst_error <= 1, proposal.end - t, 0.0)
-        worst_error = worst_error.maximum(problem.derivative_error(unit, step, h, unit.again))
-    is_accepted, has_stalled, controller = sample_control.judge(
+    worst_error = problem.error_with_derivatives(error, proposal.end - t, unit, step, unit.again)
+    is_accepted, has_stalled, controller = control.accept_or_reject(
         t, proposal, worst_error, clock.controller, order, problem.limits
     )
     if problem.idle is not None:
         longest = problem.idle.longest_step(error, problem.span())
-        controller = controller._replace(
-            h=controller.h.minimum(longest).clamp(min=problem.limits.min_step)
-        )
-    failure = (has_stalled & clock.running) * int(Failure.STALLED)
+        controller = controller.limited(longest, problem.limits)
+    failure = torch.where(has_stalled & clock.running, int(Failure.STALLED), int(Failure.NONE))
     return Verdict(is_accepted & clock.running, failure, error, controller)
 
 
@@ -217,5 +208,6 @@ def _after_event(
 ) -> ControllerState:
     """Keep the steps on the scale of the events. A field that is easy would let them grow."""
     fitting = (proposal.end - clock.t) * (4 * hits.theta).clamp(min=0.1)
-    h = torch.minimum(controller.h, fitting).clamp(min=problem.limits.min_step)
-    return controller._replace(h=torch.where(hits.fires & (fitting > 0), h, controller.h))
+    return controller.limited(
+        torch.where(hits.fires & (fitting > 0), fitting, math.inf), problem.limits
+    )

@@ -16,8 +16,8 @@ from aca._stepping.batched.failures import Failure
 from aca._stepping.crossings import Bracket, NearZero, Scan
 from aca._stepping.event_function import EventFunction, derivative
 from aca._stepping.interpolant import Interpolant
+from aca.solvers.algebra import resolution
 from aca.solvers.combine import State
-from aca.solvers.sample_control import resolution
 from aca.solvers.samples import select
 
 _NEAR = 32  # roundings; a component that stays this close to zero has not left it
@@ -36,7 +36,7 @@ class EventWatch:
         self._problem, self._function = problem, function
         self._differentiates, start = differentiates, problem.timeline.start
         self.count = self._chatter = torch.zeros_like(start, dtype=torch.long)
-        self._is_at_start = self.count == 0
+        self._is_at_start = torch.ones_like(start, dtype=torch.bool)
         self._near: NearZero | None = None
         self._last_times = torch.full_like(start, -math.inf)[..., None]
         """When each component last fired."""
@@ -101,7 +101,7 @@ class EventWatch:
         """Which samples an event has ended."""
         options = self._problem.options
         most = 1 if options.on_event is None else options.max_events
-        return self.count < 0 if most is None else self.count >= int(most)
+        return self.count >= (math.inf if most is None else int(most))
 
     def _values(self, theta: Tensor, z: State) -> Tensor:
         t = self._problem.timeline.direction * torch.lerp(self._t, self._end, theta)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from enum import IntEnum
 
 import numpy as np
@@ -11,9 +10,7 @@ from torch import Tensor
 from aca._errors import Interrupted, NonFiniteError, SolveError
 from aca._host import to_host
 from aca._problem.problem import BatchedProblem
-from aca._stepping.event_function import never_happens, returned_nan
-from aca._stepping.scalar.loop import why_stalled
-from aca.solvers.control import Stalled
+from aca._stepping.failures import never_happens, returned_nan, why_stalled
 
 _MOST_NAMED = 5
 
@@ -30,10 +27,7 @@ class Failure(IntEnum):
 def explain(problem: BatchedProblem, failure: int, t: float, h: float, error: float) -> Interrupted:
     """The cause of one sample's failure, in an attempt of length `h` from the true time `t`."""
     if failure == Failure.STALLED:
-        min_step = problem.limits.min_step
-        at_min_step = min_step > 0 and h <= min_step + 8 * math.ulp(t)
-        stalled = Stalled(non_finite=not math.isfinite(error), at_min_step=at_min_step)
-        return why_stalled(stalled, min_step)
+        return why_stalled(t, h, error, problem.limits)
     if failure == Failure.PILE_UP:
         return Interrupted(
             SolveError,
@@ -67,8 +61,7 @@ def blame(
         first, *others = dict.fromkeys((columns % len(problem.timeline.start)).tolist())
         cause.sample = first
         if others:
-            named = ", ".join(map(str, others[:_MOST_NAMED])) + ", ..." * (
-                len(others) > _MOST_NAMED
-            )
+            named = ", ".join(map(str, others[:_MOST_NAMED]))
+            named += ", ..." if len(others) > _MOST_NAMED else ""
             cause.advice += f" Others stopped too: sample {named}."
     return cause

@@ -95,7 +95,8 @@ class BatchedLoop:
                 problem, cause, clock.running, clock.t, propose(problem, clock).end
             ) from None
         finally:
-            self._stats.jacobians = self._forms_jacobians * (1 + self._attempter.starts)
+            if self._forms_jacobians:
+                self._stats.jacobians = 1 + self._attempter.starts
 
     def _attempt(self, clock: Clock) -> bool:
         """Take one step. Returns whether any sample is still running."""

@@ -7,7 +7,6 @@ step out has h = 0.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass
@@ -23,7 +22,6 @@ from aca._stepping.scalar.outputs import interpolant_stages
 from aca.solvers.combine import Scalar, State
 from aca.solvers.samples import select, spread
 from aca.solvers.stepper import Carry, Interval, Step, Stepping, Transform, VectorField
-from aca.solvers.vector import to_vector
 
 UNIT = Interval(0.0, 1.0, 0.0, 1.0)
 
@@ -78,7 +76,10 @@ class UnitStep:
         time = (
             self.interval.last if t == 1 else torch.add(self.interval.start, self.h, alpha=float(t))
         )
-        return self._scaled(self._field(time if t else self.interval.first, z))
+        found = self._field(time if t else self.interval.first, z, transform)
+        if transform is None:
+            return self._scaled(found)
+        return [x * spread(self.h.to(x.dtype.to_real()), x) for x in found]
 
     def take(
         self, choose: Choose, carry: Carry | None = None, stepper: Stepping | None = None
@@ -91,9 +92,7 @@ class UnitStep:
         carry = carry or stepper.start(self._field, interval.first, z)
         self._slope, linearization = carry.slope, carry.linearization
         if linearization is not None:
-            if not linearization.time_derivative.shape[-1]:
-                linearization = linearization._replace(time_derivative=self._time_difference())
-            linearization = linearization.in_unit_time(self.h)
+            linearization = self._stepper.in_unit_time(self._field, interval, z, carry)
         choices = choose(self._field, interval, z, carry)
         self.carry = Carry(self._scaled(carry.slope), linearization=linearization)
         self.step = stepper.step(self, UNIT, z, self.carry, choices)
@@ -129,12 +128,3 @@ class UnitStep:
 
     def _scaled(self, slope: State) -> State:
         return [part * h for part, h in zip(slope, self._lengths, strict=True)]
-
-    def _time_difference(self) -> Tensor:
-        """∂f/∂t by a finite difference into the step."""
-        start, h, first = (torch.as_tensor(x) for x in self.interval[:3])
-        slope, size = to_vector(self._slope, h.dim()), h.detach().abs()
-        delta = math.sqrt(torch.finfo(slope.dtype).eps) * torch.maximum(start.detach().abs(), size)
-        delta = torch.minimum(delta, size / 2) * h.detach().sign()
-        ahead = to_vector(self._field(first + delta, self.input), h.dim())
-        return (ahead - slope) / torch.where(delta == 0, 1.0, delta).to(slope.dtype)[..., None]

@@ -20,8 +20,8 @@ from aca._stepping.event_function import (
     EventFunction,
     derivative,
     refuse_gradient,
-    returned_nan,
 )
+from aca._stepping.failures import returned_nan
 from aca._stepping.interpolant import Interpolant
 from aca._torch.transforms import transforms_active
 from aca.solvers.combine import State

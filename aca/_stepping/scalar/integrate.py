@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -11,7 +10,7 @@ from aca._problem.problem import ScalarProblem
 from aca._stats import Stats
 from aca._stepping.crossings import Bracket
 from aca._stepping.dense import Dense, Readings, time_tensor
-from aca._stepping.event_function import HORIZON, never_happens
+from aca._stepping.failures import is_past_horizon, never_happens
 from aca._stepping.interpolant import Interpolant
 from aca._stepping.progress import time_bar
 from aca._stepping.scalar.events import Crossing, Event
@@ -69,7 +68,7 @@ def _search(event: Event, loop: ScalarLoop, attempt: Attempt) -> Bracket | None:
     stages = interpolant_stages(stepper, loop.reading_field, step)
     interpolant = Interpolant(step.z0, step.z1, stages, (t1 - t0) * stepper.extension.weights)
     bracket = event.search(interpolant, t0, t1)
-    if not bracket and math.isinf(timeline.end) and abs(t1) > HORIZON * max(1, abs(timeline.start)):
+    if not bracket and is_past_horizon(t1, timeline.start, timeline.end):
         raise never_happens()
     return bracket
 

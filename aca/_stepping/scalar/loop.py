@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from aca._errors import Interrupted, NonFiniteError, StepSizeError
 from aca._problem.problem import ScalarProblem
 from aca._problem.state import Layout
 from aca._stats import Stats
+from aca._stepping.failures import why_stalled
 from aca.solvers.combine import State
-from aca.solvers.control import Stalled
+from aca.solvers.controllers import Stalled
 from aca.solvers.stepper import Carry, Interval, Step, Stepping, VectorField
 
 
@@ -82,7 +82,8 @@ class ScalarLoop:
         t, z, end = timeline.start, problem.z0, timeline.end
         carry, self._carry = self._carry, None
         assert carry is not None  # a loop runs once
-        stats.jacobians += carry.linearization is not None
+        if carry.linearization is not None:
+            stats.jacobians += 1
         controller = problem.controller(field, carry.slope)
         while t != end:
             t1 = controller.propose(t)
@@ -91,20 +92,17 @@ class ScalarLoop:
                 observer.before_attempt(t, self.h, z)
             if carry is None:
                 carry = stepper.start(field, interval.first, z)
-                stats.jacobians += carry.linearization is not None
+                if carry.linearization is not None:
+                    stats.jacobians += 1
             step = stepper.step(field, interval, z, carry)
             error = stepper.error_size(field, step, tolerance) if tolerance else 0.0
             problem.field.check_results()
-            worst_error = error
-            if problem.derivative_error is not None and worst_error <= 1:
-                retake = partial(self._retake, interval, step.choices)
-                worst_error = max(
-                    worst_error, problem.derivative_error(field, step, abs(self.h), retake)
-                )
+            retake = partial(self._retake, interval, step.choices)
+            worst = problem.error_with_derivatives(error, abs(self.h), field, step, retake)
             try:
-                attempt = Attempt(t, t1, step, carry, error, controller.judge(t, t1, worst_error))
-            except Stalled as stalled:
-                raise why_stalled(stalled, problem.limits.min_step) from None
+                attempt = Attempt(t, t1, step, carry, error, controller.accept(worst))
+            except Stalled:
+                raise why_stalled(t, abs(self.h), worst, problem.limits) from None
             if problem.idle is not None:
                 controller.limit_next(problem.idle.longest_step(error, problem.span()))
             for observer in self._observers:
@@ -122,24 +120,3 @@ class ScalarLoop:
     def _retake(self, interval: Interval, choices: Any, z: State) -> tuple[VectorField, Step]:
         carry = self._stepper.start(self.field, interval.first, z)
         return self.field, self._stepper.step(self.field, interval, z, carry, choices)
-
-
-def why_stalled(stalled: Stalled, min_step: float) -> Interrupted:
-    if stalled.non_finite and not stalled.at_min_step:
-        return Interrupted(
-            NonFiniteError,
-            "the state or func's result is NaN or inf, however short the step",
-            "Check z0, the parameters, and func near this time.",
-        )
-    if stalled.at_min_step:
-        return Interrupted(
-            NonFiniteError if stalled.non_finite else StepSizeError,
-            f"a step of min_step={min_step} "
-            + ("gives NaN or inf" if stalled.non_finite else "misses the tolerance"),
-            "Lower min_step, or loosen rtol and atol.",
-        )
-    return Interrupted(
-        StepSizeError,
-        "the tolerance needs a step below the resolution of time",
-        "The solution may blow up here. If func jumps here, pass jump_t; or loosen the tolerance.",
-    )
