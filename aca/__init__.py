@@ -3,7 +3,6 @@
 from aca import _pickling
 from aca._api import odesolve, odesolve_adjoint, solve
 from aca._block import ODEBlock
-from aca._compat import old_pickles as _old_pickles  # noqa: F401 - it registers itself
 from aca._compat.patch import patch_torchdiffeq
 from aca._compat.torch_aca import odesolve_adjoint_sym12, odesolve_endtime
 from aca._compat.torchdiffeq import odeint, odeint_adjoint, odeint_dense, odeint_event

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,17 +11,16 @@ import torch
 
 from aca._adjoint.cotangents import any_batched
 from aca._adjoint.higher_order import differentiable_sweep
-from aca._adjoint.stagewise import stage_by_stage
 from aca._adjoint.stores import Store
-from aca._adjoint.sweep import Pullback, sweep, whole_step
-from aca._adjoint.tape import Checkpoints, Tape
-from aca._errors import SolveError
+from aca._adjoint.sweep import Pullback, sweep
+from aca._adjoint.tape import Checkpoints, Tape, TapeInputs
+from aca._errors import Interrupted, SolveError
 from aca._refine.refinement import Refinement
 from aca._refine.refiner import Refiner
 from aca._replay.replayer import Cotangents, Replayer
 from aca._stats import Stats
-from aca._stepping.dense import Reading
 from aca._stepping.progress import time_bar
+from aca._stepping.readings import Reading
 from aca.solvers.stepper import VectorField
 
 GiveUp = Callable[[list[int], Cotangents, list[Reading]], tuple[Cotangents, list[Reading]]]
@@ -30,13 +30,8 @@ GiveUp = Callable[[list[int], Cotangents, list[Reading]], tuple[Cotangents, list
 class Replay(NamedTuple):
     """A way to take the steps again."""
 
-    open_tape: Callable[..., Tape]
-    """Takes the cotangents, the readings of dense output, and the arguments of `Tape`."""
+    open_tape: Callable[[TapeInputs], Tape]
     pullback: Pullback
-
-    @classmethod
-    def eager(cls, open_tape: Callable[..., Tape], by_stages: bool) -> Replay:
-        return cls(open_tape, stage_by_stage if by_stages else whole_step)
 
 
 @dataclass(frozen=True)
@@ -63,18 +58,22 @@ class BackwardPass:
         readings = self.refinement.readings.take() if self.refinement else []
         given_up: set[int] = set()
         while True:
-            refiners: list[Refiner] = []
-            lasting = {n: checkpoints[n] for n in self.store.lasting(checkpoints) if self.give_up}
+            # A sweep uses up its checkpoints, and one that gives up on a sample begins again.
+            positions = self.store.lasting(checkpoints) if self.give_up else []
+            lasting = {n: checkpoints[n] for n in positions}
             try:
-                return self._sweep(checkpoints, replayer, cotangents, readings, refiners)
-            except SolveError:
-                samples = refiners[-1].failed_samples if refiners else []
-                if self.give_up is None or given_up.issuperset(samples):
-                    raise
-            # Their later steps are in the totals already, so begin again.
-            given_up.update(samples)
-            cotangents, readings = self.give_up(samples, cotangents, readings)
+                return self._sweep(checkpoints, replayer, cotangents, readings)
+            except Interrupted as cause:
+                if self.give_up is None or given_up.issuperset(cause.samples):
+                    raise self._error(cause) from None
+                given_up.update(cause.samples)
+                cotangents, readings = self.give_up(cause.samples, cotangents, readings)
             checkpoints, replayer.totals = lasting, [None] * len(replayer.totals)
+
+    def _error(self, cause: Interrupted) -> SolveError:
+        whose = f" of sample {cause.samples[0]}" if cause.samples else ""
+        message = f"The backward pass{whose} stopped: {cause.reason}. {cause.advice}"
+        return cause.kind(message, math.nan if cause.t is None else cause.t, cause.h, self.stats)
 
     def _sweep(
         self,
@@ -82,14 +81,15 @@ class BackwardPass:
         replayer: Replayer,
         cotangents: Cotangents,
         readings: list[Reading],
-        refiners: list[Refiner],
     ) -> Cotangents | None:
         refinement, create_graph = self.refinement, torch.is_grad_enabled()
         shown = self.progress and not create_graph
         with time_bar("backward", self.times[-1], self.times[0], shown) as show:
 
             def open_tape(replay: Replay, held: Checkpoints, show: Any = show) -> Tape:
-                return replay.open_tape(cotangents, readings, self.store, held, replayer, show)
+                return replay.open_tape(
+                    TapeInputs(cotangents, readings, held, self.store.rewind, replayer, show)
+                )
 
             splits = {}
             is_opaque = create_graph or any_batched(cotangents)
@@ -97,7 +97,7 @@ class BackwardPass:
                 with torch.no_grad():
                     trial = open_tape(self.eager, dict(checkpoints), lambda t: None)
                     splits = Refiner(refinement, trial, self.stats).find_substeps()
-            if is_opaque and not splits and replayer.recording.is_plain is not None:
+            if is_opaque and not splits and replayer.recording.has_graph:
                 return None
             if create_graph or splits:
                 tape = open_tape(self.eager, checkpoints)
@@ -107,15 +107,16 @@ class BackwardPass:
             tape = open_tape(replay, checkpoints)
             if refinement is None or is_opaque:
                 return sweep(tape, replay.pullback)
-            refiners.append(Refiner(refinement, tape, self.stats))
-            return refiners[-1].sweep(replay.pullback)
+            return Refiner(refinement, tape, self.stats).sweep(replay.pullback)
 
     @torch.no_grad()
     def rehearse(
         self, checkpoints: Checkpoints, replayer: Replayer, results: int, field: VectorField
     ) -> None:
-        parts = self.store, checkpoints, replayer, lambda t: None
-        tape = self.eager.open_tape([None] * results, [], *parts)
+        inputs = TapeInputs(
+            [None] * results, [], checkpoints, self.store.rewind, replayer, lambda t: None
+        )
+        tape = self.eager.open_tape(inputs)
         checkpoint = checkpoints[0]._replace(carried=[])
         for n in range(tape.steps):
             checkpoint = tape.after(n, tape.take(field, n, checkpoint.state, checkpoint.effects))

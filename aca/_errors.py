@@ -134,7 +134,8 @@ class Interrupted(Exception):
         """Where the solve stopped, if that is not the last of `stats.step_times`."""
         self.ends: tuple[float, float] | None = None
         """The start and the end of the solve that failed, if each sample has its own."""
-        self.sample: int | None = None
+        self.samples: list[int] = []
+        """With `per_sample`, those that have failed."""
 
 
 def bad_value(name: str, value: Any, allowed: str, hint: str = "") -> OptionError:

@@ -57,10 +57,6 @@ class Solution:
         if self.reached is None and isinstance(self.t, Tensor):
             vars(self)["reached"] = torch.ones(self.t.shape, dtype=torch.bool, device=self.t.device)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # Only files of formats 1 and 2 come here. They lack what was added since.
-        self.__init__(**state)  # type: ignore[misc]
-
     @untraced
     def evaluate(self, t: Time | Times) -> Any:
         """Interpolate the state, differentiably, at times within the solve.
@@ -72,7 +68,7 @@ class Solution:
             t: One time, or a sequence or 1-d tensor of T times in any order. A tensor that
                 requires a gradient gets one. With `per_sample`, also a table of shape (T, B), in
                 which NaN gives the sample's last state without a gradient. Each time of a 1-d
-                tensor is for all samples, unless that tensor is `event_t` itself.
+                tensor is for all samples, unless that tensor equals `event_t`.
 
         Returns:
             For one time, a state shaped like `z0`. For T times, a member of shape S gives (T, *S).

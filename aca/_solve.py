@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
 from aca._adjoint.function import Targets
-from aca._batched_plan import solve_batched
+from aca._compile.export import solve_for_export
 from aca._errors import Interrupted, OptionError, SolveError, StepLimitError, StepSizeError
 from aca._hidden_time import refuse_hidden_time
 from aca._interrupts import holding_signals
-from aca._plan import choose_plan
+from aca._plan.batched import BatchedDriver
+from aca._plan.forward_pass import forward_pass
+from aca._plan.scalar import ScalarDriver
 from aca._problem.distributed import SharedNorm
 from aca._problem.problem import BatchedProblem, ScalarProblem
 from aca._problem.time_checks import refuse_coarse_time
 from aca._solution import Solution
 from aca._stats import Stats
-from aca._stepping.scalar.events import Event
-from aca._stepping.scalar.integrate import integrate
-from aca._stepping.scalar.loop import Callback, Observer
-from aca._stepping.scalar.solution import assemble, stay_at_start
+from aca._stepping.scalar.loop import Observer
+from aca._stepping.scalar.solution import stay_at_start
 from aca._stiff.fit import fit_stepper
 from aca._torch.messages import is_vmap_error
 from aca._torch.transforms import transforms_active
@@ -42,10 +42,7 @@ def run(
         # `torch.jit.trace` checks its graph against one made without grad, so both must be alike.
         with torch.enable_grad() if torch.jit.is_tracing() else _together(problem):
             problem.refuse_too_many_steps()
-            if isinstance(problem, BatchedProblem):
-                solution = solve_batched(problem, targets or Targets(), stats)
-            else:
-                solution = _solve(problem, observers, targets or Targets(), stats)
+            solution = _solve(problem, observers, targets or Targets(), stats)
             refuse_coarse_time(problem, stats.accepted)
             refuse_hidden_time(problem, solution)
     except Interrupted as cause:
@@ -70,12 +67,29 @@ def run(
         del failure  # or the error and this frame would form a cycle
 
 
+def _solve(
+    problem: ScalarProblem | BatchedProblem,
+    observers: Sequence[Observer],
+    targets: Targets,
+    stats: Stats,
+) -> Solution:
+    if isinstance(problem, BatchedProblem):
+        if torch.compiler.is_exporting():
+            return solve_for_export(problem, stats)
+        return forward_pass(problem, BatchedDriver(stats), targets, stats)
+    driver, timeline = ScalarDriver(problem, observers, stats), problem.timeline
+    fires = driver.event is not None and driver.event.fires_at_start(timeline.start, problem.z0)
+    if fires or timeline.start == timeline.end:
+        return stay_at_start(problem, stats, fires)
+    return forward_pass(problem, driver, targets, stats)
+
+
 def _explain(
     cause: Interrupted, problem: ScalarProblem | BatchedProblem, stats: Stats
 ) -> SolveError:
     t = stats.step_times[-1] if cause.t is None else cause.t
     start, end = cause.ends or problem.extent[:2]
-    whose = "" if cause.sample is None else f" of sample {cause.sample}"
+    whose = f" of sample {cause.samples[0]}" if cause.samples else ""
     message = (
         f"The solve{whose} from {start:.6g} to {end:.6g} stopped at t={t:.9g}, after "
         f"{stats.accepted} steps and with h={cause.h:.3g}: {cause.reason}. {cause.advice}"
@@ -85,7 +99,7 @@ def _explain(
     if cause.kind in (StepLimitError, StepSizeError) and problem.field.count:
         message = f"{message} {problem.stepper.advice}".rstrip()
         message += _FRESH_NOISE if problem.tolerance else ""
-    if cause.sample is not None and problem.options.on_failure == "raise" and stats.accepted:
+    if cause.samples and problem.options.on_failure == "raise" and stats.accepted:
         message += ' on_failure="stop" gives up on such a sample, and finishes the others.'
     elif _may_be_a_batch(problem) and cause.kind is not SolveError and problem.field.count:
         message += _TRY_PER_SAMPLE
@@ -100,27 +114,6 @@ def _may_be_a_batch(problem: ScalarProblem | BatchedProblem) -> bool:
 def _together(problem: ScalarProblem | BatchedProblem) -> AbstractContextManager[None]:
     norm = problem.tolerance and problem.tolerance.norm
     return norm.failing_together() if isinstance(norm, SharedNorm) else nullcontext()
-
-
-def _solve(
-    problem: ScalarProblem, observers: Sequence[Observer], targets: Targets, stats: Stats
-) -> Solution:
-    timeline, options = problem.timeline, problem.options
-    if options.callback is not None:
-        observers = [*observers, Callback(options.callback, problem.field.layout)]
-    event = None if options.event is None else Event(options, problem.field, problem.ends_on_zero)
-    fires_at_start = event is not None and event.fires_at_start(timeline.start, problem.z0)
-    if fires_at_start or timeline.start == timeline.end:
-        return stay_at_start(problem, stats, fires_at_start)
-    with ExitStack() as scope:
-        plan = choose_plan(problem, observers, targets, stats, scope)
-        try:
-            with plan.context:
-                trajectory = integrate(plan.loop, event, stats)
-            return assemble(problem, stats, plan.finish(trajectory), event)
-        except Interrupted as cause:
-            cause.h = abs(plan.loop.h)
-            raise
 
 
 _FRESH_NOISE = (

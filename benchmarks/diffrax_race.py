@@ -82,7 +82,7 @@ def _aca_steps(workload: Workload) -> str:
     with torch.no_grad():
         stats = aca_solution(workload).stats
     method = workload.options.get("method", "dopri5")
-    unit = "turns" if workload.options.get("per_sample") else "steps"
+    unit = "batched steps" if workload.options.get("per_sample") else "steps"
     return f"Eager aca took {stats.accepted} {unit} of {method} and rejected {stats.rejected}."
 
 

@@ -26,13 +26,13 @@ PERIOD = 0.01  # between two resets
 
 
 def larger_batch(workload: Workload) -> Workload:
-    """Copies of the samples, so that the turns stay the same."""
+    """Copies of the samples, so that the steps stay the same."""
     (z0,) = members(workload.z0)
     return replace(workload, z0=z0.repeat(FACTOR, 1), times=workload.times.repeat(1, FACTOR))
 
 
 def more_outputs(workload: Workload) -> Workload:
-    """Further times between those of each sample, so that the turns stay the same."""
+    """Further times between those of each sample, so that the steps stay the same."""
     times = workload.times
     shares = torch.linspace(0, 1, FACTOR + 1, device=times.device)[1:, None]
     later = torch.lerp(times[:-1, None], times[1:, None], shares).flatten(0, 1)
@@ -90,7 +90,7 @@ def _growth_table(
         ]
         for label in workloads
     ]
-    return table([title, "ms", "ratio", "peak MiB", "ratio", "turns", "evaluations"], rows)
+    return table([title, "ms", "ratio", "peak MiB", "ratio", "steps", "evaluations"], rows)
 
 
 def run_sizes(report: Report, workload: Workload, repeats: int) -> None:

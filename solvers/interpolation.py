@@ -10,20 +10,20 @@ from torch import Tensor
 
 from aca.solvers.combine import Scalar
 from aca.solvers.order import Array
+from aca.solvers.product import product
 from aca.solvers.transfer import upload
 
 
-def stage_weights(coefficients: Array, theta: Array | Tensor, h: Scalar) -> Tensor:
+def stage_weights(coefficients: Array | Tensor, theta: Array | Tensor, h: Scalar) -> Tensor:
     """h·b_i(θ), shaped (times, stages). `h` is a scalar, or a column with a row per time."""
     if not isinstance(theta, Tensor):
-        return torch.from_numpy(
-            theta[:, None] ** np.arange(1, len(coefficients) + 1) @ coefficients * h
-        )
-    rows, column = upload(coefficients, theta.dtype, theta.device), theta[:, None]
-    weights = column * rows[-1]
-    for power in reversed(range(len(rows) - 1)):
-        weights = column * (weights + rows[power])
-    return weights * h
+        powers = theta[:, None] ** np.arange(1, len(coefficients) + 1)
+        return torch.from_numpy(powers @ coefficients * h)
+    rows = [theta]
+    for _ in range(1, len(coefficients)):
+        rows.append(rows[-1] * theta)
+    weights = product(torch.stack(rows).t(), upload(coefficients, theta.dtype, theta.device))
+    return weights if isinstance(h, float) and h == 1 else weights * h
 
 
 def interpolate(

@@ -44,3 +44,13 @@ def sample_norms(members: State, batch_dims: int) -> Tensor:
         for x in members
     ]
     return norms[0] if len(norms) == 1 else vector_norm(torch.stack(norms), dim=0)
+
+
+def own_rows(rows: Tensor) -> tuple[Tensor, ...]:
+    """The index of the rows that each sample has named, along a leading axis."""
+    return (rows, torch.arange(rows.shape[1], device=rows.device)) if rows.dim() == 2 else (rows,)
+
+
+def named_rows(table: Tensor, rows: Tensor) -> Tensor:
+    """The rows of a table that each sample has named. `rows` has a leading axis of its own."""
+    return table[own_rows(rows)]

@@ -124,7 +124,7 @@ class Net(nn.Module):
         )
 
     def forward(self, t, z):
-        return self.layers(z) * (1 + torch.sin(2 * (t[:, None] if t.dim() else t)))
+        return self.layers(z) * (1 + torch.sin(2 * (t[:, None] if t.dim() == 1 else t)))
 
 
 def gradients(tensors):

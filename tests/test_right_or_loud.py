@@ -6,6 +6,7 @@ import itertools
 import math
 import queue
 import types
+import warnings
 import weakref
 
 import numpy as np
@@ -267,9 +268,9 @@ def test_timestamps_in_float32(options):
     assert z == pytest.approx(INV_E, rel=1e-3)
 
 
-@pytest.mark.filterwarnings("ignore:Converting a tensor")
 @pytest.mark.parametrize("options", [{}, FIXED, {"gradient": "backprop"}, {"per_sample": True}])
 def test_learned_time_of_a_field_that_hides_its_time(options):
+    warnings.filterwarnings("ignore", "Converting a tensor")  # which torch says once in a process
     t1, log = leaf(2.0), []
     for rate in (math.cos, lambda t: math.cos(t) if t > 1.2 else 1.0):
         with pytest.raises(aca.OptionError, match=r"torch\.cos"):

@@ -190,17 +190,18 @@ def solution_of(kind):
 
 
 @pytest.mark.parametrize("kind", ["plain", "dense", "event", "per_sample"])
-@pytest.mark.parametrize("is_old", [False, True])
-def test_solution_opens_whole_with_the_defaults_of_torch_load(kind, is_old):
+@pytest.mark.parametrize("old_format", [None, 2, 3])
+def test_solution_opens_whole_with_the_defaults_of_torch_load(kind, old_format):
     expected = solution = solution_of(kind)
-    if is_old:
-        solution = torch.load(SAVED / "solutions-format-2.pt", weights_only=False)[kind]
+    if old_format:
+        solution = torch.load(SAVED / f"solutions-format-{old_format}.pt", weights_only=False)[kind]
     for found in (solution, torch.load(saved(solution))):
         for name in ("t", "z", "event_t", "event_times", "reached", "failed"):
             torch.testing.assert_close(getattr(found, name), getattr(expected, name))
         assert found.stats.step_times == pytest.approx(expected.stats.step_times)
         if found.event_t is not None:
-            torch.testing.assert_close(found.evaluate(found.event_t), expected.z)
+            for t in (found.event_t, found.event_t.clone()):
+                torch.testing.assert_close(found.evaluate(t), expected.z)
         if kind in ("dense", "per_sample"):
             torch.testing.assert_close(found.evaluate([0.1, 0.6]), expected.evaluate([0.1, 0.6]))
 

@@ -3,7 +3,7 @@
 The whole method, with the module that owns each line. Start reading at `sweep`.
 
     with torch.no_grad():
-        for step in loop.steps():                            # _forward
+        for step in loop.steps():                            # _stepping
             tape.add(step.t0, step.t1, step.z0)              # writer, stores
 
     for t0, t1, z0 in reversed(tape):                        # sweep, tape
@@ -15,9 +15,11 @@ The whole method, with the module that owns each line. Start reading at `sweep`.
 
 sweep         the backward pass: rebuild a step, pull back, let go
 tape          taking the recorded steps again
+scalar_tape   that, for the scalar loop
+batched_tape  that, for the batched loop
 log           their times and other facts
 writer        recording them
-cotangents    where the cotangents of the outputs enter each step
+cotangents    where the cotangents of the scalar loop's outputs enter each step
 stores        keeping the inputs of all steps, or of some
 schedules     which inputs to keep when only some fit
 reversible    working the inputs out by inverting the steps

@@ -1,41 +1,42 @@
-"""Taking the recorded steps again."""
+"""Taking the batched loop's recorded steps again."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from itertools import chain
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from aca._adjoint.batched_writer import BatchedLog
-from aca._adjoint.cotangents import add, any_batched
-from aca._adjoint.tape import Checkpoint, StepInput, Tape
+from aca._adjoint.cotangents import add, any_batched, rows_of
+from aca._adjoint.log import BatchedLog
+from aca._adjoint.tape import StepInput, Tape, TapeInputs
+from aca._host import is_any
 from aca._replay.effects import Snapshot
 from aca._replay.replayer import Cotangents, fresh_leaves
 from aca._stepping.batched.decisions import Decisions, DecisionsOnDevice, EventHits, to_device
 from aca._stepping.batched.finish import FinishedStep, Finisher
 from aca._stepping.batched.outputs import find_slots, pull_outputs
-from aca._stepping.batched.results import Results, event_rows, named_rows
+from aca._stepping.batched.results import Results, event_rows
 from aca._stepping.batched.step import UNIT, BatchedInterpolant, UnitStep
-from aca._stepping.dense import Reading
-from aca._stepping.event_function import EXACT_DERIVATIVES
+from aca._stepping.event_time import EXACT_DERIVATIVES
 from aca._stepping.interpolant import Interpolant
 from aca.solvers.combine import State
 from aca.solvers.order import Array
+from aca.solvers.samples import named_rows, spread
 from aca.solvers.stepper import Step, Stepping, VectorField
 
 
 class BatchedTape(Tape):
     """The recorded steps during one backward pass."""
 
-    def __init__(
-        self, log: BatchedLog, cotangents: Cotangents, readings: list[Reading], *parts: Any
-    ) -> None:
-        """`parts` are the arguments of `Tape` that follow the times."""
-        super().__init__(log.times, *parts)
-        self.log, self.problem, self.dense_readings = log, log.problem, readings
+    log: BatchedLog
+
+    def __init__(self, log: BatchedLog, inputs: TapeInputs) -> None:
+        super().__init__(log, inputs)
+        cotangents, readings, *_ = inputs
+        self.problem, self.dense_readings = log.problem, readings
         self.stepper = log.problem.stepper
         if log.problem.timeline.shift is not None:
             shift, totals = self.replayer.targets[-1], self.replayer.totals
@@ -45,6 +46,7 @@ class BatchedTape(Tape):
             totals[-1] = torch.zeros_like(shift) if is_sparse else None
             self.problem = replace(log.problem, timeline=timeline)
         self.cotangents = Results.from_flat(cotangents, log.lengths)
+        self._has_dense_output = log.problem.options.dense_output
         self.last_cotangent = self.cotangents.state
         orders = EXACT_DERIVATIVES if torch.is_grad_enabled() else 1
         self._finisher = Finisher(self.problem, log.event, orders)
@@ -104,10 +106,7 @@ class BatchedTape(Tape):
         """Whether nothing follows step n's steps but outputs at constant times."""
         entry, problem = self.log.entries[n], self.problem
         return not (
-            entry.hits
-            or entry.summary.jumps
-            or problem.times_have_grad
-            or self.cotangents.interpolants
+            entry.hits or entry.summary.jumps or problem.times_have_grad or self._has_dense_output
         )
 
     def pull_plain(self, n: int, t: Tensor, cotangent: Cotangents) -> tuple[Cotangents, Cotangents]:
@@ -145,11 +144,6 @@ class BatchedTape(Tape):
     ) -> UnitStep:
         log, problem, (decisions, _), (*z, t) = self.log, self.problem, self.decisions(n), state
 
-        def resume(*_: Any) -> Any:
-            if n in log.before_step:
-                self.replayer.effects.restore(log.before_step[n])
-            return log.choices.get(n)
-
         active = None if log.entries[n].summary.all_active else decisions.active
         if active is not None and self._is_fallback_smooth is None:
             self._is_fallback_smooth = self._test_fallback(effects)
@@ -157,7 +151,7 @@ class BatchedTape(Tape):
         end = problem.timeline.with_grad(decisions.end, decisions.stop)
         is_smooth = bool(self._is_fallback_smooth)
         return UnitStep(problem, field, t, end, z, active, log.fallback, is_smooth).take(
-            resume, stepper=stepper
+            lambda *_: self._resume(n), stepper=stepper
         )
 
     def _test_fallback(self, effects: Snapshot) -> bool:
@@ -186,14 +180,10 @@ class BatchedTape(Tape):
             self.replayer.effects.restore(log.before_finish[n])
         return self._finisher(field, t, interpolant, decisions, summary, hits, log.fallback)
 
-    def after(self, n: int, step: Step) -> Checkpoint:
-        effects = self.log.before_start.get(n + 1) or self.replayer.effects.snapshot()
-        return Checkpoint(step.z1, [], effects)
-
     def is_read(self, n: int) -> bool:
         entry = self.log.entries[n]
         return bool(
-            entry.summary.width or entry.summary.jumps or entry.hits or self.cotangents.interpolants
+            entry.summary.width or entry.summary.jumps or entry.hits or self._has_dense_output
         )
 
     def readings(self, field: VectorField, n: int, step: Step) -> tuple[State, Cotangents]:
@@ -205,6 +195,14 @@ class BatchedTape(Tape):
         if hits is not None and given.event_times[0] is not None:
             results.append(finished.z1[-1][None])
             weights.append(named_rows(given.event_times[0], event_rows(hits)))
-        return results + finished.packed, weights + [
-            x if x is None else x[n] for x in given.interpolants
-        ]
+        return results + finished.packed, weights + self.packed_cotangent(n)
+
+    def packed_cotangent(self, n: int) -> Cotangents:
+        """The cotangent of `FinishedStep.packed` for step n."""
+        given, hits = self.cotangents.interpolants, self.decisions(n)[1]
+        if self._has_dense_output:
+            return rows_of(given, n)
+        if hits is None or not is_any(hits.ends_solve):
+            return []
+        mask = hits.ends_solve
+        return [x if x is None else x * spread(mask, x) for x in rows_of(given, 0)]

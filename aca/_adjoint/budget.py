@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from aca._adjoint.footprint import Footprint, allocated_bytes
+from aca._adjoint.log import StepLog
 from aca._adjoint.schedules import best_positions, reversal_advances, thinned
 from aca._adjoint.stores import KeepSome
 from aca._errors import OptionError
@@ -66,8 +67,9 @@ class Budget:
         self._store = KeepSome(stats, self.slots[mode], steps)
         return self._store
 
-    def close_store(self, steps: int, choices: dict[int, Any], stats: Stats) -> str:
+    def close_store(self, log: StepLog, stats: Stats) -> str:
         """Choose the mode for good, now that the forward pass is over."""
+        steps, choices = log.steps, log.choices
         if choices or self._footprint.other_graphs:  # the longest step and the resets are known
             self._count_slots(max(choices.values(), default=None))
         mode = self._fastest(steps, self._store.stored(steps) if self._steps is None else None)

@@ -16,10 +16,9 @@ import torch
 from torch import Tensor
 
 from aca._adjoint.log import ScalarLog
-from aca._problem.timeline import ScalarTimeline
-from aca._problem.times import GivenTime
+from aca._problem.scalar_timeline import GivenTime, ScalarTimeline
 from aca._replay.replayer import Cotangents
-from aca._stepping.dense import Reading
+from aca._stepping.readings import Reading
 from aca._stepping.scalar.outputs import (
     output_weights,
     pack_interpolant,
@@ -120,7 +119,7 @@ class OutputCotangents:
         times: list[float] = []
         blocks: list[Cotangents] = []
         for reading, rows in self._readings_by_step.get(n, ()):
-            times += [reading.times[row] for row in rows]
+            times += (self._log.timeline.direction * take_rows(reading.times, rows)).tolist()
             blocks.append([None] * len(self._values))
             blocks[-1][reading.member] = take_rows(reading.cotangent, rows)
         if (
@@ -157,8 +156,8 @@ class OutputCotangents:
         found = defaultdict(list)
         for reading in self._readings:
             rows = defaultdict(list)
-            for row, packed in enumerate(reading.interpolants):
-                rows[self._first_packed + packed].append(row)
+            for row, n in enumerate(reading.steps.tolist()):
+                rows[n].append(row)
             for n in rows:
                 found[n].append((reading, rows[n]))
         return found

@@ -17,7 +17,7 @@ from aca._errors import ReplayError, SolveError
 from aca._interrupts import holding_signals
 from aca._problem.field import without_graph
 from aca._replay.late_values import LateValues
-from aca._replay.recorder import Recording
+from aca._replay.recording import Recording
 from aca._replay.replayer import Cotangents, Replayer, fresh_leaves
 from aca._replay.trial import TrialEvaluator
 from aca._stats import Stats
@@ -79,7 +79,7 @@ class Adjoint:
         used = set(map(id, recording.tensors))
         unused = [tensor for tensor in targets.required if id(tensor) not in used]
         adjoint = replace(self, recording=recording, unused=unused)
-        if recording.is_plain is None:
+        if not recording.has_graph:
             return list(_Attach.apply(adjoint, results, *z0, *inputs, *unused))
         values = [result.detach() for result in results]
         return list(_Attach.apply(adjoint, values, *z0, *inputs, *unused, *results))
@@ -96,7 +96,7 @@ class Adjoint:
         # If the field cannot be replayed, the backward pass will say so.
         with suppress(ReplayError), _leaving_no_trace(recording), replayer.replaying():
             self.backward.rehearse(dict(self.store.held), replayer, results, field)
-        return replace(recording, late=None, keeps_graphs=late.seal() or recording.keeps_graphs)
+        return replace(recording, late=None, keeps_values=late.seal() or recording.keeps_values)
 
 
 @contextmanager
@@ -125,7 +125,7 @@ class _Attach(torch.autograd.Function):
         # Under inference mode no replay would get a graph. Leaving it turns grad mode on.
         with torch.inference_mode(False), torch.set_grad_enabled(create_graph):
             given = [x.clone() if x is not None and x.is_inference() else x for x in cotangents]
-            backward = _backward if adjoint.recording.is_plain is None else _check_kept_graph
+            backward = _check_kept_graph if adjoint.recording.has_graph else _backward
             gradients = context.run(backward, adjoint, checkpoints, needs_grad, given)
         return None, None, *(gradients or ())
 

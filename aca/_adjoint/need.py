@@ -73,11 +73,9 @@ def own_node(member: Tensor) -> Tensor:
     return member.view_as(member) if is_followed else member.detach()
 
 
-def needs_gradient(
-    problem: Problem, recorder: Recorder, targets: Targets, shift: Tensor | None
-) -> bool:
+def needs_gradient(problem: Problem, recorder: Recorder, targets: Targets) -> bool:
     if not recorder.is_replayable:
         return False
-    if recorder.expects_gradients or shift is not None:
+    if recorder.expects_gradients or problem.timeline.shift is not None:
         return True
     return any(tensor.requires_grad for tensor in [*problem.z0, *targets.required])

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from aca._adjoint.scalar_tape import ScalarTape
-from aca._adjoint.stores import Rewinding, Store
-from aca._adjoint.tape import Checkpoint, Tape
+from aca._adjoint.stores import Store
+from aca._adjoint.tape import Checkpoint, Rewinding, Tape
 from aca._errors import ReplayError
 from aca._replay.effects import Snapshot
 from aca._stats import Stats

@@ -5,17 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import count
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from aca._adjoint.cotangents import OutputCotangents, add
 from aca._adjoint.log import ScalarLog
-from aca._adjoint.tape import Checkpoint, Tape
+from aca._adjoint.tape import Tape, TapeInputs
 from aca._replay.effects import Snapshot
 from aca._replay.replayer import Cotangents, Pulled
-from aca._stepping.dense import Reading
 from aca.solvers.combine import Scalar, State
 from aca.solvers.order import Array
 from aca.solvers.stepper import Carry, Interval, Step, Stepping, Transform, VectorField
@@ -24,14 +22,14 @@ from aca.solvers.stepper import Carry, Interval, Step, Stepping, Transform, Vect
 class ScalarTape(Tape):
     """The steps of the scalar loop."""
 
-    def __init__(
-        self, log: ScalarLog, cotangents: Cotangents, readings: list[Reading], *parts: Any
-    ) -> None:
-        """`parts` are the arguments of `Tape` that follow the times."""
-        super().__init__(log.times, *parts)
+    log: ScalarLog
+
+    def __init__(self, log: ScalarLog, inputs: TapeInputs) -> None:
+        super().__init__(log, inputs)
+        cotangents, readings, *_ = inputs
         members = len(self.checkpoints[0].z)
         outputs = OutputCotangents(log, cotangents[:members], cotangents[members:], readings)
-        self.log, self.outputs, self.last_cotangent = log, outputs, outputs.of_last_state
+        self.outputs, self.last_cotangent = outputs, outputs.of_last_state
         self.stepper, self.timeline = log.stepper, log.timeline
         if self.timeline.shift is not None:
             self.timeline = replace(self.timeline, shift=self.replayer.targets[-1])
@@ -95,13 +93,7 @@ class ScalarTape(Tape):
         z, carried = state[:members], state[members:]
         self.replayer.effects.restore(effects)
         carry = Carry(state=carried) if carried else stepper.start(field, interval.first, z)
-        if n in self.log.before_step:
-            self.replayer.effects.restore(self.log.before_step[n])
-        return stepper.step(field, interval, z, carry, self.log.choices.get(n))
-
-    def after(self, n: int, step: Step) -> Checkpoint:
-        effects = self.log.before_start.get(n + 1) or self.replayer.effects.snapshot()
-        return Checkpoint(step.z1, self._carried(n, step), effects)
+        return stepper.step(field, interval, z, carry, self._resume(n))
 
     def _carried(self, n: int, step: Step) -> State:
         carry = self.stepper.next_carry(step) if self.log.hands_on(n) else None

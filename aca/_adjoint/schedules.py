@@ -106,7 +106,7 @@ class Online:
         self._longest = [comb(slots + r, r) for slots in range(self._slots, 0, -1)]
 
 
-class Decisions(NamedTuple):
+class Move(NamedTuple):
     """Advance from the stored position `start` through `stops`, and reverse the step at the last.
 
     Each stop but the last is stored. With no stops, the step at `start` is reversed and its slot
@@ -117,7 +117,7 @@ class Decisions(NamedTuple):
     stops: list[int]
 
 
-def reversal(stored: Sequence[int], steps: int, slots: int) -> Iterator[Decisions]:
+def reversal(stored: Sequence[int], steps: int, slots: int) -> Iterator[Move]:
     """One move for each of the steps from `steps - 1` down to 0, binomial between `stored`."""
     stack = sorted(position for position in stored if position < steps)
     for step in reversed(range(steps)):
@@ -128,7 +128,7 @@ def reversal(stored: Sequence[int], steps: int, slots: int) -> Iterator[Decision
             stops.append(position)
             stack.append(position)
         stack.pop()
-        yield Decisions(start, stops)
+        yield Move(start, stops)
 
 
 def reversal_advances(stored: Sequence[int], steps: int, slots: int) -> int:

@@ -4,21 +4,17 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import islice
 
 from torch import Tensor
 
 from aca._adjoint.schedules import Offline, Online, reversal, thinned
-from aca._adjoint.tape import Checkpoint, Checkpoints, Tape
-from aca._problem.problem import Problem
+from aca._adjoint.tape import Checkpoint, Checkpoints, Rewinding, Tape
 from aca._replay.effects import Snapshot
 from aca._stats import Stats
 from aca._stepping.scalar.loop import Attempt
 from aca.solvers.combine import State
-
-Rewinding = Iterator[tuple[int, Checkpoint, float]]
-"""Each step's number, its checkpoint, and its `StepInput.slack`."""
 
 
 class Store(ABC):
@@ -127,10 +123,3 @@ class KeepSome(Store):
         # Only z0 and the result. If a retained graph pinned the others, memory would double when
         # the first backward pass fills the slots anew. A second pass starts again from z0.
         return [0, max(held)]
-
-
-def plain_store(problem: Problem, stats: Stats) -> Store:
-    """The store that the `checkpoints` option asks for."""
-    if problem.options.checkpoints is None:
-        return KeepAll(stats)
-    return KeepSome(stats, int(problem.options.checkpoints), problem.count_steps())

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from aca._adjoint.log import StepLog
 from aca._replay.check import Check
 from aca._replay.effects import Snapshot
 from aca._replay.replayer import Cotangents, Replayer
+from aca._stepping.readings import Reading
 from aca.solvers.combine import State
 from aca.solvers.order import Array
 from aca.solvers.stepper import Step, Stepper, Stepping, VectorField
-
-if TYPE_CHECKING:
-    from aca._adjoint.stores import Store
 
 
 class Checkpoint(NamedTuple):
@@ -47,6 +46,23 @@ class StepInput(NamedTuple):
     """By what factor rounding may make the replay miss `end` further than usual."""
 
 
+Rewinding = Iterator[tuple[int, Checkpoint, float]]
+"""Each step's number, its checkpoint, and its `StepInput.slack`."""
+
+
+class TapeInputs(NamedTuple):
+    """What one backward pass opens its tape with."""
+
+    cotangents: Cotangents
+    """Of the solve's results."""
+    readings: list[Reading]
+    checkpoints: Checkpoints
+    rewind: Callable[[Any], Rewinding]
+    """The `rewind` of the store that the checkpoints come from."""
+    replayer: Replayer
+    show_progress: Callable[[float], None]
+
+
 class Tape(ABC):
     """The recorded steps during one backward pass, which uses up `checkpoints`.
 
@@ -59,20 +75,13 @@ class Tape(ABC):
     field_tensors: dict[int, Tensor]
     """Those that get gradients, as replayed graphs hold them, by their places in the totals."""
 
-    def __init__(
-        self,
-        times: Sequence[float],
-        store: Store,
-        checkpoints: Checkpoints,
-        replayer: Replayer,
-        show_progress: Callable[[float], None],
-    ) -> None:
-        self.store, self.checkpoints, self.replayer = store, checkpoints, replayer
-        self.steps = len(times) - 1
-        self.check = Check(replayer.recording.precision, times)
-        self.times, self._show_progress = times, show_progress
-        count = len(replayer.targets) - replayer.recording.has_shift
-        self.field_tensors = {i: replayer.targets[i] for i in replayer.wanted if i < count}
+    def __init__(self, log: StepLog, inputs: TapeInputs) -> None:
+        self.log, self.steps, self.times = log, log.steps, log.times
+        _, _, self.checkpoints, self._rewind, self.replayer, self._show_progress = inputs
+        recording, targets = self.replayer.recording, self.replayer.targets
+        self.check = Check(recording.precision, log.times)
+        count = len(recording.field_tensors)
+        self.field_tensors = {i: targets[i] for i in self.replayer.wanted if i < count}
 
     @abstractmethod
     def lengths(self, n: int) -> Array:
@@ -92,9 +101,20 @@ class Tape(ABC):
         `stepper` stands in for the tape's own.
         """
 
-    @abstractmethod
     def after(self, n: int, step: Step) -> Checkpoint:
         """The checkpoint of step n + 1. Call this straight after taking step n."""
+        effects = self.log.before_start.get(n + 1) or self.replayer.effects.snapshot()
+        return Checkpoint(step.z1, self._carried(n, step), effects)
+
+    def _carried(self, n: int, step: Step) -> State:
+        """The `Carry.state` that step n hands on."""
+        return []
+
+    def _resume(self, n: int) -> Any:
+        """Call this between `Stepper.start` and `Stepper.step`. It returns the step's choices."""
+        if n in self.log.before_step:
+            self.replayer.effects.restore(self.log.before_step[n])
+        return self.log.choices.get(n)
 
     @abstractmethod
     def is_read(self, n: int) -> bool:
@@ -114,7 +134,7 @@ class Tape(ABC):
     def rewind(self) -> Iterator[StepInput]:
         """The input of each step, from the last step to the first."""
         end = self.checkpoints[self.steps].z
-        for n, checkpoint, slack in self.store.rewind(self):
+        for n, checkpoint, slack in self._rewind(self):
             yield StepInput(n, checkpoint, end, slack)
             end = checkpoint.z
             self._show_progress(self.times[n])

@@ -5,6 +5,5 @@ translation  from their arguments to a solve
 patch        putting them in the place of torchdiffeq's
 arguments    single arguments of torchdiffeq, in our forms
 conventions  where torchdiffeq's behaviour differs from that of `solve`
-old_pickles  private names that older files hold
 torch_aca    the names of torch_ACA
 """

@@ -18,17 +18,16 @@ from aca._errors import Interrupted, SolveError, StepLimitError
 from aca._graph import edge_of, leaves_of, nodes_behind
 from aca._problem.field import Field
 from aca._problem.problem import ScalarProblem
+from aca._problem.scalar_timeline import GivenTime, ScalarTimeline
 from aca._problem.state import Layout, broadcasts, flatten
-from aca._problem.timeline import ScalarTimeline
-from aca._problem.times import GivenTime
-from aca._replay.recorder import Recording
+from aca._replay.recording import Recording
 from aca._replay.trial import TrialEvaluator
 from aca._solution import Solution
 from aca._stepping.scalar.loop import Attempt, Observer
 from aca.solvers.combine import State
 from aca.solvers.transfer import upload
 
-Callback = Callable[[Tensor, Any, Tensor], object]
+StepCallback = Callable[[Tensor, Any, Tensor], object]
 
 _NEAR_FLOATS = 8  # the batched loop finds an event's time to within this many
 
@@ -92,7 +91,7 @@ class GridOutputs(ScalarTimeline):
         for i, output in moving:
             with trial.generators_preserved(), torch.no_grad():
                 slope = trial.evaluate(output.value, [x[i] for x in members])
-            time: Any = self.moments_with_grad([output])[0]
+            time: Any = self.given_with_grad([output])[0]
             lag = time - self.with_grad(output.value)
             changes.append([lag * x for x in slope])
         rows = upload([i for i, _ in moving], torch.long, field.layout.device)
@@ -107,9 +106,9 @@ class Callbacks(Observer):
 
     layout: Layout
     time_dtype: torch.dtype
-    before: Callback | None
-    accept: Callback | None
-    reject: Callback | None
+    before: StepCallback | None
+    accept: StepCallback | None
+    reject: StepCallback | None
     _skips_next: bool = False
 
     def before_solve(self, problem: ScalarProblem) -> None:
@@ -128,7 +127,7 @@ class Callbacks(Observer):
         callback = self.accept if attempt.is_accepted else self.reject
         self._call(callback, attempt.t0, attempt.t1 - attempt.t0, attempt.step.z0)
 
-    def _call(self, callback: Callback | None, t: float, h: float, z: State) -> None:
+    def _call(self, callback: StepCallback | None, t: float, h: float, z: State) -> None:
         if callback is not None:
             t0, dt = (upload(value, self.time_dtype, self.layout.device) for value in (t, abs(h)))
             callback(t0, self.layout.present_copy(z), dt)

@@ -16,11 +16,11 @@ from aca._compat.arguments import finite_times, flattened, our_method, our_toler
 from aca._compat.conventions import (
     AdjointParams,
     AttemptLimit,
-    Callback,
     Callbacks,
     EveryTime,
     GridOutputs,
     LooseField,
+    StepCallback,
     as_assertion,
     joined,
     onto_zero,
@@ -31,7 +31,8 @@ from aca._problem.build import build_problem
 from aca._problem.options import Gradient, Options, stepper_for
 from aca._problem.problem import BatchedProblem, ScalarProblem
 from aca._problem.state import Layout, flatten
-from aca._problem.times import TimeReader, precise_dtype
+from aca._problem.time_reader import HostReader
+from aca._problem.times import precise_dtype
 from aca._problem.values import batch_hint
 from aca._solution import Solution
 from aca._solve import run
@@ -221,7 +222,7 @@ class Translation:
 
     def _callbacks(
         self, is_adaptive: bool
-    ) -> tuple[Callback | None, Callback | None, Callback | None]:
+    ) -> tuple[StepCallback | None, StepCallback | None, StepCallback | None]:
         before, accept, reject = (getattr(self._func, name, None) for name in _CALLBACKS)
         for name in _CALLBACKS:
             if hasattr(self._func, f"{name}_adjoint"):
@@ -244,6 +245,7 @@ def _interpolating(method: str | ButcherTableau, interp: str) -> str | ButcherTa
 
 def _values(t: Tensor) -> list[float]:
     is_sequence = isinstance(t, list | tuple) or getattr(t, "ndim", 0) == 1
-    if not is_sequence or not (times := TimeReader(torch.device("cpu")).many("t", t)):
+    times = HostReader(torch.device("cpu")).many("t", t).values.tolist() if is_sequence else []
+    if not times:
         raise bad_value("t", t, "a one-dimensional tensor of at least one time", batch_hint(t, 1))
-    return [moment.value for moment in times]
+    return times

@@ -52,11 +52,11 @@ def compile_or_warn(
     problem: Problem,
     recorder: Recorder,
     first: Signature,
-    t: Scalar,
     carry: Carry,
     build: Callable[[Program], T],
 ) -> T | None:
-    """Call this after the first evaluation, which was at `t` and gave `carry`."""
+    """Call this after the first evaluation, which gave `carry`."""
+    t = problem.timeline.first_time()
     try:
         compiled = build(_admit(problem, recorder, first, recorder.probed_time(t), carry))
     except NotCompilable as reason:

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from aca._adjoint.batched_tape import BatchedTape
-from aca._adjoint.batched_writer import BatchedLog
 from aca._adjoint.cotangents import add
+from aca._adjoint.log import BatchedLog
 from aca._adjoint.sweep import Measuring
-from aca._adjoint.tape import StepInput
+from aca._adjoint.tape import StepInput, TapeInputs
 from aca._backward import Replay
 from aca._compile.batched_graphs import BatchedFunctions
 from aca._compile.cache import Graph, NotCompilable
@@ -156,8 +156,8 @@ class _CompiledSteps:
 class CompiledBatchedTape(BatchedTape):
     """A tape that recomputes and differentiates its steps by compiled graphs."""
 
-    def __init__(self, graphs: BatchedGraphs, *parts: Any) -> None:
-        super().__init__(*parts)
+    def __init__(self, graphs: BatchedGraphs, log: BatchedLog, inputs: TapeInputs) -> None:
+        super().__init__(log, inputs)
         assert graphs.pull is not None
         self._graphs = graphs
         self._totals = Totals(graphs.pull, graphs.tensors, graphs.wanted, self.replayer)

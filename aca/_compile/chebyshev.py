@@ -15,7 +15,7 @@ from aca._adjoint.cotangents import StepCotangents, add
 from aca._adjoint.log import ScalarLog
 from aca._adjoint.scalar_tape import ScalarTape
 from aca._adjoint.sweep import Measuring
-from aca._adjoint.tape import Checkpoint, StepInput
+from aca._adjoint.tape import Checkpoint, StepInput, TapeInputs
 from aca._backward import Replay
 from aca._compile.cache import Graph, NotCompilable
 from aca._compile.graphs import added, gradients_of, take
@@ -152,8 +152,8 @@ class _BackwardGraphs:
 class _ChebyshevTape(ScalarTape):
     """Runs a step's recurrence forwards for its values, and then backwards for the cotangents."""
 
-    def __init__(self, graphs: _BackwardGraphs, *parts: Any) -> None:
-        super().__init__(*parts)
+    def __init__(self, graphs: _BackwardGraphs, log: ScalarLog, inputs: TapeInputs) -> None:
+        super().__init__(log, inputs)
         self._numbers = graphs.tensors.numbers
         self._totals = Totals(graphs.pull, graphs.tensors, graphs.wanted, self.replayer)
         self._fused = _Fused(graphs.value, graphs.tensors, self._totals.values, is_replay=True)

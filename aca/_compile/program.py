@@ -71,7 +71,7 @@ class Program:
         return tuple(i for i, tensor in enumerate(self.tensors.values) if id(tensor) in used)
 
     def require_unchanged(self) -> None:
-        """For a solve in which the user's other functions have run."""
+        """Call this after other functions of the user's have run, which may have changed func."""
         with self.tensors.counters.paused():
             _, signature = evaluate_and_record(self._field, self._start, self._z0)
         if (

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from aca._adjoint.cotangents import StepCotangents, add
+from aca._adjoint.log import ScalarLog
 from aca._adjoint.scalar_tape import ScalarTape
 from aca._adjoint.sweep import Measuring
-from aca._adjoint.tape import Checkpoint, StepInput
+from aca._adjoint.tape import Checkpoint, StepInput, TapeInputs
 from aca._compile.cache import Graph
 from aca._compile.program import Program
 from aca._compile.scalar_graphs import ForwardStep, StepPullback
 from aca._compile.tensors import Tensors, Totals, dense, zero_totals
 from aca._problem.problem import ScalarProblem
+from aca._problem.scalar_timeline import time_tensor
 from aca._refine.estimators import EstimatorFactory
 from aca._replay.replayer import Cotangents, Pulled, fresh_leaves
-from aca._stepping.dense import time_tensor
 from aca.solvers.combine import State
 from aca.solvers.runge_kutta import RungeKutta
 from aca.solvers.stepper import Interval, Step
@@ -76,8 +76,8 @@ def backward_graphs(problem: ScalarProblem, method: RungeKutta, program: Program
 class CompiledTape(ScalarTape):
     """A tape that recomputes and differentiates its steps by compiled graphs."""
 
-    def __init__(self, graphs: BackwardGraphs, *parts: Any) -> None:
-        super().__init__(*parts)
+    def __init__(self, graphs: BackwardGraphs, log: ScalarLog, inputs: TapeInputs) -> None:
+        super().__init__(log, inputs)
         self._graphs, self._numbers = graphs, graphs.tensors.numbers
         self._totals = Totals(graphs.pull, graphs.tensors, graphs.function.wanted, self.replayer)
         self._float_times, self.field_tensors = self.timeline, self._totals.field_tensors

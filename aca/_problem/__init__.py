@@ -5,19 +5,18 @@ values            which values each of them allows
 combinations      the options that cannot go together
 state             nested states, flattened once
 field             the user's function on flat states
-times             reading the times that a user gives, and keeping their gradients apart
-timeline          the times of one solve: its ends, stops, jumps and output times
-span              building the timeline from the options
-sample_times, schedule, sample_span
-                  the same three for times that are tensors, with one entry per sample
+times             small facts about the times that a user gives
+time_reader       reading those times, and keeping their gradients apart
+span              the rules for the time options
+scalar_timeline   the checked times as floats
+batched_timeline  the same as tensors, with an entry per sample
+time_checks       the times that are safe only if the field does not read `t`
+time_watch        whether the field hides `t` from autograd
 tolerances        building the tolerance from the options
 first_call        what the field's first call shows
 defaults          the settings that depend on that, and on the start
 gradient_control  the settings of the gradient's own error control
 distributed       one error norm for several processes
-stiff             fitting a stiff method to the problem
-jacobian, mass    what `rodas5p` needs of the problem
-spectrum          what `rkc` needs of it
 problem           all of these together
 tracing           what can be exported or traced
 build             making one from a call

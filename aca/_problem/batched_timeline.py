@@ -4,27 +4,22 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from aca._problem.options import Options
+from aca._problem.span import NO_RESET, Ends, Extent, Span, read_span, read_step, repeats
+from aca._problem.state import Layout
+from aca._problem.time_reader import DeviceReader, TimeReader
 from aca._torch.transforms import vmap_active
+from aca.solvers.combine import Scalar
 from aca.solvers.samples import pick
 from aca.solvers.stepper import Interval
 
 NO_STOP = -1
 _START, _SPACING, _FIRST_STOP = 0, 1, 2  # rows of `shift`
-
-
-class Extent(NamedTuple):
-    """What Python knows of a schedule: the times of the sample that has the most to do."""
-
-    start: float
-    end: float
-    spacing: float
-    """inf if there is no uniform grid."""
-    stops: int
 
 
 @dataclass(frozen=True)
@@ -46,6 +41,8 @@ class BatchedTimeline:
     """The row of `stops` that holds the end."""
     resets: Tensor | None
     """For each stop, the index in `jump_t` that `on_jump` is called with there, or -1."""
+    first_step: Tensor | None
+    """The size of an adaptive solve's first step, if the user gave it."""
     jumps: Tensor | None
     """The times at which the field is discontinuous, in order along the last axis."""
     outputs: Tensor | None
@@ -72,6 +69,11 @@ class BatchedTimeline:
 
     def start_with_grad(self) -> Tensor:
         return self.start if self.shift is None else self.start + self.shift[_START]
+
+    def first_time(self) -> Scalar:
+        """The time that the field sees first."""
+        start = self.start_with_grad()
+        return self.interval(start, start).first
 
     def with_grad(self, t: Tensor, stop: Tensor) -> Tensor:
         """The end of a step, which is the stop of that row or else a time of the controller's."""
@@ -127,3 +129,59 @@ def count_until(keys: Tensor, t: Tensor) -> Tensor:
     if torch.compiler.is_exporting() or vmap_active():  # ONNX has no search, and vmap's warns
         return (keys <= t[..., None]).sum(-1)
     return torch.searchsorted(keys, t[..., None], right=True)[..., 0]
+
+
+def build_batched_timeline(options: Options, layout: Layout, *, adaptive: bool) -> BatchedTimeline:
+    reader = DeviceReader(layout.shapes[0][: int(options.per_sample)], layout.device)
+    with torch.no_grad():  # where an adaptive step ends has no gradient
+        first_step = read_step(reader, options) if adaptive and options.h is not None else None
+    span = read_span(reader, options, layout, adaptive=adaptive)
+    outputs = keys = None if span.outputs is None else span.outputs.values
+    if outputs is not None and span.resets is not None:
+        outputs, keys = _order_around_resets(reader, span, outputs)
+    return BatchedTimeline(
+        direction=span.direction,
+        start=span.start.values,
+        spacing=span.spacing and span.spacing.values,
+        stops=span.stops.values,
+        last_stop=span.last_stop,
+        resets=span.resets,
+        first_step=first_step and first_step.values,
+        jumps=None if span.jumps is None else _as_keys(span.jumps.sort(0)[0]),
+        outputs=outputs,
+        output_keys=None if keys is None else _as_keys(keys),
+        shift=_signed_shift(reader, span),
+        eps=reader.eps,
+        time_dtype=layout.time_dtype,
+        extent=span.extent,
+        is_invalid=reader.faulty_samples() if torch.compiler.is_exporting() else None,
+    )
+
+
+def _signed_shift(reader: TimeReader, span: Span) -> Tensor | None:
+    if (shift := reader.shift()) is None:
+        return None
+    start, spacing = (shift[x.sources[None]] for x in (span.start, span.spacing or span.start))
+    later = [span.direction * shift[x.sources] for x in (span.stops, span.outputs) if x]
+    return torch.cat([span.direction * start, spacing, *later])
+
+
+def _order_around_resets(reader: TimeReader, span: Span, outputs: Tensor) -> tuple[Tensor, Tensor]:
+    """An output at a reset's time reads the state before it, and its repeats the state after it.
+
+    Returns the outputs, those within rounding of a reset moved onto it, and their keys.
+    """
+    stops = span.stops.values
+    times = _as_keys(torch.where(span.resets != NO_RESET, stops, math.inf).sort(0)[0])
+    rounding = Ends(span.start.values, pick(stops, span.last_stop), reader).rounding(outputs)
+    following = torch.searchsorted(times, _as_keys(outputs - rounding))
+    nearest = times.gather(-1, following.clamp(max=len(stops) - 1)).movedim(-1, 0)
+    is_at_reset = (nearest - outputs).abs() <= rounding
+    outputs = torch.where(is_at_reset, nearest, outputs)
+    just_after = torch.nextafter(outputs, torch.full_like(outputs, math.inf))
+    return outputs, torch.where(is_at_reset & repeats(reader, outputs), just_after, outputs)
+
+
+def _as_keys(table: Tensor) -> Tensor:
+    """With the time axis last, as `searchsorted` needs it."""
+    return table.movedim(0, -1).contiguous()

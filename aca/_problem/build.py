@@ -13,6 +13,7 @@ from torch import Tensor
 
 from aca._errors import OptionError, StepLimitError, bad_value, warn
 from aca._host import is_vmapped
+from aca._problem.batched_timeline import build_batched_timeline
 from aca._problem.combinations import method_name, refuse_for_batched_loop
 from aca._problem.field import Call, Field
 from aca._problem.gradient_control import build_gradient_control
@@ -26,8 +27,7 @@ from aca._problem.options import (
     stepper_for,
 )
 from aca._problem.problem import BatchedProblem, ScalarProblem
-from aca._problem.sample_span import build_batched_timeline
-from aca._problem.span import build_scalar_timeline
+from aca._problem.scalar_timeline import build_scalar_timeline
 from aca._problem.state import Layout, flatten
 from aca._problem.time_checks import has_doubtful_times
 from aca._problem.times import has_too_many, is_one_time
@@ -133,7 +133,7 @@ def _build(
         others = changed(options, "event", "on_jump", "on_event")
         field.call.others = {name: getattr(options, name) for name in others}
         times = build_batched_timeline(options, layout, adaptive=adaptive)
-        problem = BatchedProblem(*parts, *times, has_default_rtol=options.rtol is None)
+        problem = BatchedProblem(*parts, times, has_default_rtol=options.rtol is None)
     else:
         timeline = build_scalar_timeline(options, layout, adaptive=adaptive)
         problem = ScalarProblem(*parts, timeline, has_default_rtol=options.rtol is None)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import Any
 
 from aca._errors import OptionError, bad_value
 from aca.solvers.rosenbrock import Rosenbrock
 from aca.solvers.stepper import Invertible, Stepper
 
-if TYPE_CHECKING:
-    from aca._problem.options import Options
+OptionValues = Any
+"""An `aca.Options`. That class calls these checks while it is being made."""
 
 _EXCLUSIVE = {
     ("h", "grid"): "each sets the steps",
@@ -35,7 +35,7 @@ _NEEDS = {
 }
 
 
-def check_combinations(options: Options, stepper: Stepper, given: list[str]) -> None:
+def check_combinations(options: OptionValues, stepper: Stepper, given: list[str]) -> None:
     """`given` names the options that are not at their defaults."""
     gradient = options.gradient
     for name, (needed, reason) in _NEEDS.items():
@@ -68,12 +68,12 @@ def check_combinations(options: Options, stepper: Stepper, given: list[str]) -> 
         raise OptionError(f"min_step={options.min_step} is above max_step={options.max_step}.")
 
 
-def method_name(options: Options) -> str:
+def method_name(options: OptionValues) -> str:
     """For a message. A tableau is too long to show."""
     return f"method={options.method!r}" if isinstance(options.method, str) else "this method"
 
 
-def _check_refinable(options: Options, stepper: Stepper) -> None:
+def _check_refinable(options: OptionValues, stepper: Stepper) -> None:
     method = method_name(options)
     if options.gradient == "backprop":
         other, reason = "gradient='backprop'", "that mode differentiates the steps as they are"
@@ -84,7 +84,7 @@ def _check_refinable(options: Options, stepper: Stepper) -> None:
     raise OptionError(f"gradient_rtol and {other} cannot be combined: {reason}.")
 
 
-def refuse_for_batched_loop(options: Options, stepper: Stepper, name: str) -> None:
+def refuse_for_batched_loop(options: OptionValues, stepper: Stepper, name: str) -> None:
     """Raise if the batched loop, which `name` calls for, cannot serve these options."""
     if options.process_group is not None:
         other, reason = "process_group", "the ranks could not agree on their steps"

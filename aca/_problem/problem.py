@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from aca._errors import Interrupted, StepLimitError
-from aca._problem.batched_timeline import BatchedTimeline, Extent
+from aca._problem.batched_timeline import BatchedTimeline
 from aca._problem.field import Field
 from aca._problem.gradient_control import GradientControl
 from aca._problem.options import Gradient, Options
+from aca._problem.scalar_timeline import ScalarTimeline
+from aca._problem.span import Extent
 from aca._problem.state import flatten
-from aca._problem.timeline import ScalarTimeline
 from aca._problem.times import as_float
 from aca._problem.tolerances import RTOL
 from aca.solvers.algebra import Number, maximum, where
@@ -40,7 +41,7 @@ DerivativeError = Callable[[VectorField, Step, Any, Retake], Any]
 
 @dataclass(frozen=True)
 class Problem(ABC):
-    """What to solve and by which method, apart from the times. How to run it is not said here."""
+    """What to solve, and by which method. How to run it is not said here."""
 
     field: Field
     z0: State
@@ -54,6 +55,7 @@ class Problem(ABC):
     options: Options
     rtol: float
     """The relative tolerance as one number."""
+    timeline: ScalarTimeline | BatchedTimeline
     _: KW_ONLY
     has_default_rtol: bool = False
     small_state: float | None = None
@@ -80,9 +82,12 @@ class Problem(ABC):
         """The length of the solve: a float, or a tensor with an entry per sample."""
 
     @property
-    @abstractmethod
     def output_count(self) -> int:
-        """The number of output times."""
+        return 0 if self.timeline.outputs is None else len(self.timeline.outputs)
+
+    @property
+    def is_empty_batch(self) -> bool:
+        return bool(self.options.per_sample) and not len(self.z0[0])
 
     @property
     def steps_have_grad(self) -> bool:
@@ -122,9 +127,8 @@ class Problem(ABC):
         """The number of steps, if it is known before they are taken."""
 
     @property
-    @abstractmethod
     def extent(self) -> Extent:
-        """The times that decide how many steps the solve needs at least."""
+        return self.timeline.extent
 
     def refuse_too_many_steps(self) -> None:
         """Raise now if even the longest steps allowed would run into the step limit."""
@@ -156,7 +160,7 @@ class Problem(ABC):
 
 @dataclass(frozen=True)
 class ScalarProblem(Problem):
-    """A problem whose times are floats."""
+    """A problem for the scalar loop, whose times are floats."""
 
     timeline: ScalarTimeline
     ends_on_zero: bool = False
@@ -164,10 +168,6 @@ class ScalarProblem(Problem):
 
     def span(self) -> float:
         return abs(self.timeline.end - self.timeline.start)
-
-    @property
-    def output_count(self) -> int:
-        return len(self.timeline.outputs or ())
 
     @property
     def interpolates(self) -> bool:
@@ -190,12 +190,6 @@ class ScalarProblem(Problem):
         most = min(int(self.options.neval_max), _MOST_STEPS)
         return sum(1 for _ in islice(self.timeline.fixed_steps(), most))
 
-    @property
-    def extent(self) -> Extent:
-        timeline = self.timeline
-        spacing = timeline.spacing.value if timeline.spacing else math.inf
-        return Extent(timeline.start, timeline.end, spacing, len(timeline.stops))
-
     def controller(self, field: VectorField, slope: State) -> Controller:
         """A controller for one solve. Guessing the first step costs one evaluation of `field`."""
         timeline, order = self.timeline, self.stepper.error_order
@@ -216,18 +210,12 @@ class ScalarProblem(Problem):
 
 @dataclass(frozen=True)
 class BatchedProblem(Problem):
-    """A problem whose times are tensors."""
+    """A problem for the batched loop, whose times are tensors."""
 
     timeline: BatchedTimeline
-    first_step: Tensor | None
-    """The size of an adaptive solve's first step, if the user gave it."""
 
     def span(self) -> Tensor:
         return self.timeline.end - self.timeline.start
-
-    @property
-    def output_count(self) -> int:
-        return 0 if self.timeline.outputs is None else len(self.timeline.outputs)
 
     @property
     def times_have_grad(self) -> bool:
@@ -253,10 +241,6 @@ class BatchedProblem(Problem):
 
     def count_steps(self) -> None:
         return None
-
-    @property
-    def extent(self) -> Extent:
-        return self.timeline.extent
 
 
 def _any_requires_grad(times: object) -> bool:

@@ -6,9 +6,12 @@ estimates the error of each step's pullback, and redoes a step that fails as sho
 
 refiner           the backward pass that checks each step, and refines those that fail
 refinement        what a solve keeps for it
-estimator, estimators     the estimate, which is measured while a step is pulled back
+estimator         the error estimate, which is measured while a step is pulled back
+estimators        that, for each kind of method
 control           how much error is allowed, and every constant of this package
-substeps          taking parts of a recorded step. `_turns.substeps` does that for the other loop
+substeps          taking parts of a recorded step
+scalar_substeps   that, for the scalar loop
+batched_substeps  that, for the batched loop
 random_cotangent  a stand-in, for a pass whose own cotangents cannot be looked at
 forward           limiting the steps instead, where no backward pass can refine them
 """

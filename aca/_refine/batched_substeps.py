@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -26,6 +26,7 @@ from aca._replay.effects import Snapshot
 from aca._replay.replayer import Cotangents, Pulled, filled, fresh_leaves
 from aca._stepping.batched.decisions import to_device
 from aca._stepping.batched.step import BatchedInterpolant, UnitStep
+from aca._stepping.readings import Reading
 from aca.solvers.combine import State
 from aca.solvers.samples import sample_norms, select, spread
 from aca.solvers.stepper import Stepping
@@ -98,11 +99,11 @@ class BatchedSubsteps(Substeps):
         return total
 
     def knows_outputs(self) -> bool:
-        interpolants = self._tape.cotangents.interpolants[:-1]
+        interpolants = self._tape.packed_cotangent(self._n)[:-1]
         for m, of_interpolants in enumerate(() if any_batched(interpolants) else interpolants):
             if of_interpolants is None:
                 continue
-            packed = of_interpolants[self._n].movedim(self._t.dim(), 0)
+            packed = of_interpolants.movedim(self._t.dim(), 0)
             miss, size = packed, packed.norm()
             for theta, cotangents in self._dense_reads:
                 of_stages = self._recorded[0].weights(theta).movedim(-1, 0)
@@ -169,9 +170,10 @@ class BatchedSubsteps(Substeps):
     @cached_property
     def _dense_reads(self) -> list[_Read]:
         readings = self._tape.dense_readings
-        return [self._dense_read(*x) for x in readings if (x.interpolants == self._n).any()]
+        return [self._dense_read(x) for x in readings if (x.steps == self._n).any()]
 
-    def _dense_read(self, theta: Any, steps: Any, member: int, cotangent: Tensor) -> _Read:
+    def _dense_read(self, reading: Reading) -> _Read:
+        _, theta, steps, member, cotangent = reading
         parts = [x.new_zeros(len(theta), *x.shape) for x in self.z]
         parts[member] = torch.where(spread(steps == self._n, cotangent), cotangent, 0)
         return _Read(theta, parts)

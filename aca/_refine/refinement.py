@@ -11,7 +11,7 @@ from aca._problem.gradient_control import GradientControl
 from aca._problem.problem import Problem
 from aca._refine.estimators import EstimatorFactory
 from aca._refine.substeps import Substeps
-from aca._stepping.dense import Readings
+from aca._stepping.readings import Readings
 
 
 @dataclass(frozen=True)

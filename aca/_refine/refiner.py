@@ -52,8 +52,6 @@ class Refiner:
         self._watched = refinement.estimators.watched(tape.field_tensors)
         self._resolved: Array | None = None
         """For each sample, the length that the substeps reached, if the last step was refined."""
-        self.failed_samples: list[int] = []
-        """With `per_sample`, those that have made the pass raise."""
         self._last_error = math.inf
         self._evaluations, self._position = 0, (math.nan, 0.0)
 
@@ -278,9 +276,7 @@ class Refiner:
             with self._control.together():
                 yield
         except Interrupted as cause:
-            whose = ""
+            cause.t, cause.h = self._position
             if self._refinement.estimators.batch_dims and cause.kind is not SolveError:
-                self.failed_samples = self._errors.hardest_samples()
-                whose = f" of sample {self.failed_samples[0]}"
-            message = f"The backward pass{whose} stopped: {cause.reason}. {cause.advice}"
-            raise cause.kind(message, *self._position, self._stats) from None
+                cause.samples = self._errors.hardest_samples()
+            raise

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 
 from aca._adjoint.cotangents import add, negated, rows_of, weighted_rows
@@ -20,9 +21,9 @@ from aca._refine.control import IDLE_ERROR, IDLE_LENGTH
 from aca._refine.estimator import Estimator
 from aca._refine.substeps import Substeps, Weighted
 from aca._replay.replayer import Cotangents, Pulled, filled, fresh_leaves
-from aca._stepping.dense import Dense, time_tensor
-from aca._stepping.scalar.outputs import pack_interpolant, read_outputs
-from aca.solvers.combine import State
+from aca._stepping.scalar.outputs import output_weights, pack_interpolant, read_outputs
+from aca.solvers.combine import Scalar, State
+from aca.solvers.interpolation import interpolate
 from aca.solvers.stepper import Stepping
 
 
@@ -104,10 +105,12 @@ class ScalarSubsteps(Substeps):
         return step.z1, (outputs, rows_of(self._outputs[1], rows))
 
     def _interpolate(self, s: float) -> State:
-        return self._dense(time_tensor(self._ends, self.z[0].device)).at_one(self._time(s))
+        return [member[0] for member in self._read(self._ends, [self._time(s)])]
 
-    def _dense(self, ends: torch.Tensor) -> Dense:
-        return Dense(self._ends, ends, self._packed, self._tape.stepper.extension.weights)
+    def _read(self, ends: Sequence[Scalar], times: list[float]) -> State:
+        """The recorded step's interpolant at these times, if it lay between `ends`."""
+        weights = output_weights(self._tape.stepper, ends[0], ends[1] - ends[0], np.array(times))
+        return [interpolate(x[:, 0], x[0, 1:].unbind(), weights) for x in self._packed]
 
     @cached_property
     @torch.no_grad()
@@ -122,14 +125,13 @@ class ScalarSubsteps(Substeps):
 
     def _dense_correction(self) -> Weighted:
         """Dense output has given the step's ends a gradient that its stages would have offset."""
-        tape, device = self._tape, self.z[0].device
+        tape = self._tape
         times, weights = (
             tape.outputs.dense_inside(self._n) if tape.timeline.shift is not None else ([], [])
         )
         if not times:
             return [], []
-        ends = time_tensor(list(map(tape.timeline.with_grad, self._ends)), device)
-        return self._dense(ends).at(times, time_tensor(times, device)), negated(weights)
+        return self._read(list(map(tape.timeline.with_grad, self._ends)), times), negated(weights)
 
     def _slope(self, s: float, z: State) -> State:
         self._restore_effects(s)

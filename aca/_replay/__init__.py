@@ -2,6 +2,7 @@
 
 recorder       the field of the forward pass
 graph_recorder the same, for a forward pass that keeps its graph
+recording      what either has learned about the field
 replayer       the field of the backward pass
 targets        what stands for the field's tensors there
 check          whether a replayed step ended where it did before
@@ -11,11 +12,14 @@ bindings       what each attribute or variable held, and putting that back
 buffers        the same for tensors that are written in place
 generators     the same for random number generators
 effects        those three together: a field's side effects
-probe          which tensors need gradients
+probe          evaluating with grad, to learn the next three
+used_tensors   which tensors need gradients
+kept_values    which differentiable values outlive an evaluation
+caches         which stored values later calls read
 operations     watching the torch operations of one evaluation
-stored_values  values that the field stores for other code, which have no gradient
-late_values    those that it stores only after its first calls
-aside          evaluating for a diagnosis, with the side effects undone
+stored_values  making it an error to differentiate a kept value
+late_values    the values that the field keeps only after its first calls
+trial          evaluating for a diagnosis, with the side effects undone
 sharing        keeping threads that share a field apart
 precision      autocast, and how closely a replay can be expected to match
 """

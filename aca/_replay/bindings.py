@@ -73,7 +73,8 @@ class Bindings:
             self._written[slot] = None
             if after_func and self._scans < 2 and _has_risen(old, new):
                 self._rises[slot] += 1
-        self._scans += after_func
+        if after_func:
+            self._scans += 1
         if self._scans == 2:
             self._state = {slot: None for slot in self._state if not self._is_counter(slot)}
         return changes

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from operator import is_
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from aca._replay import bindings, buffers, generators
 from aca._replay.captured import Captured
+from aca._replay.operations import Operations
 from aca._replay.sharing import claim
 
 
@@ -55,6 +56,17 @@ class SideEffects:
         drawn = self.generators.snapshot_bytes if self.generators.any_drawn else 0
         return drawn + self.buffers.snapshot_bytes + self.bindings.snapshot_bytes
 
+    def watching(
+        self, is_first_call: bool, tensors: Iterable[int] = (), first_node: int = 0
+    ) -> Operations:
+        """A context for one evaluation, which notes its draws and saves what it overwrites.
+
+        The other arguments are those of `Operations`.
+        """
+        saves = is_first_call and self.buffers.has_uncopied
+        before_write = self.buffers.copy_before_write if saves else None
+        return Operations(tensors, before_write, self.generators.noting, first_node)
+
     def snapshot(self, *, field_ran: bool = True) -> Snapshot:
         """The present state. If nothing has changed, the previous Snapshot object is returned."""
         parts = (
@@ -66,12 +78,12 @@ class SideEffects:
             self._latest = Snapshot(*parts)
         return self._latest
 
-    def close(self, retired: dict[int, Tensor], keeps_graphs: bool = False) -> None:
+    def close(self, retired: dict[int, Tensor], has_graph: bool = False) -> None:
         """End the forward pass."""
         self.snapshot()
         self.generators.close()
         self.bindings.close(retired)
-        if not keeps_graphs:
+        if not has_graph:
             self.buffers.detach()
         self.buffers.finish()
         self._latest = None

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from contextvars import Context, copy_context
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from contextvars import copy_context
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from aca._errors import ReplayError
 from aca._graph import Survey
-from aca._problem.field import Field, OtherFunction, without_graph
+from aca._problem.field import OtherFunction, without_graph
 from aca._problem.problem import Problem
 from aca._replay.captured import Captured
 from aca._replay.effects import SideEffects, Snapshot
 from aca._replay.late_values import LateValues
 from aca._replay.precision import Precision, uncached_casts, without_inference_kernels
 from aca._replay.probe import Probe
+from aca._replay.recording import Recording
 from aca._replay.sharing import claim
 from aca._torch.autograd import parametrization_cache, saved_tensor_hooks_active, versions
 from aca.solvers.combine import Scalar, State
@@ -51,47 +52,6 @@ class Watcher:
         """The same for the first call of each `OtherFunction`."""
 
 
-@dataclass(frozen=True)
-class Recording:
-    """All that it takes to call a field again."""
-
-    field: Field
-    effects: SideEffects
-    precision: Precision
-    tensors: list[Tensor]
-    """The tensors that the field used and that require grad."""
-    versions: list[int | None]
-    """Their version counters after the forward pass; None for those that the field writes."""
-    constants: set[int]
-    """The ids of the captured tensors that required no grad."""
-    shares_graphs: bool
-    """Whether an evaluation may use a graph that is not its own, such as a cached value's."""
-    is_plain: bool | None
-    """If the forward pass kept its graph: whether the field has kept no differentiable value.
-    Otherwise None."""
-    context: Context
-    """With `default_device`, what the thread of a backward pass would otherwise lack."""
-    default_device: torch.device
-    parametrizations: Any = None
-    """The cache of `parametrize.cached()`, if the forward pass ran inside that."""
-    late: LateValues | None = None
-    keeps_graphs: bool = True
-    """Whether the field is known to keep differentiable values, which are then sealed or cached."""
-    draws_elsewhere: bool = False
-    """Whether it has been seen to draw from Python's or NumPy's global generator."""
-    has_shift: bool = False
-    """Whether the last of `tensors` is not the field's, but carries the gradients of the times."""
-
-    @property
-    def may_reuse_graphs(self) -> bool:
-        """Whether the stages of a replayed step may share a value that the field has cached."""
-        return self.shares_graphs or self.late is not None or self.is_plain is False
-
-    def with_shift(self, shift: Tensor) -> Recording:
-        tensors, versions = [*self.tensors, shift], [*self.versions, None]
-        return replace(self, tensors=tensors, versions=versions, has_shift=True)
-
-
 class Recorder:
     """The field of the forward pass, and all that the rest of the package sees of its workings."""
 
@@ -114,7 +74,7 @@ class Recorder:
         self._probe = Probe(self._captured, self._effects)
         self._first_flags = [bool(watcher) or member.requires_grad for member in problem.z0]
         self._is_watching = True
-        self.used, self.autocast = self._probe.used, self._precision.autocast
+        self.used, self.autocast = self._probe.used.all, self._precision.autocast
         self.swapped = self._effects.bindings.swapped
         self.rising_slots = self._effects.bindings.counters
         self.serial = 0
@@ -169,7 +129,7 @@ class Recorder:
 
     @property
     def expects_gradients(self) -> bool:
-        return self._probe.expects_gradients
+        return self._probe.used.expects_gradients
 
     def may_not_replay(self) -> bool:
         """Whether the calls so far show that a replay may fail, where that is no error."""
@@ -204,7 +164,7 @@ class Recorder:
             return "it updates a buffer, as BatchNorm does in training"
         if self._captured.uses_up_values():
             return "it holds an iterator or empties a list, whose later values a graph would miss"
-        if self._probe.uses_hidden_graph or self._probe.has_unreached:
+        if self._probe.used.uses_hidden_graph or self._probe.used.has_unreached:
             return "it uses a computed tensor that is out of reach"
         return None
 
@@ -235,23 +195,22 @@ class Recorder:
                 raise
 
     def finish(self) -> Recording:
-        probe, tensors = self._probe, self._probe.used()
+        probe, tensors = self._probe, self.used()
         self._refuse_unfrozen(tensors)
         captured, late = set(self._captured.tensors), None
         if not probe.is_needed:
             late = LateValues(self._effects, captured, probe.written_buffers) or None
         # An unused non-leaf may be the last solve's result, and holding it would chain all solves
         # together. Its replacement is a clone, since the field may not write into a leaf.
-        unused = probe.unused_non_leaves()
+        unused = probe.used.unused_non_leaves()
         with torch.enable_grad():
             self._effects.close({id(x): x.detach().requires_grad_().clone() for x in unused})
-        probe.seal_kept_values()
+        probe.kept.seal_all(may_be_caches=probe.shares_graphs or bool(probe.used.unseen))
         final = [
-            None if probe.is_written_by_field(tensor) else version
+            None if probe.used.is_written_by_field(tensor) else version
             for tensor, version in zip(tensors, versions(tensors), strict=True)
         ]
-        recording = self._recording(tensors, final, probe.shares_graphs)
-        return replace(recording, late=late, keeps_graphs=probe.keeps_graphs)
+        return replace(self._recording(tensors, final, probe.kept.exist), late=late)
 
     def _refuse_unfrozen(self, used: list[Tensor]) -> None:
         for identity in self._constants.difference(map(id, used)):
@@ -268,11 +227,7 @@ class Recorder:
                 )
 
     def _recording(
-        self,
-        tensors: list[Tensor],
-        final: list[int | None],
-        shares_graphs: bool,
-        is_plain: bool | None = None,
+        self, tensors: list[Tensor], final: list[int | None], keeps_values: bool
     ) -> Recording:
         self._captured.release()
         self._field.finish()
@@ -283,8 +238,9 @@ class Recorder:
             tensors,
             final,
             self._constants,
-            shares_graphs,
-            is_plain,
+            self._probe.shares_graphs,
+            keeps_values or self._probe.shares_graphs,
+            self.keeps_graph,
             copy_context(),
             torch.get_default_device(),
             parametrization_cache(),

@@ -17,7 +17,7 @@ from aca._graph import edge_of, inputs_of
 from aca._problem.field import without_graph
 from aca._problem.times import as_float
 from aca._replay.precision import uncached_casts, without_inference_kernels
-from aca._replay.recorder import Recording
+from aca._replay.recording import Recording
 from aca._replay.targets import choose_targets, entangled, left_as_they_are, take_back_double_counts
 from aca._torch.autograd import hooks_muted, parametrizations_from, pull_back, versions
 from aca._torch.messages import is_freed_graph_error
@@ -60,7 +60,7 @@ class Replayer:
         self._unknown_leaves: list[tuple[int, ref[Tensor]]] = []
         self._past_inputs: list[tuple[int, ref[Tensor]]] = []
         # A replay must not free any part of a graph that the caller may still differentiate.
-        self._retains = recording.shares_graphs or recording.is_plain is not None
+        self._retains = recording.shares_graphs or recording.has_graph
         self._recasts = recording.precision.autocast_differs()
 
     @contextmanager
@@ -141,7 +141,7 @@ class Replayer:
             return Pulled([None] * len(inputs), gradients)
         reached = inputs_of(results, self._stops)
         self.note_leaves(reached, inputs, step)
-        if not self.recording.keeps_graphs:
+        if not (self.recording.keeps_values or self.recording.has_graph):
             self._past_inputs = [*_alive(self._past_inputs), *((step, ref(x)) for x in inputs)]
         # A field may have a tensor for each step, so ask only for those that this step has used.
         used = self._wanted if self._entangled else dict.fromkeys(map(id, reached))

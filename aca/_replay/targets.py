@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from aca._graph import edges_behind, leaves_of, place_of
-from aca._replay.recorder import Recording
+from aca._replay.recording import Recording
 from aca._torch.autograd import node_number
 from aca.solvers.combine import State
 
@@ -23,7 +23,7 @@ from aca.solvers.combine import State
 def choose_targets(recording: Recording, history: State | None) -> State:
     """Under `create_graph`, stand-ins stay attached, and leaves behind z0 get one too."""
     tensors, captured = recording.tensors, recording.effects.captured
-    shift = tensors[len(tensors) - recording.has_shift :]
+    shift = tensors[len(recording.field_tensors) :]
     computed = [x for x in tensors if x.grad_fn is not None]
     held = [x for x in computed if id(x) in captured.slots]
     swapped = set(map(id, [*shift, *filter(captured.is_only_in_root, held)]))
@@ -62,11 +62,11 @@ def take_back_double_counts(
 def left_as_they_are(recording: Recording, real: State) -> Iterator[None]:
     """Undo what a replay adds to a retained gradient, and what it writes into a parameter."""
     retaining = [(x, x.grad) for x in real if x.retains_grad]
-    pairs = zip(recording.tensors[: -recording.has_shift or None], recording.versions, strict=False)
+    pairs = zip(recording.field_tensors, recording.versions, strict=False)
     written = [
         (x, x.detach().clone())
         for x, version in pairs
-        if version is None and x.is_leaf and recording.is_plain is None
+        if version is None and x.is_leaf and not recording.has_graph
     ]
     try:
         yield

@@ -1,14 +1,16 @@
-"""The forward pass, which is the same for every gradient mode.
+"""The forward loops, which are the same for every gradient mode.
 
-loop            attempts steps until the end is reached
-integrate       runs the loop, and collects what was asked for
-outputs         reads output times and interpolation interpolants from a step
-dense           the solution between steps, from those interpolants
-interpolant           one step's interpolant, at fractions of the step
+scalar/         the loop whose times are floats
+batched/        the loop whose times are tensors, with an entry per sample
+
+Both use the rules of `solvers.control`, and these:
+
+interpolant     one step's interpolant, read at fractions of the step
+dense           the interpolants of many steps, and `Solution.evaluate`
+readings        where those were read, for the backward pass
 event_function  the `event` option, with its result checked
-crossings       finds where in a step an event first crosses zero
-events          narrows that down to a time, and differentiates it
+crossings       where in a step an event first crosses zero
+event_time      narrowing that down to a time, and differentiating it
+failures        why a solve cannot go on
 progress        a progress bar over time
-
-This loop's times are floats. `_turns` has the other loop, whose times are tensors.
 """

@@ -2,134 +2,144 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from aca._errors import ReplayError
-from aca._problem.timeline import ScalarTimeline
-from aca._problem.times import GivenTime, precise_dtype
-from aca._torch.autograd import backward_pass_id
-from aca.solvers.combine import Scalar, State
+from aca._errors import OptionError
+from aca._host import is_any, to_host
+from aca._problem.span import Ends
+from aca._problem.state import Layout
+from aca._problem.time_reader import DeviceReader
+from aca._problem.times import is_one_time
+from aca._stepping.readings import Readings
+from aca._torch.transforms import vmap_active
+from aca.solvers.combine import State
 from aca.solvers.interpolation import interpolate, stage_weights
 from aca.solvers.order import Array
-from aca.solvers.transfer import take_rows, upload
-
-
-class Reading(NamedTuple):
-    """The cotangents of one member at the times of one call of `Dense.at`."""
-
-    times: Any
-    """Floats; or from the batched loop a table of fractions of their steps."""
-    interpolants: Any
-    """The interpolant that each time falls in."""
-    member: int
-    cotangent: Tensor
-
-
-class Readings:
-    """Tells the adjoint at which times dense output was read, so that it can refine a step.
-
-    The cotangent of an interpolant does not show those times. It arrives later in the same backward
-    pass.
-    """
-
-    def __init__(self) -> None:
-        self._by_pass: dict[int, list[Reading]] = {}
-
-    def watch(self, members: State, times: Any, interpolants: Any, with_grad: Tensor) -> None:
-        """Note the cotangents of these results when they come. `with_grad` holds their times."""
-        for m, member in enumerate(members):
-            if member.grad_fn is not None:
-                member.grad_fn.register_prehook(
-                    partial(self._note, times, interpolants, with_grad, m)
-                )
-
-    def _note(
-        self, times: Any, interpolants: Any, with_grad: Tensor, member: int, cotangents: Any
-    ) -> None:
-        if (cotangent := cotangents[0]) is None:
-            return
-        if torch.is_grad_enabled() and with_grad.requires_grad:
-            # Substeps are read at constant times, so their second derivatives would lack a term.
-            zero = with_grad.sum() * 0
-            zero.register_hook(_refuse_mixed_derivative)
-            cotangent = cotangent + zero.to(cotangent.dtype)
-        # Drop the notes of passes that never reached the adjoint, such as one for the times.
-        self._by_pass = {(key := backward_pass_id()): self._by_pass.get(key, [])}
-        self._by_pass[key].append(Reading(times, interpolants, member, cotangent))
-
-    def take(self) -> list[Reading]:
-        found, self._by_pass = self._by_pass, {}
-        return found.get(backward_pass_id(), [])
-
-
-def _refuse_mixed_derivative(gradient: Tensor | None) -> None:
-    if gradient is not None:
-        raise ReplayError(
-            "A step that does not resolve the gradient was read at an event or at a time that "
-            "requires grad, and such a step has no second derivative. Pass a max_step that is "
-            "short for every mode."
-        )
+from aca.solvers.samples import named_rows, select
 
 
 @dataclass(frozen=True)
-class Dense:
-    """The solution over a run of consecutive steps."""
+class DenseOutput:
+    """The interpolants of consecutive steps. Its times are signed, as in `_problem.span`."""
 
-    knots: Sequence[float]
-    """Where the interpolants begin and end."""
-    knot_tensor: Tensor
-    """The same times as a tensor, with their gradients."""
     interpolants: State
-    """Per member: (step, the step's input and then its stages, *shape)."""
-    coefficients: Array
+    """Per member: (step, *batch, the step's input and then its stages, *shape)."""
+    spans: Tensor
+    """(step, *batch, 2): where each step starts and ends, with the gradients of those times."""
+    valid_until: Tensor
+    """(*batch, step), in order. An event ends an interpolant before its step does."""
+    weights: Array
+    """As in `ContinuousExtension`."""
+    in_unit_time: bool
+    """Whether the stages include the factor h, as those of the batched loop do."""
+    direction: Tensor
     readings: Readings | None = None
+    step_numbers: Tensor | None = None
+    """(step, *batch): each step's number in the solve, unless they are all the steps."""
 
-    def at(self, values: Sequence[float], times: Tensor) -> State:
-        """The state at `times`, whose floats are `values`. A knot belongs to the step it ends."""
-        direction = np.sign(self.knots[-1] - self.knots[0])
-        inner = direction * np.array(self.knots[1:-1])
-        index = np.searchsorted(inner, direction * np.array(values)).tolist()
-        start, h = take_rows(self.knot_tensor, index), take_rows(self.knot_tensor.diff(), index)
-        weights = stage_weights(self.coefficients, (times - start) / h, h[:, None])
-        rows = [
-            (packed if len(packed) == 1 else take_rows(packed, index)).unbind(1)
-            for packed in self.interpolants
-        ]
-        members = [interpolate(z0, stages, weights) for z0, *stages in rows]
+    @classmethod
+    def of_steps(
+        cls, times: Tensor, direction: float, interpolants: State, weights: Array, **more: Any
+    ) -> DenseOutput:
+        """From the scalar loop's interpolants, and the true `times` at which they meet."""
+        signed = direction * times
+        spans = torch.stack([signed[:-1], signed[1:]], -1)
+        sign = torch.full((), direction, dtype=times.dtype, device=times.device)
+        return cls(interpolants, spans, signed[1:].detach(), weights, False, sign, **more)
+
+    def at(self, times: Tensor) -> State:
+        """The states at a table of signed times. Where two steps meet, the earlier one counts."""
+        rows = self._rows(times.detach())
+        start, end = named_rows(self.spans, rows).unbind(-1)
+        theta = (times - start) / torch.where(end == start, 1.0, end - start)
+        h = 1.0 if self.in_unit_time else (self.direction * (end - start)).reshape(-1, 1)
+        weights, members = stage_weights(self.weights, theta.flatten(), h), []
+        for table in self.interpolants:
+            is_shared = len(table) == 1 and times.dim() == 1
+            packed = table if is_shared else named_rows(table, rows).flatten(0, times.dim() - 1)
+            z0, *stages = packed.unbind(1)
+            members.append(interpolate(z0, stages, weights).unflatten(0, times.shape))
         if self.readings is not None:
-            self.readings.watch(members, values, index, times)
+            steps = rows if self.step_numbers is None else named_rows(self.step_numbers, rows)
+            # The scalar loop's substeps are read at times, and so follow the ends of their step.
+            theta = theta if self.in_unit_time else theta.detach()
+            self.readings.watch(members, times, theta, steps)
         return members
 
-    def at_one(self, value: float, time: Tensor | None = None) -> State:
-        times = self.knot_tensor.new_full((1,), value) if time is None else time.reshape(1)
-        return [member[0] for member in self.at([value], times)]
+    def at_one(self, time: Tensor) -> State:
+        return [member[0] for member in self.at(time[None])]
+
+    def _rows(self, times: Tensor) -> Tensor:
+        keys, ends = times.movedim(0, -1), self.valid_until
+        if vmap_active():  # whose search warns
+            rows = (ends[..., None, :] < keys[..., None]).sum(-1)
+        else:
+            rows = torch.searchsorted(ends, keys.contiguous())
+        return rows.clamp(max=ends.shape[-1] - 1).movedim(-1, 0)
 
 
-def time_tensor(times: Sequence[Scalar], device: torch.device) -> Tensor:
-    dtype = precise_dtype(device)
-    if not any(isinstance(t, Tensor) for t in times):
-        return upload(times, dtype, device)
-    return torch.stack([upload(t, dtype, device) for t in times])
+@dataclass(frozen=True)
+class Evaluator:
+    """`Solution.evaluate`: it checks the user's times, and reads the dense output there."""
 
+    dense: DenseOutput
+    layout: Layout
+    end: Tensor
+    """The signed time at which each sample's solve stopped."""
+    eps: float
+    """The precision of the solve's own times."""
+    is_whole: bool
+    """False if there is only the step in which an event ended the solve."""
+    last: State = field(default_factory=list)
+    """Each sample's last state, in a batch or after an event."""
+    last_time: Tensor | None = None
+    """`Solution.t`, if that is the time of `last`."""
+    event_t: Tensor | None = None
+    """`Solution.event_t`."""
 
-def moment_tensor(
-    timeline: ScalarTimeline, moments: list[GivenTime], device: torch.device
-) -> Tensor:
-    return upload(timeline.moments_with_grad(moments), precise_dtype(device), device)
+    def __call__(self, t: Any) -> Any:
+        if t is not None and (t is self.last_time or t is self.event_t):
+            return self.layout.present([member.clone() for member in self.last])
+        is_row = self._equals_event_t(t)
+        reader = DeviceReader(self.end.shape, self.layout.device)
+        values, sources = reader.many("t", t[None] if is_row else t)
+        times = self._checked(reader, self.dense.direction * values)
+        if (shift := reader.shift()) is not None:
+            times = times + self.dense.direction * shift[sources]
+        found = self.dense.at(times)
+        if self.last:
+            found = select(~values.isnan(), found, [member.detach() for member in self.last])
+        return self.layout.present([x[0] for x in found] if is_row or is_one_time(t) else found)
 
+    def _equals_event_t(self, t: Any) -> bool:
+        """Such a vector has one time for each sample, where any other has times for all."""
+        own = self.event_t
+        if own is None or not isinstance(t, Tensor) or not t.dim() or t.shape != own.shape:
+            return False
+        t = t.to(own)
+        return not is_any((t != own) & ~(t.isnan() & own.isnan()))
 
-def tangent_line(timeline: ScalarTimeline, z0: State, slope: State) -> Dense:
-    """The dense output of a solve that never left its start: right there in value and slope."""
-    start, length = timeline.with_grad(timeline.start), max(1.0, abs(timeline.start))
-    knot_tensor = time_tensor([start, start + length], z0[0].device)
-    interpolants = [torch.stack(rows).unsqueeze(0) for rows in zip(z0, slope, strict=True)]
-    return Dense(
-        [timeline.start, timeline.start + length], knot_tensor, interpolants, np.ones((1, 1))
-    )
+    def _checked(self, reader: DeviceReader, times: Tensor) -> Tensor:
+        """The times, with those that rounding has put just outside the solve moved into it."""
+        start, end = self.dense.spans[0, ..., 0].detach(), self.end
+        reader.eps = max(reader.eps, self.eps, 4 * torch.finfo(self.layout.time_dtype).eps)
+        nearest = times.minimum(end).maximum(start)
+        ends = Ends(start, self.dense.spans[-1, ..., 1].detach().maximum(end), reader)
+        is_outside = (times - nearest).abs() > ends.rounding(nearest)
+        is_outside = is_outside | ((start > end) & ~times.isnan())
+        (any_outside,) = reader.to_host(is_outside.any(0))
+        if any_outside.any():
+            raise self._outside(is_outside, times, start)
+        return torch.where(times.isnan(), start, nearest)
+
+    def _outside(self, is_outside: Tensor, times: Tensor, start: Tensor) -> OptionError:
+        true = [(self.dense.direction * x).expand_as(times) for x in (times, start, self.end)]
+        rows = to_host([is_outside, *true])
+        _, t, *ends = rows[:, (column := int(rows[0].argmax()))].tolist()
+        whose = f" in sample {column % len(self.end)}" if self.end.dim() else ""
+        hint = "" if self.is_whole else " For earlier times, pass dense_output=True."
+        return OptionError(f"t must be within {sorted(ends)}{whose}, but is {t}.{hint}")

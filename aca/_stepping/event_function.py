@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,17 +11,8 @@ from aca._errors import OptionError
 from aca._problem.field import Field, call_user
 from aca._problem.options import Options
 from aca._problem.state import describe
-from aca._torch.transforms import transforms_active
 from aca.solvers.combine import Scalar, State
 from aca.solvers.transfer import upload
-
-EXACT_DERIVATIVES = 3
-"""The order up to which the derivatives of an event's time are exact."""
-
-FLAT_EVENT = (
-    "event does not change where it fires, so that time has no gradient. Write it as a continuous "
-    "function that crosses zero, such as z - level in place of a comparison."
-)
 
 
 class EventFunction:
@@ -49,6 +39,10 @@ class EventFunction:
             self._check_first(values)
         return values.reshape(*self._batch, len(self.directions)).to(self.directions.dtype)
 
+    def fires_at_start(self, values: Tensor) -> Tensor:
+        """Which components fire where the solve begins. Those with a direction never do."""
+        return (values == 0) & (self.directions == 0)
+
     def _check_first(self, values: Any) -> None:
         has_values = isinstance(values, Tensor) and 0 not in values.shape[len(self._batch) :]
         if not (has_values and values.is_floating_point()):
@@ -72,30 +66,3 @@ class EventFunction:
                 f"components, but has {len(directions)}."
             )
         self.shape, self.directions = values.shape, directions.expand(count)
-
-
-def derivative(function: Callable[[Tensor], Tensor], at: Tensor) -> Tensor:
-    """The derivative of each element of the result by the same element of `at`, without a graph."""
-    if transforms_active():
-        return torch.func.grad(lambda x: function(x).sum())(at.detach()).detach()
-    with torch.enable_grad():
-        at = at.detach().requires_grad_()
-        total = function(at).sum()
-    if not total.requires_grad:
-        return torch.zeros_like(at)
-    # The event's own tensors may hang on a graph that the caller has yet to use.
-    return torch.autograd.grad(total, at, retain_graph=True, materialize_grads=True)[0]
-
-
-def refuse_gradient(results: list[Tensor], reason: str) -> None:
-    """Raise once these results are differentiated."""
-
-    def refuse(gradient: Tensor | None) -> None:
-        if gradient is not None:
-            raise OptionError(reason)
-
-    if transforms_active():  # forward mode runs no hook
-        raise OptionError(reason)
-    for result in results:
-        if result.grad_fn is not None:
-            result.register_hook(refuse)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from aca.solvers.combine import State
+from aca.solvers.interpolation import stage_weights
 from aca.solvers.order import Array
 from aca.solvers.product import product
 from aca.solvers.samples import sample_size
@@ -42,11 +43,7 @@ class Interpolant:
 
     def weights(self, theta: Tensor) -> Tensor:
         """b_i(θ), along a new last axis."""
-        powers = [theta]
-        for _ in range(1, len(self.coefficients)):
-            powers.append(powers[-1] * theta)
-        coefficients = upload(self.coefficients, theta.dtype, theta.device)
-        flat = product(torch.stack(powers).reshape(len(powers), -1).t(), coefficients)
+        flat = stage_weights(self.coefficients, theta.flatten(), 1.0)
         return flat.reshape(*theta.shape, flat.shape[1])
 
     def detached(self) -> Interpolant:

@@ -44,7 +44,7 @@ def never(t, z):
         ({"t_eval": []}, "at least one"),
         ({"t_eval": torch.ones(2, 2)}, "one dimension"),
         ({"grid": [0, 1, 1]}, "strictly"),
-        ({"grid": [0, 1], "t1": 2}, "t1=2.0 and grid"),
+        ({"grid": [0, 1], "t1": 2}, "t1 must be left out, or equal to that end of grid"),
         ({"grid": [0, 1], "t_eval": [2]}, "within grid"),
         ({"grid": [0, 1], "h": 0.1}, "h and grid"),
         ({"safety": 0}, "safety must be"),

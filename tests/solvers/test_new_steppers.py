@@ -70,6 +70,37 @@ class LinearlyImplicitEuler(Stepper):
         return 1
 
 
+class ImplicitEuler(LinearlyImplicitEuler):
+    """The same, with the Jacobian taken inside the step."""
+
+    start = Stepper.start
+
+    def step(self, field, interval, z, carry, choices=None):
+        _, jacobian = field(interval.last, z, slope_and_jacobian)
+        return super().step(field, interval, z, carry._replace(linearization=jacobian))
+
+
+class AdamsBashforth(Stepper):
+    """Of two steps. Its history begins as the first slope."""
+
+    error_order, carried_states = None, 1
+    extension = Substeps.extension
+
+    def start(self, field, t, z):
+        return Carry(state=field(t, z))
+
+    def step(self, field, interval, z, carry, choices=None):
+        slope = field(interval.first, z)
+        stages = [[1.5 * a - 0.5 * b for a, b in zip(slope, carry.state, strict=True)], slope]
+        return Step(interval, z, combine(z, interval.h, EULER, stages), stages)
+
+    def next_carry(self, step):
+        return Carry(state=step.stages[1])
+
+    def stages_held(self, interpolated, choices=None):
+        return 2
+
+
 @pytest.fixture
 def use(monkeypatch):
     def register(kind):
@@ -104,6 +135,46 @@ def test_stepper_that_takes_the_jacobian_of_its_field(use, mode):
     z.backward()
     # Each of the four steps divides by 1 - h·a = 26.
     assert [z.item(), *gradients([z0, func.a])] == pytest.approx([26**-4, 26**-4, 26**-5])
+
+
+@pytest.mark.parametrize("mode", [*MODES, {"gradient": "backprop"}])
+@pytest.mark.parametrize("kind", [LinearlyImplicitEuler, ImplicitEuler])
+def test_jacobians_are_scaled_in_the_batched_loop(use, kind, mode):
+    func, z0 = Decay(-100.0), leaf([1.0])
+    reset = {"jump_t": [0.5], "on_jump": lambda t, z, index: z}
+    z = aca.solve(func, z0, use(kind) | mode | reset, h=0.25).z
+    z.backward()
+    assert [z.item(), *gradients([z0, func.a])] == pytest.approx([26**-4, 26**-4, 26**-5])
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("jump_t", [None, [0.5]])
+def test_history_that_starts_from_the_field_has_its_gradient(use, mode, jump_t):
+    func, z0 = Decay(), leaf([1.0])
+    z = before = z0
+    for n in range(4):
+        before = z if n == 2 and jump_t else before
+        z, before = z + 0.25 * func.a * (1.5 * z - 0.5 * before), z
+    expected = torch.autograd.grad(z, [z0, func.a])
+    found = aca.solve(func, z0, use(AdamsBashforth) | mode, h=0.25, jump_t=jump_t).z
+    torch.testing.assert_close(torch.autograd.grad(found, [z0, func.a]), expected)
+
+
+def test_two_implicit_methods_do_not_share_compiled_steps(use, graphs):
+    class Euler(LinearlyImplicitEuler):
+        start = Stepper.start
+
+        def step(self, field, interval, z, carry, choices=None):
+            return Step(interval, z, combine(z, interval.h, EULER, [carry.slope]), [carry.slope])
+
+    class Doubled(Euler):
+        def step(self, field, interval, z, carry, choices=None):
+            return super().step(field, interval, z, Carry([2 * x for x in carry.slope]))
+
+    options = {"h": 0.25, "per_sample": True, "compile": True}
+    found = [aca.solve(Decay(), torch.ones(1), use(x) | options).z.item() for x in (Euler, Doubled)]
+    assert found == pytest.approx([0.75**4, 0.5**4])
+    assert graphs.compilations == 4
 
 
 def test_differentiating_the_field_outside_a_transform_is_loud(use):

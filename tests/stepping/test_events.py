@@ -218,3 +218,42 @@ def test_shapes_and_limits_of_evaluate():
     with pytest.raises(aca.OptionError, match="dense_output=True"):
         aca.solve(Decay(), one()).evaluate(0.5)
     assert aca.solve(Decay(), one(), t1=0, dense_output=True).evaluate(0) == 1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"jump_t": [0.1], "on_jump": lambda t, z, i: z}, {"method": "rodas5p", "compile": True}],
+)
+@pytest.mark.parametrize("gradient", ["aca", "backprop"])
+def test_either_loop_evaluates_in_the_step_of_its_event(options, gradient, graphs):
+    rate = leaf(1.0)
+    solution = aca.solve(
+        lambda t, z: -rate * z,
+        torch.ones(1),
+        options,
+        event=lambda t, z: z - 0.5,
+        gradient=gradient,
+    )
+    at_event = solution.event_t.item()
+    for t in (at_event, (solution.stats.step_times[-2] + at_event) / 2):
+        z = solution.evaluate(t)
+        (found,) = torch.autograd.grad(z, rate, retain_graph=True)
+        assert [z.item(), found.item()] == pytest.approx([math.exp(-t), -t * math.exp(-t)], 1e-4)
+    with pytest.raises(aca.OptionError, match="dense_output"):
+        solution.evaluate(0.0)
+
+
+@pytest.mark.parametrize("dense_output", [False, True])
+@pytest.mark.parametrize("gradient", [{}, {"checkpoints": 2}, {"gradient": "backprop"}])
+def test_times_equal_to_those_of_the_events_are_one_for_each_sample(dense_output, gradient):
+    rates, options = leaf([1.0, 4.0, 0.1]), {"per_sample": True, "dense_output": dense_output}
+    solution = aca.solve(
+        lambda t, z: -rates * z, torch.ones(3), options | gradient, event=lambda t, z: z - 0.5
+    )
+    z = solution.evaluate(solution.event_t.detach())
+    assert z.tolist() == pytest.approx([0.5, 0.5, math.exp(-0.1)], 1e-5)
+    (found,) = torch.autograd.grad(z.sum(), rates)
+    assert found.tolist() == pytest.approx([-math.log(2) / 2, -math.log(2) / 8, 0], 1e-4)
+    if not dense_output:
+        with pytest.raises(aca.OptionError, match="in sample 2"):
+            solution.evaluate(torch.tensor([[math.nan, math.nan, 1.0]]) - 0.5)

@@ -211,7 +211,7 @@ BAD = [
     ({"t1": torch.tensor([1, 1, math.inf])}, "t1 must be finite.*sample 2"),
     ({"h": torch.tensor([1.0, 0, 1])}, "h must be.*sample 1"),
     ({"t_eval": [[0.1, NAN, 0.1], [1, 1, 1]]}, "only after.*sample 1"),
-    ({"t_eval": [[0.1, 0.1, 2], [1, 1, 1]]}, "in order.*sample 2"),
+    ({"t_eval": [[0.1, 0.1, 2], [1, 1, 1]]}, "increasing.*sample 2"),
     ({"t_eval": [[0.1, 0.1, 0.1], [1, 1]]}, "padded with NaN"),
     ({"t_eval": []}, "at least one time"),
     ({"grid": [[0, 0, 0], [1, 0, 1]]}, "strictly.*sample 1"),

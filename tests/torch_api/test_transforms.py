@@ -309,8 +309,7 @@ def test_failure_of_one_call():
         (lambda x: loosely(scale=x, method="rkc").z, "vmap and method='rkc'"),
         (lambda x: loosely(scale=x, method="alf").z, "vmap and method='alf'"),
         (lambda x: loosely(scale=x, compile=True).z, "compile cannot be combined"),
-        (lambda x: loosely(dense_output=True).evaluate(x / 2), "all times at once"),
-        (lambda x: loosely(t_eval=torch.stack([x, 2 - x])).z, "t_eval must be in order"),
+        (lambda x: loosely(t_eval=torch.stack([x, 2 - x])).z, "t_eval must be increasing"),
         (lambda x: loosely(rtol=x - 1).z, "rtol must be"),
     ],
 )
@@ -405,3 +404,8 @@ def test_derivative_of_a_state_at_rest(transform, method):
         return aca.solve(func, (torch.tensor(0.0), torch.tensor(0.0)), t1=10, method=method).z[0]
 
     assert transform(pendulum)(torch.tensor(0.0)) == pytest.approx(0.23664, rel=0.01)
+
+
+def test_vmap_over_the_times_of_dense_output():
+    solution, times = aca.solve(lambda t, z: -z, torch.ones(()), dense_output=True), torch.rand(5)
+    assert_same(vmap(solution.evaluate)(times), (-times).exp(), 1e-5)

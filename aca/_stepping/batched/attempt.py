@@ -1,4 +1,4 @@
-"""The first part of a step: each running sample attempts a step, and the host is told."""
+"""The first part of a batched step: every running sample makes an attempt, and the host is told."""
 
 from __future__ import annotations
 
@@ -70,6 +70,11 @@ class Report(NamedTuple):
         decisions = Decisions(*map(np.ndarray.astype, rows, HOST_DTYPES))
         t, *others = rows[len(decisions) :]
         return cls(decisions, (decisions.end - t) * decisions.accepted, t, *others)
+
+    def slowest_time(self) -> float:
+        """The true time, after the step, of the sample that is furthest behind."""
+        behind = np.where(self.was_running, self.next_t, np.inf).argmin()
+        return float(self.direction[behind] * self.next_t[behind])
 
 
 class Listener:

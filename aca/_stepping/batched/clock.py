@@ -63,7 +63,7 @@ def blank_clock(problem: BatchedProblem) -> Clock:
 
 def start_clock(problem: BatchedProblem, field: VectorField, slope: State) -> Clock:
     """Guessing the first step costs one evaluation of `field`."""
-    clock, h = blank_clock(problem), problem.first_step
+    clock, h = blank_clock(problem), problem.timeline.first_step
     if problem.tolerance is None:
         return clock
     h = _guess(problem, field, slope) if h is None else h

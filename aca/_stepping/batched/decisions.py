@@ -62,6 +62,10 @@ class EventHits(NamedTuple):
     resets: Tensor
     """Whether `on_event` is applied. Otherwise the event ends the sample's solve."""
 
+    @property
+    def ends_solve(self) -> Tensor:
+        return self.fires & ~self.resets
+
 
 class Summary(NamedTuple):
     """What Python must know of a move, so as to skip the work that no sample needs."""

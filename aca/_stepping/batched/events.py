@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from itertools import count
 
 import torch
 from torch import Tensor
@@ -14,7 +13,8 @@ from aca._stepping.batched.clock import Verdict, failing
 from aca._stepping.batched.decisions import EventHits
 from aca._stepping.batched.failures import Failure
 from aca._stepping.crossings import Bracket, NearZero, Scan
-from aca._stepping.event_function import EventFunction, derivative
+from aca._stepping.event_function import EventFunction
+from aca._stepping.event_time import derivative, narrow
 from aca._stepping.interpolant import Interpolant
 from aca.solvers.algebra import resolution
 from aca.solvers.combine import State
@@ -24,7 +24,6 @@ _NEAR = 32  # roundings; a component that stays this close to zero has not left 
 _MOST_CHATTER = 20  # events in a row, each of a component that has not left zero since its last
 _HASTY = 1000  # resolutions of time; a component that fires again this soon cannot be followed
 _LEAP = 0.1  # of the largest value so far; a change of this size within one rounding is a jump
-_PATIENT_ROUNDS = 12
 
 
 class EventWatch:
@@ -71,13 +70,13 @@ class EventWatch:
             reach = torch.where(h > 0, self._longest_step.minimum(room) / h, 0.0)
             bracket = self._scan.bracket(self._near, self._function.directions, reach)
             self._near = NearZero(*select(accepted, list(bracket.near), list(self._near)))
-            at_start = (values[0] == 0) & (self._function.directions == 0)
+            at_start = self._function.fires_at_start(values[0])
             at_start = at_start & (self._was_at_start & accepted)[..., None]
             starts = at_start.any(-1)
             bracket = bracket._replace(is_found=bracket.is_found & accepted & ~starts)
             if not is_any(bracket.is_found | starts):
                 return verdict, None
-            bracket = self._narrow(bracket)
+            bracket = narrow(bracket, self._values, self._interpolant, self._t, self._end)
             crossed = (bracket.margins(bracket.at_outside) <= 0) & bracket.is_found[..., None]
             ends = bracket.inside, bracket.outside
             theta, past = (torch.where(bracket.is_found, x, 0.0) for x in ends)
@@ -107,46 +106,6 @@ class EventWatch:
         t = self._problem.timeline.direction * torch.lerp(self._t, self._end, theta)
         values = self._function(t, select(self._moved, z, self._fallback))
         return values if torch.is_grad_enabled() else values.detach()
-
-    def _narrow(self, bracket: Bracket) -> Bracket:
-        """Narrow each bracket to rounding, by regula falsi with the Illinois rule."""
-        eps = max(torch.finfo(x.dtype).eps for x in self._interpolant.z0)
-        least = resolution(torch.lerp(self._t, self._end, bracket.outside)) / (self._end - self._t)
-        _, inside, outside, at_inside, at_outside, *_ = bracket
-        above, below = (
-            bracket.margins(x).amin(-1).to(inside.dtype) for x in (at_inside, at_outside)
-        )
-        # A component that starts at zero first moves away from it, so its secant is of no use.
-        from_zero, start = ((bracket.slack > 0) & (bracket.side != 0)).any(-1), inside
-        reach, moved_inside, moved_outside = torch.ones_like(inside), inside < 0, inside < 0
-        for rounds in count():
-            width, fine = outside - inside, torch.maximum(least / 2, eps / 2 * outside + eps**2)
-            is_open = bracket.is_found & (width > 2 * fine)
-            if not is_any(is_open):
-                break
-            share = (above / (above - below)).nan_to_num(0.5)
-            bisects = rounds > _PATIENT_ROUNDS and rounds % 2 == 0
-            share = torch.where((from_zero & (inside == start)) | bisects, 0.5, share)
-            # Keep away from the ends. Rounding makes the function flat there, so go ever farther.
-            margin = (fine * reach / width).clamp(max=0.5)
-            kept = share.clamp(margin, 1 - margin)
-            reach = torch.where(kept == share, reach, 4 * reach)
-            theta = torch.where(is_open, inside + kept * width, inside)
-            values = self._values(theta, self._interpolant.at_one(theta))
-            size = bracket.margins(values).amin(-1).to(inside.dtype)
-            is_inside, is_outside = is_open & (size > 0), is_open & ~(size > 0)
-            above = torch.where(is_outside & moved_outside, above / 2, above)
-            below = torch.where(is_inside & moved_inside, below / 2, below)
-            inside, above, at_inside = select(
-                is_inside, [theta, size, values], [inside, above, at_inside]
-            )
-            outside, below, at_outside = select(
-                is_outside, [theta, size, values], [outside, below, at_outside]
-            )
-            moved_inside, moved_outside = is_inside, is_outside
-        return bracket._replace(
-            inside=inside, outside=outside, at_inside=at_inside, at_outside=at_outside
-        )
 
     def _piles_up(self, theta: Tensor, fired: Tensor) -> Tensor:
         assert self._near is not None

@@ -58,9 +58,8 @@ def blame(
     _, cause.t, cause.h, *ends = rows[:, columns[0]].tolist()
     cause.ends = ends[0], ends[1]
     if problem.options.per_sample:
-        first, *others = dict.fromkeys((columns % len(problem.timeline.start)).tolist())
-        cause.sample = first
-        if others:
+        cause.samples = list(dict.fromkeys((columns % len(problem.timeline.start)).tolist()))
+        if others := cause.samples[1:]:
             named = ", ".join(map(str, others[:_MOST_NAMED]))
             named += ", ..." if len(others) > _MOST_NAMED else ""
             cause.advice += f" Others stopped too: sample {named}."

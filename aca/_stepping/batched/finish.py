@@ -1,4 +1,4 @@
-"""The rest of a step, once its steps are taken: outputs, events and resets.
+"""The second part of a batched step: outputs, events and resets.
 
 Both passes run this, so the backward pass differentiates what the forward pass returned.
 """
@@ -21,7 +21,7 @@ from aca._stepping.batched.events import first_fired
 from aca._stepping.batched.outputs import Index, find_slots, read_outputs
 from aca._stepping.batched.step import UNIT, BatchedInterpolant
 from aca._stepping.event_function import EventFunction
-from aca._torch.transforms import transforms_active
+from aca._stepping.event_time import with_implicit_gradient
 from aca.solvers.combine import State
 from aca.solvers.samples import select
 from aca.solvers.stepper import Invoke, Step, VectorField
@@ -36,7 +36,7 @@ class FinishedStep(Step):
     output_index: Index | None
     """Where those belong in the tables of outputs."""
     packed: State
-    """For dense output: each member's input and stages, and last the ends of the step."""
+    """Each member's input and stages, and last the ends of the step, if the user may read them."""
 
 
 @dataclass(frozen=True)
@@ -67,9 +67,9 @@ class Finisher:
             slots = find_slots(timeline, decisions, summary, start, end)
             outputs = read_outputs(problem, interpolant, slots, summary, end == start)
             index = slots.places
-        packed = (
-            self._packed(interpolant, decisions, start, end) if problem.options.dense_output else []
-        )
+        packed = []
+        if problem.options.dense_output or (hits is not None and is_any(hits.ends_solve)):
+            packed = self._packed(interpolant, decisions, start, end)
         if hits is not None or summary.jumps:
             # What the user's functions see of the samples that they are not called for.
             own = [x.detach() for x in (*z1, t1)]
@@ -122,22 +122,16 @@ class Finisher:
         end: Tensor,
         others: State,
     ) -> Tensor:
-        """`hits.theta`, with the gradient that the implicit function theorem gives it.
+        """`hits.theta`, with its gradient."""
 
-        These are Newton steps whose residual has value zero: they leave θ where it is, and each
-        makes one more order of its derivatives exact.
-        """
-        theta, direction = hits.theta, self.problem.timeline.direction
-        rate = torch.where(has_slope(hits), hits.rate, math.inf)
-        for _ in range(self.exact_derivatives):
+        def residual(theta: Tensor) -> Tensor:
             at_event = [*interpolant.at_one(theta), torch.lerp(start, end, theta)]
             *z, t = select(hits.fires, at_event, others)
-            (values,) = field(direction * t, z, self.event_call())
-            if not (values.requires_grad or transforms_active()):
-                break
-            value = torch.where(hits.fires, first_fired(values, hits.fired), 0.0)
-            theta = theta - (value - value.detach()).to(theta.dtype) / rate
-        return theta
+            (values,) = field(self.problem.timeline.direction * t, z, self.event_call())
+            return torch.where(hits.fires, first_fired(values, hits.fired), 0.0)
+
+        rate = torch.where(has_slope(hits), hits.rate, math.inf)
+        return with_implicit_gradient(hits.theta, residual, rate, self.exact_derivatives)
 
     def event_call(self) -> OtherFunction:
         event = self.event

@@ -1,4 +1,4 @@
-"""Steps, until no sample is running. It serves every gradient mode, and knows nothing of tapes."""
+"""The batched loop. It serves every gradient mode, and knows nothing of tapes."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ from aca._stepping.batched.events import EventWatch
 from aca._stepping.batched.finish import Finisher, has_slope
 from aca._stepping.batched.results import Collector, Results, is_batch
 from aca._stepping.batched.step import BatchedInterpolant, UnitStep
-from aca._stepping.event_function import EXACT_DERIVATIVES, FLAT_EVENT, EventFunction
+from aca._stepping.event_function import EventFunction
+from aca._stepping.event_time import EXACT_DERIVATIVES, FLAT_EVENT
 from aca._stepping.progress import time_bar
 from aca._torch.transforms import has_graph, is_differentiated, transforms_active
 from aca.solvers.samples import select
@@ -179,8 +180,7 @@ class BatchedLoop:
         self.clock = attempt.clock
         if any_set(accepted):
             stats.accepted += 1
-            behind = np.where(report.was_running, report.next_t, np.inf).argmin()
-            stats.step_times.append(float(report.direction[behind] * report.next_t[behind]))
+            stats.step_times.append(report.slowest_time())
         else:
             stats.rejected += 1
         if (callback := problem.options.callback) is not None:

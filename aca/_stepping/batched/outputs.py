@@ -17,7 +17,7 @@ from aca._stepping.batched.decisions import Decisions, Summary, to_device
 from aca._stepping.batched.step import BatchedInterpolant
 from aca._stepping.interpolant import Interpolant
 from aca.solvers.combine import State
-from aca.solvers.samples import select, spread
+from aca.solvers.samples import own_rows, select, spread
 
 Index = tuple[Tensor, ...]
 """Into a table of outputs: rows, and with a batch axis the samples that they are for."""
@@ -56,11 +56,6 @@ def find_slots(
     times = timeline.outputs_with_grad(own_rows(rows.clamp(max=count - 1)))
     theta = (times - start).masked_fill(is_spare, 0) / h
     return Slots(own_rows(rows.masked_fill(is_spare, count)), theta, None)
-
-
-def own_rows(rows: Tensor) -> Index:
-    """The index of the rows that each sample has named, along a leading axis."""
-    return (rows, torch.arange(rows.shape[1], device=rows.device)) if rows.dim() == 2 else (rows,)
 
 
 def read_outputs(

@@ -14,11 +14,11 @@ from aca._host import is_vmapped, to_host
 from aca._problem.problem import BatchedProblem
 from aca._stepping.batched.decisions import Decisions, EventHits
 from aca._stepping.batched.finish import FinishedStep
-from aca._stepping.batched.outputs import Index, own_rows
-from aca._stepping.dense import Reading
+from aca._stepping.batched.outputs import Index
+from aca._stepping.readings import Reading
 from aca._torch.transforms import transforms_active
 from aca.solvers.combine import State
-from aca.solvers.samples import spread
+from aca.solvers.samples import own_rows, select, spread
 
 Block = tuple[Index, State]
 """What one step writes into the tables, and where."""
@@ -73,6 +73,9 @@ class Collector:
         self._blocks: list[Block] = []
         self._events: list[Block] = []
         self._interpolants: list[State] = []
+        self._steps = 0
+        self.step_numbers: Tensor | None = None
+        """As in `DenseOutput`."""
         self.interpolant_ends: State = []
         """The signed time up to which each interpolant holds; -inf if the sample did not move."""
 
@@ -84,11 +87,25 @@ class Collector:
             self._blocks.append((finished.output_index, finished.outputs))
         if hits is not None:
             self._events.append((own_rows(event_rows(hits)), [finished.z1[-1][None]]))
-        if finished.packed:
+        if finished.packed and self._problem.options.dense_output:
             self._interpolants.append(finished.packed)
-            self.interpolant_ends.append(
-                torch.where(decisions.accepted, finished.z1[-1].detach(), -math.inf)
-            )
+            end = finished.z1[-1].detach()
+            self.interpolant_ends.append(torch.where(decisions.accepted, end, -math.inf))
+        elif finished.packed and hits is not None:
+            self._keep_last_step(finished.packed, hits.ends_solve)
+        self._steps += 1
+
+    def _keep_last_step(self, packed: State, has_ended: Tensor) -> None:
+        """Without dense output there is one interpolant, to which each sample writes as it ends."""
+        if self.step_numbers is None:
+            self.step_numbers = torch.full_like(has_ended, -1, dtype=torch.long)[None]
+            *members, span = packed
+            # A sample that no event ends keeps a step that starts after any time.
+            never = torch.full_like(span, torch.finfo(span.dtype).max)
+            self._interpolants = [[*map(torch.zeros_like, members), never]]
+            self.interpolant_ends = [never[..., 0]]
+        self._interpolants = [select(has_ended, packed, self._interpolants[0])]
+        self.step_numbers = torch.where(has_ended, self._steps, self.step_numbers)
 
     def results(self, state: State, event_counts: Tensor | None) -> Results:
         event_times = []
@@ -108,11 +125,6 @@ def is_batch(problem: BatchedProblem, tensors: State) -> bool:
 def event_rows(hits: EventHits) -> Tensor:
     """The row of `Results.event_times` that each sample writes to."""
     return torch.where(hits.fires, hits.number, -1)[None]
-
-
-def named_rows(table: Tensor, rows: Tensor) -> Tensor:
-    """The rows of a table that each sample has named. `rows` has a leading axis of its own."""
-    return table[own_rows(rows)]
 
 
 def _written(tables: State, blocks: list[Block]) -> State:

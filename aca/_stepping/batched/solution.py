@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -11,13 +12,13 @@ from aca._host import is_any
 from aca._problem.problem import BatchedProblem
 from aca._solution import Solution, reported_dtype
 from aca._stats import Stats
-from aca._stepping.batched.dense import SampleDense, SampleEvaluator
 from aca._stepping.batched.loop import BatchedLoop
-from aca._stepping.batched.results import Results, is_batch, named_rows
-from aca._stepping.dense import Readings
-from aca._stepping.event_function import refuse_gradient
+from aca._stepping.batched.results import Collector, Results, is_batch
+from aca._stepping.dense import DenseOutput, Evaluator
+from aca._stepping.event_time import refuse_gradient
+from aca._stepping.readings import Readings
 from aca.solvers.combine import State
-from aca.solvers.samples import select, spread
+from aca.solvers.samples import named_rows, select, spread
 
 
 def assemble(
@@ -48,17 +49,25 @@ def assemble(
         has_ended = loop.events.has_ended & ~loop.failed
         if pads or has_ended:
             event_t = torch.where(has_ended, direction * end, math.nan).to(dtype)
-    last_times = [x for x in (event_t, None if options.t_eval is not None else t) if x is not None]
     evaluator = None
-    if options.dense_output or event_t is not None:
-        clock, dense = (direction, problem.timeline.start, problem.timeline.eps), None
-        if results.interpolants:
-            ends = torch.stack(loop.collector.interpolant_ends, -1).cummax(-1).values
-            weights = problem.stepper.extension.weights
-            dense = SampleDense(results.interpolants, ends, weights, readings)
-        evaluator = SampleEvaluator(layout, *clock, results.state, last_times, dense)
+    if results.interpolants:
+        evaluator = _evaluator(problem, loop.collector, results, readings)
+        if pads:
+            last_time = t if options.t_eval is None else None
+            evaluator = replace(evaluator, last=last, last_time=last_time, event_t=event_t)
     failed = loop.failed if options.per_sample else None
     return Solution(t, layout.present(z), stats, event_t, evaluator, event_times, reached, failed)
+
+
+def _evaluator(
+    problem: BatchedProblem, collector: Collector, results: Results, readings: Readings | None
+) -> Evaluator:
+    (*members, spans), timeline = results.interpolants, problem.timeline
+    ends = torch.stack(collector.interpolant_ends, -1).cummax(-1).values
+    weights, numbers = problem.stepper.extension.weights, collector.step_numbers
+    dense = DenseOutput(members, spans, ends, weights, True, timeline.direction, readings, numbers)
+    end, is_whole = results.state[-1].detach(), problem.options.dense_output
+    return Evaluator(dense, problem.field.layout, end, timeline.eps, is_whole)
 
 
 def output_table(

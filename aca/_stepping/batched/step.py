@@ -38,11 +38,11 @@ class BatchedInterpolant(Interpolant):
 class UnitStep:
     """The step from the signed times `t0` to `t1`. It is also the field h·f, in unit time.
 
-    Only the `active` samples move; None means all. The field sees the others at `fallback`, an
-    input that it has had before. Their own state might give NaN, or an infinite derivative, and a
-    zero cotangent times that would put NaN into the gradients that the samples share. Unless the
-    field's derivative is known to be finite at `fallback`, each stage is cut off from the one
-    before.
+    `active` marks the samples that are stepping; None means all. The others are evaluated at
+    `fallback`, a state where the field is finite. Their own state might give NaN, or an infinite
+    derivative, and a zero cotangent times that would put NaN into the gradients that the samples
+    share. Unless the field's derivative is known to be finite at `fallback` too, each stage of such
+    a sample is cut off from the one before.
     """
 
     step: Step

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,20 +14,21 @@ from torch import Tensor
 from aca._problem.field import Field
 from aca._problem.options import Options
 from aca._problem.times import precise_dtype
-from aca._stepping.crossings import Bracket, NearZero, Scan
-from aca._stepping.dense import Dense
-from aca._stepping.event_function import (
+from aca._stepping.crossings import NearZero, Scan
+from aca._stepping.dense import DenseOutput
+from aca._stepping.event_function import EventFunction
+from aca._stepping.event_time import (
     EXACT_DERIVATIVES,
     FLAT_EVENT,
-    EventFunction,
     derivative,
+    narrow,
     refuse_gradient,
+    with_implicit_gradient,
 )
 from aca._stepping.failures import returned_nan
 from aca._stepping.interpolant import Interpolant
 from aca._torch.transforms import transforms_active
 from aca.solvers.combine import State
-from aca.solvers.roots import bracket_zero, first_float_at_zero
 
 
 class Crossing(NamedTuple):
@@ -34,6 +37,8 @@ class Crossing(NamedTuple):
     reached: float
     """The first time at or past it, one rounding later."""
     component: int
+    z: State
+    """The state at `time`, rounded just as it was when the event function saw it."""
 
 
 class Event:
@@ -46,70 +51,71 @@ class Event:
 
     @torch.no_grad()
     def fires_at_start(self, t: float, z: State) -> bool:
-        values = _checked(self._values(t, z))
-        return bool(((values == 0) & (self._values.directions == 0)).any())
+        return bool(self._values.fires_at_start(_checked(self._values(t, z))).any())
 
     @torch.no_grad()
-    def search(self, interpolant: Interpolant, t0: float, t1: float) -> Bracket | None:
-        """The part of a step in which the first crossing lies, if there is one."""
-        scan = Scan(
-            lambda theta, z: self._values(t0 + theta * (t1 - t0), z), interpolant, self._clock
-        )
+    def find(self, interpolant: Interpolant, t0: float, t1: float) -> Crossing | None:
+        """The first crossing in a step, if there is one."""
+
+        def values(theta: Tensor, z: State) -> Tensor:
+            return self._values(t0 + theta * (t1 - t0), z)
+
+        def time_at(theta: Tensor) -> float:
+            return t1 if theta == 1 else t0 + float(theta) * (t1 - t0)
+
+        scan = Scan(values, interpolant, self._clock)
         if not scan.may_cross():
             return None
         bracket = scan.bracket(NearZero.none(_checked(scan.values)[0]), self._values.directions)
-        return bracket if bracket.is_found else None
+        if not bracket.is_found:
+            return None
+        bracket = narrow(bracket, values, interpolant, self._clock + t0, self._clock + t1)
+        time, reached = time_at(bracket.inside), time_at(bracket.outside)
 
-    @torch.no_grad()
-    def locate(self, step: Dense, bracket: Bracket) -> Crossing:
-        t0, t1 = step.knots
-        inside, outside = (
-            t1 if x == 1 else t0 + float(x) * (t1 - t0) for x in (bracket.inside, bracket.outside)
-        )
-        known = {inside: bracket.at_inside, outside: bracket.at_outside}
+        z = interpolant.at_one(bracket.inside)
 
-        def distance(t: float) -> float:
-            if t not in known:
-                known[t] = _checked(self._values(t, step.at_one(t)))
-            return float(bracket.margins(known[t]).min())
+        def state_at(t: float) -> State:
+            return interpolant.at_one(self._clock + (t - t0) / (t1 - t0))
 
-        time, reached = bracket_zero(distance, inside, outside)
-        component = int(bracket.margins(known[reached]).argmin())
+        def margin(t: float) -> float:
+            return float(bracket.margins(self._values(t, state_at(t))).min())
+
         if self._ends_on_zero:
             # The function sees a rounded time, so prefer the time that it sees.
-            first = first_float_at_zero(distance, time, reached)
-            zeros = (t for t in (float(self._field.time(first)), first) if distance(t) == 0)
-            time = next(zeros, time)
-        return Crossing(time, reached, component)
+            first = _first_float_at_zero(margin, time, reached)
+            zeros = (t for t in (float(self._field.time(first)), first) if margin(t) == 0)
+            if (zero := next(zeros, None)) is not None:
+                time, z = zero, state_at(zero)
+        component = int(bracket.margins(_checked(bracket.at_outside)).argmin())
+        return Crossing(time, reached, component, z)
 
-    def differentiable_time(self, crossing: Crossing, dense: Dense) -> Tensor:
-        """The crossing's time, with the gradient that the implicit function theorem gives it.
+    def differentiable_time(self, crossing: Crossing, dense: DenseOutput) -> Tensor:
+        """The crossing's time, with its gradient. `dense` has the step in which it lies."""
 
-        These are Newton steps whose residual has value zero: they leave the time where it is, and
-        each makes one more order of its derivatives exact.
-        """
+        def residual(output: DenseOutput, time: Tensor) -> Tensor:
+            return self._values(time, output.at_one(output.direction * time))[crossing.component]
 
-        def residual(interpolant: Dense, time: Tensor) -> Tensor:
-            return self._values(time, interpolant.at_one(crossing.time, time))[crossing.component]
-
-        time = dense.knot_tensor.new_tensor(crossing.time)
-        value = residual(dense, time)
-        tracked = [x for x in [value, *dense.interpolants] if x.requires_grad]
+        time = self._clock + crossing.time
+        tracked = [x for x in [residual(dense, time), *dense.interpolants] if x.requires_grad]
         if not (tracked or transforms_active()):
             return time
         frozen = [packed.detach() for packed in dense.interpolants]
-        interpolant = replace(
-            dense, knot_tensor=dense.knot_tensor.detach(), interpolants=frozen, readings=None
-        )
-        rate = float(derivative(lambda t: residual(interpolant, t), time))
+        constant = replace(dense, interpolants=frozen, spans=dense.spans.detach(), readings=None)
+        rate = float(derivative(partial(residual, constant), time))
         if rate == 0 or not math.isfinite(rate):
             time = time + sum(x.flatten()[:0].real.sum() for x in tracked)
             refuse_gradient([time], FLAT_EVENT)
             return time
-        for order in range(EXACT_DERIVATIVES):
-            value = residual(dense, time) if order else value
-            time = time - (value - value.detach()).to(time.dtype) / rate
-        return time
+        return with_implicit_gradient(time, partial(residual, dense), rate, EXACT_DERIVATIVES)
+
+
+def _first_float_at_zero(g: Callable[[float], float], inside: float, outside: float) -> float:
+    """Bisect a narrow bracket until `g` is exactly zero, or no float lies between its ends."""
+    for _ in range(64):  # floats are dense without end near 0
+        if g(outside) == 0 or (middle := (inside + outside) / 2) in (inside, outside):
+            break
+        inside, outside = (middle, outside) if g(middle) > 0 else (inside, middle)
+    return outside
 
 
 def _checked(values: Tensor) -> Tensor:

@@ -4,12 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import torch
-
-from aca._problem.problem import ScalarProblem
 from aca._stats import Stats
-from aca._stepping.crossings import Bracket
-from aca._stepping.dense import Dense, Readings, time_tensor
 from aca._stepping.failures import is_past_horizon, never_happens
 from aca._stepping.interpolant import Interpolant
 from aca._stepping.progress import time_bar
@@ -34,7 +29,6 @@ class Trajectory(NamedTuple):
     knots: list[float]
     """The times at which the interpolants begin and end."""
     crossing: Crossing | None
-    readings: Readings | None = None
 
 
 def integrate(loop: ScalarLoop, event: Event | None, stats: Stats) -> Trajectory:
@@ -46,36 +40,26 @@ def integrate(loop: ScalarLoop, event: Event | None, stats: Stats) -> Trajectory
     with time_bar("forward", timeline.start, timeline.end, problem.options.progress) as show:
         for attempt in loop.steps(stats):
             z, ends = attempt.step.z1, (attempt.t0, attempt.t1)
-            bracket = None if event is None else _search(event, loop, attempt)
-            if bracket or problem.options.dense_output:
+            crossing = None if event is None else _search(event, loop, attempt)
+            if crossing or problem.options.dense_output:
                 interpolants.append(
                     pack_interpolant(problem.stepper, loop.reading_field, attempt.step)
                 )
                 knots[-1:] = ends
-            if event is not None and bracket:
-                crossing = _locate(event, problem, knots[-2:], interpolants[-1], bracket)
             outputs.read(attempt.step, ends, crossing.reached if crossing else attempt.t1)
             show(attempt.t1)
-            if bracket:
+            if crossing:
                 break
             del attempt  # or its stages would stay alive through the next step
     values = z if timeline.outputs is None else outputs.stacked()
     return Trajectory(values, concatenate(interpolants), knots, crossing)
 
 
-def _search(event: Event, loop: ScalarLoop, attempt: Attempt) -> Bracket | None:
+def _search(event: Event, loop: ScalarLoop, attempt: Attempt) -> Crossing | None:
     stepper, timeline, (t0, t1, step, *_) = loop.problem.stepper, loop.problem.timeline, attempt
     stages = interpolant_stages(stepper, loop.reading_field, step)
     interpolant = Interpolant(step.z0, step.z1, stages, (t1 - t0) * stepper.extension.weights)
-    bracket = event.search(interpolant, t0, t1)
-    if not bracket and is_past_horizon(t1, timeline.start, timeline.end):
+    crossing = event.find(interpolant, t0, t1)
+    if not crossing and is_past_horizon(t1, timeline.start, timeline.end):
         raise never_happens()
-    return bracket
-
-
-@torch.no_grad()
-def _locate(
-    event: Event, problem: ScalarProblem, ends: list[float], packed: State, bracket: Bracket
-) -> Crossing:
-    times = time_tensor(ends, packed[0].device)
-    return event.locate(Dense(ends, times, packed, problem.stepper.extension.weights), bracket)
+    return crossing

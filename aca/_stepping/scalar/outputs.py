@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from aca._problem.problem import ScalarProblem
-from aca._problem.timeline import ScalarTimeline
-from aca._problem.times import GivenTime
+from aca._problem.scalar_timeline import GivenTime, ScalarTimeline
 from aca._torch.transforms import transforms_active
 from aca.solvers.combine import State
 from aca.solvers.interpolation import interpolate, stage_weights
@@ -75,7 +74,7 @@ def read_outputs(
     first, last = split_at_ends(timeline, ends, outputs)
     inner: State = []
     if first < last:
-        times = timeline.moments_with_grad(outputs[first:last])
+        times = timeline.given_with_grad(outputs[first:last])
         weights = output_weights(stepper, step.interval.start, step.interval.h, times)
         stages = interpolant_stages(stepper, field, step)
         inner = [

@@ -1,29 +1,41 @@
-"""The times of a solve. Control runs on floats; a time becomes a tensor only for its gradient."""
+"""The times of a solve as floats. A time becomes a tensor only for its gradient."""
 
 from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from aca._problem.times import CONSTANT, GivenTime
+from aca._problem.options import Options
+from aca._problem.span import Extent, read_span
+from aca._problem.state import Layout
+from aca._problem.time_reader import HostReader, TimeTable
+from aca._problem.times import CONSTANT, precise_dtype
 from aca.solvers.combine import Scalar
 from aca.solvers.controllers import uniform_grid
 from aca.solvers.stepper import Interval
 from aca.solvers.transfer import take_rows, upload
 
 
+class GivenTime(NamedTuple):
+    """A time that the user gave."""
+
+    value: float
+    source: int = CONSTANT
+    """Its index in `TimeReader.shift()`."""
+
+
 @dataclass(frozen=True)
 class ScalarTimeline:
     """Where a solve starts and ends, and every time between that the user has named.
 
-    The times that require grad are gathered into `shift`, a tensor of zeros that carries their
-    graph. Such a time is its float plus its entry in `shift`, whose index is called its source.
+    Its times are true ones, and not signed. `time_reader` explains `shift` and the sources.
     """
 
     start: float
@@ -43,6 +55,7 @@ class ScalarTimeline:
     eps: float
     """The precision of the coarsest time that the user gave."""
     time_dtype: torch.dtype
+    extent: Extent
 
     @property
     def end(self) -> float:
@@ -80,12 +93,15 @@ class ScalarTimeline:
                 time = time + weight * self.shift[source]
         return time
 
-    def moments_with_grad(self, moments: list[GivenTime]) -> Tensor | np.ndarray:
-        values = [moment.value for moment in moments]
-        sources = [moment.source for moment in moments]
+    def given_with_grad(self, times: list[GivenTime]) -> Tensor | np.ndarray:
+        values = [time.value for time in times]
+        sources = [time.source for time in times]
         if self.shift is None or not any(sources):
             return np.array(values)
         return upload(values, self.shift.dtype, self.shift.device) + take_rows(self.shift, sources)
+
+    def tensor_of(self, times: list[GivenTime], device: torch.device) -> Tensor:
+        return upload(self.given_with_grad(times), precise_dtype(device), device)
 
     def outputs_until(self, t: float) -> int:
         """How many output times come no later than `t`."""
@@ -116,3 +132,36 @@ class ScalarTimeline:
             return 0.0
         kind = np.float64 if self.time_dtype == torch.float64 else np.float32
         return float(np.nextafter(kind(t), kind(side * self.direction * math.inf))) - t
+
+
+def build_scalar_timeline(options: Options, layout: Layout, *, adaptive: bool) -> ScalarTimeline:
+    reader = HostReader(layout.device)
+    span = read_span(reader, options, layout, adaptive=adaptive)
+
+    def given(times: TimeTable) -> list[GivenTime]:
+        values = np.ravel(span.direction * times.values).tolist()
+        return list(map(GivenTime, values, np.ravel(times.sources).tolist()))
+
+    (start,), stops = given(span.start), given(span.stops)[: span.last_stop + 1]
+    jumps = [] if span.jumps is None else (span.direction * span.jumps).tolist()
+    low, high = sorted((start.value, stops[-1].value))
+    return ScalarTimeline(
+        start=start.value,
+        stops=[stop.value for stop in stops],
+        sources=dict([*stops, start]),
+        end_source=stops[-1].source,
+        outputs=None if span.outputs is None else given(span.outputs),
+        spacing=span.spacing and GivenTime(float(span.spacing.values), int(span.spacing.sources)),
+        jumps=frozenset(t for t in jumps if low <= t <= high),
+        shift=reader.shift(),
+        eps=reader.eps,
+        time_dtype=layout.time_dtype,
+        extent=span.extent,
+    )
+
+
+def time_tensor(times: Sequence[Scalar], device: torch.device) -> Tensor:
+    dtype = precise_dtype(device)
+    if not any(isinstance(t, Tensor) for t in times):
+        return upload(times, dtype, device)
+    return torch.stack([upload(t, dtype, device) for t in times])

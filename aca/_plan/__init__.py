@@ -1,0 +1,7 @@
+"""Putting one solve together from its parts, and running its forward pass.
+
+forward_pass  chooses the field, the store and the pullback, and attaches the backward pass
+driver        what it needs of a loop
+scalar        that, for the scalar loop
+batched       that, for the batched loop
+"""

@@ -1,0 +1,126 @@
+"""Choosing how a solve runs: its field, stepper, store and pullback.
+
+The choice may depend on what the field does. So the field is evaluated once, here, and only then is
+the loop put together.
+"""
+
+from __future__ import annotations
+
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+import torch
+
+from aca._adjoint.budget import Budget
+from aca._adjoint.footprint import Footprint
+from aca._adjoint.function import Adjoint, Targets
+from aca._adjoint.need import (
+    is_left_to_autograd,
+    needs_gradient,
+    note_transforms,
+    open_recorder,
+    own_node,
+)
+from aca._adjoint.reversible import Invert
+from aca._adjoint.stagewise import stage_by_stage
+from aca._adjoint.stores import KeepAll, KeepSome, Store
+from aca._adjoint.sweep import whole_step
+from aca._backward import BackwardPass, Replay
+from aca._compile.admission import SignatureWatcher, compile_or_warn
+from aca._plan.driver import Compiled, Driver, Recorded
+from aca._problem.defaults import fit_to_field
+from aca._problem.problem import Problem
+from aca._refine.forward import limiting_steps
+from aca._refine.refinement import Refinement
+from aca._replay.recording import Recording
+from aca._solution import Solution
+from aca._stats import Stats
+from aca._torch.transforms import transforms_active
+
+P = TypeVar("P", bound=Problem)
+
+
+def forward_pass(problem: P, driver: Driver[P], targets: Targets, stats: Stats) -> Solution:
+    if is_left_to_autograd(problem):
+        return _by_autograd(problem, driver, stats)
+    options, grad_enabled = problem.options, torch.is_grad_enabled()
+    signature = SignatureWatcher() if options.compile else None
+    footprint = None if options.memory_budget is None else Footprint()
+    with ExitStack() as scope:
+        recorder, compiled = open_recorder(problem, scope, signature or footprint), None
+        with recorder.recording():
+            carry = driver.start(problem, recorder)
+            problem = fit_to_field(problem, carry.slope)
+            if recorder.keeps_graph:
+                problem = limiting_steps(problem, recorder.may_not_replay)
+            records = grad_enabled and needs_gradient(problem, recorder, targets)
+            budget = Budget(problem, footprint, recorder) if footprint else None
+            if signature and not problem.is_empty_batch:
+                build = partial(driver.compile, problem, carry, records)
+                compiled = compile_or_warn(problem, recorder, signature.signature, carry, build)
+        if not records:
+            # Nothing needs a gradient so far. If a tensor that does turns up, autograd will see it.
+            with torch.no_grad() if compiled else nullcontext():
+                outcome = driver.run(problem, carry, compiled)
+            return outcome.assemble(outcome.results, None)
+
+        store = budget.open_store(stats) if budget else _store(problem, stats)
+        try:
+            with recorder.recording():
+                outcome = driver.record(problem, carry, compiled, recorder, store)
+        except BaseException:
+            store.held.clear()  # a traceback would keep the checkpoints alive
+            raise
+        if (recorded := outcome.recorded) is None:
+            return outcome.assemble(outcome.results, None)
+        mode = budget.close_store(recorded.log, stats) if budget else problem.gradient
+        store.finish(recorded.log.steps, recorded.last_state)
+        recording = recorder.finish()
+        backward = _backward_pass(problem, recorded, recording, compiled, store, mode, stats)
+        adjoint = Adjoint(backward, store, recording, stats, problem.timeline.shift)
+        results = adjoint.attach(outcome.results, recorded.inputs, targets)
+        readings = backward.refinement.readings if backward.refinement else None
+        return outcome.assemble(results, readings)
+
+
+def _by_autograd(problem: P, driver: Driver[P], stats: Stats) -> Solution:
+    problem = replace(problem, z0=[own_node(member) for member in problem.z0])
+    carry = driver.start(problem, problem.field)
+    note_transforms(problem, problem.z0 + carry.slope, stats)
+    problem = fit_to_field(problem, carry.slope)
+    outcome = driver.run(limiting_steps(problem) if transforms_active() else problem, carry, None)
+    return outcome.assemble(outcome.results, None)
+
+
+def _store(problem: Problem, stats: Stats) -> Store:
+    if problem.gradient == "reversible":
+        return Invert(stats, problem.stepper)
+    if problem.options.checkpoints is None:
+        return KeepAll(stats)
+    return KeepSome(stats, int(problem.options.checkpoints), problem.count_steps())
+
+
+def _backward_pass(
+    problem: Problem,
+    recorded: Recorded,
+    recording: Recording,
+    compiled: Compiled | None,
+    store: Store,
+    mode: str,
+    stats: Stats,
+) -> BackwardPass:
+    log, by_stages = recorded.log, mode == "stagewise" or problem.stepper.has_many_stages
+    substeps = partial(recorded.substeps, by_stages=by_stages)
+    reuses_graphs = recording.may_reuse_graphs and not compiled
+    return BackwardPass(
+        eager=Replay(partial(recorded.tape, log), stage_by_stage if by_stages else whole_step),
+        compiled=compiled.replay(log) if compiled else None,
+        times=log.times,
+        store=store,
+        refinement=Refinement.of(problem, substeps, reuses_graphs, recorded.always_refined),
+        stats=stats,
+        progress=problem.options.progress,
+        give_up=recorded.give_up,
+    )

@@ -1,0 +1,281 @@
+"""Reading the times that a user gives, into arrays of values and a record of their gradients.
+
+Step control works on the values alone. The times that require grad are gathered into `shift`, a
+vector of zeros that carries their graph. Such a time is its value plus its entry in `shift`, and
+the index of that entry is called its source.
+"""
+
+from __future__ import annotations
+
+import math
+import numbers
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aca._errors import OptionError, bad_value
+from aca._host import is_vmapped, to_host
+from aca._problem.state import is_too_deep
+from aca._problem.times import CONSTANT, SINGLE_EPS, TOO_MANY_TIMES, has_too_many, precise_dtype
+from aca._problem.values import batch_hint, overflows
+from aca._torch.transforms import transforms_active
+from aca.solvers.transfer import upload
+
+
+class TimeTable(NamedTuple):
+    """Two arrays of one shape. Any axis of time comes first, and any batch axis last."""
+
+    values: Any
+    sources: Any
+
+
+class TimeReader(ABC):
+    """Reads and checks the times of one call. `batch` is (B,) with `per_sample`, or else empty."""
+
+    xp: Any
+    """The module whose arrays it makes: NumPy or torch."""
+
+    def __init__(self, batch: tuple[int, ...], device: torch.device) -> None:
+        self.eps = torch.finfo(precise_dtype(device)).eps
+        """The precision of the coarsest time read so far."""
+        self._batch, self._device = batch, device
+        self._differentiable: list[Tensor] = []
+        self._sources = CONSTANT + 1
+
+    def one(
+        self, name: str, value: Any, *, finite: bool = True, absolute: bool = False
+    ) -> TimeTable:
+        """One time for each sample."""
+        time = self._read(name, value, absolute)
+        if math.prod(time.values.shape) == 1:
+            time = self._reshaped(time, (), self._batch)
+        elif not self._batch:
+            raise bad_value(name, value, "a number or a one-element tensor", batch_hint(value, 0))
+        elif time.values.shape != self._batch:
+            raise OptionError(
+                f"With per_sample, {name} must be a number or have shape {list(self._batch)}, "
+                f"but has shape {list(time.values.shape)}."
+            )
+        is_bad = ~self.xp.isfinite(time.values) if finite else self.xp.isnan(time.values)
+        self.refuse(is_bad, name, value, "finite")
+        return time
+
+    def many(self, name: str, value: Any, *, finite: bool = True) -> TimeTable:
+        """A column of times for each sample. In a batch, NaN stands for no time."""
+        times, xp = self._read(name, value, False), self.xp
+        shape = stored = times.values.shape
+        may_pad = len(shape) == 2 and bool(self._batch)
+        may_pad |= isinstance(times.values, Tensor) and is_vmapped(times.values)
+        if len(shape) <= 1 or math.prod(shape) == 1:
+            stored = (math.prod(shape), *[1] * len(self._batch))
+        elif not self._batch:
+            raise bad_value(name, value, _ONE_DIMENSION, batch_hint(value, 1))
+        elif len(shape) > 2 or shape[1] not in (1, *self._batch):
+            swapped = f" Its axes are swapped: time comes first, so pass {name}.T."
+            raise OptionError(
+                f"With per_sample, {name} must have shape [T] or [T, {self._batch[0]}], but has "
+                f"shape {list(shape)}.{swapped if shape[:-1] == self._batch else ''}"
+            )
+        times = self._reshaped(times, stored, (stored[0], *self._batch))
+        if finite:
+            self.refuse(xp.isinf(times.values).any(0), name, value, "finite")
+        if not may_pad:
+            self.refuse(xp.isnan(times.values).any(0), name, value, "finite")
+        return times
+
+    @property
+    def has_gradients(self) -> bool:
+        return bool(self._differentiable)
+
+    def shift(self) -> Tensor | None:
+        """Zeros that carry the gradients of the times read so far, if any has one."""
+        if not self._differentiable:
+            return None
+        parts = [upload(x, precise_dtype(self._device), self._device) for x in self._differentiable]
+        joined = torch.cat([parts[0].new_zeros(1), *parts])
+        joined = torch.where(joined.isfinite(), joined, 0.0)
+        return joined - joined.detach()
+
+    @abstractmethod
+    def refuse(self, is_bad: Any, name: str, value: Any, allowed: str) -> None:
+        """Raise if `is_bad` is set for any sample: now, or at the latest in `to_host`."""
+
+    @abstractmethod
+    def to_host(self, *rows: Any) -> np.ndarray:
+        """Values with an entry per sample, as the rows of a matrix."""
+
+    @abstractmethod
+    def take(self, table: Any, rows: Any) -> Any:
+        """For each sample, the rows of its column that it names."""
+
+    @abstractmethod
+    def sorting_order(self, table: Any) -> Any:
+        """The rows that put each column in order. Equal values keep theirs."""
+
+    @abstractmethod
+    def _values(self, data: Tensor | np.ndarray) -> Any:
+        """An array of this reader's kind, in full precision and without a graph."""
+
+    @abstractmethod
+    def _range(self, start: int, stop: int) -> Any:
+        pass
+
+    def row_numbers(self, table: Any) -> Any:
+        rows = self._range(0, len(table)).reshape(len(table), *[1] * len(self._batch))
+        return self.xp.broadcast_to(rows, table.shape)
+
+    def _read(self, name: str, value: Any, absolute: bool) -> TimeTable:
+        if has_too_many(value):
+            raise bad_value(name, value, f"fewer than {TOO_MANY_TIMES:,} times")
+        if is_too_deep(value) or (times := self._convert(value, absolute)) is None:
+            allowed = "real numbers, padded with NaN to one length"
+            raise bad_value(name, value, allowed if self._batch else _ONE_DIMENSION)
+        return times
+
+    def _convert(self, value: Any, absolute: bool) -> TimeTable | None:
+        """None if these are no real numbers, or do not form an array."""
+        if isinstance(value, Tensor):
+            return None if value.is_complex() else self._from_tensor(value, absolute)
+        if _is_number(value):
+            value = value if isinstance(value, np.generic) else np.float64(_as_float(value))
+        elif isinstance(value, list | tuple | range) and not has_too_many(value):
+            if not all(type(item) in (int, float) for item in value):
+                return self._stacked([self._convert(item, absolute) for item in value])
+            value = np.array(list(map(_as_float, value)))
+        if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind not in "fiu":
+            return None
+        if value.dtype.kind == "f" and value.itemsize < 8:
+            self.eps = SINGLE_EPS
+        values = np.array(value, dtype=float)
+        return self._constant(self._values(np.abs(values) if absolute else values))
+
+    def _from_tensor(self, times: Tensor, absolute: bool) -> TimeTable:
+        if times.is_floating_point() and times.dtype != torch.float64:
+            self.eps = SINGLE_EPS
+        times = times.abs() if absolute else times
+        has_gradient = transforms_active() or (times.requires_grad and torch.is_grad_enabled())
+        if not has_gradient or torch.compiler.is_exporting():
+            return self._constant(self._values(times))
+        first, self._sources = self._sources, self._sources + int(times.numel())
+        self._differentiable.append(times.reshape(-1))
+        return TimeTable(
+            self._values(times), self._range(first, self._sources).reshape(times.shape)
+        )
+
+    def _constant(self, values: Any) -> TimeTable:
+        return TimeTable(values, self.xp.zeros_like(values, dtype=self.xp.int64))
+
+    def _stacked(self, items: list[TimeTable | None]) -> TimeTable | None:
+        """A single number among rows stands for a row of that number."""
+        rows = [item for item in items if item is not None]
+        sizes = [math.prod(row.values.shape) for row in rows]
+        shapes = {row.values.shape for row, size in zip(rows, sizes, strict=True) if size != 1}
+        if len(rows) < len(items) or len(shapes) > 1:
+            return None
+        shape = shapes.pop() if shapes else ()
+        rows = [
+            self._reshaped(row, (), shape) if size == 1 else row
+            for row, size in zip(rows, sizes, strict=True)
+        ]
+        return TimeTable(*map(self.xp.stack, zip(*rows, strict=True)))
+
+    def _reshaped(self, times: TimeTable, shape: Any, expanded: Any) -> TimeTable:
+        parts = (x.reshape(shape) for x in times)
+        if shape == expanded:
+            return TimeTable(*parts)
+        return TimeTable(*(self.xp.broadcast_to(x, expanded) for x in parts))
+
+
+class HostReader(TimeReader):
+    """Reads the times of one trajectory into NumPy arrays, whose values no tracer hides."""
+
+    xp = np
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__((), device)
+        self.eps = math.ulp(1.0)
+
+    def refuse(self, is_bad: Any, name: str, value: Any, allowed: str) -> None:
+        if is_bad:
+            raise bad_value(name, value, allowed)
+
+    def to_host(self, *rows: Any) -> np.ndarray:
+        return np.array(rows, dtype=float)[:, None]
+
+    def take(self, table: Any, rows: Any) -> Any:
+        return table[rows]
+
+    def sorting_order(self, table: Any) -> Any:
+        return table.argsort(kind="stable")
+
+    def _values(self, data: Tensor | np.ndarray) -> Any:
+        if not isinstance(data, Tensor):
+            return data
+        flat = data.detach().reshape(-1)
+        values = list(map(float, flat)) if transforms_active() else flat.tolist()
+        return np.array(values, dtype=float).reshape(tuple(map(int, data.shape)))
+
+    def _range(self, start: int, stop: int) -> Any:
+        return np.arange(start, stop)
+
+
+class DeviceReader(TimeReader):
+    """Reads times into tensors on the state's device, and checks them all with one wait."""
+
+    xp = torch
+
+    def __init__(self, batch: tuple[int, ...], device: torch.device) -> None:
+        super().__init__(batch, device)
+        self._faults: list[tuple[Tensor, str, Any, str]] = []
+
+    def refuse(self, is_bad: Tensor, name: str, value: Any, allowed: str) -> None:
+        self._faults.append((is_bad.expand(self._batch), name, value, allowed))
+
+    def faulty_samples(self) -> Tensor:
+        return torch.stack([fault[0] for fault in self._faults]).any(0)
+
+    def to_host(self, *rows: Tensor) -> np.ndarray:
+        found = to_host([*rows, *(fault[0] for fault in self._faults)])
+        for is_bad, (_, name, value, allowed) in zip(found[len(rows) :], self._faults, strict=True):
+            if is_bad.any() and not self._batch:
+                raise bad_value(name, value, allowed)
+            if is_bad.any():
+                is_square = tuple(getattr(value, "shape", ())) == self._batch * 2
+                hint = " Its axes may be swapped: time comes first, and the batch second."
+                raise OptionError(
+                    f"{name} must be {allowed}, but is not in sample "
+                    f"{is_bad.argmax() % self._batch[0]}.{hint if is_square else ''}"
+                )
+        return found[: len(rows)]
+
+    def take(self, table: Tensor, rows: Tensor) -> Tensor:
+        return table.gather(0, rows)
+
+    def sorting_order(self, table: Tensor) -> Tensor:
+        if not torch.compiler.is_exporting():
+            return table.sort(dim=0, stable=True)[1]
+        # ONNX has no stable sort. The ranks all differ, so any sort will do for them.
+        row = self.row_numbers(table)
+        precedes = (table < table[:, None]) | ((table == table[:, None]) & (row < row[:, None]))
+        return precedes.sum(1).sort(0)[1]
+
+    def _values(self, data: Tensor | np.ndarray) -> Tensor:
+        data = data.detach() if isinstance(data, Tensor) else data.tolist()
+        return upload(data, precise_dtype(self._device), self._device)
+
+    def _range(self, start: int, stop: int) -> Tensor:
+        return torch.arange(start, stop, device=self._device)
+
+
+_ONE_DIMENSION = "real numbers, in at most one dimension"
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def _as_float(value: Any) -> float:
+    return math.nan if overflows(value) else float(value)
