@@ -16,6 +16,7 @@ from aca._errors import (
 )
 from aca._pickling import _blank  # noqa: F401 (saved files name it)
 from aca._problem.options import Options
+from aca._signal import Signal
 from aca._solution import Solution
 from aca._stored_solution import _open_solution
 from aca._stored_solution import reduce_solution as _reduce_solution
@@ -30,6 +31,7 @@ __all__ = [
     "OptionError",
     "Options",
     "ReplayError",
+    "Signal",
     "Solution",
     "SolveError",
     "StepLimitError",

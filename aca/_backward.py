@@ -27,7 +27,7 @@ GiveUp = Callable[[list[int], Cotangents, list[Reading]], tuple[Cotangents, list
 """Marks samples as failed, and returns the cotangents and the readings without theirs."""
 
 
-class Replay(NamedTuple):
+class TapeAndPullback(NamedTuple):
     """A way to take the steps again."""
 
     open_tape: Callable[[TapeInputs], Tape]
@@ -38,8 +38,8 @@ class Replay(NamedTuple):
 class BackwardPass:
     """A `Backward`. Each call opens a tape of its own."""
 
-    eager: Replay
-    compiled: Replay | None
+    eager: TapeAndPullback
+    compiled: TapeAndPullback | None
     """Its graphs cannot be differentiated again, so `create_graph` does not use it."""
     times: Sequence[float]
     store: Store
@@ -68,7 +68,8 @@ class BackwardPass:
                     raise self._error(cause) from None
                 given_up.update(cause.samples)
                 cotangents, readings = self.give_up(cause.samples, cotangents, readings)
-            checkpoints, replayer.totals = lasting, [None] * len(replayer.totals)
+            checkpoints = lasting
+            replayer.roll_back(to_start=True)
 
     def _error(self, cause: Interrupted) -> SolveError:
         whose = f" of sample {cause.samples[0]}" if cause.samples else ""
@@ -86,18 +87,18 @@ class BackwardPass:
         shown = self.progress and not create_graph
         with time_bar("backward", self.times[-1], self.times[0], shown) as show:
 
-            def open_tape(replay: Replay, held: Checkpoints, show: Any = show) -> Tape:
+            def open_tape(replay: TapeAndPullback, held: Checkpoints, show: Any = show) -> Tape:
                 return replay.open_tape(
                     TapeInputs(cotangents, readings, held, self.store.rewind, replayer, show)
                 )
 
             splits = {}
-            is_opaque = create_graph or any_batched(cotangents)
-            if refinement is not None and is_opaque:
+            cannot_read_cotangents = create_graph or any_batched(cotangents)
+            if refinement is not None and cannot_read_cotangents:
                 with torch.no_grad():
                     trial = open_tape(self.eager, dict(checkpoints), lambda t: None)
                     splits = Refiner(refinement, trial, self.stats).find_substeps()
-            if is_opaque and not splits and replayer.recording.has_graph:
+            if cannot_read_cotangents and not splits and replayer.recording.has_graph:
                 return None
             if create_graph or splits:
                 tape = open_tape(self.eager, checkpoints)
@@ -105,7 +106,7 @@ class BackwardPass:
                 return differentiable_sweep(tape, refiner.split_steps(splits) if refiner else {})
             replay = self.compiled or self.eager
             tape = open_tape(replay, checkpoints)
-            if refinement is None or is_opaque:
+            if refinement is None or cannot_read_cotangents:
                 return sweep(tape, replay.pullback)
             return Refiner(refinement, tape, self.stats).sweep(replay.pullback)
 

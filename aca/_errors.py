@@ -153,10 +153,15 @@ def suggestion(word: object, known: Iterable[str]) -> str:
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
+def users_frame() -> tuple[FrameType | None, int]:
+    """The innermost frame outside this package and torch, and how far up from the caller it is."""
+    frame: FrameType | None = sys._getframe(1)
+    depth = 0
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("aca", "torch"):
+        frame, depth = frame.f_back, depth + 1
+    return frame, depth
+
+
 def warn(message: str) -> None:
     """Warn at the user's own line, however deep in the package the cause was found."""
-    level = 1
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("aca", "torch"):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+    warnings.warn(message, stacklevel=users_frame()[1] + 1)

@@ -14,7 +14,6 @@ from torch import Tensor
 from aca._errors import OptionError
 from aca._problem.problem import Problem
 from aca._problem.state import flatten
-from aca._problem.time_checks import has_doubtful_times
 from aca._problem.time_watch import TimeWatch
 from aca._replay.trial import TrialEvaluator
 from aca._solution import Solution
@@ -25,9 +24,9 @@ from aca.solvers.vector import noise_like
 _PROBES = 8
 
 
-def refuse_hidden_time(problem: Problem, solution: Solution) -> None:
+def refuse_hidden_time(problem: Problem, solution: Solution, times_are_learned: bool) -> None:
     """A field that only logs `t`, or branches on it, passes: compare with a finite difference."""
-    if not (has_doubtful_times(problem) and problem.steps_have_grad) or transforms_active():
+    if not times_are_learned or transforms_active() or torch.compiler.is_exporting():
         return
     times = solution.stats.step_times
     if len(times) < 2 or not problem.field.traits.reads_time:
@@ -42,8 +41,8 @@ def refuse_hidden_time(problem: Problem, solution: Solution) -> None:
     ):
         raise OptionError(
             "func computes with t as a Python number or in NumPy, where autograd cannot follow, "
-            "so the gradient of a time that requires grad would be wrong. Use torch's functions, "
-            "such as torch.cos(t), or detach the times."
+            "so the gradient of a learned time, or of the time of a switch or a reset, would be "
+            "wrong. Use torch's functions, such as torch.cos(t)."
         )
 
 
@@ -51,7 +50,7 @@ def _misses(problem: Problem, trial: TrialEvaluator, t: float, span: float, z: S
     field, batch = problem.field, z[0].shape[: int(problem.options.per_sample)]
 
     def value(time: Tensor) -> Tensor:
-        with trial.generators_preserved(), trial.on_clones(), warnings.catch_warnings():
+        with trial.undoing_effects(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch warns of the very thing that is looked for
             slope = field.invoke(field.time(time.expand(batch)), field.copy_inputs(z))
         parts = [(w * x).real.sum() for w, x in zip(noise_like(z), slope, strict=True)]

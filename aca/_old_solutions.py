@@ -12,7 +12,6 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
-import torch
 
 from aca._problem.span import Extent
 from aca._problem.state import Layout
@@ -44,10 +43,9 @@ def from_format_3(data: dict[str, Any]) -> Evaluator:
     end, is_whole = end.detach(), "pieces" in data
     if is_whole:
         (*members, spans), ends, weights = data["pieces"], data["piece_ends"], data["coefficients"]
-    else:  # it has only the last states, so make a step of length zero there
-        members = [torch.stack([x, torch.zeros_like(x)], end.dim())[None] for x in last]
-        spans, ends, weights = torch.stack([end, end], -1)[None], end[..., None], [[1.0]]
-    dense = DenseOutput(members, spans, ends, np.array(weights), True, data["direction"])
+        dense = DenseOutput(members, spans, ends, np.array(weights), True, data["direction"])
+    else:
+        dense = DenseOutput.only_at(last, end, data["direction"])
     own_times = [*data["last_times"], None]
     return Evaluator(dense, layout, end, eps, is_whole, last, own_times[-2:][0], own_times[0])
 

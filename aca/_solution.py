@@ -36,6 +36,8 @@ class Solution:
             not reached repeats the sample's last that was, or its `z0`, and passes no gradient.
         failed: With `per_sample`, which samples `on_failure="stop"` gave up on, as a bool tensor of
             shape (B,). Otherwise None.
+        switch_times: The times at which `func` jumped, or the solution stopped sliding along a
+            switch, shaped like `event_times`. None if `func` has no switch that the solve locates.
 
     Example:
         >>> import aca, torch
@@ -52,6 +54,7 @@ class Solution:
     event_times: Tensor | None = None
     reached: Tensor = None  # type: ignore[assignment]
     failed: Tensor | None = None
+    switch_times: Tensor | None = None
 
     def __post_init__(self) -> None:
         if self.reached is None and isinstance(self.t, Tensor):

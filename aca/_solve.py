@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 
 import torch
 
@@ -16,13 +17,14 @@ from aca._plan.batched import BatchedDriver
 from aca._plan.forward_pass import forward_pass
 from aca._plan.scalar import ScalarDriver
 from aca._problem.distributed import SharedNorm
-from aca._problem.problem import BatchedProblem, ScalarProblem
+from aca._problem.problem import BatchedProblem, Problem, ScalarProblem
 from aca._problem.time_checks import refuse_coarse_time
 from aca._solution import Solution
 from aca._stats import Stats
 from aca._stepping.scalar.loop import Observer
 from aca._stepping.scalar.solution import stay_at_start
 from aca._stiff.fit import fit_stepper
+from aca._switches.rewriting import Rewritten
 from aca._torch.messages import is_vmap_error
 from aca._torch.transforms import transforms_active
 
@@ -40,18 +42,22 @@ def run(
     )
     try:
         # `torch.jit.trace` checks its graph against one made without grad, so both must be alike.
-        with torch.enable_grad() if torch.jit.is_tracing() else _together(problem):
+        with torch.enable_grad() if torch.jit.is_tracing() else _failing_on_all_ranks(problem):
             problem.refuse_too_many_steps()
-            solution = _solve(problem, observers, targets or Targets(), stats)
+            solution = _solve_with_switches(problem, observers, targets or Targets(), stats)
             refuse_coarse_time(problem, stats.accepted)
-            refuse_hidden_time(problem, solution)
+            refuse_hidden_time(
+                problem, solution, problem.steps_have_grad or _events_move(problem, solution)
+            )
     except Interrupted as cause:
         failure = _explain(cause, problem, stats)
         cause.__traceback__ = None  # a frame that has the cause as a variable would form a cycle
         problem.field.finish()  # drops the slopes that it holds, since the traceback keeps it alive
     except RuntimeError as error:
-        decides = isinstance(problem, ScalarProblem) and (problem.tolerance or options.event)
-        if decides and transforms_active() and is_vmap_error(error):
+        branches_on_values = isinstance(problem, ScalarProblem) and (
+            problem.tolerance or options.event
+        )
+        if branches_on_values and transforms_active() and is_vmap_error(error):
             raise OptionError(_LATE_VMAP) from error
         raise
     else:
@@ -65,6 +71,34 @@ def run(
         raise failure
     finally:
         del failure  # or the error and this frame would form a cycle
+
+
+def _solve_with_switches(
+    problem: ScalarProblem | BatchedProblem,
+    observers: Sequence[Observer],
+    targets: Targets,
+    stats: Stats,
+) -> Solution:
+    """Begin again if the field's first call shows switches or signals."""
+    try:
+        return _solve(problem, observers, targets, stats)
+    except Rewritten as found:
+        problem, switched = found.problem, found.switched
+    if switched is not None:
+        rewritten, blank = switched.problem(), replace(stats, step_times=stats.step_times[:1])
+        try:
+            solution = switched.solution(_solve(rewritten, (), targets, stats))
+            refuse_hidden_time(
+                problem, solution, switched.is_required and _events_move(rewritten, solution)
+            )
+            return solution
+        except Interrupted as cause:
+            if switched.is_required or cause.kind is StepLimitError:
+                raise
+            vars(stats).update(vars(blank))
+        finally:
+            problem.field.count = rewritten.field.count
+    return _solve(problem, observers, targets, stats)
 
 
 def _solve(
@@ -82,6 +116,13 @@ def _solve(
     if fires or timeline.start == timeline.end:
         return stay_at_start(problem, stats, fires)
     return forward_pass(problem, driver, targets, stats)
+
+
+def _events_move(problem: Problem, solution: Solution) -> bool:
+    """Whether a step begins at the time of an event or a switch, and that has a gradient."""
+    tables = (solution.event_times, solution.switch_times)
+    has_gradient = any(x is not None and x.numel() and x.requires_grad for x in tables)
+    return has_gradient and problem.options.on_event is not None
 
 
 def _explain(
@@ -111,7 +152,7 @@ def _may_be_a_batch(problem: ScalarProblem | BatchedProblem) -> bool:
     return len(sizes) == 1 and min(sizes) > 1 and not problem.options.per_sample
 
 
-def _together(problem: ScalarProblem | BatchedProblem) -> AbstractContextManager[None]:
+def _failing_on_all_ranks(problem: ScalarProblem | BatchedProblem) -> AbstractContextManager[None]:
     norm = problem.tolerance and problem.tolerance.norm
     return norm.failing_together() if isinstance(norm, SharedNorm) else nullcontext()
 

@@ -14,7 +14,7 @@ from aca._stats import Stats
 from aca._stepping.dense import DenseOutput, Evaluator
 
 _FORMAT = 4
-_TENSORS = ("t", "z", "event_t", "event_times", "reached", "failed")
+_TENSORS = ("t", "z", "event_t", "event_times", "reached", "failed", "switch_times")
 _OF_DENSE = ("interpolants", "spans", "valid_until", "in_unit_time", "direction")
 _OF_EVALUATOR = ("end", "eps", "is_whole", "last", "last_time", "event_t")
 
@@ -34,7 +34,7 @@ def _open_solution(data: Data) -> Solution:
     evaluator = data["evaluator"]
     if evaluator is not None:
         evaluator = _evaluator(evaluator) if data["format"] == _FORMAT else from_format_3(evaluator)
-    tensors = {name: data[name] for name in _TENSORS}
+    tensors: Data = {name: data.get(name) for name in _TENSORS}
     return Solution(**tensors, stats=Stats(**data["stats"]), _evaluate=evaluator)
 
 

@@ -112,6 +112,8 @@ class Rosenbrock(Stepper):
     """1 if each sample is a system of its own."""
     inverts: bool = False
     """Whether to avoid `lu_solve`, whose results are wrong under nested `vmap` (torch 2.14)."""
+    constant_members: int = 0
+    """How many members, the last ones, have no slope. They stay out of the linear systems."""
 
     error_order = 5
     extension = ContinuousExtension([0, 1, 2, 3], _DENSE_WEIGHTS)
@@ -138,14 +140,14 @@ class Rosenbrock(Stepper):
         ):
             if inputs:
                 point = combine(start, 1.0, inputs, increments)
-                slope = self._vector(field(interval.time(time), from_vector(point[0], z)))
+                slope = self._vector(field(interval.time(time), self._state(point[0], z)))
             right = rodas5p.GAMMA * h * (slope + h * d * drift if d else slope)
             if couplings:
                 right = right + carry.linearization.times_mass(
                     weighted_sum(1.0, couplings, increments)[0]
                 )
             increments.append([system.solve(right)])
-        z1 = from_vector(point[0] + increments[-1][0], z)
+        z1 = self._state(point[0] + increments[-1][0], z)
         return _RosenbrockStep(interval, z, z1, increments, None, system)
 
     def in_unit_time(self, field: VectorField, interval: Interval, z: State, carry: Carry) -> Any:
@@ -153,10 +155,10 @@ class Rosenbrock(Stepper):
         return carry.linearization._replace(time_derivative=drift).in_unit_time(interval.h)
 
     def graph_key(self, carry: Carry) -> Hashable:
-        return type(self), carry.linearization.time_derivative.numel() > 0
+        return type(self), self.constant_members, carry.linearization.time_derivative.numel() > 0
 
     def errors(self, field: VectorField, step: Step) -> list[State]:
-        return [from_vector(step.stages[-1][0], step.z0)]
+        return [self._change(step.stages[-1][0], step.z0)]
 
     @torch.no_grad()
     def error_size(self, field: VectorField, step: Step, tolerance: Tolerance) -> float:
@@ -170,15 +172,15 @@ class Rosenbrock(Stepper):
             # A constraint may have jumped, and no interpolant can follow that.
             return tolerance.error_norm(self.errors(field, step), z, step.z1)
         (middle,) = combine([self._vector(z)], 1.0, _MIDDLE, step.stages)
-        slope = self._vector(field(step.interval.time(0.5), from_vector(middle, z)))
+        slope = self._vector(field(step.interval.time(0.5), self._state(middle, z)))
         rate = system.linearization.times_mass(weighted_sum(1.0, _MIDDLE_RATE, step.stages)[0])
         miss = system.solve(rodas5p.GAMMA * (h * slope - rate))
         error = torch.maximum(step.stages[-1][0].abs(), miss.abs())
-        return tolerance.error_norm([from_vector(error, z)], z, step.z1)
+        return tolerance.error_norm([self._change(error, z)], z, step.z1)
 
     def stage(self, field: VectorField, step: Step, index: int) -> State:
         terms = nonzero_terms(_DENSE_ROWS[index].tolist())
-        return from_vector(weighted_sum(1 / step.interval.h, terms, step.stages)[0], step.z0)
+        return self._change(weighted_sum(1 / step.interval.h, terms, step.stages)[0], step.z0)
 
     @torch.no_grad()
     def damp(self, step: Step, cotangent: State) -> tuple[State, State]:
@@ -187,7 +189,7 @@ class Rosenbrock(Stepper):
         if (mass := system.linearization.mass) is not None:
             of_z = system.linearization._replace(mass=mass.t()).times_mass(solved)
         of_slope = rodas5p.GAMMA * step.interval.h * solved
-        return from_vector(of_z, cotangent), from_vector(of_slope, cotangent)
+        return self._change(of_z, cotangent), self._change(of_slope, cotangent)
 
     def survival(self, cotangent: State, once: State, twice: State) -> Tensor:
         # Fit twice = a·once + b·cotangent. The roots of μ² = a·μ + b are 1 / (1 - γ·h·ρ).
@@ -221,7 +223,17 @@ class Rosenbrock(Stepper):
         return change / (delta[..., None] if self.batch_dims else delta)
 
     def _vector(self, members: State) -> Tensor:
-        return to_vector(members, self.batch_dims)
+        return to_vector(members[: len(members) - self.constant_members], self.batch_dims)
+
+    def _state(self, vector: Tensor, z: State) -> State:
+        """The inverse of `_vector`, with the constant members of `z`."""
+        moving = len(z) - self.constant_members
+        return from_vector(vector, z[:moving]) + z[moving:]
+
+    def _change(self, vector: Tensor, like: State) -> State:
+        """The same, with zeros for the constant members."""
+        moving = len(like) - self.constant_members
+        return from_vector(vector, like[:moving]) + list(map(torch.zeros_like, like[moving:]))
 
 
 def is_brief_after_a_jump(interval: Interval) -> Mask:

@@ -1,3 +1,5 @@
+from collections import Counter
+
 import pytest
 import torch
 from hypothesis import settings
@@ -66,7 +68,12 @@ def pytest_collection_modifyitems(config, items):
     if chosen := config.getoption("--device"):
         config.hook.pytest_deselected(items=[x for x in items if _device_of(x) != chosen])
         items[:] = [item for item in items if _device_of(item) == chosen]
+    cases = Counter()
     for item in items:
+        if mark := item.get_closest_marker("mostly_slow"):
+            if cases[item.function] % mark.args[0]:
+                item.add_marker(pytest.mark.slow)
+            cases[item.function] += 1
         mark = item.get_closest_marker("slow_on_stand_in")
         if mark and _device_of(item) == simdevice.NAME:
             spared = mark.kwargs.get("unless", {})

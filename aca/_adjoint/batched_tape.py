@@ -103,7 +103,7 @@ class BatchedTape(Tape):
         return [*step.z0, *step.z1, *chain(*step.stages)], of_input + of_interpolant
 
     def is_plain(self, n: int) -> bool:
-        """Whether nothing follows step n's steps but outputs at constant times."""
+        """Whether nothing follows the stages of step n but outputs at constant times."""
         entry, problem = self.log.entries[n], self.problem
         return not (
             entry.hits or entry.summary.jumps or problem.times_have_grad or self._has_dense_output
@@ -162,7 +162,9 @@ class BatchedTape(Tape):
         self.replayer.effects.restore(effects)
         with torch.enable_grad():
             slope = self.replayer(timeline.interval(timeline.start, timeline.start).first, z)
-        pulled = self.replayer.pull_apart(slope, list(map(torch.zeros_like, slope)), z, step=0)
+        pulled = self.replayer.pull_without_adding(
+            slope, list(map(torch.zeros_like, slope)), z, step=0
+        )
         return not any(x is not None and bool(x.any()) for x in pulled.cotangent)
 
     def finish_step(

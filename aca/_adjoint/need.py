@@ -63,7 +63,7 @@ def note_transforms(problem: Problem, tensors: State, stats: Stats) -> None:
     )
 
 
-def own_node(member: Tensor) -> Tensor:
+def alias_for_first_call(member: Tensor) -> Tensor:
     """An alias of a member of z0, for the field's first call.
 
     A field may differentiate with respect to its input. If that were z0 itself, the derivative

@@ -61,5 +61,5 @@ class _Evaluation(torch.autograd.Function):
         replayer.effects.restore(effects)
         with torch.enable_grad():
             slope = replayer(times[0] if times else ctx.t, z, transform)
-        pulled = replayer.pull_apart(slope, list(cotangents), [*times, *z], step=n)
+        pulled = replayer.pull_without_adding(slope, list(cotangents), [*times, *z], step=n)
         return (*[None] * (4 - len(times)), *pulled.cotangent, *pulled.gradients)

@@ -60,7 +60,7 @@ def whole_step(
         step = tape.replay(field, step_input, state, estimator)
         results, weights = tape.results(field, n, step, cotangent)
     del step  # frees the stages that the graph does not need
-    pull = partial(tape.replayer.pull_apart, step=n)  # which frees the graph
+    pull = partial(tape.replayer.pull_without_adding, step=n)  # which frees the graph
     pulled = (
         estimator.pull(pull, results, weights, state)
         if estimator

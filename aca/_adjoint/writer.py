@@ -67,15 +67,15 @@ class ScalarWriter(TapeWriter, Observer, Stepping):
 
     log: ScalarLog
     result: State
-    """That of the latest step."""
+    """The state after the last accepted step."""
 
     def __init__(self, problem: ScalarProblem, stepper: Stepping, recorder: Recorder, store: Store):
         super().__init__(recorder, store)
-        timeline, self._stepper, self._is_handed_on = problem.timeline, stepper, False
+        timeline, self._stepper, self._carry_is_from_last_step = problem.timeline, stepper, False
         self.log = ScalarLog(times=[timeline.start], timeline=timeline, stepper=problem.stepper)
 
     def start(self, field: VectorField, t: Scalar, z: State) -> Carry:
-        self._before_start, self._is_handed_on = self._recorder.mark(), False
+        self._before_start, self._carry_is_from_last_step = self._recorder.mark(), False
         carry = self._stepper.start(field, t, z)
         self._after_start = self._recorder.mark()
         return carry
@@ -95,7 +95,7 @@ class ScalarWriter(TapeWriter, Observer, Stepping):
     def next_carry(self, step: Step) -> Carry | None:
         if carry := self._stepper.next_carry(step):
             self._before_start = self._after_start = self._after_step
-            self._is_handed_on = True
+            self._carry_is_from_last_step = True
             if not carry.state:
                 # The slope was the first evaluation after `step`, and a replay's `start` repeats
                 # it. Only its number is known, since nothing marked the side effects there.
@@ -117,7 +117,7 @@ class ScalarWriter(TapeWriter, Observer, Stepping):
         n = self._record(attempt.t1, attempt.step.choices)
         self.log.errors.append(attempt.error)
         # What `start` has computed must be computed again, or its gradient would be lost.
-        carried = attempt.carry.state if self._is_handed_on else []
+        carried = attempt.carry.state if self._carry_is_from_last_step else []
         checkpoint = Checkpoint(attempt.step.z0, carried, self._before_start.snapshot)
         self._store.add_step(n, checkpoint, attempt, self._before_step.snapshot)
         self._after_last_step, self.result = self._after_step, attempt.step.z1

@@ -49,7 +49,7 @@ def odeint(
             `t`), `interp` and `perturb`. These of `aca.Options` pass through: `gradient`,
             `checkpoints`, `memory_budget`, `compile`, `process_group`, `neval_max`, `args`,
             `gradient_rtol`, `mass`, `callback`, `progress`, `print_neval`, `per_sample`,
-            `on_failure`, `on_jump` and `event_direction`.
+            `on_failure`, `on_jump`, `event_direction` and `switches`.
         event_fn: Stop where `event_fn(t, y)` first reaches zero. `t` must then hold two times: the
             start, and one that gives only the direction.
 

@@ -30,8 +30,8 @@ from aca._host import is_any, is_vmapped
 from aca._problem.build import build_problem
 from aca._problem.options import Gradient, Options, stepper_for
 from aca._problem.problem import BatchedProblem, ScalarProblem
+from aca._problem.readers import HostReader
 from aca._problem.state import Layout, flatten
-from aca._problem.time_reader import HostReader
 from aca._problem.times import precise_dtype
 from aca._problem.values import batch_hint
 from aca._solution import Solution
@@ -47,7 +47,7 @@ _ADAPTIVE = ("safety", "min_step", "max_step", "norm", "step_t", "jump_t")
 _OWN = (
     *("gradient", "checkpoints", "memory_budget", "compile", "process_group", "neval_max"),
     *("gradient_rtol", "mass", "args", "callback", "progress", "print_neval"),
-    *("per_sample", "on_failure", "on_jump", "event_direction"),
+    *("per_sample", "on_failure", "on_jump", "event_direction", "switches"),
 )
 _SMALL_STATE = 1e-3  # below this, torchdiffeq's default atol is over a millionth of the state
 _BATCHED = "per_sample, on_jump or vmap"
@@ -116,7 +116,7 @@ class Translation:
     ) -> tuple[Tensor, Any]:
         solution, layout = self.solve(t, t1=never, event=event_fn), Layout(self._y0)
         event_t = solution.t
-        if self._is_batched_loop:
+        if self._is_batched_loop or solution.switch_times is not None:
             event_t = onto_zero(event_fn, layout, event_t, solution.z, torch.as_tensor(never))
         ends = zip(flatten(self._y0), flatten(solution.z), strict=True)
         if isinstance(t, Tensor) and t.is_floating_point():

@@ -1,6 +1,6 @@
 """`compile=True` for the batched loop: an attempt, controller included, is one call of a graph.
 
-So is the pullback of a step's steps. What follows the steps stays eager, which lets events and
+So is the pullback through its stages. What follows the steps stays eager, which lets events and
 resets be any code.
 """
 
@@ -19,7 +19,7 @@ from aca._adjoint.cotangents import add
 from aca._adjoint.log import BatchedLog
 from aca._adjoint.sweep import Measuring
 from aca._adjoint.tape import StepInput, TapeInputs
-from aca._backward import Replay
+from aca._backward import TapeAndPullback
 from aca._compile.batched_graphs import BatchedFunctions
 from aca._compile.cache import Graph, NotCompilable
 from aca._compile.graphs import take
@@ -102,8 +102,10 @@ class CompiledBatch(NamedTuple):
     program: Program
     """For the forward pass alone, since it holds the recorder and z0."""
 
-    def replay(self, log: BatchedLog) -> Replay:
-        return Replay(partial(CompiledBatchedTape, self.graphs, log), CompiledBatchedTape.pull_step)
+    def replay(self, log: BatchedLog) -> TapeAndPullback:
+        return TapeAndPullback(
+            partial(CompiledBatchedTape, self.graphs, log), CompiledBatchedTape.pull_step
+        )
 
 
 class CompiledAttempter(Attempter):

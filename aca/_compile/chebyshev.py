@@ -16,7 +16,7 @@ from aca._adjoint.log import ScalarLog
 from aca._adjoint.scalar_tape import ScalarTape
 from aca._adjoint.sweep import Measuring
 from aca._adjoint.tape import Checkpoint, StepInput, TapeInputs
-from aca._backward import Replay
+from aca._backward import TapeAndPullback
 from aca._compile.cache import Graph, NotCompilable
 from aca._compile.graphs import added, gradients_of, take
 from aca._compile.program import Program
@@ -120,8 +120,10 @@ class CompiledChebyshev(Stepping):
     def next_carry(self, step: Step) -> Carry | None:
         return self._stepper.next_carry(step)
 
-    def replay(self, log: ScalarLog) -> Replay:
-        return Replay(partial(_ChebyshevTape, self._backward, log), _ChebyshevTape.pull_step)
+    def replay(self, log: ScalarLog) -> TapeAndPullback:
+        return TapeAndPullback(
+            partial(_ChebyshevTape, self._backward, log), _ChebyshevTape.pull_step
+        )
 
 
 class _Fused(FusedStages):

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from aca._adjoint.log import ScalarLog
-from aca._backward import Replay
+from aca._backward import TapeAndPullback
 from aca._compile.cache import NotCompilable
 from aca._compile.chebyshev import CompiledChebyshev
 from aca._compile.program import Program
@@ -87,8 +87,8 @@ class CompiledSolve(Stepping):
         """The carry is empty if the graph evaluates its own first stage."""
         return Carry(step.stages[self._end_stage]) if self._reuses_stage else Carry()
 
-    def replay(self, log: ScalarLog) -> Replay:
-        return Replay(partial(CompiledTape, self._backward, log), CompiledTape.pull_step)
+    def replay(self, log: ScalarLog) -> TapeAndPullback:
+        return TapeAndPullback(partial(CompiledTape, self._backward, log), CompiledTape.pull_step)
 
 
 def compile_steps(

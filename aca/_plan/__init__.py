@@ -2,6 +2,6 @@
 
 forward_pass  chooses the field, the store and the pullback, and attaches the backward pass
 driver        what it needs of a loop
-scalar        that, for the scalar loop
-batched       that, for the batched loop
+scalar        the driver of the scalar loop
+batched       the driver of the batched loop
 """

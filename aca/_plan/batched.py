@@ -14,7 +14,7 @@ from aca._adjoint.writer import BatchedWriter
 from aca._compile.batched import CompiledAttempter, CompiledBatch, compile_batched
 from aca._compile.program import Program
 from aca._errors import Interrupted
-from aca._plan.driver import Compiled, Driver, Outcome, Recorded
+from aca._plan.driver import Compiled, Driver, LoopRecord, Outcome
 from aca._problem.problem import BatchedProblem
 from aca._refine.batched_substeps import BatchedSubsteps
 from aca._replay.recorder import Recorder
@@ -61,7 +61,9 @@ class BatchedDriver(Driver[BatchedProblem]):
         store.held[0] = store.held[0]._replace(z=inputs)  # `create_graph` needs the start's graph
         may_stop = problem.options.on_failure == "stop"
         stop = partial(give_up, loop.failed, log.lengths) if may_stop else None
-        recorded = Recorded(log, inputs, results.state, BatchedTape, BatchedSubsteps, give_up=stop)
+        recorded = LoopRecord(
+            log, inputs, results.state, BatchedTape, BatchedSubsteps, give_up=stop
+        )
         # The caller may write into the last state, and the tape needs it.
         results = results._replace(state=[member.clone() for member in results.state])
         return self._outcome(problem, loop, results)._replace(recorded=recorded)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from aca._adjoint.log import StepLog
 from aca._adjoint.stores import Store
 from aca._adjoint.tape import Tape, TapeInputs
-from aca._backward import GiveUp, Replay
+from aca._backward import GiveUp, TapeAndPullback
 from aca._compile.program import Program
 from aca._problem.problem import Problem
 from aca._refine.substeps import Substeps
@@ -27,10 +27,10 @@ class Compiled(Protocol):
     @property
     def program(self) -> Program: ...
 
-    def replay(self, log: Any) -> Replay: ...
+    def replay(self, log: Any) -> TapeAndPullback: ...
 
 
-class Recorded(NamedTuple):
+class LoopRecord(NamedTuple):
     """What a loop has left for the backward pass."""
 
     log: StepLog
@@ -49,14 +49,17 @@ class Outcome(NamedTuple):
     """What a loop has found."""
 
     results: State
-    """All that can be differentiated."""
+    """The differentiable outputs, as a flat list."""
     assemble: Callable[[State, Readings | None], Solution]
     """Makes the solution from those results, once they have been joined to the graph."""
-    recorded: Recorded | None = None
+    recorded: LoopRecord | None = None
 
 
 class Driver(Protocol[P]):
     """Runs one of the two loops, for one solve."""
+
+    obstacle: str | None = None
+    """Why this solve could not move to the batched loop."""
 
     def start(self, problem: P, field: VectorField) -> Carry:
         """Evaluate the field for the first time."""

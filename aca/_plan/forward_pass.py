@@ -17,19 +17,19 @@ from aca._adjoint.budget import Budget
 from aca._adjoint.footprint import Footprint
 from aca._adjoint.function import Adjoint, Targets
 from aca._adjoint.need import (
+    alias_for_first_call,
     is_left_to_autograd,
     needs_gradient,
     note_transforms,
     open_recorder,
-    own_node,
 )
 from aca._adjoint.reversible import Invert
 from aca._adjoint.stagewise import stage_by_stage
 from aca._adjoint.stores import KeepAll, KeepSome, Store
 from aca._adjoint.sweep import whole_step
-from aca._backward import BackwardPass, Replay
+from aca._backward import BackwardPass, TapeAndPullback
 from aca._compile.admission import SignatureWatcher, compile_or_warn
-from aca._plan.driver import Compiled, Driver, Recorded
+from aca._plan.driver import Compiled, Driver, LoopRecord
 from aca._problem.defaults import fit_to_field
 from aca._problem.problem import Problem
 from aca._refine.forward import limiting_steps
@@ -37,7 +37,8 @@ from aca._refine.refinement import Refinement
 from aca._replay.recording import Recording
 from aca._solution import Solution
 from aca._stats import Stats
-from aca._torch.transforms import transforms_active
+from aca._switches.rewriting import rewrite_if_needed
+from aca._torch.transforms import forward_mode_active, transforms_active
 
 P = TypeVar("P", bound=Problem)
 
@@ -53,9 +54,11 @@ def forward_pass(problem: P, driver: Driver[P], targets: Targets, stats: Stats) 
         with recorder.recording():
             carry = driver.start(problem, recorder)
             problem = fit_to_field(problem, carry.slope)
+            records = grad_enabled and needs_gradient(problem, recorder, targets)
+            differentiates = records or (grad_enabled and recorder.expects_gradients)
+            rewrite_if_needed(problem, carry.slope, differentiates, driver.obstacle)
             if recorder.keeps_graph:
                 problem = limiting_steps(problem, recorder.may_not_replay)
-            records = grad_enabled and needs_gradient(problem, recorder, targets)
             budget = Budget(problem, footprint, recorder) if footprint else None
             if signature and not problem.is_empty_batch:
                 build = partial(driver.compile, problem, carry, records)
@@ -86,10 +89,12 @@ def forward_pass(problem: P, driver: Driver[P], targets: Targets, stats: Stats) 
 
 
 def _by_autograd(problem: P, driver: Driver[P], stats: Stats) -> Solution:
-    problem = replace(problem, z0=[own_node(member) for member in problem.z0])
+    problem = replace(problem, z0=[alias_for_first_call(member) for member in problem.z0])
     carry = driver.start(problem, problem.field)
     note_transforms(problem, problem.z0 + carry.slope, stats)
     problem = fit_to_field(problem, carry.slope)
+    differentiates = torch.is_grad_enabled() or forward_mode_active()
+    rewrite_if_needed(problem, carry.slope, differentiates, driver.obstacle)
     outcome = driver.run(limiting_steps(problem) if transforms_active() else problem, carry, None)
     return outcome.assemble(outcome.results, None)
 
@@ -104,7 +109,7 @@ def _store(problem: Problem, stats: Stats) -> Store:
 
 def _backward_pass(
     problem: Problem,
-    recorded: Recorded,
+    recorded: LoopRecord,
     recording: Recording,
     compiled: Compiled | None,
     store: Store,
@@ -115,7 +120,9 @@ def _backward_pass(
     substeps = partial(recorded.substeps, by_stages=by_stages)
     reuses_graphs = recording.may_reuse_graphs and not compiled
     return BackwardPass(
-        eager=Replay(partial(recorded.tape, log), stage_by_stage if by_stages else whole_step),
+        eager=TapeAndPullback(
+            partial(recorded.tape, log), stage_by_stage if by_stages else whole_step
+        ),
         compiled=compiled.replay(log) if compiled else None,
         times=log.times,
         store=store,

@@ -11,7 +11,7 @@ from aca._adjoint.writer import MarkBeforeHooks, ScalarWriter
 from aca._compile.program import Program
 from aca._compile.scalar import compile_steps
 from aca._errors import Interrupted
-from aca._plan.driver import Compiled, Driver, Outcome, Recorded
+from aca._plan.driver import Compiled, Driver, LoopRecord, Outcome
 from aca._problem.problem import ScalarProblem
 from aca._refine.scalar_substeps import ScalarSubsteps, idle_leapfrog_steps
 from aca._replay.recorder import Recorder
@@ -30,6 +30,8 @@ class ScalarDriver(Driver[ScalarProblem]):
     def __init__(self, problem: ScalarProblem, observers: Sequence[Observer], stats: Stats) -> None:
         options, field, self._stats = problem.options, problem.field, stats
         self._observers = list(observers)
+        if observers:
+            self.obstacle = "max_num_steps and func's callback methods need steps without resets"
         if options.callback is not None:
             self._observers.append(Callback(options.callback, field.layout))
         self.event = None if options.event is None else Event(options, field, problem.ends_on_zero)
@@ -66,7 +68,7 @@ class ScalarDriver(Driver[ScalarProblem]):
         always_refined = (
             idle_leapfrog_steps(problem, writer.log) if problem.gradient_control else ()
         )
-        recorded = Recorded(
+        recorded = LoopRecord(
             writer.log, problem.z0, writer.result, ScalarTape, ScalarSubsteps, always_refined
         )
         return Outcome(results, solution, recorded)

@@ -7,7 +7,9 @@ state             nested states, flattened once
 field             the user's function on flat states
 times             small facts about the times that a user gives
 time_reader       reading those times, and keeping their gradients apart
+readers           that, into NumPy arrays or into tensors
 span              the rules for the time options
+stops             merging the times that steps must land on
 scalar_timeline   the checked times as floats
 batched_timeline  the same as tensors, with an entry per sample
 time_checks       the times that are safe only if the field does not read `t`

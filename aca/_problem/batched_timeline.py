@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +11,11 @@ import torch
 from torch import Tensor
 
 from aca._problem.options import Options
-from aca._problem.span import NO_RESET, Ends, Extent, Span, read_span, read_step, repeats
+from aca._problem.readers import DeviceReader
+from aca._problem.span import Ends, Extent, Knots, Span, read_span, read_step
 from aca._problem.state import Layout
-from aca._problem.time_reader import DeviceReader, TimeReader
+from aca._problem.stops import NO_RESET, repeats
+from aca._problem.time_reader import TimeReader
 from aca._torch.transforms import vmap_active
 from aca.solvers.combine import Scalar
 from aca.solvers.samples import pick
@@ -131,11 +134,13 @@ def count_until(keys: Tensor, t: Tensor) -> Tensor:
     return torch.searchsorted(keys, t[..., None], right=True)[..., 0]
 
 
-def build_batched_timeline(options: Options, layout: Layout, *, adaptive: bool) -> BatchedTimeline:
+def build_batched_timeline(
+    options: Options, layout: Layout, *, adaptive: bool, knots: Sequence[Knots] = ()
+) -> BatchedTimeline:
     reader = DeviceReader(layout.shapes[0][: int(options.per_sample)], layout.device)
     with torch.no_grad():  # where an adaptive step ends has no gradient
         first_step = read_step(reader, options) if adaptive and options.h is not None else None
-    span = read_span(reader, options, layout, adaptive=adaptive)
+    span = read_span(reader, options, layout, adaptive=adaptive, knots=knots)
     outputs = keys = None if span.outputs is None else span.outputs.values
     if outputs is not None and span.resets is not None:
         outputs, keys = _order_around_resets(reader, span, outputs)

@@ -44,7 +44,7 @@ from aca._torch.transforms import transforms_active, vmap_active
 from aca.solvers.control import StepLimits
 from aca.solvers.rosenbrock import Rosenbrock
 
-_BRIEFLY_READ = 100_000
+_MOST_TIMES_READ_UNCHECKED = 100_000
 _STEP_CONTROL = ("rtol", "atol", "norm", "safety", "min_step", "max_step")
 
 
@@ -137,7 +137,7 @@ def _build(
     else:
         timeline = build_scalar_timeline(options, layout, adaptive=adaptive)
         problem = ScalarProblem(*parts, timeline, has_default_rtol=options.rtol is None)
-    field.watches_next_call = adaptive or has_doubtful_times(problem)
+    field.watches_next_call = adaptive or bool(options.switches) or has_doubtful_times(problem)
     return problem
 
 
@@ -163,7 +163,7 @@ def _refuse_too_many_stops(options: Options) -> None:
     for name in changed(options, "grid", "step_t", "jump_t"):
         times = getattr(options, name)
         count = 1 if has_too_many(times) or is_one_time(times) else len(times)
-        if count > max(options.neval_max, _BRIEFLY_READ):
+        if count > max(options.neval_max, _MOST_TIMES_READ_UNCHECKED):
             message = (
                 f"{name} has {count:,} times, which need more than neval_max={options.neval_max} "
                 "evaluations. Give fewer, or raise neval_max."

@@ -29,7 +29,7 @@ _IDLE_STEPS, _MOST_IDLE_STEPS = 50, 1024
 def fit_to_field(problem: P, slope: State) -> P:
     """The problem as the field's first call, which gave `slope`, shows it to be."""
     refuse_coarse_time(problem, steps=100)  # at once, if any number of steps is likely to show it
-    if problem.tolerance is None:
+    if problem.tolerance is None or problem.is_fitted:
         return problem
     options, (reads_time, eps, *_) = problem.options, problem.field.traits
     tolerance, rtol = problem.tolerance, problem.rtol
@@ -44,15 +44,15 @@ def fit_to_field(problem: P, slope: State) -> P:
             suited_size = 1.0
     if suited_size is not None:
         least = _LEAST_SINGLE_UNIT if eps > 1e-10 else 0.0
-        units = [(x / suited_size).clamp(least, 1) for x in _units(problem, slope)]
-        pairs = zip(tolerance.atol, units, strict=True)
+        factors = [(x / suited_size).clamp(least, 1) for x in units(problem, slope)]
+        pairs = zip(tolerance.atol, factors, strict=True)
         atol = [(x * unit.to(x.dtype)).clamp(min=torch.finfo(x.dtype).tiny) for x, unit in pairs]
         tolerance = replace(tolerance, atol=atol)
     idle = _idle_limit(problem, rtol) if reads_time else None
-    return replace(problem, tolerance=tolerance, rtol=rtol, idle=idle)
+    return replace(problem, tolerance=tolerance, rtol=rtol, idle=idle, is_fitted=True)
 
 
-def _units(problem: Problem, slope: State) -> State:
+def units(problem: Problem, slope: State) -> State:
     """For each member and sample, the size of its values.
 
     That is the start's largest entry. A member that starts at zero takes the size of the others.

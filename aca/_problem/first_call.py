@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from aca._jumps.catalogue import may_jump
 from aca._problem.state import flatten
 from aca.solvers.combine import State
 from aca.solvers.product import is_autocast
@@ -22,6 +23,8 @@ class FieldTraits(NamedTuple):
     """The precision of the coarsest dtype that the field computes in."""
     has_layers: bool = False
     """Whether it calls a layer of a network."""
+    may_jump: bool = False
+    """Whether it compares or rounds anything, or reads a signal."""
 
 
 def watch_call(invoke: Invoke, t: Tensor, z: State) -> tuple[State, FieldTraits]:
@@ -37,6 +40,7 @@ def watch_call(invoke: Invoke, t: Tensor, z: State) -> tuple[State, FieldTraits]
         reads_time,
         max(eps, tf32_eps(watch.single_operations, z[0].device)),
         is_hidden or watch.has_layers,
+        watch.may_jump,
     )
 
 
@@ -65,7 +69,7 @@ class _Watch(TorchFunctionMode):
         super().__init__()
         self.unread = set(map(id, inputs))
         self.dtypes: set[torch.dtype] = set()
-        self.has_layers = False
+        self.has_layers = self.may_jump = False
         self.single_operations: set[str] = set()
         """The names of those that gave float32."""
 
@@ -74,6 +78,7 @@ class _Watch(TorchFunctionMode):
         if not torch.compiler.is_compiling() or torch.compiler.is_exporting():
             operands = set(map(id, flatten([args, kwargs])))
             self.unread -= operands
+            self.may_jump |= may_jump(getattr(func, "__name__", ""), kwargs)
             self.has_layers |= getattr(func, "__name__", "").startswith(("linear", "conv"))
             if isinstance(first := next(iter(flatten(result)), None), Tensor):
                 self.dtypes.add(first.dtype)

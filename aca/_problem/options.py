@@ -111,6 +111,8 @@ class Options:
         event_direction: With -1 or 1, only falling or rising crossings count, and a zero at the
             start does not fire; with 0, both count. One value, or one per component.
         max_events: With `on_event`, the event of this number ends the solve, before its reset.
+        switches: Whether to locate the jumps of `func` itself, such as that of `torch.where(z < 1,
+            a, b)`, so that the gradient has their terms. Default: only with adaptive steps.
 
     Raises:
         OptionError: If a value is not allowed, or two options cannot be combined. Times and
@@ -159,6 +161,7 @@ class Options:
     on_event: Callable[[Tensor, Any, Tensor], Any] | None = None
     event_direction: Any = 0
     max_events: int | None = None
+    switches: bool | None = None
 
     def __post_init__(self) -> None:
         values = vars(self)
@@ -225,6 +228,7 @@ class Overrides(TypedDict, total=False):
     on_event: Callable[[Tensor, Any, Tensor], Any] | None
     event_direction: Any
     max_events: int | None
+    switches: bool | None
 
 
 OptionsLike = Options | Mapping[str, Any] | None

@@ -18,7 +18,7 @@ from aca._problem.field import Field
 from aca._problem.gradient_control import GradientControl
 from aca._problem.options import Gradient, Options
 from aca._problem.scalar_timeline import ScalarTimeline
-from aca._problem.span import Extent
+from aca._problem.span import Extent, Knots
 from aca._problem.state import flatten
 from aca._problem.times import as_float
 from aca._problem.tolerances import RTOL
@@ -61,6 +61,11 @@ class Problem(ABC):
     small_state: float | None = None
     """If `atol` is given but is a default, the size of the start below which it shrinks."""
     idle: IdleLimit | None = None
+    is_fitted: bool = False
+    """Whether `fit_to_field` has settled the defaults."""
+    is_rewritten: bool = False
+    """Whether the field's signals and switches have been looked for."""
+    knots: tuple[Knots, ...] = ()
     derivative_error: DerivativeError | None = None
     """Only where no backward pass can refine a step."""
 
@@ -86,6 +91,10 @@ class Problem(ABC):
         return 0 if self.timeline.outputs is None else len(self.timeline.outputs)
 
     @property
+    def has_switches(self) -> bool:
+        return False
+
+    @property
     def is_empty_batch(self) -> bool:
         return bool(self.options.per_sample) and not len(self.z0[0])
 
@@ -101,7 +110,7 @@ class Problem(ABC):
         """Which functions get a `t` that has a gradient, at their first call. None is for func."""
         options = self.options
         learned = {
-            None: _any_requires_grad([options.t0, flatten(options.grid)[:1]]),
+            None: _any_requires_grad([options.t0, flatten(options.grid)[:1]]) or self.has_switches,
             "on_jump": _any_requires_grad(options.jump_t),
             "on_event": True,
         }
@@ -213,9 +222,15 @@ class BatchedProblem(Problem):
     """A problem for the batched loop, whose times are tensors."""
 
     timeline: BatchedTimeline
+    switch_margins: int = 0
+    """How many of the event's components, the last ones, are the margins of switches."""
 
     def span(self) -> Tensor:
         return self.timeline.end - self.timeline.start
+
+    @property
+    def has_switches(self) -> bool:
+        return self.switch_margins > 0
 
     @property
     def times_have_grad(self) -> bool:

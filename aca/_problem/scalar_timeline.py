@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from aca._problem.options import Options
-from aca._problem.span import Extent, read_span
+from aca._problem.readers import HostReader
+from aca._problem.span import Extent, Knots, read_span
 from aca._problem.state import Layout
-from aca._problem.time_reader import HostReader, TimeTable
+from aca._problem.time_reader import TimeTable
 from aca._problem.times import CONSTANT, precise_dtype
 from aca.solvers.combine import Scalar
 from aca.solvers.controllers import uniform_grid
@@ -134,9 +135,11 @@ class ScalarTimeline:
         return float(np.nextafter(kind(t), kind(side * self.direction * math.inf))) - t
 
 
-def build_scalar_timeline(options: Options, layout: Layout, *, adaptive: bool) -> ScalarTimeline:
+def build_scalar_timeline(
+    options: Options, layout: Layout, *, adaptive: bool, knots: Sequence[Knots] = ()
+) -> ScalarTimeline:
     reader = HostReader(layout.device)
-    span = read_span(reader, options, layout, adaptive=adaptive)
+    span = read_span(reader, options, layout, adaptive=adaptive, knots=knots)
 
     def given(times: TimeTable) -> list[GivenTime]:
         values = np.ravel(span.direction * times.values).tolist()

@@ -7,18 +7,19 @@ batch axis. Each sample's times are signed: multiplied by its direction, so that
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from aca._errors import bad_value
 from aca._problem.options import Options
 from aca._problem.state import Layout
+from aca._problem.stops import merge_stops
 from aca._problem.time_reader import TimeReader, TimeTable
 from aca._problem.times import CONSTANT, as_float
-
-NO_RESET = -1
 
 
 class Extent(NamedTuple):
@@ -29,6 +30,13 @@ class Extent(NamedTuple):
     spacing: float
     """inf if there is no uniform grid."""
     stops: int
+
+
+class Knots(NamedTuple):
+    """The times of a signal that steps must land on."""
+
+    times: Tensor
+    are_jumps: bool
 
 
 class Span(NamedTuple):
@@ -72,7 +80,9 @@ class Ends(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def read_span(reader: TimeReader, options: Options, layout: Layout, *, adaptive: bool) -> Span:
+def read_span(
+    reader: TimeReader, options: Options, layout: Layout, *, adaptive: bool, knots: Sequence[Knots]
+) -> Span:
     xp = reader.xp
     grid, outputs = (_read_in_order(reader, options, name) for name in ("grid", "t_eval"))
     start, end = _read_ends(reader, options, grid, outputs)
@@ -102,11 +112,16 @@ def read_span(reader: TimeReader, options: Options, layout: Layout, *, adaptive:
 
     resets = jumps if options.on_jump is not None else None
     others = [x for x in (None if resets else jumps, landings, grid) if x is not None]
-    stops, indices = _merge_stops(reader, start, end, resets, others)
+    jump_times = [] if jumps is None else [jumps.values]
+    for times, are_jumps in knots:
+        values, sources = reader.constants(times)
+        others.append(TimeTable(ends.snapped(direction * values), sources))
+        jump_times += [others[-1].values] if are_jumps else []
+    stops, indices = merge_stops(reader, start, end, resets, others)
     last_stop = (stops.values < end.values).sum(0)
     extent = _check_extent(options, layout, direction, ends, spacing, last_stop)
-    jump_times = jumps and _padded(reader, jumps.values)
-    return Span(direction, start, stops, last_stop, indices, jump_times, outputs, spacing, extent)
+    all_jumps = _padded(reader, xp.concatenate(jump_times)) if jump_times else None
+    return Span(direction, start, stops, last_stop, indices, all_jumps, outputs, spacing, extent)
 
 
 def read_step(reader: TimeReader, options: Options) -> TimeTable:
@@ -207,41 +222,6 @@ def _past_last_jump(
     return end._replace(values=reader.xp.where(goes_on, beyond, ends.end))
 
 
-def _merge_stops(
-    reader: TimeReader,
-    start: TimeTable,
-    end: TimeTable,
-    resets: TimeTable | None,
-    others: list[TimeTable],
-) -> tuple[TimeTable, Any]:
-    """`Span.stops` and `Span.resets`."""
-    xp, last = reader.xp, TimeTable(*(x[None] for x in end))
-    if not (tables := [resets, *others] if resets else others):
-        return last, None
-    values, sources = (xp.concatenate(parts) for parts in zip(*tables, strict=True))
-    row = reader.row_numbers(values)
-    index = xp.where(row < (len(resets.values) if resets else 0), row, NO_RESET)
-
-    def sorted_by(key: Any, *columns: Any) -> list[Any]:
-        order = reader.sorting_order(key)
-        return [reader.take(x, order) for x in columns]
-
-    if reader.has_gradients:  # of equal times the first is kept, and that should have a gradient
-        is_dispensable = xp.where((index == NO_RESET) & (sources == CONSTANT), 1, 0)
-        values, sources, index = sorted_by(is_dispensable, values, sources, index)
-    is_after_start = (values > start.values) | ((values == start.values) & (index != NO_RESET))
-    values = xp.where(is_after_start & (values < end.values), values, math.inf)
-    values, sources, index = sorted_by(values, values, sources, index)
-    values = xp.where(repeats(reader, values) & (index == NO_RESET), math.inf, values)
-
-    # The end goes first, so that it comes before the padding even if it is infinite.
-    pairs = zip((*last, xp.full_like(index[:1], NO_RESET)), (values, sources, index), strict=True)
-    values, sources, index = (xp.concatenate(pair) for pair in pairs)
-    values, sources, index = sorted_by(values, values, sources, index)
-    index = xp.where(values < end.values, index, NO_RESET) if resets else None
-    return TimeTable(values, sources), index
-
-
 def _check_extent(
     options: Options,
     layout: Layout,
@@ -276,12 +256,6 @@ def _check_extent(
     busiest = (np.abs(stops - starts) / (1 if spacing is None else steps)).argmax()
     start, end, h = (float(row[busiest]) for row in (starts, stops, steps))
     return Extent(start, end, h, int(counts.max()))
-
-
-def repeats(reader: TimeReader, values: Any) -> Any:
-    """Which times equal the one before."""
-    xp = reader.xp
-    return values == xp.concatenate([xp.full_like(values[:1], math.nan), values[:-1]])
 
 
 def _last(reader: TimeReader, times: TimeTable, default: TimeTable) -> TimeTable:

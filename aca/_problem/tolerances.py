@@ -69,12 +69,12 @@ def build_tolerance(options: Options, layout: Layout, *, is_batched: bool = Fals
         atol = _per_member("atol", options.atol, layout)
     if any(_is_zero(r) and _is_zero(a) for r, a in zip(rtol, atol, strict=True)):
         raise OptionError("rtol and atol are both 0, which no step can meet. Make one positive.")
-    norm = _batched_norm(options, layout) if is_batched else _scalar_norm(options, layout)
+    norm = batched_norm(options, layout) if is_batched else _scalar_norm(options, layout)
     return Tolerance(_tensors(rtol, layout), _tensors(atol, layout), norm)
 
 
 def _scalar_norm(options: Options, layout: Layout) -> Norm:
-    batched = _batched_norm(options, layout)
+    batched = batched_norm(options, layout)
 
     def norm(scaled: State) -> float:
         return float(batched(scaled))
@@ -85,7 +85,7 @@ def _scalar_norm(options: Options, layout: Layout) -> Norm:
     return norm if options.norm is not None or minds_peaks(options, layout) else default_norm
 
 
-def _batched_norm(options: Options, layout: Layout) -> Norm:
+def batched_norm(options: Options, layout: Layout) -> Norm:
     batch = layout.shapes[0][: int(options.per_sample)]
     if options.norm is not None:
         return partial(_users_norm, options.norm, layout, batch)

@@ -95,6 +95,7 @@ RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "progress": _FLAG,
     "print_neval": _FLAG,
     "per_sample": _FLAG,
+    "switches": _FLAG,
     "on_failure": (lambda x: isinstance(x, str) and x in ("raise", "stop"), '"raise" or "stop"'),
     "on_jump": (callable, "callable"),
     "on_event": (callable, "callable"),

@@ -84,7 +84,7 @@ class BatchedSubsteps(Substeps):
             finished = tape.finish_step(tape.replayer, n, t, watched, by_sample=True)
             results, weights = tape.results(tape.replayer, n, finished, cotangent)
         leaves = [t, *watched.z1, *(x for read in watched.reads for x in read.cotangents)]
-        pulled, gradients = tape.replayer.pull_apart(results, weights, leaves, step=n)
+        pulled, gradients = tape.replayer.pull_without_adding(results, weights, leaves, step=n)
         of_t, *found = filled(pulled, leaves)
         of_end, *parts = (found[i : i + members] for i in range(0, len(found), members))
         reads = [_Read(read.theta, part) for read, part in zip(watched.reads, parts, strict=True)]

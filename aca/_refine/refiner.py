@@ -113,7 +113,8 @@ class Refiner:
             return self._recheck(substeps, 0.0, 1.0, of_end, True, is_finite)
 
         if not self._is_sure_to_fail(n):
-            totals, estimator = replayer.save_totals(), self._estimator(tape.stepper)
+            replayer.save_totals()
+            estimator = self._estimator(tape.stepper)
             pulled = pullback(tape, step_input, cotangent, estimator)
             # Substeps of another method could not vouch for a leapfrog step.
             if self._accepts(
@@ -121,7 +122,7 @@ class Refiner:
             ):
                 return pulled
             del pulled
-            replayer.totals = list(totals)
+            replayer.roll_back()
         return self._refine(n, *opened()) + [None] * len(step_input.checkpoint.carried)
 
     def _refine(self, n: int, substeps: Substeps, of_end: State, beside: Pulled) -> Cotangents:

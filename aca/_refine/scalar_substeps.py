@@ -53,7 +53,7 @@ class ScalarSubsteps(Substeps):
             results, weights = self._dense_correction()
             for s, z, weight in ((1.0, z1, of_slope), (0.0, z0, tape.outputs.deferred(n - 1))):
                 results, weights = results + (self._slope(s, z) if weight else []), weights + weight
-        pulled, gradients = self._replayer.pull_apart(results, weights, [*z1, *z0], step=n)
+        pulled, gradients = self._replayer.pull_without_adding(results, weights, [*z1, *z0], step=n)
         of_end = filled(add(cotangent[:members], pulled[:members]), self.z)
         return of_end, Pulled(pulled[members:], gradients)
 

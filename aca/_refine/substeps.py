@@ -68,7 +68,7 @@ class Substeps(ABC):
         inputs = fresh_leaves([*self._state_at(s0), *self._clock])
         with torch.enable_grad():
             z1, (results, weights) = self._take(estimator, s0, s1, inputs, reads)
-        pull = partial(self._replayer.pull_apart, step=self._n)
+        pull = partial(self._replayer.pull_without_adding, step=self._n)
         pulled = estimator.pull(pull, z1 + results, [*cotangent, *weights], inputs)
         self._draws = self._replayer.effects.generators.snapshot(field_ran=True)
         return pulled

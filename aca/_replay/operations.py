@@ -17,7 +17,7 @@ from aca._torch.autograd import node_number
 from aca.solvers.combine import State
 
 # Only a shortcut. A draw that it misses is found later, at the cost of one evaluation.
-_MAY_DRAW = re.compile("rand|drop|normal|uniform|bernoulli|multinomial|gumbel")
+_MAY_DRAW = re.compile(r"rand|drop|normal(?!ize)|uniform|bernoulli|multinomial|gumbel")
 
 
 class Operations(TorchFunctionMode):
@@ -58,7 +58,7 @@ class Operations(TorchFunctionMode):
             self.unread.difference_update(map(id, flatten([args, kwargs])))
         if self._before_write and (is_in_place(name) or name == "data" or "norm" in name):
             self._before_write(flatten([args, kwargs]))
-        with self._around_draw() if _MAY_DRAW.search(name) else nullcontext():
+        with self._around_draw() if may_draw(name) else nullcontext():
             result = func(*args, **(kwargs or {}))
         for x in result if isinstance(result, tuple | list) else (result,):
             if isinstance(x, Tensor):
@@ -74,3 +74,7 @@ def operation_name(func: Any) -> str:
 
 def is_in_place(name: str) -> bool:
     return name.startswith(("__i", "__set")) or (name.endswith("_") and not name.endswith("__"))
+
+
+def may_draw(name: str) -> bool:
+    return bool(_MAY_DRAW.search(name))

@@ -19,6 +19,7 @@ from aca._problem.times import as_float
 from aca._replay.precision import uncached_casts, without_inference_kernels
 from aca._replay.recording import Recording
 from aca._replay.targets import choose_targets, entangled, left_as_they_are, take_back_double_counts
+from aca._row_gradients import sparse_gradients
 from aca._torch.autograd import hooks_muted, parametrizations_from, pull_back, versions
 from aca._torch.messages import is_freed_graph_error
 from aca.solvers.combine import Scalar, State
@@ -51,7 +52,10 @@ class Replayer:
         self.targets = choose_targets(recording, history)
         """What the replayed graphs hold in place of each of `recording.tensors`."""
         self.totals: Cotangents = [None] * len(self.targets)
-        self._saved_totals: Cotangents = list(self.totals)
+        self._saved_totals: Cotangents | None = None
+        self._tables: set[int] = set()
+        """The places of the long tables whose gradients come as a few rows at a time."""
+        self._pending_rows: list[tuple[int, Tensor]] = []
         self.wanted = [i for i, x in enumerate(self.targets) if wanted[i] and x.requires_grad]
         self._wanted = {id(self.targets[i]): i for i in self.wanted}
         self._stops = {edge_of(x): x for x in self.targets if x.grad_fn is not None}
@@ -61,6 +65,7 @@ class Replayer:
         self._past_inputs: list[tuple[int, ref[Tensor]]] = []
         # A replay must not free any part of a graph that the caller may still differentiate.
         self._retains = recording.shares_graphs or recording.has_graph
+        self._takes_rows = history is None and not self._entangled
         self._recasts = recording.precision.autocast_differs()
 
     @contextmanager
@@ -79,10 +84,12 @@ class Replayer:
             parametrizations_from(recording.parametrizations),
             hooks_muted(real),
             left_as_they_are(recording, real),
+            sparse_gradients(self._wanted if self._takes_rows else {}, self._tables),
             uncached_casts(),
             without_inference_kernels(),
         ):
             yield
+        self._add_pending_rows()
         self._refuse_survivors()
 
     def __call__(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
@@ -121,11 +128,11 @@ class Replayer:
 
     def pull(self, results: State, cotangents: Cotangents, inputs: State, step: int) -> Cotangents:
         """Pull cotangents back to `inputs`, and add the field's own gradients to `totals`."""
-        cotangent, gradients = self.pull_apart(results, cotangents, inputs, step=step)
+        cotangent, gradients = self.pull_without_adding(results, cotangents, inputs, step=step)
         self.add(gradients)
         return cotangent
 
-    def pull_apart(
+    def pull_without_adding(
         self,
         results: State,
         cotangents: Cotangents,
@@ -167,14 +174,34 @@ class Replayer:
         return Pulled(list(found[: len(inputs)]), gradients)
 
     def add(self, gradients: Cotangents) -> None:
-        for i in [i for i, x in enumerate(gradients) if x is not None]:
-            total = self.totals[i]
-            self.totals[i] = accumulate(total, gradients[i], total is not self._saved_totals[i])
+        saved = self._saved_totals
+        for i, part in [(i, x) for i, x in enumerate(gradients) if x is not None]:
+            if i in self._tables and part.is_sparse:
+                self._pending_rows.append((i, part))
+            else:
+                total = self.totals[i]
+                self.totals[i] = accumulate(total, part, saved is None or total is not saved[i])
+        if saved is None:
+            self._add_pending_rows()
 
-    def save_totals(self) -> Cotangents:
-        """The totals as they are now. Until the next call, no pull writes into these tensors."""
+    def save_totals(self) -> None:
+        """Remember the totals as they are now, for `roll_back`."""
+        self._add_pending_rows()
         self._saved_totals = list(self.totals)
-        return self._saved_totals
+
+    def roll_back(self, to_start: bool = False) -> None:
+        """Forget all that was added since `save_totals`, or all there is."""
+        saved = None if to_start else self._saved_totals
+        self.totals = list(saved or [None] * len(self.totals))
+        self._pending_rows.clear()
+
+    def _add_pending_rows(self) -> None:
+        """They wait until no roll back can come, which saves copying the whole total first."""
+        for i, rows in self._pending_rows:
+            if (total := self.totals[i]) is None:
+                total = accumulate(None, torch.zeros_like(self.targets[i]), False)
+            self.totals[i] = accumulate(total, rows, True)
+        self._pending_rows.clear()
 
     def note_leaves(self, leaves: list[Tensor], inputs: State, step: int) -> None:
         """Remember the leaves that are not inputs, and that the forward pass did not see."""

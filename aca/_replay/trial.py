@@ -15,7 +15,7 @@ from aca._problem.field import Field, without_graph
 from aca._replay.captured import Captured
 from aca._replay.places import MISSING, Slot, same
 from aca._torch.autograd import TorchDispatchMode
-from aca._torch.transforms import transforms_active
+from aca._torch.transforms import outside_transforms, transforms_active
 from aca.solvers.combine import Scalar, State
 from aca.solvers.stepper import Invoke
 
@@ -44,6 +44,11 @@ class TrialEvaluator:
         with self.on_clones():
             slope = (invoke or field.invoke)(field.time(t), field.copy_inputs(inputs))
             return [part.clone() for part in without_graph(slope)]
+
+    @contextmanager
+    def undoing_effects(self) -> Iterator[None]:
+        with self.generators_preserved(), self.on_clones():
+            yield
 
     @contextmanager
     def on_clones(self) -> Iterator[None]:
@@ -120,18 +125,23 @@ def _generators_preserved(
         backend = torch.get_device_module(device)
         get, put = backend.get_rng_state, backend.set_rng_state
         accessors.append((partial(get, device=device), partial(put, device=device)))
-    states = [get() for get, _ in accessors]
+    with outside_transforms():  # which would wrap the states, so that they cannot be read or set
+        states = [get() for get, _ in accessors]
 
-    def undo_draws() -> Iterator[Callable[[], object]]:
-        for (get, put), state in zip(accessors, states, strict=True):
-            if _comparable(get()) != _comparable(state):
-                yield partial(put, state)
+    def undo_draws() -> list[Callable[[], object]]:
+        with outside_transforms():
+            return [
+                partial(put, state)
+                for (get, put), state in zip(accessors, states, strict=True)
+                if _comparable(get()) != _comparable(state)
+            ]
 
     try:
-        yield lambda: any(undo_draws())
+        yield lambda: bool(undo_draws())
     finally:
         for undo in undo_draws():
-            undo()
+            with outside_transforms():
+                undo()
 
 
 def _accessors(owner: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] | None:

@@ -2,11 +2,13 @@
 
 The function is evaluated at nine evenly spaced nodes of the interpolant. The polynomial through
 those values shows where it may dip across zero between two nodes, and it is evaluated there too.
+If the function changes too fast for those nodes, the step gets more, and the next step is shorter.
 Everything here has one entry per sample, and the components along a last axis.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,6 +18,7 @@ from torch import Tensor
 
 from aca._host import is_any
 from aca._stepping.interpolant import Interpolant
+from aca.solvers.algebra import Number, maximum, where
 from aca.solvers.combine import State
 from aca.solvers.samples import pick
 from aca.solvers.transfer import upload
@@ -28,6 +31,11 @@ _NODES = np.linspace(0, 1, _INTERVALS + 1)
 _TO_FINE_GRID = np.vander(np.linspace(-1, 1, _INTERVALS * _FINE + 1), len(_NODES)) @ np.linalg.inv(
     np.vander(2 * _NODES - 1)
 )
+_MOST_BEND = 0.25  # a difference over the one of an order less; some ten nodes a period give this
+_FAINT = 1e-4  # of a component's largest value; smaller ripples are taken for rounding
+_OFF_NODE = 0.618  # of the way from the first node to the second
+_MOST_BLOCKS = 100
+_MOST_STEPS = 1000  # that the event function may ask for. Beyond that, a step gets more nodes
 _SMALL_STATE = 1024  # elements; a larger state is interpolated at one node at a time
 
 
@@ -74,12 +82,22 @@ class Bracket(NamedTuple):
         return torch.where(self.side == 0, torch.inf, values * self.side + self.slack)
 
 
+def longest_step(h: Number, roughness: Number, elapsed: Number, span: Number) -> Number:
+    """The limit on the step after one of length `h`, so that it resolves the event function."""
+    least = where(span < math.inf, span, elapsed) / _MOST_STEPS
+    return maximum(h / maximum(roughness, 1e-10), least)
+
+
 class Scan:
     """The event function's values along one step. `like` has an entry per sample."""
 
     def __init__(self, event: EventValues, interpolant: Interpolant, like: Tensor) -> None:
-        self._event, self._interpolant = event, interpolant
-        nodes = upload(_NODES, like.dtype, like.device)
+        self._event, self._interpolant, self._like = event, interpolant, like
+        self._evaluate(blocks=1)
+
+    def _evaluate(self, blocks: int) -> None:
+        event, interpolant, like = self._event, self._interpolant, self._like
+        nodes = upload(np.linspace(0, 1, blocks * _INTERVALS + 1), like.dtype, like.device)
         self._nodes = nodes.reshape(-1, *[1] * like.dim()).expand(-1, *like.shape)
         is_small = sum(x.numel() for x in interpolant.z0) <= _SMALL_STATE
         values = [event(self._nodes[0], interpolant.z0)]
@@ -88,11 +106,47 @@ class Scan:
             values += [event(theta, list(z)) for theta, z in zip(block, states, strict=True)]
         self.values = torch.stack([*values, event(self._nodes[-1], interpolant.z1)])
 
+        # A period that fits the nodes hides from them, but not from a point between two of them.
+        theta = _OFF_NODE * self._nodes[1]
+        miss = event(theta, interpolant.at_one(theta)) - self.values[0].lerp(
+            self.values[1], _OFF_NODE
+        )
+        self._bend = self.values.diff(n=2, dim=0).abs().amax(0)
+        self._is_aliased = miss.abs() > 0.7 * self._bend + _FAINT * self.values.abs().amax(0)
+
+    def roughness(self, largest: Tensor) -> Tensor:
+        """For each sample, the step's length over the longest that nine nodes would resolve.
+
+        `largest` is each component's size so far. A jump or a kink spoils only a few differences,
+        and shorter steps would not help, so the largest ones are left out.
+        """
+        blocks = self._blocks(self.values)
+        second, third = (blocks.diff(n=n).abs().sort(descending=True)[0] for n in (2, 3))
+        noise = _FAINT * largest + torch.finfo(blocks.dtype).tiny
+        of_shape = third[..., 3] / (second[..., 0] + noise) / _MOST_BEND
+        of_size = (second[..., 2] / (blocks.abs().amax(-1) + noise) / _MOST_BEND).sqrt()
+        roughness = of_shape.maximum(of_size).maximum(4.0 * self._is_aliased)
+        return len(blocks) * roughness.nan_to_num(0, 0).amax((0, -1))
+
+    def resolve(self, largest: Tensor) -> None:
+        """Take more nodes, if those so far may be missing a crossing."""
+        blocks = 1
+        while blocks < _MOST_BLOCKS and is_any(
+            self.may_cross() & (self.roughness(largest) > 2 * blocks)
+        ):
+            blocks = 3 * blocks + 2  # so that a period that fitted the old nodes does not fit these
+            self._evaluate(blocks)
+
+    def _blocks(self, values: Tensor) -> Tensor:
+        """Runs of nine nodes, along a new last axis. Neighbours share a node."""
+        inner = values[:-1].unflatten(0, (-1, _INTERVALS)).movedim(1, -1)
+        return torch.cat([inner, values[_INTERVALS::_INTERVALS, ..., None]], -1)
+
     def may_cross(self) -> Tensor:
         """A cheap test that is false for most steps. NaN counts as true."""
         values = self.values
-        bend = values.diff(n=2, dim=0).abs().amax(0)
-        return ~((values * values[0].sign()).amin(0) > bend).all(-1)
+        is_clear = (values * values[0].sign()).amin(0) > self._bend
+        return ~(is_clear & ~self._is_aliased).all(-1)
 
     def bracket(self, near: NearZero, directions: Tensor, reach: Tensor | None = None) -> Bracket:
         """`reach` is how many steps ahead a slope may be followed; 0 in a step of length zero."""
@@ -148,7 +202,8 @@ class Scan:
         """The nodes and their values, and more at each predicted dip up to the first real one."""
         nodes, values = self._nodes, self.values
         to_fine = upload(_TO_FINE_GRID, nodes.dtype, nodes.device)
-        fine = torch.tensordot(to_fine, values.to(nodes.dtype), 1)
+        fine = (self._blocks(values).to(nodes.dtype) @ to_fine.t()).movedim(-1, 1)
+        fine = torch.cat([fine[:, :-1].flatten(0, 1), fine[-1:, -1]])
         # Fit a parabola to each three neighbours, and take its vertex if that lies among them.
         fall, bend = fine[:-2] - fine[2:], fine.diff(n=2, dim=0)
         offset = fall / (2 * bend)

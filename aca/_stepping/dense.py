@@ -5,14 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from aca._errors import OptionError
 from aca._host import is_any, to_host
+from aca._problem.readers import DeviceReader
 from aca._problem.span import Ends
 from aca._problem.state import Layout
-from aca._problem.time_reader import DeviceReader
 from aca._problem.times import is_one_time
 from aca._stepping.readings import Readings
 from aca._torch.transforms import vmap_active
@@ -20,6 +21,11 @@ from aca.solvers.combine import State
 from aca.solvers.interpolation import interpolate, stage_weights
 from aca.solvers.order import Array
 from aca.solvers.samples import named_rows, select
+
+
+def never(like: Tensor) -> Tensor:
+    """The start of the interpolant of a sample that has none: later than any time."""
+    return torch.full_like(like, torch.finfo(like.dtype).max)
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,13 @@ class DenseOutput:
         sign = torch.full((), direction, dtype=times.dtype, device=times.device)
         return cls(interpolants, spans, signed[1:].detach(), weights, False, sign, **more)
 
+    @classmethod
+    def only_at(cls, z: State, times: Tensor, direction: Tensor) -> DenseOutput:
+        """A step of length zero for each sample."""
+        members = [torch.stack([x, torch.zeros_like(x)], times.dim())[None] for x in z]
+        spans = torch.stack([times, times], -1)[None]
+        return cls(members, spans, times[..., None], np.ones((1, 1)), True, direction)
+
     def at(self, times: Tensor) -> State:
         """The states at a table of signed times. Where two steps meet, the earlier one counts."""
         rows = self._rows(times.detach())
@@ -75,7 +88,7 @@ class DenseOutput:
 
     def _rows(self, times: Tensor) -> Tensor:
         keys, ends = times.movedim(0, -1), self.valid_until
-        if vmap_active():  # whose search warns
+        if vmap_active():  # under which searchsorted warns
             rows = (ends[..., None, :] < keys[..., None]).sum(-1)
         else:
             rows = torch.searchsorted(ends, keys.contiguous())
@@ -107,16 +120,19 @@ class Evaluator:
         is_row = self._equals_event_t(t)
         reader = DeviceReader(self.end.shape, self.layout.device)
         values, sources = reader.many("t", t[None] if is_row else t)
+        if not self.last:
+            reader.refuse(values.isnan().any(0), "t", t, "finite")
         times = self._checked(reader, self.dense.direction * values)
         if (shift := reader.shift()) is not None:
             times = times + self.dense.direction * shift[sources]
         found = self.dense.at(times)
-        if self.last:
-            found = select(~values.isnan(), found, [member.detach() for member in self.last])
+        if self.last:  # which stands for a sample that has no event, and pads a table
+            last = self.last if is_row else [member.detach() for member in self.last]
+            found = select(~values.isnan(), found, last)
         return self.layout.present([x[0] for x in found] if is_row or is_one_time(t) else found)
 
     def _equals_event_t(self, t: Any) -> bool:
-        """Such a vector has one time for each sample, where any other has times for all."""
+        """A copy of `event_t` means one time per sample. All samples share any other vector."""
         own = self.event_t
         if own is None or not isinstance(t, Tensor) or not t.dim() or t.shape != own.shape:
             return False
@@ -141,5 +157,9 @@ class Evaluator:
         rows = to_host([is_outside, *true])
         _, t, *ends = rows[:, (column := int(rows[0].argmax()))].tolist()
         whose = f" in sample {column % len(self.end)}" if self.end.dim() else ""
+        if abs(ends[0]) == torch.finfo(start.dtype).max:  # see `never`
+            return OptionError(
+                f"t is {t}{whose}, which no event has ended. Pass dense_output=True."
+            )
         hint = "" if self.is_whole else " For earlier times, pass dense_output=True."
         return OptionError(f"t must be within {sorted(ends)}{whose}, but is {t}.{hint}")

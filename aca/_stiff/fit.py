@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from aca._errors import OptionError
+from aca._problem.field import Field
 from aca._problem.problem import Problem
 from aca._problem.tolerances import build_tolerance
 from aca._stiff.jacobian import Linearizer
@@ -20,7 +21,9 @@ from aca._stiff.spectrum import PowerIteration
 from aca._torch.autograd import AroundDraws
 from aca._torch.transforms import vmap_active
 from aca.solvers.chebyshev import Chebyshev
+from aca.solvers.combine import State
 from aca.solvers.rosenbrock import Rosenbrock
+from aca.solvers.stepper import Invoke, Stepper
 from aca.solvers.vector import real_size
 
 P = TypeVar("P", bound=Problem)
@@ -81,3 +84,16 @@ def _refusing_draws(method: object, device: torch.device) -> AroundDraws:
         return result
 
     return AroundDraws(refuse)
+
+
+def with_constant_member(stepper: Stepper, field: Field) -> Stepper:
+    """The stepper for `field`, whose state has one more member, which has no slope."""
+    if not isinstance(stepper, Rosenbrock):
+        return stepper
+    linearizer = Linearizer(field.call, None, stepper.batch_dims)
+
+    def linearize(invoke: Invoke, t: Tensor, z: State) -> State:
+        found = linearizer(lambda t, moving: invoke(t, [*moving, z[-1]])[:-1], t, z[:-1])
+        return [*found[: len(z) - 1], torch.zeros_like(z[-1]), *found[len(z) - 1 :]]
+
+    return replace(stepper, linearize=linearize, constant_members=1)

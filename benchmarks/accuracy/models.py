@@ -211,3 +211,20 @@ KINKS = {
         lambda xp, t, z, p: [z[1], p[0] * (xp.clip(z[0], -p[1], p[1]) - z[0])], [1, 0], [20, 0.3], 6
     ),
 }
+
+
+JUMPS = {
+    "two speeds": Model(
+        lambda xp, t, z, p: [xp.where(z[0] < p[2], p[0], p[1])], [0], [1, 3, 1], 2.1
+    ),
+    "friction": Model(
+        lambda xp, t, z, p: [z[1], -p[0] * z[0] - p[1] * xp.sign(z[1])], [1, 0], [1, 0.1], 7
+    ),
+    "infusion": Model(
+        lambda xp, t, z, p: [p[2] * ((t > p[0]) & (t < p[0] + p[1])) - z[0]], [1], [1, 0.4, 2], 3
+    ),
+    "daily light": Model(
+        lambda xp, t, z, p: [p[0] * (t % 24 < p[1]) - 0.1 * z[0]], [0], [1, 9], 100
+    ),
+}
+"""The field itself jumps."""

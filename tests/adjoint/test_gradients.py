@@ -150,6 +150,7 @@ def test_complex_state():
      {"method": "alf_fixed", "h": 0.3, "gradient": "reversible"}],
 )  # fmt: skip
 @pytest.mark.parametrize("check", [torch.autograd.gradcheck, torch.autograd.gradgradcheck])
+@pytest.mark.mostly_slow(3)
 def test_finite_differences(options, check):
     def solve(z0, w, t0, t1, times, h):
         field = lambda t, z, w: torch.tanh(z @ w) * torch.cos(t)  # noqa: E731
@@ -175,6 +176,7 @@ def test_finite_differences_for_adaptive_steps_and_grids():
 @pytest.mark.parametrize("more", [{}, {"gradient": "stagewise"}, {"checkpoints": 2}])
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.slow_on_stand_in(unless={"method": ["rk4", "dopri5", "alf"]})
+@pytest.mark.mostly_slow(3)
 def test_equals_backprop_on_the_same_steps(method, more, sign, device):
     func, z0 = Net().to(device), torch.randn(4, 3, device=device, requires_grad=True)
     times = (sign * torch.tensor([0, 0.2, 0.21, 0.9, 1])).requires_grad_()
@@ -231,6 +233,7 @@ def test_equals_torchdiffeq_on_a_fixed_grid(ours, theirs):
     "method", ["heun_euler", "fehlberg2", "bosh3", "dopri5", "tsit5", "dopri8"]
 )
 @pytest.mark.parametrize("theirs", [torchdiffeq.odeint, torchdiffeq.odeint_adjoint])
+@pytest.mark.mostly_slow(5)
 def test_agrees_with_torchdiffeq_to_the_tolerance(method, theirs):
     times = torch.tensor([0, 0.4, 1])
     tolerance = 1e-6 if method == "heun_euler" else 1e-8

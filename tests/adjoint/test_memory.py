@@ -48,6 +48,7 @@ def peak(func, z0, steps, **options):
 
 @pytest.mark.parametrize("gradient", ["aca", "stagewise"])
 @pytest.mark.slow_on_stand_in
+@pytest.mark.mostly_slow(4)
 def test_peak_grows_by_one_state_per_step_and_nothing_else(problem, gradient):
     few, some, many = (peak(*problem, steps, gradient=gradient) for steps in (10, 100, 1000))
     assert (some - few, many - some) == (90 * STATE, 900 * STATE)
@@ -258,6 +259,7 @@ STEPS = {
     ),
 )
 @pytest.mark.slow_on_stand_in(unless={"field": ["cheap"]})
+@pytest.mark.mostly_slow(5)
 def test_budget_is_kept(field, steps, device):
     if field == "conv":
         simdevice.skip_for(device, "convolutions")

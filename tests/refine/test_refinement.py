@@ -140,6 +140,7 @@ FEATURES = {
 @pytest.mark.parametrize(
     "name", [*list(QUICK)[:3], *(pytest.param(x, marks=pytest.mark.slow) for x in list(QUICK)[3:])]
 )
+@pytest.mark.mostly_slow(2)
 def test_with_other_features(name, feature):
     case = QUICK[name]()
     assert case.error(FEATURES[feature](case)) < 0.02
@@ -253,6 +254,7 @@ def assert_healthy(func, z0, **options):
 
 @pytest.mark.parametrize("name", ["tiny", "series", "flow", "conv", "series relu", "conv relu"])
 @pytest.mark.parametrize("tighter", [1, 0.1])
+@pytest.mark.mostly_slow(3)
 def test_workloads_are_healthy(name, tighter):
     w = workloads.make(name.split()[0])
     z0 = (
@@ -270,6 +272,7 @@ def test_workloads_are_healthy(name, tighter):
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU])
+@pytest.mark.mostly_slow(3)
 def test_small_networks_are_healthy(method, activation):
     options = {"method": method} | (LOOSE if method == "heun_euler" else {})
     for size, batch, t1 in [(1, 1, 1), (2, 16, 1), (2, 1, 3), (3, 4, 2), (8, 16, 5)]:
@@ -569,6 +572,7 @@ CACHING_SOLVES = {
 @pytest.mark.usefixtures("graphs")
 @pytest.mark.parametrize("options", CACHING_SOLVES.values(), ids=CACHING_SOLVES)
 @pytest.mark.parametrize("source", ["z", "t", "z in a buffer"])
+@pytest.mark.mostly_slow(4)
 def test_substeps_keep_the_value_that_the_first_call_cached(source, options):
     if source == "z in a buffer" and "compile" in options:
         pytest.skip("a field that writes into a buffer is not compiled")

@@ -253,3 +253,32 @@ def test_short_step_after_a_slow_crossing_does_not_repeat_it(gap):
     (first,) = aca.solve(func, z0, options, grid=[0, 1.1, 2]).event_times.tolist()
     times = aca.solve(func, z0, options, grid=[0, first + gap, 2]).event_times
     assert times.tolist() == pytest.approx([1], abs=2e-3)
+
+
+@pytest.mark.parametrize("options", [{}, {"method": "rk4", "h": 7.0}])
+def test_event_that_oscillates_faster_than_the_state_fires_each_time(options):
+    solution = aca.solve(
+        lambda t, z: -0.01 * z,
+        torch.ones(()),
+        options,
+        t0=0.1,
+        t1=20.5,
+        event=lambda t, z: torch.sin(2 * math.pi * t),
+        event_direction=1,
+        on_event=lambda t, z, fired: z + 1,
+    )
+    assert solution.event_times.tolist() == pytest.approx(list(range(1, 21)))
+    assert solution.z.item() == pytest.approx(18.942, 1e-4)
+
+
+@pytest.mark.parametrize("per_sample", [False, True])
+@pytest.mark.parametrize("t1", [100, math.inf])
+def test_first_of_many_ripples_that_reaches_zero_ends_the_solve(t1, per_sample):
+    solution = aca.solve(
+        lambda t, z: 0.01 + 0 * z,
+        torch.zeros(1),
+        t1=t1,
+        per_sample=per_sample,
+        event=lambda t, z: z + torch.sin(2 * math.pi * t) - 1.05,
+    )
+    assert solution.event_t.item() == pytest.approx(5.239, 1e-4)

@@ -253,7 +253,15 @@ def test_times_equal_to_those_of_the_events_are_one_for_each_sample(dense_output
     z = solution.evaluate(solution.event_t.detach())
     assert z.tolist() == pytest.approx([0.5, 0.5, math.exp(-0.1)], 1e-5)
     (found,) = torch.autograd.grad(z.sum(), rates)
-    assert found.tolist() == pytest.approx([-math.log(2) / 2, -math.log(2) / 8, 0], 1e-4)
+    assert found.tolist() == pytest.approx(
+        [-math.log(2) / 2, -math.log(2) / 8, -math.exp(-0.1)], 1e-4
+    )
     if not dense_output:
-        with pytest.raises(aca.OptionError, match="in sample 2"):
+        with pytest.raises(aca.OptionError, match="in sample 2, which no event"):
             solution.evaluate(torch.tensor([[math.nan, math.nan, 1.0]]) - 0.5)
+
+
+def test_batch_without_any_event_evaluates_at_its_event_times():
+    solution = aca.solve(lambda t, z: -z, torch.ones(2), per_sample=True, event=lambda t, z: z + 1)
+    for t in (solution.event_t, solution.event_t.clone(), solution.t):
+        assert torch.equal(solution.evaluate(t), solution.z)

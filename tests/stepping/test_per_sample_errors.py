@@ -77,6 +77,7 @@ def test_sample_that_finishes_where_the_field_has_no_derivative(gradient):
 
 @every_gradient
 @pytest.mark.parametrize("method", ["dopri5", "rodas5p"])
+@pytest.mark.mostly_slow(3)
 def test_nan_of_a_rejected_attempt_stays_there(gradient, method):
     z0, k, saw_nan = leaf([1.0, 400]), leaf(1.0), []
 

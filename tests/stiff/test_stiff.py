@@ -105,6 +105,7 @@ def test_van_der_pol():
         torch.detach,
     ],
 )
+@pytest.mark.mostly_slow(3)
 def test_stiff_mode_follows_its_forcing_between_the_steps_too(read):
     w, times = leaf(3.0), torch.linspace(0.05, 2, 40)
     func = lambda t, z: -1e6 * (z - torch.cos(w * read(t)))  # noqa: E731
@@ -202,6 +203,7 @@ FEATURES = {
 @both
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.mostly_slow(3)
 def test_gradient_is_backprops(method, mode, feature):
     def scenario(solve):
         func, z0 = Stiffened(nn.BatchNorm1d(8)), torch.randn(3, 3, requires_grad=True)

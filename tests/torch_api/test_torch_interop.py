@@ -53,6 +53,7 @@ def saved_on_cpu(f, x):
         *product(["compiled"], ["aca-adaptive", "checkpoints-fixed"]),
     ),
 )
+@pytest.mark.mostly_slow(3)
 def test_inside(wrapper, mode):
     def scenario(solve):
         torch.compiler.reset()

@@ -196,6 +196,7 @@ QUICK_IN_FORWARD_MODE = ("t_eval", "per_sample", "on_jump", "dense")
 
 
 @pytest.mark.parametrize("use", USES)
+@pytest.mark.mostly_slow(2)
 def test_vmap_equals_a_loop(use):
     """To rounding at a loose tolerance, so each call has taken its own steps."""
     xs, function = torch.tensor([0.5, 1.5]), USES[use]
@@ -396,6 +397,7 @@ def in_turns(transform):
 @pytest.mark.parametrize(
     "method", ["dopri5", *(pytest.param(x, marks=slow) for x in ("dopri8", "rodas5p"))]
 )
+@pytest.mark.mostly_slow(3)
 def test_derivative_of_a_state_at_rest(transform, method):
     def pendulum(torque):
         def func(t, z):
@@ -409,3 +411,5 @@ def test_derivative_of_a_state_at_rest(transform, method):
 def test_vmap_over_the_times_of_dense_output():
     solution, times = aca.solve(lambda t, z: -z, torch.ones(()), dense_output=True), torch.rand(5)
     assert_same(vmap(solution.evaluate)(times), (-times).exp(), 1e-5)
+    with pytest.raises(aca.OptionError, match="finite"):
+        vmap(solution.evaluate)(times * math.nan)

@@ -61,6 +61,8 @@ class EventHits(NamedTuple):
     """How many events the sample has had before."""
     resets: Tensor
     """Whether `on_event` is applied. Otherwise the event ends the sample's solve."""
+    is_switch: Tensor
+    """Whether it is a switch of the field, and no event of the user's."""
 
     @property
     def ends_solve(self) -> Tensor:

@@ -12,7 +12,7 @@ from aca._problem.problem import BatchedProblem
 from aca._stepping.batched.clock import Verdict, failing
 from aca._stepping.batched.decisions import EventHits
 from aca._stepping.batched.failures import Failure
-from aca._stepping.crossings import Bracket, NearZero, Scan
+from aca._stepping.crossings import Bracket, NearZero, Scan, longest_step
 from aca._stepping.event_function import EventFunction
 from aca._stepping.event_time import derivative, narrow
 from aca._stepping.interpolant import Interpolant
@@ -23,6 +23,7 @@ from aca.solvers.samples import select
 _NEAR = 32  # roundings; a component that stays this close to zero has not left it
 _MOST_CHATTER = 20  # events in a row, each of a component that has not left zero since its last
 _HASTY = 1000  # resolutions of time; a component that fires again this soon cannot be followed
+_MARGIN_LEAP = 1000  # roundings; a switch's margin that changes more within one rounding has jumped
 _LEAP = 0.1  # of the largest value so far; a change of this size within one rounding is a jump
 
 
@@ -34,7 +35,9 @@ class EventWatch:
     ) -> None:
         self._problem, self._function = problem, function
         self._differentiates, start = differentiates, problem.timeline.start
-        self.count = self._chatter = torch.zeros_like(start, dtype=torch.long)
+        self._own = slice(0, -problem.switch_margins or None)
+        """The components that are the user's."""
+        self.count = self._own_count = self._chatter = torch.zeros_like(start, dtype=torch.long)
         self._is_at_start = torch.ones_like(start, dtype=torch.bool)
         self._near: NearZero | None = None
         self._last_times = torch.full_like(start, -math.inf)[..., None]
@@ -52,9 +55,18 @@ class EventWatch:
         self._interpolant, self._moved, self._fallback = interpolant.detached(), moved, fallback
         self._longest_step = self._longest_step.maximum(self._end - self._t)
         self._scan = Scan(self._values, self._interpolant, t)
+        self._largest = self._scan.values.abs().amax(0).fmax(self._largest)
         self._near = self._near or NearZero.none(self._scan.values[0])
         self._was_at_start, self._is_at_start = self._is_at_start, self._is_at_start & ~moved
         return moved & (self._scan.may_cross() | (self._near.band >= 0).any(-1))
+
+    def longest_step(self) -> Tensor:
+        """For each sample, the longest next step that resolves the event function."""
+        timeline, h = self._problem.timeline, self._end - self._t
+        longest = longest_step(
+            h, self._scan.roughness(self._largest), self._end - timeline.start, self._problem.span()
+        )
+        return torch.where(self._moved & (h > 0), longest, math.inf)
 
     def release(self) -> None:
         """Let go of the step."""
@@ -62,6 +74,8 @@ class EventWatch:
 
     def locate(self, verdict: Verdict) -> tuple[Verdict, EventHits | None]:
         assert self._near is not None
+        with torch.no_grad():
+            self._scan.resolve(self._largest)
         values = self._scan.values
         verdict = failing(verdict, values.isnan().any(0).any(-1), Failure.EVENT_NAN)
         accepted = verdict.is_accepted
@@ -76,31 +90,59 @@ class EventWatch:
             bracket = bracket._replace(is_found=bracket.is_found & accepted & ~starts)
             if not is_any(bracket.is_found | starts):
                 return verdict, None
-            bracket = narrow(bracket, self._values, self._interpolant, self._t, self._end)
+            wide, bracket = (
+                bracket,
+                narrow(bracket, self._values, self._interpolant, self._t, self._end),
+            )
             crossed = (bracket.margins(bracket.at_outside) <= 0) & bracket.is_found[..., None]
             ends = bracket.inside, bracket.outside
             theta, past = (torch.where(bracket.is_found, x, 0.0) for x in ends)
             fired = crossed | at_start
+            fires = fired.any(-1)
             if self._problem.options.on_event is not None:
                 # A component that jumps across zero is never near it, so go on from past the jump.
-                self._largest = values.abs().amax(0).fmax(self._largest)
-                leap = (bracket.at_outside - bracket.at_inside).abs()
-                leaps = crossed & (leap > _LEAP * self._largest)
+                leaps = crossed & self._leaps(bracket, wide)
                 theta = torch.where(leaps.any(-1), past, theta)
+                fired = self._one_switch(fired, leaps)
                 verdict = failing(verdict, self._piles_up(theta, fired), Failure.PILE_UP)
-                fired = fired & verdict.is_accepted[..., None]
-                self._note_near(bracket, fired & ~leaps, crossed)
-        fires, number = fired.any(-1), self.count
-        self.count = number + fires
-        rate = torch.where(fires & ~starts, self._rate(theta, fired), math.inf)
-        return verdict, EventHits(fires, theta, past, fired, rate, number, fires & ~self.has_ended)
+                fires, fired = fires & verdict.is_accepted, fired & verdict.is_accepted[..., None]
+                self._note_near(bracket, fired & ~leaps & self._is_own(), crossed)
+        number, is_own = self.count, fired[..., self._own].any(-1)
+        self.count, self._own_count = number + fires.long(), self._own_count + is_own.long()
+        rate = torch.where(fired.any(-1) & ~starts, self._rate(theta, fired), math.inf)
+        resets = fires & ~self.has_ended
+        return verdict, EventHits(fires, theta, past, fired, rate, number, resets, fires & ~is_own)
+
+    def _is_own(self) -> Tensor:
+        directions = self._function.directions
+        index = torch.arange(len(directions), device=directions.device)
+        return index < len(directions) - self._problem.switch_margins
+
+    def _leaps(self, narrow: Bracket, wide: Bracket) -> Tensor:
+        """Which components change by more than rounding within the narrowed bracket."""
+        leap = (narrow.at_outside - narrow.at_inside).abs()
+        # A margin comes in units of its rounding. Its inputs, the time too, may add to that.
+        eps = torch.finfo(leap.dtype).eps
+        share = eps * self._end.abs() / ((self._end - self._t) * (wide.outside - wide.inside))
+        of_time = share[..., None] * (wide.at_outside - wide.at_inside).abs()
+        of_margin = _MARGIN_LEAP * (1 + eps * self._largest) + 8 * of_time
+        return leap > torch.where(self._is_own(), _LEAP * self._largest, of_margin)
+
+    def _one_switch(self, fired: Tensor, leaps: Tensor) -> Tensor:
+        """Keep the user's components, or else the first margin, unless one has leapt.
+
+        The other margins fire next, after steps of length zero, and get gradients of their own.
+        """
+        own = fired & self._is_own()
+        margins = fired & ~own.any(-1, keepdim=True) & ~leaps.any(-1, keepdim=True)
+        return own | (margins & (margins.cumsum(-1) == 1))
 
     @property
     def has_ended(self) -> Tensor:
         """Which samples an event has ended."""
         options = self._problem.options
         most = 1 if options.on_event is None else options.max_events
-        return self.count >= (math.inf if most is None else int(most))
+        return self._own_count >= (math.inf if most is None else int(most))
 
     def _values(self, theta: Tensor, z: State) -> Tensor:
         t = self._problem.timeline.direction * torch.lerp(self._t, self._end, theta)

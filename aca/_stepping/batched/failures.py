@@ -34,7 +34,7 @@ def explain(problem: BatchedProblem, failure: int, t: float, h: float, error: fl
             f"the events pile up near t={t:.9g}",
             "They follow one another ever faster, as the bounces of a ball that comes to rest do. "
             "Let on_event switch to a state in which event stays away from zero, or pass "
-            "max_events.",
+            "max_events. If func itself jumps there, smooth that jump, or pass switches=False.",
         )
     return returned_nan() if failure == Failure.EVENT_NAN else never_happens()
 

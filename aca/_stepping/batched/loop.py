@@ -144,6 +144,11 @@ class BatchedLoop:
             verdict, hits = events.locate(attempt.verdict)
             attempt = conclude(self._problem, clock, proposal, verdict, hits)
             report = Report.read(attempt.facts)
+        if self._problem.tolerance is not None:
+            controller = attempt.clock.controller.limited(
+                events.longest_step(), self._problem.limits
+            )
+            attempt = attempt._replace(clock=attempt.clock._replace(controller=controller))
         events.release()
         return attempt, hits, report
 
@@ -200,7 +205,9 @@ class BatchedLoop:
         may_differentiate = self._listener.records or is_differentiated(self.state[-1:])
         if hits is None or not may_differentiate:
             return
-        is_flat, is_tied = to_host([~has_slope(hits), hits.resets & (hits.fired.sum(-1) > 1)])
+        is_flat, is_tied = to_host(
+            [~has_slope(hits) & ~hits.is_switch, hits.resets & (hits.fired.sum(-1) > 1)]
+        )
         if is_flat.any():
             self.no_gradient = FLAT_EVENT
         if is_tied.any():

@@ -1,4 +1,4 @@
-"""Reading the outputs that fall in a step's steps.
+"""Reading the outputs that fall in a batched step.
 
 With `per_sample` the host lists each output with its sample, and only those are computed. Where it
 cannot, as under `vmap`, every sample gets as many slots as the fullest step needs.

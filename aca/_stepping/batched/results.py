@@ -15,6 +15,7 @@ from aca._problem.problem import BatchedProblem
 from aca._stepping.batched.decisions import Decisions, EventHits
 from aca._stepping.batched.finish import FinishedStep
 from aca._stepping.batched.outputs import Index
+from aca._stepping.dense import never
 from aca._stepping.readings import Reading
 from aca._torch.transforms import transforms_active
 from aca.solvers.combine import State
@@ -72,6 +73,7 @@ class Collector:
         self._in_place = not (torch.is_grad_enabled() or transforms_active())
         self._blocks: list[Block] = []
         self._events: list[Block] = []
+        self._switches: list[Block] = []
         self._interpolants: list[State] = []
         self._steps = 0
         self.step_numbers: Tensor | None = None
@@ -87,6 +89,7 @@ class Collector:
             self._blocks.append((finished.output_index, finished.outputs))
         if hits is not None:
             self._events.append((own_rows(event_rows(hits)), [finished.z1[-1][None]]))
+            self._switches.append((own_rows(event_rows(hits)), [hits.is_switch[None]]))
         if finished.packed and self._problem.options.dense_output:
             self._interpolants.append(finished.packed)
             end = finished.z1[-1].detach()
@@ -100,12 +103,20 @@ class Collector:
         if self.step_numbers is None:
             self.step_numbers = torch.full_like(has_ended, -1, dtype=torch.long)[None]
             *members, span = packed
-            # A sample that no event ends keeps a step that starts after any time.
-            never = torch.full_like(span, torch.finfo(span.dtype).max)
-            self._interpolants = [[*map(torch.zeros_like, members), never]]
-            self.interpolant_ends = [never[..., 0]]
+            self._interpolants = [[*map(torch.zeros_like, members), never(span)]]
+            self.interpolant_ends = [never(span[..., 0])]
         self._interpolants = [select(has_ended, packed, self._interpolants[0])]
         self.step_numbers = torch.where(has_ended, self._steps, self.step_numbers)
+
+    def split_events(self, times: Tensor) -> list[Tensor]:
+        """The times of the user's events and those of the switches, from a table of both."""
+        blank = times.new_zeros((len(times) + 1, *times.shape[1:]), dtype=torch.bool)
+        is_switch, tables = _written([blank], self._switches)[0][:-1], []
+        for mask in (~is_switch & ~times.isnan(), is_switch):
+            order = (~mask).long().sort(dim=0, stable=True)[1]
+            most = int(to_host([mask.sum(0)]).max(initial=0))
+            tables.append(torch.where(mask, times, math.nan).gather(0, order)[:most])
+        return tables
 
     def results(self, state: State, event_counts: Tensor | None) -> Results:
         event_times = []

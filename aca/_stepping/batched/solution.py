@@ -14,7 +14,7 @@ from aca._solution import Solution, reported_dtype
 from aca._stats import Stats
 from aca._stepping.batched.loop import BatchedLoop
 from aca._stepping.batched.results import Collector, Results, is_batch
-from aca._stepping.dense import DenseOutput, Evaluator
+from aca._stepping.dense import DenseOutput, Evaluator, never
 from aca._stepping.event_time import refuse_gradient
 from aca._stepping.readings import Readings
 from aca.solvers.combine import State
@@ -43,30 +43,40 @@ def assemble(
         t, z, reached = end, last, ~loop.failed
         if options.on_failure == "stop":
             t, *z = select(reached, [t, *z], [x.detach() for x in (t, *problem.z0)])
-    t, event_t, event_times = (direction * t).to(dtype), None, None
+    t, event_t, event_times, switch_times = (direction * t).to(dtype), None, None, None
     if loop.events is not None:
         event_times = (direction * results.event_times[0][:-1]).to(dtype)
+        if problem.has_switches:
+            event_times, switch_times = loop.collector.split_events(event_times)
         has_ended = loop.events.has_ended & ~loop.failed
         if pads or has_ended:
             event_t = torch.where(has_ended, direction * end, math.nan).to(dtype)
     evaluator = None
-    if results.interpolants:
+    if results.interpolants or event_t is not None:
         evaluator = _evaluator(problem, loop.collector, results, readings)
         if pads:
             last_time = t if options.t_eval is None else None
             evaluator = replace(evaluator, last=last, last_time=last_time, event_t=event_t)
     failed = loop.failed if options.per_sample else None
-    return Solution(t, layout.present(z), stats, event_t, evaluator, event_times, reached, failed)
+    return Solution(
+        t, layout.present(z), stats, event_t, evaluator, event_times, reached, failed, switch_times
+    )
 
 
 def _evaluator(
     problem: BatchedProblem, collector: Collector, results: Results, readings: Readings | None
 ) -> Evaluator:
-    (*members, spans), timeline = results.interpolants, problem.timeline
-    ends = torch.stack(collector.interpolant_ends, -1).cummax(-1).values
-    weights, numbers = problem.stepper.extension.weights, collector.step_numbers
-    dense = DenseOutput(members, spans, ends, weights, True, timeline.direction, readings, numbers)
-    end, is_whole = results.state[-1].detach(), problem.options.dense_output
+    timeline, (*last, end) = problem.timeline, results.state
+    if results.interpolants:
+        *members, spans = results.interpolants
+        ends = torch.stack(collector.interpolant_ends, -1).cummax(-1).values
+        weights, numbers = problem.stepper.extension.weights, collector.step_numbers
+        dense = DenseOutput(
+            members, spans, ends, weights, True, timeline.direction, readings, numbers
+        )
+    else:
+        dense = DenseOutput.only_at(last, never(end), timeline.direction)
+    end, is_whole = end.detach(), problem.options.dense_output
     return Evaluator(dense, problem.field.layout, end, timeline.eps, is_whole)
 
 

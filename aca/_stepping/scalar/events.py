@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from aca._host import to_host
 from aca._problem.field import Field
 from aca._problem.options import Options
 from aca._problem.times import precise_dtype
@@ -48,6 +49,9 @@ class Event:
         self._field, self._ends_on_zero = field, ends_on_zero
         self._values, device = EventFunction(options, field), field.layout.device
         self._clock = torch.zeros((), dtype=precise_dtype(device), device=device)
+        self._largest = self._clock[None].to(field.layout.time_dtype)
+        self.roughness = 0.0
+        """`Scan.roughness` of the latest step."""
 
     @torch.no_grad()
     def fires_at_start(self, t: float, z: State) -> bool:
@@ -64,8 +68,13 @@ class Event:
             return t1 if theta == 1 else t0 + float(theta) * (t1 - t0)
 
         scan = Scan(values, interpolant, self._clock)
-        if not scan.may_cross():
+        self._largest = scan.values.abs().amax(0).fmax(self._largest)
+        self.roughness, may_cross = to_host([scan.roughness(self._largest), scan.may_cross()])[
+            :, 0
+        ].tolist()
+        if not may_cross:
             return None
+        scan.resolve(self._largest)
         bracket = scan.bracket(NearZero.none(_checked(scan.values)[0]), self._values.directions)
         if not bracket.is_found:
             return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from aca._stats import Stats
+from aca._stepping.crossings import longest_step
 from aca._stepping.failures import is_past_horizon, never_happens
 from aca._stepping.interpolant import Interpolant
 from aca._stepping.progress import time_bar
@@ -60,6 +61,9 @@ def _search(event: Event, loop: ScalarLoop, attempt: Attempt) -> Crossing | None
     stages = interpolant_stages(stepper, loop.reading_field, step)
     interpolant = Interpolant(step.z0, step.z1, stages, (t1 - t0) * stepper.extension.weights)
     crossing = event.find(interpolant, t0, t1)
+    loop.controller.limit_next(
+        longest_step(abs(t1 - t0), event.roughness, abs(t1 - timeline.start), loop.problem.span())
+    )
     if not crossing and is_past_horizon(t1, timeline.start, timeline.end):
         raise never_happens()
     return crossing

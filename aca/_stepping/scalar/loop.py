@@ -84,7 +84,7 @@ class ScalarLoop:
         assert carry is not None  # a loop runs once
         if carry.linearization is not None:
             stats.jacobians += 1
-        controller = problem.controller(field, carry.slope)
+        self.controller = controller = problem.controller(field, carry.slope)
         while t != end:
             t1 = controller.propose(t)
             self.h, interval = t1 - t, timeline.interval(t, t1)

@@ -1,0 +1,5 @@
+"""The torch operations whose results jump. `_switches` holds them fixed during a step.
+
+operations  each kind of them
+catalogue   from a call of a torch function to its kind
+"""

@@ -1,0 +1,174 @@
+"""The field and the margins of a problem whose switches are held.
+
+If both sides of a switch push towards it, the solution slides along it. The field is then the
+mixture of the two sides that keeps the switch's margin constant (Filippov, 1960).
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from aca._host import is_any
+from aca._jumps.operations import Operation
+from aca._problem.field import Call
+from aca._problem.problem import Problem
+from aca._switches.holding import Holding, Site
+from aca._switches.layout import Mode, SwitchLayout
+from aca._torch.transforms import transforms_active
+from aca.solvers.combine import State
+from aca.solvers.samples import spread
+from aca.solvers.vector import to_vector
+
+Settle = Callable[[Site, Operation, Tensor], Tensor]
+"""Given an operation and its held values, returns the values to hold from now on."""
+
+
+class Evaluation(NamedTuple):
+    """One call of the user's field."""
+
+    slope: State
+    held: Tensor
+    operations: dict[Site, Operation]
+    """Those that the call came to. A Python branch may leave some out."""
+
+
+class Sides(NamedTuple):
+    """The field on both sides of a switch."""
+
+    near: Evaluation
+    far: Evaluation
+    near_rate: Tensor
+    """How fast the near side's slope changes the switch's margin, in the direction of the solve."""
+    far_rate: Tensor
+
+    @property
+    def attract(self) -> Tensor:
+        return (self.near_rate < 0) & (self.far_rate > 0)
+
+    def mixture(self, slides: Tensor) -> State:
+        gap = torch.where(slides, self.near_rate - self.far_rate, 1.0)
+        share = torch.where(slides, self.near_rate / gap, 0.0)[..., 0]
+        pairs = zip(self.near.slope, self.far.slope, strict=True)
+        return [a + spread(share, a).to(a.dtype.to_real()) * (b - a) for a, b in pairs]
+
+
+class HeldField:
+    """Its states are lists of the user's members, with a packed `Mode` last."""
+
+    def __init__(self, problem: Problem, layout: SwitchLayout, reads_time: bool) -> None:
+        own = problem.field
+        self.layout, self._reads_time = layout, reads_time
+        self.users_field = type(own)(Call(own.call.func, own.call.args), own.layout, math.inf)
+        self._direction = own.time(problem.timeline.direction)[..., None]
+        self._never_branches = bool(problem.options.compile)
+        self._inverse_mass = None
+        if (mass := own.call.mass) is not None:
+            self._inverse_mass = torch.linalg.pinv(mass if mass.dim() == 2 else mass.diag()).t()
+
+    def __call__(self, t: Tensor, state: State) -> State:
+        *z, packed = state
+        mode = self.layout.unpack(packed)
+        if self._never_branches or is_any(mode.slides):
+            slope = self.sides(t, z, mode).mixture(mode.slides)
+        else:
+            slope = self.evaluate(t, z, mode.held).slope
+        return [*slope, torch.zeros_like(packed)]
+
+    def event(self, t: Tensor, state: State) -> Tensor:
+        """The watched margins, each in units of its rounding. They fire by falling to zero."""
+        *z, packed = state
+        mode = self.layout.unpack(packed)
+        if is_any(mode.slides):
+            margins = self.all_margins(self.sides(t, z, mode), mode)
+        else:
+            near = self.margins(self.evaluate(t, z, mode.held))
+            margins = torch.nn.functional.pad(near, (0, self.layout.event_count - near.shape[-1]))
+        is_watched = mode.roundings > 0
+        values = (margins + mode.offsets) / torch.where(is_watched, mode.roundings, 1.0)
+        return torch.where(is_watched, values, 1.0)
+
+    def evaluate(
+        self, t: Tensor, z: State, held: Tensor, settle: Settle | None = None
+    ) -> Evaluation:
+        operations: dict[Site, Operation] = {}
+        settled: dict[Site, Tensor] = {}
+
+        def choose(site: Site, operation: Operation) -> Tensor | None:
+            if site not in self.layout.slots:
+                return None
+            operations[site], part = operation, self.layout.part(site, held)
+            if settle is not None:
+                part = settled[site] = settle(site, operation, part)
+            return part
+
+        inputs = self.users_field.copy_inputs(z)
+        with Holding(choose):
+            slope = self.users_field.invoke(t.clone(), inputs)
+        held = self.layout.joined(settled, held, of_margins=False) if settled else held
+        return Evaluation(slope, held, operations)
+
+    def margins(self, evaluation: Evaluation) -> Tensor:
+        layout, held = self.layout, evaluation.held
+        operations = evaluation.operations.items()
+        parts = {site: x.margins(layout.part(site, held)) for site, x in operations}
+        return layout.joined(parts, held.new_ones(*layout.batch, layout.margin_count), True)
+
+    def all_margins(self, sides: Sides, mode: Mode) -> Tensor:
+        """In the order of `Mode.offsets`."""
+        near = self.margins(sides.near)
+        # Drifting off the switch is an error of the steps, so its time gets no gradient.
+        drift = near.gather(-1, mode.surface.clamp(min=0)).detach().abs()
+        return torch.cat(
+            [near, self.margins(sides.far), -sides.near_rate, sides.far_rate, -drift], -1
+        )
+
+    def sides(self, t: Tensor, z: State, mode: Mode) -> Sides:
+        near, rate_along = self.linearized(t, z, mode.held, mode.surface)
+        far = self.evaluate(t, z, mode.other)
+        return Sides(near, far, rate_along(near.slope), rate_along(far.slope))
+
+    def linearized(
+        self, t: Tensor, z: State, held: Tensor, surface: Tensor
+    ) -> tuple[Evaluation, Callable[[State], Tensor]]:
+        """An evaluation, and a function from a slope to the rate of one margin along it."""
+
+        def margin(*inputs: Tensor) -> tuple[Tensor, Evaluation]:
+            time = inputs[-1] if self._reads_time else t
+            evaluation = self.evaluate(time, list(inputs[: len(z)]), held)
+            return self.margins(evaluation).gather(-1, surface.clamp(min=0)).sum(), evaluation
+
+        inputs = [*z, t] if self._reads_time else z
+        if transforms_active():
+            gradients = torch.func.grad(lambda x: margin(*x)[0])(inputs)
+            evaluation = margin(*inputs)[1]
+        else:
+            gradients, evaluation = _gradients(margin, inputs)
+
+        def rate_along(slope: State) -> Tensor:
+            dims = len(self.layout.batch)
+            velocity = to_vector(slope, dims)
+            if self._inverse_mass is not None:
+                velocity = velocity @ self._inverse_mass
+            rate = (to_vector(gradients[: len(z)], dims) * velocity).sum(-1)
+            rate = rate + gradients[-1] if self._reads_time else rate
+            return rate[..., None].to(held.dtype) * self._direction
+
+        return evaluation, rate_along
+
+
+def _gradients(
+    function: Callable[..., tuple[Tensor, Evaluation]], inputs: State
+) -> tuple[State, Evaluation]:
+    keeps_graph = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.enable_grad():
+        own = [x.clone() if x.requires_grad else x.clone().requires_grad_() for x in inputs]
+        total, evaluation = function(*own)
+        if not total.requires_grad:
+            return list(map(torch.zeros_like, inputs)), evaluation
+        found = torch.autograd.grad(total, own, None, True, keeps_graph, materialize_grads=True)
+    return list(found), evaluation

@@ -1,0 +1,219 @@
+"""What each value of one trial evaluation depends on, and which of its operations may jump."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from aca._host import is_vmapped
+from aca._jumps.operations import Operation
+from aca._problem.defaults import units
+from aca._problem.problem import Problem
+from aca._problem.state import flatten
+from aca._replay.operations import is_in_place, may_draw, operation_name
+from aca._replay.trial import TrialEvaluator
+from aca._signal import Signal
+from aca._switches.holding import Holding, Site
+from aca._torch.autograd import base_of
+from aca._torch.transforms import has_graph, transforms_active
+from aca.solvers.algebra import Number
+from aca.solvers.combine import State
+from aca.solvers.vector import noise_like
+
+_SAME_VALUES = {
+    *("to", "type_as", "float", "double", "clone", "contiguous", "detach", "__getitem__"),
+    *("view", "reshape", "expand", "expand_as", "repeat", "unsqueeze", "squeeze", "flatten"),
+}
+_READS_SHAPE = ("_like", "new_zeros", "new_ones", "new_full", "new_empty", "new_tensor")
+
+
+class Origin(NamedTuple):
+    """What a tensor was computed from."""
+
+    formula: int
+    """A hash of the operations and constants. It shows whether a branch has any effect."""
+    on_time: bool = False
+    on_state: bool = False
+    is_time: bool = False
+    """Whether it is `t` itself, perhaps in another shape or dtype."""
+    is_detached: bool = False
+    """Whether it has a part that was computed from the state, and then detached."""
+    is_random: bool = False
+    sites: frozenset[Site] = frozenset()
+
+    def constant(self) -> Origin:
+        """That of a value which stays the same between its jumps, as an index does."""
+        return self._replace(on_time=False, on_state=False, is_time=False)
+
+
+class Seen(NamedTuple):
+    """An operation whose branch depends on the time or the state."""
+
+    operation: Operation
+    held: Tensor
+    on_time: bool
+    on_state: bool
+    is_learned: bool
+    """Whether a tensor that requires grad decides it. The state counts as one."""
+    of_signal: bool
+
+
+class Tracer(Holding):
+    """Follows one evaluation, which must run with grad. It holds only the `forced` sites."""
+
+    def __init__(self, t: Tensor, z: State, forced: Mapping[Site, Tensor]) -> None:
+        super().__init__(self._note)
+        self.seen: dict[Site, Seen] = {}
+        self.signals: dict[Signal, bool] = {}
+        """Those that are read at `t`, and whether what is read jumps at their knots."""
+        self.branches: list[frozenset[Site]] = []
+        """For each Python branch on a tensor, the sites that have a say in it."""
+        self._forced, self._dtype = forced, t.dtype
+        self._origins = {id(x): Origin(i, on_state=True) for i, x in enumerate(z)}
+        self._origins[id(t)] = Origin(-1, on_time=True, is_time=True)
+        self._alive = [t, *z]  # so that Python cannot reuse a tensor's id
+        self._latest: Site | None = None
+
+    def origin(self, value: Any) -> Origin:
+        if isinstance(value, Tensor):
+            return self._origins.get(id(value)) or Origin(id(value))
+        return Origin(hash(repr(value)) if isinstance(value, int | float | str | slice) else 0)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = operation_name(func)
+        origin = self._combined(name, flatten([args, kwargs]))
+        if name == "__bool__":
+            self.branches.append(origin.sites)
+        self._call, self._latest = (name, args, origin), None
+        result = super().__torch_function__(func, types, args, kwargs)
+        if (site := self._latest) is not None:
+            origin = origin._replace(sites=origin.sites | {site})
+            if self.seen[site].operation.is_constant:
+                origin = origin.constant()
+        written = [args[0], base_of(args[0])] if is_in_place(name) and _is_tensor(args) else []
+        for x in [*flatten(result), *written]:
+            if isinstance(x, Tensor):
+                is_discrete = not (x.is_floating_point() or x.is_complex())
+                self._origins[id(x)] = origin.constant() if is_discrete else origin
+                self._alive.append(x)
+        return result
+
+    def _combined(self, name: str, operands: list[Any]) -> Origin:
+        origins = list(map(self.origin, operands))
+        formula = hash((name, *(x.formula for x in origins)))
+        is_random = any(x.is_random for x in origins) or _draws(name, operands)
+        if name.endswith(_READS_SHAPE):
+            return Origin(formula, is_random=is_random)
+        on_state, on_time = any(x.on_state for x in origins), any(x.on_time for x in origins)
+        is_time = name in _SAME_VALUES and origins[0].is_time
+        is_detached = any(x.is_detached for x in origins)
+        if name in ("detach", "data"):
+            is_detached, on_state, on_time = is_detached or on_state, False, False
+        sites = frozenset().union(*(x.sites for x in origins))
+        return Origin(formula, on_time, on_state, is_time, is_detached, is_random, sites)
+
+    def _note(self, site: Site, operation: Operation) -> Tensor | None:
+        name, args, origin = self._call
+        is_learned = origin.on_state or transforms_active()
+        is_learned |= any(x.requires_grad for x in operation.operands)
+        if of_signal := name == "knots_until":
+            times, t, signal, jumps = args
+            moves = is_vmapped(times) or (jumps and has_graph(times))
+            jumps |= has_graph(times)  # then the gradient's integrand does
+            if self.origin(t).is_time and not moves:
+                self.signals[signal] = self.signals.get(signal, False) or jumps
+                return None
+        elif operation.is_lookup and not is_learned:
+            return None
+        # Inside a custom Function or `no_grad`, the user has taken the gradient over.
+        if not ((origin.on_state or origin.on_time) and torch.is_grad_enabled()):
+            return None
+        if origin.is_random:  # there is no one time at which it changes
+            return None
+        held = self._forced.get(site, operation.natural().to(self._dtype))
+        self.seen[site] = Seen(
+            operation, held, origin.on_time, origin.on_state, is_learned, of_signal
+        )
+        self._latest = site
+        return self._forced.get(site)
+
+
+def _draws(name: str, operands: list[Any]) -> bool:
+    """Dropout is told whether it is in training mode, by the only flag that is true."""
+    return may_draw(name) and ("drop" not in name or any(x is True for x in operands))
+
+
+def _is_tensor(args: Any) -> bool:
+    return bool(args) and isinstance(args[0], Tensor)
+
+
+class Trace(NamedTuple):
+    slope: State
+    formula: int
+    is_detached: bool
+    """Whether the slope has a part that the user has cut off from the state's gradient."""
+    sites: frozenset[Site]
+    """Those whose results enter the slope."""
+    tracer: Tracer
+
+
+class Tracing:
+    """Evaluates the field on a line through a generic point, and leaves no trace of that.
+
+    The start itself would not do: a jump that is proportional to the state vanishes at zero.
+    """
+
+    def __init__(self, problem: Problem, slope: State) -> None:
+        self._field, self._trial = problem.field, TrialEvaluator(problem.field)
+        self.eps = max(problem.field.traits.eps, torch.finfo(problem.field.layout.time_dtype).eps)
+        start = self._field.time(problem.timeline.first_time()).detach()
+        span = start.new_ones(()) * problem.span()
+        span = torch.where(span.isfinite(), span, 1.0) * problem.timeline.direction
+        self._start = [*(x.detach() for x in problem.z0), start]
+        sizes = [
+            torch.where(x == 0, 0.1 * unit.nan_to_num(1, 1), x.abs())
+            for x, unit in zip(self._start, units(problem, slope), strict=False)
+        ]
+        noise = noise_like([*sizes, *sizes])
+        offsets = [0.1 * size * x.abs() for size, x in zip(sizes, noise, strict=False)]
+        self._point = [x + y for x, y in zip(self._start, [*offsets, 0.382 * span], strict=True)]
+        self._way = [0.1 * size * x for size, x in zip(sizes, noise[len(sizes) :], strict=True)]
+        self._way.append(0.1 * span)
+
+    def at(self, s: Number, forced: Mapping[Site, Tensor]) -> Trace:
+        """`s` is the position on the line. A step of 1 changes each input by about a tenth."""
+        *z, t = (x + s * way for x, way in zip(self._point, self._way, strict=True))
+        return self.evaluate(t, z, forced)
+
+    def at_time(self, t: float) -> Trace:
+        return self.evaluate(torch.full_like(self._start[-1], t), self._start[:-1], {})
+
+    def move_to_start(self) -> None:
+        self._point = self._start
+
+    def evaluate(self, t: Tensor, z: State, forced: Mapping[Site, Tensor]) -> Trace:
+        tracers: list[Tracer] = []
+
+        def invoke(t: Tensor, z: State) -> State:
+            tracers.append(Tracer(t, z, forced))
+            with tracers[0]:
+                slope = self._field.invoke(t, z)
+            origins.extend(map(tracers[0].origin, slope))
+            return slope
+
+        origins: list[Origin] = []
+        with (
+            self._trial.generators_preserved(),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            warnings.catch_warnings(),
+        ):
+            warnings.simplefilter("ignore")
+            slope = self._trial.evaluate(t.clone(), [x.clone() for x in z], invoke)
+        formula = hash(tuple(x.formula for x in origins))
+        sites = frozenset().union(*(x.sites for x in origins))
+        return Trace(slope, formula, any(x.is_detached for x in origins), sites, tracers[0])
