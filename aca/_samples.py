@@ -84,13 +84,13 @@ def interpolate_samples(
 ) -> Tensor:
     """From one sample, the two around `t`, or the four. Past an end, that sample is repeated."""
     if len(values) == 1:
-        return 0 * values[0] if is_derivative else values[0].clone()
+        return 0 * values[0] if is_derivative else 1 * values[0]
     middle = len(values) // 2
     (t0, t1), (v0, v1) = times[middle - 1 : middle + 1], values[middle - 1 : middle + 1]
     h = _nonzero(t1 - t0)
     s = cast_like(where(t1 > t0, (t - t0) / h, 0.0), v0)
     if len(values) == 2:
-        return (v1 - v0) / cast_like(h, v0) if is_derivative else torch.lerp(v0, v1, s)
+        return (v1 - v0) / cast_like(h, v0) if is_derivative else v0 + s * (v1 - v0)
     # Each slope is that of the parabola through three samples, times h. It differs from the
     # chord's by these.
     chord, bends = v1 - v0, []

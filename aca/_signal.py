@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from aca.solvers.transfer import upload
 
 _KINDS = ("hold", "linear", "cubic")
 _FORMAT = 1
+_NUMPY_DTYPES = (torch.float32, torch.float64)
 
 
 class Signal(nn.Module):
@@ -113,10 +115,7 @@ class Signal(nn.Module):
     def _read(self, t: Any, is_derivative: bool) -> Tensor:
         times, values = self.times, self.values
         if self._before is None and _fits_python(t, times, values):
-            t, knots = (t.numpy()[()] if isinstance(t, Tensor) else t), times.numpy()
-            near = _rows_around(_count_until(knots, t), len(knots), self.kind)
-            samples = [float(knots[row]) for row in near], [values[row] for row in near]
-            return interpolate_samples(float(t), *samples, is_derivative)
+            return self._read_in_python(t, times.numpy(), values, is_derivative)
         if not isinstance(t, Tensor) or not t.is_floating_point():
             t = upload(t, times.dtype, times.device)
         jumps = self.kind == "hold" or is_derivative
@@ -130,6 +129,17 @@ class Signal(nn.Module):
         else:
             at_rows, found = self._observed_around(count.reshape(t.shape))
         return interpolate_samples(t, at_rows.unbind(), found.unbind(), is_derivative)
+
+    def _read_in_python(
+        self, t: Any, knots: np.ndarray, values: Tensor, is_derivative: bool
+    ) -> Tensor:
+        rounded = np.float32 if getattr(t, "dtype", None) is torch.float32 else float
+        rows = _rows_around(_count_until(knots, t := float(t), rounded), len(knots), self.kind)
+        is_constant = values.is_cpu and not values.requires_grad and values.dtype in _NUMPY_DTYPES
+        table: Any = values.numpy() if is_constant else values
+        samples = [knots.item(row) for row in rows], [table[row] for row in rows]
+        found = interpolate_samples(t, *samples, is_derivative)
+        return torch.from_numpy(np.asarray(found, table.dtype)) if is_constant else found
 
     def _observed_around(self, count: Tensor) -> tuple[Tensor, Tensor]:
         """The times and the values of each channel's observations that follow and precede."""
@@ -198,17 +208,20 @@ def _fits_python(t: Any, times: Tensor, values: Tensor) -> bool:
     """Whether the time can be handled as a float, which is several times faster."""
     if isinstance(t, Tensor) and (t.dim() or t.requires_grad or not t.is_cpu or t.itemsize < 4):
         return False
-    if not (isinstance(t, Tensor | float) and times.is_cpu) or times.requires_grad:
+    if (
+        not (isinstance(t, Tensor | float) and times.is_cpu)
+        or times.requires_grad
+        or times.itemsize < 4
+    ):
         return False
     is_watched = has_torch_function((times,)) or transforms_active() or torch.jit.is_tracing()
     is_long = values.requires_grad and values.numel() > LONG_TABLE and torch.is_grad_enabled()
     return not (is_watched or is_long or torch.compiler.is_compiling())
 
 
-def _count_until(knots: np.ndarray, t: Any) -> int:
+def _count_until(knots: np.ndarray, t: float, rounded: Callable[[float], Any]) -> int:
     """`knots_until`. A knot that rounds to `t`, in the dtype of `t`, has been reached."""
     count = int(knots.searchsorted(knots.dtype.type(t), "right"))
-    rounded = type(t) if isinstance(t, np.floating) else float
     while count < len(knots) and rounded(knots[count]) <= t:
         count += 1
     while count and rounded(knots[count - 1]) > t:

@@ -1,6 +1,7 @@
-"""The flags that the short examples share."""
+"""The flags and the fitting that the short examples share."""
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -25,3 +26,27 @@ def start(name: str, about: str, iterations: int, argv: list[str] | None) -> tup
     # These tensors are too small to share out; more threads would only wait for each other.
     torch.set_num_threads(1)
     return flags.iterations, flags.out / f"{name}.png"
+
+
+def print_recovered(names: tuple[str, ...], truth: torch.Tensor, found: torch.Tensor) -> None:
+    for name, true, value in zip(names, truth.tolist(), found.tolist(), strict=True):
+        print(f"{name} {true:.3g}, recovered {value:.4g}, error {abs(value / true - 1):.2%}")
+
+
+def least_squares(
+    residual: Callable[[torch.Tensor], torch.Tensor], guess: torch.Tensor, iterations: int
+) -> torch.Tensor:
+    """By L-BFGS, on logarithms, which keep the parameters positive."""
+    logarithms = guess.log().requires_grad_()
+    optimizer = torch.optim.LBFGS(
+        [logarithms], max_iter=iterations, tolerance_change=1e-5, line_search_fn="strong_wolfe"
+    )
+
+    def closure() -> torch.Tensor:
+        optimizer.zero_grad()
+        loss = residual(logarithms.exp()).square().mean()
+        loss.backward()
+        return loss.detach()
+
+    optimizer.step(closure)
+    return logarithms.detach().exp()

@@ -78,20 +78,7 @@ def observe(trial: Trial) -> Tensor:
 
 
 def fit(trial: Trial, observed: Tensor, iterations: int) -> Tensor:
-    """Least squares by L-BFGS, on logarithms, which keep the parameters positive."""
-    logarithms = FIRST_GUESS.log().requires_grad_()
-    optimizer = torch.optim.LBFGS(
-        [logarithms], max_iter=iterations, tolerance_change=1e-5, line_search_fn="strong_wolfe"
-    )
-
-    def closure() -> Tensor:
-        optimizer.zero_grad()
-        loss = (concentrations(logarithms.exp(), trial) - observed).square().mean()
-        loss.backward()
-        return loss.detach()
-
-    optimizer.step(closure)
-    return logarithms.detach().exp()
+    return cli.least_squares(lambda p: concentrations(p, trial) - observed, FIRST_GUESS, iterations)
 
 
 def plot(trial: Trial, observed: Tensor, parameters: Tensor) -> Figure:
@@ -114,8 +101,7 @@ def main(argv: list[str] | None = None) -> None:
     trial = Trial.draw()
     observed = observe(trial)
     parameters = fit(trial, observed, iterations)
-    for name, true, found in zip(NAMES, TRUTH.tolist(), parameters.tolist(), strict=True):
-        print(f"{name} {true:.3g}, recovered {found:.4g}, error {abs(found / true - 1):.2%}")
+    cli.print_recovered(NAMES, TRUTH, parameters)
     plot(trial, observed, parameters).savefig(plot_file)
     print(f"Saved {plot_file}")
 

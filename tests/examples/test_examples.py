@@ -14,6 +14,7 @@ from examples import (
     latent_ode,
     normalising_flow,
     robertson,
+    stiction,
     three_body,
 )
 
@@ -146,3 +147,18 @@ def test_each_subjects_concentrations_and_their_gradient_match_the_closed_form()
     torch.testing.assert_close(solved, exact, rtol=0, atol=0.01)
     slopes = [torch.autograd.grad(x.square().sum(), parameters) for x in (solved, exact)]
     torch.testing.assert_close(*slopes, rtol=0.01, atol=0)
+
+
+@pytest.mark.slow
+def test_stiction_is_identified(tmp_path, capsys):
+    stiction.main(["--out", str(tmp_path)])
+    errors = re.findall(r"error ([\d.]+)%", capsys.readouterr().out)
+    assert len(errors) == 3
+    assert max(map(float, errors)) < 3
+    assert is_png(tmp_path / "stiction.png")
+
+
+def test_the_mass_with_stiction_waits_until_the_force_exceeds_the_friction():
+    solution = stiction.simulate(stiction.TRUTH)
+    assert solution.z[:6].abs().max() < 1e-5
+    assert ((solution.switch_times - (1 + 0.1 / 1.5)).abs() < 1e-3).any()
