@@ -127,3 +127,21 @@ class _Alias(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> Tensor:
         return cotangents[0]
+
+
+def differentiable_copies(tensors: list[Tensor]) -> list[Tensor]:
+    """Copies to differentiate for, which keep the graphs that the tensors have. Call with grad on.
+
+    To reach a fresh leaf, autograd would search the whole history of the other copies, and a solve
+    would take quadratic time. So a tensor without a graph is tied to one that has one, by a zero.
+    """
+    if (tracked := next((x for x in tensors if x.requires_grad), None)) is None:
+        return [x.clone().requires_grad_() for x in tensors]
+    zero = tracked.flatten()[:0].sum().real
+    return [x.clone() if x.requires_grad else x + zero.to(x.real.dtype) for x in tensors]
+
+
+def leads_beyond(results: list[Tensor], copies: list[Tensor]) -> bool:
+    """Whether the results depend on a tensor that requires grad, besides leaves among `copies`."""
+    own = {id(x) for x in copies if x.is_leaf}
+    return len(own) < len(copies) or not own.issuperset(map(id, leaves_of(results)))

@@ -16,6 +16,7 @@ from aca._interrupts import holding_signals
 from aca._plan.batched import BatchedDriver
 from aca._plan.forward_pass import forward_pass
 from aca._plan.scalar import ScalarDriver
+from aca._problem.build import for_batched_loop
 from aca._problem.distributed import SharedNorm
 from aca._problem.problem import BatchedProblem, Problem, ScalarProblem
 from aca._problem.time_checks import refuse_coarse_time
@@ -23,7 +24,7 @@ from aca._solution import Solution
 from aca._stats import Stats
 from aca._stepping.scalar.loop import Observer
 from aca._stepping.scalar.solution import stay_at_start
-from aca._stiff.fit import fit_stepper
+from aca._stiff.fit import fit_stepper, with_consistent_start
 from aca._switches.rewriting import Rewritten
 from aca._torch.messages import is_vmap_error
 from aca._torch.transforms import transforms_active
@@ -44,6 +45,7 @@ def run(
         # `torch.jit.trace` checks its graph against one made without grad, so both must be alike.
         with torch.enable_grad() if torch.jit.is_tracing() else _failing_on_all_ranks(problem):
             problem.refuse_too_many_steps()
+            problem = with_consistent_start(problem)
             solution = _solve_with_switches(problem, observers, targets or Targets(), stats)
             refuse_coarse_time(problem, stats.accepted)
             refuse_hidden_time(
@@ -107,6 +109,13 @@ def _solve(
     targets: Targets,
     stats: Stats,
 ) -> Solution:
+    if isinstance(problem, ScalarProblem) and problem.constraints and problem.timeline.jumps:
+        if observers:
+            raise OptionError(
+                "A singular mass with jumps cannot be combined with max_num_steps or func's "
+                "callback methods. Use the options neval_max and callback."
+            )
+        problem = for_batched_loop(problem, "a singular mass with jumps")
     if isinstance(problem, BatchedProblem):
         if torch.compiler.is_exporting():
             return solve_for_export(problem, stats)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from aca.solvers import rodas5p
-from aca.solvers.algebra import Mask, cast_like, detached, maximum, minimum, sign, where
+from aca.solvers.algebra import cast_like, detached, maximum, minimum, sign, where
 from aca.solvers.combine import Scalar, State, combine, nonzero_terms, weighted_sum
 from aca.solvers.product import product
 from aca.solvers.stepper import (
@@ -29,6 +29,7 @@ from aca.solvers.stepper import (
     VectorField,
 )
 from aca.solvers.tolerance import Tolerance
+from aca.solvers.transfer import is_plain
 from aca.solvers.vector import from_vector, to_vector
 
 _INPUTS = [nonzero_terms(row) for row in rodas5p.A]
@@ -39,8 +40,6 @@ _DENSE_ROWS = np.array([_CHANGE, *rodas5p.H])
 _DENSE_WEIGHTS = np.array([[1, 1, 0, 0], [0, -1, 1, 0], [0, 0, -1, 1], [0, 0, 0, -1]], float)
 _LARGEST_INVERSE = 16
 _PARALLEL = 1e-4  # the squared sine of an angle that is too small to show a rotation
-BRIEF_STEP = 1e-4
-"""A step after a jump that is shorter than this share of t need not be interpolated well."""
 _POWERS = np.arange(1, 5)
 _MIDDLE = nonzero_terms((0.5**_POWERS @ _DENSE_WEIGHTS @ _DENSE_ROWS).tolist())
 _MIDDLE_RATE = nonzero_terms(
@@ -86,13 +85,46 @@ class _System:
         # inverse is several times faster than substitution, above all in the backward pass.
         self._inverts = inverts or (matrix.dim() == 3 and matrix.shape[-1] <= _LARGEST_INVERSE)
         factorise: Any = torch.linalg.inv_ex if self._inverts else torch.linalg.lu_factor_ex
-        self._factors = factorise(matrix)[:-1]
+        # The derivative of a factorisation costs many times the factorisation, and is not needed.
+        self._matrix = (
+            matrix if matrix.requires_grad and not self._inverts and is_plain(matrix) else None
+        )
+        self._factors = factorise(matrix if self._matrix is None else matrix.detach())[:-1]
 
     def solve(self, vector: Tensor, adjoint: bool = False) -> Tensor:
         column = vector.unsqueeze(-1)
         if self._inverts:
             return product(self._factors[0].mT if adjoint else self._factors[0], column).squeeze(-1)
+        if self._matrix is not None and torch.is_grad_enabled():
+            return _Solve.apply(self._matrix, vector, self._factors, adjoint)
         return torch.linalg.lu_solve(*self._factors, column, adjoint=adjoint).squeeze(-1)
+
+
+class _Solve(torch.autograd.Function):
+    """A⁻¹·b from the LU factors of A. Its pullback is a transposed solve and an outer product."""
+
+    @staticmethod
+    def forward(ctx: Any, matrix: Tensor, vector: Tensor, factors: Any, adjoint: bool) -> Tensor:
+        solution = torch.linalg.lu_solve(*factors, vector[..., None], adjoint=adjoint)[
+            ..., 0
+        ].clone()
+        ctx.save_for_backward(matrix, solution, *factors)
+        ctx.adjoint = adjoint
+        return solution
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        matrix, solution, *factors = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            of_vector = torch.linalg.solve(
+                matrix if ctx.adjoint else matrix.mT, cotangent.unsqueeze(-1)
+            )
+        else:
+            of_vector = torch.linalg.lu_solve(
+                *factors, cotangent.unsqueeze(-1), adjoint=not ctx.adjoint
+            )
+        of_matrix = -of_vector * solution.unsqueeze(-2)
+        return of_matrix.mT if ctx.adjoint else of_matrix, of_vector.squeeze(-1), None, None
 
 
 @dataclass(slots=True)
@@ -168,9 +200,6 @@ class Rosenbrock(Stepper):
         steps that cannot be interpolated. The residual in the middle shows that.
         """
         system, h, z = step.system, step.interval.h, step.z0  # type: ignore[attr-defined]
-        if system.linearization.mass is not None and is_brief_after_a_jump(step.interval):
-            # A constraint may have jumped, and no interpolant can follow that.
-            return tolerance.error_norm(self.errors(field, step), z, step.z1)
         (middle,) = combine([self._vector(z)], 1.0, _MIDDLE, step.stages)
         slope = self._vector(field(step.interval.time(0.5), self._state(middle, z)))
         rate = system.linearization.times_mass(weighted_sum(1.0, _MIDDLE_RATE, step.stages)[0])
@@ -234,8 +263,3 @@ class Rosenbrock(Stepper):
         """The same, with zeros for the constant members."""
         moving = len(like) - self.constant_members
         return from_vector(vector, like[:moving]) + list(map(torch.zeros_like, like[moving:]))
-
-
-def is_brief_after_a_jump(interval: Interval) -> Mask:
-    start, h, first, _ = map(detached, interval)
-    return (start != first) & (abs(h) < BRIEF_STEP * abs(start))

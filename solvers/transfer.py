@@ -22,14 +22,14 @@ def upload(data: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
         return tensor
     if not tensor.is_cpu or device.type == "mps":  # MPS may read the source after it is freed
         return tensor.to(device)
-    if device.type == "cuda" and _is_plain(tensor):
+    if device.type == "cuda" and is_plain(tensor):
         # A copy from pageable memory may wait. Pinned memory is not reused until the copy is done.
         tensor = tensor.contiguous().pin_memory()
     return tensor.to(device, non_blocking=True)
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    """`pin_memory` has no rule under `torch.export`, `vmap` or forward mode."""
+def is_plain(tensor: Tensor) -> bool:
+    """False under `torch.export`, `vmap` or forward mode, where many operations have no rule."""
     if torch.compiler.is_compiling() or torch.func.debug_unwrap(tensor) is not tensor:
         return False
     return torch.autograd.forward_ad.unpack_dual(tensor).tangent is None

@@ -20,9 +20,9 @@ from aca._stepping.batched.finish import FinishedStep, Finisher
 from aca._stepping.batched.outputs import find_slots, pull_outputs
 from aca._stepping.batched.results import Results, event_rows
 from aca._stepping.batched.step import UNIT, BatchedInterpolant, UnitStep
-from aca._stepping.event_time import EXACT_DERIVATIVES
 from aca._stepping.interpolant import Interpolant
 from aca.solvers.combine import State
+from aca.solvers.newton import EXACT_DERIVATIVES
 from aca.solvers.order import Array
 from aca.solvers.samples import named_rows, spread
 from aca.solvers.stepper import Step, Stepping, VectorField
@@ -106,7 +106,11 @@ class BatchedTape(Tape):
         """Whether nothing follows the stages of step n but outputs at constant times."""
         entry, problem = self.log.entries[n], self.problem
         return not (
-            entry.hits or entry.summary.jumps or problem.times_have_grad or self._has_dense_output
+            entry.hits
+            or entry.summary.jumps
+            or entry.summary.restarts
+            or problem.times_have_grad
+            or self._has_dense_output
         )
 
     def pull_plain(self, n: int, t: Tensor, cotangent: Cotangents) -> tuple[Cotangents, Cotangents]:
@@ -185,7 +189,11 @@ class BatchedTape(Tape):
     def is_read(self, n: int) -> bool:
         entry = self.log.entries[n]
         return bool(
-            entry.summary.width or entry.summary.jumps or entry.hits or self._has_dense_output
+            entry.summary.width
+            or entry.summary.jumps
+            or entry.summary.restarts
+            or entry.hits
+            or self._has_dense_output
         )
 
     def readings(self, field: VectorField, n: int, step: Step) -> tuple[State, Cotangents]:

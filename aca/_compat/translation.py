@@ -245,7 +245,11 @@ def _interpolating(method: str | ButcherTableau, interp: str) -> str | ButcherTa
 
 def _values(t: Tensor) -> list[float]:
     is_sequence = isinstance(t, list | tuple) or getattr(t, "ndim", 0) == 1
-    times = HostReader(torch.device("cpu")).many("t", t).values.tolist() if is_sequence else []
+    times = (
+        HostReader(torch.device("cpu")).many("t", t, finite=False).values.tolist()
+        if is_sequence
+        else []
+    )
     if not times:
         raise bad_value("t", t, "a one-dimensional tensor of at least one time", batch_hint(t, 1))
     return times

@@ -63,7 +63,7 @@ def compile_or_warn(
         _warn_once(problem.field.call.func, reason)
         return None
     recorder.keep_first_effects()
-    if not problem.field.call.others:
+    if not (problem.field.call.others or problem.constraints):
         recorder.stop_watching()  # a field without branches or side effects has no more to show
     return compiled
 

@@ -85,6 +85,7 @@ def compile_batched(
         options = problem.options
         if (
             problem.field.call.others
+            or problem.constraints
             or problem.times_have_grad
             or options.dense_output
             or options.checkpoints

@@ -53,7 +53,7 @@ class BatchedFunctions:
     def key(self, constants: dict[str, Tensor], carry: Carry) -> Hashable:
         """All that the functions depend on, but for their inputs' values and the field."""
         problem, options, timeline = self.problem, self.problem.options, self.problem.timeline
-        given = (timeline.shift, options.on_event, options.mass)
+        given = (timeline.shift, options.on_event, options.mass, problem.constraints)
         return (
             (
                 problem.stepper.graph_key(carry),

@@ -9,6 +9,7 @@ times             small facts about the times that a user gives
 time_reader       reading those times, and keeping their gradients apart
 readers           that, into NumPy arrays or into tensors
 span              the rules for the time options
+ends              those for the start and the end
 stops             merging the times that steps must land on
 scalar_timeline   the checked times as floats
 batched_timeline  the same as tensors, with an entry per sample

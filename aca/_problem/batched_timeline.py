@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from aca._problem.ends import Ends
 from aca._problem.options import Options
 from aca._problem.readers import DeviceReader
-from aca._problem.span import Ends, Extent, Knots, Span, read_span, read_step
+from aca._problem.span import Extent, Knots, Span, read_span, read_step
 from aca._problem.state import Layout
 from aca._problem.stops import NO_RESET, repeats
 from aca._problem.time_reader import TimeReader
@@ -51,6 +52,8 @@ class BatchedTimeline:
     outputs: Tensor | None
     output_keys: Tensor | None
     """Along the last axis: the time that a step must reach to be read for each output."""
+    is_at_infinity: Tensor | None
+    """Which outputs are the steady state. In `outputs` they look like padding."""
     shift: Tensor | None
     """Its rows are for the start, the spacing, the stops and the outputs."""
     eps: float
@@ -155,6 +158,7 @@ def build_batched_timeline(
         jumps=None if span.jumps is None else _as_keys(span.jumps.sort(0)[0]),
         outputs=outputs,
         output_keys=None if keys is None else _as_keys(keys),
+        is_at_infinity=span.is_at_infinity,
         shift=_signed_shift(reader, span),
         eps=reader.eps,
         time_dtype=layout.time_dtype,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from typing import Any
 
@@ -26,12 +26,12 @@ from aca._problem.options import (
     is_adaptive,
     stepper_for,
 )
-from aca._problem.problem import BatchedProblem, ScalarProblem
+from aca._problem.problem import BatchedProblem, Problem, ScalarProblem
 from aca._problem.scalar_timeline import build_scalar_timeline
 from aca._problem.state import Layout, flatten
 from aca._problem.time_checks import has_doubtful_times
 from aca._problem.times import has_too_many, is_one_time
-from aca._problem.tolerances import build_tolerance, typical_rtol
+from aca._problem.tolerances import batched_norm, build_tolerance, typical_rtol
 from aca._problem.tracing import (
     needs_loop_in_graph,
     refuse_bad_constant_times,
@@ -138,7 +138,16 @@ def _build(
         timeline = build_scalar_timeline(options, layout, adaptive=adaptive)
         problem = ScalarProblem(*parts, timeline, has_default_rtol=options.rtol is None)
     field.watches_next_call = adaptive or bool(options.switches) or has_doubtful_times(problem)
-    return problem
+    if math.isfinite(problem.extent.end) or options.event is not None:
+        return problem
+    if not adaptive:
+        raise OptionError("A steady state needs adaptive steps, so leave out grid.")
+    problem = replace(problem, settles=True)
+    return (
+        for_batched_loop(problem, "a steady state")
+        if isinstance(problem, ScalarProblem)
+        else problem
+    )
 
 
 def _packed(member: Tensor) -> Tensor:
@@ -183,3 +192,16 @@ def _check_fixed_steps(options: Options, layout: Layout) -> None:
         build_tolerance(replace(options, process_group=None), layout)  # bad values are still errors
         cause = method if options.grid is None else "grid"
         warn(f"Steps are fixed with {cause}, so these have no effect: {', '.join(unused)}.")
+
+
+def for_batched_loop(problem: ScalarProblem, cause: str) -> BatchedProblem:
+    """The same problem, for the other loop. `cause` names what needs that."""
+    options, layout, tolerance = problem.options, problem.field.layout, problem.tolerance
+    refuse_for_batched_loop(options, problem.stepper, cause)
+    parts = {x.name: getattr(problem, x.name) for x in fields(Problem)}
+    parts["timeline"] = build_batched_timeline(
+        options, layout, adaptive=tolerance is not None, knots=problem.knots
+    )
+    parts["tolerance"] = tolerance and replace(tolerance, norm=batched_norm(options, layout))
+    problem.field.call.others = {} if options.event is None else {"event": options.event}
+    return BatchedProblem(**parts)

@@ -41,7 +41,8 @@ class Options:
             "heun2", "heun3", "rk4", "rk38" and "alf_fixed".
         t0: The start time. Default: the start of `grid`, or 0.
         t1: The end time. Default: the end of `grid`, or the last of `t_eval`, or 1. If it is below
-            `t0`, the solve runs backwards. With `event`, it may be infinite.
+            `t0`, the solve runs backwards. With `event`, it may be infinite. Without, and with
+            "rodas5p", `math.inf` gives the steady state, and so does that as the last of `t_eval`.
         t_eval: The output times, in order from `t0` on; repeats are allowed. Outputs are
             interpolated, so they do not change the steps. A time beyond `t1` extends the solve.
         h: The step size of a fixed-step method, or the first step size of an adaptive one. Its
@@ -68,7 +69,8 @@ class Options:
         args: A tuple of further arguments, as in `func(t, z, *args)`. Tensors in it get gradients.
         mass: For "rodas5p", the constant M in M·z' = func(t, z), over the flattened state: a
             matrix or its diagonal. It may require grad. If it is singular, the equations must be
-            of index 1, and `z0` must meet their constraints. Default: the identity.
+            of index 1, and the algebraic variables of `z0` are only a first guess. Default: the
+            identity.
         gradient: How to differentiate. The modes agree to rounding, unless steps are refined.
             "aca" stores the input of each step, and rebuilds one step's graph at a time.
             "stagewise" rebuilds the graph of one evaluation at a time: less memory, more time.

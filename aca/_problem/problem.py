@@ -66,6 +66,10 @@ class Problem(ABC):
     is_rewritten: bool = False
     """Whether the field's signals and switches have been looked for."""
     knots: tuple[Knots, ...] = ()
+    constraints: Any = None
+    """The `Constraints` of a singular mass."""
+    settles: bool = False
+    """Whether an end at infinity stands for the steady state."""
     derivative_error: DerivativeError | None = None
     """Only where no backward pass can refine a step."""
 
@@ -142,7 +146,7 @@ class Problem(ABC):
     def refuse_too_many_steps(self) -> None:
         """Raise now if even the longest steps allowed would run into the step limit."""
         (start, end, spacing, stops), options, stepper = self.extent, self.options, self.stepper
-        if options.event is not None or start == end:
+        if options.event is not None or start == end or math.isinf(end):
             return
         h = self.limits.max_step if self.tolerance else spacing
         longest = h + 8 * math.ulp(max(abs(start), abs(end)))

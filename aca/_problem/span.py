@@ -15,11 +15,12 @@ import torch
 from torch import Tensor
 
 from aca._errors import bad_value
+from aca._problem.ends import Ends, last_time, read_ends, where_times
 from aca._problem.options import Options
 from aca._problem.state import Layout
 from aca._problem.stops import merge_stops
 from aca._problem.time_reader import TimeReader, TimeTable
-from aca._problem.times import CONSTANT, as_float
+from aca._problem.times import as_float
 
 
 class Extent(NamedTuple):
@@ -53,30 +54,11 @@ class Span(NamedTuple):
     jumps: Any
     """The times at which the field is discontinuous, in any order. Or None."""
     outputs: TimeTable | None
+    is_at_infinity: Any
+    """Which of the outputs are the steady state, and so no padding. Or None."""
     spacing: TimeTable | None
     """The step of a uniform grid."""
     extent: Extent
-
-
-class Ends(NamedTuple):
-    """The start and the end, for telling which times are within rounding of another."""
-
-    start: Any
-    end: Any
-    reader: TimeReader
-
-    def rounding(self, t: Any) -> Any:
-        """How far from `t` a time may be and still count as `t`. That is little beside the span."""
-        xp, length = self.reader.xp, abs(self.end - self.start)
-        rounding = self.reader.eps * abs(t)
-        rounding = xp.where(length == 0, rounding, xp.minimum(rounding, 0.01 * length))
-        return xp.where(rounding < math.inf, rounding, 0.0)
-
-    def snapped(self, times: Any) -> Any:
-        """A time within rounding of an end is that end."""
-        for edge in (self.start, self.end):
-            times = self.reader.xp.where(abs(times - edge) <= self.rounding(edge), edge, times)
-        return times
 
 
 @np.errstate(all="ignore")
@@ -85,14 +67,14 @@ def read_span(
 ) -> Span:
     xp = reader.xp
     grid, outputs = (_read_in_order(reader, options, name) for name in ("grid", "t_eval"))
-    start, end = _read_ends(reader, options, grid, outputs)
+    start, end = read_ends(reader, options, grid, outputs)
     landings, jumps = (
         None if value is None else reader.many(name, value)
         for name, value in (("step_t", options.step_t), ("jump_t", options.jump_t))
     )
     spacing = None if adaptive or options.h is None else read_step(reader, options)
 
-    last = (end if outputs is None else _last(reader, outputs, start)).values
+    last = (end if outputs is None else last_time(reader, outputs, start)).values
     is_backwards = xp.where(end.values == start.values, last, end.values) < start.values
     direction = xp.where(is_backwards, -1.0, xp.ones_like(start.values))
     start, end = (x._replace(values=direction * x.values) for x in (start, end))
@@ -103,6 +85,7 @@ def read_span(
     if grid is not None:
         allowed = "strictly increasing or strictly decreasing times"
         reader.refuse((grid.values[1:] <= grid.values[:-1]).any(0), "grid", options.grid, allowed)
+    is_at_infinity = None if outputs is None else outputs.values == math.inf
     if outputs is not None:
         outputs, end = _fit_outputs(reader, options, outputs, direction, start, end)
         if options.on_jump is not None and jumps is not None:
@@ -121,7 +104,18 @@ def read_span(
     last_stop = (stops.values < end.values).sum(0)
     extent = _check_extent(options, layout, direction, ends, spacing, last_stop)
     all_jumps = _padded(reader, xp.concatenate(jump_times)) if jump_times else None
-    return Span(direction, start, stops, last_stop, indices, all_jumps, outputs, spacing, extent)
+    return Span(
+        direction,
+        start,
+        stops,
+        last_stop,
+        indices,
+        all_jumps,
+        outputs,
+        is_at_infinity,
+        spacing,
+        extent,
+    )
 
 
 def read_step(reader: TimeReader, options: Options) -> TimeTable:
@@ -133,55 +127,13 @@ def read_step(reader: TimeReader, options: Options) -> TimeTable:
 def _read_in_order(reader: TimeReader, options: Options, name: str) -> TimeTable | None:
     if (value := getattr(options, name)) is None:
         return None
-    times = reader.many(name, value)
+    times = reader.many(name, value, finite=name == "grid")
     if not len(times.values):
         raise bad_value(name, value, "at least one time")
     is_missing = reader.xp.isnan(times.values)
     allowed = "padded with NaN only after a sample's last time"
     reader.refuse((is_missing[:-1] & ~is_missing[1:]).any(0), name, value, allowed)
     return times
-
-
-def _read_ends(
-    reader: TimeReader, options: Options, grid: TimeTable | None, outputs: TimeTable | None
-) -> tuple[TimeTable, TimeTable]:
-    may_not_end = options.event is not None and (options.on_event is None or options.max_events)
-    t0 = reader.one("t0", 0.0 if options.t0 is None else options.t0)
-    t1 = reader.one("t1", 1.0 if options.t1 is None else options.t1, finite=not may_not_end)
-    if grid is not None:
-        return _ends_of_grid(reader, options, grid, t0, t1)
-    if outputs is None:
-        if options.t0 is not None and options.t1 is None:
-            allowed = "given, since the default end of 1 is not after t0"
-            reader.refuse(t0.values >= 1, "t1", None, allowed)
-        return t0, t1
-    last = _last(reader, outputs, t0)
-    if options.t0 is None:
-        # Times that look like dates cannot be meant to follow the default start.
-        first, length = abs(outputs.values[0]), abs(last.values - outputs.values[0])
-        allowed = "given, since t_eval lies far from the default start of 0"
-        is_far = (length > 0) & (first > 100) & (first > 10 * length)
-        reader.refuse(is_far, "t0", None, f"{allowed} (pass t0=t_eval[0], or t0=0)")
-    return t0, last if options.t1 is None else t1
-
-
-def _ends_of_grid(
-    reader: TimeReader, options: Options, grid: TimeTable, t0: TimeTable, t1: TimeTable
-) -> tuple[TimeTable, TimeTable]:
-    """If `t0` or `t1` is given too, it must agree with the grid, and it takes the gradient."""
-    first, last = TimeTable(*(x[0] for x in grid)), _last(reader, grid, t0)
-    reader.refuse(reader.xp.isnan(first.values), "grid", options.grid, "at least one time")
-    ends = Ends(first.values, last.values, reader)
-
-    def agreed(name: str, given: TimeTable, own: TimeTable) -> TimeTable:
-        if (value := getattr(options, name)) is None:
-            return own
-        is_off = abs(given.values - own.values) > ends.rounding(own.values)
-        reader.refuse(is_off, name, value, "left out, or equal to that end of grid")
-        sources = reader.xp.where(given.sources == CONSTANT, own.sources, given.sources)
-        return own._replace(sources=sources)
-
-    return agreed("t0", t0, first), agreed("t1", t1, last)
 
 
 def _fit_outputs(
@@ -202,11 +154,13 @@ def _fit_outputs(
     for way, sign in (("increasing", 1), ("decreasing", -1)):
         is_bad = (values < earlier).any(0) & (direction == sign)
         reader.refuse(is_bad, "t_eval", options.t_eval, f"{way} times from {since} on")
-    last = _last(reader, outputs._replace(values=values), start)
+    last = last_time(reader, outputs._replace(values=values), start)
     is_beyond = last.values > end.values
     if options.grid is not None:
         reader.refuse(is_beyond, "t_eval", options.t_eval, "within grid")
-    return outputs._replace(values=_padded(reader, values)), _where(reader, is_beyond, last, end)
+    return outputs._replace(values=_padded(reader, values)), where_times(
+        reader, is_beyond, last, end
+    )
 
 
 def _past_last_jump(
@@ -246,7 +200,7 @@ def _check_extent(
     if not starts.size:
         return unknown
     far = sizes.argmax()
-    for name, t in (("t0", starts[far]), ("t1", stops[far] if options.event is None else 0.0)):
+    for name, t in (("t0", starts[far]), ("t1", np.nan_to_num(stops[far], posinf=0, neginf=0))):
         if abs(t) > torch.finfo(layout.time_dtype).max:
             allowed = f"within the range of {layout.time_dtype}, as func sees t so"
             raise bad_value(name, float(t), allowed)
@@ -256,16 +210,6 @@ def _check_extent(
     busiest = (np.abs(stops - starts) / (1 if spacing is None else steps)).argmax()
     start, end, h = (float(row[busiest]) for row in (starts, stops, steps))
     return Extent(start, end, h, int(counts.max()))
-
-
-def _last(reader: TimeReader, times: TimeTable, default: TimeTable) -> TimeTable:
-    count = (~reader.xp.isnan(times.values)).sum(0)
-    row = reader.xp.where(count > 0, count - 1, 0)[None]
-    return _where(reader, count > 0, TimeTable(*(reader.take(x, row)[0] for x in times)), default)
-
-
-def _where(reader: TimeReader, mask: Any, chosen: TimeTable, other: TimeTable) -> TimeTable:
-    return TimeTable(*(reader.xp.where(mask, a, b) for a, b in zip(chosen, other, strict=True)))
 
 
 def _padded(reader: TimeReader, times: Any) -> Any:

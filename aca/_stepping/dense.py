@@ -11,8 +11,8 @@ from torch import Tensor
 
 from aca._errors import OptionError
 from aca._host import is_any, to_host
+from aca._problem.ends import Ends
 from aca._problem.readers import DeviceReader
-from aca._problem.span import Ends
 from aca._problem.state import Layout
 from aca._problem.times import is_one_time
 from aca._stepping.readings import Readings

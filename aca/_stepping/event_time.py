@@ -13,13 +13,10 @@ from aca._host import is_any
 from aca._stepping.crossings import Bracket, EventValues
 from aca._stepping.interpolant import Interpolant
 from aca._torch.transforms import transforms_active
-from aca.solvers.algebra import Number, resolution
+from aca.solvers.algebra import resolution
 from aca.solvers.samples import select
 
 _PATIENT_ROUNDS = 12  # after these, every other round bisects, which bounds the work for any event
-
-EXACT_DERIVATIVES = 3
-"""The order up to which the derivatives of an event's time are exact."""
 
 
 FLAT_EVENT = (
@@ -68,22 +65,6 @@ def narrow(
     return bracket._replace(
         inside=inside, outside=outside, at_inside=at_inside, at_outside=at_outside
     )
-
-
-def with_implicit_gradient(
-    root: Tensor, residual: Callable[[Tensor], Tensor], rate: Number, orders: int
-) -> Tensor:
-    """A zero of `residual`, with the gradient that the implicit function theorem gives it.
-
-    `rate` is the residual's derivative there. These are Newton steps whose residual has the value
-    zero: they leave the root where it is, and each makes one more order of its derivatives exact.
-    """
-    for _ in range(orders):
-        value = residual(root)
-        if not (value.requires_grad or transforms_active()):
-            break
-        root = root - (value - value.detach()).to(root.dtype) / rate
-    return root
 
 
 def derivative(function: Callable[[Tensor], Tensor], at: Tensor) -> Tensor:

@@ -8,23 +8,26 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from aca._errors import OptionError
+from aca._host import is_any, to_host
 from aca._problem.field import Field
 from aca._problem.problem import Problem
-from aca._problem.tolerances import build_tolerance
+from aca._stiff.constraints import Constraints, no_root
 from aca._stiff.jacobian import Linearizer
-from aca._stiff.mass import build_mass, require_consistent
+from aca._stiff.mass import build_mass
 from aca._stiff.spectrum import PowerIteration
 from aca._torch.autograd import AroundDraws
 from aca._torch.transforms import vmap_active
 from aca.solvers.chebyshev import Chebyshev
 from aca.solvers.combine import State
+from aca.solvers.newton import EXACT_DERIVATIVES
 from aca.solvers.rosenbrock import Rosenbrock
 from aca.solvers.stepper import Invoke, Stepper
-from aca.solvers.vector import real_size
+from aca.solvers.vector import real_size, to_vector
 
 P = TypeVar("P", bound=Problem)
 
@@ -55,15 +58,13 @@ def fit_stepper(problem: P) -> P:
             f"{_MOST_ENTRIES:,} entries in all, but would have {entries:,}. Solve fewer samples at "
             "a time."
         )
-    check_start = None
+    constraints = None
     if options.mass is not None:
-        field.call.mass = mass = build_mass(
-            options.mass, [x.new_empty(x.shape[batch_dims:]) for x in z0]
-        )
-        tolerance = build_tolerance(replace(options, process_group=None, norm=None), field.layout)
-        check_start = partial(require_consistent, mass, tolerance)
-    linearizer = Linearizer(field.call, check_start, batch_dims)
-    return replace(problem, stepper=Rosenbrock(linearizer, batch_dims, vmap_active()))
+        one_sample = [x.new_empty(x.shape[batch_dims:]) for x in z0]
+        field.call.mass = build_mass(options.mass, one_sample)
+        constraints = Constraints.of(field.call, batch_dims)
+    fitted = Rosenbrock(Linearizer(field.call, batch_dims), batch_dims, vmap_active())
+    return replace(problem, stepper=fitted, constraints=constraints)
 
 
 def _refusing_draws(method: object, device: torch.device) -> AroundDraws:
@@ -90,10 +91,30 @@ def with_constant_member(stepper: Stepper, field: Field) -> Stepper:
     """The stepper for `field`, whose state has one more member, which has no slope."""
     if not isinstance(stepper, Rosenbrock):
         return stepper
-    linearizer = Linearizer(field.call, None, stepper.batch_dims)
+    linearizer = Linearizer(field.call, stepper.batch_dims)
 
     def linearize(invoke: Invoke, t: Tensor, z: State) -> State:
         found = linearizer(lambda t, moving: invoke(t, [*moving, z[-1]])[:-1], t, z[:-1])
         return [*found[: len(z) - 1], torch.zeros_like(z[-1]), *found[len(z) - 1 :]]
 
     return replace(stepper, linearize=linearize, constant_members=1)
+
+
+def with_consistent_start(problem: P) -> P:
+    """The algebraic variables of `z0` are only a guess. This is plain, differentiable code."""
+    if problem.constraints is None or problem.is_empty_batch:
+        return problem
+    field, z0 = problem.field, problem.z0
+    consistent = problem.constraints.transform(len(z0), EXACT_DERIVATIVES)
+    time = field.time(problem.timeline.first_time())
+    is_watching, field.watches_next_call = field.watches_next_call, False
+    found = consistent(field.invoke, time, z0)
+    field.watches_next_call = is_watching
+    dims = int(problem.options.per_sample)
+    if is_any(
+        is_lost := to_vector(found, dims).isnan().any(-1) & to_vector(z0, dims).isfinite().all(-1)
+    ):
+        cause = no_root()
+        cause.samples = np.flatnonzero(to_host([is_lost])[0]).tolist() if dims else []
+        raise cause
+    return replace(problem, z0=found)

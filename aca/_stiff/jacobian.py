@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function
 
 from aca._errors import OptionError
-from aca._graph import leaves_of, nodes_behind
+from aca._graph import differentiable_copies, leads_beyond, nodes_behind
 from aca._problem.field import Call, without_graph
 from aca._problem.time_watch import TimeWatch
 from aca._torch.autograd import is_undifferentiable_node, pull_back
@@ -24,26 +25,17 @@ _LONGEST_LOOP = 8  # rows; beyond this, one batched backward pass beats a loop o
 class Linearizer:
     """A `Transform` for one solve. It returns the slope's members, J, ∂f/∂t and any mass.
 
-    `check_start` is given the state, the slope as a vector and J, at the first call. With a batch
-    axis, one backward pass gives a row of every sample's Jacobian.
+    With a batch axis, one backward pass gives a row of every sample's Jacobian.
     """
 
-    def __init__(
-        self,
-        call: Call,
-        check_start: Callable[[State, Tensor, Tensor], None] | None,
-        batch_dims: int,
-    ) -> None:
-        self._call, self._check_start, self._batch_dims = call, check_start, batch_dims
+    def __init__(self, call: Call, batch_dims: int) -> None:
+        self._call, self._batch_dims = call, batch_dims
         self._is_first = self._can_batch = True
         self._hides_time = False
 
     def __call__(self, invoke: Invoke, t: Tensor, z: State) -> State:
         linearize = self._by_transforms if transforms_active() else self._by_autograd
         *slope, jacobian, drift = linearize(invoke, t, z)
-        if self._is_first and self._check_start is not None:
-            vector = to_vector(slope, self._batch_dims).detach()
-            self._check_start(without_graph(z), vector, jacobian.detach())
         self._is_first = False
         mass = [] if self._call.mass is None else [self._call.mass.clone()]
         return [*slope, jacobian, drift[..., :0] if self._hides_time else drift, *mass]
@@ -52,19 +44,17 @@ class Linearizer:
         may_keep_graph, dims = torch.is_grad_enabled(), self._batch_dims
         with torch.inference_mode(False), torch.enable_grad():
             given = [x if may_keep_graph else x.detach() for x in (to_vector(z, dims), t)]
-            point, time = (
-                x.clone() if x.requires_grad else x.clone().requires_grad_() for x in given
-            )
+            point, time = differentiable_copies(given)
             slope = self._evaluate(invoke, time, given[1], from_vector(point, z))
             vector = to_vector(slope, dims)
             # The graph is needed only if it leads somewhere besides the two tensors made here.
-            keeps_graph = may_keep_graph and (
-                any(x.requires_grad for x in given)
-                or any(x is not point and x is not time for x in leaves_of([vector]))
-            )
+            keeps_graph = may_keep_graph and leads_beyond([vector], [point, time])
             if keeps_graph and self._is_first:
                 _require_second_derivative(vector, point)
-            found = [*slope, *_by_sample(vector, *self._rows(vector, point, time, keeps_graph))]
+            rows = self._rows(vector, point, time, keeps_graph)
+            if keeps_graph and _is_infinite(rows[0]):
+                rows = [None if x is None else x.detach() for x in rows]
+            found = [*slope, *_by_sample(vector, *rows)]
         for leaf in (point, time):
             if leaf.is_leaf:  # a field that logs its input keeps it alive, but it is owed nothing
                 leaf.requires_grad_(False)
@@ -98,7 +88,9 @@ class Linearizer:
         settings = {"retain_graph": True, "create_graph": keeps_graph, "allow_unused": True}
         if found is None and size > _LONGEST_LOOP and self._can_batch:
             try:
-                found = torch.autograd.grad(slope, inputs, unit, is_grads_batched=True, **settings)
+                # `is_grads_batched` would loop over the rows for many operations, such as `roll`.
+                row_of = partial(torch.autograd.grad, slope, inputs, materialize_grads=True)
+                found = torch.vmap(partial(row_of, **settings))(unit)
             except RuntimeError:  # some backward function has no batched form
                 self._can_batch = False
         if found is None:
@@ -108,6 +100,13 @@ class Linearizer:
                 for parts in zip(*rows, strict=True)
             ]
         return found
+
+
+def _is_infinite(rows: Tensor | None) -> bool:
+    """The graph of such a Jacobian would give NaN. Asking a device or a tracer costs too much."""
+    if rows is None or not rows.is_cpu or has_torch_function((rows,)):
+        return False
+    return not rows.detach().sum().isfinite()
 
 
 def _unit_rows(slope: Tensor) -> Tensor:

@@ -8,11 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aca._errors import OptionError, bad_value
-from aca._host import is_any, to_host
+from aca._errors import bad_value
+from aca._host import is_any
 from aca.solvers.combine import State
-from aca.solvers.tolerance import Tolerance, sample_rms
-from aca.solvers.vector import from_vector, to_vector
+from aca.solvers.vector import to_vector
 
 
 def build_mass(given: Any, z0: State) -> Tensor:
@@ -51,33 +50,3 @@ def _on_real_parts(mass: Tensor, z0: State) -> Tensor:
     spread = (mass.diag() if mass.dim() == 1 else mass)[element][:, element]
     turn = part[:, None] - part
     return spread.real * (turn == 0) + (spread.imag * turn if spread.is_complex() else 0)
-
-
-@torch.no_grad()
-def require_consistent(
-    mass: Tensor, tolerance: Tolerance, z0: State, slope: Tensor, jacobian: Tensor
-) -> None:
-    """Raise if z0 misses the constraints of a singular mass by more than the tolerance."""
-    dims, like = slope.dim() - 1, slope
-    mass, slope, jacobian = (x.detach().cpu().double() for x in (mass, slope, jacobian))
-    if mass.dim() == 1:
-        constraints = (mass == 0).to(mass.dtype).diag()
-    else:
-        left, sizes, _ = torch.linalg.svd(mass)
-        constraints = left.t() * (sizes <= 4 * torch.finfo(like.dtype).eps * sizes[0])[:, None]
-    if not is_any(constraints != 0):
-        return
-    # A slope that is not finite is for the solve itself to report.
-    residual = (constraints @ slope.unsqueeze(-1)).nan_to_num(0, 0, 0)
-    rows = constraints @ jacobian
-    correction = from_vector((torch.linalg.pinv(rows) @ residual).squeeze(-1).to(like), z0)
-    scaled = [x / unit for x, unit in zip(correction, tolerance.scale(z0, z0), strict=True)]
-    is_stuck = ((residual[..., 0] != 0) & ~rows.any(-1)).any(-1)
-    is_broken = is_stuck | (sample_rms(scaled, dims).cpu() > 1)
-    (misses,) = to_host([residual.abs().amax((-2, -1)) * is_broken])
-    if misses.any():
-        where = f" in sample {misses.argmax() % len(slope)}" if dims else ""
-        raise OptionError(
-            f"z0 breaks a constraint{where}: where mass is singular, func(t0, z0) must be 0, but "
-            f"it is off by {misses.max():.3g}. Solve the constraints for z0 first."
-        )

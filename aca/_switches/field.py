@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from aca._graph import differentiable_copies, leads_beyond
 from aca._host import is_any
 from aca._jumps.operations import Operation
 from aca._problem.field import Call
@@ -166,9 +167,13 @@ def _gradients(
 ) -> tuple[State, Evaluation]:
     keeps_graph = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.enable_grad():
-        own = [x.clone() if x.requires_grad else x.clone().requires_grad_() for x in inputs]
+        own = differentiable_copies(inputs)
         total, evaluation = function(*own)
-        if not total.requires_grad:
-            return list(map(torch.zeros_like, inputs)), evaluation
-        found = torch.autograd.grad(total, own, None, True, keeps_graph, materialize_grads=True)
-    return list(found), evaluation
+        if is_spurious := keeps_graph and not leads_beyond([total, *evaluation.slope], own):
+            keeps_graph = False
+        found = list(map(torch.zeros_like, inputs))
+        if total.requires_grad:
+            found = [
+                *torch.autograd.grad(total, own, None, True, keeps_graph, materialize_grads=True)
+            ]
+    return found, function(*inputs)[1] if is_spurious else evaluation

@@ -140,7 +140,10 @@ class SwitchedProblem:
             x: getattr(options, x) for x in changed(options, "event", "on_jump", "on_event")
         }
         timeline = build_batched_timeline(
-            options, layout, adaptive=own.tolerance is not None, knots=own.knots
+            replace(own.options, on_jump=options.on_jump),
+            layout,
+            adaptive=own.tolerance is not None,
+            knots=own.knots,
         )
         parts = {x.name: getattr(own, x.name) for x in fields(Problem)}
         parts |= {"field": field, "z0": z0, "options": options, "timeline": timeline}

@@ -385,8 +385,6 @@ def test_field_that_draws_random_numbers(method, solve):
     [
         (torch.ones(5000), {}, "at most 4096 .* 'rkc'"),
         (torch.ones(2049) + 0j, {}, "it has 4098"),
-        (torch.ones(2), {"mass": [1, 0]}, "breaks a constraint"),
-        (torch.ones(2), {"mass": [[1, 1], [2, 2]]}, "breaks a constraint"),
         (torch.ones(2), {"mass": [1, 1, 1]}, r"mass must be .*\[2, 2\]"),
         (torch.ones(2), {"mass": [1, math.nan]}, "mass must be a finite"),
         (torch.ones(2), {"mass": "identity"}, "mass must be"),

@@ -270,3 +270,9 @@ def test_ten_times_the_switches_take_ten_times_the_work_in_the_same_memory():
     (few, small), (many, large) = run(100), run(1000)
     assert many < 12 * few
     assert large < 2 * small
+
+
+def test_sliding_gives_no_graph_to_a_solve_that_needs_none():
+    solution = aca.solve(lambda t, z: t - z.sign(), torch.zeros(()), t1=2)
+    assert solution.z.item() == pytest.approx(0.5)
+    assert not solution.z.requires_grad

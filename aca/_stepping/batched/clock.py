@@ -19,7 +19,6 @@ from aca._stepping.failures import is_past_horizon
 from aca.solvers import control
 from aca.solvers.combine import State
 from aca.solvers.control import ControllerState, Proposal
-from aca.solvers.rosenbrock import is_brief_after_a_jump
 from aca.solvers.samples import pick, spread
 from aca.solvers.stepper import VectorField
 from aca.solvers.tolerance import sample_rms
@@ -140,10 +139,6 @@ def _control_error(
     stepper, step, t = problem.stepper, unit.step, clock.t
     tolerance: Any = problem.tolerance
     error: Any = stepper.error_size(unit, step, tolerance)
-    if problem.options.mass is not None and problem.timeline.jumps is not None:
-        # A constraint may have jumped, and no interpolant can follow that.
-        at_end = tolerance.error_norm(stepper.errors(unit, step), step.z0, step.z1)
-        error = torch.where(is_brief_after_a_jump(unit.interval), at_end, error)
     error, order = error.to(t.dtype), stepper.error_order or 1
     worst_error = problem.error_with_derivatives(error, proposal.end - t, unit, step, unit.again)
     is_accepted, has_stalled, controller = control.accept_or_reject(
@@ -190,10 +185,12 @@ def advance(
     if timeline.resets is not None:
         jump = torch.where(arrives, pick(timeline.resets, clock.stop), jump)
     active, stop = accepted & needs_field(problem, clock, proposal), stop_row(clock, proposal)
+    has_ended, restarts = arrives & (clock.stop == timeline.last_stop), torch.zeros_like(arrives)
+    if problem.constraints is not None and timeline.jumps is not None:
+        restarts = arrives & ~has_ended & timeline.jumps_at(proposal.end)
     decisions = Decisions(
-        accepted, active, proposal.end, stop, clock.outputs, outputs, reads & active, jump
+        accepted, active, proposal.end, stop, clock.outputs, outputs, reads & active, jump, restarts
     )
-    has_ended = arrives & (clock.stop == timeline.last_stop)
     return decisions, Clock(
         t, running & ~has_ended, clock.stop + (arrives & ~has_ended), outputs, controller
     )

@@ -29,6 +29,8 @@ class Decisions(NamedTuple):
     """Whether anything is read from the step's interpolant."""
     jump: Any
     """The index that `on_jump` is called with at the step's end, or -1."""
+    restarts: Any
+    """Whether the field jumps at the step's end, so that any constraints must be solved again."""
 
 
 class DecisionsOnDevice:
@@ -42,7 +44,7 @@ class DecisionsOnDevice:
         return tensor
 
 
-HOST_DTYPES = Decisions(bool, bool, np.float64, np.int32, np.int32, np.int32, bool, np.int32)
+HOST_DTYPES = Decisions(bool, bool, np.float64, np.int32, np.int32, np.int32, bool, np.int32, bool)
 
 
 class EventHits(NamedTuple):
@@ -82,6 +84,7 @@ class Summary(NamedTuple):
     any_zero_length: bool
     jumps: list[int]
     """The indices in `Decisions.jump`, each once."""
+    restarts: bool
 
     @classmethod
     def of(cls, decisions: Decisions, t: np.ndarray, lists_samples: bool) -> Summary:
@@ -100,6 +103,7 @@ class Summary(NamedTuple):
             active == len(decisions.active),
             any_set(decisions.accepted & (decisions.end == t)),
             sorted(set(jumps.tolist())),
+            any_set(decisions.restarts),
         )
 
 

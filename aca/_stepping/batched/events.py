@@ -56,6 +56,9 @@ class EventWatch:
         self._longest_step = self._longest_step.maximum(self._end - self._t)
         self._scan = Scan(self._values, self._interpolant, t)
         self._largest = self._scan.values.abs().amax(0).fmax(self._largest)
+        first, last = self._scan.values[0], self._scan.values[-1]
+        self.approaches = (last < (1 - _NEAR * torch.finfo(last.dtype).eps ** 0.75) * first).any(-1)
+        """Whether a margin has shrunk in the step, so that a switch may yet come."""
         self._near = self._near or NearZero.none(self._scan.values[0])
         self._was_at_start, self._is_at_start = self._is_at_start, self._is_at_start & ~moved
         return moved & (self._scan.may_cross() | (self._near.band >= 0).any(-1))

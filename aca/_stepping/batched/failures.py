@@ -11,6 +11,7 @@ from aca._errors import Interrupted, NonFiniteError, SolveError
 from aca._host import to_host
 from aca._problem.problem import BatchedProblem
 from aca._stepping.failures import never_happens, returned_nan, why_stalled
+from aca._stiff.steady import never_settles
 
 _MOST_NAMED = 5
 
@@ -36,7 +37,9 @@ def explain(problem: BatchedProblem, failure: int, t: float, h: float, error: fl
             "Let on_event switch to a state in which event stays away from zero, or pass "
             "max_events. If func itself jumps there, smooth that jump, or pass switches=False.",
         )
-    return returned_nan() if failure == Failure.EVENT_NAN else never_happens()
+    if failure == Failure.EVENT_NAN:
+        return returned_nan()
+    return never_settles() if problem.settles else never_happens()
 
 
 def bad_start() -> Interrupted:

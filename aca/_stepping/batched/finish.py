@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,11 +19,13 @@ from aca._problem.problem import BatchedProblem
 from aca._stepping.batched.clock import is_finite
 from aca._stepping.batched.decisions import Decisions, EventHits, Summary
 from aca._stepping.batched.events import first_fired
+from aca._stepping.batched.failures import blame
 from aca._stepping.batched.outputs import Index, find_slots, read_outputs
 from aca._stepping.batched.step import UNIT, BatchedInterpolant
 from aca._stepping.event_function import EventFunction
-from aca._stepping.event_time import with_implicit_gradient
+from aca._stiff.constraints import no_root
 from aca.solvers.combine import State
+from aca.solvers.newton import with_implicit_gradient
 from aca.solvers.samples import select
 from aca.solvers.stepper import Invoke, Step, VectorField
 
@@ -70,7 +73,7 @@ class Finisher:
         packed = []
         if problem.options.dense_output or (hits is not None and is_any(hits.ends_solve)):
             packed = self._packed(interpolant, decisions, start, end)
-        if hits is not None or summary.jumps:
+        if hits is not None or summary.restarts or summary.jumps:
             # What the user's functions see of the samples that they are not called for.
             own = [x.detach() for x in (*z1, t1)]
             others = select(decisions.accepted, own, [*fallback, timeline.start])
@@ -94,6 +97,9 @@ class Finisher:
         else:
             for jump in summary.jumps:  # there are several only under vmap
                 z1 = self._reset(field, "on_jump", decisions.jump == jump, [*z1, t1], others, jump)
+        if problem.constraints is not None and (summary.restarts or hits is not None):
+            due = decisions.restarts if hits is None else decisions.restarts | hits.resets
+            z1 = self._consistent(field, due, [*z1, t1], others) if is_any(due) else z1
         return FinishedStep(
             UNIT,
             [*interpolant.z0, t],
@@ -124,14 +130,35 @@ class Finisher:
     ) -> Tensor:
         """`hits.theta`, with its gradient."""
 
-        def residual(theta: Tensor) -> Tensor:
+        rate = torch.where(has_slope(hits), hits.rate, math.inf)
+
+        def newton_step(theta: Tensor) -> Tensor:
             at_event = [*interpolant.at_one(theta), torch.lerp(start, end, theta)]
             *z, t = select(hits.fires, at_event, others)
             (values,) = field(self.problem.timeline.direction * t, z, self.event_call())
-            return torch.where(hits.fires, first_fired(values, hits.fired), 0.0)
+            return (
+                torch.where(hits.fires, first_fired(values, hits.fired), 0.0).to(theta.dtype) / rate
+            )
 
-        rate = torch.where(has_slope(hits), hits.rate, math.inf)
-        return with_implicit_gradient(hits.theta, residual, rate, self.exact_derivatives)
+        return with_implicit_gradient(hits.theta, newton_step, self.exact_derivatives)
+
+    def _consistent(self, field: VectorField, due: Tensor, state: State, others: State) -> State:
+        """The members of `state`, with the constraints solved for the samples that are `due`."""
+        problem, (*z, t) = self.problem, select(due, state, others)
+        members = len(z) - 1 if problem.has_switches else len(z)
+        transform = problem.constraints.transform(members, self.exact_derivatives, due)
+        solve = partial(field, problem.timeline.interval(t, t).first)
+        z = solve(z, OtherFunction("constraints", transform))
+        if self.event is not None and problem.has_switches:
+            # The new values may set off a switch, which may change the constraints in turn.
+            none_fired = due.new_zeros(self.event.shape)
+            z = self._reset(field, "on_event", due, [*z, t], others, none_fired)
+            z = solve(z, OtherFunction("constraints", transform))
+        dims = due.dim()
+        is_lost = due & ~is_finite(z, dims) & is_finite(state[:-1], dims)
+        if problem.options.on_failure == "raise" and is_any(is_lost):
+            raise blame(problem, no_root(), is_lost, t.detach(), t.detach())
+        return select(due, z, state[:-1])
 
     def event_call(self) -> OtherFunction:
         event = self.event

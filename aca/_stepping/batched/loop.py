@@ -21,9 +21,12 @@ from aca._stepping.batched.finish import Finisher, has_slope
 from aca._stepping.batched.results import Collector, Results, is_batch
 from aca._stepping.batched.step import BatchedInterpolant, UnitStep
 from aca._stepping.event_function import EventFunction
-from aca._stepping.event_time import EXACT_DERIVATIVES, FLAT_EVENT
+from aca._stepping.event_time import FLAT_EVENT
 from aca._stepping.progress import time_bar
+from aca._stiff.steady import SteadyWatch, never_settles
 from aca._torch.transforms import has_graph, is_differentiated, transforms_active
+from aca.solvers.combine import State
+from aca.solvers.newton import EXACT_DERIVATIVES
 from aca.solvers.samples import select
 from aca.solvers.stepper import Carry, VectorField
 
@@ -56,6 +59,7 @@ class BatchedLoop:
         differentiates = self._has_graph or listener.records
         self.events = EventWatch(problem, event, differentiates) if event else None
         self.finisher = Finisher(problem, event, EXACT_DERIVATIVES if self._has_graph else 1)
+        self._steady = SteadyWatch(problem, field) if problem.settles else None
         self.no_gradient: str | None = None
         """Why the results cannot be differentiated, if they cannot."""
 
@@ -126,8 +130,37 @@ class BatchedLoop:
         interpolant = steps.interpolant_for(attempt.decisions, summary)
         del steps
         self._note(clock, attempt, report)
+        before = self.state
         self._finish(interpolant, attempt.decisions, summary, hits, report)
+        if self._steady is not None:
+            return self._look_for_rest(self._steady, clock, before, attempt.decisions, hits)
         return any_set(report.is_running)
+
+    def _look_for_rest(
+        self,
+        steady: SteadyWatch,
+        clock: Clock,
+        before: State,
+        decisions: Decisions,
+        hits: EventHits | None,
+    ) -> bool:
+        """End the samples that have settled. Returns whether any is still running."""
+        problem, timeline, after = self._problem, self._problem.timeline, self.clock
+        is_free = decisions.accepted & (clock.stop == timeline.last_stop) & timeline.end.isinf()
+        if timeline.outputs is not None:
+            is_free = is_free & (after.outputs == timeline.outputs.isfinite().sum(0))
+        if self.events is not None:
+            is_free = is_free & ~self.events.approaches
+        is_free = is_free if hits is None else is_free & ~hits.fires
+        has_settled, fails, longest = steady.after_step(is_free, before, self.state)
+        self.failed = self.failed | (fails := fails & after.running & ~has_settled)
+        if problem.options.on_failure == "raise" and is_any(fails):
+            raise failures.blame(problem, never_settles(), fails, clock.t, after.t)
+        controller = after.controller.limited(longest, problem.limits)
+        self.clock = after._replace(
+            running=after.running & ~has_settled & ~fails, controller=controller
+        )
+        return is_any(self.clock.running)
 
     def _look_for_events(
         self, clock: Clock, attempt: Attempt, steps: Steps
@@ -167,7 +200,7 @@ class BatchedLoop:
         self._listener.after_finish(finished, report, summary, hits)
         self.collector.add(finished, decisions, hits)
         self.state = finished.z1
-        if summary.jumps or hits is not None:
+        if summary.jumps or summary.restarts or hits is not None:
             self._after_resets(hits)
 
     def _fail(self, clock: Clock, attempt: Attempt) -> None:

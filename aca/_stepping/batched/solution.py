@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,11 +37,18 @@ def assemble(
     pads = is_batch(problem, results.state)
     if problem.timeline.outputs is not None:
         t, z, reached = output_table(problem, results.outputs, loop.clock.outputs)
+        count: Any = loop.clock.outputs
+        if problem.settles and (is_steady := problem.timeline.is_at_infinity) is not None:
+            t, is_steady = t.masked_fill(is_steady, math.inf), is_steady & ~loop.failed
+            z, reached = select(is_steady, [x[None] for x in last], z), reached | is_steady
+            count = count + is_steady.sum(0)
         if not pads:
-            count = int(loop.clock.outputs)
+            count = int(count)
             t, z, reached = t[:count], [member[:count] for member in z], reached[:count]
     else:
         t, z, reached = end, last, ~loop.failed
+        if problem.settles:
+            t = t.masked_fill(problem.timeline.end.isinf() & reached, math.inf)
         if options.on_failure == "stop":
             t, *z = select(reached, [t, *z], [x.detach() for x in (t, *problem.z0)])
     t, event_t, event_times, switch_times = (direction * t).to(dtype), None, None, None

@@ -18,18 +18,12 @@ from aca._problem.times import precise_dtype
 from aca._stepping.crossings import NearZero, Scan
 from aca._stepping.dense import DenseOutput
 from aca._stepping.event_function import EventFunction
-from aca._stepping.event_time import (
-    EXACT_DERIVATIVES,
-    FLAT_EVENT,
-    derivative,
-    narrow,
-    refuse_gradient,
-    with_implicit_gradient,
-)
+from aca._stepping.event_time import FLAT_EVENT, derivative, narrow, refuse_gradient
 from aca._stepping.failures import returned_nan
 from aca._stepping.interpolant import Interpolant
 from aca._torch.transforms import transforms_active
 from aca.solvers.combine import State
+from aca.solvers.newton import EXACT_DERIVATIVES, with_implicit_gradient
 
 
 class Crossing(NamedTuple):
@@ -115,7 +109,9 @@ class Event:
             time = time + sum(x.flatten()[:0].real.sum() for x in tracked)
             refuse_gradient([time], FLAT_EVENT)
             return time
-        return with_implicit_gradient(time, partial(residual, dense), rate, EXACT_DERIVATIVES)
+        return with_implicit_gradient(
+            time, lambda t: residual(dense, t).to(t.dtype) / rate, EXACT_DERIVATIVES
+        )
 
 
 def _first_float_at_zero(g: Callable[[float], float], inside: float, outside: float) -> float:

@@ -1,0 +1,79 @@
+"""Newton's method, damped, for one system or for a batch of them (Deuflhard, 2004, section 3.3).
+
+It keeps no graph. `with_implicit_gradient` differentiates a root, by the implicit function theorem.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+EXACT_DERIVATIVES = 3
+"""The order up to which the derivatives of a root are exact."""
+
+MOST_ITERATIONS = 100
+_LEAST_DAMPING = 1e-8
+
+Linearize = Callable[[Tensor], tuple[Tensor, Tensor]]
+"""From a point to the residual and its Jacobian. Vectors lie along the last axis."""
+
+
+class Root(NamedTuple):
+    point: Tensor
+    jacobian: Tensor
+    """That of the residual, within rounding of the point."""
+    is_found: Tensor
+    """For each system."""
+
+
+@torch.no_grad()
+def newton(linearize: Linearize, guess: Tensor, is_any: Callable[[Tensor], bool]) -> Root:
+    """`is_any` tells the host whether a mask has any element set."""
+    x, (residual, jacobian) = guess, linearize(guess)
+    step, damping = linear_solve(jacobian, residual), torch.ones_like(guess[..., :1])
+    eps = torch.finfo(x.dtype).eps
+    for _ in range(MOST_ITERATIONS):
+        # The last step squares the error. An element that is zero has the rounding of the others.
+        largest = x.abs().amax(-1, keepdim=True)
+        is_found = (step.abs() <= eps**0.5 * x.abs() + 16 * eps * largest).all(-1, keepdim=True)
+        is_found = is_found | ((damping < 0.1) & (_length(step) <= eps**0.5 * largest))
+        goes_on = ~is_found & _length(step).isfinite() & (damping > _LEAST_DAMPING)
+        if not is_any(goes_on):
+            break
+        trial = torch.where(goes_on, x - damping * step, x)
+        residual, at_trial = linearize(trial)
+        # This test does not depend on how the equations are scaled.
+        next_step = linear_solve(at_trial, residual)
+        is_nearer = _length(linear_solve(jacobian, residual)) < _length(step)
+        improves = goes_on & is_nearer & _length(next_step).isfinite()
+        x, step = torch.where(improves, trial, x), torch.where(improves, next_step, step)
+        jacobian = torch.where(improves[..., None], at_trial, jacobian)
+        damping = torch.where(improves, (2 * damping).clamp(max=1), damping / 4)
+    return Root(torch.where(is_found, x - step, x), jacobian, is_found[..., 0])
+
+
+def linear_solve(matrix: Tensor, vector: Tensor) -> Tensor:
+    """A singular matrix gives values that are not finite."""
+    return torch.linalg.solve_ex(matrix, vector[..., None])[0][..., 0]
+
+
+def with_implicit_gradient(
+    root: Tensor, newton_step: Callable[[Tensor], Tensor], orders: int
+) -> Tensor:
+    """A root, with the gradient that the implicit function theorem gives it.
+
+    `newton_step(x)` is the residual at x, with its graph, divided by its constant derivative at the
+    root. Only the graph of these steps is used, so they leave the root where it is. Each makes one
+    more order of its derivatives exact.
+    """
+    for _ in range(orders):
+        step = newton_step(root)
+        root = root - (step - step.detach())
+    return root
+
+
+def _length(vector: Tensor) -> Tensor:
+    return vector.abs().amax(-1, keepdim=True)

@@ -1,0 +1,110 @@
+"""The algebraic variables are solved for, with their gradients, against closed forms."""
+
+import math
+
+import pytest
+import torch
+
+import aca
+from tests.helpers import assert_same, gradients_of, leaf
+
+pytestmark = pytest.mark.usefixtures("float64")
+
+DAE = {"method": "rodas5p", "mass": [1, 0], "rtol": 1e-6}
+
+
+def decay(c, power=1):
+    """x' = -y, where y = c·x."""
+
+    def func(t, z):
+        x, y = z.unbind(-1)
+        return torch.stack([-y, y**power - (c * x) ** power], -1)
+
+    return func
+
+
+@pytest.mark.parametrize("guess", [0.5, 0.1, 0.0, -30.0])
+@pytest.mark.parametrize("power", [1, 3])
+def test_start_is_only_a_guess(power, guess):
+    c, z0 = leaf(0.5), leaf([1.0, guess])
+    z = aca.solve(decay(c, power), z0, DAE, t_eval=[0, 0.02, 2]).z
+    assert z[0].tolist() == pytest.approx([1, 0.5])
+    assert gradients_of(z[1, 1], [c])[0].item() == pytest.approx(0.98015, 1e-4)
+    of_c, of_z0 = gradients_of(z[2, 0], [c, z0])
+    assert [of_c.item(), *of_z0.tolist()] == pytest.approx([-0.73576, 0.36788, 0], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "more",
+    [{}, {"checkpoints": 2}, {"gradient": "backprop"}, {"per_sample": True}, {"compile": True}],
+)
+@pytest.mark.parametrize("by", ["on_jump", "on_event"])
+def test_reset_moves_a_differential_variable(by, more, graphs):
+    c, dose = leaf(0.5), leaf(2.0)
+    reset = {by: lambda t, z, _: z + dose * torch.tensor([1.0, 0])}
+    reset |= {"jump_t": [1]} if by == "on_jump" else {"event": lambda t, z: t - 1}
+    z0 = torch.tensor([[1.0, 0.1]])
+    z = aca.solve(decay(c, 3), z0, DAE | reset | more, t_eval=[1.001, 2]).z[:, 0]
+    x = (-c * torch.tensor([1.001, 2])).exp() * (1 + dose * c.exp())
+    for found, expected in ((z[0, 1], c * x[0]), (z[1, 0], x[1])):
+        assert_same(found, expected, 1e-5)
+        assert_same(gradients_of(found, [c, dose]), gradients_of(expected, [c, dose]), 1e-3)
+
+
+@pytest.mark.parametrize("how", ["jump_t", "switch", "signal", "state"])
+def test_nonlinear_constraint_that_jumps(how):
+    level = leaf(2.0)
+    held = aca.Signal([0, 0.5], torch.stack([torch.ones(()), level]), "hold")
+
+    def func(t, z):
+        goal = (
+            held(t)
+            if how == "signal"
+            else torch.where((z[0] if how == "state" else t) < 0.5, 1.0, level)
+        )
+        return torch.stack([z[1], z[1] ** 3 - goal**3])
+
+    z = aca.solve(func, torch.zeros(2), DAE, jump_t=[0.5] if how == "jump_t" else None).z
+    assert z.tolist() == pytest.approx([1.5, 2], 1e-5)
+    assert gradients_of(z[0], [level])[0].item() == pytest.approx(0.5, 1e-4)
+
+
+@pytest.mark.slow
+def test_full_and_learned_mass_matches_finite_differences():
+    def end(mix, rate):
+        row = torch.stack([1 + 0 * mix, mix])
+        func = lambda t, z: torch.stack([-rate * z[0], z[1].sinh() - z[0]])  # noqa: E731
+        return aca.solve(func, torch.ones(2), DAE, mass=torch.outer(row, row), rtol=1e-9).z
+
+    assert torch.autograd.gradcheck(end, (leaf(0.3), leaf(1.0)), eps=1e-4, atol=1e-4)
+
+
+def test_second_derivative():
+    c = leaf(0.5)
+    y = aca.solve(decay(c, 3), torch.ones(2), DAE, t1=0.1).z[1]
+    (first,) = torch.autograd.grad(y, c, create_graph=True)
+    assert gradients_of(first, [c])[0].item() == pytest.approx(-0.195 * math.exp(-0.05), 1e-3)
+
+
+@pytest.mark.parametrize("constraint", [lambda x, y: 0 * x, lambda x, y: x - 1])
+def test_higher_index_is_named(constraint):
+    with pytest.raises(aca.OptionError, match=r"mass.*index 1"):
+        aca.solve(lambda t, z: torch.stack([-z[1], constraint(*z)]), torch.ones(2), DAE)
+
+
+@pytest.mark.parametrize("x0", [-1.0, 1.0], ids=["start", "reset"])
+def test_constraint_without_a_root(x0):
+    reset = {"jump_t": [0.5], "on_jump": lambda t, z, index: z - 3}
+    with pytest.raises(aca.SolveError, match="no state that meets the constraints"):
+        aca.solve(
+            lambda t, z: torch.stack([0 * z[0], z[1] ** 2 - z[0]]),
+            torch.tensor([x0, 2]),
+            DAE | reset,
+        )
+
+
+@pytest.mark.slow
+def test_infinite_jacobian_at_the_start():
+    b = leaf(1.0)
+    z = aca.solve(lambda t, z: 1 - b * z.sqrt(), torch.zeros(()), method="rodas5p", t1=3).z
+    assert gradients_of(z, [b])[0].item() == pytest.approx(-1.1182, 0.01)
