@@ -100,6 +100,20 @@ def _position(sign: int, x: Tensor, dim: int | None = None, keepdim: bool = Fals
     )
 
 
+def _extreme(sign: int, x: Tensor, dim: Any = None, keepdim: bool = False) -> Largest | None:
+    if not isinstance(dim, int) or not x.dim():  # then it returns no position
+        return None
+    kind: Any = torch.return_types.max if sign > 0 else torch.return_types.min
+
+    def result(held: Tensor) -> Any:
+        found = x.gather(dim, held.movedim(-1, dim)), held.movedim(-1, dim)
+        return kind([part if keepdim else part.squeeze(dim) for part in found])
+
+    operation = Largest(sign * x.movedim(dim, -1), 1, result)
+    operation.is_constant = False
+    return operation
+
+
 def _threshold(x: Tensor, threshold: float, value: float, inplace: bool = False) -> Any:
     return None if inplace else Comparison(x, threshold, True, lambda c: torch.where(c, x, value))
 
@@ -134,6 +148,8 @@ _READERS: dict[str, Callable[..., Operation | None]] = {
     "bucketize": lambda x, boundaries, right=False: _searched(boundaries, x, right),
     "knots_until": _signal,
     "topk": _top_k,
+    "max": partial(_extreme, 1),
+    "min": partial(_extreme, -1),
     "argmax": partial(_position, 1),
     "argmin": partial(_position, -1),
 }

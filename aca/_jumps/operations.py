@@ -27,6 +27,8 @@ class Operation(ABC):
     """What the operation returns for these held values."""
     is_constant = True
     """Whether that result is constant between its jumps."""
+    has_plateau = False
+    """Whether a margin may stay at exactly zero, because an operand has been clamped."""
     is_lookup = False
     """Whether it is an index into a table, which may have very many entries."""
 
@@ -102,7 +104,7 @@ class Level(Operation):
 
 
 class Sign(Level):
-    """The level 0 has no width, so it is held only from a start at exactly zero."""
+    """The level 0 has no width, so it is held only from a start at zero, or on a plateau."""
 
     def __init__(self, x: Tensor) -> None:
         super().__init__(x, torch.sign, self._around_zero)
@@ -113,6 +115,8 @@ class Sign(Level):
         return zero.masked_fill(held < 0, -math.inf), zero.masked_fill(held > 0, math.inf)
 
     def crossed(self, held: Tensor, fired: Tensor) -> Tensor:
+        if self.has_plateau:
+            return super().crossed(held, fired)
         return torch.where(fired[..., 0], -1.0, torch.where(fired[..., 1], 1.0, held))
 
 

@@ -66,12 +66,12 @@ class TrialEvaluator:
     def bindings_preserved(self) -> Iterator[Callable[[], list[Slot]]]:
         """Put attributes and variables back. Yields a function that lists those that changed."""
         try:
-            yield self._changed
+            yield self.changed_slots
         finally:
-            for place, key in self._changed():
+            for place, key in self.changed_slots():
                 place.write(key, place.initial.get(key, MISSING))
 
-    def _changed(self) -> list[Slot]:
+    def changed_slots(self) -> list[Slot]:
         contents = ((place, place.read()) for place in self._places)
         return [
             Slot(place, key)

@@ -198,6 +198,19 @@ class Scan:
         is_undecided = is_undecided & ((side == 0) | (reach == 0)[..., None])
         return was_near | is_zero, NearZero(band, rounding, side, is_undecided)
 
+    def _sharp_dips(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Near which nodes a V, as in |z| - 0.02, would reach zero; where; and from which side."""
+        sizes = self.values.abs()
+        before = sizes[:1] + (sizes[2:3] - sizes[1:2]).abs()
+        after = sizes[-1:] + (sizes[-3:-2] - sizes[-2:-1]).abs()
+        left, right = torch.cat([before, sizes[:-1]]), torch.cat([sizes[1:], after])
+        slope = left.maximum(right) - sizes
+        offset = (left - right) / (2 * slope)
+        position = self._nodes[..., None] + offset / (len(sizes) - 1)
+        is_inside = (position > 0) & (position < 1) & (offset.abs() > 1e-3)
+        dips = (sizes <= left.minimum(right)) & (sizes <= slope * offset.abs()) & is_inside
+        return dips, position, self.values.sign()
+
     def _with_dip(self) -> tuple[Tensor, Tensor]:
         """The nodes and their values, and more at each predicted dip up to the first real one."""
         nodes, values = self._nodes, self.values
@@ -211,8 +224,10 @@ class Scan:
         middle = torch.arange(1, len(fine) - 1, device=nodes.device)
         side = values[middle // _FINE].sign()
         dips = (offset.abs() <= 1) & (side * bend > 0) & (side * vertex <= 0)
+        position = (middle.reshape(-1, *[1] * (offset.dim() - 1)) + offset) / (len(fine) - 1)
+        pairs = zip((dips, position, side), self._sharp_dips(), strict=True)
+        dips, position, side = (torch.cat(pair) for pair in pairs)
         while is_any(dips):
-            position = (middle.reshape(-1, *[1] * (offset.dim() - 1)) + offset) / (len(fine) - 1)
             theta = torch.where(dips, position, 1.0).amin((0, -1))
             value = self._event(theta, self._interpolant.at_one(theta))
             nodes, order = torch.cat([nodes, theta[None]]).sort(dim=0, stable=True)

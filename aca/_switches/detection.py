@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from aca._jumps.operations import Comparison
+from aca._host import is_any
+from aca._jumps.operations import Comparison, Level
 from aca._problem.problem import Problem
 from aca._problem.scalar_timeline import ScalarTimeline
 from aca._signal import Signal
-from aca._switches.continuity import Shape, shape_at
+from aca._switches.continuity import MOST_TESTED, Shape, SiteTest
 from aca._switches.holding import Site
 from aca._switches.tracing import Seen, Trace, Tracing
 from aca.solvers.combine import State
@@ -24,8 +25,8 @@ MOST_SWITCHES = 1000
 """For one sample. Each that changes costs a step, and every step looks at them all."""
 
 _MOST_SITES = 200
-_MOST_TESTED = 32  # small sites beyond these are taken to jump, which costs only time
-_FEW = 64  # elements; a larger site is taken for a layer of a network, unless it is seen to jump
+_TESTED_SITES = 32  # later ones are taken to be like the last that was tested in their line of code
+_FINE = 4  # levels that are passed when the state changes by a tenth
 
 
 @dataclass
@@ -73,17 +74,17 @@ def detect(problem: Problem, slope: State, differentiates: bool) -> Findings:
                     sites.append(new)
         if not _has_effect(site, found, others):
             continue
-        # The layers of a network share their line of code, and one of them stands for all.
-        is_small, line = site.shape.numel() <= _FEW * batch_size, site._replace(repeat=0)
-        if found.seen.of_signal or (is_small and count >= _MOST_TESTED):
-            shapes[line] = Shape.JUMP
-        elif is_small or line not in shapes:
-            shapes[line] = _shape(tracing, site, found)
-        shape = shapes[line]
-        if shape is Shape.UNDEFINED:
-            findings.obstacle = f"a branch of {site} gives NaN past it (clamp its argument)"
-        if shape is not Shape.KINK and (shape is not Shape.UNKNOWN or is_small):
+        # Testing takes some twenty evaluations, so one layer of a large network stands for all.
+        is_large, line = site.shape.numel() > MOST_SWITCHES * batch_size, site._replace(repeat=0)
+        if line not in shapes or not (is_large or count >= _TESTED_SITES):
+            shapes[line] = _shape(tracing, site, found, is_large)
+        if shapes[line] is not Shape.KINK and (shapes[line] is not Shape.UNKNOWN or not is_large):
             findings.switches[site] = found.seen
+            findings.obstacle = findings.obstacle or _why_not_held(
+                site, shapes[line], found, others
+            )
+            if not differentiates and _is_fine(tracing, site, found):
+                findings.obstacle = "it is a fine quantisation, which the steps average out"
         if len(findings.switches) > _MOST_SITES or len(sites) > 2 * MOST_SWITCHES:
             findings.obstacle = f"it has more than {_MOST_SITES} of them"
             break
@@ -137,10 +138,37 @@ def _has_effect(site: Site, found: _Found, others: list[tuple[Any, Trace]]) -> b
     )
 
 
-def _shape(tracing: Tracing, site: Site, found: _Found) -> Shape:
+def _shape(tracing: Tracing, site: Site, found: _Found, is_large: bool) -> Shape:
+    if found.seen.of_signal:  # whose knots all need a step
+        return Shape.JUMP
     with suppress(Exception):  # the search may leave the field's domain, or the site's branch
-        return shape_at(tracing, site, found.seen, found.path, found.trace.slope)
+        shape = SiteTest(tracing, site, found.seen, found.path).shape(
+            1 if is_large else MOST_TESTED
+        )
+        # The search may end anywhere on a plateau, and not at its edge.
+        is_doubtful = found.seen.is_clamped and not is_large and shape is Shape.KINK
+        return Shape.UNKNOWN if is_doubtful else shape
     return Shape.UNKNOWN
+
+
+def _why_not_held(
+    site: Site, shape: Shape, found: _Found, others: list[tuple[Any, Trace]]
+) -> str | None:
+    if shape is Shape.UNDEFINED:
+        return f"a branch of {site} gives NaN past it (clamp its argument)"
+    if found.seen.is_selected:
+        return f"{site} works on elements that a mask has selected (use torch.where on all of them)"
+    if any(other.flags != found.trace.flags for _, other in others):
+        return f"a branch of {site} sets a variable (keep that in the state, and use on_event)"
+    return None
+
+
+def _is_fine(tracing: Tracing, site: Site, found: _Found) -> bool:
+    if found.seen.on_state and isinstance(found.seen.operation, Level):
+        with suppress(Exception):
+            later = tracing.at(1.0, found.path).tracer.seen[site]
+            return is_any((later.held - found.seen.held).abs() > _FINE)
+    return False
 
 
 def _are_declared(problem: Problem, tracing: Tracing, findings: Findings) -> bool:

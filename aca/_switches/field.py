@@ -85,13 +85,23 @@ class HeldField:
         *z, packed = state
         mode = self.layout.unpack(packed)
         if is_any(mode.slides):
-            margins = self.all_margins(self.sides(t, z, mode), mode)
+            sides = self.sides(t, z, mode)
+            evaluation, margins = sides.near, self.all_margins(sides, mode)
         else:
-            near = self.margins(self.evaluate(t, z, mode.held))
+            near = self.margins(evaluation := self.evaluate(t, z, mode.held))
             margins = torch.nn.functional.pad(near, (0, self.layout.event_count - near.shape[-1]))
         is_watched = mode.roundings > 0
         values = (margins + mode.offsets) / torch.where(is_watched, mode.roundings, 1.0)
+        if any(x.has_plateau for x in evaluation.operations.values()):
+            values = torch.where((margins == 0) & self._has_changed(evaluation), 0.0, values)
         return torch.where(is_watched, values, 1.0)
+
+    def _has_changed(self, evaluation: Evaluation) -> Tensor:
+        """A margin that stops on a plateau never passes its offset, so ask its operation."""
+        layout, held = self.layout, evaluation.held
+        parts = {site: x.natural() for site, x in evaluation.operations.items() if x.has_plateau}
+        changed = layout.for_margins(layout.joined(parts, held, of_margins=False) != held)
+        return torch.nn.functional.pad(changed, (0, layout.event_count - layout.margin_count))
 
     def evaluate(
         self, t: Tensor, z: State, held: Tensor, settle: Settle | None = None
@@ -102,6 +112,7 @@ class HeldField:
         def choose(site: Site, operation: Operation) -> Tensor | None:
             if site not in self.layout.slots:
                 return None
+            operation.has_plateau = self.layout.slots[site].has_plateau
             operations[site], part = operation, self.layout.part(site, held)
             if settle is not None:
                 part = settled[site] = settle(site, operation, part)

@@ -41,6 +41,11 @@ class Mode(NamedTuple):
     def slides(self) -> Tensor:
         return self.surface >= 0
 
+    @property
+    def most_drift(self) -> Tensor:
+        """How far the state may be off the switch that it slides along."""
+        return self.offsets[..., -1:]
+
     def packed(self) -> Tensor:
         return torch.cat([x.to(self.offsets.dtype) for x in self], -1).detach()
 
@@ -53,6 +58,7 @@ class _Slot(NamedTuple):
     shape: tuple[int, ...]
     """Of one sample's held values."""
     batch_axis: int | None
+    has_plateau: bool
 
 
 class SwitchLayout:
@@ -62,7 +68,9 @@ class SwitchLayout:
         for site, seen in switches.items():
             axis = site.shape.index(batch[0]) if batch else None
             shape = tuple(size for i, size in enumerate(site.shape) if i != axis)
-            slot = _Slot(self.size, self.margin_count, seen.operation.sides, shape, axis)
+            slot = _Slot(
+                self.size, self.margin_count, seen.operation.sides, shape, axis, seen.is_clamped
+            )
             self.slots[site] = slot
             self.size += math.prod(shape)
             self.margin_count += math.prod(shape) * slot.sides

@@ -67,7 +67,7 @@ class ModeChanger:
         is_fresh = (
             (held != mode.held)
             | (other != mode.other)
-            | (mode.group & fired[..., -3:-1].any(-1, True))
+            | (mode.group & (near_lets_go | far_lets_go))
         )
         held, other = torch.where(far_lets_go, other, held), torch.where(near_lets_go, held, other)
         goes_on = slid & ~near_lets_go & ~far_lets_go
@@ -108,7 +108,7 @@ class ModeChanger:
             margin = field.margins(field.evaluate(t, z, mode.held)).gather(
                 -1, mode.surface.clamp(min=0)
             )
-            stays = mode.slides & ((margin.abs() < mode.offsets[..., -1:] / 2) | enters)
+            stays = mode.slides & ((margin.abs() < mode.most_drift / 2) | enters)
             mode = mode._replace(group=mode.group & stays, surface=mode.surface.where(stays, -1))
         slack = (mode.offsets + _ROUNDINGS * mode.roundings)[..., :count]
 

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,6 +29,9 @@ _SAME_VALUES = {
     *("to", "type_as", "float", "double", "clone", "contiguous", "detach", "__getitem__"),
     *("view", "reshape", "expand", "expand_as", "repeat", "unsqueeze", "squeeze", "flatten"),
 }
+_CLAMPS = ("relu", "clamp", "clip", "hardtanh", "maximum", "minimum", "max", "min")
+_MIXES = ("linear", "conv", "matmul", "__matmul__", "mm", "addmm")  # these leave no exact plateau
+_BRANCHES = ("__bool__", "__int__", "__index__", "__float__", "item", "tolist")
 _READS_SHAPE = ("_like", "new_zeros", "new_ones", "new_full", "new_empty", "new_tensor")
 
 
@@ -43,11 +47,15 @@ class Origin(NamedTuple):
     is_detached: bool = False
     """Whether it has a part that was computed from the state, and then detached."""
     is_random: bool = False
+    is_clamped: bool = False
+    """Whether it may stay exactly at a bound, as a ReLU does at zero."""
+    is_selected: bool = False
+    """Whether its shape depends on a mask that may change."""
     sites: frozenset[Site] = frozenset()
 
     def constant(self) -> Origin:
         """That of a value which stays the same between its jumps, as an index does."""
-        return self._replace(on_time=False, on_state=False, is_time=False)
+        return self._replace(on_time=False, on_state=False, is_time=False, is_clamped=False)
 
 
 class Seen(NamedTuple):
@@ -60,6 +68,8 @@ class Seen(NamedTuple):
     is_learned: bool
     """Whether a tensor that requires grad decides it. The state counts as one."""
     of_signal: bool
+    is_clamped: bool
+    is_selected: bool
 
 
 class Tracer(Holding):
@@ -77,16 +87,21 @@ class Tracer(Holding):
         self._origins[id(t)] = Origin(-1, on_time=True, is_time=True)
         self._alive = [t, *z]  # so that Python cannot reuse a tensor's id
         self._latest: Site | None = None
+        self._written: set[int] = set()
 
     def origin(self, value: Any) -> Origin:
         if isinstance(value, Tensor):
-            return self._origins.get(id(value)) or Origin(id(value))
+            # A write into a tensor changes its views too.
+            identity = id(base) if id(base := base_of(value)) in self._written else id(value)
+            return self._origins.get(identity) or Origin(identity)
+        if isinstance(value, np.ndarray):
+            return Origin(hash(value.tobytes()))
         return Origin(hash(repr(value)) if isinstance(value, int | float | str | slice) else 0)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = operation_name(func)
         origin = self._combined(name, flatten([args, kwargs]))
-        if name == "__bool__":
+        if name in _BRANCHES:
             self.branches.append(origin.sites)
         self._call, self._latest = (name, args, origin), None
         result = super().__torch_function__(func, types, args, kwargs)
@@ -94,7 +109,10 @@ class Tracer(Holding):
             origin = origin._replace(sites=origin.sites | {site})
             if self.seen[site].operation.is_constant:
                 origin = origin.constant()
+        if name.startswith(_CLAMPS):
+            origin = origin._replace(is_clamped=True)
         written = [args[0], base_of(args[0])] if is_in_place(name) and _is_tensor(args) else []
+        self._written.update(id(x) for x in written if x is not None)
         for x in [*flatten(result), *written]:
             if isinstance(x, Tensor):
                 is_discrete = not (x.is_floating_point() or x.is_complex())
@@ -113,8 +131,24 @@ class Tracer(Holding):
         is_detached = any(x.is_detached for x in origins)
         if name in ("detach", "data"):
             is_detached, on_state, on_time = is_detached or on_state, False, False
+        is_clamped = any(x.is_clamped for x in origins) and not name.startswith(_MIXES)
+        has_mask = name in ("__getitem__", "masked_select") and any(
+            origin.sites and x.dtype == torch.bool
+            for x, origin in zip(operands[1:], origins[1:], strict=True)
+        )
+        is_selected = has_mask or (name != "__setitem__" and any(x.is_selected for x in origins))
         sites = frozenset().union(*(x.sites for x in origins))
-        return Origin(formula, on_time, on_state, is_time, is_detached, is_random, sites)
+        return Origin(
+            formula,
+            on_time,
+            on_state,
+            is_time,
+            is_detached,
+            is_random,
+            is_clamped,
+            is_selected,
+            sites,
+        )
 
     def _note(self, site: Site, operation: Operation) -> Tensor | None:
         name, args, origin = self._call
@@ -136,7 +170,14 @@ class Tracer(Holding):
             return None
         held = self._forced.get(site, operation.natural().to(self._dtype))
         self.seen[site] = Seen(
-            operation, held, origin.on_time, origin.on_state, is_learned, of_signal
+            operation,
+            held,
+            origin.on_time,
+            origin.on_state,
+            is_learned,
+            of_signal,
+            origin.is_clamped,
+            origin.is_selected,
         )
         self._latest = site
         return self._forced.get(site)
@@ -158,6 +199,8 @@ class Trace(NamedTuple):
     """Whether the slope has a part that the user has cut off from the state's gradient."""
     sites: frozenset[Site]
     """Those whose results enter the slope."""
+    flags: dict[Any, Any]
+    """The bools and numbers that the call has put into the field's variables."""
     tracer: Tracer
 
 
@@ -203,9 +246,12 @@ class Tracing:
             with tracers[0]:
                 slope = self._field.invoke(t, z)
             origins.extend(map(tracers[0].origin, slope))
+            values = {slot: slot.place.get(slot.key) for slot in self._trial.changed_slots()}
+            flags.update({k: x for k, x in values.items() if isinstance(x, bool | int | str)})
             return slope
 
         origins: list[Origin] = []
+        flags: dict[Any, Any] = {}
         with (
             self._trial.generators_preserved(),
             torch.inference_mode(False),
@@ -216,4 +262,4 @@ class Tracing:
             slope = self._trial.evaluate(t.clone(), [x.clone() for x in z], invoke)
         formula = hash(tuple(x.formula for x in origins))
         sites = frozenset().union(*(x.sites for x in origins))
-        return Trace(slope, formula, any(x.is_detached for x in origins), sites, tracers[0])
+        return Trace(slope, formula, any(x.is_detached for x in origins), sites, flags, tracers[0])

@@ -46,6 +46,9 @@ ACTIVATIONS = {
     "elu": lambda x: torch.where(x > 0, x, x.exp() - 1),
     "huber": lambda x: torch.where(x.abs() < 0.3, x * x / 0.6, x.abs() - 0.15),
     "signed square": lambda x: x.sign() * x * x,
+    "two masks": lambda x: (x + 1) * (x > 0) + x.exp() * (x <= 0),
+    "hard tanh": lambda x: torch.where(x.abs() < 0.5, x, 0.5 * x.sign()),
+    "maxout": lambda x: torch.stack([x, -x * x]).max(0).values,
     "padding": lambda x: x.masked_fill(torch.linspace(0, 1, x.shape[-1]) > 0.5, 0),
     "straight through": lambda x: x + (x.sign() - x).detach(),
     "surrogate": Spike.apply,
@@ -57,7 +60,7 @@ ACTIVATIONS = {
 }
 
 
-@pytest.mark.parametrize("shape", [(1, 4), (32, 128)])
+@pytest.mark.parametrize("shape", [(2, 4), (32, 128)])
 @pytest.mark.parametrize("activation", ACTIVATIONS.values(), ids=ACTIVATIONS)
 def test_networks_do_not_notice(activation, shape):
     first, last, z0 = nn.Linear(3, shape[1]), nn.Linear(shape[1], 3), torch.randn(shape[0], 3)
@@ -147,3 +150,34 @@ def test_declared_jumps_stay_in_the_scalar_loop():
 def test_fixed_steps_and_switches_false_locate_nothing():
     for options in ({"method": "rk4", "h": 0.1}, {"switches": False}):
         assert aca.solve(lambda t, z: 1.0 + (z > 0.5), leaf(0.0), options).switch_times is None
+
+
+class Relay:
+    is_on = True
+
+    def __call__(self, t, z, level):
+        if z > level:
+            self.is_on = False
+        elif z < level / 2:
+            self.is_on = True
+        return (1.0 if self.is_on else -1.0) + 0 * z
+
+
+def on_selected(t, z, level):
+    slope, mask = torch.ones_like(z), z > 0
+    slope[mask] = torch.where(z[mask] < level, 1.0, 3.0)
+    return slope
+
+
+@pytest.mark.parametrize(
+    ("func", "z0", "cause"),
+    [(Relay(), [0.0], "sets a variable"), (on_selected, [-0.5, 0.1], "mask")],
+)
+def test_switch_that_cannot_be_held_raises(func, z0, cause):
+    with pytest.raises(aca.OptionError, match=cause):
+        aca.solve(func, torch.tensor(z0), t1=2, args=(leaf(1.0),))
+
+
+@torch.no_grad()
+def test_fine_quantisation_without_a_gradient_is_not_followed():
+    assert aca.solve(lambda t, z: -(256 * z).round() / 256, torch.ones(4)).switch_times is None

@@ -276,3 +276,39 @@ def test_sliding_gives_no_graph_to_a_solve_that_needs_none():
     solution = aca.solve(lambda t, z: t - z.sign(), torch.zeros(()), t1=2)
     assert solution.z.item() == pytest.approx(0.5)
     assert not solution.z.requires_grad
+
+
+def through_a_view(t, z, p):
+    table = torch.zeros(1, *z.shape)
+    row = table[0]
+    table += torch.where(z < 1, p, 3 * p)
+    return row
+
+
+# Each is slow until z = 1 and then three times as fast, unless it has values of its own.
+FORMS = {
+    "saturates": (lambda t, z, p: torch.where(z.clamp(max=1) >= 1, 3 * p, p), 4, 6),
+    "leaves a plateau": (lambda t, z, p: torch.where((z - 1).relu() > 0, 3 * p, p), 4, 6),
+    "empties": (lambda t, z, p: p * (3 - 2 * (1 - z).relu().sign()), 4, 6),
+    "fills": (lambda t, z, p: p * (1 + 2 * (z - 1).relu().sign()), 4, 6),
+    "gated": (lambda t, z, p: torch.where((z > 1) & (t > 0.9), 3 * p, p), 4, 6),
+    "item": (lambda t, z, p: (3 * p if (z[0] > 1).item() else p) + 0 * z, 4, 6),
+    "position": (lambda t, z, p: p * (3 - 2 * torch.stack([z, 2 - z]).max(0).indices), 4, 6),
+    "view": (through_a_view, 4, 6),
+    "narrow band": (lambda t, z, p: 1 - 0.5 * ((z - 1).abs() < 0.02 * p), 1.96, -0.04),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize(("func", "value", "slope"), FORMS.values(), ids=FORMS)
+def test_ways_to_write_a_switch(func, value, slope, dtype):
+    p = torch.ones((), dtype=dtype, requires_grad=True)
+    z = aca.solve(func, torch.zeros(1, dtype=dtype), t1=2, args=(p,)).z
+    assert_gradient(z, [p], [value, slope])
+
+
+def test_small_jump_far_from_zero_and_beside_a_kink():
+    p = torch.tensor(293.0, dtype=torch.float32, requires_grad=True)
+    func = lambda t, z: torch.where(z < p, 1.0, 0.5 * (z - p) + torch.tensor([1, 1.05]).float())  # noqa: E731
+    z = aca.solve(func, torch.tensor([292.99, 292]).float(), t1=2).z
+    assert gradients_of(z[1], [p])[0].item() == pytest.approx(1 - 1.05 * math.exp(0.5), 0.01)

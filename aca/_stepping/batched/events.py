@@ -112,7 +112,11 @@ class EventWatch:
                 self._note_near(bracket, fired & ~leaps & self._is_own(), crossed)
         number, is_own = self.count, fired[..., self._own].any(-1)
         self.count, self._own_count = number + fires.long(), self._own_count + is_own.long()
-        rate = torch.where(fired.any(-1) & ~starts, self._rate(theta, fired), math.inf)
+        rate = self._rate(theta, fired)
+        if self._problem.has_switches and is_any(is_flat := fires & ~is_own & (rate == 0)):
+            theta = torch.where(is_flat, past, theta)  # the margin may be leaving a plateau
+            rate = self._rate(theta, fired)
+        rate = torch.where(fired.any(-1) & ~starts, rate, math.inf)
         resets = fires & ~self.has_ended
         return verdict, EventHits(fires, theta, past, fired, rate, number, resets, fires & ~is_own)
 
