@@ -14,7 +14,8 @@ from torch import Tensor
 EXACT_DERIVATIVES = 3
 """The order up to which the derivatives of a root are exact."""
 
-MOST_ITERATIONS = 100
+MOST_ITERATIONS = 800  # on exp(x), each gains only 1, and x may be 709
+_STALLED = 1e-3  # a damping
 _LEAST_DAMPING = 1e-8
 
 Linearize = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -36,10 +37,12 @@ def newton(linearize: Linearize, guess: Tensor, is_any: Callable[[Tensor], bool]
     step, damping = linear_solve(jacobian, residual), torch.ones_like(guess[..., :1])
     eps = torch.finfo(x.dtype).eps
     for _ in range(MOST_ITERATIONS):
-        # The last step squares the error. An element that is zero has the rounding of the others.
-        largest = x.abs().amax(-1, keepdim=True)
-        is_found = (step.abs() <= eps**0.5 * x.abs() + 16 * eps * largest).all(-1, keepdim=True)
-        is_found = is_found | ((damping < 0.1) & (_length(step) <= eps**0.5 * largest))
+        # The last step squares the error. An element also has the rounding of those it depends on.
+        inverse = torch.linalg.inv_ex(jacobian)[0].abs()
+        sizes = times(inverse, times(jacobian.abs(), x.abs()))
+        allowed = eps**0.5 * x.abs() + 16 * eps * (sizes + eps * guess.abs())
+        allowed = torch.where(damping < _STALLED, eps**0.5 * sizes.maximum(guess.abs()), allowed)
+        is_found = ((step.abs() <= allowed) & step.isfinite()).all(-1, keepdim=True)
         goes_on = ~is_found & _length(step).isfinite() & (damping > _LEAST_DAMPING)
         if not is_any(goes_on):
             break
@@ -53,6 +56,10 @@ def newton(linearize: Linearize, guess: Tensor, is_any: Callable[[Tensor], bool]
         jacobian = torch.where(improves[..., None], at_trial, jacobian)
         damping = torch.where(improves, (2 * damping).clamp(max=1), damping / 4)
     return Root(torch.where(is_found, x - step, x), jacobian, is_found[..., 0])
+
+
+def times(matrix: Tensor, vector: Tensor) -> Tensor:
+    return (matrix * vector.unsqueeze(-2)).sum(-1)  # not `@`, which autocast would round
 
 
 def linear_solve(matrix: Tensor, vector: Tensor) -> Tensor:

@@ -1,8 +1,9 @@
 """Solving for the algebraic variables of M·z' = f, where the mass M is singular.
 
-Let P project onto the equations that M leaves without a derivative. A consistent state keeps M·z,
-and has P·f = 0. So it is the root of M·(z - given) + P·f(z), whose Jacobian is M + P·J. That matrix
-is regular if and only if the equations have index 1 (Hairer and Wanner, section VI.1).
+The equations are combined into those that have a derivative, K·M·z' = K·f, and the constraints,
+0 = C·f. Each row is zero in K or in C. A consistent state keeps M·z, and meets the constraints. So
+it is the root of K·M·(z - given) + C·f(z), whose Jacobian is K·M + C·J. That matrix is regular if
+and only if the equations have index 1 (Hairer and Wanner, section VI.1).
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from aca._problem.field import Call
 from aca._stiff.jacobian import Linearizer
 from aca._torch.transforms import transforms_active
 from aca.solvers.combine import State
-from aca.solvers.newton import Linearize, Root, linear_solve, newton, with_implicit_gradient
+from aca.solvers.newton import Linearize, Root, linear_solve, newton, times, with_implicit_gradient
 from aca.solvers.product import product
 from aca.solvers.stepper import Invoke, Transform
 from aca.solvers.vector import from_vector, noise_like, to_vector
@@ -35,9 +36,11 @@ _HIGHER_INDEX = (
 class Constraints:
     """Holds no graph, and no tensor of the state."""
 
-    def __init__(self, call: Call, projector: Tensor, inverse: Tensor, batch_dims: int) -> None:
-        self._call, self._batch_dims = call, batch_dims
-        self._projector, self._inverse = projector, inverse
+    def __init__(
+        self, call: Call, rows: Tensor, is_constraint: Tensor, inverse: Tensor, batch_dims: int
+    ) -> None:
+        self._call, self._batch_dims, self._inverse = call, batch_dims, inverse
+        self._k, self._c = rows * ~is_constraint[:, None], rows * is_constraint[:, None]
         self._linearize = Linearizer(call, batch_dims)
 
     @classmethod
@@ -45,18 +48,20 @@ class Constraints:
         """None if the mass is regular."""
         assert call.mass is not None
         mass = call.mass.detach()
+        # Rows of one size keep a small capacitance from looking like none.
+        size = mass.abs() if mass.dim() == 1 else mass.abs().amax(1)
+        scale = 1 / torch.where(size > 0, size, 1.0)
         if mass.dim() == 1:
-            inverse = torch.where(mass == 0, 0.0, 1 / mass).diag()
-            projector = (mass == 0).to(mass.dtype).diag()
+            rows, is_constraint = scale.diag(), mass == 0
+            inverse = torch.where(is_constraint, 0.0, 1 / mass).diag()
         else:
-            # Rows of one size keep a small capacitance from looking like none.
-            scale = 1 / torch.where(mass.abs().amax(1) > 0, mass.abs().amax(1), 1.0)
             rounding = 4 * len(mass) * torch.finfo(mass.dtype).eps
             left, sizes, _ = torch.linalg.svd(scale[:, None] * mass)
+            rows, is_constraint = left.t() * scale, sizes <= rounding * sizes[0]
             inverse = torch.linalg.pinv(scale[:, None] * mass, rtol=rounding) * scale
-            null = left * (sizes <= rounding * sizes[0])
-            projector = product(null / scale[:, None], null.t() * scale)
-        return cls(call, projector, inverse, batch_dims) if is_any(projector != 0) else None
+        return (
+            cls(call, rows, is_constraint, inverse, batch_dims) if is_any(is_constraint) else None
+        )
 
     def transform(self, members: int, orders: int, due: Tensor | None = None) -> Transform:
         """From a state to the consistent one, whose derivatives are exact up to that order.
@@ -78,15 +83,16 @@ class Constraints:
         assert self._call.mass is not None
         mass, dims = self._call.mass, self._batch_dims
         mass, given = mass if mass.dim() == 2 else mass.diag(), to_vector(z, dims)
-        projector = self._projector if due is None else self._projector * due[..., None, None]
+        c = self._c if due is None else self._c * due[..., None, None]
         unit = torch.eye(len(mass), dtype=mass.dtype, device=mass.device)
-        kept = mass if due is None else torch.where(due[..., None, None], mass, unit)
+        kept = product(self._k, mass)
+        kept = kept if due is None else torch.where(due[..., None, None], kept, unit)
 
         def linearize(x: Tensor) -> tuple[Tensor, Tensor]:
             found = self._linearize(invoke, t.detach(), from_vector(x, z))
             slope, jacobian = to_vector(found[: len(z)], dims), found[len(z)]
-            residual = _times(kept, x - given) + _times(projector, slope)
-            return residual.detach(), (kept + projector @ jacobian).detach()
+            residual = times(kept, x - given) + times(c, slope)
+            return residual.detach(), (kept + c @ jacobian).detach()
 
         root = self._root(linearize, given.detach(), mass.detach())
         matrix = torch.where(root.is_found[..., None, None], root.jacobian, unit)
@@ -94,9 +100,8 @@ class Constraints:
         def newton_step(x: Tensor) -> Tensor:
             slope = to_vector(invoke(t.clone(), [y.clone() for y in from_vector(x, z)]), dims)
             # This term is zero, but tells how a learned mass turns the constraints.
-            slope = slope - _times(mass, _times(self._inverse, slope.detach()))
-            change = _times(kept, x - given)
-            return linear_solve(matrix, change + _times(projector, slope - change))
+            slope = slope - times(mass, times(self._inverse, slope.detach()))
+            return linear_solve(matrix, times(kept, x - given) + times(c, slope))
 
         x = root.point
         if torch.is_grad_enabled() or transforms_active():
@@ -108,7 +113,7 @@ class Constraints:
         if is_any(is_bad := ~root.is_found | _is_singular(root.jacobian)):
             # The guess may lie where a constraint is flat, as 0 does for y³ = 1.
             away = 0.3 * (1 + guess.abs()) * (1 + 0.1 * noise_like([guess])[0])
-            away = away - _times(self._inverse, _times(mass, away))
+            away = away - times(self._inverse, times(mass, away))
             retry = torch.where(is_bad[..., None], guess + away, root.point)
             root, is_singular = newton(linearize, retry, is_any), _is_singular(linearize(retry)[1])
             if is_any(is_singular := is_singular & _is_singular(root.jacobian)):
@@ -125,10 +130,6 @@ def no_root() -> Interrupted:
         "Check that they have a root. The state's own values of the variables that mass leaves "
         "without a derivative are the first guess, so give better ones.",
     )
-
-
-def _times(matrix: Tensor, vector: Tensor) -> Tensor:
-    return (matrix * vector.unsqueeze(-2)).sum(-1)  # not `@`, which autocast would round
 
 
 def _is_singular(matrix: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 A small slope is no criterion, since a slow mode has one long before it settles. And a state that
 has settled still needs steps, for its gradient to do so. So the solve goes on until the state has
 stood still for many time constants of its slowest mode. A mode that never decays, because it is
-conserved, does not count.
+conserved, does not count, provided that the state does not drift along it.
 """
 
 from __future__ import annotations
@@ -26,7 +26,8 @@ _STILL = 10  # tolerances, by which a step may change a state that stands still
 _DECAYS = 16  # time constants
 _MOST_PER_STEP = 2  # of those, since a step damps a mode by only so much, however long it is
 _LONGEST = 100  # time constants; longer steps would only amplify the rounding in conserved modes
-_CONSERVED = 10  # roundings of the fastest rate
+_CONSERVED = 10  # roundings of the Jacobian's entries, which may be all there is to a mode's rate
+_LEFT = 1e-3  # tolerances, the distance from rest that the decays may have left
 _FAR = 1e12  # times the time so far
 _FIRST_WINDOW = 150  # steps
 
@@ -56,48 +57,50 @@ class SteadyWatch:
         assert tolerance is not None
         change = tolerance.error_norm([[b - a for a, b in zip(z0, z1, strict=True)]], z0, z1)
         is_still = is_free & (change <= _STILL) & (h > 0)
-        rate = torch.zeros_like(h)
+        rate, drifts = torch.zeros_like(h), is_still
         if is_any(is_still):
-            rate = torch.where(
-                is_still, self._slowest_rate(t1, z1, torch.where(is_still, h, 1.0)), 0.0
-            )
+            rate, drifts = self._look_at_modes(t1, z1, torch.where(is_still, h, 1.0))
+            rate = torch.where(is_still, rate, 0.0)
         decays = torch.where(rate > 0, self._decays + (rate * h).clamp(max=_MOST_PER_STEP), 0.0)
         self._decays = torch.where(is_free, decays, self._decays)
-        longest = torch.where((rate > 0) & rate.isfinite(), _LONGEST / rate, math.inf)
-        return is_free & (self._decays >= _DECAYS), self._oscillates(is_free, z0, z1, h), longest
+        # A drift that outlasts the decays is followed, with steps of any length.
+        is_decaying = (rate > 0) & rate.isfinite() & (self._decays < 2 * _DECAYS)
+        longest = torch.where(is_decaying, _LONGEST / rate, math.inf)
+        has_settled = is_free & (self._decays >= _DECAYS) & ~drifts
+        return has_settled, self._oscillates(is_free, z0, z1, h), longest
 
-    def _slowest_rate(self, t: Tensor, z: State, h: Tensor) -> Tensor:
-        """The rate at which the slowest mode decays. It is at most 0 if this is no steady state."""
-        timeline = self._problem.timeline
+    def _look_at_modes(self, t: Tensor, z: State, h: Tensor) -> tuple[Tensor, Tensor]:
+        """The rate at which the slowest mode decays, and whether the state drifts.
+
+        The rate is at most 0 if this is no steady state.
+        """
+        timeline, tolerance = self._problem.timeline, self._problem.tolerance
+        assert tolerance is not None
         carry = self._stepper.start(self._field, timeline.direction * t, z)
         jacobian, _, mass = carry.linearization
         mass = jacobian.new_ones(jacobian.shape[-1]) if mass is None else mass
-        mass = mass if mass.dim() == 2 else mass.diag()
-        scaled = jacobian * (timeline.direction * h).to(jacobian.dtype)[..., None, None]
-        # An implicit Euler step multiplies the mode of rate λ by 1 / (1 - h·λ), and a constraint by
-        # 0.
-        euler = torch.linalg.solve_ex(mass - scaled, mass.expand_as(scaled))[0]
-        factors = torch.linalg.eigvals(euler.nan_to_num(0, 0, 0).cpu()).to(h.device)
-        eps = torch.finfo(jacobian.dtype).eps
-        rounding = (
-            _CONSERVED * eps * (1 + torch.linalg.matrix_norm(scaled) / mass.abs().max())[..., None]
+        rates, conserves = _decay_rates(
+            jacobian, mass if mass.dim() == 2 else mass.diag(), timeline.direction * h
         )
-        is_ignored = ((1 - factors).abs() <= rounding) | (factors.abs() <= eps**0.5)
-        rates = torch.where(is_ignored, math.inf, (1 / factors - 1).real).amin(-1) / h
-        # Where nothing decays, only a slope of exactly zero stays still. And the field may change
-        # later.
-        slope = to_vector(carry.slope[: self._members], h.dim())
-        has_modes = (factors.abs() <= eps**0.5).any(-1) | rates.isfinite()
-        is_steady = has_modes | (slope == 0).all(-1)
-        if self._problem.field.traits.reads_time:
-            far = timeline.direction * (t + _FAR * (t - timeline.start))
-            later = self._field(far, z)
-            drift = [
-                (b - a) * spread((1 / rates).clamp(min=0).maximum(h).to(a.real.dtype), a)
+        slope, state, scale = (
+            to_vector(x[: self._members], h.dim()).abs()
+            for x in (
+                carry.slope,
+                z,
+                [x.to(y) for x, y in zip(tolerance.scale(z, z), z, strict=True)],
+            )
+        )
+        distance = _LEFT * scale + 10 * _CONSERVED * torch.finfo(state.dtype).eps * state
+        drifts = conserves & (slope > (jacobian.abs() * distance[..., None, :]).sum(-1)).any(-1)
+        if self._problem.field.traits.reads_time:  # the field may change later
+            later = self._field(timeline.direction * (t + _FAR * (t - timeline.start)), z)
+            duration = (1 / rates).clamp(min=0).maximum(h)
+            change = [
+                (b - a) * spread(duration.to(a.real.dtype), a)
                 for a, b in zip(carry.slope, later, strict=True)
             ]
-            is_steady &= ~(self._problem.tolerance.error_norm([drift], z, z) > _STILL)  # type: ignore[union-attr]
-        return torch.where(is_steady, rates, 0.0)
+            rates = torch.where(tolerance.error_norm([change], z, z) > _STILL, 0.0, rates)
+        return rates, drifts
 
     def _oscillates(self, is_free: Tensor, z0: State, z1: State, h: Tensor) -> Tensor:
         """Whether the state has gone to and fro as widely as in the window of steps before."""
@@ -116,6 +119,30 @@ class SteadyWatch:
         is_undamped &= width > 1e-3 * window.high.abs().maximum(window.low.abs())
         takes_as_long = window.time < 4 * before.time
         return is_undamped.any(-1) & takes_as_long & (before.time > 0)
+
+
+def _decay_rates(jacobian: Tensor, mass: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+    """The least rate of decay among the modes that have one, and whether any mode is conserved.
+
+    An implicit Euler step takes the share -h·λ / (1 - h·λ) off the mode of rate λ, and all of a
+    constraint. A mode counts as conserved if rounding the Jacobian's entries could explain its
+    share. That does not depend on the units of the variables or of the equations.
+    """
+    eps, like = torch.finfo(jacobian.dtype).eps, h
+    jacobian, mass, h = (x.cpu().double() for x in (jacobian, mass, h))
+    scaled = (jacobian * h[..., None, None]).nan_to_num(0, 0, 0)
+    inverse = torch.linalg.inv_ex(mass - scaled)[0].nan_to_num(0, 0, 0)
+    shares, right = torch.linalg.eig((-inverse @ scaled).nan_to_num(0, 0, 0))
+    left = torch.linalg.solve_ex(right, inverse.to(right.dtype))[0]
+    of_each = (left.abs() @ scaled.abs() @ right.abs()).diagonal(0, -2, -1)
+    # This bound holds where equal rates leave too few eigenvectors (Bauer, 1963).
+    bound = (inverse.abs() @ scaled.abs()).nan_to_num(0, 0, 0)
+    of_all = torch.linalg.eigvals(bound).abs().amax(-1, keepdim=True)
+    rounding = eps * of_each.fmin(of_all) + torch.finfo(torch.float64).eps * of_all
+    is_conserved = shares.abs() <= _CONSERVED * rounding
+    is_ignored = is_conserved | ((1 - shares).abs() <= eps**0.5)
+    rates = torch.where(is_ignored, math.inf, (shares / (1 - shares)).real).amin(-1) / h.abs()
+    return rates.to(like), is_conserved.any(-1).to(like.device)
 
 
 class _Window:

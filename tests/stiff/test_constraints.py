@@ -108,3 +108,34 @@ def test_infinite_jacobian_at_the_start():
     b = leaf(1.0)
     z = aca.solve(lambda t, z: 1 - b * z.sqrt(), torch.zeros(()), method="rodas5p", t1=3).z
     assert gradients_of(z, [b])[0].item() == pytest.approx(-1.1182, 0.01)
+
+
+def test_small_variable_beside_a_large_one():
+    k, z0 = (torch.tensor(x, dtype=torch.float32, requires_grad=True) for x in (1.0, [300, 2e-4]))
+
+    def start(sign):
+        func = lambda t, z: torch.stack([-z[0], z[1] ** 2 - sign * 1e-8 * k])  # noqa: E731
+        return aca.solve(func, z0, DAE, t_eval=[0, 1], rtol=1e-4).z[0, 1]
+
+    y = start(1)
+    assert [y.item(), gradients_of(y, [k])[0].item()] == pytest.approx([1e-4, 5e-5], 1e-4)
+    with pytest.raises(aca.SolveError, match="finds no state"):
+        start(-1)
+
+
+def test_floating_capacitor_in_farads_and_ohms():
+    k, mass = (
+        torch.ones((), dtype=torch.float32, requires_grad=True),
+        [[1e-9, -1e-9], [-1e-9, 1e-9]],
+    )
+    func = lambda t, z: torch.stack([k - z[0], -z[1]]) / 10  # noqa: E731
+    v = aca.solve(func, torch.zeros(2).float(), DAE, mass=mass, t1=2e-8, rtol=1e-4).z[1]
+    assert [v.item(), gradients_of(v, [k])[0].item()] == pytest.approx([0.5 / math.e] * 2, 1e-3)
+
+
+def test_diode_from_the_supply_voltage():
+    def func(t, z):
+        return torch.stack([0 * z[0], (z[0] - z[1]) / 1e3 - 1e-14 * (z[1] / 0.02585).expm1()])
+
+    v = aca.solve(func, torch.full((2,), 5.0), DAE).z[1].item()
+    assert v == pytest.approx(0.02585 * math.log1p((5 - v) * 1e11))

@@ -114,3 +114,48 @@ def test_sample_that_does_not_settle_is_given_up():
 def test_other_methods_name_rodas5p(times):
     with pytest.raises(aca.OptionError, match="rodas5p"):
         aca.solve(lambda t, z: -z, torch.ones(()), times)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_slow_drift_beside_a_fast_mode_is_followed(dtype):
+    def func(t, z):
+        return torch.stack([100 * (1 - z[0]), -1e-3 * z[1] / (1 + z[1].abs())])
+
+    z0, options = torch.tensor([1, 1e3], dtype=dtype), STEADY | {"rtol": 1e-4}
+    assert aca.solve(func, z0, options).z.tolist() == pytest.approx([1, 0], abs=1e-4)
+    with pytest.raises(aca.SolveError, match="does not settle"):
+        aca.solve(lambda t, z: torch.stack([1e3 * (1 - z[0]), 1e-8 * z[0]]), z0, options)
+
+
+@pytest.mark.parametrize(
+    ("slopes", "z0", "mass", "dtype"),
+    [
+        (lambda x, y, k: [1e-3 * (y - x), 1e12 * (y - k)], [1, 1], [1, 0], torch.float64),
+        (lambda x, y, k: [1e-2 * (y - x), 1e4 * (y - k)], [1, 1], [1, 0], torch.float32),
+        (lambda x, y, k: [1e-4 * (y / 1e12 - x), 1e12 * k - y], [1, 1e12], None, torch.float64),
+        (lambda x, y, k: [y - x, k - y], [1, 1], None, torch.float32),
+        (
+            lambda x, y, k: [(y - x) / 1e5, (k - y) / 100 - (y - x) / 1e5],
+            [1, 1],
+            [1e-4, 1e-9],
+            torch.float32,
+        ),
+    ],
+)
+def test_gradient_settles_from_rest_in_any_units(slopes, z0, mass, dtype):
+    k, z0 = torch.ones((), dtype=dtype, requires_grad=True), torch.tensor(z0, dtype=dtype)
+    z = aca.solve(lambda t, z: torch.stack(slopes(*z, k)), z0, STEADY, mass=mass, rtol=1e-4).z
+    assert gradients_of(z[0], [k])[0].item() == pytest.approx(1, 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("slopes", "z0", "expected"),
+    [
+        (lambda a, b: [-2 * a * a, a * a], [1.0, 0], [0, 0.5]),
+        (lambda a, b: [-a, a * a], [1.0, 0], [0, 0.5]),
+        (lambda s, i, r: [-2 * s * i, (2 * s - 1) * i, i], [0.99, 0.01, 0], [0.1998, 0, 0.8002]),
+    ],
+)
+def test_flux_that_dies_out_is_no_drift(slopes, z0, expected):
+    z = aca.solve(lambda t, z: torch.stack(slopes(*z)), torch.tensor(z0), STEADY).z
+    assert z.tolist() == pytest.approx(expected, abs=1e-4)
