@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from aca._adjoint.stores import Store
 from aca._adjoint.sweep import Pullback, sweep
 from aca._adjoint.tape import Checkpoints, Tape, TapeInputs
 from aca._errors import Interrupted, SolveError
+from aca._refine.own_graph import Measured, OwnGraph
 from aca._refine.refinement import Refinement
 from aca._refine.refiner import Refiner
 from aca._replay.replayer import Cotangents, Replayer
@@ -48,6 +49,19 @@ class BackwardPass:
     progress: bool
     give_up: GiveUp | None = None
     """Only with on_failure="stop"."""
+    graph: OwnGraph | None = None
+    measured: Measured | None = None
+
+    def pull_own_graph(
+        self, checkpoints: Checkpoints, is_wanted: list[bool], cotangents: Cotangents
+    ) -> tuple[Cotangents, BackwardPass]:
+        assert self.graph is not None
+        gradients, measured = self.graph.pull(checkpoints, is_wanted, cotangents)
+        return gradients, replace(self, measured=measured)
+
+    @property
+    def has_own_graph(self) -> bool:
+        return self.graph is not None
 
     def __call__(
         self,
@@ -92,6 +106,13 @@ class BackwardPass:
                     TapeInputs(cotangents, readings, held, self.store.rewind, replayer, show)
                 )
 
+            if refinement is not None and self.measured is not None:
+                trial = open_tape(self.eager, dict(checkpoints), lambda t: None)
+                if Refiner(refinement, trial, self.stats).passes_all(
+                    self.measured, self.eager.pullback
+                ):
+                    return None
+                replayer.roll_back(to_start=True)
             splits = {}
             cannot_read_cotangents = create_graph or any_batched(cotangents)
             if refinement is not None and cannot_read_cotangents:

@@ -66,6 +66,24 @@ def nodes_behind(roots: list[Any]) -> list[Any]:
     return nodes
 
 
+def may_lead_to(roots: list[Tensor], others: list[Tensor], most_nodes: int) -> bool:
+    """Whether a root was computed from one of the others, or has too long a history to tell."""
+    places = set(map(place_of, others))
+    nodes: list[Any] = [x.grad_fn for x in roots if x.grad_fn is not None]
+    seen = {None, *nodes}
+    for node in nodes:  # the loop appends to this list
+        if len(nodes) > most_nodes or not places.isdisjoint(node.next_functions):
+            return True
+        earlier = {x for x, _ in node.next_functions} - seen
+        seen |= earlier
+        nodes += earlier
+    return False
+
+
+def is_custom_node(node: Node) -> bool:
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
 def survey(results: list[Tensor], known: Mapping[Edge, Tensor], first_node: int) -> Survey:
     """Walk back from an evaluation's results, stopping at leaves and at the `known` non-leaves.
 

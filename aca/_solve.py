@@ -19,6 +19,7 @@ from aca._plan.scalar import ScalarDriver
 from aca._problem.build import for_batched_loop
 from aca._problem.distributed import SharedNorm
 from aca._problem.problem import BatchedProblem, Problem, ScalarProblem
+from aca._problem.state import flatten
 from aca._problem.time_checks import refuse_coarse_time
 from aca._solution import Solution
 from aca._stats import Stats
@@ -27,7 +28,7 @@ from aca._stepping.scalar.solution import stay_at_start
 from aca._stiff.fit import fit_stepper, with_consistent_start
 from aca._switches.rewriting import Rewritten
 from aca._torch.messages import is_vmap_error
-from aca._torch.transforms import transforms_active
+from aca._torch.transforms import has_graph, transforms_active
 
 
 @holding_signals
@@ -63,6 +64,8 @@ def run(
             raise OptionError(_LATE_VMAP) from error
         raise
     else:
+        if stats.gradient == "backprop" and any(map(has_graph, flatten(solution.z))):
+            stats.kept = stats.accepted
         if options.print_neval:
             print(f"Number of evaluations: {problem.field.count}")
         return solution

@@ -24,6 +24,8 @@ class Stats:
         gradient: The gradient mode, as given or as `memory_budget` chose it.
         checkpoints: The limit on stored step inputs, as given or as `memory_budget` chose it.
             None means no limit.
+        kept: The number of steps whose graph the forward pass kept, so that the backward pass need
+            not recompute them: all under backpropagation, and those that fit `memory_budget`.
         refined: The number of steps that the latest backward pass refined, because they did not
             resolve the gradient.
         jacobians: The number of Jacobians that the forward pass formed.
@@ -45,6 +47,7 @@ class Stats:
     checkpoints: int | None = None
     refined: int = 0
     jacobians: int = 0
+    kept: int = 0
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # An older file lacks the counts that were added since.

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torchdiffeq
 
 import aca
-from benchmarks.gradients import Solver
-from benchmarks.peers import odeint_solver, solve_with_torchode
-from benchmarks.workloads import State, Workload
+from benchmarks.gradients import Solver, differentiate
+from benchmarks.memory import measure
+from benchmarks.peers import odeint_solver, odeint_with_checkpoint, solve_with_torchode
+from benchmarks.workloads import State, Workload, make
 
 BUDGET = "12MiB"
+AMPLE = "8GiB"
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,11 @@ CONTENDERS = {
             "torchdiffeq.odeint_adjoint",
             odeint_solver(torchdiffeq.odeint_adjoint, adjoint_options={"norm": "seminorm"}),
         ),
+        Contender(
+            "torchdiffeq-checkpoint",
+            "torchdiffeq.odeint, torch.utils.checkpoint",
+            odeint_solver(odeint_with_checkpoint),
+        ),
         Contender("torchode", "torchode", solve_with_torchode),
         Contender("aca", "aca", aca_solver()),
         Contender("aca-odeint-adjoint", "aca.odeint_adjoint", odeint_solver(aca.odeint_adjoint)),
@@ -68,6 +76,9 @@ CONTENDERS = {
             aca_solver(memory_budget=BUDGET),
             only_on="pde",
         ),
+        Contender("kept", "aca, room for every graph", aca_solver(memory_budget=AMPLE)),
+        Contender("half-kept", "aca, half that room", aca_solver()),  # `entered` sets its budget
+        Contender("aca-odeint", "aca.odeint", odeint_solver(aca.odeint)),
         Contender(
             "reversible",
             "aca, reversible (method alf)",
@@ -80,4 +91,8 @@ CONTENDERS = {
 
 def entered(names: list[str], workload_name: str) -> list[Contender]:
     chosen = [CONTENDERS[name] for name in names]
+    if "half-kept" in names:
+        solve = partial(differentiate, CONTENDERS["kept"].solver, make(workload_name))
+        half = aca_solver(memory_budget=measure(solve).peak // 2)
+        chosen = [replace(x, solver=half) if x.name == "half-kept" else x for x in chosen]
     return [contender for contender in chosen if contender.only_on in (None, workload_name)]

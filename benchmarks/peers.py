@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torchdiffeq
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from benchmarks.gradients import Solver, members, nest_like
 from benchmarks.workloads import State, Workload
@@ -22,6 +24,13 @@ def odeint_solver(odeint: Callable[..., State] = torchdiffeq.odeint, **keywords:
         return nest_like(workload.z0, [path[1:] for path in members(paths)])
 
     return solve
+
+
+def odeint_with_checkpoint(func: Callable[..., State], *arguments: Any, **keywords: Any) -> State:
+    """``torchdiffeq.odeint``, which keeps only the input of each evaluation."""
+    return torchdiffeq.odeint(
+        partial(checkpoint, func, use_reentrant=False), *arguments, **keywords
+    )
 
 
 class _Row:

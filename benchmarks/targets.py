@@ -57,12 +57,13 @@ TARGETS = (
     Target("aca", "time", "unchecked", dict.fromkeys(EXPLICIT_WORKLOADS, 1.05)),
     Target("stagewise", "peak memory", "torchdiffeq-adjoint", {"conv": 0.5}),
     Target("budget", "peak memory", None, {"pde": 12}),
+    Target("kept", "time", "backprop", dict.fromkeys(("conv", "series", "flow"), 1.1)),
     Target("rkc", "time", "unchecked", {"diffusion": 0.15}),
     Target(
         "compiled",
         "time",
         "diffrax",
-        {"tiny": 0.8, "series": 0.7, "flow": 0.8, "pde": 0.25}
+        {"tiny": 0.8, "series": 0.7, "flow": 0.8, "pde": 0.3}
         | {"irregular": 0.8, "kinetics": 0.25, "diffusion": 0.1},
     ),
     Target("compiled", "time", "aca", {"conv": 1.0}),

@@ -1,4 +1,4 @@
-"""Plots time against peak memory for every gradient mode and both of torchdiffeq's."""
+"""Plots time against peak memory for every gradient mode and torchdiffeq's."""
 
 from __future__ import annotations
 
@@ -22,12 +22,15 @@ DEFAULT_CONTENDERS = (
     "aca",
     "torchdiffeq",
     "torchdiffeq-adjoint",
+    "torchdiffeq-checkpoint",
     "compiled",
     "backprop",
     "stagewise",
     "checkpoints",
     "stagewise-checkpoints",
     "budget",
+    "half-kept",
+    "kept",
     "reversible",
 )
 

@@ -24,6 +24,7 @@ stores        keeping the inputs of all steps, or of some
 schedules     which inputs to keep when only some fit
 reversible    working the inputs out by inverting the steps
 stagewise     a pullback that holds one evaluation's graph at a time
+playback      a pullback through the graphs that the forward pass has kept
 higher_order  the backward pass under `create_graph`
 footprint     the memory of one evaluation
 budget        which store and pullback fit a memory budget

@@ -1,7 +1,8 @@
-"""Choosing the pullback and the number of checkpoints that fit `memory_budget` and are fastest."""
+"""Spending `memory_budget` on the fastest plan: a pullback, checkpoints, and then kept graphs."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,10 +11,12 @@ from aca._adjoint.log import StepLog
 from aca._adjoint.schedules import best_positions, reversal_advances, thinned
 from aca._adjoint.stores import KeepSome
 from aca._errors import OptionError
-from aca._problem.problem import Problem
+from aca._problem.problem import Problem, ScalarProblem
 from aca._problem.values import budget_bytes
+from aca._replay.kept_graphs import KeptGraph, KeptGraphs
 from aca._replay.recorder import Recorder
 from aca._stats import Stats
+from aca._torch.autograd import saved_tensor_hooks_active
 from aca.solvers.vector import real_size
 
 _SCRATCH_TENSORS = 4  # a kernel's operands, result and workspace, in units of the largest tensor
@@ -22,6 +25,8 @@ _SWEEP_STATES = 5  # a step's two ends, its replayed end, and their cotangents
 _REFINING_STATES = 4  # error estimates and their cotangents
 _REFINING_GRADIENT_COPIES = 3  # the total to go back to, and the errors of a substep's part
 _SMALL_CHANGE = 16 * 1024  # times, norms and generator states
+_COMPILED = 1.25  # times an eager step's memory
+_SETTLING_STEPS = 8  # after these, a step's length tells how many are to come
 _STEP_COST = {"aca": 3, "stagewise": 4}  # in graph-free steps
 
 
@@ -30,9 +35,17 @@ class Budget:
 
     def __init__(self, problem: Problem, footprint: Footprint, recorder: Recorder) -> None:
         self._problem, self._footprint, self._recorder = problem, footprint, recorder
+        self.is_compiled = bool(problem.options.compile)
+        """Whether there is room for compiled steps, if those were asked for."""
+        self._count_slots(None, is_first=True)
+        if not self.slots:
+            self.run_eagerly()
+
+    def run_eagerly(self) -> None:
+        self.is_compiled = False
         self._count_slots(None)
 
-    def _count_slots(self, choices: Any) -> None:
+    def _count_slots(self, choices: Any, is_first: bool = False) -> None:
         problem = self._problem
         recorder = self._recorder
         given = self._problem.options.memory_budget
@@ -45,12 +58,15 @@ class Budget:
             mode: _working_bytes(problem, self._footprint, recorder, mode, choices)
             for mode in modes
         }
+        if self.is_compiled:  # it differentiates whole steps, unless they have many stages
+            fixed = {mode: int(_COMPILED * fixed[mode]) for mode in list(modes)[:1]}
+        self._spare, self._per_checkpoint = total - fixed.get("aca", total), per_checkpoint
         self.slots = {
             mode: (total - size) // max(per_checkpoint, 1)
             for mode, size in fixed.items()
             if total - size >= per_checkpoint
         }
-        if not self.slots:
+        if not self.slots and not (self.is_compiled and is_first):
             least = min(fixed.values()) + per_checkpoint
             raise OptionError(
                 f"memory_budget must be at least {least} bytes ({least / 2**20:.3g} MiB) for this "
@@ -67,11 +83,37 @@ class Budget:
         self._store = KeepSome(stats, self.slots[mode], steps)
         return self._store
 
+    def open_graphs(self, stats: Stats) -> KeptGraphs[KeptGraph] | None:
+        # Hooks would hide a write into a saved tensor, and an outer checkpoint wants no graph kept.
+        if self.is_compiled or "aca" not in self.slots or saved_tensor_hooks_active():
+            return None
+        problem, stages = self._problem, self._problem.stepper.stages_held(False)
+        # The last step's graphs are freed before the first is recomputed, unless steps have gaps.
+        is_unbroken = isinstance(problem, ScalarProblem) and problem.timeline.shift is None
+        lent = stages * self._footprint.graph * is_unbroken
+        each = self._footprint.graph + 2 * allocated_bytes(problem.z0)
+
+        def room(n: int) -> int:
+            spare = self._spare - (n + 1) * self._per_checkpoint
+            if spare < 0:  # a checkpoint saves as much time as a step's graphs, in far less memory
+                return 0
+            count = (spare + lent) // max(each + self._recorder.snapshot_bytes(), 1)
+            times = stats.step_times
+            if n < _SETTLING_STEPS or not (h := abs(times[-1] - times[-2])):
+                return count
+            # Building a graph takes time, which is lost if the graph has to give way to later ones.
+            to_come = abs(problem.extent.end - times[-1]) / h
+            return 0 if 2 * (count / stages + 1) < to_come < math.inf else count
+
+        return KeptGraphs(room)
+
     def close_store(self, log: StepLog, stats: Stats) -> str:
         """Choose the mode for good, now that the forward pass is over."""
         steps, choices = log.steps, log.choices
         if choices or self._footprint.other_graphs:  # the longest step and the resets are known
             self._count_slots(max(choices.values(), default=None))
+        if (kept := self._recorder.kept) is not None:
+            kept.capacity = kept.room(steps - 1)
         mode = self._fastest(steps, self._store.stored(steps) if self._steps is None else None)
         stats.gradient, stats.checkpoints = mode, self.slots[mode]
         self._store.shrink(self.slots[mode], steps)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from aca._graph import Survey
 from aca._problem.state import flatten
-from aca._replay.recorder import Watcher
+from aca._replay.watcher import Watcher
 from aca._torch.autograd import (
     StorageWeakRef,
     TorchDispatchMode,
@@ -28,7 +28,8 @@ _BLOCK = 512  # an accelerator's allocator rounds each tensor up to this many by
 class Footprint(Watcher):
     """Watches the first evaluation, and measures its memory in bytes."""
 
-    def __init__(self) -> None:
+    def __init__(self, inner: Watcher | None) -> None:
+        self.inner = inner
         self.graph = 0
         """The bytes that the evaluation's graph keeps."""
         self.other_graphs = 0

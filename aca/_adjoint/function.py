@@ -38,6 +38,15 @@ class Backward(Protocol):
         may return None if the forward pass kept its graph, and no step needs refining.
         """
 
+    @property
+    def has_own_graph(self) -> bool:
+        """Whether it holds the forward pass's graph, which the caller's pass then never enters."""
+
+    def pull_own_graph(
+        self, checkpoints: Checkpoints, is_wanted: list[bool], cotangents: Cotangents
+    ) -> tuple[Cotangents, Backward]:
+        """The gradients of z0 and the field's tensors, and a sweep that only has to check them."""
+
     def rehearse(
         self, checkpoints: Checkpoints, replayer: Replayer, results: int, field: VectorField
     ) -> None:
@@ -82,7 +91,8 @@ class Adjoint:
         if not recording.has_graph:
             return list(_Attach.apply(adjoint, results, *z0, *inputs, *unused))
         values = [result.detach() for result in results]
-        return list(_Attach.apply(adjoint, values, *z0, *inputs, *unused, *results))
+        graphs = [] if self.backward.has_own_graph else results
+        return list(_Attach.apply(adjoint, values, *z0, *inputs, *unused, *graphs))
 
     def _seal_late_values(self, recording: Recording, late: LateValues, results: int) -> Recording:
         replayer = Replayer(recording, [False] * len(recording.tensors), None)
@@ -134,10 +144,17 @@ class _Attach(torch.autograd.Function):
 def _check_kept_graph(
     adjoint: Adjoint, checkpoints: Checkpoints, needs_grad: Sequence[bool], cotangents: Cotangents
 ) -> Cotangents:
-    """The backward pass of results that have a graph of their own. They are the last inputs.
+    """The backward pass of results that have a graph of their own.
 
     A replay that leaves no trace checks the steps. Its gradients are used only if it refines one.
+    Otherwise those of the graph are: from an inner pass if possible, which spares most of the
+    replay, and else from the caller's pass, for which the results are the last inputs.
     """
+    unrefined = [*[None] * (len(needs_grad) - len(cotangents)), *cotangents]
+    if has_own_graph := adjoint.backward.has_own_graph:
+        pulled, backward = adjoint.backward.pull_own_graph(checkpoints, [*needs_grad], cotangents)
+        unrefined = [*pulled, *map(torch.zeros_like, adjoint.unused)]
+        adjoint = replace(adjoint, backward=backward)
     with _leaving_no_trace(adjoint.recording):
         try:
             gradients = _backward(adjoint, checkpoints, needs_grad, cotangents)
@@ -148,7 +165,9 @@ def _check_kept_graph(
                 _refuse_unbounded_steps(adjoint.stats.step_times, error)
             gradients = None
     if gradients is None or not adjoint.stats.refined:
-        return [*[None] * (len(needs_grad) - len(cotangents)), *cotangents]
+        return unrefined
+    if has_own_graph:
+        return gradients
     # The graph is still run. A hook in it would be given None, which it does not expect.
     return [*gradients, *(x if x is None else torch.zeros_like(x) for x in cotangents)]
 

@@ -12,7 +12,8 @@ from aca._errors import OptionError, warn
 from aca._problem.options import changed
 from aca._problem.problem import Problem
 from aca._replay.graph_recorder import GraphRecorder
-from aca._replay.recorder import Recorder, Watcher
+from aca._replay.recorder import Recorder
+from aca._replay.watcher import Watcher
 from aca._stats import Stats
 from aca._torch.transforms import has_graph, transforms_active
 from aca.solvers.combine import State

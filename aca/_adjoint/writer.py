@@ -46,7 +46,7 @@ class TapeWriter:
         self._after_last_step = recorder.first_mark
         """The side effects where a replay of the steps so far would leave them."""
 
-    def _record(self, t1: float, choices: Any) -> int:
+    def _record(self, t1: float, choices: Any, replays_alike: bool = True) -> int:
         """Add the step that has just been taken to the log, and return its number."""
         log, n = self.log, self.log.steps
         _keep_after_gap(log.before_start, n, self._after_last_step, self._before_start)
@@ -54,6 +54,10 @@ class TapeWriter:
         if choices is not None:
             log.choices[n] = choices
         log.times.append(t1)
+        if (kept := self._recorder.kept) is not None:
+            parts = (self._before_start, self._after_start), (self._before_step, self._after_step)
+            serials = [i + 1 for a, b in parts for i in range(a.serial, b.serial)]
+            kept.assign(n, serials if replays_alike else [], last=self._after_step.serial)
         return n
 
 
@@ -113,6 +117,8 @@ class ScalarWriter(TapeWriter, Observer, Stepping):
 
     def after_attempt(self, attempt: Attempt) -> None:
         if not attempt.is_accepted:
+            if self._recorder.kept is not None:
+                self._recorder.kept.drop_pending(after=self._after_start.serial)
             return
         n = self._record(attempt.t1, attempt.step.choices)
         self.log.errors.append(attempt.error)
@@ -158,7 +164,8 @@ class BatchedWriter(TapeWriter, Listener):
     def after_finish(
         self, finished: FinishedStep, report: Report, summary: Summary, hits: EventHits | None
     ) -> None:
-        n = self._record(report.slowest_time(), self._choices)
+        # A replay does not repeat a sample's rejected attempt, whose derivatives may be infinite.
+        n = self._record(report.slowest_time(), self._choices, not report.has_rejections())
         on_host = hits and [x.cpu().numpy().reshape(len(report.t), -1).copy() for x in hits]
         with np.errstate(over="ignore"):
             lengths = report.h.astype(np.float32)

@@ -22,8 +22,9 @@ from aca._compile.signature import Signature, record
 from aca._errors import warn
 from aca._problem.problem import Problem
 from aca._replay.places import Slot
-from aca._replay.recorder import Recorder, Watcher
+from aca._replay.recorder import Recorder
 from aca._replay.trial import TrialEvaluator
+from aca._replay.watcher import Watcher
 from aca.solvers.combine import Scalar, State
 from aca.solvers.stepper import Carry, Invoke, Transform
 

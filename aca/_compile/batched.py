@@ -88,7 +88,7 @@ def compile_batched(
             or problem.constraints
             or problem.times_have_grad
             or options.dense_output
-            or options.checkpoints
+            or problem.drops_checkpoints
         ):
             step = graph("step", span, 2)
         program.tensors.remember()

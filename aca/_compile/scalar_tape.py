@@ -66,7 +66,7 @@ def backward_graphs(problem: ScalarProblem, method: RungeKutta, program: Program
         return [*example_inputs(program), *cotangents, *zero_totals(function.wanted, tensors)]
 
     advance = None
-    if problem.options.checkpoints is not None or (moves_times and reads):
+    if problem.drops_checkpoints or (moves_times and reads):
         step = ForwardStep(method, len(z0), all_stages=moves_times and reads)
         advance = program.graph(step, lambda: example_inputs(program))
     tensors.remember()

@@ -23,22 +23,27 @@ from aca._adjoint.need import (
     note_transforms,
     open_recorder,
 )
+from aca._adjoint.playback import with_kept_graphs
 from aca._adjoint.reversible import Invert
 from aca._adjoint.stagewise import stage_by_stage
 from aca._adjoint.stores import KeepAll, KeepSome, Store
-from aca._adjoint.sweep import whole_step
+from aca._adjoint.sweep import Pullback, whole_step
 from aca._backward import BackwardPass, TapeAndPullback
 from aca._compile.admission import SignatureWatcher, compile_or_warn
 from aca._plan.driver import Compiled, Driver, LoopRecord
 from aca._problem.defaults import fit_to_field
 from aca._problem.problem import Problem
 from aca._refine.forward import limiting_steps
+from aca._refine.own_graph import OwnGraph
 from aca._refine.refinement import Refinement
+from aca._replay.kept_graphs import EvaluationNodes, KeptGraphs
 from aca._replay.recording import Recording
 from aca._solution import Solution
 from aca._stats import Stats
 from aca._switches.rewriting import rewrite_if_needed
+from aca._torch.autograd import saved_tensor_hooks_active
 from aca._torch.transforms import forward_mode_active, transforms_active
+from aca.solvers.combine import State
 
 P = TypeVar("P", bound=Problem)
 
@@ -48,9 +53,11 @@ def forward_pass(problem: P, driver: Driver[P], targets: Targets, stats: Stats) 
         return _by_autograd(problem, driver, stats)
     options, grad_enabled = problem.options, torch.is_grad_enabled()
     signature = SignatureWatcher() if options.compile else None
-    footprint = None if options.memory_budget is None else Footprint()
+    footprint = None if options.memory_budget is None else Footprint(signature)
     with ExitStack() as scope:
-        recorder, compiled = open_recorder(problem, scope, signature or footprint), None
+        recorder, compiled = open_recorder(problem, scope, footprint or signature), None
+        if recorder.keeps_graph:  # an inner pass must not set off the hooks of the user's z0
+            problem = replace(problem, z0=[x.view_as(x) for x in problem.z0])
         with recorder.recording():
             carry = driver.start(problem, recorder)
             problem = fit_to_field(problem, carry.slope)
@@ -60,9 +67,11 @@ def forward_pass(problem: P, driver: Driver[P], targets: Targets, stats: Stats) 
             if recorder.keeps_graph:
                 problem = limiting_steps(problem, recorder.may_not_replay)
             budget = Budget(problem, footprint, recorder) if footprint else None
-            if signature and not problem.is_empty_batch:
+            if signature and not problem.is_empty_batch and (not budget or budget.is_compiled):
                 build = partial(driver.compile, problem, carry, records)
                 compiled = compile_or_warn(problem, recorder, signature.signature, carry, build)
+        if budget and not compiled:
+            budget.run_eagerly()
         if not records:
             # Nothing needs a gradient so far. If a tensor that does turns up, autograd will see it.
             with torch.no_grad() if compiled else nullcontext():
@@ -70,18 +79,30 @@ def forward_pass(problem: P, driver: Driver[P], targets: Targets, stats: Stats) 
             return outcome.assemble(outcome.results, None)
 
         store = budget.open_store(stats) if budget else _store(problem, stats)
+        if budget:
+            recorder.kept = budget.open_graphs(stats)
         try:
             with recorder.recording():
                 outcome = driver.record(problem, carry, compiled, recorder, store)
         except BaseException:
             store.held.clear()  # a traceback would keep the checkpoints alive
+            recorder.kept = None
             raise
         if (recorded := outcome.recorded) is None:
             return outcome.assemble(outcome.results, None)
         mode = budget.close_store(recorded.log, stats) if budget else problem.gradient
         store.finish(recorded.log.steps, recorded.last_state)
         recording = recorder.finish()
-        backward = _backward_pass(problem, recorded, recording, compiled, store, mode, stats)
+        kept, stats.kept = recorder.kept, recording.kept_steps
+        pullback: Pullback = whole_step
+        if mode == "stagewise" or problem.stepper.has_many_stages:
+            pullback = stage_by_stage
+        elif budget and kept is not None and stats.kept:
+            pullback = partial(with_kept_graphs, kept)
+        backward = _backward_pass(problem, recorded, recording, compiled, store, pullback, stats)
+        if recording.has_graph and kept is not None:
+            graph = _own_graph(problem, outcome.results, recording, kept, backward.refinement)
+            backward = replace(backward, graph=graph)
         adjoint = Adjoint(backward, store, recording, stats, problem.timeline.shift)
         results = adjoint.attach(outcome.results, recorded.inputs, targets)
         readings = backward.refinement.readings if backward.refinement else None
@@ -99,6 +120,25 @@ def _by_autograd(problem: P, driver: Driver[P], stats: Stats) -> Solution:
     return outcome.assemble(outcome.results, None)
 
 
+def _own_graph(
+    problem: Problem,
+    results: State,
+    recording: Recording,
+    evaluations: KeptGraphs[EvaluationNodes],
+    refinement: Refinement | None,
+) -> OwnGraph | None:
+    """None if only a replay of every step can check the gradient."""
+    stepper = problem.stepper
+    if refinement is None or refinement.control.consensus or stepper.null_rules is None:
+        return None
+    if stepper.carried_states or not recording.kept_steps or saved_tensor_hooks_active():
+        return None
+    if not OwnGraph.is_separate(problem.z0, recording):
+        return None
+    edges = OwnGraph.edges(results)
+    return OwnGraph(edges, problem.z0, recording, evaluations, stepper, refinement.estimators)
+
+
 def _store(problem: Problem, stats: Stats) -> Store:
     if problem.gradient == "reversible":
         return Invert(stats, problem.stepper)
@@ -113,16 +153,14 @@ def _backward_pass(
     recording: Recording,
     compiled: Compiled | None,
     store: Store,
-    mode: str,
+    pullback: Pullback,
     stats: Stats,
 ) -> BackwardPass:
-    log, by_stages = recorded.log, mode == "stagewise" or problem.stepper.has_many_stages
+    log, by_stages = recorded.log, pullback is stage_by_stage
     substeps = partial(recorded.substeps, by_stages=by_stages)
     reuses_graphs = recording.may_reuse_graphs and not compiled
     return BackwardPass(
-        eager=TapeAndPullback(
-            partial(recorded.tape, log), stage_by_stage if by_stages else whole_step
-        ),
+        eager=TapeAndPullback(partial(recorded.tape, log), pullback),
         compiled=compiled.replay(log) if compiled else None,
         times=log.times,
         store=store,

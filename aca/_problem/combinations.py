@@ -16,7 +16,6 @@ _EXCLUSIVE = {
     ("h", "grid"): "each sets the steps",
     ("memory_budget", "gradient"): "the budget chooses the gradient mode",
     ("memory_budget", "checkpoints"): "the budget chooses the number of checkpoints",
-    ("memory_budget", "compile"): "the memory of a compiled step cannot be predicted",
     ("process_group", "event"): "the ranks would stop at different times",
     ("process_group", "memory_budget"): "the ranks could choose different schedules",
 }

@@ -83,8 +83,8 @@ class Options:
         checkpoints: The most step inputs to store at once, `z0` included. The backward pass
             recomputes the others. Default: all. Not with "backprop" or "reversible".
         memory_budget: Bytes, or text such as "500MB" in KB, MB, GB, KiB, MiB or GiB. The solve
-            picks the fastest `gradient` and `checkpoints` that fit. Not with either of those,
-            `compile` or `process_group`.
+            picks the fastest `gradient` and `checkpoints` that fit, and keeps the graphs of as many
+            steps as the rest has room for. Not with either of those, or `process_group`.
         event: The solve stops where a component of `event(t, z)`, a scalar or a vector, first
             reaches zero.
         dense_output: Whether to keep each step's input and stages, for `Solution.evaluate`.

@@ -110,6 +110,11 @@ class Problem(ABC):
         times = [options.t0, end, options.h, options.grid, options.step_t, options.jump_t]
         return torch.is_grad_enabled() and _any_requires_grad(times)
 
+    @property
+    def drops_checkpoints(self) -> bool:
+        """Whether the backward pass may have to recompute a step's input."""
+        return self.options.checkpoints is not None or self.options.memory_budget is not None
+
     def given_learned_times(self) -> set[str | None]:
         """Which functions get a `t` that has a gradient, at their first call. None is for func."""
         options = self.options

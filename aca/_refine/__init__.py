@@ -8,6 +8,8 @@ refiner           the backward pass that checks each step, and refines those tha
 refinement        what a solve keeps for it
 estimator         the error estimate, which is measured while a step is pulled back
 estimators        that, for each kind of method
+null_rules        the one for Runge-Kutta methods
+own_graph         measuring on the graph of a forward pass that has kept it
 control           how much error is allowed, and every constant of this package
 substeps          taking parts of a recorded step
 scalar_substeps   that, for the scalar loop

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,24 +11,19 @@ from torch import Tensor
 
 from aca._adjoint.cotangents import add, negated
 from aca._adjoint.sweep import Pull
-from aca._graph import nodes_since
 from aca._problem.problem import Problem
 from aca._problem.times import as_float
 from aca._refine.control import (
     FEW_PARAMETERS,
     LOOSE,
     MOST_WATCHED,
-    STACKED,
 )
 from aca._refine.estimator import Estimator, Shares, Watchlist, sampled
+from aca._refine.null_rules import NullRuleEstimator
 from aca._replay.replayer import Cotangents, Pulled, filled, fresh_leaves
-from aca._torch.autograd import next_node_number
-from aca.solvers.combine import Scalar, State, weighted_sum
+from aca.solvers.combine import Scalar, State
 from aca.solvers.order import Array
-from aca.solvers.product import product
-from aca.solvers.samples import sample_norms
 from aca.solvers.stepper import Carry, Interval, Step, Stepper, Transform, VectorField
-from aca.solvers.transfer import upload
 
 
 @dataclass(frozen=True)
@@ -73,82 +67,6 @@ class EstimatorFactory:
         is_small = count <= (FEW_PARAMETERS if is_network else MOST_WATCHED) and not self.is_loose
         is_watched = is_small or self.watches_all or not is_network
         return Watchlist(dict(unique.values()) if is_watched else {}, is_small)
-
-
-class NullRuleEstimator(Estimator):
-    """Applies a Runge-Kutta method's null rules, which takes no further evaluation or pullback."""
-
-    def __init__(self, stepper: Stepper, *settings: Any) -> None:
-        super().__init__(stepper, *settings)
-        assert stepper.null_rules is not None
-        self._rules = stepper.null_rules
-        self.rows = len(self._rules.weights)
-        self._stages: list[Cotangents] = []
-        """The cotangent of each stage's input. Hooks put it here, and keep no graph alive."""
-        self._shares: Shares = {}
-        self._weights: dict[Any, Sequence[Tensor]] = {}
-        """Those of each stage, by dtype and device."""
-
-    def start(self, field: VectorField, t: Scalar, z: State) -> Carry:
-        # An alias keeps the first stage's cotangent apart from the rest of that of z.
-        return self._stepper.start(partial(self._evaluate, field), t, [x.view_as(x) for x in z])
-
-    def step(
-        self, field: VectorField, interval: Interval, z: State, carry: Carry, choices: Any = None
-    ) -> Step:
-        return self._stepper.step(partial(self._evaluate, field), interval, z, carry, choices)
-
-    def pull(self, pull: Pull, results: State, weights: Cotangents, inputs: State) -> Pulled:
-        for stage in self._stages:  # a field that calls autograd may have set off the hooks
-            stage[:] = [None] * len(stage)
-        cotangent, gradients = pull(results, weights, inputs, False)
-        z = inputs[: len(self._stages[0])]
-        stages, self._stages = [filled(stage, z) for stage in self._stages], []
-        shares = self._shares
-        if len(z) == 1 and z[0].is_cpu and z[0].numel() <= STACKED:
-            self._keep(self._stacked_norms([z, filled(cotangent[:1], z), *stages]), shares)
-        else:
-            rows = [self._norm(weighted_sum(1.0, terms, stages)) for terms in self._rules.terms]
-            self._measure(z, cotangent, rows, shares)
-        return Pulled(cotangent, gradients)
-
-    def _stacked_norms(self, states: list[State]) -> Tensor:
-        """The same norms in three operations, given z, its cotangent and those of the stages."""
-        rows = torch.stack([x for (x,) in states]).detach()
-        weights = torch.from_numpy(self._rules.after_two).to(rows.dtype)
-        sums = product(weights, rows.flatten(1) if rows.dim() > 1 else rows[:, None])
-        return sample_norms([sums.view(len(sums), *rows.shape[1:])], 1 + self._batch_dims)
-
-    def _errors(self, rows: Array) -> Sequence[Array]:
-        return self._rules.errors(rows)
-
-    def _evaluate(
-        self, field: VectorField, t: Scalar, z: State, transform: Transform | None = None
-    ) -> State:
-        stage, of_input = len(self._stages), Cotangents([None] * len(z))
-        self._stages.append(of_input)
-        for member, x in enumerate(z):
-            if x.grad_fn is not None:
-                x.grad_fn.register_prehook(partial(_store, of_input, member))
-        if not self._watched.size:
-            return field(t, z, transform)
-        first_node = next_node_number()
-        slope = [x if x.grad_fn else x.view_as(x) for x in field(t, z, transform)]
-        # Autograd adds up the stages' shares of a gradient. Hooks see them before it does.
-        for node in nodes_since(first_node, slope):
-            for edge, earlier in enumerate(node.next_functions):
-                if (key := self._watched.by_place.get(earlier)) is not None:
-                    node.register_hook(partial(_add_share, *self._sums_for(key, stage), edge))
-        return slope
-
-    def _sums_for(self, key: int, stage: int) -> tuple[Tensor, Tensor]:
-        """The sums of a tensor's shares, and the weights with which this stage adds to them."""
-        if key not in self._shares:
-            self._shares[key] = self._no_shares(key)
-        sums = self._shares[key]
-        if (kind := (sums.dtype, sums.device)) not in self._weights:
-            self._weights[kind] = upload(self._rules.weights.T, *kind).unbind()
-        return sums, self._weights[kind][stage]
 
 
 class EmbeddedEstimator(Estimator):
@@ -269,12 +187,3 @@ class LeapfrogEstimator(Estimator):
     def _errors(self, rows: Array) -> Sequence[Array]:
         rate = rows[0] / (rows[1] + 1e-300)
         return rate**2 * (rows[0] + rows[2]) / 6, 0 * rate
-
-
-def _store(cotangent: Cotangents, member: int, given: tuple[Tensor | None, ...]) -> None:
-    cotangent[member] = given[0]
-
-
-def _add_share(sums: Tensor, weights: Tensor, edge: int, gradients: Cotangents, _: Any) -> None:
-    if (share := gradients[edge]) is not None and share.layout == torch.strided:
-        sums.addr_(weights, sampled(share))

@@ -23,6 +23,7 @@ from aca._refine.control import (
     Estimate,
 )
 from aca._refine.estimator import Estimator
+from aca._refine.own_graph import Measured
 from aca._refine.random_cotangent import RandomCotangent
 from aca._refine.refinement import Refinement
 from aca._refine.substeps import Substeps, Weighted
@@ -61,6 +62,22 @@ class Refiner:
             checked = partial(self._pull_step, pullback)
             return sweep(self._tape, checked, skips=self._control.consensus is None)
 
+    def passes_all(self, measured: Measured, pullback: Pullback) -> bool:
+        """Whether no step needs refining. Only those in doubt are taken again."""
+        tape = self._tape
+        with self._reporting():
+            for step_input in tape.rewind():
+                n = step_input.n
+                if (estimator := measured.estimators.get(n)) is not None:
+                    found, error = self._estimate_error(estimator, tape.is_read(n), None, True)
+                    if error <= 1:
+                        self._errors.accept(found)
+                        continue
+                if not self._pull_whole(pullback, step_input, measured.cotangents[n + 1])[0]:
+                    return False
+        tape.finish()
+        return True
+
     def find_substeps(self) -> dict[int, list[float]]:
         """For each step that some cotangent would need split, the fractions at which to split it.
 
@@ -94,14 +111,18 @@ class Refiner:
         return dict.fromkeys(fractions, take)
 
     def _pull_step(
-        self,
-        pullback: Pullback,
-        tape: Tape,
-        step_input: StepInput,
-        cotangent: Cotangents,
-        _: Any,
+        self, pullback: Pullback, tape: Tape, step_input: StepInput, cotangent: Cotangents, _: Any
     ) -> Cotangents:
-        n, replayer = step_input.n, tape.replayer
+        is_accepted, result = self._pull_whole(pullback, step_input, cotangent)
+        if is_accepted:
+            return result
+        return self._refine(step_input.n, *result()) + [None] * len(step_input.checkpoint.carried)
+
+    def _pull_whole(
+        self, pullback: Pullback, step_input: StepInput, cotangent: Cotangents
+    ) -> tuple[bool, Any]:
+        """True and the cotangent of the step's input, or False and the means to open the step."""
+        n, tape = step_input.n, self._tape
 
         @cache
         def opened() -> tuple[Substeps, State, Pulled]:
@@ -113,17 +134,16 @@ class Refiner:
             return self._recheck(substeps, 0.0, 1.0, of_end, True, is_finite)
 
         if not self._is_sure_to_fail(n):
-            replayer.save_totals()
+            tape.replayer.save_totals()
             estimator = self._estimator(tape.stepper)
             pulled = pullback(tape, step_input, cotangent, estimator)
             # Substeps of another method could not vouch for a leapfrog step.
             if self._accepts(
                 estimator, tape.is_read(n), None if tape.stepper.carried_states else recheck
             ):
-                return pulled
-            del pulled
-            replayer.roll_back()
-        return self._refine(n, *opened()) + [None] * len(step_input.checkpoint.carried)
+                return True, pulled
+            tape.replayer.roll_back()
+        return False, opened
 
     def _refine(self, n: int, substeps: Substeps, of_end: State, beside: Pulled) -> Cotangents:
         replayer, members, total, count = self._tape.replayer, len(of_end), beside.cotangent, 0

@@ -43,7 +43,8 @@ class KeptValues:
 
     def refuse_recurrence(self, slope: State, found: Survey) -> None:
         """Raise if the slope depends on an earlier call's input: a replay would lose that path."""
-        if (self.exist and self._has_a_past(found)) or _depends_on(slope, self._markers):
+        may_have_a_past = self.exist or found.meets_older_graph
+        if (may_have_a_past and self._has_a_past(found)) or _depends_on(slope, self._markers):
             raise ReplayError(
                 "func uses a differentiable value from one of its earlier calls or from a reset, "
                 "and no single step holds that part of the gradient. Detach the value, make it a "

@@ -35,7 +35,7 @@ class LateValues:
         counts = Counter(slot.place for slot, _ in changes)
         for (place, key), value in changes:
             is_log = place.is_sequence or counts[place] > _MOST_ATTRIBUTES
-            for i, x in enumerate(_parts(value)):
+            for i, x in enumerate(parts_of(value)):
                 if _may_lack_graph(x) and id(x) not in captured:
                     self._stored.setdefault(Slot(place, _LAST if is_log else key), []).append(
                         (i, x)
@@ -51,7 +51,7 @@ class LateValues:
         for slot, tensors in self._stored.items():
             place, key = slot
             value = place.last() if key is _LAST else place.get(key)
-            for i, part in enumerate(_parts(value)):
+            for i, part in enumerate(parts_of(value)):
                 if isinstance(part, Tensor) and part.requires_grad and (slot, i) not in self._seen:
                     self._seen.add((slot, i))
                     self._differentiable.update({id(x): x for j, x in tensors if j == i})
@@ -71,7 +71,7 @@ def _may_lack_graph(x: Any) -> bool:
     return is_leaf and (x.is_floating_point() or x.is_complex())
 
 
-def _parts(value: Any) -> list[Any]:
+def parts_of(value: Any) -> list[Any]:
     """The items of a nest, and the attributes of the records in it."""
     items = [] if is_too_deep(value) else flatten(value)
     records = [x for x in items if is_dataclass(x) or isinstance(x, SimpleNamespace)]

@@ -15,6 +15,7 @@ from aca._replay.caches import Caches
 from aca._replay.captured import Captured
 from aca._replay.effects import SideEffects
 from aca._replay.kept_values import KeptValues
+from aca._replay.late_values import parts_of
 from aca._replay.places import tensors_in
 from aca._replay.used_tensors import WATCHED_CALLS, UsedTensors
 from aca._torch.autograd import is_sharded_by_fsdp, next_node_number
@@ -53,6 +54,12 @@ class Probe:
         """Whether an evaluation may use a graph that is not its own, such as a cached value's."""
         return self.used.uses_hidden_graph or self.caches.exist
 
+    @property
+    def may_keep_graphs(self) -> bool:
+        """Whether the first calls are over, and each evaluation's graph is all its own."""
+        is_plain = not (self.shares_graphs or self.used.has_unreached or self.kept.exist)
+        return is_plain and self._calls[None] >= WATCHED_CALLS
+
     def is_new(self, name: str | None) -> bool:
         return not self._calls[name]
 
@@ -79,16 +86,12 @@ class Probe:
         with torch.enable_grad():
             slope = field.evaluate(t, inputs, OtherFunction(name, watched) if name else watched)
         self.used.add_older(operations.older)
-        found = survey(slope, self.used.non_leaves, first_node)
-        own = self.kept.note_inputs([*inputs, t] if isinstance(t, Tensor) else inputs)
-        tensors = [x for x in found.tensors if id(x) not in own]
+        found, tensors = self._survey(t, inputs, slope, first_node)
         _refuse_sharding(found)
-        self.kept.refuse_recurrence(slope, found._replace(tensors=tensors))
         if self.is_new(name):
             buffers.after_first_call()
         if read_graph is not None:
             read_graph(found)
-        self.used.uses_hidden_graph |= found.meets_older_graph
         self._calls[name] += 1
 
         # Let go of the graph. Whatever of it is still alive then, the field has kept.
@@ -99,6 +102,40 @@ class Probe:
         self.written_buffers = set(buffers.advancing)
         self.kept.follow(operations.made.values(), first_node)
         self._follow_slots(tensors, operations.unread, first_node, is_func=name is None)
+        self._decide_if_needed()
+        return slope
+
+    def evaluate_and_keep(self, field: Field, t: Scalar, inputs: State) -> State:
+        """Evaluate for a graph that stays. Values that the field keeps show only by their slots."""
+        first_node = next_node_number()
+        with torch.enable_grad():
+            slope = field.evaluate(t, inputs)
+        _, tensors = self._survey(t, inputs, slope, first_node)
+        self.kept.follow_buffers()
+        self._calls[None] += 1
+        self._follow_slots(tensors, set(), first_node, is_func=True)
+        self._decide_if_needed()
+        return slope
+
+    def follow_late_values(self) -> None:
+        """Find what the field has stored of the graphs from `evaluate_and_keep`."""
+        for _, value in self._effects.bindings.unscanned():
+            self.kept.follow(
+                (x for x in parts_of(value) if isinstance(x, Tensor)), self._first_node
+            )
+
+    def _survey(
+        self, t: Scalar, inputs: State, slope: State, first_node: int
+    ) -> tuple[Survey, list[Tensor]]:
+        """An evaluation's graph, and the field's tensors in it."""
+        found = survey(slope, self.used.non_leaves, first_node)
+        own = self.kept.note_inputs([*inputs, t] if isinstance(t, Tensor) else inputs)
+        tensors = [x for x in found.tensors if id(x) not in own]
+        self.kept.refuse_recurrence(slope, found._replace(tensors=tensors))
+        self.used.uses_hidden_graph |= found.meets_older_graph
+        return found, tensors
+
+    def _decide_if_needed(self) -> None:
         # A cached value needs its graph, and only a graph shows which kept values to seal.
         self.is_needed = (
             self._calls[None] < WATCHED_CALLS
@@ -107,7 +144,6 @@ class Probe:
             or self.caches.exist
             or self.kept.exist
         )
-        return slope
 
     def _follow_slots(
         self, tensors: list[Tensor], unread: set[int], first_node: int, is_func: bool

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import copy_context
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,11 +17,13 @@ from aca._problem.field import OtherFunction, without_graph
 from aca._problem.problem import Problem
 from aca._replay.captured import Captured
 from aca._replay.effects import SideEffects, Snapshot
+from aca._replay.kept_graphs import KeptGraph, KeptGraphs
 from aca._replay.late_values import LateValues
 from aca._replay.precision import Precision, uncached_casts, without_inference_kernels
 from aca._replay.probe import Probe
 from aca._replay.recording import Recording
 from aca._replay.sharing import claim
+from aca._replay.watcher import Watcher
 from aca._torch.autograd import parametrization_cache, saved_tensor_hooks_active, versions
 from aca.solvers.combine import Scalar, State
 from aca.solvers.stepper import Invoke, Transform
@@ -35,29 +37,14 @@ class Mark(NamedTuple):
     snapshot: Snapshot
 
 
-class Watcher:
-    """Learns from a solve's first evaluation.
-
-    With a watcher, every member of z requires grad in that evaluation, so that its graph is as
-    large as a replay's.
-    """
-
-    def watch(self, invoke: Invoke, transform: Transform | None, t: Tensor, z: State) -> State:
-        return transform(invoke, t, z) if transform else invoke(t, z)
-
-    def read_graph(self, found: Survey, captured: Iterable[Tensor]) -> None:
-        pass
-
-    def read_other_graph(self, found: Survey, captured: Iterable[Tensor]) -> None:
-        """The same for the first call of each `OtherFunction`."""
-
-
 class Recorder:
     """The field of the forward pass, and all that the rest of the package sees of its workings."""
 
     _captured: Captured
     is_replayable = True
     keeps_graph = False
+    kept: KeptGraphs[Any] | None = None
+    """Set this, and it is given the evaluations' graphs."""
 
     def __init__(self, problem: Problem, scope: ExitStack, watcher: Watcher | None) -> None:
         self._field = field = problem.field
@@ -95,6 +82,12 @@ class Recorder:
             read_graph = self._read_other_graph if self._probe.is_new(transform.name) else None
             t = self.probed_time(t, transform.name)
             return self._probe.evaluate(self._field, t, inputs, transform, read_graph)
+        kept = self.kept if transform is None and self._probe.may_keep_graphs else None
+        if kept is not None and kept.make_room():
+            t = self.probed_time(t)
+            slope = self._probe.evaluate_and_keep(self._field, t, inputs)
+            kept.add(self.serial, KeptGraph(t, inputs, slope, self.mark().snapshot))
+            return without_graph(slope)
         if self._probe.is_needed:
             return self._probe.evaluate(self._field, self.probed_time(t), inputs, transform)
         return without_graph(self._field.evaluate(t, inputs, transform))
@@ -200,6 +193,10 @@ class Recorder:
         captured, late = set(self._captured.tensors), None
         if not probe.is_needed:
             late = LateValues(self._effects, captured, probe.written_buffers) or None
+        kept_steps = 0
+        if self.kept is not None:
+            probe.follow_late_values()
+            kept_steps = self.kept.finish(is_usable=probe.may_keep_graphs)
         # An unused non-leaf may be the last solve's result, and holding it would chain all solves
         # together. Its replacement is a clone, since the field may not write into a leaf.
         unused = probe.used.unused_non_leaves()
@@ -210,7 +207,8 @@ class Recorder:
             None if probe.used.is_written_by_field(tensor) else version
             for tensor, version in zip(tensors, versions(tensors), strict=True)
         ]
-        return replace(self._recording(tensors, final, probe.kept.exist), late=late)
+        recording = self._recording(tensors, final, probe.kept.exist)
+        return replace(recording, late=late, kept_steps=kept_steps)
 
     def _refuse_unfrozen(self, used: list[Tensor]) -> None:
         for identity in self._constants.difference(map(id, used)):

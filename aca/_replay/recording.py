@@ -40,6 +40,8 @@ class Recording:
     parametrizations: Any = None
     """The cache of `parametrize.cached()`, if the forward pass ran inside that."""
     late: LateValues | None = None
+    kept_steps: int = 0
+    """How many steps have `KeptGraphs`, which hold the field's tensors themselves."""
     draws_elsewhere: bool = False
     """Whether it has been seen to draw from Python's or NumPy's global generator."""
     has_shift: bool = False

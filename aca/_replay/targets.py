@@ -32,6 +32,8 @@ def choose_targets(recording: Recording, history: State | None) -> State:
         return [_alias(x) if id(x) in swapped else x for x in tensors]
     others = [x for x in tensors if id(x) not in swapped and x.requires_grad]
     swapped.update(id(x) for x in entangled(others) if id(x) in captured.slots)
+    if recording.kept_steps:
+        swapped = set(map(id, shift))
     return [x.detach().requires_grad_() if id(x) in swapped else x for x in tensors]
 
 

@@ -43,6 +43,9 @@ class UsedTensors:
     def holds(self, tensor: Tensor) -> bool:
         return id(tensor) in self._held
 
+    def has(self, tensor: Tensor) -> bool:
+        return self.holds(tensor) or id(tensor) in self._uncaptured
+
     def unused_non_leaves(self) -> list[Tensor]:
         return [x for x in self.non_leaves.values() if not self.holds(x)]
 

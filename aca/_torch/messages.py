@@ -26,3 +26,8 @@ def is_shape_error(error: Exception) -> bool:
     """Whether shapes did not fit, or a tensor of several elements was read as one number."""
     signs = ("size of tensor", "broadcast", "and shapes", "converted to Scalar", "is ambiguous")
     return any(sign in str(error) for sign in signs)
+
+
+def is_modified_in_place_error(error: RuntimeError) -> bool:
+    """Whether a backward pass found that a tensor had been written since its graph saved it."""
+    return "modified by an inplace operation" in str(error)

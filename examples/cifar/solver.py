@@ -65,7 +65,9 @@ class Solver:
         """A module that maps z(0) to z(1). Its `state_dict` is the same for every solver."""
         if self.gradient == "adjoint":
             return ContinuousAdjointBlock(field, self)
-        options: dict[str, Any] = {"method": self.method, "h": self.h, "gradient": self.gradient}
+        options: dict[str, Any] = {"method": self.method, "h": self.h}
+        if self.gradient != "aca":
+            options["gradient"] = self.gradient
         if self.adaptive:
             options |= {"rtol": self.rtol, "atol": self.atol}
         return aca.ODEBlock(field, options)

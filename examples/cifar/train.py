@@ -27,6 +27,7 @@ def parse_flags(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--out", type=Path, default=Path("runs/cifar"), help="the run's folder")
     parser.add_argument("--resume", action="store_true", help="go on from its last finished epoch")
     parser.add_argument("--device", choices=DEVICES, default="auto")
+    parser.add_argument("--memory-budget", help="for each ODE block, as in 500MB; more is faster")
     data.add_flags(parser)
     config.add_flags(parser)
     return parser.parse_args(argv)
@@ -39,7 +40,7 @@ def prepare(flags: argparse.Namespace, folder: RunFolder, cluster: Cluster) -> t
     source = data.source_from_flags(flags, saved.data_source if saved else None)
     with cluster.leader_first():  # one download, not one for each process
         dataset = data.load(source, flags.data_root)
-    trainer = Trainer(settings, dataset, cluster)
+    trainer = Trainer(settings, dataset, cluster, flags.memory_budget)
     if saved:
         trainer.restore(saved)
     if len(trainer.history) > settings.epochs:

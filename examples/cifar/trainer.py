@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
+import aca
 from benchmarks.memory import measure
 from examples.cifar.batches import scoring_batches, training_batches
 from examples.cifar.checkpoint import Checkpoint, Metrics
@@ -25,7 +26,9 @@ STEP_METRICS = ("train_loss", "train_accuracy", "nfe_forward", "nfe_backward")
 
 
 class Trainer:
-    def __init__(self, config: Config, data: Dataset, cluster: Cluster) -> None:
+    def __init__(
+        self, config: Config, data: Dataset, cluster: Cluster, memory_budget: str | None = None
+    ) -> None:
         _check_batch_size(config.batch_size, len(data.train), cluster.size)
         self.config, self.data, self.cluster = config, data, cluster
         self.model = config.build_model(data.classes, cluster.device)
@@ -34,6 +37,8 @@ class Trainer:
             self.model.parameters(), config.lr, config.momentum, weight_decay=config.weight_decay
         )
         self.solve_options = _shared_step_control(config, cluster)
+        if memory_budget is not None:
+            self.solve_options |= _budget_options(config, cluster, memory_budget)
         self.history: list[Metrics] = []
 
     def restore(self, saved: Checkpoint) -> None:
@@ -130,6 +135,16 @@ def _shared_step_control(config: Config, cluster: Cluster) -> dict[str, Any]:
     if cluster.size > 1 and solver and solver.adaptive and solver.gradient != "adjoint":
         return {"process_group": dist.group.WORLD}
     return {}
+
+
+def _budget_options(config: Config, cluster: Cluster, memory_budget: str) -> dict[str, Any]:
+    """A budget changes no result, so it is no setting of the run, and may differ on resuming."""
+    solver = config.solver()
+    if solver is None or solver.gradient != "aca" or (cluster.size > 1 and solver.adaptive):
+        raise RunError(
+            "--memory-budget needs --model ode, --gradient aca, and one process or fixed steps"
+        )
+    return {"memory_budget": aca.Options(memory_budget=memory_budget).memory_budget}
 
 
 def _check_batch_size(batch_size: int, images: int, processes: int) -> None:

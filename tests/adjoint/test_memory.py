@@ -281,7 +281,7 @@ def test_budget_picks_the_fastest_mode_that_fits(steps):
     roomy = train(func, z0, STEPS[steps], memory_budget="1 GiB").stats
     assert (tight.gradient, tight.checkpoints) == ("stagewise", 1)
     assert roomy.gradient == "aca"
-    assert roomy.nfe_backward == train(func, z0, STEPS[steps]).stats.nfe_backward
+    assert roomy.kept == roomy.accepted
 
 
 def test_outer_checkpoint_drops_the_step_inputs(problem):

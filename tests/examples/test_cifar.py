@@ -205,6 +205,8 @@ def test_a_flag_changes_the_run_which_still_learns(npz, finished, tmp_path, extr
         ("--preset paper --method euler", "give their size with --h"),
         ("--method euler --rtol 0.1", "--rtol has no effect with --method euler"),
         ("--model resnet --gradient aca", "--gradient has no effect with --model resnet"),
+        ("--memory-budget lots", "memory_budget must be"),
+        ("--memory-budget 1GB --gradient adjoint", "--memory-budget needs"),
         ("--milestones 1", "--milestones has no effect with --schedule triangle"),
     ],
 )
@@ -212,6 +214,13 @@ def test_bad_flags_are_named_and_leave_the_folder_free(npz, tmp_path, extra, mes
     with pytest.raises(SystemExit, match=message):
         train.main(flags(npz, tmp_path, extra))
     assert folder.RunFolder(tmp_path).open(resume=False) is None
+
+
+def test_a_memory_budget_saves_evaluations_and_changes_no_result(npz, finished, tmp_path):
+    train.main(flags(npz, tmp_path, "--memory-budget 1GB"))
+    kept, recomputed = metrics(tmp_path)[0], metrics(finished)[0]
+    assert kept["train_loss"] == pytest.approx(recomputed["train_loss"], 1e-4)
+    assert kept["nfe_backward"] < recomputed["nfe_backward"]
 
 
 def test_a_missing_device_is_named(npz, tmp_path, monkeypatch):

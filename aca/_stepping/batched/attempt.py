@@ -71,6 +71,9 @@ class Report(NamedTuple):
         t, *others = rows[len(decisions) :]
         return cls(decisions, (decisions.end - t) * decisions.accepted, t, *others)
 
+    def has_rejections(self) -> bool:
+        return bool((self.was_running > self.decisions.accepted).any())
+
     def slowest_time(self) -> float:
         """The true time, after the step, of the sample that is furthest behind."""
         behind = np.where(self.was_running, self.next_t, np.inf).argmin()

@@ -253,5 +253,8 @@ class BatchedLoop:
 
 def _holds_rejected(steps: Steps, report: Report) -> bool:
     """Whether a graph holds a rejected attempt. Its NaN could reach the shared gradients."""
-    has_rejections = bool((report.was_running > report.decisions.accepted).any())
-    return has_rejections and isinstance(steps, UnitStep) and any(map(has_graph, steps.step.z1))
+    return (
+        report.has_rejections()
+        and isinstance(steps, UnitStep)
+        and any(map(has_graph, steps.step.z1))
+    )
