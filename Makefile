@@ -17,6 +17,7 @@ test-all: $(VENV)/.has-dev
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror aca/_native/engine/*.hpp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

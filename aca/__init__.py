@@ -15,6 +15,7 @@ from aca._errors import (
     StepSizeError,
 )
 from aca._pickling import _blank  # noqa: F401 (saved files name it)
+from aca._prepared import Prepared, prepare
 from aca._problem.options import Options
 from aca._signal import Signal
 from aca._solution import Solution
@@ -30,6 +31,7 @@ __all__ = [
     "ODEBlock",
     "OptionError",
     "Options",
+    "Prepared",
     "ReplayError",
     "Signal",
     "Solution",
@@ -45,6 +47,7 @@ __all__ = [
     "odesolve_adjoint_sym12",
     "odesolve_endtime",
     "patch_torchdiffeq",
+    "prepare",
     "solve",
 ]
 

@@ -8,7 +8,7 @@ so is a second one.
 
 from __future__ import annotations
 
-import signal
+import _signal as signal  # type: ignore  # `signal` without its enums, which cost 0.1 ms a solve
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -20,7 +20,7 @@ from typing import Any, ParamSpec, TypeVar
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_SIGNALS = [x for x in signal.Signals if x.name in ("SIGINT", "SIGTERM", "SIGALRM")]
+_SIGNALS = [getattr(signal, x) for x in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(signal, x)]
 _LIBRARIES = sys.stdlib_module_names | {"aca", "torch", "numpy"}
 
 

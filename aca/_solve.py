@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -16,8 +17,9 @@ from aca._interrupts import holding_signals
 from aca._plan.batched import BatchedDriver
 from aca._plan.forward_pass import forward_pass
 from aca._plan.scalar import ScalarDriver
-from aca._problem.build import for_batched_loop
+from aca._problem.build import build_problem, for_batched_loop
 from aca._problem.distributed import SharedNorm
+from aca._problem.options import Options
 from aca._problem.problem import BatchedProblem, Problem, ScalarProblem
 from aca._problem.state import flatten
 from aca._problem.time_checks import refuse_coarse_time
@@ -122,12 +124,16 @@ def _solve(
     if isinstance(problem, BatchedProblem):
         if torch.compiler.is_exporting():
             return solve_for_export(problem, stats)
-        return forward_pass(problem, BatchedDriver(stats), targets, stats)
+        return forward_pass(problem, BatchedDriver(stats), targets, stats, _solve_call)
     driver, timeline = ScalarDriver(problem, observers, stats), problem.timeline
     fires = driver.event is not None and driver.event.fires_at_start(timeline.start, problem.z0)
     if fires or timeline.start == timeline.end:
         return stay_at_start(problem, stats, fires)
-    return forward_pass(problem, driver, targets, stats)
+    return forward_pass(problem, driver, targets, stats, _solve_call)
+
+
+def _solve_call(func: Any, z0: Any, options: Options) -> Solution:
+    return run(build_problem(func, z0, options))
 
 
 def _events_move(problem: Problem, solution: Solution) -> bool:

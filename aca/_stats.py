@@ -29,6 +29,8 @@ class Stats:
         refined: The number of steps that the latest backward pass refined, because they did not
             resolve the gradient.
         jacobians: The number of Jacobians that the forward pass formed.
+        backend: What took the steps: "eager", "inductor" or "native". In a native solve with
+            `per_sample`, the counts and times are those of the sample with the most attempts.
 
     Example:
         >>> import aca, torch
@@ -48,6 +50,7 @@ class Stats:
     refined: int = 0
     jacobians: int = 0
     kept: int = 0
+    backend: str = "eager"
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # An older file lacks the counts that were added since.

@@ -33,6 +33,10 @@ CAUTIOUS_STEP = 1e-6
 MOST_NON_FINITE_TRIALS = 30  # the step has shrunk by 1e-21 by then
 STRETCH = 1.01  # a step may grow by this much to reach a stop, rather than leave a sliver
 LEAST_SHRINKAGE = 0.95  # after a rejection, whatever the safety factor is
+GRID_ROUNDINGS, MOST_GRID_SLACK = 4, 0.01  # a grid point this near to a stop is that stop
+TRIAL_SHARE = 0.01  # by which the trial for the first step changes the state
+LEAST_SIZE, LEAST_RATE = 1e-5, 1e-15  # in units of the tolerance; less tells nothing of the step
+SHARE_AT_REST = 1e-3  # of the trial step
 _TINY = 1e-300  # in place of a zero, by which a float cannot be divided
 
 
@@ -91,7 +95,7 @@ def propose_on_grid(t: Number, stop: Number, t0: Number, h: Number, eps: float) 
     """
 
     def slack(time: Number) -> Number:
-        return minimum(4 * eps * (abs(t0) + abs(time)) / h, 0.01)
+        return minimum(GRID_ROUNDINGS * eps * (abs(t0) + abs(time)) / h, MOST_GRID_SLACK)
 
     n = floor((t - t0) / h + slack(t)) + 1
     n = where(t0 + n * h > t, n, n + 1)  # a step of a few roundings is beyond the slack
@@ -151,6 +155,15 @@ class IdleLimit:
         return where(error < self.vanishing_error, span / self.steps, math.inf)
 
 
+def first_error(error_order: int) -> float:
+    """The error that the first step aims at.
+
+    The book has 0.01. High-order methods have error constants near 1e-3, and would spend whole
+    steps on growing out of that. A step that is too long costs one attempt.
+    """
+    return 10 if error_order >= 5 else 0.01
+
+
 def initial_step(
     slope_after: Callable[[Number], State],
     room: Number,
@@ -166,15 +179,14 @@ def initial_step(
     z0, slope = [x.detach() for x in z0], [x.detach() for x in slope]
     scale = tolerance.scale(z0, z0)
     d0, d1 = (cast_like(tolerance.size(x, scale), room) for x in (z0, slope))
-    informative = (d0 > 1e-5) & (d1 > 1e-5) & (d0 + d1 < math.inf)
-    h0 = minimum(where(informative, 0.01 * d0 / maximum(d1, _TINY), CAUTIOUS_STEP), room / 2)
+    informative = (d0 > LEAST_SIZE) & (d1 > LEAST_SIZE) & (d0 + d1 < math.inf)
+    h0 = minimum(where(informative, TRIAL_SHARE * d0 / maximum(d1, _TINY), CAUTIOUS_STEP), room / 2)
 
     ahead = slope_after(h0)
     change = tolerance.size([b.detach() - a for a, b in zip(slope, ahead, strict=True)], scale)
     rate = maximum(d1, change / maximum(h0, _TINY))
-    # The book aims at an error of 0.01. High-order methods have error constants near 1e-3, and
-    # would spend whole steps on growing out of that. A step that is too long costs one attempt.
-    aim = 10 if error_order >= 5 else 0.01
-    h = minimum(100 * h0, (aim / maximum(rate, _TINY)) ** (1 / error_order))
-    h = where(rate <= 1e-15, maximum(1e-3 * h0, CAUTIOUS_STEP), h)
+    h = minimum(
+        1 / TRIAL_SHARE * h0, (first_error(error_order) / maximum(rate, _TINY)) ** (1 / error_order)
+    )
+    h = where(rate <= LEAST_RATE, maximum(SHARE_AT_REST * h0, CAUTIOUS_STEP), h)
     return where((d1 + change < math.inf) & (h0 > 0), h, h0)

@@ -43,14 +43,14 @@ class NullRules:
             nonzero_terms((row * (abs(row) > _ROUNDING)).tolist()) for row in self.weights
         ]
         degrees = np.array([degree, degree, degree - 1][: len(self.weights) - 1])[:, None]
-        self._powers, self._largest = order / degrees - 1, abs(self.weights * b).sum(1).max()
-        self._scales = np.ones(degrees.shape)
+        self.powers, self.largest = order / degrees - 1, abs(self.weights * b).sum(1).max()
+        self.scales = np.ones(degrees.shape)
         examples = [_linear_mode(a, b), *[_jumps(a.sum(1), b)] * (len(degrees) - 1)]
         for rule, (stages, true_errors) in enumerate(examples):
             found = self._by_rule(abs(self.weights @ stages))[rule]
             is_seen = found > _ROUNDING * found.max()
-            self._scales[rule] = np.median(true_errors[is_seen] / found[is_seen])
-        self._scales[2:] *= _BACKUP
+            self.scales[rule] = np.median(true_errors[is_seen] / found[is_seen])
+        self.scales[2:] *= _BACKUP
 
     def errors(self, norms: Array) -> tuple[Array, Array]:
         """The errors from fast modes and from roughness. `norms` has a row per row of weights."""
@@ -61,8 +61,8 @@ class NullRules:
         # A rule's sum over the plain sum shrinks with a known power of h, which extrapolates the
         # rule to the order of the method. The plain sum may cancel, so that ratio is bounded.
         total, sums = norms[0], norms[1:]
-        ratios = sums / (total + sums / self._largest + 1e-300)
-        return self._scales * sums * ratios**self._powers
+        ratios = sums / (total + sums / self.largest + 1e-300)
+        return self.scales * sums * ratios**self.powers
 
 
 def null_rules(a: Array, b: Array, order: int) -> NullRules | None:

@@ -35,16 +35,14 @@ from aca.solvers.vector import from_vector, to_vector
 _INPUTS = [nonzero_terms(row) for row in rodas5p.A]
 _COUPLINGS = [nonzero_terms([rodas5p.GAMMA * c for c in row]) for row in rodas5p.C]
 _CHANGE = [*rodas5p.A[-1], 1.0]
-_DENSE_ROWS = np.array([_CHANGE, *rodas5p.H])
+DENSE_ROWS = np.array([_CHANGE, *rodas5p.H])
 # The interpolant is z0 + θ·(z1 - z0) + (θ - θ²)·K_1 + (θ² - θ³)·K_2 + (θ³ - θ⁴)·K_3.
 _DENSE_WEIGHTS = np.array([[1, 1, 0, 0], [0, -1, 1, 0], [0, 0, -1, 1], [0, 0, 0, -1]], float)
 _LARGEST_INVERSE = 16
-_PARALLEL = 1e-4  # the squared sine of an angle that is too small to show a rotation
+PARALLEL = 1e-4  # the squared sine of an angle that is too small to show a rotation
 _POWERS = np.arange(1, 5)
-_MIDDLE = nonzero_terms((0.5**_POWERS @ _DENSE_WEIGHTS @ _DENSE_ROWS).tolist())
-_MIDDLE_RATE = nonzero_terms(
-    (_POWERS * 0.5 ** (_POWERS - 1) @ _DENSE_WEIGHTS @ _DENSE_ROWS).tolist()
-)
+MIDDLE = nonzero_terms((0.5**_POWERS @ _DENSE_WEIGHTS @ DENSE_ROWS).tolist())
+MIDDLE_RATE = nonzero_terms((_POWERS * 0.5 ** (_POWERS - 1) @ _DENSE_WEIGHTS @ DENSE_ROWS).tolist())
 
 
 class Linearization(NamedTuple):
@@ -200,15 +198,15 @@ class Rosenbrock(Stepper):
         steps that cannot be interpolated. The residual in the middle shows that.
         """
         system, h, z = step.system, step.interval.h, step.z0  # type: ignore[attr-defined]
-        (middle,) = combine([self._vector(z)], 1.0, _MIDDLE, step.stages)
+        (middle,) = combine([self._vector(z)], 1.0, MIDDLE, step.stages)
         slope = self._vector(field(step.interval.time(0.5), self._state(middle, z)))
-        rate = system.linearization.times_mass(weighted_sum(1.0, _MIDDLE_RATE, step.stages)[0])
+        rate = system.linearization.times_mass(weighted_sum(1.0, MIDDLE_RATE, step.stages)[0])
         miss = system.solve(rodas5p.GAMMA * (h * slope - rate))
         error = torch.maximum(step.stages[-1][0].abs(), miss.abs())
         return tolerance.error_norm([self._change(error, z)], z, step.z1)
 
     def stage(self, field: VectorField, step: Step, index: int) -> State:
-        terms = nonzero_terms(_DENSE_ROWS[index].tolist())
+        terms = nonzero_terms(DENSE_ROWS[index].tolist())
         return self._change(weighted_sum(1 / step.interval.h, terms, step.stages)[0], step.z0)
 
     @torch.no_grad()
@@ -227,7 +225,7 @@ class Rosenbrock(Stepper):
         uv, uw, vv, vw = ((x * y).sum(-1) for x, y in ((u, v), (u, w), (v, v), (v, w)))
         spread = vv - uv * uv
         a, b = (vw - uv * uw) / spread, (uw * vv - uv * vw) / spread
-        oscillates = (spread > _PARALLEL * vv) & (a * a + 4 * b < 0)
+        oscillates = (spread > PARALLEL * vv) & (a * a + 4 * b < 0)
         return torch.where(oscillates, ((1 + a / (2 * b)) / rodas5p.GAMMA).clamp(max=0).exp(), 0.0)
 
     def stages_held(self, interpolated: bool, choices: None = None) -> int:

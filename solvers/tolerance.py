@@ -17,6 +17,7 @@ from aca.solvers.samples import sample_norms, sample_size
 Norm = Callable[[State], Any]
 """From a scaled error to its size: a float, or a tensor with an entry per sample."""
 
+COARSE_WEIGHT = 0.01
 DILUTING = 1024
 """In a state of more elements, a root mean square would hide too much of the error of one."""
 
@@ -52,7 +53,7 @@ def blend(sizes: Sequence[Number]) -> Number:
     if len(sizes) == 1:
         return sizes[0]
     fine, coarse = sizes
-    length = (fine * fine + 0.01 * coarse * coarse) ** 0.5
+    length = (fine * fine + COARSE_WEIGHT * coarse * coarse) ** 0.5
     blended = fine * (fine / where(length > 0, length, 1.0))
     return where(fine == 0, fine, where(length < math.inf, blended, math.inf))
 

@@ -1,10 +1,13 @@
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
 
 from aca._compile import cache, program
+from aca._native import library
+from aca._native import solve as native
 from tests import simdevice
 from tests.helpers import as_traced
 
@@ -25,10 +28,21 @@ def float64():
     torch.set_default_dtype(torch.float32)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _native_builds():
+    """They stay in the checkout, and are built for a short wait, with every warning an error."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ACA_CACHE_DIR", str(Path(__file__).parents[1] / ".native_cache"))
+        patch.setattr(library, "FLAGS", [*library.FLAGS, "-O0", "-Wall", "-Wextra", "-Werror"])
+        yield
+
+
 @pytest.fixture
 def graphs(request, monkeypatch):
     """An empty cache. Its graphs run as they were traced, unless the parameter is "inductor"."""
     monkeypatch.setattr(program, "CACHE", cache.GraphCache())
+    monkeypatch.setattr(native, "_MOST_STATES", 0)  # so that compile=True takes Inductor's path
+    monkeypatch.setattr(native, "_MOST_STIFF_STATES", 0)
     if getattr(request, "param", "traced") == "traced":
         monkeypatch.setattr(program, "compile_graph", as_traced)
     return program.CACHE

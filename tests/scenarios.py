@@ -217,11 +217,17 @@ def callback_that_draws(solve):
     return train(solve, func, func.parameters(), callback=lambda *_: torch.rand(1))
 
 
+def without_switches(solve):
+    """Locating a switch calls the field, and so draws, more often where a graph is kept."""
+    return lambda *arguments, **options: solve(*arguments, switches=False, **options)
+
+
 @scenario
 def branch_on_time(solve):
     early, late = Net(), Net(nn.BatchNorm1d(8), nn.Dropout(0.1))
     field = lambda t, z: early(t, z) if t < 0.3 else late(t, z)  # noqa: E731
-    return train(solve, field, [*early.parameters(), *late.parameters()]), late.state_dict()
+    weights = [*early.parameters(), *late.parameters()]
+    return train(without_switches(solve), field, weights), late.state_dict()
 
 
 @scenario
@@ -478,4 +484,4 @@ def late_draw_under_an_inner_checkpoint(solve):
     def field(t, z):
         return checkpoint(noisy, t, z, use_reentrant=False) if t > 0.4 else func(t, z)
 
-    return train(solve, field, func.parameters())
+    return train(without_switches(solve), field, func.parameters())

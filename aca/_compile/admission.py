@@ -19,7 +19,7 @@ from aca._compile.cache import NotCompilable
 from aca._compile.counters import Counters, WatchedCount
 from aca._compile.program import UNSTEADY, Program, evaluate_and_record
 from aca._compile.signature import Signature, record
-from aca._errors import warn
+from aca._errors import OptionError, warn
 from aca._problem.problem import Problem
 from aca._replay.places import Slot
 from aca._replay.recorder import Recorder
@@ -61,6 +61,13 @@ def compile_or_warn(
     try:
         compiled = build(_admit(problem, recorder, first, recorder.probed_time(t), carry))
     except NotCompilable as reason:
+        if isinstance(name := problem.options.compile, str):
+            line = first.obstacle_line if str(reason) == first.obstacle else ""
+            because = f"{reason}, at {line}" if line else reason
+            raise OptionError(
+                f"func cannot be solved with compile={name!r}, because {because}. "
+                "With compile=True it takes the fastest path that applies."
+            ) from None
         _warn_once(problem.field.call.func, reason)
         return None
     recorder.keep_first_effects()

@@ -139,7 +139,9 @@ def _compile(function: Traced, field: _TracedField, inputs: list[Tensor]) -> Gra
     return Graph(run, field.calls)
 
 
-def evaluate_and_record(field: Field, t: Scalar, z: State) -> tuple[State, Signature]:
+def evaluate_and_record(
+    field: Field, t: Scalar, z: State, with_lines: bool = False
+) -> tuple[State, Signature]:
     """An evaluation that the solve does not count, and its signature."""
 
     def invoke(t: Tensor, z: State) -> State:
@@ -148,7 +150,7 @@ def evaluate_and_record(field: Field, t: Scalar, z: State) -> tuple[State, Signa
 
     with torch.enable_grad():
         inputs = field.copy_inputs(fresh_leaves(z))
-        slope, signature = record(invoke, field.time(t), inputs, is_trial=True)
+        slope, signature = record(invoke, field.time(t), inputs, True, with_lines)
     return without_graph(slope[: len(z)]), signature
 
 

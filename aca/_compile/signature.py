@@ -9,6 +9,7 @@ Python, so every record also watches for that, whether or not its graphs are in 
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -35,7 +36,7 @@ from aca.solvers.combine import State
 from aca.solvers.stepper import Invoke
 
 _WRITES = "it writes into a tensor that it keeps"
-_LITERAL = torch.ops.aten.lift_fresh.default  # how `torch.tensor(...)` enters a computation
+LITERAL = torch.ops.aten.lift_fresh.default  # how `torch.tensor(...)` enters a computation
 _ADDS = (torch.ops.aten.add_.Tensor, torch.ops.aten.add_.Scalar)
 _INDEXING = (torch.ops.aten.index.Tensor, torch.ops.aten.index_put.default)
 _CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
@@ -63,6 +64,12 @@ class Signature:
     """By id: the tensors that it only adds a number to, and that number. They are not recorded."""
     writes: bool = False
     """Whether it writes into any other tensor that it keeps."""
+    has_custom_backward: bool = False
+    values: list[Tensor] = field(default_factory=list)
+    """Only for a trial: every tensor, by the number that `arguments` has for it."""
+    lines: list[str] = field(default_factory=list)
+    """Only if asked for: where the user's code made each operation."""
+    obstacle_line: str = ""
 
     def family(self) -> tuple[Any, ...]:
         """The part of the key that ignores constants: the operations and the layouts."""
@@ -72,21 +79,23 @@ class Signature:
         return self.family(), repr(self.arguments)  # repr tells 1 from 1.0, and NaN equals NaN
 
 
-def record(invoke: Invoke, t: Tensor, z: State, is_trial: bool = False) -> tuple[State, Signature]:
+def record(
+    invoke: Invoke, t: Tensor, z: State, is_trial: bool = False, with_lines: bool = False
+) -> tuple[State, Signature]:
     """Evaluate the field once, and return the slope with the evaluation's signature.
 
     A trial is no part of the solve, so its writes into the field's tensors are noted and skipped.
     """
     with unwatched():  # or the watchers around this call would take its reads for the field's
-        log, first_node = _Log([t, *z], is_trial), next_node_number()
+        log, first_node = OperationLog([t, *z], is_trial, with_lines), next_node_number()
     signature, before = log.signature, foreign_generators()
     with log, log.exports:
         slope = invoke(t, z)
     with unwatched():
         signature.arguments.append(log.describe(slope))
         inputs = [x for x in [t, *z, *signature.tensors] if x.requires_grad]
-        has_custom_backward = _has_custom_backward(log, slope, inputs, first_node)
-    if has_custom_backward and not signature.obstacle:
+        signature.has_custom_backward = _has_custom_backward(log, slope, inputs, first_node)
+    if signature.has_custom_backward and not signature.obstacle:
         _record_backward(log, slope, inputs)
     if foreign_generators() != before:
         signature.obstacle = "it draws Python's or NumPy's random numbers"
@@ -95,7 +104,7 @@ def record(invoke: Invoke, t: Tensor, z: State, is_trial: bool = False) -> tuple
     return slope, signature
 
 
-def _has_custom_backward(log: _Log, slope: State, inputs: State, first_node: int) -> bool:
+def _has_custom_backward(log: OperationLog, slope: State, inputs: State, first_node: int) -> bool:
     """Whether the field has tensor hooks or custom Functions.
 
     Their backward code is Python too, so it may read state that the evaluation itself does not.
@@ -105,7 +114,7 @@ def _has_custom_backward(log: _Log, slope: State, inputs: State, first_node: int
     return log.made_hooked_tensor() or any(isinstance(x, BackwardCFunction) for x in nodes)
 
 
-def _record_backward(log: _Log, slope: State, inputs: State) -> None:
+def _record_backward(log: OperationLog, slope: State, inputs: State) -> None:
     results = [part for part in slope if part.requires_grad]
     if not (results and inputs):
         return
@@ -135,18 +144,19 @@ class _Exports(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-class _Log(TorchDispatchMode):
+class OperationLog(TorchDispatchMode):
     """Writes each dispatched operation into a `Signature`, with tensors replaced by numbers."""
 
-    def __init__(self, inputs: Sequence[Tensor], is_trial: bool) -> None:
+    def __init__(self, inputs: Sequence[Tensor], is_trial: bool, with_lines: bool) -> None:
         super().__init__()
-        self._is_trial = is_trial
+        self._is_trial, self._with_lines = is_trial, with_lines
         self.signature = Signature(layouts=[(x.shape, x.dtype, x.device) for x in inputs])
         self._first_versions: list[int] = []
         self.exports = _Exports()
         self._borrowed: list[tuple[Tensor, bytes]] = []
         """The literals that share their memory with a NumPy array, and their contents then."""
         self._alive = list(inputs)  # kept alive, so that Python cannot reuse a tensor's id
+        self.signature.values = self._alive if is_trial else []
         self._numbers = {id(tensor): number for number, tensor in enumerate(inputs)}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -155,21 +165,30 @@ class _Log(TorchDispatchMode):
             _, earlier = signature.counters.get(id(args[0]), (None, 0))
             signature.counters[id(args[0])] = args[0], earlier + args[1]
             return args[0] if self._is_trial else op(*args)
-        signature.operations.append(op)
-        if op is _LITERAL:
-            self._note_literal(args[0])
-        else:
-            named = kwargs and {name: self.describe(value) for name, value in kwargs.items()}
-            signature.arguments.append((self.describe(args), named, torch.is_grad_enabled()))
-        signature.obstacle = signature.obstacle or _obstacle(op, args)
-        if self._is_trial and _is_in_place(op) and self._is_kept(args[0]):
+        self._note(op, args, kwargs)
+        if self._with_lines:
+            signature.lines.append(users_line())
+        if not signature.obstacle and (obstacle := _obstacle(op, args)):
+            signature.obstacle, signature.obstacle_line = obstacle, users_line()
+        if self._is_trial and writes_in_place(op) and self._is_kept(args[0]):
             signature.obstacle = _WRITES
             return args[0]
+        return self._run(op, args, kwargs)
+
+    def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
         for made in result if isinstance(result, tuple | list) else (result,):
             if isinstance(made, Tensor):
                 self._number(made)
         return result
+
+    def _note(self, op: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        self.signature.operations.append(op)
+        if op is LITERAL:
+            self._note_literal(args[0])
+        else:
+            named = kwargs and {name: self.describe(value) for name, value in kwargs.items()}
+            self.signature.arguments.append((self.describe(args), named, torch.is_grad_enabled()))
 
     def note_obstacles(self) -> None:
         """Add those that show only once the evaluation is over."""
@@ -225,7 +244,15 @@ class _Log(TorchDispatchMode):
         self.signature.layouts.append(layout)
 
 
-def _is_in_place(op: Any) -> bool:
+def users_line() -> str:
+    """The innermost line of the running code that is neither torch's nor ours."""
+    for frame, line in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("aca", "torch"):
+            return f"{frame.f_code.co_filename}:{line}"
+    return ""
+
+
+def writes_in_place(op: Any) -> bool:
     return op.__name__.partition(".")[0].endswith("_") and torch.Tag.inplace_view not in op.tags
 
 

@@ -52,6 +52,11 @@ def fit_to_field(problem: P, slope: State) -> P:
     return replace(problem, tolerance=tolerance, rtol=rtol, idle=idle, is_fitted=True)
 
 
+def scales_atol(problem: Problem) -> bool:
+    """Whether `fit_to_field` scales `atol` by the size of the start."""
+    return problem.options.atol is None or problem.small_state is not None
+
+
 def units(problem: Problem, slope: State) -> State:
     """For each member and sample, the size of its values.
 

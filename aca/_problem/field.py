@@ -73,6 +73,8 @@ class Field:
         self.traits = FieldTraits()
         """What the first call showed, if `watches_next_call` was set before it."""
         self.watches_next_call = False
+        self.admitted: Any = None
+        """What a native solve has found of the function. With it, the next one skips its checks."""
         self._copies = True
         self._guarded_calls = _GUARDED_CALLS
         self._misbehaves = False
@@ -110,12 +112,15 @@ class Field:
     def add_evaluations(self, count: int) -> None:
         release_signal()
         if self.count + count > self.limit:
-            raise Interrupted(
-                StepLimitError,
-                f"it needs more than neval_max={self.limit} evaluations",
-                "Raise neval_max, or take longer steps.",
-            )
+            raise self.over_limit()
         self.count += count
+
+    def over_limit(self) -> Interrupted:
+        return Interrupted(
+            StepLimitError,
+            f"it needs more than neval_max={self.limit} evaluations",
+            "Raise neval_max, or take longer steps.",
+        )
 
     def check_results(self) -> None:
         """Make sure that the slopes of the step just taken are still what the function returned."""

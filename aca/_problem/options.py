@@ -90,8 +90,9 @@ class Options:
         dense_output: Whether to keep each step's input and stages, for `Solution.evaluate`.
         callback: Called as `callback(t, h, z, accepted)` after each attempt to step by the signed
             `h` from state `z` at time `t`. `z` is a copy for logging; a loss should use `t_eval`.
-        compile: Whether to compile the step and its backward pass. Not with "stagewise" or
-            "reversible".
+        compile: Whether to compile the solve and its backward pass. True takes the faster back end
+            that applies. "native" or "inductor" takes that one, or raises an error that says what
+            stands in the way. Not with "stagewise" or "reversible".
         process_group: A `torch.distributed` group whose ranks share one error norm, and so take
             the same steps, as a collective inside `func` needs. Not with `event`, `on_jump`,
             `per_sample`, `memory_budget` or "rkc".
@@ -153,7 +154,7 @@ class Options:
     event: Callable[[Tensor, Any], Tensor] | None = None
     dense_output: bool = False
     callback: Callable[[Any, Any, Any, Any], object] | None = None
-    compile: bool = False
+    compile: bool | Literal["native", "inductor"] = False
     process_group: Any = None
     progress: bool = False
     print_neval: bool = False
@@ -220,7 +221,7 @@ class Overrides(TypedDict, total=False):
     event: Callable[[Tensor, Any], Tensor] | None
     dense_output: bool | None
     callback: Callable[[Any, Any, Any, Any], object] | None
-    compile: bool | None
+    compile: bool | Literal["native", "inductor"] | None
     process_group: Any
     progress: bool | None
     print_neval: bool | None

@@ -91,7 +91,10 @@ RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "callback": (callable, "callable"),
     "process_group": (_is_group, "a torch.distributed.ProcessGroup that this rank is in"),
     "dense_output": _FLAG,
-    "compile": _FLAG,
+    "compile": (
+        lambda x: x in ("native", "inductor") if isinstance(x, str) else _FLAG[0](x),
+        'True, False, "native" or "inductor"',
+    ),
     "progress": _FLAG,
     "print_neval": _FLAG,
     "per_sample": _FLAG,

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 
 from aca._problem.field import Field, without_graph
 from aca._replay.captured import Captured
@@ -70,6 +71,18 @@ class TrialEvaluator:
         finally:
             for place, key in self.changed_slots():
                 place.write(key, place.initial.get(key, MISSING))
+
+    @contextmanager
+    def buffers_preserved(self) -> Iterator[None]:
+        """Put back the values of the modules' buffers."""
+        buffers = (self._captured.tensors[identity] for identity in self._captured.buffers)
+        saved = [(x, x.detach().clone()) for x in buffers if not is_lazy(x)]
+        try:
+            yield
+        finally:
+            for buffer, value in saved:
+                if not torch.equal(buffer, value):
+                    buffer.detach().copy_(value)
 
     def changed_slots(self) -> list[Slot]:
         contents = ((place, place.read()) for place in self._places)

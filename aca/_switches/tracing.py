@@ -32,7 +32,7 @@ _SAME_VALUES = {
 _CLAMPS = ("relu", "clamp", "clip", "hardtanh", "maximum", "minimum", "max", "min")
 _MIXES = ("linear", "conv", "matmul", "__matmul__", "mm", "addmm")  # these leave no exact plateau
 _BRANCHES = ("__bool__", "__int__", "__index__", "__float__", "item", "tolist")
-_READS_SHAPE = ("_like", "new_zeros", "new_ones", "new_full", "new_empty", "new_tensor")
+_READS_SHAPE = ("like", "new_zeros", "new_ones", "new_full", "new_empty", "new_tensor")
 
 
 class Origin(NamedTuple):

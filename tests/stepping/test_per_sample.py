@@ -84,7 +84,7 @@ def check_against_solving_alone(seed, batch, size, method, gradient, extras):
         )
 
     times = {"t0": t0, "t1": t0 + span} | {k: table(3) for k in EXTRAS[:3] if k in extras}
-    options = steps_for(method) | GRADIENTS[gradient]
+    options = steps_for(method) | GRADIENTS[gradient] | {"switches": False}  # jump_t names it
     if "h" in extras:
         times["h"] = 0.2 + 0.2 * torch.rand(batch)
     if "rtol" in options:

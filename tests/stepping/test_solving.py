@@ -260,7 +260,12 @@ class TestResultsThatAreNotOurs:
     def test_starting_late_is_loud(self, gradient, late):
         out = torch.zeros(())
         with pytest.raises(aca.SolveError, match="clone"):
-            aca.odesolve(lambda t, z: late(z, out) if t > 0.5 else -z, one(), gradient=gradient)
+            aca.odesolve(
+                lambda t, z: late(z, out) if t > 0.5 else -z,
+                one(),
+                gradient=gradient,
+                switches=False,
+            )
 
 
 @pytest.mark.parametrize("method", [*ADAPTIVE, *FIXED])

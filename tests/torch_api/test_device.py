@@ -311,7 +311,7 @@ def test_replay_has_the_kernel_flags_of_the_forward_pass():
 
 def test_only_plain_tensors_are_pinned():
     seen, x = [], torch.ones(2)
-    note = lambda x: seen.append(transfer._is_plain(x)) or x + 1  # noqa: E731
+    note = lambda x: seen.append(transfer.is_plain(x)) or x + 1  # noqa: E731
     note(x)
     torch.func.vmap(note)(x)
     torch.func.jvp(note, (x,), (x,))

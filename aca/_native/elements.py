@@ -1,0 +1,234 @@
+"""Following each element of a tensor through a field's operations.
+
+Every tensor has an integer tensor of *codes*, which say what each element is:
+
+- a positive code is a value that depends on t or z. It holds the sample and the *slot*, which is
+  the value's place among those of one sample;
+- any other is a *constant*, whose value torch computes once per solve.
+
+Operations that only move data run on the codes, and so cost nothing at run time. Arithmetic makes
+an instruction, which must be the same for every sample.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aca._compile.cache import NotCompilable
+
+Slots = Any
+"""An array of integers. Those from `PARAMETER` on stand for constants."""
+
+PARAMETER = 2**30
+ROOT = 2**40
+"""The codes from -ROOT down are for constants that may change between solves."""
+MOST_SLOTS, MOST_ELEMENTS = 2**17, 2**24
+_SAMPLE = 2**32
+_NOBODY = -1
+_TOO_LARGE = f"it computes more than {MOST_SLOTS:,} numbers for one system"
+_MIXES = "with per_sample, it must treat every sample alike and on its own"
+
+
+class Instruction(NamedTuple):
+    operation: str
+    """Its name in `engine/operations.hpp`."""
+    results: Slots
+    operands: list[Slots]
+    sizes: tuple[int, ...] = ()
+    """The template arguments of a product. Other operations work element by element."""
+
+
+class Builder:
+    """Collects the instructions of one field."""
+
+    def __init__(self, samples: int) -> None:
+        self.samples, self.slots = samples, 0
+        self.instructions: list[Instruction] = []
+        self.parameters: list[Any] = []
+        """For each, the code of its constant, or an array with a code for each sample."""
+        self.fixed = [np.zeros(1)]
+        """The values of the constants that never change. The code 0 stands for zero."""
+        self.context: Sequence[Tensor] = ()
+        """The operands of the torch operation at hand, which tell whose a constant is."""
+        self._fixed_count = 1
+        self._parameter_slots: dict[Any, int] = {}
+
+    def new_slots(self, count: int) -> Tensor:
+        """The codes of so many new values, with a row for each sample."""
+        first, self.slots = self.slots, self.slots + count
+        self.require_room(count * self.samples)
+        return (torch.arange(self.samples)[:, None] + 1) * _SAMPLE + torch.arange(first, self.slots)
+
+    def require_room(self, elements: int) -> None:
+        if max(self.slots, len(self.parameters)) > MOST_SLOTS or elements > MOST_ELEMENTS:
+            raise NotCompilable(_TOO_LARGE)
+
+    def fix(self, value: Tensor | float) -> Tensor:
+        values = torch.as_tensor(value, dtype=torch.float64).detach()
+        self.require_room(values.numel())
+        first, self._fixed_count = self._fixed_count, self._fixed_count + values.numel()
+        self.fixed.append(values.flatten().numpy().copy())
+        return -torch.arange(first, self._fixed_count).view(values.shape)
+
+    def map(self, operation: str, *operands: Tensor) -> Tensor:
+        operands = tuple(torch.broadcast_tensors(*operands))
+        self.require_room(operands[0].numel())
+        order, codes = (
+            self._by_sample(self._owners(operands)),
+            operands[0].new_empty(operands[0].shape),
+        )
+        slots = [self.slots_of(x.flatten()[order]) for x in operands]
+        codes.view(-1)[order] = results = self.new_slots(order.shape[1])
+        self.instructions.append(Instruction(operation, self.slots_of(results), slots))
+        return codes
+
+    def product(self, a: Tensor, b: Tensor) -> Tensor | None:
+        """The matrix product, or None unless each row of `a` is one sample's and `b` is shared."""
+        owners, (inner, columns) = _owners_of(a).amax(1), b.shape
+        if self.samples == 1:
+            owners = torch.zeros_like(owners)
+        elif bool((b > 0).any() or (owners == _NOBODY).any()):
+            return None
+        order, is_transposed = self._by_sample(owners), inner > columns
+        rows, codes = order.shape[1], a.new_empty(len(a), columns)
+        shared = (b.t() if is_transposed else b).reshape(1, -1).expand(self.samples, -1)
+        operands = [self.contiguous(a[order].flatten(1)), self.contiguous(shared)]
+        results = self.new_slots(rows * columns)
+        codes[order] = results.view(self.samples, rows, columns)
+        sizes = rows, inner, columns, int(is_transposed)
+        self.instructions.append(Instruction("Product", self.slots_of(results), operands, sizes))
+        return codes
+
+    def contiguous(self, table: Tensor) -> Slots:
+        slots = self.slots_of(table)
+        return slots if (np.diff(slots) == 1).all() else self.copy(slots)
+
+    def copy(self, slots: Slots) -> Slots:
+        results = self.slots_of(self.new_slots(len(slots)))
+        self.instructions.append(Instruction("Copy", results, [slots]))
+        return results
+
+    def slots_of(self, table: Tensor) -> Slots:
+        """From codes with a row for each sample to the slots that all the samples have."""
+        codes = table.numpy()
+        is_constant, slots = codes[0] <= 0, codes[0] % _SAMPLE
+        expected = (np.arange(self.samples)[:, None] + 1) * _SAMPLE + slots[~is_constant]
+        if (codes[:, ~is_constant] != expected).any():
+            raise NotCompilable(_MIXES)
+        constants = codes[: 1 if table.stride(0) == 0 else None, is_constant]
+        self.require_room(0 if constants.shape[1] <= MOST_SLOTS else MOST_ELEMENTS + 1)
+        if (constants > 0).any():
+            raise NotCompilable(_MIXES)
+        is_shared = (constants == constants[0]).all(0).tolist()
+        slots[is_constant] = [
+            self._parameter(int(column[0]) if shared else column.copy())
+            for column, shared in zip(constants.T, is_shared, strict=True)
+        ]
+        return slots
+
+    def _parameter(self, codes: Any) -> int:
+        key = codes if isinstance(codes, int) else codes.tobytes()
+        if key not in self._parameter_slots:
+            self._parameter_slots[key] = PARAMETER + len(self.parameters)
+            self.parameters.append(codes)
+        return self._parameter_slots[key]
+
+    def _owners(self, operands: Sequence[Tensor]) -> Tensor:
+        """Which sample each element of an operation's result belongs to."""
+        shape = operands[0].shape
+        if self.samples == 1:
+            return torch.zeros(shape, dtype=torch.long)
+        if not any(bool((x > 0).any()) for x in operands):
+            operands = [x.expand(shape) for x in self.context if x.shape == shape] or operands
+        owners = torch.stack(list(map(_owners_of, operands))).amax(0)
+        if bool((owners != _NOBODY).all()):
+            return owners
+        # Constants among a sample's values, as from padding, lie along the same axis as those.
+        for axis in (i for i, size in enumerate(shape) if size == self.samples):
+            along = (
+                torch.arange(self.samples).view(-1, *[1] * (len(shape) - axis - 1)).expand(shape)
+            )
+            if bool(((owners == along) | (owners == _NOBODY)).all()):
+                return along
+        raise NotCompilable(_MIXES)
+
+    def _by_sample(self, owners: Tensor) -> Tensor:
+        """The places of the flattened elements, with a row for each sample."""
+        if owners.numel() % self.samples:
+            raise NotCompilable(_MIXES)
+        return (
+            owners.flatten().argsort(stable=True).view(self.samples, owners.numel() // self.samples)
+        )
+
+
+def _owners_of(codes: Tensor) -> Tensor:
+    return torch.where(codes > 0, codes // _SAMPLE - 1, _NOBODY)
+
+
+class Elements:
+    """A tensor's codes, with arithmetic that makes instructions."""
+
+    def __init__(self, builder: Builder, codes: Tensor) -> None:
+        self.builder, self.codes, self.shape = builder, codes, codes.shape
+
+    def like(self, value: Any) -> Elements:
+        """A number, or codes, as elements of the same field."""
+        if isinstance(value, Elements):
+            return value
+        return Elements(
+            self.builder, value if isinstance(value, Tensor) else self.builder.fix(value)
+        )
+
+    def apply(self, operation: str, *others: Any) -> Elements:
+        return self.like(
+            self.builder.map(operation, self.codes, *(self.like(x).codes for x in others))
+        )
+
+    def __add__(self, other: Any) -> Elements:
+        return self.apply("Add", other)
+
+    def __sub__(self, other: Any) -> Elements:
+        return self.apply("Sub", other)
+
+    def __mul__(self, other: Any) -> Elements:
+        return self if isinstance(other, int | float) and other == 1 else self.apply("Mul", other)
+
+    def __truediv__(self, other: Any) -> Elements:
+        return self.apply("Div", other)
+
+    def __lt__(self, other: Any) -> Elements:
+        return self.apply("Less", other)
+
+    def __gt__(self, other: Any) -> Elements:
+        return self.like(other) < self
+
+    def where(self, a: Any, b: Any) -> Elements:
+        """`a` where these elements are not zero, and `b` elsewhere."""
+        return self.apply("If", a) + self.apply("Unless", b)
+
+    def reduce(self, operation: str, dims: Any = None, keepdim: bool = False) -> Elements:
+        """Combine halves until one element is left. No `dims` means all."""
+        rank = len(self.shape)
+        dims = [dims] if isinstance(dims, int) else dims or range(rank)
+        dims = sorted(dim % rank for dim in dims) if rank else []
+        kept = [size for dim, size in enumerate(self.shape) if dim not in dims]
+        codes = self.codes.movedim(dims, list(range(rank - len(dims), rank))).reshape(*kept, -1)
+        while half := codes.shape[-1] // 2:
+            pairs = self.builder.map(operation, codes[..., :half], codes[..., half : 2 * half])
+            codes = torch.cat([pairs, codes[..., 2 * half :]], -1)
+        ones = [1 if dim in dims else size for dim, size in enumerate(self.shape)]
+        return self.like(codes.reshape(ones if keepdim else kept))
+
+    def __matmul__(self, other: Elements) -> Elements:
+        a, b = self.codes, other.codes
+        if a.dim() == 2:
+            if (codes := self.builder.product(a, b)) is not None:
+                return self.like(codes)
+            if (codes := self.builder.product(b.t(), a.t())) is not None:
+                return self.like(codes.t())
+        return (self.like(a.unsqueeze(-1)) * b.unsqueeze(-3)).reduce("Add", -2)

@@ -1,0 +1,216 @@
+// The forward pass for one block of samples. Each lane has a clock of its own.
+#pragma once
+
+#include "step.hpp"
+
+class Forward {
+ public:
+  // `outputs` is indexed by output time, sample and element.
+  Forward(const Problem& problem, Path* paths, bool records, Real* outputs, Outcome* outcomes)
+      : problem_(problem),
+        paths_(paths),
+        records_(records),
+        outputs_(outputs),
+        outcomes_(outcomes) {}
+
+  void run(Count first) {
+    begin(first);
+    if (problem_.is_adaptive) choose_first_steps();
+    while (propose()) {
+      poll_(problem_);
+      attempt();
+    }
+    for (Clock& clock : clocks_) {
+      if (clock.outcome) pad_outputs(clock);
+    }
+  }
+
+ private:
+  static constexpr int kUsualSteps = 64;
+
+  struct Clock {
+    Count sample = 0, stop = 0, output = 0;  // the last two are the next ones
+    Outcome* outcome = nullptr;              // none in a spare lane
+    double t = 0;
+    bool is_running = false;
+    Proposal proposal{};
+    Controller controller;
+  };
+
+  void begin(Count first) {
+    problem_.load_parameters(p_, first);
+    problem_.load_states(stepper_.z0, problem_.z0, first);
+    if (problem_.is_adaptive) {
+      problem_.load_states(tolerance_.rtol, problem_.rtols, first);
+      problem_.load_states(tolerance_.atol, problem_.atols, first);
+      tolerance_.minds_peaks = problem_.minds_peaks;
+    }
+    for (int l = 0; l < kLanes; ++l) {
+      Clock& clock = clocks_[l] = {};
+      const Span& span = problem_.spans[clock.sample = problem_.sample_in(first, l)];
+      clock.t = span.start;
+      interval_.set(problem_, clock.sample, l, clock.t, clock.t);
+      if (first + l >= problem_.samples) continue;
+      clock.outcome = &outcomes_[clock.sample];
+      clock.outcome->t = clock.t;
+      clock.is_running = span.start < span.end;
+      paths_[clock.sample].times.reserve(kUsualSteps);
+      paths_[clock.sample].states.reserve(records_ * kUsualSteps * kStates);
+      paths_[clock.sample].times.push_back(clock.t);
+      while (next_output(clock) <= clock.t)
+        stepper_.z0.store_lane(l, output(clock, clock.output++));
+    }
+    stepper_.evaluations = stepper_.jacobians = 0;
+    stepper_.start(p_, interval_.first);
+    has_started_ = true;
+  }
+
+  void choose_first_steps() {
+    const State &z0 = stepper_.z0, &slope = stepper_.slope();
+    const Lanes state = tolerance_.size(z0, z0, z0), speed = tolerance_.size(slope, z0, z0);
+    double trials[kLanes];
+    Lanes h{};
+    for (int l = 0; l < kLanes; ++l) {
+      const double room = next_stop(clocks_[l]) - clocks_[l].t;
+      trials[l] = trial_step(lane(state, l), lane(speed, l), room);
+      set_lane(h, l, problem_.spans[clocks_[l].sample].direction * trials[l]);
+    }
+    State ahead = z0, change;
+    ahead.add(h, slope);
+    trial_.run(p_, interval_.first + h, ahead, change);
+    change.add(splat(-1), slope);
+    const Lanes size = tolerance_.size(change, z0, z0);
+    for (int l = 0; l < kLanes; ++l) {
+      const double given = problem_.spans[clocks_[l].sample].first_step;
+      const double guess = first_step(trials[l], lane(speed, l), lane(size, l));
+      clocks_[l].controller = Controller(given > 0 ? given : guess, problem_.limits);
+      if (l == 0 && given == 0) ++stepper_.evaluations;
+    }
+  }
+
+  // Returns whether any lane is running. The others take steps of length zero.
+  bool propose() {
+    bool is_any_running = false;
+    for (int l = 0; l < kLanes; ++l) {
+      Clock& clock = clocks_[l];
+      clock.proposal = clock.is_running ? proposal(clock) : Proposal{clock.t, false};
+      interval_.set(problem_, clock.sample, l, clock.t, clock.proposal.end);
+      is_any_running |= clock.is_running;
+    }
+    return is_any_running;
+  }
+
+  Proposal proposal(Clock& clock) const {
+    const Span& span = problem_.spans[clock.sample];
+    const double stop = next_stop(clock);
+    if (problem_.is_adaptive) return clock.controller.propose(clock.t, stop);
+    if (span.spacing == 0) return {stop, true};
+    return propose_on_grid(clock.t, stop, span.start, span.spacing, problem_.time_eps);
+  }
+
+  void attempt() {
+    if (!has_started_) stepper_.start(p_, interval_.first);
+    stepper_.step(p_, interval_);
+    Lanes errors{}, moves{};
+    if (problem_.is_adaptive) {
+      errors = stepper_.error(p_, tolerance_);
+    } else if (problem_.stops_at_nan) {
+      for (const Lanes& x : stepper_.z1.at) errors += x - x;
+    }
+    has_interpolant_ = false;
+    bool jumps = false;
+    for (int l = 0; l < kLanes; ++l) {
+      Clock& clock = clocks_[l];
+      if (!clock.is_running) continue;
+      if (judge(clock, lane(errors, l))) {
+        finish_step(clock, l);
+        set_lane(moves, l, 1);
+        jumps |= clock.proposal.lands && problem_.jumps.has(clock.sample, clock.t);
+      }
+      clock.outcome->evaluations = static_cast<double>(stepper_.evaluations);
+      clock.outcome->jacobians = static_cast<double>(stepper_.jacobians);
+    }
+    has_started_ = !any(moves != 0) || (stepper_.advance(moves != 0) && !jumps);
+  }
+
+  // Returns whether the attempt is accepted.
+  bool judge(Clock& clock, double error) {
+    Outcome& outcome = *clock.outcome;
+    outcome.h = clock.proposal.end - clock.t;
+    outcome.error = error;
+    if (stepper_.evaluations > problem_.neval_max) return fail(clock, kTooManyEvaluations);
+    if (!problem_.is_adaptive) return error == 0 || fail(clock, kNotFinite);
+    const Verdict verdict = clock.controller.judge(clock.t, clock.proposal, error);
+    if (error < problem_.idle_error) {
+      const Span& span = problem_.spans[clock.sample];
+      clock.controller.limit_next((span.end - span.start) / problem_.idle_steps);
+    }
+    if (verdict == Verdict::kStalled) return fail(clock, kStalled);
+    outcome.rejected += verdict == Verdict::kRejected;
+    return verdict == Verdict::kAccepted;
+  }
+
+  static bool fail(Clock& clock, Failure failure) {
+    clock.outcome->failure = failure;
+    return clock.is_running = false;
+  }
+
+  void finish_step(Clock& clock, int l) {
+    const double end = clock.proposal.end;
+    for (double t; (t = next_output(clock)) <= end; ++clock.output) {
+      if (t == end) {
+        stepper_.z1.store_lane(l, output(clock, clock.output));
+        continue;
+      }
+      if (!has_interpolant_) stepper_.interpolate(p_, interpolant_);
+      has_interpolant_ = true;
+      interpolant_.read(l, (t - clock.t) / (end - clock.t), output(clock, clock.output));
+    }
+    Path& path = paths_[clock.sample];
+    path.times.push_back(end);
+    if (records_) {
+      path.states.resize(path.states.size() + kStates);
+      stepper_.z0.store_lane(l, &*(path.states.end() - kStates));
+    }
+    clock.outcome->t = clock.t = end;
+    ++clock.outcome->accepted;
+    clock.is_running = end < problem_.spans[clock.sample].end;
+  }
+
+  // The outputs that were not reached repeat the last one that was, or else the start.
+  void pad_outputs(const Clock& clock) {
+    clock.outcome->outputs = static_cast<double>(clock.output);
+    const Real* start = problem_.z0 + clock.sample * kStates;
+    const Real* last = clock.output ? output(clock, clock.output - 1) : start;
+    for (Count row = clock.output; row < problem_.outputs.width; ++row) {
+      for (int i = 0; i < kStates; ++i) output(clock, row)[i] = last[i];
+    }
+  }
+
+  double next_stop(Clock& clock) const {
+    while (problem_.stops.at(clock.sample, clock.stop) <= clock.t) ++clock.stop;
+    return at_most(problem_.stops.at(clock.sample, clock.stop), problem_.spans[clock.sample].end);
+  }
+  double next_output(const Clock& clock) const {
+    return problem_.outputs.at(clock.sample, clock.output);
+  }
+  Real* output(const Clock& clock, Count row) const {
+    return outputs_ + (row * problem_.samples + clock.sample) * kStates;
+  }
+
+  const Problem& problem_;
+  Path* paths_;
+  bool records_;
+  Real* outputs_;
+  Outcome* outcomes_;
+
+  Poll poll_;
+  Clock clocks_[kLanes];
+  Constants p_;
+  Tolerance tolerance_;
+  Interval interval_;
+  Stepper stepper_;
+  Evaluation trial_;
+  Interpolant interpolant_;
+  bool has_started_ = false, has_interpolant_ = false;
+};

@@ -1,0 +1,148 @@
+"""`aca.prepare`: a solve that is checked and compiled once, and called many times."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from typing_extensions import Unpack
+
+from aca._errors import OptionError, SolveError
+from aca._problem.build import build_problem
+from aca._problem.field import Call, Field
+from aca._problem.keywords import merge
+from aca._problem.options import Options, OptionsLike, Overrides
+from aca._replay.trial import TrialEvaluator
+from aca._solution import Solution
+from aca._solve import run
+from aca._torch.compiler import untraced
+from aca._torch.transforms import transforms_active
+
+_TIMES = ("t0", "t1", "t_eval", "jump_t", "step_t")
+_FORMAT = 1
+
+
+class Prepared:
+    """A function and its options, ready to be solved from any start. `aca.prepare` makes one.
+
+    `prepared(z0, *args, **times)` returns an `aca.Solution`. `args` replaces the option of that
+    name, and `times` may give a new `t0`, `t1`, `t_eval`, `jump_t` or `step_t`. It can be pickled
+    if `func` can, and several threads may call it.
+
+    Attributes:
+        func: The function. Each call reads its parameters and captured tensors afresh.
+        options: The `aca.Options` of each solve.
+
+    Example:
+        >>> import aca, torch
+        >>> prepared = aca.prepare(lambda t, z: -z, torch.ones(2), compile=False)
+        >>> prepared(torch.ones(2), t1=2).z
+        tensor([0.1353, 0.1353])
+    """
+
+    def __init__(self, func: Callable[..., Any], options: Options) -> None:
+        self.func, self.options = func, options
+        self._latest: tuple[Any, Field] | None = None
+        """A problem with the options' own times, and the field that was last solved natively."""
+
+    @untraced
+    def __call__(self, z0: Any, *args: Any, **times: Any) -> Solution:
+        for name in times.keys() - _TIMES:
+            raise OptionError(f"A prepared solve takes new {', '.join(_TIMES)}, but not {name}.")
+        problem = self._problem(z0, args, times)
+        try:
+            return run(problem)
+        finally:
+            # Whether a comparison is a switch depends on the values, so that is always looked at.
+            if (
+                problem.field.admitted is not None
+                and not problem.field.traits.may_jump
+                and not times
+            ):
+                self._latest = replace(problem, z0=[]), problem.field
+
+    def _problem(self, z0: Any, args: tuple[Any, ...], times: dict[str, Any]) -> Any:
+        """With what the last native solve has found, if this one's state is laid out alike."""
+        known: Any
+        (known, earlier), options = self._latest or (None, None), self.options
+        members = (
+            None if earlier is None or earlier.call.func is not self.func else _like(z0, earlier)
+        )
+        if members and earlier and known.options is options and not times:
+            field = Field(
+                Call(self.func, args or tuple(options.args)), earlier.layout, int(options.neval_max)
+            )
+            problem = replace(known, field=field, z0=members)
+        else:
+            problem = build_problem(self.func, z0, merge(options, times))
+            problem.field.call.args = args or problem.field.call.args
+        if members and earlier:
+            problem.field.admitted, problem.field.traits = earlier.admitted, earlier.traits
+        return problem
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"format": _FORMAT, "func": self.func, "options": self.options}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["format"] != _FORMAT:
+            raise OptionError(
+                f"This Prepared has format {state['format']}. Upgrade aca to open it."
+            )
+        self.func, self.options, self._latest = state["func"], state["options"], None
+
+
+def _like(z0: Any, field: Field) -> list[Tensor] | None:
+    """The members of z0, if it is laid out as the field's state was."""
+    layout = field.layout
+    if transforms_active() or torch.compiler.is_exporting() or torch.jit.is_tracing():
+        return None
+    members = layout.align(z0) or []
+    kinds = [
+        type(x) in (Tensor, torch.nn.Parameter) and x.is_cpu and (x.shape, x.dtype) for x in members
+    ]
+    is_alike = kinds == list(zip(layout.shapes, layout.dtypes, strict=True))
+    return [x.contiguous() for x in members] if is_alike else None
+
+
+@untraced
+def prepare(
+    func: Callable[..., Any], z0: Any, options: OptionsLike = None, **overrides: Unpack[Overrides]
+) -> Prepared:
+    """Check and compile a solve once, so that each call of it costs little more than its steps.
+
+    This is for a small model that is solved many times, as by a sampler or an optimiser.
+
+    Args:
+        func: As for `aca.solve`.
+        z0: An example of the start, with the shapes and the dtype of those to come. One solve is
+            made from it, and its side effects are undone.
+        options: As for `aca.solve`, except that `compile` is True by default.
+        **overrides: Options that replace those in `options`.
+
+    Returns:
+        An `aca.Prepared`.
+
+    Raises:
+        OptionError: If an option is invalid, or `compile` names a back end that does not apply.
+
+    Example:
+        >>> import aca, torch
+        >>> rate = torch.tensor(1.0)
+        >>> prepared = aca.prepare(lambda t, z, k: -k * z, torch.ones(2), args=(rate,))
+        >>> prepared(torch.ones(2), 2 * rate).z
+        tensor([0.1353, 0.1353])
+    """
+    prepared = Prepared(func, merge(options, overrides, {"compile": True}))
+    trial = TrialEvaluator(build_problem(func, z0, prepared.options).field)
+    with (
+        suppress(SolveError),
+        trial.generators_preserved(),
+        trial.bindings_preserved(),
+        trial.buffers_preserved(),
+    ):
+        prepared(z0)
+    return prepared

@@ -1,0 +1,151 @@
+"""`aca.prepare`, and the builds on disk."""
+
+import math
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+import tracemalloc
+
+import pytest
+import torch
+
+import aca
+from aca._native import library, plan
+from tests.helpers import Decay, gradients_of, leaf
+
+pytestmark = pytest.mark.usefixtures("float64")
+
+
+def decay(t, z, k):
+    return k * z
+
+
+def value_and_gradient(solution, x):
+    assert solution.stats.backend == "native"
+    return pytest.approx([solution.z.item(), gradients_of(solution.z.sum(), [x])[0].item()], 1e-4)
+
+
+def test_new_starts_args_and_times():
+    prepared = aca.prepare(decay, torch.ones(()), args=(leaf(-1.0),))
+    for start, rate, times in [(2, -0.5, {}), (1e-12, 1, {}), (1, 1, {"t1": 2}), (1, 1, {})]:
+        k, span = leaf(float(rate)), times.get("t1", 1)
+        z = start * math.exp(rate * span)
+        solution = prepared(torch.tensor(float(start)), k, **times)
+        assert (solution.z / z).item() == pytest.approx(1, 1e-4)
+        assert [z, span * z] == value_and_gradient(solution, k)
+    with pytest.raises(aca.OptionError, match="but not rtol"):
+        prepared(torch.ones(()), rtol=1e-3)
+
+
+def test_every_change_of_the_closure_is_seen():
+    held = {"k": leaf(-1.0), "gain": 1.0}
+    prepared = aca.prepare(lambda t, z: held["k"] * (held["gain"] * t) * z, torch.ones(()))
+    held["k"] = leaf(-1.0)  # the same value, and the slope at the start is zero whatever they are
+    assert [math.exp(-0.5), math.exp(-0.5) / 2] == value_and_gradient(
+        prepared(torch.ones(())), held["k"]
+    )
+    held["gain"] = 4.0
+    assert [math.exp(-2), 2 * math.exp(-2)] == value_and_gradient(
+        prepared(torch.ones(())), held["k"]
+    )
+
+
+def test_parameters_may_change_before_the_backward_pass():
+    func = Decay()
+    solution = aca.prepare(func, torch.ones(()))(torch.ones(()))
+    func.a.detach().add_(1)
+    assert [1 / math.e] * 2 == value_and_gradient(solution, func.a)
+
+
+def test_pickled_to_another_process():
+    script = "import pickle, sys, torch; s = pickle.load(sys.stdin.buffer)(torch.ones(()).double())"
+    script += "; print(s.stats.backend, round(s.z.item(), 4))"
+    given = pickle.dumps(aca.prepare(Decay(), torch.ones(())))
+    done = subprocess.run(
+        [sys.executable, "-c", script], input=given, capture_output=True, check=True
+    )
+    assert done.stdout.split() == [b"native", b"0.3679"]
+
+
+def test_preparing_leaves_no_trace_in_a_field_that_runs_eagerly():
+    norm = torch.nn.BatchNorm1d(2)
+    with pytest.warns(UserWarning, match="runs eagerly"):
+        prepared = aca.prepare(lambda t, z: norm(z), torch.randn(4, 2), method="euler", h=0.5)
+    assert norm.num_batches_tracked == 0
+    assert prepared(torch.randn(4, 2)).stats.backend == "eager"
+
+
+def test_memory_is_flat_over_many_calls():
+    func = Decay()
+    prepared = aca.prepare(func, torch.ones(()))
+
+    def live_after(calls):
+        for _ in range(calls):
+            prepared(torch.ones(())).z.backward()
+        return tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    try:
+        assert abs(live_after(30) - live_after(200)) < 200 * 200
+    finally:
+        tracemalloc.stop()
+
+
+def test_ctrl_c_stops_a_long_solve():
+    prepared = aca.prepare(Decay(), torch.ones(()), max_step=0.01, neval_max=10**10)
+    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+    start = time.monotonic()
+    with pytest.raises(KeyboardInterrupt):
+        prepared(torch.ones(()), t1=5e6)
+    assert time.monotonic() - start < 20  # it would take minutes
+
+
+@pytest.fixture
+def no_builds(tmp_path, monkeypatch):
+    monkeypatch.setenv("ACA_CACHE_DIR", str(tmp_path / "a folder; with $text"))
+    monkeypatch.setattr(plan, "_plans", {})
+    return tmp_path / "a folder; with $text"
+
+
+def test_damaged_build_is_not_loaded(no_builds):
+    library.load("int answer = 42;")
+    (built,) = no_builds.iterdir()
+    contents = built.read_bytes()
+    built.unlink()
+    built.write_bytes(contents[:100])
+    library.load("int answer = 42;")
+    assert len(built.read_bytes()) == len(contents)
+
+
+def test_folder_that_others_can_write_is_refused(no_builds):
+    no_builds.mkdir()
+    no_builds.chmod(0o777)
+    with pytest.raises(aca.OptionError, match="others can write"):
+        aca.solve(Decay(), torch.ones(()), compile="native")
+
+
+def test_without_a_compiler(no_builds, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("Inductor has no compiler either")
+
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setattr("aca._compile.program.compile_graph", fail)
+    with pytest.raises(aca.OptionError, match="no C\\+\\+ compiler"):
+        aca.solve(Decay(), torch.ones(7), compile="native")
+    with pytest.warns(UserWarning, match="runs eagerly"):
+        assert aca.solve(Decay(), torch.ones(7), compile=True).stats.backend == "eager"
+
+
+@pytest.mark.slow
+def test_engine_under_the_sanitizers(tmp_path):
+    runtime = subprocess.check_output(["c++", "-print-file-name=libasan.so"], text=True).strip()
+    runtimes = [runtime, runtime.replace("libasan", "libstdc++")]
+    flags = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    script = f"import pytest, sys; from aca._native import library; library.FLAGS += {flags}; "
+    script += "sys.exit(pytest.main(['-q', '-x', '-s', 'tests/native/test_solves.py']))"
+    environment = os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
