@@ -18,7 +18,9 @@ assert (here / "aca" / "py.typed").exists() and not (here / "solvers").exists()
 a = torch.tensor(-1.0, requires_grad=True)
 aca.odesolve_adjoint(lambda t, z: a * z, torch.tensor(1.0), rtol=1e-6).backward()
 assert abs(a.grad - math.exp(-1)) < 1e-5, a.grad
-print("The installed wheel solves and differentiates.")
+z = aca.odesolve_adjoint(lambda t, z: a * z, torch.tensor(1.0), compile="native")
+assert abs(z - math.exp(-1)) < 1e-5, z
+print("The installed wheel solves and differentiates, in native code too.")
 """
 
 
@@ -41,7 +43,8 @@ def main() -> None:
         )
         (wheel,) = folder.glob("*.whl")
         python("-m", "pip", "install", "--quiet", "--no-deps", "--target", site, wheel, cwd=folder)
-        python("-c", SOLVE, site, cwd=folder, env={**os.environ, "PYTHONPATH": str(site)})
+        paths = {"PYTHONPATH": str(site), "ACA_CACHE_DIR": str(folder / "builds")}
+        python("-c", SOLVE, site, cwd=folder, env=os.environ | paths)
 
 
 if __name__ == "__main__":

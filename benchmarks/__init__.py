@@ -6,3 +6,7 @@ EXPLICIT_WORKLOADS = ("tiny", "series", "flow", "conv", "pde")
 PER_SAMPLE_WORKLOADS = ("irregular", "kinetics")
 
 ALL_WORKLOADS = (*EXPLICIT_WORKLOADS, *PER_SAMPLE_WORKLOADS, "diffusion")
+
+
+SMALL_WORKLOADS = ("predators", "tiny", "hires", "kinetics", "irregular", "ensemble")
+"""Those that the native back end solves."""

@@ -28,13 +28,26 @@ class Contender:
     compiled: bool = False
 
 
-def aca_solution(workload: Workload, **options: Any) -> aca.Solution:
+def _options(workload: Workload, options: dict[str, Any]) -> dict[str, Any]:
     later = workload.times[1:]
     span: dict[str, Any] = {"t_eval": later} if len(later) > 1 else {"t1": float(later)}
     tolerances = {} if "h" in options else {"rtol": workload.rtol, "atol": workload.atol}
-    return aca.solve(
-        workload.func, workload.z0, {**span, **tolerances, **workload.options, **options}
-    )
+    return {**span, **tolerances, **workload.options, **options}
+
+
+def aca_solution(workload: Workload, **options: Any) -> aca.Solution:
+    return aca.solve(workload.func, workload.z0, _options(workload, options))
+
+
+def prepared_solver() -> Solver:
+    latest: list[aca.Prepared] = []
+
+    def solve(workload: Workload) -> State:
+        if not latest or latest[0].func is not workload.func:
+            latest[:] = [aca.prepare(workload.func, workload.z0, _options(workload, {}))]
+        return latest[0](workload.z0).z
+
+    return solve
 
 
 def aca_solver(**options: Any) -> Solver:
@@ -85,6 +98,7 @@ CONTENDERS = {
             aca_solver(gradient="reversible", method="alf"),
         ),
         Contender("compiled", "aca, compile=True", aca_solver(compile=True), compiled=True),
+        Contender("prepared", "aca.prepare", prepared_solver(), compiled=True),
     )
 }
 

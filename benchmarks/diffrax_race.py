@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -18,7 +18,11 @@ from benchmarks.report import scientific
 from benchmarks.timing import Stopwatch
 from benchmarks.workloads import Workload
 
-SOLVERS = {"kinetics": ("Kvaerno3", "Kvaerno5"), "diffusion": ("Heun", "Bosh3")}
+SOLVERS = {
+    "kinetics": ("Kvaerno3", "Kvaerno5"),
+    "hires": ("Kvaerno3", "Kvaerno5"),
+    "diffusion": ("Heun", "Bosh3"),
+}
 """On any other workload diffrax runs Dopri5, as aca does.
 
 diffrax has no Chebyshev method. On `diffusion` stability limits the steps, and Heun and Bosh3 go
@@ -32,6 +36,8 @@ METHOD = (
     "is not measured. Where it enters several solvers, the ratios are to the fastest whose "
     "gradient is right."
 )
+
+Peer = Callable[[str, Workload, Gradient], tuple[Result, Stopwatch]]
 
 _AGREEMENT = 0.05
 """No workload's tolerance explains a larger error: diffrax would be solving another problem."""
@@ -93,7 +99,12 @@ def fastest_first(peers: Mapping[str, Result]) -> dict[str, Result]:
 
 
 def race(
-    contenders: Sequence[str], name: str, workload: Workload, repeats: int, out: Path
+    contenders: Sequence[str],
+    name: str,
+    workload: Workload,
+    repeats: int,
+    out: Path,
+    other_peers: Mapping[str, Peer] = {},
 ) -> tuple[dict[str, Result], str]:
     """The results by contender, and a paragraph on the steps that they took."""
     h = DIFFUSION_H if name == "diffusion" else None
@@ -108,7 +119,10 @@ def race(
             for solver, peer in peers.items()
             if not peer.failure
         }
+        guests |= {key: enter(name, workload, reference) for key, enter in other_peers.items()}
         entries = entered(list(contenders), name)
         results = compete(entries, workload, reference, repeats, guests=guests)
     ours = {entry.name: results[entry.name] for entry in entries}
-    return ours | fastest_first(peers), " ".join(filter(None, remarks))
+    return ours | fastest_first(peers) | {key: results[key] for key in other_peers}, " ".join(
+        filter(None, remarks)
+    )

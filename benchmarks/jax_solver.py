@@ -11,6 +11,7 @@ import diffrax
 import jax
 import jax.numpy as jnp
 
+from benchmarks import small_fields
 from benchmarks.diffrax_process import Outcome, Problem, Settings
 from benchmarks.timing import typical_times
 
@@ -18,7 +19,7 @@ Array = Any
 Weights = list[Array]  # in the order of the PyTorch module's parameters()
 
 _ROOMY_MAX_STEPS = 256
-_STIFF_MAX_STEPS = {"kinetics": 4096, "diffusion": 4096}
+_STIFF_MAX_STEPS = {"kinetics": 4096, "hires": 4096, "diffusion": 4096}
 _TUNING_ROUNDS = 4
 
 
@@ -72,6 +73,9 @@ FIELDS: dict[str, Callable[..., list[Array]]] = {
     "irregular": _autonomous,
     "kinetics": _robertson,
     "diffusion": _allen_cahn,
+    "predators": lambda t, z, args: [jnp.stack(small_fields.predators(z[0], args[0][0]))],
+    "hires": lambda t, z, args: [jnp.stack(small_fields.hires(z[0], jnp.exp(args[0][0])))],
+    "ensemble": lambda t, z, args: [jnp.stack(small_fields.lorenz(z[0], args[0][0]))],
 }
 
 
@@ -113,7 +117,7 @@ def _loss(
     solve: Any = partial(_solve, problem, settings)
     if problem.per_sample:
         times_axis = 1 if problem.times.ndim == 2 else None
-        weights_axis = 0 if problem.name == "kinetics" else None  # its rates differ by sample
+        weights_axis = 0 if problem.name in ("kinetics", "ensemble") else None  # own parameters
         solve = jax.vmap(solve, (times_axis, 0, weights_axis, None))
     outputs, succeeded, accepted, rejected = solve(jnp.array(problem.times), z0, weights, buffers)
     slowest = jnp.argmax(accepted + rejected)

@@ -66,6 +66,20 @@ TARGETS = (
         {"tiny": 0.8, "series": 0.7, "flow": 0.8, "pde": 0.3}
         | {"irregular": 0.8, "kinetics": 0.25, "diffusion": 0.1},
     ),
+    Target(
+        "prepared",
+        "time",
+        "diffrax",
+        {
+            "predators": 0.8,
+            "tiny": 0.3,
+            "hires": 0.06,
+            "kinetics": 0.01,
+            "irregular": 0.25,
+            "ensemble": 0.05,
+        },
+    ),
+    Target("prepared", "time", "cvodes", {"predators": 0.35, "hires": 0.35}),
     Target("compiled", "time", "aca", {"conv": 1.0}),
     Target("compiled", "peak memory", "aca", dict.fromkeys(ALL_WORKLOADS, 1.25)),
     Target("cold-cache", "time", None, dict.fromkeys(ALL_WORKLOADS, 60) | {"tiny": 30}),

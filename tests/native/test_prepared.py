@@ -1,5 +1,6 @@
 """`aca.prepare`, and the builds on disk."""
 
+import gc
 import math
 import os
 import pickle
@@ -86,6 +87,7 @@ def test_memory_is_flat_over_many_calls():
     def live_after(calls):
         for _ in range(calls):
             prepared(torch.ones(())).z.backward()
+        gc.collect()
         return tracemalloc.get_traced_memory()[0]
 
     tracemalloc.start()

@@ -56,7 +56,7 @@ def test_steps_counts_and_gradients_are_the_eager_ones(method):
 
 @pytest.mark.parametrize("steps", [{"h": 0.3}, {"grid": [0, 0.2, 0.9, 1]}])
 def test_fixed_steps_with_a_users_tableau(steps):
-    ralston = aca.ButcherTableau(a=[[], [2 / 3]], b=[0.25, 0.75], c=[0, 2 / 3], order=2)
+    ralston = aca.ButcherTableau(a=[[], [2 / 3]], b=[0.25, 0.75], c=[0, 2 / 3])
     z0, k = leaf([1.0, 0.5]), leaf([2.0, 0.3])
     options = {"method": ralston, "t_eval": [0.25, 1]} | steps
     assert_same(*(results(forced, z0, k, options | x)[1] for x in (NATIVE, {})))
@@ -65,7 +65,7 @@ def test_fixed_steps_with_a_users_tableau(steps):
 @pytest.mark.parametrize("method", ["dopri5", "rodas5p"])
 def test_samples_with_times_and_parameters_of_their_own(method):
     z0, k = torch.randn(11, 2, requires_grad=True), (1 + torch.rand(11, 2)).requires_grad_()
-    t_eval = torch.rand(3, 11).sort(0).values * torch.randn(11).sign()
+    t_eval = torch.rand(3, 11).sort(0).values * torch.randn(11).sign() / 5
     t_eval[2, ::2] = math.nan
     options = {"method": method, "rtol": 1e-5, "per_sample": True, "t0": 0, "t_eval": t_eval}
     found, expected = (

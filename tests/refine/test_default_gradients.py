@@ -55,12 +55,14 @@ PATHS = {
     "tsit5": {"solver": by_solve(method="tsit5")},
     "per_sample": {"solver": per_sample},
     "checkpoints": {"solver": by_solve(checkpoints=4)},
+    "native": {"solver": by_solve(compile="native")},
+    "native rodas5p": {"solver": by_solve(compile="native", method="rodas5p")},
     "create_graph": {"create_graph": True},
     "dopri8": {"solver": by_solve(method="dopri8")},
     "rodas5p": {"solver": by_solve(method="rodas5p")},
     "jacfwd": {"transform": torch.func.jacfwd},
 }
-ONLY_SMOOTH = ("dopri8", "rodas5p", "jacfwd")
+ONLY_SMOOTH = ("dopri8", "rodas5p", "native rodas5p", "jacfwd")
 HARDEST = ("saturation",)
 
 
