@@ -57,12 +57,7 @@ class Prepared:
         try:
             return run(problem)
         finally:
-            # Whether a comparison is a switch depends on the values, so that is always looked at.
-            if (
-                problem.field.admitted is not None
-                and not problem.field.traits.may_jump
-                and not times
-            ):
+            if problem.field.admitted is not None and not times:
                 self._latest = replace(problem, z0=[]), problem.field
 
     def _problem(self, z0: Any, args: tuple[Any, ...], times: dict[str, Any]) -> Any:

@@ -8,8 +8,10 @@ from functools import cache, lru_cache, partial
 
 import numpy as np
 
+from aca.solvers.adams import Adams
 from aca.solvers.chebyshev import Chebyshev
 from aca.solvers.dop853 import DOP853
+from aca.solvers.implicit import collocation, stiffly_accurate
 from aca.solvers.leapfrog import Leapfrog
 from aca.solvers.rosenbrock import Rosenbrock
 from aca.solvers.runge_kutta import RungeKutta
@@ -97,6 +99,8 @@ TABLEAUX = {
     "dopri8": DOP853,
 }
 
+_D = 1 - 0.5**0.5  # the diagonal that makes "sdirk2" and "trbdf2" L-stable
+
 STEPPERS: dict[str, Callable[[], Stepper]] = {
     **{name: partial(RungeKutta, tableau) for name, tableau in TABLEAUX.items()},
     # An adaptive leapfrog step's error is half its distance from the line z + h·v, as in MALI.
@@ -104,10 +108,22 @@ STEPPERS: dict[str, Callable[[], Stepper]] = {
     "alf_fixed": partial(Leapfrog, _MIDPOINT),
     "rodas5p": Rosenbrock,
     "rkc": Chebyshev,
+    "explicit_adams": lambda: Adams(RungeKutta(TABLEAUX["rk38"])),
+    "implicit_adams": lambda: Adams(RungeKutta(TABLEAUX["rk38"]), max_iters=4),
+    "implicit_euler": partial(collocation, 1),
+    "implicit_midpoint": partial(collocation, 1 / 2),
+    "trapezoid": partial(collocation, 0, 1),
+    "radauiia3": partial(collocation, 1 / 3, 1),
+    "radauiia5": partial(collocation, (4 - 6**0.5) / 10, (4 + 6**0.5) / 10, 1),
+    "gl4": partial(collocation, 1 / 2 - 3**0.5 / 6, 1 / 2 + 3**0.5 / 6),
+    "gl6": partial(collocation, 1 / 2 - 15**0.5 / 10, 1 / 2, 1 / 2 + 15**0.5 / 10),
+    "sdirk2": partial(stiffly_accurate, [_D, 0], [1 - _D, _D]),
+    "trbdf2": partial(stiffly_accurate, [0, 0, 0], [_D, _D, 0], [(1 - _D) / 2, (1 - _D) / 2, _D]),
 }
 """Each is made at its first use, since checking a tableau's order conditions takes time."""
 
 _ALIASES = {
+    "fixed_adams": "implicit_adams",
     "rk2": "midpoint",
     "rk12": "heun_euler",
     "adaptive_heun": "heun_euler",

@@ -31,12 +31,17 @@ class Root(NamedTuple):
 
 
 @torch.no_grad()
-def newton(linearize: Linearize, guess: Tensor, is_any: Callable[[Tensor], bool]) -> Root:
+def newton(
+    linearize: Linearize,
+    guess: Tensor,
+    is_any: Callable[[Tensor], bool],
+    iterations: int = MOST_ITERATIONS,
+) -> Root:
     """`is_any` tells the host whether a mask has any element set."""
     x, (residual, jacobian) = guess, linearize(guess)
     step, damping = linear_solve(jacobian, residual), torch.ones_like(guess[..., :1])
     eps = torch.finfo(x.dtype).eps
-    for _ in range(MOST_ITERATIONS):
+    for _ in range(iterations + 1):
         # The last step squares the error. An element also has the rounding of those it depends on.
         inverse = torch.linalg.inv_ex(jacobian)[0].abs()
         sizes = times(inverse, times(jacobian.abs(), x.abs()))

@@ -23,6 +23,7 @@ from aca.solvers.stepper import (
     Carry,
     ContinuousExtension,
     Interval,
+    Jacobian,
     Step,
     Stepper,
     Transform,
@@ -145,13 +146,16 @@ class Rosenbrock(Stepper):
     constant_members: int = 0
     """How many members, the last ones, have no slope. They stay out of the linear systems."""
 
-    error_order = 5
+    error_order, system_states, takes_mass = 5, 1, True
     extension = ContinuousExtension([0, 1, 2, 3], _DENSE_WEIGHTS)
     advice = "If the problem is not stiff, 'dopri5' is cheaper."
 
     @property
     def damping(self) -> Rosenbrock:
         return self
+
+    def with_jacobian(self, jacobian: Jacobian) -> Rosenbrock:
+        return Rosenbrock(jacobian.linearize, jacobian.batch_dims, jacobian.is_mapped)
 
     def start(self, field: VectorField, t: Scalar, z: State) -> Carry:
         found = field(t, z, self.linearize)

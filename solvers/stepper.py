@@ -6,7 +6,7 @@ A new method is a new file with a `Stepper` in it, and an entry in `methods.STEP
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
@@ -79,6 +79,8 @@ class Step:
     """The slopes evaluated so far. Those that only an error or an output needs come on demand."""
     choices: Any = None
     """Decisions that a replay must be told, such as a number of stages. It holds no tensor."""
+    has_failed: Tensor | None = field(default=None, kw_only=True)
+    """For each sample, whether the step's equations were left unsolved. None if it has none."""
 
 
 class ContinuousExtension(NamedTuple):
@@ -90,6 +92,19 @@ class ContinuousExtension(NamedTuple):
     """Row p holds the coefficients of θ^(p+1) in each b_i."""
     ends_with_slope: bool = False
     """Whether the last k_i is f(t1, z1), and the next step's stage 0 is the same value."""
+
+
+class Jacobian(NamedTuple):
+    """What a solve gives to a method that needs the field's Jacobian."""
+
+    linearize: Transform
+    """Returns the members of the slope, J on the state as a vector, ∂f/∂t, and any mass."""
+    batch_dims: int
+    """1 if each sample is a system of its own."""
+    is_any: Callable[[Tensor], bool]
+    """Tells the host whether a mask has any element set."""
+    is_mapped: bool
+    """Whether the solve runs under `vmap`."""
 
 
 class Stepping(Protocol):
@@ -136,6 +151,10 @@ class Stepper(Stepping, Protocol):
     """The size of `Carry.state`, in states."""
     has_many_stages: bool = False
     """Whether a step's graph is too large to hold, and must be differentiated stage by stage."""
+    system_states: int = 0
+    """The size, in states, of the dense linear system that a step solves with the Jacobian."""
+    takes_mass: bool = False
+    """Whether it solves M·z' = f."""
     advice: str = ""
     """A sentence for the error message of a solve that takes too many steps."""
 
@@ -149,8 +168,19 @@ class Stepper(Stepping, Protocol):
         """The stepper itself, if it is one that damps stiff modes."""
         return None
 
+    def with_jacobian(self, jacobian: Jacobian) -> Stepper:
+        """The stepper for one solve. This is called if it has `system_states`."""
+        return self
+
+    def like_torchdiffeq(
+        self, interp: str, tolerances: Any, take: Callable[[str, Any], Any]
+    ) -> Stepper:
+        """The fixed-step method as `odeint` sets it up. `take(name, default)` reads an option."""
+        return self
+
     def errors(self, field: VectorField, step: Step) -> list[State]:
         """The embedded error estimates, the finest first."""
+        return []
 
     def error_size(self, field: VectorField, step: Step, tolerance: Tolerance) -> float:
         return tolerance.error_norm(self.errors(field, step), step.z0, step.z1)

@@ -14,28 +14,15 @@ from aca._host import is_vmapped
 from aca._problem.state import Layout, flatten, is_too_deep
 from aca.solvers.tableau import ButcherTableau
 
-_SUBSTITUTES = {
-    "explicit_adams": "'rk4' with a step_size",
-    "implicit_adams": "'rk4' with a step_size, or 'dopri5'",
-    "fixed_adams": "'rk4' with a step_size, or 'dopri5'",
-    "scipy_solver": (
-        "'dopri5' (SciPy's RK45), 'bosh3' (RK23), 'dopri8' (DOP853), or 'rodas5p' for a stiff "
-        "problem (Radau, BDF or LSODA)"
-    ),
-    **dict.fromkeys(
-        (
-            *("implicit_euler", "implicit_midpoint", "trapezoid", "radauiia3", "radauiia5"),
-            *("gl4", "gl6", "sdirk2", "trbdf2"),
-        ),
-        "'rodas5p', which is adaptive and solves stiff problems",
-    ),
-}
-
 
 def our_method(method: str | ButcherTableau | None) -> str | ButcherTableau:
     name = method.lower() if isinstance(method, str) else None
-    if name in _SUBSTITUTES:
-        raise OptionError(f"aca has no method {method!r}. The nearest is {_SUBSTITUTES[name]}.")
+    if name == "scipy_solver":
+        raise OptionError(
+            f"aca has no method {method!r}, which passes no gradient. The nearest is 'dopri5' "
+            "(SciPy's RK45), 'bosh3' (RK23), 'dopri8' (DOP853), or 'rodas5p' for a stiff problem "
+            "(Radau, BDF or LSODA)."
+        )
     return "rk38" if name == "rk4" else method or "dopri5"
 
 

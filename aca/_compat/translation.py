@@ -33,11 +33,12 @@ from aca._problem.problem import BatchedProblem, ScalarProblem
 from aca._problem.readers import HostReader
 from aca._problem.state import Layout, flatten
 from aca._problem.times import precise_dtype
-from aca._problem.values import batch_hint
+from aca._problem.values import batch_hint, is_count
 from aca._solution import Solution
 from aca._solve import run
 from aca._stepping.scalar.loop import Observer
 from aca.solvers.runge_kutta import RungeKutta
+from aca.solvers.stepper import Stepper
 from aca.solvers.tableau import ButcherTableau, with_hermite_interpolant, with_linear_interpolant
 
 _INTERPOLANTS = {"linear": with_linear_interpolant, "cubic": with_hermite_interpolant}
@@ -53,7 +54,7 @@ _SMALL_STATE = 1e-3  # below this, torchdiffeq's default atol is over a milliont
 _BATCHED = "per_sample, on_jump or vmap"
 _KNOWN = (
     *(*_ADAPTIVE, *_OWN, "first_step", "ifactor", "dfactor", "max_num_steps", "dtype"),
-    *("step_size", "grid_constructor", "interp", "perturb"),
+    *("step_size", "grid_constructor", "interp", "perturb", "max_order", "max_iters"),
 )
 
 
@@ -83,6 +84,7 @@ class Translation:
         self._gradient, self._targets = gradient, targets
         self._observers: list[Observer] = []
         self._limits: dict[str, Any] = {}
+        self._stepper: Stepper | None = None
         self._perturbs = self._is_linear = self._is_batched_loop = False
 
     def integrate(self, t: Tensor) -> Any:
@@ -167,7 +169,9 @@ class Translation:
         loose = LooseField(field.call, field.layout, field.limit)
         loose.watches_next_call = field.watches_next_call
         problem = replace(problem, has_default_rtol=self._has_default_rtol)
-        problem = replace(problem, small_state=self._small_state)
+        problem = replace(
+            problem, small_state=self._small_state, stepper=self._stepper or problem.stepper
+        )
         if isinstance(problem, BatchedProblem):
             self._is_batched_loop = True
             if self._perturbs:
@@ -218,7 +222,26 @@ class Translation:
         grid = None
         if h is None:
             grid = t if make_grid is None else make_grid(self._func, flattened(self._y0), t)
-        return {"method": _interpolating(self._method, interp), "h": h, "grid": grid}
+        method, layout = _interpolating(self._method, interp), Layout(self._y0)
+        given_tolerances = zip(self._tolerances.values(), (1e-7, 1e-9), strict=True)
+        tolerances = tuple(
+            default if x is None else layout.align(x) if isinstance(x, tuple | list | dict) else x
+            for x, default in given_tolerances
+        )
+        try:
+            self._stepper = stepper_for(method).like_torchdiffeq(
+                interp, tolerances, self._take_count
+            )
+        except ValueError as error:
+            raise OptionError(str(error)) from None
+        return {"method": method, "h": h, "grid": grid}
+
+    def _take_count(self, name: str, default: int) -> int:
+        if name not in self._given:
+            return default
+        if not is_count(value := self._given.pop(name)):
+            raise bad_value(name, value, "a whole number, at least 1")
+        return int(value)
 
     def _callbacks(
         self, is_adaptive: bool

@@ -82,7 +82,9 @@ def _admit(
     if problem.z0[0].is_meta:
         raise NotCompilable("the state is on the meta device")
     if problem.stepper.carried_states:
-        raise NotCompilable("the leapfrog methods have no compiled form")
+        raise NotCompilable("the leapfrog and Adams methods have no compiled form")
+    if problem.stepper.system_states and problem.stepper.error_order is None:
+        raise NotCompilable("Newton's method has no compiled form")
     if first.writes:
         raise NotCompilable("it writes into a tensor that it keeps")
     _refuse(recorder.obstacle(counted=set(first.counters)))

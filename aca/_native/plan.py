@@ -18,7 +18,7 @@ from aca._compile.signature import Signature
 from aca._native import library
 from aca._native.call import Engine, EngineProblem
 from aca._native.lowering import Lowered, lower
-from aca._native.recheck import indices_of
+from aca._native.recheck import plan_key
 from aca._native.source import source
 from aca._problem.problem import Problem
 from aca._replay.replayer import filled, fresh_leaves, with_weights
@@ -64,13 +64,6 @@ def rows(members: State, samples: int) -> Any:
 
 _plans: dict[Hashable, Plan | str] = {}
 _lock = threading.RLock()
-
-
-def plan_key(problem: Problem, signature: Signature) -> Hashable:
-    stepper, options = problem.stepper, problem.options
-    method = stepper.tableau if isinstance(stepper, RungeKutta) else type(stepper)
-    flags = signature.has_custom_backward, bool(options.per_sample), options.compile == "native"
-    return signature.key(), method, *flags, indices_of(signature)
 
 
 def find_plan(problem: Problem, key: Hashable, t: Scalar) -> Plan:

@@ -6,6 +6,7 @@ import ctypes
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,8 @@ from aca._compile.cache import NotCompilable
 from aca._compile.program import evaluate_and_record
 from aca._native.call import OUTCOME, EngineProblem, Failure, Paths
 from aca._native.function import Attach, NativeTape, split
-from aca._native.plan import Plan, find_plan, plan_key
-from aca._native.recheck import outline, record_again
+from aca._native.plan import Plan, find_plan
+from aca._native.recheck import CHANGED, Outline, outline, plan_key, record_again
 from aca._native.settings import engine_settings
 from aca._native.times import Times
 from aca._problem.defaults import fit_to_field, scales_atol
@@ -42,9 +43,9 @@ _MOST_STATES, _MOST_STIFF_STATES = 4096, 256  # of one system; a stiff step inve
 
 @dataclass(frozen=True)
 class Admitted:
-    """What a native solve leaves on its field, so that `prepare` can skip the checks next time."""
+    """What a native solve leaves on its field, so that the next one can skip the checks."""
 
-    outline: object
+    outline: Outline
     plan: Plan
     timeline: object
     times: Times
@@ -63,13 +64,15 @@ class NativeSolve:
         else:
             _refuse_options(problem)
             times, t = Times.of(problem), problem.timeline.first_time()
-        self._slope, signature = (record_again if earlier else evaluate_and_record)(
-            field, t, problem.z0
-        )
+        record = partial(record_again, earlier.outline) if earlier else evaluate_and_record
+        self._slope, signature = record(field, t, problem.z0)
         if signature.obstacle or is_autocast(problem.z0[0]):
             raise NotCompilable(signature.obstacle or "autocast is on")
-        if earlier is not None and earlier.outline != outline(signature):
-            raise NotCompilable("it has changed")
+        # Whether a comparison is a switch depends on the values, so that is always looked into.
+        if earlier is not None and (
+            field.traits.may_jump or earlier.outline != outline(problem, signature)
+        ):
+            raise NotCompilable(CHANGED)
         plan = earlier.plan if earlier else find_plan(problem, plan_key(problem, signature), t)
         self._settings = settings or engine_settings(
             fit_to_field(problem, self._slope), plan, times, signature.tensors
@@ -77,7 +80,9 @@ class NativeSolve:
         if settings is None:
             is_lasting = problem.tolerance is None or not scales_atol(problem)
             lasting = self._settings if is_lasting else None
-            field.admitted = Admitted(outline(signature), plan, problem.timeline, times, t, lasting)
+            field.admitted = Admitted(
+                outline(problem, signature), plan, problem.timeline, times, t, lasting
+            )
         self._problem, self._plan, self._times = problem, plan, times
         self._roots = [signature.values[number] for number in plan.field.roots]
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -31,10 +31,7 @@ from aca._adjoint.stores import KeepAll, KeepSome, Store
 from aca._adjoint.sweep import Pullback, whole_step
 from aca._backward import BackwardPass, TapeAndPullback
 from aca._compile.admission import SignatureWatcher, compile_or_warn
-from aca._compile.cache import NotCompilable
-from aca._compile.counters import Counters
-from aca._compile.program import Program
-from aca._native.solve import NativeSolve
+from aca._plan.backends import Native, choose_backend, solve_if_admitted
 from aca._plan.driver import Compiled, Driver, LoopRecord
 from aca._problem.defaults import fit_to_field
 from aca._problem.problem import Problem
@@ -49,7 +46,6 @@ from aca._switches.rewriting import rewrite_if_needed
 from aca._torch.autograd import saved_tensor_hooks_active
 from aca._torch.transforms import forward_mode_active, transforms_active
 from aca.solvers.combine import State
-from aca.solvers.stepper import Carry
 
 P = TypeVar("P", bound=Problem)
 
@@ -63,11 +59,8 @@ def forward_pass(
 ) -> Solution:
     if is_left_to_autograd(problem):
         return _by_autograd(problem, driver, stats)
-    if problem.field.admitted is not None:
-        try:
-            return NativeSolve(problem).run(stats, solve_eagerly)
-        except NotCompilable:  # something has changed since `prepare`, so look at it all again
-            problem.field.admitted, problem.field.watches_next_call = None, True
+    if (solution := solve_if_admitted(problem, driver, targets, stats, solve_eagerly)) is not None:
+        return solution
     options, grad_enabled = problem.options, torch.is_grad_enabled()
     signature = SignatureWatcher() if options.compile else None
     footprint = None if options.memory_budget is None else Footprint(signature)
@@ -87,9 +80,9 @@ def forward_pass(
                 problem = limiting_steps(problem, recorder.may_not_replay)
             budget = Budget(problem, footprint, recorder) if footprint else None
             if signature and not problem.is_empty_batch and (not budget or budget.is_compiled):
-                build = partial(_compile, problem, driver, carry, records, targets)
+                build = partial(choose_backend, problem, driver, carry, records, targets)
                 compiled = compile_or_warn(problem, recorder, signature.signature, carry, build)
-        if isinstance(compiled, _Native):
+        if isinstance(compiled, Native):
             return compiled.run(problem, stats, solve_eagerly)
         stats.backend = "inductor" if compiled else "eager"
         if budget and not compiled:
@@ -129,34 +122,6 @@ def forward_pass(
         results = adjoint.attach(outcome.results, recorded.inputs, targets)
         readings = backward.refinement.readings if backward.refinement else None
         return outcome.assemble(results, readings)
-
-
-class _Native(NamedTuple):
-    solve: NativeSolve
-    counters: Counters
-
-    def run(
-        self, problem: Problem, stats: Stats, solve_eagerly: Callable[..., Solution]
-    ) -> Solution:
-        real_calls, solution = problem.field.count, self.solve.run(stats, solve_eagerly)
-        self.counters.add(problem.field.count - real_calls, is_replay=False)
-        return solution
-
-
-def _compile(
-    problem: P, driver: Driver[P], carry: Carry, records: bool, targets: Targets, program: Program
-) -> Compiled | _Native:
-    """The native back end where it serves, and else Inductor."""
-    if (backend := problem.options.compile) != "inductor":
-        try:
-            if driver.obstacle or type(targets) is not Targets:
-                raise NotCompilable("it has adjoint_params, max_num_steps or callback methods")
-            with program.tensors.counters.paused():
-                return _Native(NativeSolve(problem), program.tensors.counters)
-        except NotCompilable:
-            if backend == "native":
-                raise
-    return driver.compile(problem, carry, records, program)
 
 
 def _by_autograd(problem: P, driver: Driver[P], stats: Stats) -> Solution:

@@ -6,7 +6,6 @@ import math
 from typing import Any
 
 from aca._errors import OptionError, bad_value
-from aca.solvers.rosenbrock import Rosenbrock
 from aca.solvers.stepper import Invertible, Stepper
 
 OptionValues = Any
@@ -52,7 +51,7 @@ def check_combinations(options: OptionValues, stepper: Stepper, given: list[str]
     if gradient == "reversible" and not isinstance(stepper, Invertible):
         allowed = "'alf' or 'alf_fixed' with gradient='reversible', which inverts each step"
         raise bad_value("method", options.method, allowed)
-    if options.mass is not None and not isinstance(stepper, Rosenbrock):
+    if options.mass is not None and not stepper.takes_mass:
         raise OptionError(
             f"mass and method={options.method!r:.40} cannot be combined: use 'rodas5p'."
         )
@@ -91,7 +90,7 @@ def refuse_for_batched_loop(options: OptionValues, stepper: Stepper, name: str) 
         other, reason = "gradient='reversible'", "such steps cannot be inverted"
     elif stepper.carried_states:
         other = f"method={options.method!r}"
-        reason = "the leapfrog methods need one clock and no resets"
+        reason = "a method that carries a history needs one clock and no resets"
     elif stepper.has_many_stages and name in ("per_sample", "vmap"):
         other, reason = "method='rkc'", "each sample would need its own number of stages"
     else:

@@ -64,7 +64,7 @@ def _is_real(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
-def _is_count(value: Any) -> bool:
+def is_count(value: Any) -> bool:
     return _is_real(value) and 1 <= value < math.inf and value == int(value)
 
 
@@ -79,8 +79,8 @@ RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "min_step": (lambda x: _is_float(x) and 0 <= x < math.inf, "a finite number, at least 0"),
     "max_step": (lambda x: _is_float(x) and x > 0, "a number above 0, or math.inf"),
     "gradient_rtol": (lambda x: _is_float(x) and x > 0, "a number above 0, or math.inf"),
-    "neval_max": (_is_count, "a whole number, at least 1"),
-    "checkpoints": (_is_count, "a whole number, at least 1"),
+    "neval_max": (is_count, "a whole number, at least 1"),
+    "checkpoints": (is_count, "a whole number, at least 1"),
     "memory_budget": (
         lambda x: budget_bytes(x) is not None,
         'a positive number of bytes, or text such as "500MB" in KB, MB, GB, KiB, MiB or GiB',
@@ -103,6 +103,6 @@ RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "on_jump": (callable, "callable"),
     "on_event": (callable, "callable"),
     "event_direction": (_is_direction, "-1, 0 or 1, or one of these per component of event"),
-    "max_events": (_is_count, "a whole number, at least 1"),
+    "max_events": (is_count, "a whole number, at least 1"),
 }
 """By option: a test of its value, and the words for what passes it."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from aca._errors import Interrupted, NonFiniteError, StepLimitError, StepSizeError
+from aca._errors import Interrupted, NonFiniteError, SolveError, StepLimitError, StepSizeError
 from aca.solvers.algebra import Mask, Number, maximum
 from aca.solvers.control import StepLimits, is_at_min_step
 
@@ -32,6 +32,14 @@ def why_stalled(t: float, h: float, error: float, limits: StepLimits) -> Interru
         StepSizeError,
         "the tolerance needs a step below the resolution of time",
         "The solution may blow up here. If func jumps here, pass jump_t; or loosen the tolerance.",
+    )
+
+
+def unsolved_step() -> Interrupted:
+    return Interrupted(
+        SolveError,
+        "Newton's method does not solve the equations of an implicit step",
+        "Take shorter steps, and check that func is finite there. 'rodas5p' chooses its own.",
     )
 
 

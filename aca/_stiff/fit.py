@@ -14,6 +14,7 @@ from torch import Tensor
 
 from aca._errors import OptionError
 from aca._host import is_any, to_host
+from aca._problem.combinations import method_name
 from aca._problem.field import Field
 from aca._problem.problem import Problem
 from aca._stiff.constraints import Constraints, no_root
@@ -26,7 +27,7 @@ from aca.solvers.chebyshev import Chebyshev
 from aca.solvers.combine import State
 from aca.solvers.newton import EXACT_DERIVATIVES
 from aca.solvers.rosenbrock import Rosenbrock
-from aca.solvers.stepper import Invoke, Stepper
+from aca.solvers.stepper import Invoke, Jacobian, Stepper
 from aca.solvers.vector import real_size, to_vector
 
 P = TypeVar("P", bound=Problem)
@@ -38,23 +39,23 @@ _MOST_ENTRIES = 2**27  # of a batch's Jacobians; a step holds some ten times tha
 def fit_stepper(problem: P) -> P:
     """The problem with a stepper that knows what it needs to of it. Most need nothing."""
     stepper, field, z0, options = problem.stepper, problem.field, problem.z0, problem.options
-    if not isinstance(stepper, Rosenbrock | Chebyshev):
+    if not (stepper.system_states or isinstance(stepper, Chebyshev)):
         return problem
     field.second_call_context = partial(_refusing_draws, options.method, field.layout.device)
     if isinstance(stepper, Chebyshev):
         span = abs(problem.extent.end - problem.extent.start)
         radius = PowerIteration(span if math.isfinite(span) else 1.0, options.grid is None)
         return replace(problem, stepper=Chebyshev(radius))
-    batch_dims = int(options.per_sample)
-    if (size := sum(real_size(x, batch_dims) for x in z0)) > _LARGEST_DENSE:
+    batch_dims, most = int(options.per_sample), _LARGEST_DENSE // stepper.system_states
+    if (size := sum(real_size(x, batch_dims) for x in z0)) > most:
         raise OptionError(
-            f"method='rodas5p' forms a dense Jacobian, so the state may hold at most "
-            f"{_LARGEST_DENSE} real numbers, but it has {size}. Use 'rkc' for a large diffusive "
+            f"{method_name(options)} forms a dense Jacobian, so the state may hold at most "
+            f"{most} real numbers, but it has {size}. Use 'rkc' for a large diffusive "
             "system, or per_sample=True for a batch of small ones."
         )
-    if batch_dims and (entries := len(z0[0]) * size**2) > _MOST_ENTRIES:
+    if batch_dims and (entries := len(z0[0]) * (size * stepper.system_states) ** 2) > _MOST_ENTRIES:
         raise OptionError(
-            f"method='rodas5p' forms a dense Jacobian for each sample. They may have "
+            f"{method_name(options)} forms a dense Jacobian for each sample. They may have "
             f"{_MOST_ENTRIES:,} entries in all, but would have {entries:,}. Solve fewer samples at "
             "a time."
         )
@@ -63,7 +64,8 @@ def fit_stepper(problem: P) -> P:
         one_sample = [x.new_empty(x.shape[batch_dims:]) for x in z0]
         field.call.mass = build_mass(options.mass, one_sample)
         constraints = Constraints.of(field.call, batch_dims)
-    fitted = Rosenbrock(Linearizer(field.call, batch_dims), batch_dims, vmap_active())
+    jacobian = Jacobian(Linearizer(field.call, batch_dims), batch_dims, is_any, vmap_active())
+    fitted = stepper.with_jacobian(jacobian)
     return replace(problem, stepper=fitted, constraints=constraints)
 
 
@@ -89,7 +91,7 @@ def _refusing_draws(method: object, device: torch.device) -> AroundDraws:
 
 def with_constant_member(stepper: Stepper, field: Field) -> Stepper:
     """The stepper for `field`, whose state has one more member, which has no slope."""
-    if not isinstance(stepper, Rosenbrock):
+    if not isinstance(stepper, Rosenbrock):  # an implicit method takes it as any other member
         return stepper
     linearizer = Linearizer(field.call, stepper.batch_dims)
 

@@ -303,7 +303,8 @@ def test_adjoint_callbacks_warn():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"method": "implicit_adams"}, "nearest is 'rk4'"),
+        ({"method": "implicit_adams", "options": {"max_order": 13}}, "max_order must be at most"),
+        ({"method": "gl4", "options": {"max_iters": 0}}, "max_iters must be"),
         ({"options": {"on_event": print}}, "needs aca.solve"),
         ({"method": "scipy_solver"}, "nearest is 'dopri5'"),
         ({"method": "rk4", "options": {"interp": "spline"}}, "interp must be"),
@@ -396,18 +397,6 @@ def test_member_that_the_loss_does_not_depend_on_gets_zeros(odeint):
 
     assert gradient(odeint) == [0, 0]
     assert gradient(torchdiffeq.odeint) == pytest.approx([0, 0], abs=1e-9)
-
-
-@pytest.mark.parametrize(
-    "method",
-    [
-        *("implicit_euler", "implicit_midpoint", "trapezoid", "radauIIA3", "radauIIA5"),
-        *("gl4", "gl6", "sdirk2", "trbdf2", "scipy_solver"),
-    ],
-)
-def test_implicit_methods_point_to_rodas5p(method):
-    with pytest.raises(aca.OptionError, match=f"no method '{method}'.*'rodas5p'"):
-        solve_decay(method=method)
 
 
 def test_grid_constructor_gets_the_flattened_state():

@@ -7,10 +7,12 @@ import sys
 import pytest
 import torch
 
+import aca
 from examples import (
     bouncing_ball,
     demo,
     dosing,
+    hamiltonian,
     latent_ode,
     normalising_flow,
     robertson,
@@ -32,7 +34,7 @@ def is_png(path):
     return path.read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("example", [demo, three_body, normalising_flow, latent_ode])
+@pytest.mark.parametrize("example", [demo, three_body, normalising_flow, latent_ode, hamiltonian])
 def test_the_command_saves_a_plot(example, tmp_path):
     example.main(["--iterations", "1", "--out", str(tmp_path / "new")])
     assert is_png(tmp_path / "new" / f"{example.__name__.removeprefix('examples.')}.png")
@@ -162,3 +164,12 @@ def test_the_mass_with_stiction_waits_until_the_force_exceeds_the_friction():
     solution = stiction.simulate(stiction.TRUTH)
     assert solution.z[:6].abs().max() < 1e-5
     assert ((solution.switch_times - (1 + 0.1 / 1.5)).abs() < 1e-3).any()
+
+
+@pytest.mark.slow
+def test_the_posterior_of_the_predators_holds_the_truth():
+    predators = pytest.importorskip("examples.predators")
+    start, truth = predators.START.log(), predators.TRUTH
+    simulate = aca.prepare(predators.growth, start, t0=0, t_eval=predators.YEARS, args=(truth,))
+    rates = predators.sample(simulate, simulate(start, truth).z.exp(), 100)
+    assert ((rates.mean(0) - truth).abs() < 2 * rates.std(0)).all()

@@ -16,7 +16,7 @@ import torch
 
 import aca
 from aca._native import library, plan
-from tests.helpers import Decay, gradients_of, leaf
+from tests.helpers import Decay, Net, gradients_of, leaf
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -78,6 +78,18 @@ def test_preparing_leaves_no_trace_in_a_field_that_runs_eagerly():
         prepared = aca.prepare(lambda t, z: norm(z), torch.randn(4, 2), method="euler", h=0.5)
     assert norm.num_batches_tracked == 0
     assert prepared(torch.randn(4, 2)).stats.backend == "eager"
+
+
+def test_field_that_starts_to_draw_gets_the_eager_solves_numbers():
+    func, options = Net(torch.nn.Dropout(0.5)).eval(), {"method": "euler", "h": 0.5}
+    assert aca.solve(func, torch.ones(3), options, compile=True).stats.backend == "native"
+
+    def solve(**more):
+        torch.manual_seed(0)
+        return aca.solve(func.train(), torch.ones(3), options | more).z
+
+    with pytest.warns(UserWarning, match="runs eagerly"):
+        assert torch.equal(solve(compile=True), solve())
 
 
 def test_memory_is_flat_over_many_calls():

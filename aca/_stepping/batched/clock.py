@@ -114,6 +114,8 @@ def assess(problem: BatchedProblem, clock: Clock, proposal: Proposal, unit: Unit
         verdict = _control_error(problem, clock, proposal, unit)
     elif problem.options.on_failure == "stop":
         verdict = failing(verdict, ~is_finite(unit.step.z1, clock.t.dim()), Failure.NOT_FINITE)
+    if unit.step.has_failed is not None:
+        verdict = failing(verdict, unit.step.has_failed, Failure.UNSOLVED)
     if math.isinf(problem.extent.end):
         is_endless = is_past_horizon(clock.t, problem.timeline.start, problem.timeline.end)
         verdict = failing(verdict, is_endless, Failure.NO_EVENT)

@@ -10,7 +10,7 @@ from torch import Tensor
 from aca._errors import Interrupted, NonFiniteError, SolveError
 from aca._host import to_host
 from aca._problem.problem import BatchedProblem
-from aca._stepping.failures import never_happens, returned_nan, why_stalled
+from aca._stepping.failures import never_happens, returned_nan, unsolved_step, why_stalled
 from aca._stiff.steady import never_settles
 
 _MOST_NAMED = 5
@@ -23,6 +23,7 @@ class Failure(IntEnum):
     EVENT_NAN = 3
     NO_EVENT = 4
     PILE_UP = 5
+    UNSOLVED = 6
 
 
 def explain(problem: BatchedProblem, failure: int, t: float, h: float, error: float) -> Interrupted:
@@ -37,6 +38,8 @@ def explain(problem: BatchedProblem, failure: int, t: float, h: float, error: fl
             "Let on_event switch to a state in which event stays away from zero, or pass "
             "max_events. If func itself jumps there, smooth that jump, or pass switches=False.",
         )
+    if failure == Failure.UNSOLVED:
+        return unsolved_step()
     if failure == Failure.EVENT_NAN:
         return returned_nan()
     return never_settles() if problem.settles else never_happens()

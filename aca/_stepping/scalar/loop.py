@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from aca._host import is_any
 from aca._problem.problem import ScalarProblem
 from aca._problem.state import Layout
 from aca._stats import Stats
-from aca._stepping.failures import why_stalled
+from aca._stepping.failures import unsolved_step, why_stalled
 from aca.solvers.combine import State
 from aca.solvers.controllers import Stalled
 from aca.solvers.stepper import Carry, Interval, Step, Stepping, VectorField
@@ -95,6 +96,8 @@ class ScalarLoop:
                 if carry.linearization is not None:
                     stats.jacobians += 1
             step = stepper.step(field, interval, z, carry)
+            if step.has_failed is not None and is_any(step.has_failed):
+                raise unsolved_step()
             error = stepper.error_size(field, step, tolerance) if tolerance else 0.0
             problem.field.check_results()
             retake = partial(self._retake, interval, step.choices)
