@@ -117,7 +117,7 @@ def all_cases():
     }
     for mode, features in compiled.items():
         for feature in features:
-            options = (modes | STIFF)[mode] | {"compile": True}
+            options = (modes | STIFF)[mode] | {"compile": "inductor"}
             cases[f"compiled {mode} {feature}"] = partial(solve, "plain", feature, options)
     return cases
 

@@ -129,6 +129,7 @@ def test_dropped_result_leaves_nothing(problem, mode):
 
 
 @every_mode
+@pytest.mark.slow_on_stand_in
 def test_result_kept_after_backward_holds_only_itself(problem, mode):
     func, z0 = problem
     kept = []
@@ -144,6 +145,7 @@ def test_result_kept_after_backward_lets_go_of_the_field():
 
 
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode, contextlib.nullcontext])
+@pytest.mark.slow_on_stand_in
 def test_nothing_is_recorded_without_gradients(problem, context):
     func, z0 = problem
     func.requires_grad_(context is not contextlib.nullcontext)

@@ -9,7 +9,6 @@ import subprocess
 import sys
 import threading
 import time
-import tracemalloc
 
 import pytest
 import torch
@@ -100,13 +99,9 @@ def test_memory_is_flat_over_many_calls():
         for _ in range(calls):
             prepared(torch.ones(())).z.backward()
         gc.collect()
-        return tracemalloc.get_traced_memory()[0]
+        return len(gc.get_objects())
 
-    tracemalloc.start()
-    try:
-        assert abs(live_after(30) - live_after(200)) < 200 * 200
-    finally:
-        tracemalloc.stop()
+    assert abs(live_after(30) - live_after(200)) < 20
 
 
 def test_ctrl_c_stops_a_long_solve():

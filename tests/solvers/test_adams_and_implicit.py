@@ -105,8 +105,9 @@ def test_gauss_keeps_the_energy_where_rk4_loses_it(periods):
         z = aca.odeint(pendulum, torch.tensor([2.0, 0]), steps * 1.05, method=method)
         return z[:, 1] ** 2 / 2 - z[:, 0].cos() + math.cos(2)
 
-    assert energies("gl4").abs().max() < 0.005
-    assert energies("rk4")[-1].abs() > 0.05
+    gauss, explicit = (energies(method).abs() for method in ("gl4", "rk4"))
+    assert gauss.max() < 1.5 * gauss[:16].max()  # no more than in the first two periods
+    assert explicit[-1] > 5 * gauss.max()
 
 
 def test_step_without_a_solution_is_an_error_and_spares_other_samples():

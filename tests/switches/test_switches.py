@@ -149,6 +149,7 @@ OPERATIONS = {
 
 
 @pytest.mark.parametrize(("function", "value", "slope"), OPERATIONS.values(), ids=OPERATIONS)
+@pytest.mark.mostly_slow(2)
 def test_integral_of_an_operation(function, value, slope):
     x0 = leaf(0.2)
     z = aca.solve(lambda t, z: (1 + 0 * t, function(z[0])), (x0, torch.zeros(())), t1=2.4).z
