@@ -12,6 +12,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from aca._errors import OptionError, SolveError
+from aca._native.times import contents
 from aca._problem.build import build_problem
 from aca._problem.field import Call, Field
 from aca._problem.keywords import merge
@@ -46,37 +47,47 @@ class Prepared:
 
     def __init__(self, func: Callable[..., Any], options: Options) -> None:
         self.func, self.options = func, options
-        self._latest: tuple[Any, Field] | None = None
-        """A problem with the options' own times, and the field that was last solved natively."""
+        self._latest: tuple[Any, Field, list[Any]] | None = None
+        """The last native solve with the options' own times: its problem, field and `contents`."""
 
     @untraced
     def __call__(self, z0: Any, *args: Any, **times: Any) -> Solution:
         for name in times.keys() - _TIMES:
             raise OptionError(f"A prepared solve takes new {', '.join(_TIMES)}, but not {name}.")
-        problem = self._problem(z0, args, times)
+        is_traced = transforms_active() or torch.compiler.is_exporting() or torch.jit.is_tracing()
+        if is_traced:
+            return run(self._new_problem(z0, args, times))
+        now = contents(self.options)
+        problem = self._problem(z0, args, times, now)
         try:
             return run(problem)
         finally:
             if problem.field.admitted is not None and not times:
-                self._latest = replace(problem, z0=[]), problem.field
+                self._latest = replace(problem, z0=[]), problem.field, now
 
-    def _problem(self, z0: Any, args: tuple[Any, ...], times: dict[str, Any]) -> Any:
+    def _problem(
+        self, z0: Any, args: tuple[Any, ...], times: dict[str, Any], now: list[Any]
+    ) -> Any:
         """With what the last native solve has found, if this one's state is laid out alike."""
         known: Any
-        (known, earlier), options = self._latest or (None, None), self.options
+        (known, earlier, then), options = self._latest or (None, None, None), self.options
         members = (
             None if earlier is None or earlier.call.func is not self.func else _like(z0, earlier)
         )
-        if members and earlier and known.options is options and not times:
+        if members and earlier and known.options is options and then == now and not times:
             field = Field(
                 Call(self.func, args or tuple(options.args)), earlier.layout, int(options.neval_max)
             )
             problem = replace(known, field=field, z0=members)
         else:
-            problem = build_problem(self.func, z0, merge(options, times))
-            problem.field.call.args = args or problem.field.call.args
+            problem = self._new_problem(z0, args, times)
         if members and earlier:
             problem.field.admitted, problem.field.traits = earlier.admitted, earlier.traits
+        return problem
+
+    def _new_problem(self, z0: Any, args: tuple[Any, ...], times: dict[str, Any]) -> Any:
+        problem = build_problem(self.func, z0, merge(self.options, times))
+        problem.field.call.args = args or problem.field.call.args
         return problem
 
     def __getstate__(self) -> dict[str, Any]:
@@ -93,8 +104,6 @@ class Prepared:
 def _like(z0: Any, field: Field) -> list[Tensor] | None:
     """The members of z0, if it is laid out as the field's state was."""
     layout = field.layout
-    if transforms_active() or torch.compiler.is_exporting() or torch.jit.is_tracing():
-        return None
     members = layout.align(z0) or []
     kinds = [
         type(x) in (Tensor, torch.nn.Parameter) and x.is_cpu and (x.shape, x.dtype) for x in members

@@ -21,7 +21,8 @@ import aca
 from examples import cli
 
 Energy = Callable[[Tensor], Tensor]
-START, PERIOD, STEPS_PER_PERIOD = torch.tensor([1.0, 0.0]), 6.7, 6
+START, PERIOD = torch.tensor([1.0, 0.0]), 6.7
+STEP = 1.0  # a whole number of steps in a period would resonate
 
 
 def true_energy(z: Tensor) -> Tensor:
@@ -55,7 +56,7 @@ def learn(iterations: int) -> Energy:
 
 @torch.no_grad()
 def energy_errors(energy: Energy, method: str, periods: int) -> Tensor:
-    times = torch.arange(periods * STEPS_PER_PERIOD + 1) * (PERIOD / STEPS_PER_PERIOD)
+    times = torch.arange(0, periods * PERIOD, STEP)
     orbit = aca.odeint(partial(flow, energy), START, times, method=method)
     return (energy(orbit) - energy(START)).flatten()
 

@@ -13,7 +13,8 @@ from aca.solvers.transfer import upload
 
 def to_vector(members: State, batch_dims: int = 0) -> Tensor:
     """Each sample's members joined, in their widest dtype. A complex element takes two entries."""
-    reals = (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in members)
+    # The pullback of `view_as_real` would fail at an odd offset, as after a real member.
+    reals = (torch.stack([x.real, x.imag], -1) if x.is_complex() else x for x in members)
     parts = [x.flatten(batch_dims) if x.dim() > batch_dims else x.unsqueeze(-1) for x in reals]
     return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 

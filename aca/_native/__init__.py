@@ -9,10 +9,13 @@ plan          a field that has been translated and built, and the cache of those
 recheck       whether a prepared field is still the same
 settings      a problem's options as the engine reads them
 lowering      from the operations of one evaluation to instructions on the values of one sample
+lowered       the result of that
+check         comparing a new build with torch
 rules         what each of torch's operations is, in the engine's terms
 elements      following each element of a tensor through the operations
 source        those instructions and the method as C++
 library       compiling that, and the cache on disk
+inputs        a solve's state and constants as the engine reads them
 times         the times of a solve as the engine reads them
 call          the engine's interface, and its threads
 """

@@ -60,7 +60,7 @@ class EngineProblem(ctypes.Structure):
 
     def copy(self) -> EngineProblem:
         other = EngineProblem.from_buffer_copy(self)
-        vars(other)["arrays"] = dict(self.arrays)
+        vars(other)["arrays"] = dict(vars(self).get("arrays", {}))
         return other
 
     def point_to(self, **arrays: Any) -> None:

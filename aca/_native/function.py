@@ -34,6 +34,7 @@ class NativeTape:
     stats: Stats
     layout: Layout
     options: Options
+    copied_options: dict[str, Any]
     failed: Tensor | None
     solve: Any
     """`aca.solve`, for what the engine cannot do."""
@@ -81,7 +82,12 @@ class NativeTape:
                 return layout.nest(self.plan.field.evaluate(t, flatten(z), inputs[members:]))
 
             options = replace(
-                self.options, compile=False, args=(), switches=False, print_neval=False
+                self.options,
+                **self.copied_options,
+                compile=False,
+                args=(),
+                switches=False,
+                print_neval=False,
             )
             again: Solution = self.solve(func, layout.nest(inputs[:members]), options)
         results, weights = with_weights(flatten(again.z), [*cotangents])
@@ -131,7 +137,10 @@ class Attach(torch.autograd.Function):
         if gradients is None:
             with torch.enable_grad():
                 pairs = zip(inputs, values, strict=True)
-                as_they_were = [y + (x - x.detach()) if x.requires_grad else y for x, y in pairs]
+                as_they_were = [
+                    torch.where(x == y, x, y + (x - x.detach())) if x.requires_grad else y
+                    for x, y in pairs
+                ]
             gradients = tape.pull_eagerly([*cotangents], as_they_were)
         return (
             None,

@@ -7,9 +7,7 @@ with its graph.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,60 +15,14 @@ from torch import Tensor
 
 from aca._compile.cache import NotCompilable
 from aca._compile.signature import LITERAL, Signature, writes_in_place
-from aca._native.elements import ROOT, Builder, Elements, Instruction
+from aca._native.elements import ROOT, Builder, Elements
+from aca._native.lowered import Call, Lowered, described, fill_in, tensors_of
 from aca._native.rules import FACTORIES, INDICES, MOVES, NUMBERS, OF_MASKS, RULES
 from aca._problem.state import flatten
-from aca._torch.autograd import versions
+from aca._torch.autograd import storage_id, versions
 from aca.solvers.combine import State
 
 _REALS = (torch.float32, torch.float64)
-
-
-class Call(NamedTuple):
-    """One operation, as in a `Signature`, with the numbers of its results."""
-
-    op: Any
-    args: list[Any]
-    kwargs: dict[str, Any]
-    has_grad: bool
-    results: list[int]
-    gives_roots: bool
-
-
-@dataclass(frozen=True)
-class Lowered:
-    """A field in the engine's terms. It holds no tensor of the user's."""
-
-    instructions: list[Instruction]
-    slots: int
-    slope: int
-    """The first slot of the result."""
-    roots: list[int]
-    """Their numbers in the signature. The constants of a solve are `fixed`, and then the roots."""
-    fixed: Any
-    shared: Any
-    """For each parameter, its place among the constants. That of an own one is for any sample."""
-    own_slots: Any
-    own: Any
-    """For each sample, the places of the parameters in `own_slots`."""
-    calls: list[Call]
-    """With the next two, the means to evaluate the field in torch, given its roots."""
-    stand_ins: dict[int, Tensor]
-    returned: list[Any]
-
-    def evaluate(self, t: Tensor, z: State, roots: State) -> State:
-        values = {**self.stand_ins, **dict(zip(self.roots, roots, strict=True))}
-        tensors = {**values, **dict(enumerate([t, *z]))}
-        for op, args, kwargs, has_grad, results, gives_roots in self.calls:
-            with torch.set_grad_enabled(has_grad and torch.is_grad_enabled()):
-                if not gives_roots:
-                    made = op(*_fill(args, tensors.get), **_fill(kwargs, tensors.get))
-                elif writes_in_place(op):
-                    made = tensors[args[0][0]].copy_(values[results[0]])
-                else:
-                    made = [values[number].clone() for number in results]
-            tensors.update(zip(results, _tensors(made), strict=True))
-        return _fill(self.returned, tensors.get)
 
 
 def lower(signature: Signature, members: int, batch_dims: int) -> Lowered:
@@ -83,6 +35,8 @@ def lower(signature: Signature, members: int, batch_dims: int) -> Lowered:
         for op, arguments, line in zip(*operations, strict=False):
             try:
                 lowering.add(op, arguments)
+            except TypeError:  # its rule does not take these arguments
+                raise NotCompilable(f"this form of {op} is not native, at {line}") from None
             except NotCompilable as reason:
                 raise NotCompilable(f"{reason}, at {line}") from None
         return lowering.finish(signature.arguments[-1][:members])
@@ -100,7 +54,11 @@ class _Lowering:
         """By number: the place of the first element among those of all roots, and the version."""
         self._root_elements, self._stand_ins = 0, dict[int, Tensor]()
         self._calls: list[Call] = []
-        self._read = {x[0] for x in _described(signature.arguments)}
+        self._with_grad: set[int] = set()
+        """The results that should require grad."""
+        self._detached: set[int] = set()
+        """The storages that tensors share whose codes are apart."""
+        self._read = {x[0] for x in described(signature.arguments)}
         for number, x in enumerate(self._values[: 1 + members]):
             self._set(number, x.detach().clone(), builder.new_slots(x.numel() // builder.samples))
         captured = set(map(id, signature.tensors))
@@ -120,18 +78,21 @@ class _Lowering:
             raise NotCompilable("it draws random numbers")
         args, kwargs, has_grad = arguments
         name = op.__name__.partition(".")[0].removesuffix("_")
-        codes = [self._codes_of(x[0]) for x in _described([args, kwargs])]
-        real = _tensors(op(*_fill(args, self._real.get), **_fill(kwargs, self._real.get)))
+        codes = [self._codes_of(x[0]) for x in described([args, kwargs])]
+        real = tensors_of(op(*fill_in(args, self._real.get), **fill_in(kwargs, self._real.get)))
         is_variable = name not in FACTORIES and any(bool((x > 0).any()) for x in codes)
         # A cast of a constant may round it, and torch knows what no_grad does to one.
         is_move = name in MOVES and (is_variable or (has_grad and name != "_to_copy"))
         is_move = is_move and not (name == "index_put" and args[3:] == [True])
+        is_fixed = name in FACTORIES or all(bool(((x <= 0) & (x > -ROOT)).all()) for x in codes)
+        if name == "detach" and is_fixed:  # torch's factories end with this
+            name, is_move = "alias", True
         call = Call(
             op, args, kwargs, has_grad, self._numbers(len(real)), not (is_variable or is_move)
         )
         self._calls.append(call)
+        self._refuse_hidden_changes(name, call, real)
         if call.gives_roots:
-            is_fixed = name in FACTORIES or all(bool((x > -ROOT).all()) for x in codes)
             target = codes[0] if writes_in_place(op) else None
             for number, x in zip(call.results, real, strict=True):
                 self._add_constant(number, x, is_fixed, target)
@@ -140,12 +101,27 @@ class _Lowering:
         else:
             self._add_variable(name, call, real, codes, is_move)
 
+    def _refuse_hidden_changes(self, name: str, call: Call, real: State) -> None:
+        """Those to a value or to its gradient that the codes would not follow."""
+        operands = described([call.args, call.kwargs])
+        if "out" in call.kwargs:
+            raise NotCompilable("it passes out=")
+        if writes_in_place(call.op) and storage_id(real[0].untyped_storage()) in self._detached:
+            raise NotCompilable("it writes into a tensor that has a detached alias")
+        if name == "detach" or (name in MOVES and not call.has_grad):
+            read = (x for n, x in zip(call.results, real, strict=True) if n in self._read)
+            self._detached.update(storage_id(x.untyped_storage()) for x in read)
+        elif any(number in self._with_grad and not flag for number, flag in operands):
+            raise NotCompilable("it detaches a tensor in place")
+        elif call.has_grad and name not in FACTORIES and any(flag for _, flag in operands):
+            self._with_grad.update(call.results[:1] if real and real[0].is_floating_point() else ())
+
     def _add_variable(
         self, name: str, call: Call, real: State, codes: State, is_move: bool
     ) -> None:
         op, builder = call.op, self._builder
         self._check_dtype(
-            real[0].dtype, name, self._real[next(iter(_described(call.args)))[0]].dtype
+            real[0].dtype, name, self._real[next(iter(described(call.args)))[0]].dtype
         )
         if writes_in_place(op) and not call.has_grad:
             raise NotCompilable("it writes into a tensor under no_grad")
@@ -156,7 +132,7 @@ class _Lowering:
             name = OF_MASKS.get(name, name) if real[0].dtype == torch.bool else name
             if name not in RULES:
                 raise NotCompilable(f"it uses {op}, which has no native form")
-            arguments = _fill(
+            arguments = fill_in(
                 [call.args, call.kwargs], lambda n: Elements(builder, self._codes_of(n))
             )
             found = [x.codes for x in flatten(RULES[name](*arguments[0], **arguments[1]))]
@@ -171,17 +147,17 @@ class _Lowering:
                 self._set(number, x, found[i], codes[0] if writes_in_place(op) else None)
 
     def _move(self, name: str, call: Call) -> State:
-        args, kwargs = _fill([call.args, call.kwargs], self._codes_of)
+        args, kwargs = fill_in([call.args, call.kwargs], self._codes_of)
         if name == "_to_copy":
             return [args[0].clone()]
         if (place := INDICES.get(name)) is not None:
-            if any(bool(((x > 0) | (x <= -ROOT)).any()) for x in _tensors(args[place])):
+            if any(bool(((x > 0) | (x <= -ROOT)).any()) for x in tensors_of(args[place])):
                 raise NotCompilable("it indexes with values that it computes")
-            args[place] = _fill(call.args[place], self._real.get)
-        if (place := NUMBERS.get(name, len(args))) < len(args) and not _tensors(args[place]):
+            args[place] = fill_in(call.args[place], self._real.get)
+        if (place := NUMBERS.get(name, len(args))) < len(args) and not tensors_of(args[place]):
             # Torch would pass a large code through a float, and so this one is small.
             args[place] = int(self._builder.fix(args[place]))
-        return _tensors(call.op(*args, **kwargs))
+        return tensors_of(call.op(*args, **kwargs))
 
     def _check_dtype(self, dtype: torch.dtype, name: str, of_operand: torch.dtype) -> None:
         """The engine computes in the state's dtype. Masks and counts are such numbers too."""
@@ -228,7 +204,7 @@ class _Lowering:
     def finish(self, returned: list[Any]) -> Lowered:
         builder = self._builder
         table = torch.cat(
-            [x.reshape(builder.samples, -1) for x in _fill(returned, self._codes_of)], 1
+            [x.reshape(builder.samples, -1) for x in fill_in(returned, self._codes_of)], 1
         )
         slope = builder.copy(builder.slots_of(table))
         parameters = builder.parameters or [0]
@@ -262,27 +238,3 @@ class _Lowering:
                 roots.append(number)
                 places[is_its], count = count + offsets[is_its], count + real.numel()
         return roots, places
-
-
-def _described(value: Any) -> list[tuple[int, bool]]:
-    """The tensors among a signature's arguments: each one's number, and if it requires grad."""
-    if type(value) is tuple and len(value) == 2:
-        return [value]
-    items = value.values() if isinstance(value, dict) else value
-    return (
-        [x for item in items for x in _described(item)]
-        if type(value) in (list, tuple, dict)
-        else []
-    )
-
-
-def _fill(value: Any, tensor: Callable[[int], Any]) -> Any:
-    if isinstance(value, dict):
-        return {name: _fill(item, tensor) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_fill(item, tensor) for item in value]
-    return tensor(value[0]) if isinstance(value, tuple) else value
-
-
-def _tensors(value: Any) -> State:
-    return [x for x in flatten(value) if isinstance(x, Tensor)]

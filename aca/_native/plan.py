@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 import threading
 from collections.abc import Hashable
@@ -16,16 +15,15 @@ from aca._compile.cache import NotCompilable
 from aca._compile.program import UNSTEADY, evaluate_and_record
 from aca._compile.signature import Signature
 from aca._native import library
-from aca._native.call import Engine, EngineProblem
-from aca._native.lowering import Lowered, lower
+from aca._native.call import Engine
+from aca._native.check import agrees
+from aca._native.lowered import Lowered
+from aca._native.lowering import lower
 from aca._native.recheck import plan_key
 from aca._native.source import source
 from aca._problem.problem import Problem
-from aca._replay.replayer import filled, fresh_leaves, with_weights
-from aca._torch.autograd import hooks_muted
 from aca.solvers.combine import Scalar, State
 from aca.solvers.runge_kutta import RungeKutta
-from aca.solvers.vector import noise_like
 
 _MOST_PLANS = 64
 # Up to this many operations per evaluation, the engine is faster than Inductor's kernels.
@@ -42,24 +40,6 @@ class Plan:
     """About how many operations one sample's step takes."""
     root_of: Any
     """For each parameter, the index of the root that it gets a gradient for, or -1."""
-
-    def problem(
-        self, z0: State, roots: State, settings: EngineProblem | None = None
-    ) -> EngineProblem:
-        """A copy of `settings`, with the state and the parameters filled in."""
-        field, states = self.field, rows(z0, len(self.field.own))
-        values = [field.fixed, *(x.detach().numpy().ravel() for x in roots)]
-        constants = np.concatenate(values, dtype=states.dtype, casting="unsafe")
-        problem = EngineProblem() if settings is None else settings.copy()
-        problem.samples, problem.own_count = field.own.shape
-        shared, own = constants[field.shared], np.ascontiguousarray(constants[field.own])
-        problem.point_to(z0=states, shared=shared, own=own, own_slots=field.own_slots)
-        return problem
-
-
-def rows(members: State, samples: int) -> Any:
-    """A copy of a state, with a row for each sample."""
-    return np.concatenate([x.detach().numpy().reshape(samples, -1) for x in members], 1).copy("C")
 
 
 _plans: dict[Hashable, Plan | str] = {}
@@ -106,7 +86,11 @@ def _plan_or_reason(problem: Problem, signature: Signature, t: Scalar) -> Plan |
     plan = Plan(
         field, Engine(library.load(text), lanes), work * stepper.stages_held(False), root_of
     )
-    return plan if _agrees(plan, problem, signature, t) else "its translation gives another result"
+    return (
+        plan
+        if agrees(field, plan.engine, problem, signature, t)
+        else "its translation gives another result"
+    )
 
 
 def _roots_with_gradients(field: Lowered, roots: State) -> Any:
@@ -115,33 +99,3 @@ def _roots_with_gradients(field: Lowered, roots: State) -> Any:
     root_of = of_constants[field.shared]
     root_of[field.own_slots] = of_constants[field.own].max(0, initial=-1)
     return root_of
-
-
-@torch.enable_grad()
-def _agrees(plan: Plan, problem: Problem, signature: Signature, t: Scalar) -> bool:
-    """Compare the value and one pullback with func's, at a point that the record has not seen."""
-    field, noise, samples = problem.field, noise_like(problem.z0), len(plan.field.own)
-    z = fresh_leaves(
-        [x * (1 + 0.01 * y) + 0.001 * y.abs() for x, y in zip(problem.z0, noise, strict=True)]
-    )
-    time = field.time(t).detach() + 0.001
-    slope = field.invoke(time.clone(), field.copy_inputs(z))
-    results, weights = with_weights(slope, [*noise])
-    with hooks_muted(signature.tensors):
-        of_z = (
-            torch.autograd.grad(results, z, weights, True, allow_unused=True)
-            if results
-            else [None] * len(z)
-        )
-    expected = np.stack([rows(slope, samples), rows(filled(of_z, z), samples)])
-    found, given = np.empty_like(expected), [rows([time], samples), rows(noise, samples)]
-    at = plan.problem(z, [signature.values[n] for n in plan.field.roots])
-    plan.engine.library.evaluate(ctypes.byref(at), *(x.ctypes.data for x in (*given, *found)))
-    is_finite = np.isfinite(expected)
-    sizes = np.abs(expected).max((1, 2), keepdims=True, initial=0, where=is_finite)
-    with np.errstate(invalid="ignore"):
-        is_close = (
-            np.abs(found - expected)
-            <= 10 * max(field.traits.eps, np.finfo(found.dtype).eps) ** 0.5 * sizes
-        )
-    return bool((is_close | ~is_finite).all())

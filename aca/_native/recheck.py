@@ -1,7 +1,7 @@
-"""The one evaluation of a prepared solve. It gives the constants, and shows any change.
+"""The one evaluation of a field that has been solved natively before.
 
-It records what a `Signature` does, so no change of an operation or a Python number escapes it. But
-it looks for no obstacle, since an equal record has had none.
+It gives the constants, and records a `Signature`, so no change of an operation or a Python number
+escapes it. It does not look into each operation, since an equal record has had no obstacle.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from aca._compile.cache import NotCompilable
 from aca._compile.signature import OperationLog, Signature
 from aca._problem.field import Field, without_graph
 from aca._problem.problem import Problem
+from aca._replay.generators import foreign_generators
 from aca.solvers.combine import Scalar, State
 from aca.solvers.runge_kutta import RungeKutta
 
@@ -54,8 +55,11 @@ class _BareLog(OperationLog):
 def record_again(expected: Outline, field: Field, t: Scalar, z: State) -> tuple[State, Signature]:
     with torch.enable_grad():
         time, inputs = field.time(t), [x.detach().requires_grad_().clone() for x in z]
-        with _BareLog([time, *inputs], expected) as log:
+        generators = foreign_generators()
+        with _BareLog([time, *inputs], expected) as log, log.exports:
             slope = field.invoke(time, inputs)
+    if log.exports.seen or foreign_generators() != generators:
+        raise NotCompilable(CHANGED)
     log.signature.has_custom_backward = log.made_hooked_tensor()
     log.signature.arguments.append(log.describe(slope))
     return without_graph(slope), log.signature

@@ -111,9 +111,10 @@ def _variance(x: Elements, dim: Any = None, correction: Any = 1, keepdim: bool =
     )
 
 
-def _extreme(operation: str, x: Elements, dim: Any = None, keepdim: bool = False) -> list[Elements]:
-    """Without the indices, which torch returns second."""
-    return [x.reduce(operation, dim, keepdim)]
+def _extreme(operation: str, x: Elements, dim: Any = None, keepdim: bool = False) -> Elements:
+    """Equal elements share the gradient evenly. Torch's second result, an index, is left out."""
+    is_extreme = x.apply("Equal", x.reduce(operation, dim, True))
+    return _sum(is_extreme.apply("If", x), dim, keepdim) / _sum(is_extreme, dim, keepdim)
 
 
 def _norm(
@@ -122,7 +123,7 @@ def _norm(
     if ord == 0:
         raise NotCompilable("it takes a norm of order 0")
     if math.isinf(ord):
-        return x.apply("Abs").reduce("Maximum" if ord > 0 else "Minimum", dim, keepdim)
+        return _extreme("Maximum" if ord > 0 else "Minimum", x.apply("Abs"), dim, keepdim)
     total = _sum(_power(x if ord == 2 else x.apply("Abs"), ord), dim, keepdim)
     is_zero = _not(total)  # there torch has a gradient of zero
     return is_zero.apply("Unless", _power(total + is_zero, 1 / ord))

@@ -6,7 +6,8 @@ import numpy as np
 from torch import Tensor
 
 from aca._native.call import EngineProblem
-from aca._native.plan import Plan, rows
+from aca._native.inputs import rows
+from aca._native.plan import Plan
 from aca._native.times import Times
 from aca._problem.problem import Problem
 from aca._problem.tolerances import minds_peaks

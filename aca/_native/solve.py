@@ -17,10 +17,11 @@ from aca._compile.cache import NotCompilable
 from aca._compile.program import evaluate_and_record
 from aca._native.call import OUTCOME, EngineProblem, Failure, Paths
 from aca._native.function import Attach, NativeTape, split
+from aca._native.inputs import with_inputs
 from aca._native.plan import Plan, find_plan
 from aca._native.recheck import CHANGED, Outline, outline, plan_key, record_again
 from aca._native.settings import engine_settings
-from aca._native.times import Times
+from aca._native.times import Times, copied_options
 from aca._problem.defaults import fit_to_field, scales_atol
 from aca._problem.options import changed
 from aca._problem.problem import BatchedProblem, Problem, ScalarProblem
@@ -50,6 +51,7 @@ class Admitted:
     timeline: object
     times: Times
     first_time: Scalar
+    copied_options: dict[str, Any]
     settings: EngineProblem | None
     """None if they depend on the start, as a default `atol` does."""
 
@@ -61,9 +63,11 @@ class NativeSolve:
         field, earlier, settings = problem.field, problem.field.admitted, None
         if earlier is not None and earlier.timeline is problem.timeline:
             times, t, settings = earlier.times, earlier.first_time, earlier.settings
+            self._copied = earlier.copied_options
         else:
             _refuse_options(problem)
             times, t = Times.of(problem), problem.timeline.first_time()
+            self._copied = copied_options(problem.options)
         record = partial(record_again, earlier.outline) if earlier else evaluate_and_record
         self._slope, signature = record(field, t, problem.z0)
         if signature.obstacle or is_autocast(problem.z0[0]):
@@ -81,7 +85,7 @@ class NativeSolve:
             is_lasting = problem.tolerance is None or not scales_atol(problem)
             lasting = self._settings if is_lasting else None
             field.admitted = Admitted(
-                outline(problem, signature), plan, problem.timeline, times, t, lasting
+                outline(problem, signature), plan, problem.timeline, times, t, self._copied, lasting
             )
         self._problem, self._plan, self._times = problem, plan, times
         self._roots = [signature.values[number] for number in plan.field.roots]
@@ -94,7 +98,7 @@ class NativeSolve:
         )
         records = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
         given, layout = (
-            self._plan.problem(problem.z0, self._roots, self._settings),
+            with_inputs(self._settings, self._plan.field, problem.z0, self._roots),
             problem.field.layout,
         )
         z0, paths = given.arrays["z0"], Paths(engine, given.samples)
@@ -112,7 +116,17 @@ class NativeSolve:
         results = split(table, layout.shapes, [len(table)] * (problem.timeline.outputs is not None))
         failed = torch.from_numpy(has_failed) if problem.options.per_sample else None
         if records:
-            parts = self._plan, given, paths, outcomes, stats, layout, problem.options, failed
+            parts = (
+                self._plan,
+                given,
+                paths,
+                outcomes,
+                stats,
+                layout,
+                problem.options,
+                self._copied,
+                failed,
+            )
             results = list(Attach.apply(NativeTape(*parts, solve_eagerly), results, *inputs))
         t, reached = self._reached_times(outcomes)
         return Solution(t, layout.nest(results), stats, reached=reached, failed=failed)
@@ -172,6 +186,8 @@ def _refuse_options(problem: Problem) -> None:
         f"one system has over {most} states": states > most,
         "it has switches": problem.has_switches,
         **{f"{name} is set": True for name in changed(problem.options, *_UNSERVED)},
+        "perturb is set": isinstance(problem, ScalarProblem)
+        and type(problem.timeline.jumps) is not frozenset,
         "it is solved to infinity": problem.settles,
         "a time requires grad": problem.timeline.shift is not None,
         f"the state is on {layout.device}": layout.device.type != "cpu",

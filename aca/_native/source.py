@@ -13,7 +13,7 @@ import numpy as np
 
 from aca._compile.cache import NotCompilable
 from aca._native.elements import PARAMETER, Instruction, Slots
-from aca._native.lowering import Lowered
+from aca._native.lowered import Lowered
 from aca._refine import control as refinement
 from aca.solvers import control, rodas5p, rosenbrock, tolerance
 from aca.solvers.runge_kutta import RungeKutta

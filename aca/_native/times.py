@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from aca._problem.batched_timeline import BatchedTimeline
+from aca._problem.options import TIME_OPTIONS, Options
 from aca._problem.problem import Problem
 from aca._problem.scalar_timeline import ScalarTimeline
+from aca._problem.state import flatten
 from aca._problem.times import as_float
+
+_MUTABLE = (*TIME_OPTIONS, "rtol", "atol")
 
 
 class Times(NamedTuple):
@@ -49,3 +56,22 @@ def _of_batch(timeline: BatchedTimeline) -> tuple[list[Any], list[Any]]:
         [0.0 if x is None else x.detach().numpy() for x in columns],
         [np.empty(0) if x is None else x.numpy() for x in tables],
     )
+
+
+def copied_options(options: Options) -> dict[str, Any]:
+    """The times and tolerances as they are now, whatever the user later writes into them."""
+    given = {name: getattr(options, name) for name in _MUTABLE}
+    clones = {id(x): x.detach().clone() for x in flatten(given) if isinstance(x, Tensor)}
+    return deepcopy(given, clones)
+
+
+def contents(options: Options) -> list[Any]:
+    """What shows whether those have changed, or have begun to require grad."""
+    return [
+        (x.requires_grad and torch.is_grad_enabled(), x.detach().cpu().double().numpy().tobytes())
+        if isinstance(x, Tensor)
+        else x.tobytes()
+        if isinstance(x, np.ndarray)
+        else x
+        for x in flatten([getattr(options, name) for name in _MUTABLE])
+    ]

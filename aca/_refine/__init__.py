@@ -14,6 +14,7 @@ control           how much error is allowed, and every constant of this package
 substeps          taking parts of a recorded step
 scalar_substeps   that, for the scalar loop
 batched_substeps  that, for the batched loop
+failures          why a step cannot be refined
 random_cotangent  a stand-in, for a pass whose own cotangents cannot be looked at
 forward           limiting the steps instead, where no backward pass can refine them
 """

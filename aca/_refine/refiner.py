@@ -15,7 +15,8 @@ from aca._adjoint.cotangents import add
 from aca._adjoint.higher_order import SplitStep
 from aca._adjoint.sweep import Pullback, sweep
 from aca._adjoint.tape import StepInput, Tape
-from aca._errors import Interrupted, SolveError, StepLimitError, StepSizeError
+from aca._errors import Interrupted, SolveError
+from aca._refine import failures
 from aca._refine.control import (
     SHORTEST_FIRST_SUBSTEP,
     SUBSTEP_LIMITS,
@@ -35,9 +36,6 @@ from aca.solvers.order import Array
 from aca.solvers.samples import spread
 from aca.solvers.stepper import Stepper
 from aca.solvers.transfer import upload
-
-_UNREFINED = "gradient_rtol=math.inf gives the unrefined gradient, which is probably wrong."
-_SINGULAR = f"The derivative of func may be infinite here. {_UNREFINED}"
 
 Recheck = Callable[[bool], Estimate]
 """Repeats a pullback for its estimate alone. It is told whether the first estimate was finite."""
@@ -184,9 +182,7 @@ class Refiner:
                 is_accepted = controller.accept(error)
             except Stalled:
                 if math.isfinite(error):
-                    raise Interrupted(
-                        StepSizeError, "no step resolves the gradient", _SINGULAR
-                    ) from None
+                    raise failures.unresolved() from None
                 # The gradient itself is NaN or inf. Let that through, and check the other samples.
                 self._errors.ignores_overflow, is_accepted = True, False
                 controller = new_controller(1.0)
@@ -273,23 +269,12 @@ class Refiner:
 
     def _require_known_outputs(self, substeps: Substeps) -> None:
         if self._control.agree(not substeps.knows_outputs())[0]:
-            raise Interrupted(
-                SolveError,
-                "a step does not resolve the gradient, and cannot be refined, since its dense "
-                "output was read inside another solve or differentiated with respect to time",
-                "Pass a max_step that is short for every mode.",
-            )
+            raise failures.unknown_outputs()
 
     def _spend(self, evaluations: int) -> None:
         self._evaluations += evaluations
         if self._evaluations > self._control.neval_max:
-            raise Interrupted(
-                StepLimitError,
-                "refining the steps that do not resolve the gradient needs more than "
-                f"neval_max={self._control.neval_max} evaluations",
-                "Raise neval_max, loosen gradient_rtol, or use a method of higher order, or "
-                f"'rodas5p' if the problem is stiff. {_UNREFINED}",
-            )
+            raise failures.over_limit(self._control.neval_max)
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:

@@ -105,6 +105,7 @@ def test_at_kinks_and_far_out():
     x, y = torch.tensor([0.0, 1, -1, 25]), torch.tensor([0.5, 1, -1, -30], requires_grad=True)
     kinked = [torch.abs, torch.relu, F.leaky_relu, F.hardtanh, F.elu, F.softplus, torch.sigmoid]
     others = [torch.maximum, torch.minimum, spread(lambda x: (0 * x).norm(dim=-1))]
+    others.append(lambda x, y: (x - x.detach())[:3].max().expand(4))
     check([*(lambda x, y, f=f: f(x) for f in kinked), *others], x, y, method="euler")
 
 

@@ -54,6 +54,28 @@ def test_every_change_of_the_closure_is_seen():
     )
 
 
+def test_times_that_change_or_become_learned_are_read_again():
+    end = torch.tensor(1.0)
+    prepared = aca.prepare(Decay(), torch.ones(()), t1=end, compile="native")
+    end *= 2
+    assert prepared(torch.ones(())).z.item() == pytest.approx(math.exp(-2), 1e-4)
+    end.requires_grad_()
+    with pytest.raises(aca.OptionError, match="a time requires grad"):
+        prepared(torch.ones(()))
+
+
+def test_function_that_begins_to_read_values_is_seen():
+    def decaying(rate):
+        return lambda t, z: -z * rate(t)
+
+    assert (
+        aca.solve(decaying(lambda t: 1.0), torch.ones(()), compile=True).stats.backend == "native"
+    )
+    with pytest.warns(UserWarning, match="runs eagerly"):
+        z = aca.solve(decaying(lambda t: float(t.tolist() < 0.5)), torch.ones(()), compile=True).z
+    assert z.item() == pytest.approx(math.exp(-0.5), 1e-3)
+
+
 def test_parameters_may_change_before_the_backward_pass():
     func = Decay()
     solution = aca.prepare(func, torch.ones(()))(torch.ones(()))

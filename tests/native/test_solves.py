@@ -166,9 +166,37 @@ class Reversed(torch.autograd.Function):
     backward = staticmethod(lambda ctx, gradient: -gradient)
 
 
+def through_an_alias(t, z):
+    u = z * t
+    u.detach().clamp_(max=0.2)
+    return u - z
+
+
+def detached_in_place(t, z):
+    return (z * t).detach_() - z
+
+
+def with_a_hook_on_a_node(t, z, k):
+    u = k * t
+    u.grad_fn.register_prehook(lambda gradients: (-gradients[0],))
+    return u - z
+
+
+def test_eager_backward_pass_has_the_times_and_parameters_of_the_forward_pass():
+    z0, k, times = leaf([0.1, 0.5]), leaf([0.0, -math.inf]), torch.tensor([0.5, 1])
+    z = aca.solve(growth, z0, NATIVE, args=(k,), t_eval=times).z
+    times /= 2
+    (found,) = torch.autograd.grad(z[-1].sum(), z0, create_graph=True)
+    assert found.tolist() == pytest.approx([1 / 0.81, 1], 1e-4)
+
+
 @pytest.mark.parametrize(
     ("func", "more", "message"),
     [
+        (through_an_alias, {}, "detached alias"),
+        (detached_in_place, {}, "detaches a tensor in place"),
+        (with_a_hook_on_a_node, {"args": (torch.ones(2, requires_grad=True),)}, "another result"),
+        (lambda t, z: torch.sin(t, out=torch.empty(())) - z, {}, "out="),
         (lambda t, z: z.lgamma(), {}, r"aten.lgamma.*test_solves.py:\d+"),
         (lambda t, z: -z * z[0].item(), {}, r"as a number, at .*test_solves.py:\d+"),
         (lambda t, z: torch.where(z > 0.7, -2.0, -1.0), {}, r"test_solves.py.*has no switches"),

@@ -101,12 +101,12 @@ def test_stiff_problem_in_float32(method):
 @pytest.mark.parametrize("periods", quick([5, 1000], 5))
 def test_gauss_keeps_the_energy_where_rk4_loses_it(periods):
     def energies(method):
-        steps = torch.arange(8 * periods + 1.0)  # a period is 8.35
-        z = aca.odeint(pendulum, torch.tensor([2.0, 0]), steps * 1.05, method=method)
+        steps = torch.arange(11 * periods + 1.0)  # a period is 8.35
+        z = aca.odeint(pendulum, torch.tensor([2.0, 0]), steps * 0.73, method=method)
         return z[:, 1] ** 2 / 2 - z[:, 0].cos() + math.cos(2)
 
     gauss, explicit = (energies(method).abs() for method in ("gl4", "rk4"))
-    assert gauss.max() < 1.5 * gauss[:16].max()  # no more than in the first two periods
+    assert gauss.max() < 1.5 * gauss[:22].max()  # no more than in the first two periods
     assert explicit[-1] > 5 * gauss.max()
 
 
@@ -122,6 +122,12 @@ def test_step_without_a_solution_is_an_error_and_spares_other_samples():
 def test_corrector_that_does_not_converge_warns():
     with pytest.warns(UserWarning, match="did not converge"):
         aca.solve(lambda t, z: -9 * z, torch.ones(()), method="implicit_adams", h=0.25)
+
+
+def test_complex_member_beside_a_real_one():
+    z0 = torch.tensor([1 + 1j], requires_grad=True), leaf([1.0])
+    z = aca.solve(lambda t, z: (1j * z[0], -z[1]), z0, method="gl4", h=0.25).z
+    assert_same(z, (z0[0] * torch.tensor(1j).exp(), z0[1] / math.e), 1e-5)
 
 
 def test_large_state_is_refused():

@@ -1,0 +1,63 @@
+"""Comparing a new build with the user's function, at a point that the record has not seen.
+
+This finds what acts on a value or a gradient without being an operation, such as a hook on a node.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+import numpy as np
+import torch
+
+from aca._compile.signature import Signature
+from aca._native.call import Engine, EngineProblem
+from aca._native.inputs import rows, with_inputs
+from aca._native.lowered import Lowered
+from aca._problem.problem import Problem
+from aca._replay.replayer import filled, fresh_leaves, with_weights
+from aca._torch.autograd import hooks_muted
+from aca.solvers.combine import Scalar, State
+from aca.solvers.vector import noise_like
+
+
+@torch.enable_grad()
+def agrees(
+    lowered: Lowered, engine: Engine, problem: Problem, signature: Signature, t: Scalar
+) -> bool:
+    field, noise, samples = problem.field, noise_like(problem.z0), len(lowered.own)
+    z = fresh_leaves(
+        [x * (1 + 0.01 * y) + 0.001 * y.abs() for x, y in zip(problem.z0, noise, strict=True)]
+    )
+    time = field.time(t + 0.382 * problem.timeline.direction * problem.span()).detach()
+    roots = [signature.values[number] for number in lowered.roots]
+    wanted = [*z, *(x for x in signature.tensors if x.requires_grad)]
+
+    def pullback(slope: State) -> State:
+        results, weights = with_weights(slope, [*noise])
+        if not results:
+            return list(map(torch.zeros_like, wanted))
+        with hooks_muted(signature.tensors):
+            return filled(
+                torch.autograd.grad(results, wanted, weights, True, allow_unused=True), wanted
+            )
+
+    slope = field.invoke(time.clone(), field.copy_inputs(z))
+    gradients = pullback(slope)
+    expected = np.stack([rows(slope, samples), rows(gradients[: len(z)], samples)])
+    found, given = np.empty_like(expected), [rows([time], samples), rows(noise, samples)]
+    at = with_inputs(EngineProblem(), lowered, z, roots)
+    engine.library.evaluate(ctypes.byref(at), *(x.ctypes.data for x in (*given, *found)))
+    recorded = pullback(lowered.evaluate(time.clone(), field.copy_inputs(z), roots))
+    pairs = [*zip(found, expected, strict=True)]
+    pairs += [(a.numpy(), b.numpy()) for a, b in zip(recorded, gradients, strict=True)]
+    eps = max(field.traits.eps, float(np.finfo(found.dtype).eps))
+    return all(_is_close(*pair, 10 * eps**0.5) for pair in pairs)
+
+
+@np.errstate(invalid="ignore")
+def _is_close(found: Any, expected: Any, tolerance: float) -> bool:
+    is_finite = np.isfinite(expected)
+    size = np.abs(expected).max(initial=0, where=is_finite)
+    return bool(((np.abs(found - expected) <= tolerance * size) | ~is_finite).all())
