@@ -98,9 +98,6 @@ CONTENDERS = {
             aca_solver(gradient="reversible", method="alf"),
         ),
         Contender("compiled", "aca, compile=True", aca_solver(compile=True), compiled=True),
-        Contender(
-            "inductor", 'aca, compile="inductor"', aca_solver(compile="inductor"), compiled=True
-        ),
         Contender("prepared", "aca.prepare", prepared_solver(), compiled=True),
     )
 }

@@ -37,15 +37,18 @@ class Budget:
         self._problem, self._footprint, self._recorder = problem, footprint, recorder
         self.is_compiled = bool(problem.options.compile)
         """Whether there is room for compiled steps, if those were asked for."""
-        self._count_slots(None, is_first=True)
-        if not self.slots:
+        try:
+            self._count_slots(None)
+        except OptionError:
+            if not self.is_compiled:
+                raise
             self.run_eagerly()
 
     def run_eagerly(self) -> None:
         self.is_compiled = False
         self._count_slots(None)
 
-    def _count_slots(self, choices: Any, is_first: bool = False) -> None:
+    def _count_slots(self, choices: Any) -> None:
         problem = self._problem
         recorder = self._recorder
         given = self._problem.options.memory_budget
@@ -66,7 +69,7 @@ class Budget:
             for mode, size in fixed.items()
             if total - size >= per_checkpoint
         }
-        if not self.slots and not (self.is_compiled and is_first):
+        if not self.slots:
             least = min(fixed.values()) + per_checkpoint
             raise OptionError(
                 f"memory_budget must be at least {least} bytes ({least / 2**20:.3g} MiB) for this "

@@ -77,12 +77,12 @@ class _Lowering:
         if torch.Tag.nondeterministic_seeded in op.tags:
             raise NotCompilable("it draws random numbers")
         args, kwargs, has_grad = arguments
-        name = op.__name__.partition(".")[0].removesuffix("_")
+        name = op.__name__.partition(".")[0].strip("_")
         codes = [self._codes_of(x[0]) for x in described([args, kwargs])]
         real = tensors_of(op(*fill_in(args, self._real.get), **fill_in(kwargs, self._real.get)))
         is_variable = name not in FACTORIES and any(bool((x > 0).any()) for x in codes)
         # A cast of a constant may round it, and torch knows what no_grad does to one.
-        is_move = name in MOVES and (is_variable or (has_grad and name != "_to_copy"))
+        is_move = name in MOVES and (is_variable or (has_grad and name != "to_copy"))
         is_move = is_move and not (name == "index_put" and args[3:] == [True])
         is_fixed = name in FACTORIES or all(bool(((x <= 0) & (x > -ROOT)).all()) for x in codes)
         if name == "detach" and is_fixed:  # torch's factories end with this
@@ -148,7 +148,7 @@ class _Lowering:
 
     def _move(self, name: str, call: Call) -> State:
         args, kwargs = fill_in([call.args, call.kwargs], self._codes_of)
-        if name == "_to_copy":
+        if name == "to_copy":
             return [args[0].clone()]
         if (place := INDICES.get(name)) is not None:
             if any(bool(((x > 0) | (x <= -ROOT)).any()) for x in tensors_of(args[place])):
@@ -164,7 +164,7 @@ class _Lowering:
         if dtype.is_floating_point or dtype.is_complex:
             is_served = dtype in _REALS and dtype.itemsize <= self._dtype.itemsize
         else:
-            is_served = name != "_to_copy" or of_operand == torch.bool
+            is_served = name != "to_copy" or of_operand == torch.bool
         if not is_served:
             raise NotCompilable(f"it computes in {dtype}, and the state is {self._dtype}")
 

@@ -1,7 +1,7 @@
 """What each of torch's operations is, in terms of those in `engine/operations.hpp`.
 
-A rule has the signature of the ATen operation of its name, with `Elements` in place of tensors. It
-serves the operation's in-place form too.
+A rule has the signature of the ATen operation of its name, with `Elements` in place of tensors.
+Names are without their outer underscores, so a rule serves the in-place form too.
 """
 
 from __future__ import annotations
@@ -17,12 +17,12 @@ from aca._compile.cache import NotCompilable
 from aca._native.elements import Elements
 
 MOVES = {
-    *("view", "_unsafe_view", "reshape", "expand", "permute", "t", "transpose", "squeeze"),
+    *("view", "unsafe_view", "reshape", "expand", "permute", "t", "transpose", "squeeze"),
     *("unsqueeze", "select", "slice", "narrow", "unbind", "split", "split_with_sizes", "unfold"),
     *("diagonal", "alias", "clone", "cat", "stack", "roll", "flip", "repeat", "copy", "zero"),
     *("tril", "triu", "diag_embed", "index", "index_select", "gather", "index_put"),
     *("select_scatter", "slice_scatter", "reflection_pad1d", "reflection_pad2d"),
-    *("replication_pad1d", "replication_pad2d", "constant_pad_nd", "fill", "_to_copy"),
+    *("replication_pad1d", "replication_pad2d", "constant_pad_nd", "fill", "to_copy"),
 }
 """These only move elements, or put in zeros. So they run on the codes."""
 
@@ -223,8 +223,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "cumsum": _cumsum,
     "linalg_vector_norm": _norm,
     "logsumexp": _logsumexp,
-    "_softmax": _softmax,
-    "_log_softmax": lambda x, dim, half_to_float: x - _logsumexp(x, dim, True),
+    "softmax": _softmax,
+    "log_softmax": lambda x, dim, half_to_float: x - _logsumexp(x, dim, True),
     "native_layer_norm": _layer_norm,
     **dict.fromkeys(("mm", "bmm"), lambda a, b: a @ b),
     "addmm": lambda bias, a, b, beta=1, alpha=1: (a @ b) * alpha + bias * beta,

@@ -171,7 +171,8 @@ def test_exception_in_either_pass_leaves_nothing(problem, mode, failing_pass):
     def fail():
         if failing_pass == "backward":
             kept.append(aca.solve(field, z0, mode, t1=3).z)
-        fuse.extend([True] + [False] * 8)
+        # With its graphs kept, a backward pass makes only the first evaluation again.
+        fuse.extend([True] + [False] * (0 if kept and "memory_budget" in mode else 8))
         try:
             kept[0].sum().backward() if kept else aca.solve(field, z0, mode, t1=3)
         except torch.OutOfMemoryError:

@@ -126,13 +126,15 @@ def test_memory_is_flat_over_many_calls():
     assert abs(live_after(30) - live_after(200)) < 20
 
 
-def test_ctrl_c_stops_a_long_solve():
+def test_ctrl_c_stops_a_long_solve(request):
     prepared = aca.prepare(Decay(), torch.ones(()), max_step=0.01, neval_max=10**10)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell may ignore it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
     start = time.monotonic()
     with pytest.raises(KeyboardInterrupt):
-        prepared(torch.ones(()), t1=5e6)
-    assert time.monotonic() - start < 20  # it would take minutes
+        prepared(torch.ones(()), t1=3e5)
+    assert time.monotonic() - start < 10  # it has 30 million steps
 
 
 @pytest.fixture

@@ -68,6 +68,10 @@ def test_state_beyond_reach(monkeypatch):
 def test_tensor_that_is_both_beyond_reach_and_used_late(mode):
     weights = [leaf(1.0) for _ in range(5000)]
     z = aca.solve(lambda t, z: -z * weights[int(t > 0.5)], torch.tensor(1.0), mode).z
+    if "memory_budget" in mode:  # the graphs that are kept show it
+        z.backward()
+        assert weights[1].grad.item() == pytest.approx(-z.item() / 2, 0.02)
+        return
     with pytest.raises(aca.ReplayError, match="Pass it in args"):
         z.backward()
 

@@ -109,7 +109,7 @@ def test_thousands_of_jumps_raise_at_once_unless_no_gradient_is_needed(mask):
 @pytest.mark.parametrize(
     ("solve", "cause"),
     [
-        (lambda f, z0: aca.solve(f, z0, method="alf", rtol=1e-2).z, "leapfrog"),
+        (lambda f, z0: aca.solve(f, z0, method="alf", rtol=1e-2).z, "history"),
         (
             lambda f, z0: aca.odeint(f, z0, torch.arange(2.0), options={"max_num_steps": 1000}),
             "max_num_steps",

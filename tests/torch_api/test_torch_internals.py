@@ -493,6 +493,7 @@ def test_a_missing_compiler_name_warns_and_runs_eagerly(import_aca, monkeypatch)
     package = import_aca(lambda patch: None)  # its cache remembers the failure
     resolve_name("torch._inductor.compile_fx")
     hide(monkeypatch, name)
+    monkeypatch.setenv("CXX", "no-such-compiler")  # or the native back end would serve
     with pytest.warns(UserWarning, match=names_the_versions(name)):
         found = gradients(package, compile=True)
     torch.testing.assert_close(found, gradients(aca, gradient="aca"))
