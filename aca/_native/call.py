@@ -43,11 +43,9 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 class EngineProblem(ctypes.Structure):
     _fields_ = (
         *_fields(c_double, "safety min_step max_step most_growth most_shrinkage"),
-        *(
-            field
-            for table in ("stops", "jumps", "outputs")
-            for field in ((table, c_void_p), (f"{table}_width", c_int64))
-        ),
+        *(("stops", c_void_p), ("stops_width", c_int64)),
+        *(("jumps", c_void_p), ("jumps_width", c_int64)),
+        *(("outputs", c_void_p), ("outputs_width", c_int64)),
         ("spans", c_void_p),
         *_fields(c_double, "time_eps idle_error idle_steps rtol eps step_limit"),
         *_fields(c_int64, "samples neval_max is_adaptive minds_peaks stops_at_nan"),

@@ -63,6 +63,7 @@ def test_the_same_measure_sees_backprop_grow(problem):
     "options", [{"checkpoints": 8}, {"method": "alf_fixed", "gradient": "reversible"}]
 )
 @pytest.mark.slow_on_stand_in
+@pytest.mark.mostly_slow(2)
 def test_constant_memory(problem, options):
     assert peak(*problem, 1000, **options) <= 1.01 * peak(*problem, 100, **options)
 

@@ -295,6 +295,7 @@ def test_a_full_disk_leaves_the_old_checkpoint(npz, finished, copy_of_finished, 
 
 
 @pytest.mark.parametrize("writes", range(8))
+@pytest.mark.mostly_slow(4)
 def test_resume_after_a_stop_before_any_write(npz, finished, tmp_path, monkeypatch, writes):
     """Three epochs make eight writes: checkpoint and metrics, at the start and after each."""
     calls = itertools.count()

@@ -33,6 +33,7 @@ def test_slow_mode_is_waited_for():
 @pytest.mark.parametrize(
     "more", [{}, {"checkpoints": 2}, {"gradient": "backprop"}, {"compile": True}]
 )
+@pytest.mark.mostly_slow(3)
 def test_gradient_settles_under_a_conservation_law_although_the_state_has(more, dtype, graphs):
     k, z0 = (torch.tensor(x, dtype=dtype, requires_grad=True) for x in (1.0, [1.0, 2.0]))
     flux = lambda z: k * z[1] - 2 * z[0]  # noqa: E731

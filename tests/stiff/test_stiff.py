@@ -136,6 +136,7 @@ def test_steady_state_by_an_event():
 
 @both
 @pytest.mark.parametrize("name", quick(hidden.CASES, "decay", "pendulum", "forcing"))
+@pytest.mark.mostly_slow(2)
 def test_gradients_that_error_control_cannot_see(method, name):
     case = hidden.CASES[name]()
     assert case.error(aca.solve(case.func, case.z0, method=method, t1=case.t1).z) < 0.02

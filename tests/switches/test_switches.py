@@ -77,6 +77,7 @@ def test_learned_time_of_a_switch(jump_t):
 
 @every_path
 @pytest.mark.filterwarnings("error:func runs eagerly")
+@pytest.mark.mostly_slow(2)
 def test_thermostat_slides(path, graphs):
     p = leaf([1.0, 2.0, 1.1])
     z = aca.solve(lambda t, z: torch.where(z < p[2], p[0], -p[1]), torch.zeros(()), path, t1=3).z
