@@ -39,6 +39,7 @@ from aca._refine.forward import limiting_steps
 from aca._refine.own_graph import OwnGraph
 from aca._refine.refinement import Refinement
 from aca._replay.kept_graphs import EvaluationNodes, KeptGraphs
+from aca._replay.recorder import Recorder
 from aca._replay.recording import Recording
 from aca._solution import Solution
 from aca._stats import Stats
@@ -46,6 +47,7 @@ from aca._switches.rewriting import rewrite_if_needed
 from aca._torch.autograd import saved_tensor_hooks_active
 from aca._torch.transforms import forward_mode_active, transforms_active
 from aca.solvers.combine import State
+from aca.solvers.stepper import Carry
 
 P = TypeVar("P", bound=Problem)
 
@@ -92,36 +94,49 @@ def forward_pass(
             with torch.no_grad() if compiled else nullcontext():
                 outcome = driver.run(problem, carry, compiled)
             return outcome.assemble(outcome.results, None)
+        return _with_tape(problem, driver, carry, compiled, recorder, budget, targets, stats)
 
-        store = budget.open_store(stats) if budget else _store(problem, stats)
-        if budget:
-            recorder.kept = budget.open_graphs(stats)
-        try:
-            with recorder.recording():
-                outcome = driver.record(problem, carry, compiled, recorder, store)
-        except BaseException:
-            store.held.clear()  # a traceback would keep the checkpoints alive
-            recorder.kept = None
-            raise
-        if (recorded := outcome.recorded) is None:
-            return outcome.assemble(outcome.results, None)
-        mode = budget.close_store(recorded.log, stats) if budget else problem.gradient
-        store.finish(recorded.log.steps, recorded.last_state)
-        recording = recorder.finish()
-        kept, stats.kept = recorder.kept, recording.kept_steps
-        pullback: Pullback = whole_step
-        if mode == "stagewise" or problem.stepper.has_many_stages:
-            pullback = stage_by_stage
-        elif budget and kept is not None and stats.kept:
-            pullback = partial(with_kept_graphs, kept)
-        backward = _backward_pass(problem, recorded, recording, compiled, store, pullback, stats)
-        if recording.has_graph and kept is not None:
-            graph = _own_graph(problem, outcome.results, recording, kept, backward.refinement)
-            backward = replace(backward, graph=graph)
-        adjoint = Adjoint(backward, store, recording, stats, problem.timeline.shift)
-        results = adjoint.attach(outcome.results, recorded.inputs, targets)
-        readings = backward.refinement.readings if backward.refinement else None
-        return outcome.assemble(results, readings)
+
+def _with_tape(
+    problem: P,
+    driver: Driver[P],
+    carry: Carry,
+    compiled: Compiled | None,
+    recorder: Recorder,
+    budget: Budget | None,
+    targets: Targets,
+    stats: Stats,
+) -> Solution:
+    """Run the loop, record its steps, and attach the backward pass to the results."""
+    store = budget.open_store(stats) if budget else _store(problem, stats)
+    if budget:
+        recorder.kept = budget.open_graphs(stats)
+    try:
+        with recorder.recording():
+            outcome = driver.record(problem, carry, compiled, recorder, store)
+    except BaseException:
+        store.held.clear()  # a traceback would keep the checkpoints alive
+        recorder.kept = None
+        raise
+    if (recorded := outcome.recorded) is None:
+        return outcome.assemble(outcome.results, None)
+    mode = budget.close_store(recorded.log, stats) if budget else problem.gradient
+    store.finish(recorded.log.steps, recorded.last_state)
+    recording = recorder.finish()
+    kept, stats.kept = recorder.kept, recording.kept_steps
+    pullback: Pullback = whole_step
+    if mode == "stagewise" or problem.stepper.has_many_stages:
+        pullback = stage_by_stage
+    elif budget and kept is not None and stats.kept:
+        pullback = partial(with_kept_graphs, kept)
+    backward = _backward_pass(problem, recorded, recording, compiled, store, pullback, stats)
+    if recording.has_graph and kept is not None:
+        graph = _own_graph(problem, outcome.results, recording, kept, backward.refinement)
+        backward = replace(backward, graph=graph)
+    adjoint = Adjoint(backward, store, recording, stats, problem.timeline.shift)
+    results = adjoint.attach(outcome.results, recorded.inputs, targets)
+    readings = backward.refinement.readings if backward.refinement else None
+    return outcome.assemble(results, readings)
 
 
 def _by_autograd(problem: P, driver: Driver[P], stats: Stats) -> Solution:
