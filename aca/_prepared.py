@@ -17,6 +17,7 @@ from aca._problem.build import build_problem
 from aca._problem.field import Call, Field
 from aca._problem.keywords import merge
 from aca._problem.options import Options, OptionsLike, Overrides
+from aca._problem.problem import Problem
 from aca._replay.trial import TrialEvaluator
 from aca._solution import Solution
 from aca._solve import run
@@ -47,15 +48,14 @@ class Prepared:
 
     def __init__(self, func: Callable[..., Any], options: Options) -> None:
         self.func, self.options = func, options
-        self._latest: tuple[Any, Field, list[Any]] | None = None
-        """The last native solve with the options' own times: its problem, field and `contents`."""
+        self._latest: tuple[Problem, list[Any]] | None = None
+        """The last native solve with the options' own times, and the options' `contents` then."""
 
     @untraced
     def __call__(self, z0: Any, *args: Any, **times: Any) -> Solution:
         for name in times.keys() - _TIMES:
             raise OptionError(f"A prepared solve takes new {', '.join(_TIMES)}, but not {name}.")
-        is_traced = transforms_active() or torch.compiler.is_exporting() or torch.jit.is_tracing()
-        if is_traced:
+        if transforms_active() or torch.compiler.is_exporting() or torch.jit.is_tracing():
             return run(self._new_problem(z0, args, times))
         now = contents(self.options)
         problem = self._problem(z0, args, times, now)
@@ -63,27 +63,33 @@ class Prepared:
             return run(problem)
         finally:
             if problem.field.admitted is not None and not times:
-                self._latest = replace(problem, z0=[]), problem.field, now
+                # Without its start and its arguments, which may hold the caller's graph.
+                self._latest = (
+                    replace(problem, z0=[], field=self._field_like(problem.field, ())),
+                    now,
+                )
 
     def _problem(
         self, z0: Any, args: tuple[Any, ...], times: dict[str, Any], now: list[Any]
     ) -> Any:
         """With what the last native solve has found, if this one's state is laid out alike."""
-        known: Any
-        (known, earlier, then), options = self._latest or (None, None, None), self.options
-        members = (
-            None if earlier is None or earlier.call.func is not self.func else _like(z0, earlier)
-        )
-        if members and earlier and known.options is options and then == now and not times:
-            field = Field(
-                Call(self.func, args or tuple(options.args)), earlier.layout, int(options.neval_max)
-            )
-            problem = replace(known, field=field, z0=members)
-        else:
-            problem = self._new_problem(z0, args, times)
-        if members and earlier:
-            problem.field.admitted, problem.field.traits = earlier.admitted, earlier.traits
+        if self._latest is None:
+            return self._new_problem(z0, args, times)
+        known, then = self._latest
+        members = _like(z0, known.field) if known.field.call.func is self.func else None
+        if members and known.options is self.options and then == now and not times:
+            field = self._field_like(known.field, args or tuple(self.options.args))
+            return replace(known, field=field, z0=members)
+        problem = self._new_problem(z0, args, times)
+        if members:
+            problem.field.admitted, problem.field.traits = known.field.admitted, known.field.traits
         return problem
+
+    def _field_like(self, earlier: Field, args: tuple[Any, ...]) -> Field:
+        """A field for a new solve, which knows what an earlier one has found."""
+        field = Field(Call(self.func, args), earlier.layout, int(self.options.neval_max))
+        field.admitted, field.traits = earlier.admitted, earlier.traits
+        return field
 
     def _new_problem(self, z0: Any, args: tuple[Any, ...], times: dict[str, Any]) -> Any:
         problem = build_problem(self.func, z0, merge(self.options, times))

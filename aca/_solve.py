@@ -114,7 +114,7 @@ def _solve(
     targets: Targets,
     stats: Stats,
 ) -> Solution:
-    if isinstance(problem, ScalarProblem) and problem.constraints and problem.timeline.jumps:
+    if isinstance(problem, ScalarProblem) and problem.constraints and problem.timeline.has_jumps:
         if observers:
             raise OptionError(
                 "A singular mass with jumps cannot be combined with max_num_steps or func's "

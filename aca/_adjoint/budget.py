@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from aca._adjoint.footprint import Footprint, allocated_bytes
@@ -11,22 +11,24 @@ from aca._adjoint.log import StepLog
 from aca._adjoint.schedules import best_positions, reversal_advances, thinned
 from aca._adjoint.stores import KeepSome
 from aca._errors import OptionError
-from aca._problem.problem import Problem, ScalarProblem
+from aca._problem.problem import Problem
 from aca._problem.values import budget_bytes
 from aca._replay.kept_graphs import KeptGraph, KeptGraphs
 from aca._replay.recorder import Recorder
 from aca._stats import Stats
 from aca._torch.autograd import saved_tensor_hooks_active
+from aca.solvers.combine import State
 from aca.solvers.vector import real_size
 
 _SCRATCH_TENSORS = 4  # a kernel's operands, result and workspace, in units of the largest tensor
 _GRADIENT_COPIES = 3  # the total, one step's part, and one evaluation's
 _SWEEP_STATES = 5  # a step's two ends, its replayed end, and their cotangents
-_REFINING_STATES = 4  # error estimates and their cotangents
-_REFINING_GRADIENT_COPIES = 3  # the total to go back to, and the errors of a substep's part
+_ERROR_STATES = 4  # error estimates and their cotangents
+_ERROR_GRADIENT_COPIES = 2  # the total to go back to, and the errors of a step's part
 _SMALL_CHANGE = 16 * 1024  # times, norms and generator states
 _COMPILED = 1.25  # times an eager step's memory
 _SETTLING_STEPS = 8  # after these, a step's length tells how many are to come
+_MARGIN = 2  # by which that may be too high
 _STEP_COST = {"aca": 3, "stagewise": 4}  # in graph-free steps
 
 
@@ -35,6 +37,8 @@ class Budget:
 
     def __init__(self, problem: Problem, footprint: Footprint, recorder: Recorder) -> None:
         self._problem, self._footprint, self._recorder = problem, footprint, recorder
+        self.kept: KeptGraphs[Any] | None = None
+        """The graphs that it has made room for."""
         self.is_compiled = bool(problem.options.compile)
         """Whether there is room for compiled steps, if those were asked for."""
         try:
@@ -86,36 +90,53 @@ class Budget:
         self._store = KeepSome(stats, self.slots[mode], steps)
         return self._store
 
+    @property
+    def has_room_for_a_step(self) -> bool:
+        """Whether one step's graphs fit beside all that a recomputed step needs."""
+        return self._spare > self._problem.stepper.stages_held(False) * self._footprint.graph
+
     def open_graphs(self, stats: Stats) -> KeptGraphs[KeptGraph] | None:
+        """Room for the graphs of evaluations. It includes that for recomputing a step."""
         # Hooks would hide a write into a saved tensor, and an outer checkpoint wants no graph kept.
-        if self.is_compiled or "aca" not in self.slots or saved_tensor_hooks_active():
+        if "aca" not in self.slots or saved_tensor_hooks_active():
             return None
-        problem, stages = self._problem, self._problem.stepper.stages_held(False)
-        # The last step's graphs are freed before the first is recomputed, unless steps have gaps.
-        is_unbroken = isinstance(problem, ScalarProblem) and problem.timeline.shift is None
-        lent = stages * self._footprint.graph * is_unbroken
-        each = self._footprint.graph + 2 * allocated_bytes(problem.z0)
+        problem, footprint, recorder = self._problem, self._footprint, self._recorder
+        stages = problem.stepper.stages_held(problem.interpolates) + bool(problem.gradient_control)
+        lent = stages * footprint.graph + _substep_bytes(problem, recorder)
+        each = footprint.kept_graph + recorder.snapshot_bytes()
+        self.kept = KeptGraphs(
+            self._room(stats, each, stages, lent), math.ceil(lent / max(each, 1))
+        )
+        return self.kept
+
+    def open_steps(self, stats: Stats, each: int) -> KeptGraphs[State]:
+        """Room for what compiled steps keep, at this many bytes for each."""
+        self.kept = KeptGraphs(self._room(stats, each, per_step=1, lent=0))
+        return self.kept
+
+    def _room(self, stats: Stats, each: int, per_step: int, lent: int) -> Callable[[int], int]:
+        end = self._problem.extent.end
 
         def room(n: int) -> int:
+            # Checkpoints come first. One saves as much time as a step's graph, in far less memory.
             spare = self._spare - (n + 1) * self._per_checkpoint
-            if spare < 0:  # a checkpoint saves as much time as a step's graphs, in far less memory
+            if spare < 0 or (count := (spare + lent) // max(each, 1)) < per_step:
                 return 0
-            count = (spare + lent) // max(each + self._recorder.snapshot_bytes(), 1)
             times = stats.step_times
             if n < _SETTLING_STEPS or not (h := abs(times[-1] - times[-2])):
                 return count
             # Building a graph takes time, which is lost if the graph has to give way to later ones.
-            to_come = abs(problem.extent.end - times[-1]) / h
-            return 0 if 2 * (count / stages + 1) < to_come < math.inf else count
+            to_come = abs(end - times[-1]) / h
+            return 0 if _MARGIN * (count / per_step + 1) < to_come < math.inf else count
 
-        return KeptGraphs(room)
+        return room
 
     def close_store(self, log: StepLog, stats: Stats) -> str:
         """Choose the mode for good, now that the forward pass is over."""
         steps, choices = log.steps, log.choices
         if choices or self._footprint.other_graphs:  # the longest step and the resets are known
             self._count_slots(max(choices.values(), default=None))
-        if (kept := self._recorder.kept) is not None:
+        if (kept := self.kept) is not None:
             kept.capacity = kept.room(steps - 1)
         mode = self._fastest(steps, self._store.stored(steps) if self._steps is None else None)
         stats.gradient, stats.checkpoints = mode, self.slots[mode]
@@ -140,12 +161,19 @@ def _working_bytes(
     stages = problem.stepper.stages_held(problem.interpolates, choices)
     if problem.gradient_control is None:
         return _step_bytes(problem, footprint, recorder, mode, stages)
-    # A substep's error estimate needs another stage, and its input comes from the original step's
-    # interpolant.
-    original = problem.stepper.stages_held(True) + 1
-    states = (original + _REFINING_STATES) * allocated_bytes(problem.z0)
-    extra = states + _REFINING_GRADIENT_COPIES * _gradient_bytes(recorder)
-    return _step_bytes(problem, footprint, recorder, mode, stages + 1) + extra
+    errors = _ERROR_STATES * allocated_bytes(problem.z0)
+    errors += _ERROR_GRADIENT_COPIES * _gradient_bytes(recorder)
+    # An error estimate may need another stage.
+    step = _step_bytes(problem, footprint, recorder, mode, stages + 1)
+    return step + errors + _substep_bytes(problem, recorder)
+
+
+def _substep_bytes(problem: Problem, recorder: Recorder) -> int:
+    """What only a step that is split needs: its interpolant, and a substep's gradients."""
+    if problem.gradient_control is None:
+        return 0
+    states = problem.stepper.stages_held(True) + 1
+    return states * allocated_bytes(problem.z0) + _gradient_bytes(recorder)
 
 
 def _gradient_bytes(recorder: Recorder) -> int:

@@ -32,6 +32,8 @@ class Footprint(Watcher):
         self.inner = inner
         self.graph = 0
         """The bytes that the evaluation's graph keeps."""
+        self.kept_graph = 0
+        """The same, together with the evaluation's input and result."""
         self.other_graphs = 0
         """The same for the event and reset functions that have been called so far, together."""
         self.largest = 0
@@ -44,22 +46,26 @@ class Footprint(Watcher):
     def watch(self, invoke: Invoke, transform: Transform | None, t: Tensor, z: State) -> State:
         # A fused TorchScript graph would hide the tensors that it saves.
         with torch.jit.optimized_execution(False), _Allocations(self, t.device):
-            return super().watch(invoke, transform, t, z)
+            slope = super().watch(invoke, transform, t, z)
+        self._inputs, self._result = dict(map(_storage, z)), storage_bytes(slope)
+        return slope
 
     def read_graph(self, found: Survey, captured: Iterable[Tensor]) -> None:
-        self.graph = self._measure(found, captured)
+        saved = self._saved(found, captured)
+        self.graph = sum(saved.values())
+        self.kept_graph = sum((saved | self._inputs).values()) + self._result
 
     def read_other_graph(self, found: Survey, captured: Iterable[Tensor]) -> None:
-        self.other_graphs += self._measure(found, captured)
+        self.other_graphs += sum(self._saved(found, captured).values())
 
-    def _measure(self, found: Survey, captured: Iterable[Tensor]) -> int:
+    def _saved(self, found: Survey, captured: Iterable[Tensor]) -> dict[int, int]:
         saved = dict(_storage(tensor) for node in found.nodes for tensor in saved_by(node))
         existing = {
             _storage(tensor)[0] for tensor in [*filter(_is_plain, captured), *found.tensors]
         }
         results = (result for node in found.nodes for result in result_types(node))
         self.largest = max([self.largest, *(d.itemsize * math.prod(shape) for d, shape in results)])
-        return sum(size for address, size in saved.items() if address not in existing)
+        return {address: size for address, size in saved.items() if address not in existing}
 
 
 class _Allocations(TorchDispatchMode):
@@ -93,6 +99,11 @@ def _storage(tensor: Tensor) -> tuple[int, int]:
         return id(tensor), tensor.numel() * tensor.itemsize
     storage = tensor.untyped_storage()
     return storage_id(storage), _rounded(storage.nbytes(), tensor.device)
+
+
+def storage_bytes(tensors: Iterable[Tensor]) -> int:
+    """The memory that these tensors keep alive together."""
+    return sum(dict(map(_storage, tensors)).values())
 
 
 def allocated_bytes(tensors: Iterable[Tensor], least_itemsize: int = 1) -> int:

@@ -58,16 +58,6 @@ def _fitted(part: Any, shape: torch.Size, layout: Layout) -> Any:
     return part.expand(shape) if broadcasts(part.shape, shape) else part
 
 
-class EveryTime(frozenset[float]):
-    """The jumps of a solve with `perturb`, in which no step evaluates the field at its own ends."""
-
-    def __contains__(self, t: object) -> bool:
-        return True
-
-    def __bool__(self) -> bool:
-        return True
-
-
 class GridOutputs(ScalarTimeline):
     """With linear interpolation, an output that falls on a step time is that step's result.
 

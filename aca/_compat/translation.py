@@ -17,7 +17,6 @@ from aca._compat.conventions import (
     AdjointParams,
     AttemptLimit,
     Callbacks,
-    EveryTime,
     GridOutputs,
     LooseField,
     StepCallback,
@@ -179,7 +178,7 @@ class Translation:
             return replace(problem, field=loose, limits=limits)
         timeline = problem.timeline
         if self._perturbs:
-            timeline = replace(timeline, jumps=EveryTime())
+            timeline = replace(timeline, perturbs=True)
         if self._is_linear and timeline.shift is not None:
             timeline = GridOutputs(**vars(timeline))
         return replace(problem, field=loose, limits=limits, timeline=timeline, ends_on_zero=True)

@@ -132,9 +132,15 @@ class _Fused(FusedStages):
     def __init__(self, graph: Graph, tensors: Tensors, values: State, is_replay: bool) -> None:
         self._run, self._tensors = graph.run, tensors
         self._values, self._is_replay = values, is_replay
+        self._zeros: State = []
+
+    def zeros(self, like: State) -> State:
+        """One state of zeros serves every call, since no graph writes into its inputs."""
+        self._zeros = self._zeros or [x.new_zeros(x.shape) for x in like]
+        return self._zeros
 
     def __call__(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
-        zeros = _zeros(z)
+        zeros = self.zeros(z)
         return self.next_change(1.0, _slope_row(t), z, zeros, zeros, zeros)
 
     def next_change(self, h: Scalar, row: Row, *states: State) -> State:
@@ -181,7 +187,7 @@ class _ChebyshevTape(ScalarTape):
             of_z1 = self._pull_slope(interval.last, step.z1, direct.stages[END_SLOPE], of_z1)
         of_mean = [x if x is None else x / h for x in direct.stages.get(MEAN_SLOPE, [])]
         of_z, of_first, of_change = add(of_z1, direct.z0), direct.stages.get(0), add(of_z1, of_mean)
-        zeros = _zeros(z)
+        zeros = self._fused.zeros(z)
         sums = _Sums(dense(of_z, z), dense(of_first or zeros, z), zeros, dense(of_change, z))
 
         first, *rows = step_rows(interval, stages)
@@ -195,7 +201,7 @@ class _ChebyshevTape(ScalarTape):
 
     def _pull_slope_apart(self, t: Scalar, z: State, of_slope: State) -> Pulled:
         with self._totals.apart() as gradients:
-            return Pulled(self._pull_slope(t, z, of_slope, _zeros(z)), gradients)
+            return Pulled(self._pull_slope(t, z, of_slope, self._fused.zeros(z)), gradients)
 
     @torch.no_grad()
     def advance(self, checkpoint: Checkpoint, start: int, stop: int) -> Checkpoint:
@@ -212,7 +218,7 @@ class _ChebyshevTape(ScalarTape):
         self, t: Scalar, z: State, of_slope: Sequence[Tensor | None], of_z: Sequence[Tensor | None]
     ) -> Cotangents:
         """`of_z`, plus what the cotangent of f(t, z) adds to it."""
-        zeros = _zeros(z)
+        zeros = self._fused.zeros(z)
         sums = _Sums(dense(of_z, z), zeros, zeros, dense(of_slope, z))
         return [*self._pull(1.0, _slope_row(t), z, zeros, sums).z]
 
@@ -225,7 +231,3 @@ class _ChebyshevTape(ScalarTape):
 def _slope_row(t: Scalar) -> Row:
     """With this row, h = 1 and no change so far, a stage is just f(t, z)."""
     return Row(0.0, 0.0, 1.0, 0.0, t)
-
-
-def _zeros(like: State) -> State:
-    return [x.new_zeros(x.shape) for x in like]

@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
 
-from aca._compile.cache import CACHE, Graph, NotCompilable
+from aca._adjoint.footprint import storage_bytes
+from aca._compile.cache import CACHE, G, Graph, Halves, NotCompilable
 from aca._compile.counters import Counters
+from aca._compile.partition import Cut, partition, without
 from aca._compile.rewrites import REWRITES
 from aca._compile.signature import Signature, record
 from aca._compile.tensors import Tensors
@@ -57,10 +61,19 @@ class Program:
 
         `key` stands for a function that cannot be its own key.
         """
+        return self._cached(key or function, lambda: self._build(function, examples(), _compile))
+
+    def halves(
+        self, function: Traced, examples: Callable[[], list[Tensor]], cut: Cut, evaluations: int
+    ) -> Halves:
+        """`function` cut in two, and compiled. The forward half makes this many `evaluations`."""
+        compile_halves = partial(_compile_halves, cut, evaluations)
+        return self._cached(function, lambda: self._build(function, examples(), compile_halves))
+
+    def _cached(self, key: Hashable, build: Callable[[], G]) -> G:
         family, constants = self.tensors.key
         settings = (torch.get_num_threads(), torch.get_default_dtype())
-        build = lambda: self._build(function, examples())  # noqa: E731
-        return CACHE.get((key or function, settings, family), constants, build)
+        return CACHE.get((key, settings, family), constants, build)
 
     def example_state(self) -> State:
         return [member.detach().clone(memory_format=torch.contiguous_format) for member in self._z0]
@@ -88,7 +101,12 @@ class Program:
         has_same_tensors = list(map(id, signature.tensors)) == list(map(id, tensors))
         return has_same_tensors and not signature.obstacle and signature.key() == self.tensors.key
 
-    def _build(self, function: Traced, inputs: list[Tensor]) -> Graph:
+    def _build(
+        self,
+        function: Traced,
+        inputs: list[Tensor],
+        finish: Callable[[GraphModule, list[Tensor], int], G],
+    ) -> G:
         counters = self.tensors.counters
         with self._stand_ins() as tensors, torch.compiler.set_stance("force_eager"):
             with counters.paused():
@@ -98,7 +116,12 @@ class Program:
                 if not self._matches(again, tensors):
                     raise NotCompilable(again.obstacle or UNSTEADY)
             field = _TracedField(self._field, counters, self._recorder.autocast)
-            return _compile(function, field, [*inputs, *tensors])
+            flat = [*inputs, *tensors]
+            with torch.autocast(self._field.layout.device.type, enabled=False):
+                traced = trace_graph(lambda *x: _owned(function(field, iter(x))), flat, REWRITES)
+                _copy_constants(traced)
+                with interruptible():
+                    return finish(traced, without_graph(flat), field.calls)
 
     @contextmanager
     def _stand_ins(self) -> Iterator[list[Tensor]]:
@@ -130,13 +153,21 @@ class _TracedField:
             return self.field.invoke(t, self.field.copy_inputs(z))
 
 
-def _compile(function: Traced, field: _TracedField, inputs: list[Tensor]) -> Graph:
-    with torch.autocast(field.field.layout.device.type, enabled=False):
-        traced = trace_graph(lambda *flat: _owned(function(field, iter(flat))), inputs, REWRITES)
-        _copy_constants(traced)
-        with interruptible():
-            run = compile_graph(traced, without_graph(inputs), _FAST_LOOPS)
-    return Graph(run, field.calls)
+def _compile(graph: GraphModule, inputs: list[Tensor], evaluations: int) -> Graph:
+    results = len(graph.graph.output_node().args[0])  # type: ignore[arg-type]
+    return Graph(compile_graph(graph, inputs, _FAST_LOOPS), evaluations, results)
+
+
+def _compile_halves(
+    cut: Cut, forward_evaluations: int, joint: GraphModule, inputs: list[Tensor], evaluations: int
+) -> Halves:
+    first, second = partition(trace_graph(torch.func.functionalize(joint), inputs, {}), cut)
+    forward = _compile(first, without(inputs, cut.backward_only), forward_evaluations)
+    # Real residuals serve as examples, since the compiler chooses their strides.
+    residuals = list(forward.run(without(inputs, cut.backward_only)))[cut.forward_results :]
+    inputs = residuals + without(inputs, cut.forward_only)
+    backward = _compile(second, inputs, evaluations - forward_evaluations)
+    return Halves(forward, backward, storage_bytes(residuals))
 
 
 def evaluate_and_record(
@@ -154,7 +185,7 @@ def evaluate_and_record(
     return without_graph(slope[: len(z)]), signature
 
 
-def _copy_constants(graph: torch.fx.GraphModule) -> None:
+def _copy_constants(graph: GraphModule) -> None:
     """A constant may share its memory with a NumPy array, which the user is free to change."""
     for name in {node.target for node in graph.graph.nodes if node.op == "get_attr"}:
         if isinstance(constant := getattr(graph, name), Tensor):

@@ -20,6 +20,7 @@ from aca._compile.tensors import Tensors, Totals, dense, zero_totals
 from aca._problem.problem import ScalarProblem
 from aca._problem.scalar_timeline import time_tensor
 from aca._refine.estimators import EstimatorFactory
+from aca._replay.kept_graphs import KeptGraphs
 from aca._replay.replayer import Cotangents, Pulled, fresh_leaves
 from aca.solvers.combine import State
 from aca.solvers.runge_kutta import RungeKutta
@@ -35,6 +36,9 @@ class BackwardGraphs:
     pull: Graph
     advance: Graph | None
     """A step without error estimate, for recomputing between checkpoints."""
+    pull_kept: Graph | None = None
+    """`pull` for a step that has kept its residuals. It takes those first."""
+    kept: KeptGraphs[State] | None = None
 
 
 def example_inputs(program: Program) -> list[Tensor]:
@@ -43,6 +47,12 @@ def example_inputs(program: Program) -> list[Tensor]:
         program.tensors.numbers([0.0] * len(Interval._fields)).clone(),
         *program.example_state(),
     ]
+
+
+def example_sums(program: Program, function: StepPullback) -> list[Tensor]:
+    """The cotangents and the totals, which a pullback takes next."""
+    states = program.example_state() * (1 + len(function.read_stages))
+    return [*(x.new_zeros(x.shape) for x in states), *zero_totals(function.wanted, program.tensors)]
 
 
 def backward_graphs(problem: ScalarProblem, method: RungeKutta, program: Program) -> BackwardGraphs:
@@ -61,16 +71,15 @@ def backward_graphs(problem: ScalarProblem, method: RungeKutta, program: Program
         moves_times,
     )
 
-    def examples() -> list[Tensor]:
-        cotangents = [x.new_zeros(x.shape) for x in z0 * (1 + len(function.read_stages))]
-        return [*example_inputs(program), *cotangents, *zero_totals(function.wanted, tensors)]
-
     advance = None
     if problem.drops_checkpoints or (moves_times and reads):
         step = ForwardStep(method, len(z0), all_stages=moves_times and reads)
         advance = program.graph(step, lambda: example_inputs(program))
     tensors.remember()
-    return BackwardGraphs(tensors, function, program.graph(function, examples), advance)
+    pull = program.graph(
+        function, lambda: example_inputs(program) + example_sums(program, function)
+    )
+    return BackwardGraphs(tensors, function, pull, advance)
 
 
 class CompiledTape(ScalarTape):
@@ -101,7 +110,8 @@ class CompiledTape(ScalarTape):
             still = Interval(interval.last, 0.0, interval.last, interval.last)
             stages = {0: direct.stages[end_stage]}
             cotangent = [*self._pull(still, step_input.end, cotangent, stages)[: len(z)]]
-        results = self._pull(interval, z, cotangent, direct.stages)
+        kept = self._graphs.kept.take(n) if self._graphs.kept else []
+        results = self._pull(interval, z, cotangent, direct.stages, kept.pop() if kept else None)
         if function.moves_times:
             with torch.enable_grad():
                 times = time_tensor(self.interval(n), z[0].device)
@@ -152,9 +162,17 @@ class CompiledTape(ScalarTape):
         return StepCotangents(of_z0, of_z1, dict(enumerate(of_stages)))
 
     def _pull(
-        self, interval: Interval, z: State, cotangent: Cotangents, stages: dict[int, Cotangents]
+        self,
+        interval: Interval,
+        z: State,
+        cotangent: Cotangents,
+        stages: dict[int, Cotangents],
+        residuals: State | None = None,
     ) -> list[Tensor]:
         inputs = [self._numbers(interval), *dense(z, z), *dense(cotangent, z)]
         for stage in self._graphs.function.read_stages:
             inputs += dense(stages.get(stage) or [None] * len(z), z)
-        return self._totals.run(inputs, len(z))
+        if residuals is None:
+            return self._totals.run(inputs, len(z))
+        residuals += inputs  # the call empties this list, and so frees each as soon as it can
+        return self._totals.run(residuals, len(z), self._graphs.pull_kept)

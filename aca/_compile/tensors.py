@@ -73,7 +73,7 @@ class Totals:
         self, graph: Graph, tensors: Tensors, wanted: tuple[int, ...], replayer: Replayer
     ) -> None:
         self._tensors, self._replayer = tensors, replayer
-        self._run, self._evaluations = graph.run, graph.evaluations
+        self._graph = graph
         self.values = tensors.as_remembered()
         self._slots = tensors.positions(wanted, replayer)
         self._zeros = partial(zero_totals, wanted, tensors)
@@ -94,15 +94,19 @@ class Totals:
         zeros = dict(zip(self._slots, self._zeros(), strict=True))
         return [zeros.get(i) for i in range(len(self._replayer.totals))]
 
-    def run(self, inputs: list[Tensor], members: int) -> list[Tensor]:
-        """The graph's results, without the totals, which follow the first `members` of them."""
-        self._tensors.count(self._evaluations, True)
+    def run(self, inputs: list[Tensor], members: int, graph: Graph | None = None) -> list[Tensor]:
+        """The graph's results, without the totals, which follow the first `members` of them.
+
+        `graph` stands in for the usual one.
+        """
+        graph = graph or self._graph
+        self._tensors.count(graph.evaluations, True)
         totals: list[Any] = self._replayer.totals
         for i in self._slots:
             inputs.append(totals[i].contiguous())
             totals[i] = None  # so that the call can free it as it goes
         inputs += self.values
-        results = list(self._run(inputs))
+        results = list(graph.run(inputs))
         for i, total in zip(self._slots, results[members:], strict=False):
             totals[i] = total
         del results[members : members + len(self._slots)]

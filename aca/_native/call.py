@@ -7,7 +7,6 @@ import threading
 import weakref
 from collections.abc import Callable
 from ctypes import c_double, c_int64, c_void_p
-from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -27,13 +26,6 @@ OUTCOME = np.dtype(
 _MOST_CHUNKS = 32  # of a batch, whatever the number of threads, so that sums have one order
 _OUT_OF_MEMORY = 2
 _ShouldStop = ctypes.CFUNCTYPE(ctypes.c_int)
-
-
-class Failure(IntEnum):
-    NONE = 0
-    STALLED = 1
-    NOT_FINITE = 2
-    TOO_MANY_EVALUATIONS = 3
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:

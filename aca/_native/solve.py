@@ -15,7 +15,7 @@ from torch import Tensor
 
 from aca._compile.cache import NotCompilable
 from aca._compile.program import evaluate_and_record
-from aca._native.call import OUTCOME, EngineProblem, Failure, Paths
+from aca._native.call import OUTCOME, EngineProblem, Paths
 from aca._native.function import Attach, NativeTape, split
 from aca._native.inputs import with_inputs
 from aca._native.plan import Plan, find_plan
@@ -29,6 +29,7 @@ from aca._solution import Solution, reported_dtype
 from aca._stats import Stats
 from aca._stepping.batched import failures
 from aca._stepping.batched.clock import is_finite
+from aca._stepping.batched.failures import Failure
 from aca._stepping.failures import why_stalled
 from aca.solvers.combine import Scalar
 from aca.solvers.product import is_autocast
@@ -91,23 +92,15 @@ class NativeSolve:
         self._roots = [signature.values[number] for number in plan.field.roots]
 
     def run(self, stats: Stats, solve_eagerly: Callable[..., Solution]) -> Solution:
-        problem, engine, inputs = (
-            self._problem,
-            self._plan.engine,
-            [*self._problem.z0, *self._roots],
-        )
+        problem, engine, layout = self._problem, self._plan.engine, self._problem.field.layout
+        inputs = [*problem.z0, *self._roots]
         records = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-        given, layout = (
-            with_inputs(self._settings, self._plan.field, problem.z0, self._roots),
-            problem.field.layout,
-        )
+        given = with_inputs(self._settings, self._plan.field, problem.z0, self._roots)
         z0, paths = given.arrays["z0"], Paths(engine, given.samples)
         table = np.empty((given.outputs_width, *z0.shape), z0.dtype)
         outcomes = np.zeros(given.samples, OUTCOME)
-        head, tail = (
-            (ctypes.byref(given), paths.address),
-            (records, table.ctypes.data, outcomes.ctypes.data),
-        )
+        head = ctypes.byref(given), paths.address
+        tail = records, table.ctypes.data, outcomes.ctypes.data
         engine.run(given, lambda _, first, last: engine.library.solve(*head, first, last, *tail))
         self._count(stats, paths, outcomes, z0[0].nbytes * records)
         has_failed = outcomes["failure"] != Failure.NONE
@@ -116,7 +109,7 @@ class NativeSolve:
         results = split(table, layout.shapes, [len(table)] * (problem.timeline.outputs is not None))
         failed = torch.from_numpy(has_failed) if problem.options.per_sample else None
         if records:
-            parts = (
+            tape = NativeTape(
                 self._plan,
                 given,
                 paths,
@@ -126,8 +119,9 @@ class NativeSolve:
                 problem.options,
                 self._copied,
                 failed,
+                solve_eagerly,
             )
-            results = list(Attach.apply(NativeTape(*parts, solve_eagerly), results, *inputs))
+            results = list(Attach.apply(tape, results, *inputs))
         t, reached = self._reached_times(outcomes)
         return Solution(t, layout.nest(results), stats, reached=reached, failed=failed)
 
@@ -164,11 +158,8 @@ class NativeSolve:
     def _reached_times(self, outcomes: Any) -> tuple[Tensor, Tensor]:
         """`Solution.t` and `Solution.reached`."""
         problem, times = self._problem, self._times
-        reached, t = (
-            np.arange(times.outputs.shape[1])[:, None] < outcomes["outputs"],
-            times.outputs.T,
-        )
-        t = np.where(t < math.inf, t, math.nan)
+        reached = np.arange(times.outputs.shape[1])[:, None] < outcomes["outputs"]
+        t = np.where(times.outputs < math.inf, times.outputs, math.nan).T
         if problem.timeline.outputs is None:
             t, reached = outcomes["t"], reached[0]
         t = t * times.spans[:, 0]
@@ -186,8 +177,7 @@ def _refuse_options(problem: Problem) -> None:
         f"one system has over {most} states": states > most,
         "it has switches": problem.has_switches,
         **{f"{name} is set": True for name in changed(problem.options, *_UNSERVED)},
-        "perturb is set": isinstance(problem, ScalarProblem)
-        and type(problem.timeline.jumps) is not frozenset,
+        "perturb is set": isinstance(problem, ScalarProblem) and problem.timeline.perturbs,
         "it is solved to infinity": problem.settles,
         "a time requires grad": problem.timeline.shift is not None,
         f"the state is on {layout.device}": layout.device.type != "cpu",

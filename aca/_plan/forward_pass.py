@@ -24,13 +24,14 @@ from aca._adjoint.need import (
     note_transforms,
     open_recorder,
 )
-from aca._adjoint.playback import with_kept_graphs
+from aca._adjoint.playback import giving_way, with_kept_graphs
 from aca._adjoint.reversible import Invert
 from aca._adjoint.stagewise import stage_by_stage
 from aca._adjoint.stores import KeepAll, KeepSome, Store
 from aca._adjoint.sweep import Pullback, whole_step
 from aca._backward import BackwardPass, TapeAndPullback
 from aca._compile.admission import SignatureWatcher, compile_or_warn
+from aca._compile.scalar import CompiledSolve
 from aca._plan.backends import Native, choose_backend, solve_if_admitted
 from aca._plan.driver import Compiled, Driver, LoopRecord
 from aca._problem.defaults import fit_to_field
@@ -109,14 +110,17 @@ def _with_tape(
 ) -> Solution:
     """Run the loop, record its steps, and attach the backward pass to the results."""
     store = budget.open_store(stats) if budget else _store(problem, stats)
-    if budget:
+    if budget and not compiled:
         recorder.kept = budget.open_graphs(stats)
     try:
         with recorder.recording():
+            if budget and isinstance(compiled, CompiledSolve):
+                compiled.keep_graphs(budget, stats)
             outcome = driver.record(problem, carry, compiled, recorder, store)
     except BaseException:
-        store.held.clear()  # a traceback would keep the checkpoints alive
-        recorder.kept = None
+        store.held.clear()  # a traceback would keep the checkpoints and the graphs alive
+        if kept := budget.kept if budget else recorder.kept:
+            kept.finish(is_usable=False)
         raise
     if (recorded := outcome.recorded) is None:
         return outcome.assemble(outcome.results, None)
@@ -124,11 +128,14 @@ def _with_tape(
     store.finish(recorded.log.steps, recorded.last_state)
     recording = recorder.finish()
     kept, stats.kept = recorder.kept, recording.kept_steps
+    if compiled and budget and budget.kept:
+        stats.kept = budget.kept.finish(is_usable=True)
     pullback: Pullback = whole_step
     if mode == "stagewise" or problem.stepper.has_many_stages:
         pullback = stage_by_stage
     elif budget and kept is not None and stats.kept:
         pullback = partial(with_kept_graphs, kept)
+        recorded = recorded._replace(substeps=partial(giving_way, kept, recorded.substeps))
     backward = _backward_pass(problem, recorded, recording, compiled, store, pullback, stats)
     if recording.has_graph and kept is not None:
         graph = _own_graph(problem, outcome.results, recording, kept, backward.refinement)

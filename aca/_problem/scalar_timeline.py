@@ -57,6 +57,8 @@ class ScalarTimeline:
     """The precision of the coarsest time that the user gave."""
     time_dtype: torch.dtype
     extent: Extent
+    perturbs: bool = False
+    """Whether every step time counts as a jump, so that no step sees its own ends."""
 
     @property
     def end(self) -> float:
@@ -72,11 +74,15 @@ class ScalarTimeline:
             return iter(self.stops)
         return uniform_grid(self.start, self.direction * self.spacing.value, self.stops, self.eps)
 
+    @property
+    def has_jumps(self) -> bool:
+        return self.perturbs or bool(self.jumps)
+
     def jumps_at(self, t: float) -> bool:
-        return t in self.jumps
+        return self.perturbs or t in self.jumps
 
     def interval(self, t0: float, t1: float) -> Interval:
-        if self.shift is None and not self.jumps:
+        if self.shift is None and not self.has_jumps:
             return Interval(t0, t1 - t0, t0, t1)
         start, end = self.with_grad(t0), self.with_grad(t1)
         first, last = start + self._nudge(t0, 1), end + self._nudge(t1, -1)

@@ -76,6 +76,13 @@ class NullRuleEstimator(Estimator):
             if (key := self._watched.by_place.get(earlier)) is not None
         ]
 
+    def add_stage(self, stage: int, pulled: Pulled) -> None:
+        """In place of the hooks: note each evaluation's pullback, from the last to the first."""
+        self._stages.insert(0, pulled.cotangent)
+        for key in self._watched.tensors:
+            if pulled.gradients[key] is not None:
+                _add_share(*self._sums_for(key, stage), key, pulled.gradients, None)
+
     def measure(self, z: State, cotangent: Cotangents) -> None:
         """Call this after the pullback, with the step's input and its cotangent."""
         stages, self._stages = [filled(stage, z) for stage in self._stages], []

@@ -1,7 +1,7 @@
 """The graphs of evaluations that the forward pass keeps, so that a replay need not make them again.
 
 Where not all fit, the latest are kept. The backward pass frees those before it recomputes any, so
-the same memory serves both.
+the same memory serves both. If it has to recompute sooner, the oldest graphs give way.
 """
 
 from __future__ import annotations
@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, NamedTuple, TypeVar
+
+from torch import Tensor
 
 from aca._replay.effects import Snapshot
 from aca.solvers.combine import Scalar, State
@@ -22,6 +24,8 @@ class KeptGraph(NamedTuple):
     t: Scalar
     z: State
     slope: State
+    leaves: list[Tensor]
+    """The tensors at which the graph begins."""
     effects: Snapshot
     """The field's side effects after the evaluation."""
 
@@ -35,10 +39,13 @@ class EvaluationNodes(NamedTuple):
 
 
 class KeptGraphs(Generic[T]):
-    """Holds evaluations by their serial numbers. `room(n)` of them fit while step n is taken."""
+    """Holds evaluations by their serial numbers. `room(n)` of them fit while step n is taken.
 
-    def __init__(self, room: Callable[[int], int]) -> None:
-        self.room, self.capacity = room, room(0)
+    Splitting a step takes the memory of `lent` of them.
+    """
+
+    def __init__(self, room: Callable[[int], int], lent: int = 0) -> None:
+        self.room, self.capacity, self.lent = room, room(0), lent
         self._graphs: dict[int, T] = {}
         self._oldest: deque[int] = deque()
         self._pending: list[int] = []
@@ -48,8 +55,12 @@ class KeptGraphs(Generic[T]):
 
     def make_room(self) -> bool:
         """Whether the next evaluation can be kept."""
-        self._shrink(max(self.capacity - 1, 0))
+        self.set_aside(1)
         return self.capacity > 0
+
+    def set_aside(self, count: int) -> None:
+        """Drop the oldest graphs, until there is memory for this many others."""
+        self._shrink(max(self.capacity - count, 0))
 
     def add(self, serial: int, graph: T) -> None:
         self._graphs[serial] = graph

@@ -105,17 +105,20 @@ class Probe:
         self._decide_if_needed()
         return slope
 
-    def evaluate_and_keep(self, field: Field, t: Scalar, inputs: State) -> State:
-        """Evaluate for a graph that stays. Values that the field keeps show only by their slots."""
+    def evaluate_and_keep(self, field: Field, t: Scalar, inputs: State) -> tuple[State, State]:
+        """The slope with a graph that stays, and the tensors at which that graph begins.
+
+        Values that the field keeps show only by their slots.
+        """
         first_node = next_node_number()
         with torch.enable_grad():
             slope = field.evaluate(t, inputs)
-        _, tensors = self._survey(t, inputs, slope, first_node)
+        found, tensors = self._survey(t, inputs, slope, first_node)
         self.kept.follow_buffers()
         self._calls[None] += 1
         self._follow_slots(tensors, set(), first_node, is_func=True)
         self._decide_if_needed()
-        return slope
+        return slope, found.tensors
 
     def follow_late_values(self) -> None:
         """Find what the field has stored of the graphs from `evaluate_and_keep`."""

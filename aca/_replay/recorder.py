@@ -85,8 +85,8 @@ class Recorder:
         kept = self.kept if transform is None and self._probe.may_keep_graphs else None
         if kept is not None and kept.make_room():
             t = self.probed_time(t)
-            slope = self._probe.evaluate_and_keep(self._field, t, inputs)
-            kept.add(self.serial, KeptGraph(t, inputs, slope, self.mark().snapshot))
+            slope, leaves = self._probe.evaluate_and_keep(self._field, t, inputs)
+            kept.add(self.serial, KeptGraph(t, inputs, slope, leaves, self.mark().snapshot))
             return without_graph(slope)
         if self._probe.is_needed:
             return self._probe.evaluate(self._field, self.probed_time(t), inputs, transform)

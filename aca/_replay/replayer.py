@@ -140,13 +140,17 @@ class Replayer:
         retain: bool = False,
         *,
         step: int,
+        leaves: State | None = None,
     ) -> Pulled:
-        """Like `pull`, but return the field's gradients too, and leave `totals` alone."""
+        """Like `pull`, but return the field's gradients too, and leave `totals` alone.
+
+        `leaves` are the tensors at which the results' graph begins, if those are known.
+        """
         results, weights = with_weights(results, cotangents)
         gradients: Cotangents = [None] * len(self.targets)
         if not results:
             return Pulled([None] * len(inputs), gradients)
-        reached = inputs_of(results, self._stops)
+        reached = leaves or inputs_of(results, self._stops)
         self.note_leaves(reached, inputs, step)
         if not (self.recording.keeps_values or self.recording.has_graph):
             self._past_inputs = [*_alive(self._past_inputs), *((step, ref(x)) for x in inputs)]

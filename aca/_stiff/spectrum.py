@@ -11,11 +11,9 @@ from torch.linalg import vector_norm
 
 from aca._errors import Interrupted, SolveError
 from aca._problem.times import as_float
-from aca._torch.transforms import outside_transforms
 from aca.solvers.combine import State
 from aca.solvers.stepper import Interval, VectorField
-from aca.solvers.transfer import upload
-from aca.solvers.vector import from_vector, to_vector
+from aca.solvers.vector import from_vector, noise_like, to_vector
 
 _SAFETY = 1.2
 _SETTLED = 0.01  # the relative change of the estimate at which the iteration ends
@@ -83,7 +81,8 @@ class PowerIteration:
         size = vector_norm(point)
         nudge = math.sqrt(eps) * torch.where(size > 0, size, 1.0)
         if self._vector is None:
-            vector = _every_mode(point)
+            (noise,) = noise_like([point])
+            vector = noise / vector_norm(noise)
             # Drawing it again would cost more than a stage. Noise needs few digits, so save memory.
             self._modes = vector.bfloat16()
         else:
@@ -115,11 +114,3 @@ class PowerIteration:
         fits = b * c02 + a * c12 > 0.99
         if fits and abs(root.imag) > 0.5 * abs(root):
             self._frequency, self._radius = abs(root.imag), abs(root)
-
-
-def _every_mode(like: Tensor) -> Tensor:
-    """A unit vector with a share of every mode. It uses none of the user's generators."""
-    generator = torch.Generator().manual_seed(0)
-    with outside_transforms():
-        values = torch.randn(len(like), generator=generator, dtype=torch.float32, device="cpu")
-    return upload(values / vector_norm(values), like.dtype, like.device)

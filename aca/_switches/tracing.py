@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -85,15 +86,20 @@ class Tracer(Holding):
         self._forced, self._dtype = forced, t.dtype
         self._origins = {id(x): Origin(i, on_state=True) for i, x in enumerate(z)}
         self._origins[id(t)] = Origin(-1, on_time=True, is_time=True)
-        self._alive = [t, *z]  # so that Python cannot reuse a tensor's id
+        # Python reuses the id of a tensor that has died, so an origin counts only while it lives.
+        self._alive = WeakValueDictionary({id(x): x for x in [t, *z]})
         self._latest: Site | None = None
-        self._written: set[int] = set()
+        self._written: dict[int, Tensor] = {}
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        self._choose = lambda site, operation: None  # a cycle would keep the operands alive
 
     def origin(self, value: Any) -> Origin:
         if isinstance(value, Tensor):
             # A write into a tensor changes its views too.
             identity = id(base) if id(base := base_of(value)) in self._written else id(value)
-            return self._origins.get(identity) or Origin(identity)
+            return self._origins[identity] if identity in self._alive else Origin(identity)
         if isinstance(value, np.ndarray):
             return Origin(hash(value.tobytes()))
         return Origin(hash(repr(value)) if isinstance(value, int | float | str | slice) else 0)
@@ -112,12 +118,12 @@ class Tracer(Holding):
         if name.startswith(_CLAMPS):
             origin = origin._replace(is_clamped=True)
         written = [args[0], base_of(args[0])] if is_in_place(name) and _is_tensor(args) else []
-        self._written.update(id(x) for x in written if x is not None)
+        self._written.update({id(x): x for x in written if x is not None})
         for x in [*flatten(result), *written]:
             if isinstance(x, Tensor):
                 is_discrete = not (x.is_floating_point() or x.is_complex())
                 self._origins[id(x)] = origin.constant() if is_discrete else origin
-                self._alive.append(x)
+                self._alive[id(x)] = x
         return result
 
     def _combined(self, name: str, operands: list[Any]) -> Origin:

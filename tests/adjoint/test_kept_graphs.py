@@ -19,6 +19,7 @@ STEPS = {
     "dopri5": LOOSE | {"h": 5.0, "t1": 5.0},  # which starts with rejections
     "outputs": LOOSE | {"method": "tsit5", "t_eval": [0.3, 1.1, 2.0], "jump_t": [0.7]},
     "embedded": {"method": "heun_euler", "rtol": 0.1, "atol": 0.1},
+    "dopri8": LOOSE | {"method": "dopri8", "t_eval": [0.3, 1.1, 2.0], "max_step": 0.4},
     "rk4": {"method": "rk4", "h": 0.2},
     "leapfrog": {"method": "alf_fixed", "h": 0.2},
     "per_sample": LOOSE | {"per_sample": True, "max_step": 0.2},
@@ -35,9 +36,10 @@ def train(make_field, options, **more):
     return solution.stats, [solution.z, *found, *func.buffers(), torch.get_rng_state()]
 
 
+@pytest.mark.parametrize("has_effects", [False, True])
 @pytest.mark.parametrize("steps", STEPS)
-def test_results_and_side_effects_are_those_of_recomputing(steps):
-    layers = [] if steps == "per_sample" else [nn.BatchNorm1d(8), nn.Dropout(1e-3)]
+def test_results_and_side_effects_are_those_of_recomputing(steps, has_effects):
+    layers = [nn.Dropout(1e-3), *[nn.BatchNorm1d(8)] * (steps != "per_sample")] * has_effects
     field = lambda: Net(*copy.deepcopy(layers))  # noqa: E731
     (kept, found), (plain, expected) = (train(field, STEPS[steps] | x) for x in (AMPLE, {}))
     assert_same(found, expected)
@@ -60,8 +62,35 @@ def test_more_room_keeps_more_steps_and_the_budget_holds(steps, device):
         assert measure(lambda budget=budget: step(budget), device).peak <= budget
     kept = [x.kept for x in stats]
     assert kept == sorted(kept)
-    assert kept[0] == 0 < kept[2] < kept[3] == stats[3].accepted
+    assert kept[0] < kept[2] < kept[3] == stats[3].accepted
     assert stats[3].nfe_backward <= 2
+
+
+@pytest.mark.parametrize("factor", [1, 1.3, 2])
+@pytest.mark.parametrize("method", ["dopri5", "bosh3"])
+def test_kept_graphs_give_way_to_a_step_that_is_split(method, factor):
+    net, z0 = Net(nn.Tanh(), size=16, width=256), torch.zeros(64, 16, requires_grad=True)
+    rest, stats = net.layers(z0).detach(), []
+    func = lambda t, z: 8 * (net.layers(z) - rest)  # noqa: E731
+    options = {"method": method, "max_step": 0.3, "t_eval": [0.5, 1.1, 1.5], "rtol": 1e-3}
+    budget = int(factor * least_budget(func, z0, options))
+
+    def step():
+        solution = aca.solve(func, z0, options, memory_budget=budget)
+        torch.autograd.grad(solution.z.sum(), [z0, *net.parameters()])
+        stats.append(solution.stats)
+
+    assert measure(step).peak <= budget
+    assert stats[0].refined
+    assert stats[0].kept or factor < 2
+
+
+def test_member_that_the_loss_never_reaches_has_no_gradient():
+    a, b, z0 = leaf(0.5), leaf(2.0), (leaf(1.0), leaf(0.0))
+    z = aca.solve(lambda t, z: (-a * z[0], b * z[1].sqrt()), z0, STEPS["rk4"] | AMPLE).z
+    of_a, of_b = torch.autograd.grad(z[0], [a, b], allow_unused=True)
+    assert of_a.item() == pytest.approx(-math.exp(-0.5), 1e-5)
+    assert of_b is None
 
 
 def by_budget(func, z0, t1):
@@ -72,18 +101,25 @@ def by_odeint(func, z0, t1):
     return aca.odeint(func, z0, torch.tensor([0.0, t1]), rtol=1e-6)[-1]
 
 
+def by_compiled_budget(func, z0, t1):
+    solution = aca.solve(func, z0, AMPLE, t1=t1, compile="inductor")
+    assert solution.stats.kept == solution.stats.accepted
+    return solution.z
+
+
 both = pytest.mark.parametrize("solve", [by_budget, by_odeint])
+all_three = pytest.mark.parametrize("solve", [by_budget, by_odeint, by_compiled_budget])
 
 
-@both
-def test_gradient_at_rest_is_still_refined(solve):
+@all_three
+def test_gradient_at_rest_is_still_refined(solve, graphs):
     z0, matrix = leaf([0.0, 0.0]), torch.tensor([[0.0, 3], [-3, 0]])
     z = solve(lambda t, z: matrix @ z, z0, 10.0)
     assert_same(gradients_of(z[0], [z0])[0], torch.tensor([math.cos(30), math.sin(30)]), 1e-2)
 
 
-@both
-def test_faint_forcing_is_still_refined(solve):
+@all_three
+def test_faint_forcing_is_still_refined(solve, graphs):
     gain = leaf(0.0)
     z = solve(lambda t, z: -0.01 * z + gain * (200 * t).sin() ** 2, leaf(1.0), 5.0)
     assert gradients_of(z, [gain])[0].item() == pytest.approx(50 * (1 - math.exp(-0.05)), 1e-2)
@@ -145,6 +181,54 @@ def test_budget_with_compile(more, graphs):
     least = least_budget(Net(), torch.ones(4, 3), options)
     for budget in (least, "1GB"):
         assert_same(train(Net, options, compile=True, memory_budget=budget)[1], expected, 1e-9)
+
+
+class InPlace(Net):
+    def forward(self, t, z):
+        slope = super().forward(t, z)
+        slope[:, 0] += t.cos()
+        return slope.mul_(2).tanh_()
+
+
+@pytest.mark.mostly_slow(3)
+@pytest.mark.parametrize("steps", ["dopri5", "outputs", "embedded", "dopri8", "rk4", "event"])
+def test_compiled_steps_keep_their_residuals(steps, graphs):
+    options = STEPS[steps] | {"compile": "inductor"}
+    (kept, found), (plain, expected) = (train(InPlace, options | x) for x in (AMPLE, {}))
+    assert_same(found, expected)
+    assert kept.kept == kept.accepted
+    assert kept.nfe_forward == plain.nfe_forward
+    assert kept.nfe_backward < plain.nfe_backward
+
+
+def test_compiled_kept_steps_with_learned_times_and_a_second_pass(graphs):
+    a, t = leaf(0.5), leaf([0.4, 1.0])
+    solution = aca.solve(lambda t, z: -a * z, leaf(1.0), AMPLE, t_eval=t, compile="inductor")
+    assert solution.stats.kept
+    z = (-a * t).exp().detach()
+    for _ in range(2):
+        found = torch.autograd.grad(solution.z.sum(), [a, t], retain_graph=True)
+        assert_same(list(found), [-(t * z).sum().detach(), -0.5 * z], 1e-4)
+
+
+@pytest.mark.parametrize(
+    "graphs", ["traced", pytest.param("inductor", marks=pytest.mark.slow)], indirect=True
+)
+def test_compiled_steps_keep_what_fits(graphs):
+    func, z0 = Net(nn.Tanh(), size=16, width=256), torch.randn(64, 16)
+    options = LOOSE | {"max_step": 0.05, "compile": "inductor"}
+    expected = gradients_of(aca.solve(func, z0, options).z.sum(), list(func.parameters()))
+    least, kept = least_budget(func, z0, options), []
+
+    def step(budget):
+        solution = aca.solve(func, z0, options, memory_budget=budget)
+        assert_same(gradients_of(solution.z.sum(), list(func.parameters())), expected)
+        kept.append((solution.stats.kept, solution.stats.accepted))
+
+    for budget in (8 * least, 40 * least):
+        step(budget)
+        assert measure(lambda budget=budget: step(budget)).peak <= budget
+    assert 0 < kept[0][0] < kept[-1][0] == kept[-1][1]
 
 
 @pytest.mark.parametrize(("z0_has_grad", "most"), [(True, 0), (False, 7)])

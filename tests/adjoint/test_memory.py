@@ -278,6 +278,13 @@ def test_budget_is_kept(field, steps, device):
         assert usage.peak - kept[-1].z.nbytes <= budget
 
 
+def test_looking_for_switches_keeps_no_temporaries():
+    (func, z0), distances = FIELDS["temporaries"](), 256 * 256 * 2 * 4
+    usage = measure(lambda: train(func, z0, STEPS["adaptive"], max_step=0.5))
+    assert usage.peak < 3 * distances
+    assert usage.live == 0
+
+
 @pytest.mark.parametrize("steps", ["fixed", "adaptive"])
 def test_budget_picks_the_fastest_mode_that_fits(steps):
     func, z0 = FIELDS["wide"]()

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 
 import pytest
 import torch
@@ -182,3 +183,11 @@ def test_engine_under_the_sanitizers(tmp_path):
     script += "sys.exit(pytest.main(['-q', '-x', '-s', 'tests/native/test_solves.py']))"
     environment = os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+
+
+def test_prepared_solve_lets_go_of_its_arguments():
+    prepared, k = aca.prepare(decay, torch.ones(()), args=(leaf(-1.0) * 1,)), leaf(-2.0) * 1
+    assert prepared(torch.ones(()), k).stats.backend == "native"
+    gone = weakref.ref(k)
+    del k
+    assert gone() is None

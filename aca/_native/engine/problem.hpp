@@ -70,7 +70,7 @@ struct Problem {
   }
 };
 
-enum Failure { kNone, kStalled, kNotFinite, kTooManyEvaluations };
+enum Failure { kNone, kStalled, kNotFinite, kTooManyEvaluations = 7 };
 
 // How one sample's pass went. `h` and `error` are those of its last attempt.
 struct Outcome {

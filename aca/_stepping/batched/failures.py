@@ -24,6 +24,8 @@ class Failure(IntEnum):
     NO_EVENT = 4
     PILE_UP = 5
     UNSOLVED = 6
+    TOO_MANY_EVALUATIONS = 7
+    """Only the native engine, which has these numbers too, counts for each sample."""
 
 
 def explain(problem: BatchedProblem, failure: int, t: float, h: float, error: float) -> Interrupted:
