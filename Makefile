@@ -25,8 +25,8 @@ lint: $(VENV)/.has-dev
 wheel-check: $(VENV)/.has-dev
 	$(BIN)/python .ci/check_wheel.py
 
-benchmarks: $(VENV)/.has-benchmarks
-	$(BIN)/python -m benchmarks.speed
+benchmarks: $(VENV)/.has-benchmarks $(VENV)/.has-jax
+	$(BIN)/python -m benchmarks
 
 # Installs nothing if PYTHON names an interpreter or the environment exists, so it works offline.
 ifeq ($(origin PYTHON),file)

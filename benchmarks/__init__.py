@@ -1,12 +1,28 @@
-"""Measurements of speed, memory and accuracy. Each command is `python -m benchmarks.NAME`."""
+"""Measurements of speed, memory and accuracy. `python -m benchmarks` runs them all.
+
+The studies:
+
+speed         time and memory, beside torchdiffeq, torchode, diffrax and CVODES
+scaling       growth with the steps, the batch, the outputs and the resets
+overhead      what the safeguards cost
+stiff         the stiff methods
+accuracy      gradients at the defaults, and at rest
+sweeps        gradient error by span, tolerance and method
+gpu_check     the device tests and the eager speed in a time limit; it has a command of its own
+
+What they share:
+
+workloads, models, hidden          the problems
+contenders, cvodes, diffrax_race   the solvers; `jax_solver` runs in diffrax's process
+gradients, memory, contest         the measuring
+report, plotting, targets          the results
+"""
 
 EXPLICIT_WORKLOADS = ("tiny", "series", "flow", "conv", "pde")
 """The workloads that dopri5 solves with no further options, so that every peer can run them."""
 
-PER_SAMPLE_WORKLOADS = ("irregular", "kinetics")
-
-ALL_WORKLOADS = (*EXPLICIT_WORKLOADS, *PER_SAMPLE_WORKLOADS, "diffusion")
-
-
 SMALL_WORKLOADS = ("predators", "tiny", "hires", "kinetics", "irregular", "ensemble")
 """Those that the native back end solves."""
+
+LARGE_WORKLOADS = ("series", "flow", "conv", "pde", "diffusion")
+"""Those that are left to Inductor."""

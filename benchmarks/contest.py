@@ -2,28 +2,118 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import re
 import textwrap
+import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
+from statistics import geometric_mean, median
 
+import torch
 from torch import Tensor, nn
 
 import aca
 from benchmarks.contenders import Contender
-from benchmarks.gradients import Gradient, GradientError, differentiate, gradient_error
+from benchmarks.gradients import (
+    DIFFUSION_H,
+    Gradient,
+    GradientError,
+    converted,
+    differentiate,
+    gradient_error,
+    reference_gradient,
+)
 from benchmarks.memory import measure
-from benchmarks.timing import TURN_SECONDS, Stopwatch, stopwatch, typical_times
-from benchmarks.workloads import State, Workload
+from benchmarks.workloads import State, Workload, make
+
+Stopwatch = Callable[[], float]
+"""Runs something once and returns the seconds that it took."""
+
+TURN_SECONDS = 0.1
+
+
+def stopwatch(fn: Callable[[], object], device: torch.device) -> Stopwatch:
+    def run() -> float:
+        _wait_for(device)
+        start = time.perf_counter()
+        fn()
+        _wait_for(device)
+        return time.perf_counter() - start
+
+    return run
+
+
+def _wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def typical_times(
+    stopwatches: Mapping[str, Stopwatch],
+    rounds: int,
+    turn_seconds: float = TURN_SECONDS,
+    least_runs: int = 1,
+) -> dict[str, float]:
+    """The time of each, over rounds in which they take turns.
+
+    Taking turns exposes all of them to the same spells. A shared machine has fast spells as well as
+    slow ones, and the least time would go to whoever met one. So each time is taken as a share of
+    its round's geometric mean, and the median share is scaled by the median round.
+    """
+    times: list[dict[str, float]] = []
+    for _ in range(rounds):
+        gc.collect()
+        times.append(
+            {name: _take_turn(run, turn_seconds, least_runs) for name, run in stopwatches.items()}
+        )
+    paces = [geometric_mean(turns.values()) for turns in times if turns]
+    return {
+        name: median(turns[name] / pace for turns, pace in zip(times, paces, strict=True))
+        * median(paces)
+        for name in stopwatches
+    }
+
+
+def _take_turn(run: Stopwatch, seconds: float, least_runs: int) -> float:
+    """Short calls repeat, since the first pays for the caches that the last contender displaced."""
+    times = [run() for _ in range(least_runs)]
+    while sum(times) < seconds:
+        times.append(run())
+    return min(times)
+
 
 EVALUATION_LIMIT = 20_000
 """Ends a hopeless solve. Unlike a time limit, it gives the same verdict on every machine."""
 
 # How a solver says that it cannot solve a problem; torchdiffeq asserts. Anything else is a bug.
 _FAILURES = (RuntimeError, AssertionError, ModuleNotFoundError, aca.OptionError)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the command line gives each study."""
+
+    device: torch.device
+    repeats: int
+    out: Path
+    only_workloads: Sequence[str] | None = None
+    contenders: Sequence[str] | None = None
+    """In place of the study's own."""
+
+    def workload(self, name: str) -> Workload:
+        return converted(make(name), device=self.device)
+
+    def chosen(self, workloads: Iterable[str]) -> list[str]:
+        return [x for x in workloads if self.only_workloads is None or x in self.only_workloads]
+
+    def reference(self, workload: Workload) -> Gradient:
+        h = DIFFUSION_H if workload.options.get("method") == "rkc" else None
+        return reference_gradient(workload, self.out / "references", h)
 
 
 @dataclass

@@ -10,15 +10,14 @@ import casadi
 import numpy as np
 import torch
 
-from benchmarks import small_fields
-from benchmarks.contest import Result
+from benchmarks import models
+from benchmarks.contest import Result, Stopwatch, stopwatch, typical_times
 from benchmarks.gradients import Gradient, gradient_error, members
-from benchmarks.timing import Stopwatch, stopwatch, typical_times
 from benchmarks.workloads import Workload
 
 _FIELDS = {
-    "predators": small_fields.predators,
-    "hires": lambda z, log_rates: small_fields.hires(z, list(map(casadi.exp, log_rates))),
+    "predators": models.predators_sample,
+    "hires": lambda z, log_rates: models.hires_sample(z, list(map(casadi.exp, log_rates))),
 }
 WORKLOADS = tuple(_FIELDS)
 

@@ -1,22 +1,124 @@
-"""A race against jitted diffrax, which enters every solver that suits the workload."""
+"""A race against jitted diffrax, in a process of its own, so that two thread pools never meet."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import importlib.util
+import multiprocessing
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from benchmarks import diffrax_process
 from benchmarks.contenders import aca_solution, entered
-from benchmarks.contest import Result, compete, describe
-from benchmarks.diffrax_process import DiffraxProcess, Outcome
-from benchmarks.gradients import Gradient, gradient_error, relative_error
-from benchmarks.reference import DIFFUSION_H, reference_gradient
+from benchmarks.contest import Result, Settings, Stopwatch, compete, describe
+from benchmarks.gradients import (
+    Gradient,
+    gradient_error,
+    relative_error,
+)
 from benchmarks.report import scientific
-from benchmarks.timing import Stopwatch
 from benchmarks.workloads import Workload
+
+
+class Problem(NamedTuple):
+    name: str
+    z0: list[np.ndarray]
+    parameters: list[np.ndarray]
+    buffers: list[np.ndarray]
+    times: np.ndarray  # (T,), or (T, B) if they differ by sample
+    per_sample: bool
+    solver: str
+    rtol: float
+    atol: float
+    platform: str
+    device_index: int
+
+
+class Tuning(NamedTuple):
+    max_steps: int
+    scan_kind: Literal["bounded"] | None = None  # how diffrax loops over the stages of a step
+
+
+class Outcome(NamedTuple):
+    loss: float
+    z0_gradient: list[np.ndarray]
+    parameter_gradient: list[np.ndarray]
+    accepted: int  # with per-sample steps, of the sample that made the most attempts
+    rejected: int
+    tuning: Tuning
+    first_call_seconds: float
+
+
+def is_installed() -> bool:
+    return importlib.util.find_spec("diffrax") is not None
+
+
+class DiffraxProcess:
+    """A context manager. The worker idles between calls, so it can take turns with PyTorch."""
+
+    def __init__(self) -> None:
+        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+    def __enter__(self) -> DiffraxProcess:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def load(
+        self, name: str, workload: Workload, solver: str = "Dopri5", tune: bool = True
+    ) -> Outcome:
+        """Compile the workload, with the same weights and initial state, and solve it once."""
+        return self._pool.submit(_load, _as_problem(name, workload, solver), tune).result()
+
+    def seconds(self, solver: str) -> float:
+        """Time one pass of the workload that ``solver`` last loaded, by the worker's clock."""
+        return self._pool.submit(_seconds, solver).result()
+
+
+def _as_problem(name: str, workload: Workload, solver: str) -> Problem:
+    device = workload.times.device
+    return Problem(
+        name,
+        _arrays(workload.z0 if isinstance(workload.z0, tuple) else [workload.z0]),
+        _arrays(workload.func.parameters()),
+        _arrays(workload.func.buffers()),
+        workload.times.cpu().numpy(),
+        bool(workload.options.get("per_sample")),
+        solver,
+        workload.rtol,
+        workload.atol,
+        device.type,
+        device.index or 0,
+    )
+
+
+def _arrays(tensors: Iterable[Tensor]) -> list[np.ndarray]:
+    return [tensor.detach().cpu().numpy() for tensor in tensors]
+
+
+# These two functions run in the worker.
+
+_loaded: dict[str, Any] = {}
+
+
+def _load(problem: Problem, tune: bool) -> Outcome:
+    # JAX would otherwise reserve most of a GPU that PyTorch also needs.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    from benchmarks.jax_solver import fastest_pass
+
+    _loaded[problem.solver] = fastest_pass(problem, tune)
+    return _loaded[problem.solver].outcome
+
+
+def _seconds(solver: str) -> float:
+    return _loaded[solver].seconds()
+
 
 SOLVERS = {
     "kinetics": ("Kvaerno3", "Kvaerno5"),
@@ -65,7 +167,7 @@ def _enter_diffrax(
 ) -> tuple[Result, str]:
     """Its result so far, and a paragraph on how it ran."""
     label = f"diffrax {solver}" if name in SOLVERS else "diffrax"
-    if not diffrax_process.is_installed():
+    if not is_installed():
         return Result(label, failure="It is not installed; the `jax` extra has it"), ""
     if name == "conv" and workload.times.device.type == "cpu":
         return Result(label, failure="Not run: on a CPU it takes minutes on this workload"), ""
@@ -74,7 +176,7 @@ def _enter_diffrax(
     except RuntimeError as failure:
         return Result(label, failure=describe(failure)), ""
     loss_error = relative_error([as_gradient(outcome).loss], [reference.loss])
-    max_steps, scan_kind = outcome.settings
+    max_steps, scan_kind = outcome.tuning
     whose = " for its slowest sample" if workload.options.get("per_sample") else ""
     return check_diffrax(outcome, reference, label), (
         f"{label} took {outcome.accepted} steps and rejected {outcome.rejected}{whose}, with an "
@@ -99,17 +201,11 @@ def fastest_first(peers: Mapping[str, Result]) -> dict[str, Result]:
 
 
 def race(
-    contenders: Sequence[str],
-    name: str,
-    workload: Workload,
-    repeats: int,
-    out: Path,
-    other_peers: Mapping[str, Peer] = {},
+    contenders: Sequence[str], name: str, settings: Settings, other_peers: Mapping[str, Peer]
 ) -> tuple[dict[str, Result], str]:
     """The results by contender, and a paragraph on the steps that they took."""
-    h = DIFFUSION_H if name == "diffusion" else None
-    reference = reference_gradient(workload, out / "references", h)
-    peers, remarks = {}, [_aca_steps(workload)]
+    workload = settings.workload(name)
+    reference, peers, remarks = settings.reference(workload), {}, [_aca_steps(workload)]
     with DiffraxProcess() as process:
         for solver in SOLVERS.get(name, ["Dopri5"]):
             peers[solver], remark = _enter_diffrax(process, name, workload, solver, reference)
@@ -120,9 +216,8 @@ def race(
             if not peer.failure
         }
         guests |= {key: enter(name, workload, reference) for key, enter in other_peers.items()}
-        entries = entered(list(contenders), name)
-        results = compete(entries, workload, reference, repeats, guests=guests)
+        entries = entered(settings.contenders or contenders, name, workload)
+        results = compete(entries, workload, reference, settings.repeats, guests=guests)
     ours = {entry.name: results[entry.name] for entry in entries}
-    return ours | fastest_first(peers) | {key: results[key] for key in other_peers}, " ".join(
-        filter(None, remarks)
-    )
+    others = {key: results[key] for key in other_peers}
+    return ours | fastest_first(peers) | others, " ".join(filter(None, remarks))

@@ -27,7 +27,7 @@ _LOG_LINES = 150
 _MEMORY_MODES = "torchdiffeq aca backprop stagewise checkpoints stagewise-checkpoints budget"
 _DESCRIBE = """
 import sys, torch
-from benchmarks.cli import device_named
+from benchmarks.__main__ import device_named
 device = device_named(sys.argv[1])
 torch.ones(1, device=device).item()
 name = torch.cuda.get_device_name(device) if device.type == "cuda" else "The CPU, and no GPU"
@@ -73,7 +73,7 @@ def make_parts(device: str, scratch: Path) -> list[Part]:
         pytest += ["-n", str(min(4, os.cpu_count() or 1))]
     of_memory = [name for name in files if "memory" in name]
     others = [name for name in files if name not in of_memory]
-    speed = ["-m", "benchmarks.speed", f"--device={device}", f"--out={scratch}"]
+    speed = ["-m", "benchmarks", "--studies=speed", f"--device={device}", f"--out={scratch}"]
     is_real = device != "sim"  # the stand-in has no convolutions, and no pinned memory for torchode
     rivals = ["torchdiffeq", "torchdiffeq-adjoint", *filter(is_installed, ["torchode"] * is_real)]
     large = ["conv", "pde"] if is_real else ["series"]  # `pde` is too slow there

@@ -11,9 +11,9 @@ import diffrax
 import jax
 import jax.numpy as jnp
 
-from benchmarks import small_fields
-from benchmarks.diffrax_process import Outcome, Problem, Settings
-from benchmarks.timing import typical_times
+from benchmarks import models
+from benchmarks.contest import typical_times
+from benchmarks.diffrax_race import Outcome, Problem, Tuning
 
 Array = Any
 Weights = list[Array]  # in the order of the PyTorch module's parameters()
@@ -73,9 +73,9 @@ FIELDS: dict[str, Callable[..., list[Array]]] = {
     "irregular": _autonomous,
     "kinetics": _robertson,
     "diffusion": _allen_cahn,
-    "predators": lambda t, z, args: [jnp.stack(small_fields.predators(z[0], args[0][0]))],
-    "hires": lambda t, z, args: [jnp.stack(small_fields.hires(z[0], jnp.exp(args[0][0])))],
-    "ensemble": lambda t, z, args: [jnp.stack(small_fields.lorenz(z[0], args[0][0]))],
+    "predators": lambda t, z, args: [jnp.stack(models.predators_sample(z[0], args[0][0]))],
+    "hires": lambda t, z, args: [jnp.stack(models.hires_sample(z[0], jnp.exp(args[0][0])))],
+    "ensemble": lambda t, z, args: [jnp.stack(models.lorenz_sample(z[0], args[0][0]))],
 }
 
 
@@ -85,7 +85,7 @@ def _largest_rms(state: list[Array]) -> Array:
 
 def _solve(
     problem: Problem,
-    settings: Settings,
+    tuning: Tuning,
     times: Array,
     z0: list[Array],
     weights: Weights,
@@ -94,7 +94,7 @@ def _solve(
     """The outputs, whether it succeeded, and the accepted and rejected steps."""
     solution = diffrax.diffeqsolve(
         diffrax.ODETerm(FIELDS[problem.name]),
-        getattr(diffrax, problem.solver)(scan_kind=settings.scan_kind),
+        getattr(diffrax, problem.solver)(scan_kind=tuning.scan_kind),
         t0=times[0],
         t1=times[-1],
         dt0=None,
@@ -102,8 +102,8 @@ def _solve(
         args=(weights, buffers),
         saveat=diffrax.SaveAt(ts=times[1:]) if len(times) > 2 else diffrax.SaveAt(t1=True),
         stepsize_controller=diffrax.PIDController(problem.rtol, problem.atol, norm=_largest_rms),
-        adjoint=diffrax.RecursiveCheckpointAdjoint(checkpoints=settings.max_steps),
-        max_steps=settings.max_steps,
+        adjoint=diffrax.RecursiveCheckpointAdjoint(checkpoints=tuning.max_steps),
+        max_steps=tuning.max_steps,
         throw=False,  # raising from compiled code costs time; the status is read afterwards
     )
     succeeded = solution.result == diffrax.RESULTS.successful
@@ -112,9 +112,9 @@ def _solve(
 
 
 def _loss(
-    problem: Problem, settings: Settings, z0: list[Array], weights: Weights, buffers: list[Array]
+    problem: Problem, tuning: Tuning, z0: list[Array], weights: Weights, buffers: list[Array]
 ) -> tuple[Array, tuple[Array, Array, Array]]:
-    solve: Any = partial(_solve, problem, settings)
+    solve: Any = partial(_solve, problem, tuning)
     if problem.per_sample:
         times_axis = 1 if problem.times.ndim == 2 else None
         weights_axis = 0 if problem.name in ("kinetics", "ensemble") else None  # own parameters
@@ -128,21 +128,21 @@ def _loss(
 class JittedPass:
     """One forward and backward pass, compiled, with a checkpoint for every step."""
 
-    def __init__(self, problem: Problem, settings: Settings) -> None:
+    def __init__(self, problem: Problem, tuning: Tuning) -> None:
         jax.config.update("jax_enable_x64", problem.z0[0].dtype == "float64")
         device = jax.devices(problem.platform)[problem.device_index]
         self._inputs = jax.device_put((problem.z0, problem.parameters, problem.buffers), device)
-        loss = partial(_loss, problem, settings)
+        loss = partial(_loss, problem, tuning)
         self._run = jax.jit(jax.value_and_grad(loss, argnums=(0, 1), has_aux=True))
         first_call = self.seconds()
         (value, (succeeded, accepted, rejected)), gradients = jax.device_get(
             self._run(*self._inputs)
         )
         if not succeeded:
-            raise RuntimeError(f"diffrax did not finish in {settings.max_steps} steps")
+            raise RuntimeError(f"diffrax did not finish in {tuning.max_steps} steps")
         z0, parameters = gradients
         self.outcome = Outcome(
-            float(value), z0, parameters, int(accepted), int(rejected), settings, first_call
+            float(value), z0, parameters, int(accepted), int(rejected), tuning, first_call
         )
 
     def seconds(self) -> float:
@@ -153,12 +153,12 @@ class JittedPass:
 
 def fastest_pass(problem: Problem, tune: bool) -> JittedPass:
     """Tuning tells diffrax its own step count, which sizes its buffers and which no user knows."""
-    roomy = JittedPass(problem, Settings(_STIFF_MAX_STEPS.get(problem.name, _ROOMY_MAX_STEPS)))
+    roomy = JittedPass(problem, Tuning(_STIFF_MAX_STEPS.get(problem.name, _ROOMY_MAX_STEPS)))
     if not tune:
         return roomy
     snug = roomy.outcome.accepted + roomy.outcome.rejected + 1
-    passes = [roomy, *(JittedPass(problem, Settings(snug, kind)) for kind in (None, "bounded"))]
-    named = {str(jitted.outcome.settings): jitted for jitted in passes}
+    passes = [roomy, *(JittedPass(problem, Tuning(snug, kind)) for kind in (None, "bounded"))]
+    named = {str(jitted.outcome.tuning): jitted for jitted in passes}
     seconds = typical_times(
         {name: jitted.seconds for name, jitted in named.items()}, _TUNING_ROUNDS
     )

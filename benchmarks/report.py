@@ -11,33 +11,18 @@ from pathlib import Path
 import torch
 
 from benchmarks.contest import Result
-from benchmarks.reference import TIGHTENING
+from benchmarks.gradients import TIGHTENING
 
 MIB = 2**20
+_PEERS = ("torchdiffeq", "torchode", "diffrax", "jax", "casadi", "scipy")
 
 
-class Report:
-    """Prints each block as it arrives and keeps the file current, so a stopped run loses little."""
-
-    def __init__(self, path: Path, title: str, device: torch.device, peers: Sequence[str]) -> None:
-        self.path = path
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text("")
-        self.add(f"# {title}", environment(device, peers))
-
-    def add(self, *blocks: str) -> None:
-        text = "".join(f"{block}\n\n" for block in blocks if block)
-        print(text, end="", flush=True)
-        with self.path.open("a", encoding="utf-8") as file:
-            file.write(text)
-
-
-def environment(device: torch.device, packages: Sequence[str]) -> str:
+def environment(device: torch.device) -> str:
     hardware = f"{_processor()}, {os.cpu_count()} cores, {torch.get_num_threads()} PyTorch threads"
     if device.type == "cuda":
         hardware = f"{torch.cuda.get_device_name(device)}; {hardware}"
     versions = [f"Python {platform.python_version()}", f"torch {torch.__version__}"]
-    return f"{hardware}. {', '.join(versions + [_version(name) for name in packages])}."
+    return f"{hardware}. {', '.join(versions + [_version(name) for name in _PEERS])}."
 
 
 def _processor() -> str:
@@ -94,7 +79,7 @@ def _ratio(value: float | None, baseline: float | None) -> str:
 def legend(repeats: int, baseline: str) -> str:
     """How to read ``results_table``."""
     return (
-        "One forward and backward pass in float32, with dopri5 unless noted. Times are medians of "
+        "One forward and backward pass, with the workload's dtype and method. Times are medians of "
         f"{repeats} rounds in which the solvers take turns. Ratios are to {baseline}. Evaluations "
         "are those of the field, forward + backward. Errors are relative, against a float64 "
         f"gradient at tolerances {1 / TIGHTENING:,.0f} times tighter."

@@ -1,26 +1,90 @@
-"""How time and memory grow with the batch, with the outputs and with the number of resets."""
+"""How time and memory grow with the steps, the batch, the outputs and the resets."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+import torchdiffeq
 from torch import Tensor
 
-from benchmarks.contenders import CONTENDERS, Contender, aca_solution
-from benchmarks.contest import pass_stopwatch, peak_bytes
+from benchmarks import plotting
+from benchmarks.contenders import (
+    ACA,
+    ADJOINT,
+    BACKPROP,
+    CONTENDERS,
+    Contender,
+    aca_solution,
+    aca_solver,
+    odeint_solver,
+)
+from benchmarks.contest import Settings, pass_stopwatch, peak_bytes, typical_times
 from benchmarks.gradients import differentiate, members
 from benchmarks.memory import peak_of_results
-from benchmarks.report import Report, mebibytes, milliseconds, table
-from benchmarks.timing import typical_times
+from benchmarks.report import MIB, mebibytes, milliseconds, table
 from benchmarks.workloads import Workload
 
+STEP_COUNTS = (4, 16, 64, 256, 1024)
+
+CHECKPOINTED = "aca, checkpoints=8"
+_STYLES = plotting.STYLES | {
+    CHECKPOINTED: {"color": plotting.GREEN, "marker": "D", "markersize": 4}
+}
+
+
+def _contenders(h: float) -> list[Contender]:
+    theirs = {"method": "midpoint", "options": {"step_size": h}}
+    solvers = {
+        ACA: aca_solver(method="midpoint", h=h),
+        CHECKPOINTED: aca_solver(method="midpoint", h=h, checkpoints=8),
+        BACKPROP: odeint_solver(torchdiffeq.odeint, **theirs),
+        ADJOINT: odeint_solver(torchdiffeq.odeint_adjoint, **theirs),
+    }
+    return [Contender(name, name, solver) for name, solver in solvers.items()]
+
+
+def run_steps(counts: Sequence[int], settings: Settings) -> dict[str, list[int]]:
+    """For each solver, the peak bytes at each count."""
+    series = settings.workload("series")
+    workload = replace(series, times=series.times.new_tensor([0.0, 1.0]))
+    for contender in _contenders(1.0):  # CUDA's libraries allocate their workspaces on first use
+        peak_bytes(contender, workload)
+    peaks: dict[str, list[int]] = {}
+    for count in counts:
+        for contender in _contenders(1 / count):
+            peaks.setdefault(contender.name, []).append(peak_bytes(contender, workload))
+    return peaks
+
+
+def steps(settings: Settings) -> list[str]:
+    peaks = run_steps(STEP_COUNTS, settings)
+    figure, (axes,) = plotting.panels(1, columns=1, inches=(8.0, 4.0))
+    for name, sizes in peaks.items():
+        axes.loglog(STEP_COUNTS, [size / MIB for size in sizes], label=name, **_STYLES[name])
+    axes.set(xlabel="steps", ylabel="peak memory, MiB")
+    axes.set_xticks(STEP_COUNTS, map(str, STEP_COUNTS))
+    axes.set_xticks([], minor=True)
+    axes.yaxis.set_major_formatter("{x:g}")
+    rows = [
+        [str(count), *map(mebibytes, sizes)]
+        for count, *sizes in zip(STEP_COUNTS, *peaks.values(), strict=True)
+    ]
+    return [
+        "The field of the series workload on [0, 1] with fixed midpoint steps, in MiB.",
+        table(["steps", *peaks], rows),
+        plotting.save(
+            figure, settings.out / "steps.png", "Peak memory against the number of steps"
+        ),
+    ]
+
+
 FACTOR = 10
-RESETS = (10, 100, 1000)
+RESETS = (10, 100)
 CHECKPOINTS = 8
 PERIOD = 0.01  # between two resets
 
@@ -93,28 +157,24 @@ def _growth_table(
     return table([title, "ms", "ratio", "peak MiB", "ratio", "steps", "evaluations"], rows)
 
 
-def run_sizes(report: Report, workload: Workload, repeats: int) -> None:
-    sizes = {
-        f"{x.times.shape[1]} × {len(x.times) - 1}": x
-        for x in (workload, larger_batch(workload), more_outputs(workload))
-    }
-    report.add(
-        "## Batch and outputs",
+def sizes(settings: Settings) -> Iterator[str]:
+    workload = settings.workload("irregular")
+    grown = (workload, larger_batch(workload), more_outputs(workload))
+    yield "## Batch and outputs"
+    yield (
         f"`irregular`, then with {FACTOR} times the samples, and with {FACTOR} times the outputs. "
-        f"Ratios are to the first row, so linear growth gives at most {FACTOR}.",
-        _growth_table("samples × outputs", sizes, repeats),
+        f"Ratios are to the first row, so linear growth gives at most {FACTOR}."
     )
-
-
-def run_resets(report: Report, workload: Workload, repeats: int) -> None:
-    report.add(
-        "## Resets",
+    labelled = {f"{x.times.shape[1]} × {len(x.times) - 1}": x for x in grown}
+    yield _growth_table("samples × outputs", labelled, settings.repeats)
+    yield "## Resets"
+    yield (
         f"The field and the batch of `irregular` on one clock, with `checkpoints={CHECKPOINTS}` "
         f"and a reset every {PERIOD}. The first table stops at the same times, and resets nothing. "
         "Ratios are to a table's first row. With a fixed number of checkpoints, a longer solve "
         "recomputes each step more often, which shows in the backward pass's evaluations. The "
-        "peak counts the tensors that operators return, and not the tape's records on the host.",
+        "peak counts the tensors that operators return, and not the tape's records on the host."
     )
     for kind in ("no reset", "on_jump", "on_event"):
         counts = {f"{count:,}": with_resets(workload, kind, count) for count in RESETS}
-        report.add(_growth_table(kind, counts, repeats, _long_peak))
+        yield _growth_table(kind, counts, settings.repeats, _long_peak)

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from benchmarks import ALL_WORKLOADS, EXPLICIT_WORKLOADS
+from benchmarks import EXPLICIT_WORKLOADS
 from benchmarks.contest import Result
 from benchmarks.report import MIB, table
+from benchmarks.workloads import WORKLOADS
 
 
 @dataclass(frozen=True)
@@ -19,12 +20,17 @@ class Target:
     quantity: Literal["time", "peak memory"]
     baseline: str | None
     limits: Mapping[str, float]
+    beyond: str | None = None
+    """A contender whose figure is first taken from both sides of the ratio."""
 
     def measured(self, results: Mapping[str, Result]) -> float | None:
         """``None`` if a solver that the target needs has failed."""
         value = self._read(results[self.contender])
         unit = 1.0 if self.baseline is None else self._read(results[self.baseline])
-        return None if value is None or unit is None else value / unit
+        least = 0.0 if self.beyond is None else self._read(results[self.beyond])
+        if value is None or unit is None or least is None:
+            return None
+        return (value - least) / (unit - least)
 
     def _read(self, result: Result) -> float | None:
         if self.quantity == "time":
@@ -32,13 +38,14 @@ class Target:
         return None if result.peak_bytes is None else result.peak_bytes / MIB
 
     def applies(self, workload: str, results: Mapping[str, Result]) -> bool:
-        needed = {self.contender, self.baseline or self.contender}
+        needed = {self.contender, self.baseline, self.beyond} - {None}
         return workload in self.limits and needed <= results.keys()
 
     def describe(self, results: Mapping[str, Result]) -> str:
         unit = "s" if self.quantity == "time" else "MiB"
         scale = f"in {unit}" if self.baseline is None else f"÷ {results[self.baseline].label}"
-        return f"{results[self.contender].label}: {self.quantity} {scale}"
+        beyond = "" if self.beyond is None else f", both less {results[self.beyond].label}"
+        return f"{results[self.contender].label}: {self.quantity} {scale}{beyond}"
 
 
 TARGETS = (
@@ -58,6 +65,8 @@ TARGETS = (
     Target("stagewise", "peak memory", "torchdiffeq-adjoint", {"conv": 0.5}),
     Target("budget", "peak memory", None, {"pde": 12}),
     Target("kept", "time", "backprop", dict.fromkeys(("conv", "series", "flow"), 1.1)),
+    Target("half-kept", "time", "aca", dict.fromkeys(("conv", "series", "flow"), 0.6), "backprop"),
+    Target("compiled-kept", "time", "diffrax", {"series": 0.8, "flow": 0.8}),
     Target("rkc", "time", "unchecked", {"diffusion": 0.15}),
     Target(
         "compiled",
@@ -81,9 +90,9 @@ TARGETS = (
     ),
     Target("prepared", "time", "cvodes", {"predators": 0.35, "hires": 0.35}),
     Target("compiled", "time", "aca", {"conv": 1.0}),
-    Target("compiled", "peak memory", "aca", dict.fromkeys(ALL_WORKLOADS, 1.25)),
-    Target("cold-cache", "time", None, dict.fromkeys(ALL_WORKLOADS, 60) | {"tiny": 30}),
-    Target("warm-cache", "time", None, dict.fromkeys(ALL_WORKLOADS, 10)),
+    Target("compiled", "peak memory", "aca", dict.fromkeys(WORKLOADS, 1.25)),
+    Target("cold-cache", "time", None, dict.fromkeys(WORKLOADS, 60) | {"tiny": 30}),
+    Target("warm-cache", "time", None, dict.fromkeys(WORKLOADS, 10)),
     Target("aca", "time", "torchode", {"irregular": 0.9}),
     Target("aca", "peak memory", "torchode", {"irregular": 0.25}),
     Target("aca", "time", "diffrax", {"kinetics": 1.5}),

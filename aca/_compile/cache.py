@@ -28,7 +28,7 @@ class Halves(NamedTuple):
     residual_bytes: int
 
 
-G = TypeVar("G", Graph, Halves)
+G = TypeVar("G", bound=Graph | Halves)
 
 
 class NotCompilable(Exception):

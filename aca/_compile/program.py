@@ -38,6 +38,10 @@ Traced = Callable[[VectorField, Iterator[Tensor]], list[Tensor]]
 key in the cache, so it must be hashable and hold no tensor."""
 
 
+_Finish = Callable[[GraphModule, list[Tensor], int], G]
+"""Compiles a traced graph, given examples of its inputs and the evaluations that it makes."""
+
+
 class Program:
     """Makes graphs while the field is as its first evaluation, at time `t`, left it."""
 
@@ -105,7 +109,7 @@ class Program:
         self,
         function: Traced,
         inputs: list[Tensor],
-        finish: Callable[[GraphModule, list[Tensor], int], G],
+        finish: _Finish[G],
     ) -> G:
         counters = self.tensors.counters
         with self._stand_ins() as tensors, torch.compiler.set_stance("force_eager"):
@@ -116,12 +120,7 @@ class Program:
                 if not self._matches(again, tensors):
                     raise NotCompilable(again.obstacle or UNSTEADY)
             field = _TracedField(self._field, counters, self._recorder.autocast)
-            flat = [*inputs, *tensors]
-            with torch.autocast(self._field.layout.device.type, enabled=False):
-                traced = trace_graph(lambda *x: _owned(function(field, iter(x))), flat, REWRITES)
-                _copy_constants(traced)
-                with interruptible():
-                    return finish(traced, without_graph(flat), field.calls)
+            return _trace(function, field, [*inputs, *tensors], finish)
 
     @contextmanager
     def _stand_ins(self) -> Iterator[list[Tensor]]:
@@ -151,6 +150,14 @@ class _TracedField:
     def _invoke(self, t: Tensor, z: State) -> State:
         with torch.enable_grad(), self.autocast(), self.counters.paused():
             return self.field.invoke(t, self.field.copy_inputs(z))
+
+
+def _trace(function: Traced, field: _TracedField, inputs: list[Tensor], finish: _Finish[G]) -> G:
+    with torch.autocast(field.field.layout.device.type, enabled=False):
+        traced = trace_graph(lambda *flat: _owned(function(field, iter(flat))), inputs, REWRITES)
+        _copy_constants(traced)
+        with interruptible():
+            return finish(traced, without_graph(inputs), field.calls)
 
 
 def _compile(graph: GraphModule, inputs: list[Tensor], evaluations: int) -> Graph:

@@ -22,7 +22,7 @@ from torch import nn
 import aca
 from aca._compile import rewrites
 from benchmarks import EXPLICIT_WORKLOADS, workloads
-from benchmarks.accuracy.hidden import CASES
+from benchmarks.hidden import CASES
 from benchmarks.memory import measure
 from tests import simdevice
 from tests.helpers import (

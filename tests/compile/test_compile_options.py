@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import aca
-from benchmarks.accuracy.hidden import CASES
+from benchmarks.hidden import CASES
 from tests.helpers import COMPILED, Decay, assert_same, by_backprop, leaf, quick
 
 pytestmark = COMPILED

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import aca
-from benchmarks.accuracy.models import KINKS, SMOOTH, WEIGHTS, Model
+from benchmarks.models import KINKS, SMOOTH, WEIGHTS, Model
 from tests.helpers import leaf, quick
 
 pytestmark = [

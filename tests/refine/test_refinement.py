@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import aca
+from benchmarks import hidden as hard
 from benchmarks import workloads
-from benchmarks.accuracy import hidden as hard
 from benchmarks.memory import measure
 from tests.helpers import LOOSE, Net, assert_same, leaf, least_budget, quick
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import aca
-from benchmarks.accuracy import hidden as hard
+from benchmarks import hidden as hard
 from tests.helpers import (
     GRADIENTS,
     Net,

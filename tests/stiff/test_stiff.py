@@ -9,8 +9,7 @@ from scipy.integrate import solve_ivp
 from torch import nn
 
 import aca
-from benchmarks import workloads
-from benchmarks.accuracy import hidden
+from benchmarks import hidden, workloads
 from benchmarks.memory import measure
 from tests.helpers import (
     LOOSE,

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import aca
-from benchmarks.accuracy.models import JUMPS, WEIGHTS
 from benchmarks.memory import measure
+from benchmarks.models import JUMPS, WEIGHTS
 from tests.helpers import gradients_of, leaf, quick
 
 pytestmark = pytest.mark.usefixtures("float64")

@@ -1,1 +1,0 @@
-"""How accurate the gradients are, beside those of torchdiffeq's two modes."""
