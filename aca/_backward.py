@@ -41,7 +41,7 @@ class BackwardPass:
 
     eager: TapeAndPullback
     compiled: TapeAndPullback | None
-    """Its graphs cannot be differentiated again, so `create_graph` does not use it."""
+    """Its graphs take plain tensors, so `create_graph` and batched cotangents do not use it."""
     times: Sequence[float]
     store: Store
     refinement: Refinement | None
@@ -125,7 +125,7 @@ class BackwardPass:
                 tape = open_tape(self.eager, checkpoints)
                 refiner = Refiner(refinement, tape, self.stats) if refinement else None
                 return differentiable_sweep(tape, refiner.split_steps(splits) if refiner else {})
-            replay = self.compiled or self.eager
+            replay = self.eager if cannot_read_cotangents else self.compiled or self.eager
             tape = open_tape(replay, checkpoints)
             if refinement is None or cannot_read_cotangents:
                 return sweep(tape, replay.pullback)

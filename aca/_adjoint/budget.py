@@ -91,36 +91,39 @@ class Budget:
         return self._store
 
     @property
+    def allows_graphs(self) -> bool:
+        # Hooks would hide a write into a saved tensor, and an outer checkpoint wants no graph kept.
+        return "aca" in self.slots and not saved_tensor_hooks_active()
+
+    @property
     def has_room_for_a_step(self) -> bool:
         """Whether one step's graphs fit beside all that a recomputed step needs."""
         return self._spare > self._problem.stepper.stages_held(False) * self._footprint.graph
 
-    def open_graphs(self, stats: Stats) -> KeptGraphs[KeptGraph] | None:
+    def open_graphs(self, stats: Stats) -> KeptGraphs[KeptGraph]:
         """Room for the graphs of evaluations. It includes that for recomputing a step."""
-        # Hooks would hide a write into a saved tensor, and an outer checkpoint wants no graph kept.
-        if "aca" not in self.slots or saved_tensor_hooks_active():
-            return None
         problem, footprint, recorder = self._problem, self._footprint, self._recorder
         stages = problem.stepper.stages_held(problem.interpolates) + bool(problem.gradient_control)
-        lent = stages * footprint.graph + _substep_bytes(problem, recorder)
+        lent_bytes = stages * footprint.graph + _substep_bytes(problem, recorder)
         each = footprint.kept_graph + recorder.snapshot_bytes()
-        self.kept = KeptGraphs(
-            self._room(stats, each, stages, lent), math.ceil(lent / max(each, 1))
-        )
+        room = self._room(stats, each, stages, lent_bytes)
+        self.kept = KeptGraphs(room, lent=math.ceil(lent_bytes / max(each, 1)))
         return self.kept
 
     def open_steps(self, stats: Stats, each: int) -> KeptGraphs[State]:
         """Room for what compiled steps keep, at this many bytes for each."""
-        self.kept = KeptGraphs(self._room(stats, each, per_step=1, lent=0))
+        self.kept = KeptGraphs(self._room(stats, each, per_step=1, lent_bytes=0))
         return self.kept
 
-    def _room(self, stats: Stats, each: int, per_step: int, lent: int) -> Callable[[int], int]:
+    def _room(
+        self, stats: Stats, each: int, per_step: int, lent_bytes: int
+    ) -> Callable[[int], int]:
         end = self._problem.extent.end
 
         def room(n: int) -> int:
             # Checkpoints come first. One saves as much time as a step's graph, in far less memory.
             spare = self._spare - (n + 1) * self._per_checkpoint
-            if spare < 0 or (count := (spare + lent) // max(each, 1)) < per_step:
+            if spare < 0 or (count := (spare + lent_bytes) // max(each, 1)) < per_step:
                 return 0
             times = stats.step_times
             if n < _SETTLING_STEPS or not (h := abs(times[-1] - times[-2])):
@@ -196,6 +199,7 @@ def _step_bytes(
     largest = max(footprint.largest, state)
     return (
         graphs * footprint.graph
+        + stages * max(footprint.result - state, 0)  # a slope may be a view of a larger tensor
         + footprint.other_graphs
         + 2 * footprint.workspace  # a backward kernel may take more than the forward one
         + max(_SCRATCH_TENSORS * largest, footprint.peak - footprint.graph + 2 * largest)

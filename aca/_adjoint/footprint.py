@@ -34,6 +34,8 @@ class Footprint(Watcher):
         """The bytes that the evaluation's graph keeps."""
         self.kept_graph = 0
         """The same, together with the evaluation's input and result."""
+        self.result = 0
+        """The new memory that its result keeps alive."""
         self.other_graphs = 0
         """The same for the event and reset functions that have been called so far, together."""
         self.largest = 0
@@ -45,18 +47,23 @@ class Footprint(Watcher):
 
     def watch(self, invoke: Invoke, transform: Transform | None, t: Tensor, z: State) -> State:
         # A fused TorchScript graph would hide the tensors that it saves.
-        with torch.jit.optimized_execution(False), _Allocations(self, t.device):
+        with torch.jit.optimized_execution(False), _Allocations(self, t.device) as allocations:
             slope = super().watch(invoke, transform, t, z)
-        self._inputs, self._result = dict(map(_storage, z)), storage_bytes(slope)
+        self._inputs, self._made = dict(map(_storage, z)), allocations.alive()
+        self.result = sum(self._new(slope).values())
         return slope
 
     def read_graph(self, found: Survey, captured: Iterable[Tensor]) -> None:
-        saved = self._saved(found, captured)
+        # The graph also holds any leaf that the evaluation has made for its own use.
+        saved = self._saved(found, captured) | self._new(found.tensors)
         self.graph = sum(saved.values())
-        self.kept_graph = sum((saved | self._inputs).values()) + self._result
+        self.kept_graph = sum((saved | self._inputs).values()) + self.result
 
     def read_other_graph(self, found: Survey, captured: Iterable[Tensor]) -> None:
         self.other_graphs += sum(self._saved(found, captured).values())
+
+    def _new(self, tensors: Iterable[Tensor]) -> dict[int, int]:
+        return {address: size for address, size in map(_storage, tensors) if address in self._made}
 
     def _saved(self, found: Survey, captured: Iterable[Tensor]) -> dict[int, int]:
         saved = dict(_storage(tensor) for node in found.nodes for tensor in saved_by(node))
@@ -72,7 +79,11 @@ class _Allocations(TorchDispatchMode):
     def __init__(self, footprint: Footprint, device: torch.device) -> None:
         super().__init__()
         self._footprint, self._device = footprint, device
-        self._live: list[tuple[StorageWeakRef, int]] = []
+        self._live: list[tuple[StorageWeakRef, int, int]] = []
+        """For each storage that an operation has made, also its address and its size."""
+
+    def alive(self) -> set[int]:
+        return {address for storage, address, _ in self._live if not storage.expired()}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         before = _allocated_so_far(self._device)
@@ -81,8 +92,8 @@ class _Allocations(TorchDispatchMode):
         given = {_storage(x)[0] for x in flatten([args, kwargs]) if isinstance(x, Tensor)}
         made = [x for x in flatten(result) if _is_plain(x) and _storage(x)[0] not in given]
         self._live = [entry for entry in self._live if not entry[0].expired()]
-        self._live += [(StorageWeakRef(x.untyped_storage()), _storage(x)[1]) for x in made]
-        sizes, footprint = [size for _, size in self._live], self._footprint
+        self._live += [(StorageWeakRef(x.untyped_storage()), *_storage(x)) for x in made]
+        sizes, footprint = [size for *_, size in self._live], self._footprint
         footprint.workspace = max(footprint.workspace, total - sum(_storage(x)[1] for x in made))
         footprint.peak = max(footprint.peak, sum(sizes))
         footprint.largest = max([footprint.largest, *sizes])

@@ -81,7 +81,8 @@ def _is_plain(tape: ScalarTape, graphs: list[KeptGraph | None], estimator: Any) 
     """Whether the step is nothing but sums of its kept evaluations, with constant weights."""
     return (
         type(tape.stepper) is RungeKutta
-        and sum(graph is not None for graph in graphs) == tape.stepper.stage_count
+        and len(graphs) == tape.stepper.stage_count
+        and all(graphs)
         and tape.timeline.shift is None
         and tape.replayer.effects.is_static
         and (estimator is None or isinstance(estimator, MeasuringStages))
@@ -103,28 +104,28 @@ def _pull_stages(
     """
     n, tableau, h = step_input.n, tape.stepper.tableau, tape.interval(step_input.n).h
     of_z1, of_inputs = add(cotangent, direct.z1), dict[int, Cotangents]()
-    while graphs:
-        graph, i = graphs.pop(), len(graphs)
+    for i in reversed(range(len(graphs))):
+        graph = graphs.pop()
         later = [(h * tableau.a[j][i], g) for j, g in of_inputs.items()]
-        of_slope = _weighted_sum([(h * tableau.b[i], of_z1), (1, direct.stages.get(i)), *later])
+        of_slope = _sum_of([(h * tableau.b[i], of_z1), (1, direct.stages.get(i)), *later])
         pulled = _pull_evaluation(tape, n, graph, graph.effects, of_slope, graph.z, False)
         of_inputs[i] = pulled.cotangent
         tape.replayer.add(pulled.gradients)
         if estimator:
             estimator.add_stage(i, pulled)
         del graph, pulled
-    of_z = _weighted_sum([(1, x) for x in (of_z1, direct.z0, *of_inputs.values())])
+    of_z = _sum_of([(1, x) for x in (of_z1, direct.z0, *of_inputs.values())])
     if estimator:
         estimator.measure(step_input.checkpoint.z, of_z)
     return of_z
 
 
-def _weighted_sum(terms: list[tuple[float, Cotangents | None]]) -> Cotangents:
-    """The first term must have an entry for each member."""
+def _sum_of(terms: list[tuple[float, Cotangents | None]]) -> Cotangents:
+    """Σ weight·cotangent. The first term must have an entry for each member."""
     total: Cotangents = [None] * len(terms[0][1] or ())
     for weight, cotangent in terms:
-        for m, part in enumerate(cotangent or () if weight else ()):
-            if part is not None:
+        for m, part in enumerate(cotangent or ()):
+            if weight and part is not None:
                 so_far = total[m]
                 total[m] = part * weight if so_far is None else so_far.add_(part, alpha=weight)
     return total

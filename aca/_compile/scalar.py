@@ -105,9 +105,11 @@ class CompiledSolve(Stepping):
         graph, kept, stats = self._keeping
         n, own = stats.accepted, self._graph.results
         kept.take(n)  # which drops the residuals of a rejected attempt
-        results = list((graph if kept.make_room() else self._graph).run(inputs))
-        if kept.capacity:
+        if kept.make_room():
+            results = list(graph.run(inputs))
             kept.add(n, results[own:])
+        else:
+            results = list(self._graph.run(inputs))
         kept.assign(n, [n], last=n)
         return results[:own]
 

@@ -110,16 +110,19 @@ def _with_tape(
 ) -> Solution:
     """Run the loop, record its steps, and attach the backward pass to the results."""
     store = budget.open_store(stats) if budget else _store(problem, stats)
-    if budget and not compiled:
-        recorder.kept = budget.open_graphs(stats)
+    if budget and budget.allows_graphs:
+        if isinstance(compiled, CompiledSolve):
+            with recorder.recording():
+                compiled.keep_graphs(budget, stats)
+        elif not compiled:
+            recorder.kept = budget.open_graphs(stats)
+    kept = budget.kept if budget else recorder.kept
     try:
         with recorder.recording():
-            if budget and isinstance(compiled, CompiledSolve):
-                compiled.keep_graphs(budget, stats)
             outcome = driver.record(problem, carry, compiled, recorder, store)
     except BaseException:
         store.held.clear()  # a traceback would keep the checkpoints and the graphs alive
-        if kept := budget.kept if budget else recorder.kept:
+        if kept:
             kept.finish(is_usable=False)
         raise
     if (recorded := outcome.recorded) is None:
@@ -127,18 +130,16 @@ def _with_tape(
     mode = budget.close_store(recorded.log, stats) if budget else problem.gradient
     store.finish(recorded.log.steps, recorded.last_state)
     recording = recorder.finish()
-    kept, stats.kept = recorder.kept, recording.kept_steps
-    if compiled and budget and budget.kept:
-        stats.kept = budget.kept.finish(is_usable=True)
+    stats.kept = kept.finish(is_usable=True) if compiled and kept else recording.kept_steps
     pullback: Pullback = whole_step
     if mode == "stagewise" or problem.stepper.has_many_stages:
         pullback = stage_by_stage
-    elif budget and kept is not None and stats.kept:
+    elif budget and kept and recording.kept_steps:
         pullback = partial(with_kept_graphs, kept)
         recorded = recorded._replace(substeps=partial(giving_way, kept, recorded.substeps))
     backward = _backward_pass(problem, recorded, recording, compiled, store, pullback, stats)
-    if recording.has_graph and kept is not None:
-        graph = _own_graph(problem, outcome.results, recording, kept, backward.refinement)
+    if recording.has_graph and recorder.kept is not None:
+        graph = _own_graph(problem, outcome.results, recording, recorder.kept, backward.refinement)
         backward = replace(backward, graph=graph)
     adjoint = Adjoint(backward, store, recording, stats, problem.timeline.shift)
     results = adjoint.attach(outcome.results, recorded.inputs, targets)

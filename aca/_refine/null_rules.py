@@ -70,7 +70,7 @@ class NullRuleEstimator(Estimator):
         """Autograd adds up the stages' shares of a gradient. Hooks see them before it does."""
         stage = len(self._stages) - 1
         return [
-            node.register_hook(partial(_add_share, *self._sums_for(key, stage), edge))
+            node.register_hook(partial(_on_gradients, *self._sums_for(key, stage), edge))
             for node in (nodes if self._watched.size else ())
             for edge, earlier in enumerate(node.next_functions)
             if (key := self._watched.by_place.get(earlier)) is not None
@@ -80,8 +80,8 @@ class NullRuleEstimator(Estimator):
         """In place of the hooks: note each evaluation's pullback, from the last to the first."""
         self._stages.insert(0, pulled.cotangent)
         for key in self._watched.tensors:
-            if pulled.gradients[key] is not None:
-                _add_share(*self._sums_for(key, stage), key, pulled.gradients, None)
+            if (share := pulled.gradients[key]) is not None:
+                _add_share(*self._sums_for(key, stage), share)
 
     def measure(self, z: State, cotangent: Cotangents) -> None:
         """Call this after the pullback, with the step's input and its cotangent."""
@@ -128,6 +128,11 @@ def _store(cotangent: Cotangents, member: int, given: tuple[Tensor | None, ...])
     cotangent[member] = given[0]
 
 
-def _add_share(sums: Tensor, weights: Tensor, edge: int, gradients: Cotangents, _: Any) -> None:
-    if (share := gradients[edge]) is not None and share.layout == torch.strided:
+def _on_gradients(sums: Tensor, weights: Tensor, edge: int, gradients: Cotangents, _: Any) -> None:
+    if (share := gradients[edge]) is not None:
+        _add_share(sums, weights, share)
+
+
+def _add_share(sums: Tensor, weights: Tensor, share: Tensor) -> None:
+    if share.layout == torch.strided:
         sums.addr_(weights, sampled(share))

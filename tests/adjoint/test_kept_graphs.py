@@ -6,8 +6,10 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import aca
+from aca._compile.tensors import Totals
 from benchmarks.memory import measure
 from tests.helpers import Net, assert_same, gradients_of, leaf, least_budget
 
@@ -83,6 +85,38 @@ def test_kept_graphs_give_way_to_a_step_that_is_split(method, factor):
     assert measure(step).peak <= budget
     assert stats[0].refined
     assert stats[0].kept or factor < 2
+
+
+@pytest.mark.parametrize("factor", [1, 3])
+@pytest.mark.parametrize(
+    "field",
+    [
+        lambda z, w: -z * (z @ w).detach().requires_grad_().sin().mean(1, keepdim=True),
+        lambda z, w: (z @ w)[:, :16],
+    ],
+    ids=["own leaf", "view"],
+)
+def test_budget_counts_all_that_an_evaluation_keeps_alive(field, factor):
+    w, z0 = (0.1 * torch.randn(16, 512)).requires_grad_(), torch.randn(64, 16, requires_grad=True)
+    func, options = (lambda t, z: field(z, w)), {"method": "rk4", "h": 0.1}
+    budget = factor * least_budget(func, z0, options)
+    step = lambda: aca.solve(func, z0, options, memory_budget=budget).z.sum().backward()  # noqa: E731
+    assert measure(step).peak <= budget
+
+
+@pytest.mark.parametrize("compile", [False, "inductor"])
+def test_no_graph_is_kept_inside_an_outer_checkpoint(compile, graphs):
+    block = aca.ODEBlock(Net(), STEPS["rk4"] | AMPLE, compile=compile)
+    checkpoint(block, torch.ones(3, requires_grad=True), use_reentrant=False)
+    assert block.stats.kept == 0
+
+
+def test_batched_cotangents_do_not_enter_compiled_graphs(graphs, monkeypatch):
+    z0, k = leaf([1.0, 1.0]), leaf([1.0, 2.0])
+    z = aca.solve(lambda t, z: -k * z, z0, AMPLE, compile="inductor").z
+    monkeypatch.setattr(Totals, "run", None)  # Inductor's kernels could not read them
+    (found,) = torch.autograd.grad(z, z0, torch.eye(2), is_grads_batched=True)
+    assert_same(found, (-k.detach()).exp().diag(), 1e-5)
 
 
 def test_member_that_the_loss_never_reaches_has_no_gradient():
