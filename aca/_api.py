@@ -11,6 +11,7 @@ from aca._problem.build import build_problem
 from aca._problem.keywords import merge
 from aca._problem.options import Gradient, Options, OptionsLike, Overrides
 from aca._problem.state import Layout, flatten
+from aca._problem.times import is_one_time
 from aca._solution import Solution
 from aca._solve import run
 from aca._torch.compiler import untraced
@@ -133,4 +134,4 @@ def solve_for_state(
 
 
 def _count(times: Any) -> int:
-    return 1 if getattr(times, "ndim", None) == 0 or not hasattr(times, "__len__") else len(times)
+    return 1 if is_one_time(times) else len(times)

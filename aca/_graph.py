@@ -39,8 +39,11 @@ def leaves_of(results: Iterable[Tensor]) -> list[Tensor]:
     """The leaves that require grad, on which the results depend."""
     results = list(results)
     leaves = [result for result in results if result.requires_grad and result.grad_fn is None]
-    nodes = nodes_behind([result.grad_fn for result in results])
-    return leaves + [node.variable for node in nodes if type(node) is AccumulateGrad]
+    return leaves + _leaves_behind([result.grad_fn for result in results])
+
+
+def _leaves_behind(roots: list[Any]) -> list[Tensor]:
+    return [node.variable for node in nodes_behind(roots) if type(node) is AccumulateGrad]
 
 
 def inputs_of(results: list[Tensor], stops: Mapping[Edge, Tensor]) -> list[Tensor]:
@@ -107,7 +110,7 @@ def survey(results: list[Tensor], known: Mapping[Edge, Tensor], first_node: int)
             else:
                 own.append(node)
                 edges += node.next_functions
-    tensors += [node.variable for node in nodes_behind(older) if type(node) is AccumulateGrad]
+    tensors += _leaves_behind(older)
     return Survey(tensors, own, bool(older))
 
 

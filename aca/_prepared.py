@@ -101,9 +101,7 @@ class Prepared:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["format"] != _FORMAT:
-            raise OptionError(
-                f"This Prepared has format {state['format']}. Upgrade aca to open it."
-            )
+            raise ValueError(f"This Prepared has format {state['format']}; it needs a newer aca.")
         self.func, self.options, self._latest = state["func"], state["options"], None
 
 

@@ -14,15 +14,15 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from aca.solvers.combine import Scalar, State, weighted_sum
+from aca.solvers.ends import BY_ENDS
 from aca.solvers.stepper import Carry, ContinuousExtension, Interval, Step, Stepper, VectorField
 
 MEAN_SLOPE, END_SLOPE = 1, 2
-_HERMITE = np.array([[1, 0, 0], [-2, 3, -1], [1, -2, 1]], float)
+_HERMITE = BY_ENDS["cubic"].weights
 
 
 class Row(NamedTuple):

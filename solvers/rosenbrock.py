@@ -18,6 +18,7 @@ from torch import Tensor
 from aca.solvers import rodas5p
 from aca.solvers.algebra import cast_like, detached, maximum, minimum, sign, where
 from aca.solvers.combine import Scalar, State, combine, nonzero_terms, weighted_sum
+from aca.solvers.newton import times
 from aca.solvers.product import product
 from aca.solvers.stepper import (
     Carry,
@@ -60,7 +61,11 @@ class Linearization(NamedTuple):
             return vector
         if self.mass.dim() == 1:
             return self.mass * vector
-        return (self.mass * vector.unsqueeze(-2)).sum(-1)  # not `@`, which autocast would round
+        return times(self.mass, vector)
+
+    def mass_matrix(self) -> Tensor:
+        mass = self.jacobian.new_ones(self.jacobian.shape[-1]) if self.mass is None else self.mass
+        return mass if mass.dim() == 2 else mass.diag()
 
     def in_unit_time(self, h: Tensor) -> Linearization:
         """The same for M·dz/ds = h·f, where t = t0 + s·h. Each sample has its own h."""
@@ -77,9 +82,7 @@ class _System:
 
     def __init__(self, linearization: Linearization, h: Scalar, inverts: bool) -> None:
         self.linearization = linearization
-        jacobian, _, mass = linearization
-        mass = jacobian.new_ones(jacobian.shape[-1]) if mass is None else mass
-        matrix = (mass if mass.dim() == 2 else mass.diag()) - rodas5p.GAMMA * h * jacobian
+        matrix = linearization.mass_matrix() - rodas5p.GAMMA * h * linearization.jacobian
         # The `_ex` forms do not wait for the device. For many small systems, a product with the
         # inverse is several times faster than substitution, above all in the backward pass.
         self._inverts = inverts or (matrix.dim() == 3 and matrix.shape[-1] <= _LARGEST_INVERSE)

@@ -74,11 +74,11 @@ class BatchedTape(Tape):
         effects: Snapshot,
         stepper: Stepping | None = None,
     ) -> FinishedStep:
-        decisions, summary = self.decisions(n)[0], self.log.entries[n].summary
-        interpolant = self.step(field, n, state, effects, stepper).interpolant_for(
-            decisions, summary
-        )
+        interpolant = self._interpolant(n, self.step(field, n, state, effects, stepper))
         return self.finish_step(field, n, state[-1], interpolant)
+
+    def _interpolant(self, n: int, step: UnitStep) -> BatchedInterpolant:
+        return step.interpolant_for(self.decisions(n)[0], self.log.entries[n].summary)
 
     def replay(
         self, field: VectorField, step_input: StepInput, state: State, stepper: Stepping | None
@@ -87,10 +87,7 @@ class BatchedTape(Tape):
         n, checkpoint, end, slack = step_input
         if not self.is_plain(n):
             return super().replay(field, step_input, state, stepper)
-        decisions, summary = self.decisions(n)[0], self.log.entries[n].summary
-        interpolant = self.step(field, n, state, checkpoint.effects, stepper).interpolant_for(
-            decisions, summary
-        )
+        interpolant = self._interpolant(n, self.step(field, n, state, checkpoint.effects, stepper))
         self.check.compare(n, interpolant.z0, interpolant.z1, end[:-1], slack)
         return Step(UNIT, state, interpolant.z1, interpolant.stages)
 
@@ -104,14 +101,11 @@ class BatchedTape(Tape):
 
     def is_plain(self, n: int) -> bool:
         """Whether nothing follows the stages of step n but outputs at constant times."""
-        entry, problem = self.log.entries[n], self.problem
-        return not (
-            entry.hits
-            or entry.summary.jumps
-            or entry.summary.restarts
-            or problem.times_have_grad
-            or self._has_dense_output
-        )
+        return not (self._has_more_than_outputs(n) or self.problem.times_have_grad)
+
+    def _has_more_than_outputs(self, n: int) -> bool:
+        _, summary, hits, _ = self.log.entries[n]
+        return bool(hits or summary.jumps or summary.restarts or self._has_dense_output)
 
     def pull_plain(self, n: int, t: Tensor, cotangent: Cotangents) -> tuple[Cotangents, Cotangents]:
         """The cotangents of a plain step's input, and of its interpolant's end and stages.
@@ -187,14 +181,7 @@ class BatchedTape(Tape):
         return self._finisher(field, t, interpolant, decisions, summary, hits, log.fallback)
 
     def is_read(self, n: int) -> bool:
-        entry = self.log.entries[n]
-        return bool(
-            entry.summary.width
-            or entry.summary.jumps
-            or entry.summary.restarts
-            or entry.hits
-            or self._has_dense_output
-        )
+        return bool(self.log.entries[n].summary.width) or self._has_more_than_outputs(n)
 
     def readings(self, field: VectorField, n: int, step: Step) -> tuple[State, Cotangents]:
         """The outputs, the time of any event, and last the interpolant."""

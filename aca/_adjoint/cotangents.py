@@ -31,6 +31,9 @@ from aca.solvers.product import product
 from aca.solvers.stepper import Step, VectorField
 from aca.solvers.transfer import take_rows, upload
 
+UNEXPLAINED = 1e-4  # the share of an interpolant's cotangent that its readings may miss
+CANCELLED = 0.1  # the weight, in that whole, of readings that may have cancelled each other
+
 
 @dataclass
 class StepCotangents:
@@ -122,9 +125,8 @@ class OutputCotangents:
             times += (self._log.timeline.direction * take_rows(reading.times, rows)).tolist()
             blocks.append([None] * len(self._values))
             blocks[-1][reading.member] = take_rows(reading.cotangent, rows)
-        if (
-            not times and n >= self._first_packed
-        ):  # see `has_readings`; the interpolant tells their sum
+        # See `has_readings`. The interpolant's cotangent tells their sum.
+        if not times and n >= self._first_packed:
             row = n - self._first_packed
             return [sum(self._log.ends(n)) / 2], rows_of(rows_of(self._interpolants, row), slice(1))
         return times, _joined(blocks)
@@ -146,8 +148,8 @@ class OutputCotangents:
             if packed is None:
                 continue
             # The cotangents at an event's time may cancel, which leaves their rounding.
-            size = packed.norm() + (0 if value is None else 0.1 * scale * value.norm())
-            if (packed if found is None else packed - found).norm() > 1e-4 * size:
+            size = packed.norm() + (0 if value is None else CANCELLED * scale * value.norm())
+            if (packed if found is None else packed - found).norm() > UNEXPLAINED * size:
                 return False
         return True
 

@@ -37,7 +37,7 @@ class Footprint(Watcher):
         self.result = 0
         """The new memory that its result keeps alive."""
         self.other_graphs = 0
-        """The same for the event and reset functions that have been called so far, together."""
+        """The bytes that the graphs of the event and reset functions called so far keep."""
         self.largest = 0
         """The largest tensor that it makes, or whose gradient it needs."""
         self.workspace = 0

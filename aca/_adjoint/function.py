@@ -1,4 +1,4 @@
-"""The one autograd Function: it joins a finished forward pass to the graph, and runs the sweep."""
+"""The autograd Function that joins a finished forward pass to the graph, and runs the sweep."""
 
 from __future__ import annotations
 

@@ -40,7 +40,7 @@ class ScalarLog(StepLog):
     errors: list[float] = field(default_factory=list)
     """Each step's error estimate, in units of the tolerance."""
     before_reading: dict[int, tuple[int, Snapshot]] = field(default_factory=dict)
-    """Those after a callback that changed them, and how many evaluations after `step`."""
+    """How many evaluations after `step` a callback changed the side effects, and to what."""
 
     def ends(self, n: int) -> tuple[float, float]:
         return self.times[n], self.times[n + 1]

@@ -1,4 +1,4 @@
-"""Other libraries' names and conventions, translated. Nothing outside this package knows them.
+"""Other libraries' names and conventions, translated.
 
 torchdiffeq  odeint and its relatives
 translation  from their arguments to a solve

@@ -50,6 +50,7 @@ _OWN = (
     *("per_sample", "on_failure", "on_jump", "event_direction", "switches"),
 )
 _SMALL_STATE = 1e-3  # below this, torchdiffeq's default atol is over a millionth of the state
+_RTOL, _ATOL = 1e-7, 1e-9  # torchdiffeq's defaults
 _BATCHED = "per_sample, on_jump or vmap"
 _KNOWN = (
     *(*_ADAPTIVE, *_OWN, "first_step", "ifactor", "dfactor", "max_num_steps", "dtype"),
@@ -75,8 +76,8 @@ class Translation:
             raise bad_value("options", options, "a dict")
         self._func, self._y0 = func, y0
         self._tolerances = {"rtol": our_tolerance(rtol, y0), "atol": our_tolerance(atol, y0)}
-        self._has_default_rtol = rtol is None or (type(rtol) is float and rtol == 1e-7)
-        has_defaults = self._has_default_rtol and type(atol) is float and atol == 1e-9
+        self._has_default_rtol = rtol is None or (type(rtol) is float and rtol == _RTOL)
+        has_defaults = self._has_default_rtol and type(atol) is float and atol == _ATOL
         self._small_state = _SMALL_STATE if has_defaults else None
         self._method = our_method(method)
         self._given = {name: value for name, value in (options or {}).items() if value is not None}
@@ -92,18 +93,12 @@ class Translation:
         return joined(self.solve(t, t_eval=t, neval_max=limit).z)
 
     def until_event(self, t: Tensor, event_fn: Callable[..., Tensor]) -> tuple[Tensor, Any]:
-        if self._has_own_times(t):
-            return self._each_until_event(t, event_fn)
-        times = _values(t)
-        if len(times) != 2 or times[0] == times[1]:
+        times: Any = t if (are_own := self._has_own_times(t)) else _values(t)
+        if len(times) != 2 or (is_any(t[0] == t[1]) if are_own else times[0] == times[1]):
             raise bad_value("t", t, "two times with event_fn: the start, and one for the direction")
-        never = math.copysign(math.inf, times[1] - times[0])
+        way = times[1] - times[0]
+        never = way.detach() * math.inf if are_own else math.copysign(math.inf, way)
         return self._at_event(t, never, event_fn)
-
-    def _each_until_event(self, t: Tensor, event_fn: Callable[..., Tensor]) -> tuple[Tensor, Any]:
-        if len(t) != 2 or is_any(t[0] == t[1]):
-            raise bad_value("t", t, "two times with event_fn: the start, and one for the direction")
-        return self._at_event(t, (t[1] - t[0]).detach() * math.inf, event_fn)
 
     def _has_own_times(self, t: Any) -> bool:
         """Whether the times differ between samples or inputs, so that Python cannot list them."""
@@ -150,7 +145,7 @@ class Translation:
                     f"{_BATCHED}. Use the options neval_max and callback."
                 )
             solution = run(problem, self._observers, self._targets)
-            if isinstance(timeline := getattr(problem, "timeline", None), GridOutputs):
+            if isinstance(timeline := problem.timeline, GridOutputs):
                 return timeline.with_slopes(problem.field, solution)
             return solution
         except SolveError as error:
@@ -167,9 +162,11 @@ class Translation:
         field, limits = problem.field, replace(problem.limits, **self._limits)
         loose = LooseField(field.call, field.layout, field.limit)
         loose.watches_next_call = field.watches_next_call
-        problem = replace(problem, has_default_rtol=self._has_default_rtol)
         problem = replace(
-            problem, small_state=self._small_state, stepper=self._stepper or problem.stepper
+            problem,
+            has_default_rtol=self._has_default_rtol,
+            small_state=self._small_state,
+            stepper=self._stepper or problem.stepper,
         )
         if isinstance(problem, BatchedProblem):
             self._is_batched_loop = True
@@ -222,7 +219,7 @@ class Translation:
         if h is None:
             grid = t if make_grid is None else make_grid(self._func, flattened(self._y0), t)
         method, layout = _interpolating(self._method, interp), Layout(self._y0)
-        given_tolerances = zip(self._tolerances.values(), (1e-7, 1e-9), strict=True)
+        given_tolerances = zip(self._tolerances.values(), (_RTOL, _ATOL), strict=True)
         tolerances = tuple(
             default if x is None else layout.align(x) if isinstance(x, tuple | list | dict) else x
             for x, default in given_tolerances

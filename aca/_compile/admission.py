@@ -18,7 +18,7 @@ from torch import Tensor
 from aca._compile.cache import NotCompilable
 from aca._compile.counters import Counters, WatchedCount
 from aca._compile.program import UNSTEADY, Program, evaluate_and_record
-from aca._compile.signature import Signature, record
+from aca._compile.signature import WRITES, Signature, record
 from aca._errors import OptionError, warn
 from aca._problem.problem import Problem
 from aca._replay.places import Slot
@@ -86,7 +86,7 @@ def _admit(
     if problem.stepper.system_states and problem.stepper.error_order is None:
         raise NotCompilable("Newton's method has no compiled form")
     if first.writes:
-        raise NotCompilable("it writes into a tensor that it keeps")
+        raise NotCompilable(WRITES)
     _refuse(recorder.obstacle(counted=set(first.counters)))
     signature, counters = first, Counters(tensors=list(first.counters.values()))
     # A first call that formed a Jacobian gave the field other inputs than later ones do.

@@ -38,13 +38,14 @@ class BatchedFunctions:
     wanted: tuple[int, ...]
     """Which of the field's tensors have totals."""
 
+    def _tables(self) -> dict[str, Tensor]:
+        found = {name: getattr(self.problem.timeline, name) for name in (*_PER_SAMPLE, *_TABLES)}
+        return {name: x for name, x in found.items() if x is not None}
+
     def constants(self) -> dict[str, Tensor]:
-        timeline, tolerance = self.problem.timeline, self.problem.tolerance
-        found = {name: getattr(timeline, name) for name in (*_PER_SAMPLE, *_TABLES)}
-        found = {
-            name: _padded(x, _TABLES[name]) if name in _TABLES else x
-            for name, x in found.items()
-            if x is not None
+        tolerance, found = self.problem.tolerance, self._tables()
+        found |= {
+            name: _padded(found[name], fill) for name, fill in _TABLES.items() if name in found
         }
         for i, x in enumerate([*tolerance.rtol, *tolerance.atol] if tolerance else []):
             found[str(i)] = x
@@ -135,10 +136,7 @@ class BatchedFunctions:
 
     def _problem(self, inputs: Iterator[Tensor]) -> BatchedProblem:
         problem, tolerance = self.problem, self.problem.tolerance
-        names = [
-            name for name in (*_PER_SAMPLE, *_TABLES) if getattr(problem.timeline, name) is not None
-        ]
-        tables: dict[str, Any] = {name: next(inputs) for name in names}
+        tables: dict[str, Any] = {name: next(inputs) for name in self._tables()}
         if tolerance is not None:
             tolerance = replace(tolerance, rtol=self._state(inputs), atol=self._state(inputs))
         return replace(problem, timeline=replace(problem.timeline, **tables), tolerance=tolerance)

@@ -56,9 +56,6 @@ class GraphCache:
             raise NotCompilable(entry)
         return entry
 
-    def __len__(self) -> int:
-        return len(self._entries)
-
     def _build(self, family: Hashable, build: Callable[[], G]) -> G | str:
         if sum(other == family for other, _ in self._entries) >= _MOST_VARIANTS:
             raise NotCompilable(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from aca._compile.signature import CONSTRUCTORS
 from aca._errors import OptionError, warn
 from aca._problem.state import flatten, rebuild_sequence
 from aca._torch.autograd import versions
@@ -75,7 +76,7 @@ def _owned(tensors: list[Tensor]) -> list[Tensor]:
 
 def _is_literal(func: Any, args: Any) -> bool:
     """Whether this call makes a tensor from Python data. A loop's body cannot hold such a one."""
-    is_constructor = func in (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
+    is_constructor = func in CONSTRUCTORS
     data = args[func is Tensor.new_tensor :]
     return is_constructor and not any(isinstance(x, Tensor) for x in flatten(data))
 

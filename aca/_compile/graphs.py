@@ -61,8 +61,7 @@ def gradients_of(results: State, cotangents: State, targets: list[Tensor]) -> li
 
 
 def added(totals: list[Tensor], parts: list[Tensor]) -> list[Tensor]:
-    """The leading parts added to the totals, and then the other parts as they are."""
-    return [a + b for a, b in zip(totals, parts, strict=False)] + parts[len(totals) :]
+    return [a + b for a, b in zip(totals, parts, strict=True)]
 
 
 def take(inputs: Iterator[Tensor], count: int) -> list[Tensor]:

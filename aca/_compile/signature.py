@@ -35,11 +35,11 @@ from aca._torch.autograd import (
 from aca.solvers.combine import State
 from aca.solvers.stepper import Invoke
 
-_WRITES = "it writes into a tensor that it keeps"
+WRITES = "it writes into a tensor that it keeps"
 LITERAL = torch.ops.aten.lift_fresh.default  # how `torch.tensor(...)` enters a computation
 _ADDS = (torch.ops.aten.add_.Tensor, torch.ops.aten.add_.Scalar)
 _INDEXING = (torch.ops.aten.index.Tensor, torch.ops.aten.index_put.default)
-_CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
+CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 _EXPORTS = {
     *(Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.__repr__),
     # These dispatch an operation as a rule, but not inside a constructor such as `Tensor([t])`.
@@ -71,12 +71,9 @@ class Signature:
     """Only if asked for: where the user's code made each operation."""
     obstacle_line: str = ""
 
-    def family(self) -> tuple[Any, ...]:
-        """The part of the key that ignores constants: the operations and the layouts."""
-        return (*map(id, self.operations), *self.layouts)
-
     def key(self) -> tuple[Any, ...]:
-        return self.family(), repr(self.arguments)  # repr tells 1 from 1.0, and NaN equals NaN
+        family = (*map(id, self.operations), *self.layouts)  # the part that ignores constants
+        return family, repr(self.arguments)  # repr tells 1 from 1.0, and NaN equals NaN
 
 
 def record(
@@ -136,7 +133,7 @@ class _Exports(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _CONSTRUCTORS:
+        if func in CONSTRUCTORS:
             lists = [x for x in (*args, *kwargs.values()) if isinstance(x, list | tuple)]
             self.seen |= any(isinstance(x, Tensor) for x in flatten(lists))
         elif func in _EXPORTS:
@@ -171,7 +168,7 @@ class OperationLog(TorchDispatchMode):
         if not signature.obstacle and (obstacle := _obstacle(op, args)):
             signature.obstacle, signature.obstacle_line = obstacle, users_line()
         if self._is_trial and writes_in_place(op) and self._is_kept(args[0]):
-            signature.obstacle = _WRITES
+            signature.obstacle = WRITES
             return args[0]
         return self._run(op, args, kwargs)
 
@@ -195,7 +192,7 @@ class OperationLog(TorchDispatchMode):
         signature = self.signature
         reads_counter = not signature.counters.keys().isdisjoint(map(id, signature.tensors))
         if reads_counter or versions(signature.tensors) != self._first_versions:
-            signature.writes, signature.obstacle = True, _WRITES
+            signature.writes, signature.obstacle = True, WRITES
         if any(_bytes(tensor) != contents for tensor, contents in self._borrowed):
             signature.obstacle = "it writes into a NumPy array that it uses as a tensor"
         if self.exports.seen and not signature.obstacle:

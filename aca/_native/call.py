@@ -25,6 +25,7 @@ OUTCOME = np.dtype(
 )
 _MOST_CHUNKS = 32  # of a batch, whatever the number of threads, so that sums have one order
 _OUT_OF_MEMORY = 2
+_NO_MEMORY = "The native solve ran out of memory."
 _ShouldStop = ctypes.CFUNCTYPE(ctypes.c_int)
 
 
@@ -94,7 +95,7 @@ class Engine:
         def work() -> None:
             for i, chunk in waiting:
                 if not should_stop() and call(i, *chunk) == _OUT_OF_MEMORY:
-                    errors.append(MemoryError("The native solve ran out of memory."))
+                    errors.append(MemoryError(_NO_MEMORY))
 
         problem.should_stop = _ShouldStop(should_stop)
         count = min(torch.get_num_threads(), len(chunks)) - 1
@@ -116,7 +117,7 @@ class Paths:
     def __init__(self, engine: Engine, samples: int) -> None:
         self._library, self.address = engine.library, engine.library.new_paths(samples)
         if not self.address:
-            raise MemoryError("The native solve ran out of memory.")
+            raise MemoryError(_NO_MEMORY)
         weakref.finalize(self, engine.library.free_paths, self.address)
 
     def times(self, sample: int, steps: int) -> list[float]:

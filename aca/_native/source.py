@@ -153,7 +153,7 @@ def _of(element: str) -> str:
 
 
 def _step_control(stepper: Stepper) -> dict[str, Any]:
-    """The constants of `solvers/control.py` and of refinement, under the same names."""
+    """The constants of step control, the tolerance and refinement, under the same names."""
     order, weights = stepper.error_order or 1, stepper.extension.weights
     constants = {
         name.lower(): float(value)

@@ -1,4 +1,4 @@
-"""From a call to a checked `ScalarProblem`.
+"""From a call to a checked `Problem`.
 
 options           the options
 values            which values each of them allows

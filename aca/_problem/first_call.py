@@ -76,12 +76,12 @@ class _Watch(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if not torch.compiler.is_compiling() or torch.compiler.is_exporting():
-            operands = set(map(id, flatten([args, kwargs])))
-            self.unread -= operands
-            self.may_jump |= may_jump(getattr(func, "__name__", ""), kwargs)
-            self.has_layers |= getattr(func, "__name__", "").startswith(("linear", "conv"))
+            name = getattr(func, "__name__", "")
+            self.unread -= set(map(id, flatten([args, kwargs])))
+            self.may_jump |= may_jump(name, kwargs)
+            self.has_layers |= name.startswith(("linear", "conv"))
             if isinstance(first := next(iter(flatten(result)), None), Tensor):
                 self.dtypes.add(first.dtype)
                 if first.dtype == torch.float32:
-                    self.single_operations.add(getattr(func, "__name__", ""))
+                    self.single_operations.add(name)
         return result

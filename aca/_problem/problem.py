@@ -161,7 +161,7 @@ class Problem(ABC):
             cost = stepper.stage_count - stepper.carried_states
         # A callback may end the solve early, by raising.
         if steps * cost > max(self.field.limit, _BRIEF_SOLVE) and options.callback is None:
-            reason = f"it needs more than neval_max={self.field.limit} evaluations"
+            reason = self.field.over_limit().reason
             advice = "Take longer steps, or raise neval_max."
         elif steps > _MOST_STEPS:
             reason, advice = "it needs more memory than a solve may take", "Take longer steps."

@@ -8,7 +8,6 @@ the index of that entry is called its source.
 from __future__ import annotations
 
 import math
-import numbers
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
@@ -20,7 +19,7 @@ from aca._errors import OptionError, bad_value
 from aca._host import is_vmapped
 from aca._problem.state import is_too_deep
 from aca._problem.times import CONSTANT, SINGLE_EPS, TOO_MANY_TIMES, has_too_many, precise_dtype
-from aca._problem.values import batch_hint, overflows
+from aca._problem.values import batch_hint, is_real, overflows
 from aca._torch.transforms import transforms_active
 from aca.solvers.transfer import upload
 
@@ -145,7 +144,7 @@ class TimeReader(ABC):
         """None if these are no real numbers, or do not form an array."""
         if isinstance(value, Tensor):
             return None if value.is_complex() else self._from_tensor(value, absolute)
-        if _is_number(value):
+        if is_real(value):
             value = value if isinstance(value, np.generic) else np.float64(_as_float(value))
         elif isinstance(value, list | tuple | range) and not has_too_many(value):
             if not all(type(item) in (int, float) for item in value):
@@ -196,10 +195,6 @@ class TimeReader(ABC):
 
 
 _ONE_DIMENSION = "real numbers, in at most one dimension"
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
 def _as_float(value: Any) -> float:

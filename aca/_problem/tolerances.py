@@ -146,7 +146,7 @@ def _tensors(values: list[float | Tensor], layout: Layout) -> list[Tensor]:
     tensors = []
     for value, carried in zip(values, layout.working_dtypes, strict=True):
         dtype = carried.to_real()
-        least = torch.finfo(dtype).tiny  # so that no error in an element that is 0 is not 0/0
+        least = torch.finfo(dtype).tiny  # or an element that stays at 0 would have the error 0/0
         if isinstance(value, float):
             held = value if value == math.inf else min(max(value, least), torch.finfo(dtype).max)
             tensor = torch.scalar_tensor(held, dtype=dtype, device=layout.device)

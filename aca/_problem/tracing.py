@@ -28,8 +28,8 @@ def refuse_unexportable(options: Options) -> None:
     stepper = stepper_for(options.method)
     if not isinstance(stepper, RungeKutta):
         raise OptionError(
-            f"A solve with method={options.method!r} cannot be exported: it needs derivatives of "
-            "func. Use an explicit Runge-Kutta method, such as 'dopri5'."
+            f"A solve with method={options.method!r} cannot be exported. Use an explicit "
+            "Runge-Kutta method, such as 'dopri5'."
         )
     if needs_loop_in_graph(options):
         refuse_for_batched_loop(options, stepper, "exporting adaptive steps or tensor times")
@@ -61,7 +61,7 @@ def refuse_unfaithful_trace(options: Options) -> None:
     """A trace holds the steps that its example took, whatever input it is given later."""
     causes = changed(options, "event", "per_sample", "on_jump")
     if is_adaptive(options) or not isinstance(stepper_for(options.method), RungeKutta):
-        causes.append("adaptive steps")
+        causes.append("adaptive steps" if is_adaptive(options) else f"method={options.method!r}")
     if any(map(depends_on_traced_input, _tensor_times(options))):
         causes.append("times that depend on an input")
     if any(time.requires_grad for time in _tensor_times(options)):

@@ -19,7 +19,7 @@ _LARGEST: Any = sys.float_info.max
 def budget_bytes(budget: Any) -> int | None:
     """The number of bytes that a `memory_budget` stands for, or None if it is malformed."""
     if not isinstance(budget, str):
-        return int(budget) if _is_real(budget) and 0 < budget < math.inf else None
+        return int(budget) if is_real(budget) and 0 < budget < math.inf else None
     match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmg])(i?)b|b)?\s*", budget.lower())
     if not match:
         return None
@@ -55,17 +55,17 @@ def _is_direction(value: Any) -> bool:
 
 
 def _is_float(value: Any) -> bool:
-    return _is_real(value) and not overflows(value)
+    return is_real(value) and not overflows(value)
 
 
-def _is_real(value: Any) -> bool:
+def is_real(value: Any) -> bool:
     if isinstance(value, Tensor):
         return value.numel() == 1 and not value.is_complex()
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
 def is_count(value: Any) -> bool:
-    return _is_real(value) and 1 <= value < math.inf and value == int(value)
+    return is_real(value) and 1 <= value < math.inf and value == int(value)
 
 
 def _is_group(value: Any) -> bool:
@@ -75,7 +75,7 @@ def _is_group(value: Any) -> bool:
 _FLAG = (lambda x: isinstance(x, int | np.bool_) and x in (0, 1), "True or False")
 RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "h": (lambda x: _is_float(x) and 0 < abs(x) < math.inf, "a finite number other than 0"),
-    "safety": (lambda x: _is_real(x) and 0 < x <= 1, "a number above 0 and at most 1"),
+    "safety": (lambda x: is_real(x) and 0 < x <= 1, "a number above 0 and at most 1"),
     "min_step": (lambda x: _is_float(x) and 0 <= x < math.inf, "a finite number, at least 0"),
     "max_step": (lambda x: _is_float(x) and x > 0, "a number above 0, or math.inf"),
     "gradient_rtol": (lambda x: _is_float(x) and x > 0, "a number above 0, or math.inf"),

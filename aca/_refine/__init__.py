@@ -10,7 +10,7 @@ estimator         the error estimate, which is measured while a step is pulled b
 estimators        that, for each kind of method
 null_rules        the one for Runge-Kutta methods
 own_graph         measuring on the graph of a forward pass that has kept it
-control           how much error is allowed, and every constant of this package
+control           how much error is allowed, and the constants that were set by measurement
 substeps          taking parts of a recorded step
 scalar_substeps   that, for the scalar loop
 batched_substeps  that, for the batched loop

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from aca._adjoint.batched_tape import BatchedTape
-from aca._adjoint.cotangents import add, any_batched
+from aca._adjoint.cotangents import CANCELLED, UNEXPLAINED, add, any_batched
 from aca._adjoint.tape import StepInput
 from aca._graph import safe_to_walk
 from aca._host import to_host
@@ -110,8 +110,8 @@ class BatchedSubsteps(Substeps):
                 weights = torch.cat([torch.ones_like(theta)[None], of_stages])
                 part = cotangents[m][None]
                 miss = miss - (spread(weights.to(size.dtype), part) * part).sum(1)
-                size = size + 0.1 * part.norm()
-            if miss.norm() > 1e-4 * size:
+                size = size + CANCELLED * part.norm()
+            if miss.norm() > UNEXPLAINED * size:
                 return False
         return True
 

@@ -1,4 +1,4 @@
-"""How much error a pullback may have. The constants of refinement are all here."""
+"""How much error a pullback may have."""
 
 from __future__ import annotations
 

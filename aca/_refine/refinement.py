@@ -21,7 +21,7 @@ class Refinement:
     estimators: EstimatorFactory
     open_step: Callable[[Any, StepInput], Substeps]
     """Takes a tape and one of its steps."""
-    always_refined: Container[int] = ()
+    always_refined: Container[int]
     """Steps of which an estimator can tell nothing. They are always refined."""
     readings: Readings = field(default_factory=Readings)
 
@@ -31,7 +31,7 @@ class Refinement:
         problem: Problem,
         open_step: Any,
         reuses_graphs: bool,
-        always_refined: Container[int] = (),
+        always_refined: Container[int],
     ) -> Refinement | None:
         control, estimators = problem.gradient_control, EstimatorFactory.of(problem, reuses_graphs)
         if control is None or estimators is None:

@@ -71,7 +71,7 @@ class Refiner:
                     if error <= 1:
                         self._errors.accept(found)
                         continue
-                if not self._pull_whole(pullback, step_input, measured.cotangents[n + 1])[0]:
+                if callable(self._pull_whole(pullback, step_input, measured.cotangents[n + 1])):
                     return False
         tape.finish()
         return True
@@ -111,15 +111,15 @@ class Refiner:
     def _pull_step(
         self, pullback: Pullback, tape: Tape, step_input: StepInput, cotangent: Cotangents, _: Any
     ) -> Cotangents:
-        is_accepted, result = self._pull_whole(pullback, step_input, cotangent)
-        if is_accepted:
+        result = self._pull_whole(pullback, step_input, cotangent)
+        if not callable(result):
             return result
         return self._refine(step_input.n, *result()) + [None] * len(step_input.checkpoint.carried)
 
     def _pull_whole(
         self, pullback: Pullback, step_input: StepInput, cotangent: Cotangents
-    ) -> tuple[bool, Any]:
-        """True and the cotangent of the step's input, or False and the means to open the step."""
+    ) -> Cotangents | Callable[[], tuple[Substeps, State, Pulled]]:
+        """The cotangent of the step's input, or if the step fails, the means to split it."""
         n, tape = step_input.n, self._tape
 
         @cache
@@ -139,9 +139,9 @@ class Refiner:
             if self._accepts(
                 estimator, tape.is_read(n), None if tape.stepper.carried_states else recheck
             ):
-                return True, pulled
+                return pulled
             tape.replayer.roll_back()
-        return False, opened
+        return opened
 
     def _refine(self, n: int, substeps: Substeps, of_end: State, beside: Pulled) -> Cotangents:
         replayer, members, total, count = self._tape.replayer, len(of_end), beside.cotangent, 0
@@ -245,10 +245,10 @@ class Refiner:
 
     def _is_sure_to_fail(self, n: int) -> bool:
         """A step far longer than the substeps just taken could pass only by chance."""
-        if self._resolved is None:
-            return n in self._refinement.always_refined
-        is_long = self._tape.lengths(n) > SUBSTEP_LIMITS.most_growth * self._resolved
-        return bool(is_long.any()) or n in self._refinement.always_refined
+        return n in self._refinement.always_refined or (
+            self._resolved is not None
+            and bool((self._tape.lengths(n) > SUBSTEP_LIMITS.most_growth * self._resolved).any())
+        )
 
     @np.errstate(divide="ignore")
     def _first_fraction(self, stepper: Stepper, lengths: Array) -> float:

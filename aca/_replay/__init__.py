@@ -4,7 +4,7 @@ recorder       the field of the forward pass
 graph_recorder the same, for a forward pass that keeps its graph
 watcher        learning from the first evaluation
 kept_graphs    the evaluations whose graphs `memory_budget` has room for
-recording      what either has learned about the field
+recording      what a recorder has learned about the field
 replayer       the field of the backward pass
 targets        what stands for the field's tensors there
 check          whether a replayed step ended where it did before

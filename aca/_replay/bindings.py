@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from operator import is_
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from aca._replay.captured import Captured
-from aca._replay.places import MISSING, Hooks, Place, Slot, same, substitute, tensors_in
+from aca._replay.places import MISSING, Hooks, Place, Slot, differing, substitute, tensors_in
 
 Values = dict[Slot, Any]
 
@@ -89,7 +88,7 @@ class Bindings:
         return [
             (Slot(place, key), now[key])
             for place, now in contents
-            for key in _differing(now, self._latest.get(place, place.initial))
+            for key in differing(now, self._latest.get(place, place.initial))
             if key in now and Slot(place, key) not in self._written
         ]
 
@@ -112,7 +111,7 @@ class Bindings:
         """The values of the state slots. If none has changed, the previous dict is returned."""
         if self._state:
             values = {slot: slot.place.get(slot.key) for slot in self._state}
-            if _differing(values, self._values):
+            if differing(values, self._values):
                 self._values = values
         return self._values
 
@@ -166,7 +165,7 @@ class Bindings:
         stale = {
             Slot(p, key): None
             for p in self._written_places
-            for key in _differing(p.read(), p.initial)
+            for key in differing(p.read(), p.initial)
         }
         self._reset(
             {slot: None for slot in [*stale, *self._state] if slot in self._written}, values
@@ -186,7 +185,7 @@ class Bindings:
         changes = []
         for place in self._places():
             before, now = self._latest.get(place, place.initial), place.read()
-            if not (keys := _differing(now, before)):
+            if not (keys := differing(now, before)):
                 continue
             if isinstance(place, Hooks):
                 place.initial = now
@@ -204,7 +203,7 @@ class Bindings:
     def _present_values(self) -> Values:
         """The present value of every slot that a replay may write."""
         contents = {place: place.read() for place in self._places()}
-        moved = [Slot(p, key) for p, now in contents.items() for key in _differing(now, p.initial)]
+        moved = [Slot(p, key) for p, now in contents.items() for key in differing(now, p.initial)]
         return {
             slot: contents[slot.place].get(slot.key, MISSING)
             for slot in [*moved, *self._written]
@@ -236,10 +235,3 @@ class Bindings:
 
 def _has_risen(old: Any, new: Any) -> bool:
     return type(new) is int and (old is MISSING or (type(old) is int and old < new))
-
-
-def _differing(a: dict[Any, Any], b: dict[Any, Any]) -> list[Any]:
-    """The keys whose values differ between the two dicts."""
-    if len(a) == len(b) and all(map(is_, a.values(), b.values())) and a.keys() == b.keys():
-        return []
-    return [key for key in {**a, **b} if not same(a.get(key, MISSING), b.get(key, MISSING))]

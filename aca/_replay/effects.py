@@ -34,7 +34,7 @@ class SideEffects:
     def __init__(self, captured: Captured, device: torch.device) -> None:
         self.bindings = bindings.Bindings(captured)
         self.buffers = buffers.Buffers(captured)
-        self.generators = generators.Generators([device], captured.generators)
+        self.generators = generators.Generators(device, captured.generators)
         self.captured = captured
         self._latest: Snapshot | None = None
 

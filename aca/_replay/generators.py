@@ -21,21 +21,20 @@ States = list[Tensor]
 class Generators:
     """Saves and restores generator states, so that a replay draws the same random numbers.
 
-    It covers the default generators of the CPU and of `devices`, and the field's `own`. Another
+    It covers the default generators of the CPU and of `device`, and the field's `own`. Another
     thread may have moved them. So a replay touches them only once the field has been seen to draw.
     """
 
-    def __init__(self, devices: Iterable[torch.device], own: Iterable[torch.Generator]) -> None:
+    def __init__(self, device: torch.device, own: Iterable[torch.Generator]) -> None:
         self._getters: list[Callable[[], Tensor]] = []
         self._setters: list[Callable[[Tensor], Any]] = []
         for generator in dict.fromkeys([torch.default_generator, *own]):
             self._getters.append(generator.get_state)
             self._setters.append(generator.set_state)
-        for device in devices:
-            if device.type not in ("cpu", "meta"):
-                backend = torch.get_device_module(device)
-                self._getters.append(partial(backend.get_rng_state, device=device))
-                self._setters.append(partial(backend.set_rng_state, device=device))
+        if device.type not in ("cpu", "meta"):
+            backend = torch.get_device_module(device)
+            self._getters.append(partial(backend.get_rng_state, device=device))
+            self._setters.append(partial(backend.set_rng_state, device=device))
         self._states = self._read()
         self._contents = _contents(self._states)
         self.any_drawn = False
@@ -126,7 +125,7 @@ def saved_draws(device: torch.device) -> Callable[[], None]:
     """A function that takes back all later draws from the default generators."""
     if transforms_active():  # which wrap the generators' states, so that they cannot be set
         return lambda: None
-    generators = Generators([device], ())
+    generators = Generators(device, ())
     return partial(generators._write, generators._states)
 
 

@@ -30,9 +30,9 @@ class Operations(TorchFunctionMode):
     def __init__(
         self,
         watched: Iterable[int],
-        before_write: Callable[[Any], None] | None = None,
-        around_draw: Callable[[], AbstractContextManager[Any]] = nullcontext,
-        first_node: int = 0,
+        before_write: Callable[[Any], None] | None,
+        around_draw: Callable[[], AbstractContextManager[Any]],
+        first_node: int,
     ) -> None:
         super().__init__()
         self.unread = set(watched)
@@ -73,6 +73,8 @@ def operation_name(func: Any) -> str:
 
 
 def is_in_place(name: str) -> bool:
+    if name in ("__index__", "__int__", "__invert__", "__iter__"):
+        return False
     return name.startswith(("__i", "__set")) or (name.endswith("_") and not name.endswith("__"))
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from itertools import islice
+from operator import is_
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -245,3 +246,10 @@ def substitute(value: Any, swaps: dict[int, Tensor]) -> Any:
     items = [substitute(item, swaps) for item in value]
     unchanged = all(new is old for new, old in zip(items, value, strict=True))
     return value if unchanged else rebuild_sequence(value, items)
+
+
+def differing(a: dict[Any, Any], b: dict[Any, Any]) -> list[Any]:
+    """The keys whose values differ between the two dicts."""
+    if len(a) == len(b) and all(map(is_, a.values(), b.values())) and a.keys() == b.keys():
+        return []
+    return [key for key in {**a, **b} if not same(a.get(key, MISSING), b.get(key, MISSING))]

@@ -47,7 +47,7 @@ class Probe:
         self._effects, self._first_node = effects, next_node_number()
         self._calls: Counter[str | None] = Counter()
         """By the name of the `OtherFunction`. None stands for func."""
-        self._calls_with_new_tensors = 0
+        self._calls_with_new_tensors, self._has_own_leaves = 0, False
 
     @property
     def shares_graphs(self) -> bool:
@@ -58,7 +58,7 @@ class Probe:
     def may_keep_graphs(self) -> bool:
         """Whether the first calls are over, and each evaluation's graph is all its own."""
         is_plain = not (self.shares_graphs or self.used.has_unreached or self.kept.exist)
-        return is_plain and self._calls[None] >= WATCHED_CALLS
+        return is_plain and not self._has_own_leaves and self._calls[None] >= WATCHED_CALLS
 
     def is_new(self, name: str | None) -> bool:
         return not self._calls[name]
@@ -116,7 +116,10 @@ class Probe:
         found, tensors = self._survey(t, inputs, slope, first_node)
         self.kept.follow_buffers()
         self._calls[None] += 1
+        new = [x for x in tensors if not self.used.has(x)]
         self._follow_slots(tensors, set(), first_node, is_func=True)
+        # A leaf that the call made for its own use is told from the field's only by its death.
+        self._has_own_leaves = not all(map(self.used.holds, new))
         self._decide_if_needed()
         return slope, found.tensors
 

@@ -86,7 +86,8 @@ class Recorder:
         if kept is not None and kept.make_room():
             t = self.probed_time(t)
             slope, leaves = self._probe.evaluate_and_keep(self._field, t, inputs)
-            kept.add(self.serial, KeptGraph(t, inputs, slope, leaves, self.mark().snapshot))
+            if self._probe.may_keep_graphs:
+                kept.add(self.serial, KeptGraph(t, inputs, slope, leaves, self.mark().snapshot))
             return without_graph(slope)
         if self._probe.is_needed:
             return self._probe.evaluate(self._field, self.probed_time(t), inputs, transform)

@@ -184,7 +184,7 @@ class Replayer:
                 self._pending_rows.append((i, part))
             else:
                 total = self.totals[i]
-                self.totals[i] = accumulate(total, part, saved is None or total is not saved[i])
+                self.totals[i] = _accumulate(total, part, saved is None or total is not saved[i])
         if saved is None:
             self._add_pending_rows()
 
@@ -203,8 +203,8 @@ class Replayer:
         """They wait until no roll back can come, which saves copying the whole total first."""
         for i, rows in self._pending_rows:
             if (total := self.totals[i]) is None:
-                total = accumulate(None, torch.zeros_like(self.targets[i]), False)
-            self.totals[i] = accumulate(total, rows, True)
+                total = _accumulate(None, torch.zeros_like(self.targets[i]), False)
+            self.totals[i] = _accumulate(total, rows, True)
         self._pending_rows.clear()
 
     def note_leaves(self, leaves: list[Tensor], inputs: State, step: int) -> None:
@@ -256,10 +256,8 @@ def with_weights(results: State, cotangents: Cotangents) -> tuple[State, State]:
     return [result for result, _ in pairs], [weight for _, weight in pairs]
 
 
-def accumulate(total: Tensor | None, part: Tensor | None, in_place: bool) -> Tensor | None:
+def _accumulate(total: Tensor | None, part: Tensor, in_place: bool) -> Tensor:
     """Add to a total of our own, which has at least single precision."""
-    if part is None:
-        return total
     if total is None:
         return part.to(torch.promote_types(part.dtype, torch.float32), copy=True)
     if total.layout == torch.strided:

@@ -14,8 +14,8 @@ from torch.nn.parameter import is_lazy
 
 from aca._problem.field import Field, without_graph
 from aca._replay.captured import Captured
-from aca._replay.places import MISSING, Slot, same
-from aca._torch.autograd import TorchDispatchMode
+from aca._replay.places import MISSING, Slot, differing
+from aca._torch.autograd import LightDispatchMode
 from aca._torch.transforms import outside_transforms, transforms_active
 from aca.solvers.combine import Scalar, State
 from aca.solvers.stepper import Invoke
@@ -87,10 +87,7 @@ class TrialEvaluator:
     def changed_slots(self) -> list[Slot]:
         contents = ((place, place.read()) for place in self._places)
         return [
-            Slot(place, key)
-            for place, now in contents
-            for key in {**place.initial, **now}
-            if not same(place.initial.get(key, MISSING), now.get(key, MISSING))
+            Slot(place, key) for place, now in contents for key in differing(place.initial, now)
         ]
 
     def generators_preserved(
@@ -100,18 +97,12 @@ class TrialEvaluator:
         return _generators_preserved(self._captured, self._field.layout.device, also_global)
 
 
-class _OnClones(TorchDispatchMode):
+class _OnClones(LightDispatchMode):
     """Gives this thread's operations a clone in place of each tensor whose id is listed."""
-
-    supports_higher_order_operators = True
 
     def __init__(self, cloned: set[int]) -> None:
         super().__init__()
         self._cloned, self._clones = cloned, dict[int, torch.Tensor]()
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first use would import the compiler, which takes seconds
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         named = {name: self._swapped(x) for name, x in (kwargs or {}).items()}

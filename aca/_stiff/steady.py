@@ -77,11 +77,8 @@ class SteadyWatch:
         timeline, tolerance = self._problem.timeline, self._problem.tolerance
         assert tolerance is not None
         carry = self._stepper.start(self._field, timeline.direction * t, z)
-        jacobian, _, mass = carry.linearization
-        mass = jacobian.new_ones(jacobian.shape[-1]) if mass is None else mass
-        rates, conserves = _decay_rates(
-            jacobian, mass if mass.dim() == 2 else mass.diag(), timeline.direction * h
-        )
+        jacobian, mass = carry.linearization.jacobian, carry.linearization.mass_matrix()
+        rates, conserves = _decay_rates(jacobian, mass, timeline.direction * h)
         slope, state, scale = (
             to_vector(x[: self._members], h.dim()).abs()
             for x in (

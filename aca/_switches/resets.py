@@ -37,8 +37,8 @@ TWO_SLIDING = (
 class ModeChanger:
     def __init__(self, field: HeldField, problem: Problem) -> None:
         self._field, self._layout = field, field.layout
-        layout, tolerance = problem.field.layout, problem.tolerance
-        self._eps = max(problem.field.traits.eps, torch.finfo(layout.time_dtype).eps)
+        tolerance = problem.tolerance
+        self._eps = problem.field.traits.eps
         self._rtol = problem.rtol or RTOL
         atol = [float(to_host([x.min()]).min()) for x in tolerance.atol] if tolerance else []
         self._least = min(max(min(atol, default=0.0), 1e-22), 1e-9) / _NEAR

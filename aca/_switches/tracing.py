@@ -206,7 +206,7 @@ class Trace(NamedTuple):
     sites: frozenset[Site]
     """Those whose results enter the slope."""
     flags: dict[Any, Any]
-    """The bools and numbers that the call has put into the field's variables."""
+    """The bools, integers and strings that the call has put into the field's variables."""
     tracer: Tracer
 
 
@@ -218,7 +218,7 @@ class Tracing:
 
     def __init__(self, problem: Problem, slope: State) -> None:
         self._field, self._trial = problem.field, TrialEvaluator(problem.field)
-        self.eps = max(problem.field.traits.eps, torch.finfo(problem.field.layout.time_dtype).eps)
+        self.eps = problem.field.traits.eps
         start = self._field.time(problem.timeline.first_time()).detach()
         span = start.new_ones(()) * problem.span()
         span = torch.where(span.isfinite(), span, 1.0) * problem.timeline.direction

@@ -247,18 +247,22 @@ def hooks_muted(leaves: Iterable[Tensor]) -> Iterator[None]:
                     table[key] = hook.hook
 
 
-class AroundDraws(TorchDispatchMode):
-    """Has `around(run, args)` run each operation that may draw random numbers."""
+class LightDispatchMode(TorchDispatchMode):
+    """A mode that lets every operator through, and does without the compiler."""
 
     supports_higher_order_operators = True
-
-    def __init__(self, around: Callable[[Callable[[], Any], Any], Any]) -> None:
-        super().__init__()
-        self._around = around
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first use would import the compiler, which takes seconds
+
+
+class AroundDraws(LightDispatchMode):
+    """Has `around(run, args)` run each operation that may draw random numbers."""
+
+    def __init__(self, around: Callable[[Callable[[], Any], Any], Any]) -> None:
+        super().__init__()
+        self._around = around
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:

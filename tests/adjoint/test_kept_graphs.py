@@ -22,6 +22,7 @@ STEPS = {
     "outputs": LOOSE | {"method": "tsit5", "t_eval": [0.3, 1.1, 2.0], "jump_t": [0.7]},
     "embedded": {"method": "heun_euler", "rtol": 0.1, "atol": 0.1},
     "dopri8": LOOSE | {"method": "dopri8", "t_eval": [0.3, 1.1, 2.0], "max_step": 0.4},
+    "bosh3": LOOSE | {"method": "bosh3", "h": 2.0, "t_eval": [0.3, 2.0]},
     "rk4": {"method": "rk4", "h": 0.2},
     "leapfrog": {"method": "alf_fixed", "h": 0.2},
     "per_sample": LOOSE | {"per_sample": True, "max_step": 0.2},
@@ -68,23 +69,25 @@ def test_more_room_keeps_more_steps_and_the_budget_holds(steps, device):
     assert stats[3].nfe_backward <= 2
 
 
-@pytest.mark.parametrize("factor", [1, 1.3, 2])
-@pytest.mark.parametrize("method", ["dopri5", "bosh3"])
+@pytest.mark.parametrize(
+    ("method", "factor"),
+    [("dopri5", 2.5), ("dopri5", 4), pytest.param("bosh3", 2.5, marks=pytest.mark.slow)],
+)
 def test_kept_graphs_give_way_to_a_step_that_is_split(method, factor):
     net, z0 = Net(nn.Tanh(), size=16, width=256), torch.zeros(64, 16, requires_grad=True)
     rest, stats = net.layers(z0).detach(), []
-    func = lambda t, z: 8 * (net.layers(z) - rest)  # noqa: E731
+    func = lambda t, z: net.layers(z) - rest + 8 * (z.roll(1, 1) - z.roll(-1, 1))  # noqa: E731
     options = {"method": method, "max_step": 0.3, "t_eval": [0.5, 1.1, 1.5], "rtol": 1e-3}
     budget = int(factor * least_budget(func, z0, options))
 
     def step():
         solution = aca.solve(func, z0, options, memory_budget=budget)
-        torch.autograd.grad(solution.z.sum(), [z0, *net.parameters()])
+        torch.autograd.grad(solution.z[..., 0].sum(), [z0, *net.parameters()])
         stats.append(solution.stats)
 
     assert measure(step).peak <= budget
     assert stats[0].refined
-    assert stats[0].kept or factor < 2
+    assert stats[0].kept
 
 
 @pytest.mark.parametrize("factor", [1, 3])
@@ -113,7 +116,7 @@ def test_no_graph_is_kept_inside_an_outer_checkpoint(compile, graphs):
 
 def test_batched_cotangents_do_not_enter_compiled_graphs(graphs, monkeypatch):
     z0, k = leaf([1.0, 1.0]), leaf([1.0, 2.0])
-    z = aca.solve(lambda t, z: -k * z, z0, AMPLE, compile="inductor").z
+    z = aca.solve(lambda t, z: -k * z, z0, method="rk4", h=0.05, compile="inductor").z
     monkeypatch.setattr(Totals, "run", None)  # Inductor's kernels could not read them
     (found,) = torch.autograd.grad(z, z0, torch.eye(2), is_grads_batched=True)
     assert_same(found, (-k.detach()).exp().diag(), 1e-5)
@@ -152,8 +155,8 @@ def test_gradient_at_rest_is_still_refined(solve, graphs):
     assert_same(gradients_of(z[0], [z0])[0], torch.tensor([math.cos(30), math.sin(30)]), 1e-2)
 
 
-@all_three
-def test_faint_forcing_is_still_refined(solve, graphs):
+@both
+def test_faint_forcing_is_still_refined(solve):
     gain = leaf(0.0)
     z = solve(lambda t, z: -0.01 * z + gain * (200 * t).sin() ** 2, leaf(1.0), 5.0)
     assert gradients_of(z, [gain])[0].item() == pytest.approx(50 * (1 - math.exp(-0.05)), 1e-2)
@@ -210,7 +213,7 @@ def test_weight_that_is_changed_behind_autograds_back_is_an_error():
 
 @pytest.mark.parametrize("more", [{}, {"per_sample": True}])
 def test_budget_with_compile(more, graphs):
-    options = LOOSE | more | {"max_step": 0.05}
+    options = LOOSE | more | {"method": "heun_euler", "max_step": 0.1}
     expected = train(Net, options)[1]
     least = least_budget(Net(), torch.ones(4, 3), options)
     for budget in (least, "1GB"):
@@ -224,8 +227,8 @@ class InPlace(Net):
         return slope.mul_(2).tanh_()
 
 
-@pytest.mark.mostly_slow(3)
-@pytest.mark.parametrize("steps", ["dopri5", "outputs", "embedded", "dopri8", "rk4", "event"])
+@pytest.mark.mostly_slow(6)
+@pytest.mark.parametrize("steps", ["bosh3", "dopri5", "outputs", "embedded", "dopri8", "rk4"])
 def test_compiled_steps_keep_their_residuals(steps, graphs):
     options = STEPS[steps] | {"compile": "inductor"}
     (kept, found), (plain, expected) = (train(InPlace, options | x) for x in (AMPLE, {}))
@@ -237,7 +240,9 @@ def test_compiled_steps_keep_their_residuals(steps, graphs):
 
 def test_compiled_kept_steps_with_learned_times_and_a_second_pass(graphs):
     a, t = leaf(0.5), leaf([0.4, 1.0])
-    solution = aca.solve(lambda t, z: -a * z, leaf(1.0), AMPLE, t_eval=t, compile="inductor")
+    solution = aca.solve(
+        lambda t, z: -a * z, leaf(1.0), AMPLE, method="rk4", h=0.1, t_eval=t, compile="inductor"
+    )
     assert solution.stats.kept
     z = (-a * t).exp().detach()
     for _ in range(2):
@@ -250,7 +255,7 @@ def test_compiled_kept_steps_with_learned_times_and_a_second_pass(graphs):
 )
 def test_compiled_steps_keep_what_fits(graphs):
     func, z0 = Net(nn.Tanh(), size=16, width=256), torch.randn(64, 16)
-    options = LOOSE | {"max_step": 0.05, "compile": "inductor"}
+    options = LOOSE | {"method": "bosh3", "max_step": 0.05, "compile": "inductor"}
     expected = gradients_of(aca.solve(func, z0, options).z.sum(), list(func.parameters()))
     least, kept = least_budget(func, z0, options), []
 

@@ -468,7 +468,7 @@ def test_cache_keeps_no_model_alive(loop, graphs):
     del func, z0
     gc.collect()
     assert [reference() for reference in alive] == [None] * 4
-    assert len(graphs) >= 2
+    assert graphs.compilations >= 2
 
 
 @pytest.mark.parametrize("loop", quick(["euler", "per_sample", "rkc"], "euler"))
