@@ -1,4 +1,4 @@
-"""Runs the benchmarks, and writes a report for each study. All of them take about 45 minutes."""
+"""Runs the benchmarks, and writes a report for each study. All of them take about an hour."""
 
 from __future__ import annotations
 

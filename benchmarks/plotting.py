@@ -84,6 +84,7 @@ def label_points(axes: Axes, points: Sequence[Point]) -> None:
             color=point.colour,
             fontsize=9,
             in_layout=False,
+            bbox={"color": "white", "alpha": 0.8, "pad": 0.5},
         )
         distance, direction = min(
             _PLACES,
@@ -146,12 +147,16 @@ def _draw_panel(axes: Axes, workload: str, results: Mapping[str, Result]) -> Non
     if points:
         axes.set_xscale("log")
         axes.set_xlim(min(p.x for p in points) / 2.5, max(p.x for p in points) * 2.5)
-        axes.set_ylim(0, max(p.y for p in points) * 1.15)
+        axes.set_yscale("log")
+        axes.set_ylim(min(p.y for p in points) / 1.3, max(p.y for p in points) * 1.3)
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(NullFormatter())
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
         axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_formatter(NullFormatter())
     axes.set_title(_PLOTTED.get(workload, workload), loc="left", fontweight="bold")
-    axes.set(xlabel="peak memory, MiB (log scale)", ylabel="forward + backward, seconds")
+    axes.set(xlabel="peak memory, MiB", ylabel="forward + backward, seconds")
     if failed := [result.label for result in results.values() if result.failure]:
         note = f"Failed, or stopped at {EVALUATION_LIMIT:,} evaluations:\n" + "; ".join(failed)
         below_the_label = axes.annotate(note, (0.5, -0.3), xycoords=axes.xaxis.label)
@@ -164,7 +169,7 @@ def time_against_memory(runs: Mapping[str, Mapping[str, Result]]) -> Figure | No
     figure, all_axes = panels(len(runs), columns=2, inches=(5.8, 4.2))
     for axes, (workload, results) in zip(all_axes, runs.items(), strict=True):
         _draw_panel(axes, workload, results)
-    caption = "Lower left is better. Circles are aca, and the line joins its memory budgets."
+    caption = "Lower left is better, on logarithmic axes. Circles are aca, and the line joins its memory budgets."
     figure.supxlabel(caption, fontsize=9, color="0.3")
     figure.draw_without_rendering()
     figure.set_layout_engine("none")

@@ -1,6 +1,7 @@
 """From a call to a checked `Problem`.
 
 options           the options
+keywords          merging them from keywords and mappings
 values            which values each of them allows
 combinations      the options that cannot go together
 state             nested states, flattened once

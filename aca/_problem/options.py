@@ -38,7 +38,9 @@ class Options:
             "dopri5" (the default), "tsit5", "dopri8", "bosh3", "fehlberg2", "heun_euler" and
             "alf"; for stiff problems, "rodas5p" (small systems) and "rkc" (large diffusive
             ones). The fixed-step methods, which need `h` or `grid`, are "euler", "midpoint",
-            "heun2", "heun3", "rk4", "rk38" and "alf_fixed".
+            "heun2", "heun3", "rk4", "rk38", "alf_fixed", "explicit_adams", "implicit_adams", and
+            the implicit "implicit_euler", "implicit_midpoint", "trapezoid", "sdirk2", "trbdf2",
+            "radauIIA3", "radauIIA5", "gl4" and "gl6".
         t0: The start time. Default: the start of `grid`, or 0.
         t1: The end time. Default: the end of `grid`, or the last of `t_eval`, or 1. If it is below
             `t0`, the solve runs backwards. With `event`, it may be infinite. Without, and with
@@ -102,15 +104,16 @@ class Options:
             each with its own steps. `func` then sees `t` of shape (B,). `t0`, `t1` and `h` may have
             shape (B,), and `t_eval`, `grid`, `step_t` and `jump_t` shape (T, B), with NaN after a
             sample's last time. `norm` returns (B,), `event` returns (B,) or (B, K), and `callback`
-            gets tensors. Not with "rkc", the leapfrog methods or `process_group`.
+            gets tensors. Not with "rkc", the leapfrog or Adams methods, or `process_group`.
         on_failure: With `per_sample`, "stop" gives up on a failing sample and finishes the others;
             see `Solution.failed`. A sample that fails at its first evaluation always raises.
         on_jump: Called as `on_jump(t, z, index)` at `jump_t[index]`. It returns the state from
             which the solve goes on. A jump at `t0` is applied, and one at `t1` is not. `index` is
-            an int, or with `per_sample` a long tensor of shape (B,). Not with the leapfrog methods.
+            an int, or with `per_sample` a long tensor of shape (B,). Not with the leapfrog or Adams
+            methods.
         on_event: Called as `on_event(t, z, fired)` at an event, which then does not end the solve.
             It returns the state to go on from. `fired` is a bool tensor shaped like `event`'s
-            result. Not with the leapfrog methods.
+            result. Not with the leapfrog or Adams methods.
         event_direction: With -1 or 1, only falling or rising crossings count, and a zero at the
             start does not fire; with 0, both count. One value, or one per component.
         max_events: With `on_event`, the event of this number ends the solve, before its reset.

@@ -68,6 +68,7 @@ def test_constant_memory(problem, options):
     assert peak(*problem, 1000, **options) <= 1.01 * peak(*problem, 100, **options)
 
 
+@pytest.mark.mostly_slow(3)
 def test_constant_memory_with_adaptive_steps_dropout_and_batch_norm(device):
     func = Net(nn.Dropout(0.01), nn.BatchNorm1d(64), size=SIZE, width=64).to(device)
     z0 = torch.randn(BATCH, SIZE, device=device)

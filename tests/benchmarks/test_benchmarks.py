@@ -345,10 +345,8 @@ def test_a_diffrax_gradient_that_disagrees_is_not_timed():
 
 
 @NEEDS_DIFFRAX
-@pytest.mark.parametrize(
-    "name",
-    [n if n == "flow" else pytest.param(n, marks=pytest.mark.slow) for n in EXPLICIT_WORKLOADS],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", EXPLICIT_WORKLOADS)
 def test_diffrax_solves_the_same_problem(name):
     workload = shrunk(name)
     with diffrax_race.DiffraxProcess() as process:

@@ -283,7 +283,7 @@ class TestTrace:
         ("options", "cause"),
         [
             ({}, "adaptive steps"),
-            ({"method": "rkc", "grid": [0, 1]}, "adaptive steps"),
+            ({"method": "rkc", "grid": [0, 1]}, "method='rkc'"),
             (RK4 | {"event": lambda t, z: z.sum()}, "event"),
             (RK4 | {"per_sample": True}, "per_sample"),
         ],

@@ -53,6 +53,7 @@ def test_reset_moves_a_differential_variable(by, more, graphs):
 
 
 @pytest.mark.parametrize("how", ["jump_t", "switch", "signal", "state"])
+@pytest.mark.mostly_slow(2)
 def test_nonlinear_constraint_that_jumps(how):
     level = leaf(2.0)
     held = aca.Signal([0, 0.5], torch.stack([torch.ones(()), level]), "hold")

@@ -73,6 +73,7 @@ def test_outputs_doses_and_a_steady_state_for_some_samples():
 @pytest.mark.parametrize(
     "later", [lambda t: (t > 500) * 1.0, lambda t: torch.sigmoid((t - 500) / 20)]
 )
+@pytest.mark.mostly_slow(2)
 def test_input_that_comes_long_after_a_rest(later):
     gain = leaf(2.0)
     z = aca.solve(lambda t, z: 1 + gain * later(t) - z, torch.ones(()), STEADY).z

@@ -48,6 +48,7 @@ def test_textbook_model(name, dtype):
 
 
 @pytest.mark.parametrize("form", ["where", "if", "event", "odeint"])
+@pytest.mark.mostly_slow(2)
 def test_threshold_of_another_variable(form):
     k = leaf(1.0)
 

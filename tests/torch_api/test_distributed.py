@@ -148,6 +148,7 @@ def ranks(tmp_path_factory, float64):
 
 
 @pytest.mark.parametrize("job", [data_parallel, shared_steps, sharded])
+@pytest.mark.mostly_slow(3)
 def test_two_ranks_give_what_one_process_does(ranks, job):
     expected = job(None)
     for results in ranks:
