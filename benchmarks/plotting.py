@@ -169,7 +169,7 @@ def time_against_memory(runs: Mapping[str, Mapping[str, Result]]) -> Figure | No
     figure, all_axes = panels(len(runs), columns=2, inches=(5.8, 4.2))
     for axes, (workload, results) in zip(all_axes, runs.items(), strict=True):
         _draw_panel(axes, workload, results)
-    caption = "Lower left is better, on logarithmic axes. Circles are aca, and the line joins its memory budgets."
+    caption = "The axes are logarithmic. Circles are aca, and the line joins its memory budgets."
     figure.supxlabel(caption, fontsize=9, color="0.3")
     figure.draw_without_rendering()
     figure.set_layout_engine("none")
