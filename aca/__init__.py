@@ -1,6 +1,6 @@
 """Neural ODEs for PyTorch: backprop's gradient, in the adjoint's memory."""
 
-from aca import _pickling
+from aca import _clone, _pickling  # noqa: F401 (_clone finds aca.solvers, so it comes first)
 from aca._api import odesolve, odesolve_adjoint, solve
 from aca._block import ODEBlock
 from aca._compat.patch import patch_torchdiffeq

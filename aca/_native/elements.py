@@ -117,7 +117,8 @@ class Builder:
         """From codes with a row for each sample to the slots that all the samples have."""
         codes = table.numpy()
         is_constant, slots = codes[0] <= 0, codes[0] % _SAMPLE
-        expected = (np.arange(self.samples)[:, None] + 1) * _SAMPLE + slots[~is_constant]
+        sample_numbers = np.arange(1, self.samples + 1, dtype=np.int64)
+        expected = sample_numbers[:, None] * _SAMPLE + slots[~is_constant]
         if (codes[:, ~is_constant] != expected).any():
             raise NotCompilable(_MIXES)
         constants = codes[: 1 if table.stride(0) == 0 else None, is_constant]

@@ -209,8 +209,8 @@ class _Lowering:
         slope = builder.copy(builder.slots_of(table))
         parameters = builder.parameters or [0]
         own_slots = [i for i, x in enumerate(parameters) if not isinstance(x, int)]
-        own = np.array([parameters[i] for i in own_slots], int).reshape(-1, builder.samples).T
-        shared = np.array([x if isinstance(x, int) else x[0] for x in parameters])
+        own = np.array([parameters[i] for i in own_slots], np.int64).reshape(-1, builder.samples).T
+        shared = np.array([x if isinstance(x, int) else x[0] for x in parameters], np.int64)
         fixed = np.concatenate(builder.fixed)
         roots, places = self._used_roots(-np.concatenate([shared, own.ravel()]), len(fixed))
         return Lowered(

@@ -45,7 +45,7 @@ def engine_settings(
         groups = (
             np.where(is_wanted, is_wanted.cumsum() - 1, -1) if watched.is_small else plan.root_of
         )
-        given.point_to(groups=groups)
+        given.point_to(groups=groups.astype(np.int64))
         given.group_count = int(groups.max()) + 1 if watched.size else 0
         given.is_checked, given.is_small = True, watched.is_small
         given.rtol, given.eps = problem.aimed_rtol, problem.field.traits.eps

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from aca._adjoint.function import Targets
 from aca._compile.cache import NotCompilable
 from aca._compile.counters import Counters
 from aca._compile.program import Program
+from aca._errors import warn
+from aca._native.library import BuildFailed
 from aca._native.recheck import recall, remember
 from aca._native.solve import NativeSolve
 from aca._plan.driver import Compiled, Driver
@@ -18,6 +21,8 @@ from aca._stats import Stats
 from aca.solvers.stepper import Carry
 
 SolveEagerly = Callable[..., Solution]
+
+_reported_failures: set[str] = set()
 
 
 class Native(NamedTuple):
@@ -39,22 +44,40 @@ def choose_backend(
     program: Program,
 ) -> Compiled | Native:
     """The native back end where it serves, and else Inductor."""
-    field, counters = problem.field, program.tensors.counters
-    if (backend := problem.options.compile) != "inductor":
-        try:
-            if not _allow_native(driver, targets):
-                raise NotCompilable("it has adjoint_params, max_num_steps or callback methods")
-            with counters.paused():
-                solve = NativeSolve(problem)
-        except NotCompilable:
-            if backend == "native":
-                raise
-        else:
-            if counters.slots or counters.tensors or field.traits.may_jump:
-                field.admitted = None  # the short way neither counts nor looks for switches
-            remember(field)
-            return Native(solve, counters)
-    return driver.compile(problem, carry, records, program)
+    by_inductor = partial(driver.compile, problem, carry, records, program)
+    if problem.options.compile == "inductor":
+        return by_inductor()
+    try:
+        return _native(problem, driver, targets, program.tensors.counters)
+    except NotCompilable as reason:
+        if problem.options.compile == "native":
+            raise
+        failure = str(reason) if isinstance(reason, BuildFailed) else None
+    return by_inductor() if failure is None else _after_failed_build(failure, by_inductor)
+
+
+def _native(problem: Problem, driver: Driver[Any], targets: Targets, counters: Counters) -> Native:
+    if not _allow_native(driver, targets):
+        raise NotCompilable("it has adjoint_params, max_num_steps or callback methods")
+    with counters.paused():
+        solve = NativeSolve(problem)
+    field = problem.field
+    if counters.slots or counters.tensors or field.traits.may_jump:
+        field.admitted = None  # the short way neither counts nor looks for switches
+    remember(field)
+    return Native(solve, counters)
+
+
+def _after_failed_build(failure: str, by_inductor: Callable[[], Compiled]) -> Compiled:
+    """The user can mend the build, and so hears of it in one warning, whatever Inductor does."""
+    try:
+        compiled = by_inductor()
+    except NotCompilable as reason:
+        raise NotCompilable(f"{failure}. Nor does Inductor serve: {reason}") from None
+    if failure not in _reported_failures:
+        _reported_failures.add(failure)
+        warn(f"func is solved by Inductor, and not in faster native code, because {failure}.")
+    return compiled
 
 
 def solve_if_admitted(

@@ -1,4 +1,4 @@
-"""`aca.prepare`, and the builds on disk."""
+"""`aca.prepare`."""
 
 import gc
 import math
@@ -15,7 +15,6 @@ import pytest
 import torch
 
 import aca
-from aca._native import library, plan
 from tests.helpers import Decay, Net, gradients_of, leaf
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -136,53 +135,6 @@ def test_ctrl_c_stops_a_long_solve(request):
     with pytest.raises(KeyboardInterrupt):
         prepared(torch.ones(()), t1=3e5)
     assert time.monotonic() - start < 10  # it has 30 million steps
-
-
-@pytest.fixture
-def no_builds(tmp_path, monkeypatch):
-    monkeypatch.setenv("ACA_CACHE_DIR", str(tmp_path / "a folder; with $text"))
-    monkeypatch.setattr(plan, "_plans", {})
-    return tmp_path / "a folder; with $text"
-
-
-def test_damaged_build_is_not_loaded(no_builds):
-    library.load("int answer = 42;")
-    (built,) = no_builds.iterdir()
-    contents = built.read_bytes()
-    built.unlink()
-    built.write_bytes(contents[:100])
-    library.load("int answer = 42;")
-    assert len(built.read_bytes()) == len(contents)
-
-
-def test_folder_that_others_can_write_is_refused(no_builds):
-    no_builds.mkdir()
-    no_builds.chmod(0o777)
-    with pytest.raises(aca.OptionError, match="others can write"):
-        aca.solve(Decay(), torch.ones(()), compile="native")
-
-
-def test_without_a_compiler(no_builds, monkeypatch):
-    def fail(*_):
-        raise RuntimeError("Inductor has no compiler either")
-
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    monkeypatch.setattr("aca._compile.program.compile_graph", fail)
-    with pytest.raises(aca.OptionError, match="no C\\+\\+ compiler"):
-        aca.solve(Decay(), torch.ones(7), compile="native")
-    with pytest.warns(UserWarning, match="runs eagerly"):
-        assert aca.solve(Decay(), torch.ones(7), compile=True).stats.backend == "eager"
-
-
-@pytest.mark.slow
-def test_engine_under_the_sanitizers(tmp_path):
-    runtime = subprocess.check_output(["c++", "-print-file-name=libasan.so"], text=True).strip()
-    runtimes = [runtime, runtime.replace("libasan", "libstdc++")]
-    flags = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    script = f"import pytest, sys; from aca._native import library; library.FLAGS += {flags}; "
-    script += "sys.exit(pytest.main(['-q', '-x', '-s', 'tests/native/test_solves.py']))"
-    environment = os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
-    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
 
 
 def test_prepared_solve_lets_go_of_its_arguments():
