@@ -21,6 +21,7 @@ from aca._problem.problem import Problem
 from aca._replay.trial import TrialEvaluator
 from aca._solution import Solution
 from aca._solve import run
+from aca._torch.autograd import saved_tensor_hooks_suspended
 from aca._torch.compiler import untraced
 from aca._torch.transforms import transforms_active
 
@@ -148,6 +149,7 @@ def prepare(
     trial = TrialEvaluator(build_problem(func, z0, prepared.options).field)
     with (
         suppress(SolveError),
+        saved_tensor_hooks_suspended(),  # an outer checkpoint will not find this solve again
         trial.generators_preserved(),
         trial.bindings_preserved(),
         trial.buffers_preserved(),

@@ -7,10 +7,12 @@ solve         one solve: what stands in its way, its forward pass and its `Solut
 function      the autograd Function, and the eager solve that serves what the engine cannot
 plan          a field that has been translated and built, and the cache of those
 recheck       whether a prepared field is still the same
+modes         recording it as plain autograd runs it, whatever modes the caller has entered
 settings      a problem's options as the engine reads them
 lowering      from the operations of one evaluation to instructions on the values of one sample
 lowered       the result of that
 check         comparing a new build with torch
+pullback      torch's gradient for that, without a backward pass
 rules         what each of torch's operations is, in the engine's terms
 elements      following each element of a tensor through the operations
 source        those instructions and the method as C++

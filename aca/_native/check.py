@@ -15,10 +15,11 @@ from aca._compile.signature import Signature
 from aca._native.call import Engine, EngineProblem
 from aca._native.inputs import rows, with_inputs
 from aca._native.lowered import Lowered
+from aca._native.pullback import nodes_between, pull_by_nodes
 from aca._problem.problem import Problem
-from aca._replay.replayer import filled, fresh_leaves, with_weights
-from aca._torch.autograd import hooks_muted
-from aca.solvers.combine import Scalar, State
+from aca._replay.replayer import fresh_leaves
+from aca._torch.autograd import has_node_hooks
+from aca.solvers.combine import Scalar
 from aca.solvers.vector import noise_like
 
 
@@ -32,24 +33,18 @@ def agrees(
     )
     time = field.time(t + 0.382 * problem.timeline.direction * problem.span()).detach()
     roots = [signature.values[number] for number in lowered.roots]
-    wanted = [*z, *(x for x in signature.tensors if x.requires_grad)]
-
-    def pullback(slope: State) -> State:
-        results, weights = with_weights(slope, [*noise])
-        if not results:
-            return list(map(torch.zeros_like, wanted))
-        with hooks_muted(signature.tensors):
-            return filled(
-                torch.autograd.grad(results, wanted, weights, True, allow_unused=True), wanted
-            )
+    wanted = [*z, *(x for x in signature.tensors if x.requires_grad and not x.is_inference())]
 
     slope = field.invoke(time.clone(), field.copy_inputs(z))
-    gradients = pullback(slope)
+    if any(map(has_node_hooks, nodes_between(slope, wanted))):
+        return False
+    gradients = pull_by_nodes(slope, [*noise], wanted)
     expected = np.stack([rows(slope, samples), rows(gradients[: len(z)], samples)])
     found, given = np.empty_like(expected), [rows([time], samples), rows(noise, samples)]
     at = with_inputs(EngineProblem(), lowered, z, roots)
     engine.library.evaluate(ctypes.byref(at), *(x.ctypes.data for x in (*given, *found)))
-    recorded = pullback(lowered.evaluate(time.clone(), field.copy_inputs(z), roots))
+    recorded_slope = lowered.evaluate(time.clone(), field.copy_inputs(z), roots)
+    recorded = pull_by_nodes(recorded_slope, [*noise], wanted)
     pairs = [*zip(found, expected, strict=True)]
     pairs += [(a.numpy(), b.numpy()) for a, b in zip(recorded, gradients, strict=True)]
     eps = max(field.traits.eps, float(np.finfo(found.dtype).eps))

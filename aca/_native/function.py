@@ -13,6 +13,7 @@ from torch import Tensor
 from aca._adjoint.cotangents import any_batched
 from aca._interrupts import holding_signals
 from aca._native.call import EngineProblem, Paths
+from aca._native.modes import ordinary
 from aca._native.plan import Plan
 from aca._problem.options import Options
 from aca._problem.state import Layout, flatten
@@ -69,27 +70,23 @@ class NativeTape:
         of_roots = split(totals[None, len(field.fixed) :], [x.shape for x in roots], [])
         return [*split(of_z0, self.layout.shapes, []), *of_roots]
 
-    def pull_eagerly(self, cotangents: State, inputs: State) -> Cotangents:
+    def pull_eagerly(self, cotangents: State, inputs: State, create_graph: bool) -> Cotangents:
         """Solve again, with the recorded operations as the field, and differentiate that."""
-        layout, members, create_graph = (
-            self.layout,
-            len(self.layout.shapes),
-            torch.is_grad_enabled(),
+        layout = self.layout
+        members = len(layout.shapes)
+
+        def func(t: Tensor, z: Any) -> Any:
+            return layout.nest(self.plan.field.evaluate(t, flatten(z), inputs[members:]))
+
+        options = replace(
+            self.options,
+            **self.copied_options,
+            compile=False,
+            args=(),
+            switches=False,
+            print_neval=False,
         )
-        with torch.enable_grad():
-
-            def func(t: Tensor, z: Any) -> Any:
-                return layout.nest(self.plan.field.evaluate(t, flatten(z), inputs[members:]))
-
-            options = replace(
-                self.options,
-                **self.copied_options,
-                compile=False,
-                args=(),
-                switches=False,
-                print_neval=False,
-            )
-            again: Solution = self.solve(func, layout.nest(inputs[:members]), options)
+        again: Solution = self.solve(func, layout.nest(inputs[:members]), options)
         results, weights = with_weights(flatten(again.z), [*cotangents])
         wanted = [x for x in inputs if x.requires_grad]
         found = iter(
@@ -135,13 +132,15 @@ class Attach(torch.autograd.Function):
         if not (torch.is_grad_enabled() or any_batched([*cotangents])):
             gradients = tape.pull([x.detach() for x in cotangents], values[len(cotangents) :])
         if gradients is None:
-            with torch.enable_grad():
+            create_graph = torch.is_grad_enabled()
+            # Under inference mode the eager solve would get no graph. Leaving it turns grad on.
+            with torch.inference_mode(False):
                 pairs = zip(inputs, values, strict=True)
                 as_they_were = [
                     torch.where(x == y, x, y + (x - x.detach())) if x.requires_grad else y
                     for x, y in pairs
                 ]
-            gradients = tape.pull_eagerly([*cotangents], as_they_were)
+                gradients = tape.pull_eagerly(ordinary([*cotangents]), as_they_were, create_graph)
         return (
             None,
             None,

@@ -86,11 +86,9 @@ def _plan_or_reason(problem: Problem, signature: Signature, t: Scalar) -> Plan |
     plan = Plan(
         field, Engine(library.load(text), lanes), work * stepper.stages_held(False), root_of
     )
-    return (
-        plan
-        if agrees(field, plan.engine, problem, signature, t)
-        else "its translation gives another result"
-    )
+    if not agrees(field, plan.engine, problem, signature, t):
+        return "its translation gives another result, or would skip a hook on a graph node"
+    return plan
 
 
 def _roots_with_gradients(field: Lowered, roots: State) -> Any:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import math
+import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -18,6 +19,7 @@ from aca._compile.program import evaluate_and_record
 from aca._native.call import OUTCOME, EngineProblem, Paths
 from aca._native.function import Attach, NativeTape, split
 from aca._native.inputs import with_inputs
+from aca._native.modes import ordinary, plain_autograd
 from aca._native.plan import Plan, find_plan
 from aca._native.recheck import CHANGED, Outline, outline, plan_key, record_again
 from aca._native.settings import engine_settings
@@ -61,6 +63,12 @@ class NativeSolve:
     """Making it evaluates the field once, which gives this solve's constants."""
 
     def __init__(self, problem: Problem) -> None:
+        with plain_autograd():
+            if any(x.is_inference() for x in problem.z0):
+                problem = replace(problem, z0=ordinary(problem.z0))
+            self._admit(problem)
+
+    def _admit(self, problem: Problem) -> None:
         field, earlier, settings = problem.field, problem.field.admitted, None
         if earlier is not None and earlier.timeline is problem.timeline:
             times, t, settings = earlier.times, earlier.first_time, earlier.settings
@@ -174,6 +182,7 @@ def _refuse_options(problem: Problem) -> None:
     states = sum(shape[int(problem.options.per_sample) :].numel() for shape in layout.shapes)
     most = _MOST_STIFF_STATES if isinstance(stepper, Rosenbrock) else _MOST_STATES
     obstacles = {
+        "native solves need Linux or macOS": sys.platform == "win32",
         f"one system has over {most} states": states > most,
         "it has switches": problem.has_switches,
         **{f"{name} is set": True for name in changed(problem.options, *_UNSERVED)},

@@ -77,8 +77,7 @@ def forward_pass(
             problem = fit_to_field(problem, carry.slope)
             records = grad_enabled and needs_gradient(problem, recorder, targets)
             differentiates = records or (grad_enabled and recorder.expects_gradients)
-            obstacle = "compile='native' has no switches" if options.compile == "native" else None
-            rewrite_if_needed(problem, carry.slope, differentiates, driver.obstacle or obstacle)
+            rewrite_if_needed(problem, carry.slope, differentiates, driver.obstacle)
             if recorder.keeps_graph:
                 problem = limiting_steps(problem, recorder.may_not_replay)
             budget = Budget(problem, footprint, recorder) if footprint else None

@@ -71,6 +71,12 @@ def rewrite_if_needed(
                     f"from the time of each such switch. They cannot be located, because {reason}. "
                     "Pass switches=False for the gradient without those terms, or smooth the jump."
                 )
+        elif options.compile == "native":  # whose steps could pass over a pulse
+            raise OptionError(
+                f"func jumps, at {next(iter(findings.switches))}, and compile='native' has no "
+                "switches. Pass compile=True, which locates them. Or list the times of the jumps "
+                "in jump_t, and pass switches=False."
+            )
         else:
             switched = SwitchedProblem(problem, findings, is_required)
     if has_knots or switched:

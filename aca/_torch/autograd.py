@@ -103,6 +103,25 @@ def saved_tensor_hooks_active() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
+@needs(
+    "torch._C._autograd._top_saved_tensors_default_hooks",
+    "torch._C._autograd._pop_saved_tensors_default_hooks",
+    "torch._C._autograd._push_saved_tensors_default_hooks",
+)
+@contextmanager
+def saved_tensor_hooks_suspended() -> Iterator[None]:
+    """Save tensors as if this thread had no hooks. The public API can only add other hooks."""
+    autograd, suspended = torch._C._autograd, []
+    try:
+        while (hooks := autograd._top_saved_tensors_default_hooks(False)) is not None:
+            autograd._pop_saved_tensors_default_hooks()
+            suspended.append(hooks)
+        yield
+    finally:
+        for hooks in reversed(suspended):
+            autograd._push_saved_tensors_default_hooks(*hooks)
+
+
 @needs("torch.nn.utils.parametrize._cache_enabled")
 def parametrizations_cached() -> bool:
     """Whether the caller is inside `parametrize.cached()`."""
@@ -197,6 +216,31 @@ def node_number(node: Node) -> int:
 def result_types(node: Any) -> list[tuple[torch.dtype, Sequence[int]]]:
     """The dtypes and shapes that the node's operation produced; the values may be long gone."""
     return [(m.dtype, m.shape) for m in node._input_metadata if not m.is_nested_tensor]
+
+
+@needs("_input_metadata", owner=AccumulateGrad)
+def call_node(node: Any, cotangents: dict[int, Tensor]) -> list[tuple[tuple[Any, int], Tensor]]:
+    """What one of torch's own nodes passes along each edge, given its results' cotangents by index.
+
+    As the engine does, this undoes broadcasting and type promotion.
+    """
+    shares = node(*map(cotangents.get, range(len(node._input_metadata))))
+    shares = shares if isinstance(shares, tuple) else (shares,)
+    passed = []
+    for (earlier, index), share in zip(node.next_functions, shares, strict=True):
+        if earlier is not None and share is not None:
+            like = earlier._input_metadata[index]
+            passed.append(((earlier, index), share.sum_to_size(like.shape).to(like.dtype)))
+    return passed
+
+
+def has_node_hooks(node: Any) -> bool:
+    """Whether Python has put a hook on the node. Only a hook's handle leads to the others."""
+    for register in (node.register_prehook, node.register_hook):
+        with register(lambda *gradients: None) as handle:
+            if len(lookup("hooks_dict_ref", handle)()) > 1:
+                return True
+    return False
 
 
 def saved_by(node: Any) -> list[Tensor]:

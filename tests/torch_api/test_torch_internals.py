@@ -227,6 +227,37 @@ def test_saved_tensor_hooks_active():
     assert not _torch.saved_tensor_hooks_active()
 
 
+def test_saved_tensor_hooks_are_suspended_and_come_back_in_order():
+    packed, x = [], leaf(1.0)
+
+    def noting(name):
+        return torch.autograd.graph.saved_tensors_hooks(lambda _: packed.append(name), print)
+
+    with noting("outer"):
+        with noting("inner"):
+            with _torch.saved_tensor_hooks_suspended():
+                x.sin()
+            x.sin()
+        x.sin()
+    assert packed == ["inner", "outer"]
+
+
+def test_calling_a_node_undoes_broadcasting_and_promotion():
+    x = torch.ones(1, dtype=torch.float32, requires_grad=True)
+    y = x * torch.tensor([2.0, 3.0], dtype=torch.float64)
+    ((edge, share),) = _torch.call_node(y.grad_fn, {0: torch.ones_like(y)})
+    assert edge == y.grad_fn.next_functions[0]
+    assert (share.dtype, share.tolist()) == (torch.float32, [5])
+
+
+@pytest.mark.parametrize("register", ["register_hook", "register_prehook"])
+def test_hooks_on_a_node_are_seen(register):
+    node = leaf(1.0).sin().grad_fn
+    assert [_torch.has_node_hooks(node), _torch.has_node_hooks(node)] == [False, False]
+    getattr(node, register)(print)
+    assert _torch.has_node_hooks(node)
+
+
 def test_saved_tensors_are_released_unless_the_graph_is_retained():
     seen = []
 
