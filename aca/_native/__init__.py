@@ -14,6 +14,7 @@ lowered       the result of that
 check         comparing a new build with torch
 pullback      torch's gradient for that, without a backward pass
 rules         what each of torch's operations is, in the engine's terms
+ties          how the installed torch shares a gradient at a bound
 elements      following each element of a tensor through the operations
 source        those instructions and the method as C++
 library       compiling that, and the cache on disk

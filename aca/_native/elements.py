@@ -24,6 +24,8 @@ from aca._compile.cache import NotCompilable
 Slots = Any
 """An array of integers. Those from `PARAMETER` on stand for constants."""
 
+Dims = int | Sequence[int] | None
+
 PARAMETER = 2**30
 ROOT = 2**40
 """The codes from -ROOT down are for constants that may change between solves."""
@@ -46,8 +48,10 @@ class Instruction(NamedTuple):
 class Builder:
     """Collects the instructions of one field."""
 
-    def __init__(self, samples: int) -> None:
-        self.samples, self.slots = samples, 0
+    def __init__(self, samples: int, dtype: torch.dtype) -> None:
+        self.samples = samples
+        self.dtype = dtype
+        self.slots = 0
         self.instructions: list[Instruction] = []
         self.parameters: list[Any] = []
         """For each, the code of its constant, or an array with a code for each sample."""
@@ -210,17 +214,36 @@ class Elements:
 
     def where(self, a: Any, b: Any) -> Elements:
         """`a` where these elements are not zero, and `b` elsewhere."""
-        return self.apply("If", a) + self.apply("Unless", b)
+        return self.apply("Where", a, b)
 
-    def reduce(self, operation: str, dims: Any = None, keepdim: bool = False) -> Elements:
-        """Combine halves until one element is left. No `dims` means all."""
+    def detach(self) -> Elements:
+        return self.apply("Detach")
+
+    def expand(self, shape: torch.Size) -> Elements:
+        return self.like(self.codes.expand(shape))
+
+    def axes(self, dims: Dims) -> list[int]:
+        """Those that a reduction's `dim` names, in order. None or an empty list means all."""
         rank = len(self.shape)
-        dims = [dims] if isinstance(dims, int) else dims or range(rank)
-        dims = sorted(dim % rank for dim in dims) if rank else []
+        given = [dims] if isinstance(dims, int) else dims or range(rank)
+        return sorted(dim % rank for dim in given) if rank else []
+
+    def reduce(
+        self, operation: str, dims: Dims = None, keepdim: bool = False, in_order: bool = False
+    ) -> Elements:
+        """Combine pairs until one element is left.
+
+        They are from the two halves, which vectorises well. With `in_order` they are neighbours,
+        so that the first operand is always from the earlier elements.
+        """
+        rank = len(self.shape)
+        dims = self.axes(dims)
         kept = [size for dim, size in enumerate(self.shape) if dim not in dims]
         codes = self.codes.movedim(dims, list(range(rank - len(dims), rank))).reshape(*kept, -1)
         while half := codes.shape[-1] // 2:
-            pairs = self.builder.map(operation, codes[..., :half], codes[..., half : 2 * half])
+            paired = codes[..., : 2 * half]
+            sides = (paired[..., 0::2], paired[..., 1::2]) if in_order else paired.chunk(2, -1)
+            pairs = self.builder.map(operation, *sides)
             codes = torch.cat([pairs, codes[..., 2 * half :]], -1)
         ones = [1 if dim in dims else size for dim, size in enumerate(self.shape)]
         return self.like(codes.reshape(ones if keepdim else kept))

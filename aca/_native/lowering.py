@@ -17,8 +17,7 @@ from aca._compile.cache import NotCompilable
 from aca._compile.signature import LITERAL, Signature, writes_in_place
 from aca._native.elements import ROOT, Builder, Elements
 from aca._native.lowered import Call, Lowered, described, fill_in, tensors_of
-from aca._native.rules import FACTORIES, INDICES, MOVES, NUMBERS, OF_MASKS, RULES
-from aca._problem.state import flatten
+from aca._native.rules import ELEMENTWISE, FACTORIES, INDICES, MOVES, NUMBERS, OF_MASKS, RULES
 from aca._torch.autograd import storage_id, versions
 from aca.solvers.combine import State
 
@@ -42,12 +41,17 @@ def lower(signature: Signature, members: int, batch_dims: int) -> Lowered:
         return lowering.finish(signature.arguments[-1][:members])
 
 
+def rule_name(op: Any) -> str:
+    """Without the outer underscores, so that a rule serves the in-place form too."""
+    return op.__name__.partition(".")[0].strip("_")
+
+
 class _Lowering:
     """Runs the operations again, on copies, and keeps each tensor's codes beside it."""
 
     def __init__(self, signature: Signature, members: int, batch_dims: int) -> None:
         self._values, self._dtype = signature.values, signature.values[1].dtype
-        self._builder = builder = Builder(len(self._values[1]) if batch_dims else 1)
+        self._builder = builder = Builder(len(self._values[1]) if batch_dims else 1, self._dtype)
         self._real: dict[int, Tensor] = {}
         self._codes: dict[int, Tensor | None] = {}
         self._roots: dict[int, tuple[int, int]] = {}
@@ -77,7 +81,7 @@ class _Lowering:
         if torch.Tag.nondeterministic_seeded in op.tags:
             raise NotCompilable("it draws random numbers")
         args, kwargs, has_grad = arguments
-        name = op.__name__.partition(".")[0].strip("_")
+        name = rule_name(op)
         codes = [self._codes_of(x[0]) for x in described([args, kwargs])]
         real = tensors_of(op(*fill_in(args, self._real.get), **fill_in(kwargs, self._real.get)))
         is_variable = name not in FACTORIES and any(bool((x > 0).any()) for x in codes)
@@ -120,22 +124,11 @@ class _Lowering:
         self, name: str, call: Call, real: State, codes: State, is_move: bool
     ) -> None:
         op, builder = call.op, self._builder
-        self._check_dtype(
-            real[0].dtype, name, self._real[next(iter(described(call.args)))[0]].dtype
-        )
+        self._check_dtype(real[0].dtype, name, call)
         if writes_in_place(op) and not call.has_grad:
             raise NotCompilable("it writes into a tensor under no_grad")
         builder.context = codes
-        if is_move:
-            found = self._move(name, call)
-        else:
-            name = OF_MASKS.get(name, name) if real[0].dtype == torch.bool else name
-            if name not in RULES:
-                raise NotCompilable(f"it uses {op}, which has no native form")
-            arguments = fill_in(
-                [call.args, call.kwargs], lambda n: Elements(builder, self._codes_of(n))
-            )
-            found = [x.codes for x in flatten(RULES[name](*arguments[0], **arguments[1]))]
+        found = self._move(name, call) if is_move else self._compute(name, call, real[0])
         if not call.has_grad:
             found = [builder.map("Detach", x) for x in found]
         for i, (number, x) in enumerate(zip(call.results, real, strict=True)):
@@ -145,6 +138,22 @@ class _Lowering:
                 self._real[number], self._codes[number] = x, found[i]
             else:
                 self._set(number, x, found[i], codes[0] if writes_in_place(op) else None)
+
+    def _compute(self, name: str, call: Call, result: Tensor) -> State:
+        name = OF_MASKS.get(name, name) if result.dtype == torch.bool else name
+        if name not in RULES:
+            raise NotCompilable(f"it uses {call.op}, which has no native form")
+        builder = self._builder
+        args, kwargs = fill_in(
+            [call.args, call.kwargs], lambda number: Elements(builder, self._codes_of(number))
+        )
+        if name in ELEMENTWISE:
+            if not isinstance(args[0], Elements):  # as in `2 ** z`
+                args[0] = Elements(builder, builder.fix(args[0]))
+            # A rule may compute with constants alone, and each sample needs that for its own.
+            args = [x.expand(result.shape) if isinstance(x, Elements) else x for x in args]
+            builder.context = [x.codes for x in args if isinstance(x, Elements)]
+        return [RULES[name](*args, **kwargs).codes]
 
     def _move(self, name: str, call: Call) -> State:
         args, kwargs = fill_in([call.args, call.kwargs], self._codes_of)
@@ -159,12 +168,15 @@ class _Lowering:
             args[place] = int(self._builder.fix(args[place]))
         return tensors_of(call.op(*args, **kwargs))
 
-    def _check_dtype(self, dtype: torch.dtype, name: str, of_operand: torch.dtype) -> None:
+    def _check_dtype(self, dtype: torch.dtype, name: str, call: Call) -> None:
         """The engine computes in the state's dtype. Masks and counts are such numbers too."""
         if dtype.is_floating_point or dtype.is_complex:
             is_served = dtype in _REALS and dtype.itemsize <= self._dtype.itemsize
+        elif name in ("to_copy", "copy"):  # which would round, unless the source is a mask
+            source, _ = described(call.args)[-1]
+            is_served = self._real[source].dtype in (torch.bool, dtype)
         else:
-            is_served = name != "to_copy" or of_operand == torch.bool
+            is_served = True
         if not is_served:
             raise NotCompilable(f"it computes in {dtype}, and the state is {self._dtype}")
 

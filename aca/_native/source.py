@@ -5,7 +5,7 @@ Nothing of the user's enters it but numbers: sizes, slots and a tableau's coeffi
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple
 from typing import Any, NamedTuple
 
@@ -20,6 +20,8 @@ from aca.solvers.runge_kutta import RungeKutta
 from aca.solvers.stepper import Stepper
 
 _MOST_LOOPS = 3000  # the compiler's time grows faster than their number
+_DIFFERENTIABLE = {"Detach": (), "Less": (), "Equal": (), "Where": (1, 2), "Slope": (0,)}
+"""The operands that get a cotangent, for the operations of which not all do."""
 
 _SOURCE = """\
 using Real = {real};
@@ -52,10 +54,12 @@ def source(
 ) -> str:
     """`is_wanted` tells for each parameter whether it needs a gradient. `members` are sizes."""
     values, pullbacks = [], list[str]()
-    for instruction in _needed(field):
+    # As in torch, no pullback runs behind a detached value, where 0 * inf could make NaN.
+    pulled = set(map(id, _behind_slope(field, _differentiable)))
+    for instruction in _behind_slope(field, lambda x: range(len(x.operands))):
         for value, pullback in _statements(instruction, is_wanted):
             values.append(value)
-            pullbacks.append(pullback)
+            pullbacks.append(pullback if id(instruction) in pulled else "")
     if len(values) > _MOST_LOOPS:
         raise NotCompilable(f"it has more than {_MOST_LOOPS} separate operations")
     sizes = {"states": sum(members), "member_sizes": members, "parameters": len(field.shared)}
@@ -74,16 +78,25 @@ def source(
     )
 
 
-def _needed(field: Lowered) -> list[Instruction]:
-    *earlier, last = field.instructions
-    is_needed, needed = np.zeros(field.slots, bool), []
-    is_needed[last.results] = True
-    for instruction in [last, *reversed(earlier)]:
+def _behind_slope(
+    field: Lowered, followed: Callable[[Instruction], Sequence[int]]
+) -> list[Instruction]:
+    """The instructions that the slope depends on, by way of each one's `followed` operands."""
+    is_needed = np.zeros(field.slots, bool)
+    is_needed[field.instructions[-1].results] = True
+    needed = []
+    for instruction in reversed(field.instructions):
         if is_needed[instruction.results].any():
             needed.append(instruction)
-            for slots in instruction.operands:
+            for k in followed(instruction):
+                slots = instruction.operands[k]
                 is_needed[slots[slots < PARAMETER]] = True
     return needed[::-1]
+
+
+def _differentiable(instruction: Instruction) -> Sequence[int]:
+    """The operands that get a cotangent."""
+    return _DIFFERENTIABLE.get(instruction.operation, range(len(instruction.operands)))
 
 
 class _Loops(NamedTuple):
@@ -125,7 +138,9 @@ def _statements(instruction: Instruction, is_wanted: Any) -> Iterator[tuple[str,
     """Pairs of a statement and its pullback."""
     name, results, operands, sizes = instruction
     wanted = [
-        k for k, x in enumerate(operands) if (x < PARAMETER).any() or is_wanted[x - PARAMETER].any()
+        k
+        for k in _differentiable(instruction)
+        if (operands[k] < PARAMETER).any() or is_wanted[operands[k] - PARAMETER].any()
     ]
     if sizes:
         name = f"{name}<{', '.join(map(str, sizes))}>"

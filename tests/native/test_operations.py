@@ -1,4 +1,4 @@
-"""Each operation's value, pullback and derivative in the engine, against torch's."""
+"""Operations in native solves, against eager ones. `test_rules.py` has each of them alone."""
 
 import math
 
@@ -147,3 +147,25 @@ def test_random_fields(chains):
     torch.manual_seed(0)
     x, y = torch.randn(3, 4), torch.randn(4, requires_grad=True)
     check(list(map(chained, chains)), x, y, method="midpoint", per_sample=True)
+
+
+MASK = torch.tensor([True, False, True, False])
+WITH_CONSTANTS = [
+    lambda x, y: torch.where(MASK, x, 0.5),
+    lambda x, y: torch.where(MASK, y, x),
+    lambda x, y: torch.where(MASK, x[..., :1], y),
+    lambda x, y: torch.where(y > 0, x, y[0]),
+    lambda x, y: x.masked_fill(MASK, 2) + x.masked_fill(MASK, y[1]),
+    lambda x, y: torch.add(x, y, alpha=2) + torch.rsub(y, x, alpha=2),
+    lambda x, y: x.addcmul(y, y.exp(), value=2) + x.addcdiv(y, y.exp(), value=2),
+    lambda x, y: torch.lerp(y, y.exp(), x) + torch.lerp(x, y, y.sigmoid()),
+    lambda x, y: x.clamp(-y.abs(), y.abs()) + x.clamp(y, y),
+    lambda x, y: torch.addmm(y, x, y.diag(), beta=2),
+    lambda x, y: x * torch.logical_and(MASK, x != 7),
+]
+
+
+@pytest.mark.parametrize("samples", [3, 4])  # 4 is also the size of the constants
+def test_constants_that_are_broadcast_over_the_samples(samples):
+    x, y = torch.randn(samples, 4), torch.randn(4, requires_grad=True)
+    check(WITH_CONSTANTS, x, y, method="euler", per_sample=True)

@@ -176,6 +176,10 @@ def detached_in_place(t, z):
     return (z * t).detach_() - z
 
 
+def rounded_by_a_copy(t, z):
+    return torch.zeros(2, dtype=torch.long).copy_(z) - z
+
+
 def with_a_hook_on_a_node(t, z, k):
     u = k * t
     u.grad_fn.register_prehook(lambda gradients: (-gradients[0],))
@@ -195,6 +199,7 @@ def test_eager_backward_pass_has_the_times_and_parameters_of_the_forward_pass():
     [
         (through_an_alias, {}, "detached alias"),
         (detached_in_place, {}, "detaches a tensor in place"),
+        (rounded_by_a_copy, {}, "computes in torch.int64"),
         (with_a_hook_on_a_node, {"args": (torch.ones(2, requires_grad=True),)}, "another result"),
         (lambda t, z: torch.sin(t, out=torch.empty(())) - z, {}, "out="),
         (lambda t, z: z.lgamma(), {}, r"aten.lgamma.*test_solves.py:\d+"),

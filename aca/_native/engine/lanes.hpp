@@ -13,8 +13,11 @@
   extern "C" __attribute__((simd("notinbranch"))) double name(double); \
   extern "C" __attribute__((simd("notinbranch"))) float name##f(float);
 ACA_VECTORIZED(exp)
+ACA_VECTORIZED(exp2)
 ACA_VECTORIZED(expm1)
 ACA_VECTORIZED(log)
+ACA_VECTORIZED(log2)
+ACA_VECTORIZED(log10)
 ACA_VECTORIZED(log1p)
 ACA_VECTORIZED(sin)
 ACA_VECTORIZED(cos)
@@ -44,11 +47,13 @@ using Mask = decltype(Lanes{} < Lanes{});
 
 inline Lanes splat(double x) { return static_cast<Real>(x) - Lanes{}; }
 inline Lanes choose(Mask mask, Lanes a, Lanes b) { return mask ? a : b; }
-inline Lanes magnitude(Lanes x) { return choose(x < 0, -x, x); }
+inline Mask either(Mask a, Mask b) { return a | b; }
+inline Mask both(Mask a, Mask b) { return a & b; }
+inline Lanes magnitude(Lanes x) { return choose(x <= 0, 0 - x, x); }  // which makes 0 of -0
 
 // As in torch, NaN wins.
-inline Lanes larger(Lanes a, Lanes b) { return choose((a > b) | (a != a), a, b); }
-inline Lanes smaller(Lanes a, Lanes b) { return choose((a < b) | (a != a), a, b); }
+inline Lanes larger(Lanes a, Lanes b) { return choose(either(a > b, a != a), a, b); }
+inline Lanes smaller(Lanes a, Lanes b) { return choose(either(a < b, a != a), a, b); }
 
 // A function of floats, applied to each lane.
 template <class Function, class... Arguments>

@@ -58,7 +58,16 @@ inline Dual apply(Dual a, Dual b) {
                  only(b.tangent != 0, Operation::pull_1(a.value, b.value, y, b.tangent))};
 }
 
-// In the tables below, y is the result and g its cotangent.
+template <class Operation>
+inline Dual apply(Dual a, Dual b, Dual c) {
+  const Lanes y = Operation::value(a.value, b.value, c.value);
+  return {y, only(a.tangent != 0, Operation::pull_0(a.value, b.value, c.value, y, a.tangent)) +
+                 only(b.tangent != 0, Operation::pull_1(a.value, b.value, c.value, y, b.tangent)) +
+                 only(c.tangent != 0, Operation::pull_2(a.value, b.value, c.value, y, c.tangent))};
+}
+
+// In the tables below, y is the result and g its cotangent. The formulas are torch's own, in its
+// order of operations, so that they overflow and give NaN where torch's do.
 #define ACA_UNUSED [[maybe_unused]]
 #define ACA_PULLBACK(name, result, ...)                        \
   template <class T>                                           \
@@ -71,11 +80,18 @@ inline Dual apply(Dual a, Dual b) {
     static Lanes value(Lanes x) { return result; } \
     ACA_PULLBACK(pull_0, of_x, ACA_UNUSED T x)     \
   };
-#define ACA_BINARY(Name, result, of_a, of_b)                   \
-  struct Name {                                                \
-    static Lanes value(Lanes a, Lanes b) { return result; }    \
-    ACA_PULLBACK(pull_0, of_a, ACA_UNUSED T a, ACA_UNUSED T b) \
-    ACA_PULLBACK(pull_1, of_b, ACA_UNUSED T a, ACA_UNUSED T b) \
+#define ACA_BINARY(Name, result, of_a, of_b)                                      \
+  struct Name {                                                                   \
+    static Lanes value(ACA_UNUSED Lanes a, ACA_UNUSED Lanes b) { return result; } \
+    ACA_PULLBACK(pull_0, of_a, ACA_UNUSED T a, ACA_UNUSED T b)                    \
+    ACA_PULLBACK(pull_1, of_b, ACA_UNUSED T a, ACA_UNUSED T b)                    \
+  };
+#define ACA_TERNARY(Name, result, of_a, of_b, of_c)                            \
+  struct Name {                                                                \
+    static Lanes value(Lanes a, Lanes b, Lanes c) { return result; }           \
+    ACA_PULLBACK(pull_0, of_a, ACA_UNUSED T a, ACA_UNUSED T b, ACA_UNUSED T c) \
+    ACA_PULLBACK(pull_1, of_b, ACA_UNUSED T a, ACA_UNUSED T b, ACA_UNUSED T c) \
+    ACA_PULLBACK(pull_2, of_c, ACA_UNUSED T a, ACA_UNUSED T b, ACA_UNUSED T c) \
   };
 
 // The cotangent of the larger of two numbers. Equal ones share it.
@@ -84,9 +100,55 @@ inline T if_larger(T a, T b, T g) {
   return choose(primal(a) == primal(b), g * T(splat(0.5)), only(primal(a) > primal(b), g));
 }
 
+// The cotangent of an angle, shared out by the square of the radius. The origin gets none.
+template <class T>
+inline T per_square(T a, T b, T share) {
+  const T square = a * a + b * b;
+  return only(primal(square) != 0, share * (T(splat(1)) / square));
+}
+
+// Python's a % b. It is exact, where a - floor(a / b)·b is not: 1 / 0.1 rounds up to 10.
+inline Lanes modulo(Lanes a, Lanes b) {
+  const Lanes rest = ACA_EACH(fmod, a, b);
+  return choose(both(rest != 0, (rest < 0) != (b < 0)), rest + b, rest);
+}
+
+// Python's a // b, which goes with `modulo`.
+inline Lanes floor_quotient(Lanes a, Lanes b) {
+  const Lanes rest = ACA_EACH(fmod, a, b);
+  const Lanes step = only(both(rest != 0, (rest < 0) != (b < 0)), splat(1));
+  const Lanes nearly_whole = (a - rest) / b - step;
+  const Lanes whole = ACA_EACH(floor, nearly_whole);
+  return choose(b == 0, a / b, whole + only(nearly_whole - whole > splat(0.5), splat(1)));
+}
+
+// A whole power by products.
+template <int kExponent>
+struct Power {
+  static Lanes value(ACA_UNUSED Lanes x) {
+    if constexpr (kExponent < 0) {
+      return 1 / Power<-kExponent>::value(x);
+    } else if constexpr (kExponent > 0) {
+      return x * Power<kExponent - 1>::value(x);
+    } else {
+      return splat(1);
+    }
+  }
+  template <class T>
+  static T pull_0(ACA_UNUSED T x, T, ACA_UNUSED T g) {
+    if constexpr (kExponent == 0) {
+      return T{};
+    } else {
+      return g * (T(splat(kExponent)) * apply<Power<kExponent - 1>>(x));
+    }
+  }
+};
+
 struct Cos;
 struct Cosh;
 const double kTwoOverRootPi = 2 / std::sqrt(std::acos(-1.0));
+const double kLogTwo = std::log(2.0);
+const double kLogTen = std::log(10.0);
 
 // clang-format off
 ACA_UNARY(Copy,    x,                                  g)
@@ -97,6 +159,10 @@ ACA_UNARY(Sign,    only(x > 0, splat(1)) - only(x < 0, splat(1)), zero)
 ACA_UNARY(Abs,     magnitude(x),                       g * apply<Sign>(x))
 ACA_UNARY(Relu,    larger(x, Lanes{}),                 only(primal(y) > 0, g))
 ACA_UNARY(Sqrt,    ACA_EACH(sqrt, x),                  g / (y + y))
+ACA_UNARY(Rsqrt,   1 / ACA_EACH(sqrt, x),              T(splat(-0.5)) * g * (y * y * y))
+ACA_UNARY(Exp2,    ACA_EACH(exp2, x),                  g * y * T(splat(kLogTwo)))
+ACA_UNARY(Log2,    ACA_EACH(log2, x),                  g / (x * T(splat(kLogTwo))))
+ACA_UNARY(Log10,   ACA_EACH(log10, x),                 g / (x * T(splat(kLogTen))))
 ACA_UNARY(Exp,     ACA_EACH(exp, x),                   g * y)
 ACA_UNARY(Expm1,   ACA_EACH(expm1, x),                 g * (y + one))
 ACA_UNARY(Log,     ACA_EACH(log, x),                   g / x)
@@ -118,18 +184,23 @@ ACA_BINARY(Add,     a + b,                   g,                                g
 ACA_BINARY(Sub,     a - b,                   g,                                -g)
 ACA_BINARY(Mul,     a * b,                   g * b,                            g * a)
 ACA_BINARY(Div,     a / b,                   g / b,                            -g * (y / b))
-ACA_BINARY(Atan2,   ACA_EACH(atan2, a, b),   g * b / (a * a + b * b),          -g * a / (a * a + b * b))
+ACA_BINARY(Atan2,   ACA_EACH(atan2, a, b),   per_square(a, b, g * b),          per_square(a, b, -g * a))
+ACA_BINARY(Hypot,   ACA_EACH(hypot, a, b),   g * (a / y),                      g * (b / y))
+ACA_BINARY(FloorDiv, floor_quotient(a, b),   zero,                             zero)
+ACA_BINARY(Modulo,  modulo(a, b),            g,                                -g * apply<FloorDiv>(a, b))
 ACA_BINARY(Maximum, larger(a, b),            if_larger(a, b, g),               if_larger(b, a, g))
 ACA_BINARY(Minimum, smaller(a, b),           if_larger(b, a, g),               if_larger(a, b, g))
 ACA_BINARY(AtLeast, larger(a, b),            only(primal(a) >= primal(b), g),  only(primal(a) < primal(b), g))
 ACA_BINARY(AtMost,  smaller(a, b),           only(primal(a) <= primal(b), g),  only(primal(a) > primal(b), g))
 ACA_BINARY(Less,    only(a < b, splat(1)),   zero,                             zero)
 ACA_BINARY(Equal,   only(a == b, splat(1)),  zero,                             zero)
-ACA_BINARY(If,      only(a != 0, b),         zero,                             only(primal(a) != 0, g))
-ACA_BINARY(Unless,  only(a == 0, b),         zero,                             only(primal(a) == 0, g))
 ACA_BINARY(Pow,     ACA_EACH(pow, a, b),
-           only(primal(b) != 0, g * b * apply<Pow>(a, b - one)),
-           only((primal(a) != 0) | (primal(b) < 0), g * y * apply<Log>(a)))
+           only(primal(b) != 0, g * (b * apply<Pow>(a, b - one))),
+           g * only(either(primal(a) != 0, primal(b) < 0), y * apply<Log>(a)))
+// Zero, whose derivative by a is b.
+ACA_BINARY(Slope,   Lanes{},                 g * b,                            zero)
+
+ACA_TERNARY(Where,  choose(a != 0, b, c),    zero,  only(primal(a) != 0, g),  only(primal(a) == 0, g))
 // clang-format on
 
 template <class T, class X>
