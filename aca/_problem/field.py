@@ -239,7 +239,7 @@ def call_user(name: str, function: Callable[..., Any], *args: Any) -> Any:
 def _accepts(function: Callable[..., Any], args: tuple[Any, ...]) -> bool:
     try:
         signature = inspect.signature(getattr(function, "forward", function))
-    except (TypeError, ValueError):  # it is built in, so there is no telling
+    except Exception:  # it is built in, or Python 3.14 has evaluated an annotation that fails
         return True
     with suppress(TypeError):
         signature.bind(*args)

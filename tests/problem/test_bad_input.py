@@ -244,6 +244,19 @@ def test_field_that_takes_no_time(func, options):
         aca.solve(func, torch.ones(1, 2), options)
 
 
+def test_type_error_of_a_field_whose_annotations_cannot_be_evaluated():
+    class Field:
+        @property
+        def __signature__(self):  # as Python 3.14 fails for a name under `if TYPE_CHECKING`
+            raise NameError("name 'Tensor' is not defined")
+
+        def __call__(self, t, z):
+            return z + None
+
+    with pytest.raises(TypeError, match="NoneType"):
+        aca.solve(Field(), torch.ones(2))
+
+
 def test_type_error_inside_the_field_gets_no_hint():
     with pytest.raises(TypeError) as caught:
         aca.solve(lambda t, z: z + None, torch.ones(2))
