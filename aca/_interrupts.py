@@ -34,12 +34,16 @@ class _Held(threading.local):
 _held = _Held()
 
 
+def is_given_signals() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
 def holding_signals(function: Callable[P, R]) -> Callable[P, R]:
     """A decorator, since a context manager could itself be interrupted halfway."""
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        if _held.is_holding or threading.current_thread() is not threading.main_thread():
+        if _held.is_holding or not is_given_signals():
             return function(*args, **kwargs)
         own = {number: x for number in _SIGNALS if callable(x := signal.getsignal(number))}
         holders = {number: partial(_hold, handler) for number, handler in own.items()}

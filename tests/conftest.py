@@ -52,24 +52,31 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 
 
 _no_stand_in = simdevice.why_unavailable()
-STAND_IN = pytest.param(
-    simdevice.NAME, marks=pytest.mark.skipif(bool(_no_stand_in), reason=_no_stand_in)
-)
+_needs_stand_in = pytest.mark.skipif(bool(_no_stand_in), reason=_no_stand_in)
+STAND_INS = {mode: pytest.param(mode, marks=_needs_stand_in) for mode in simdevice.MODES}
+ACCELERATORS = [*STAND_INS.values(), pytest.param("cuda", marks=needs_cuda)]
 
 
-@pytest.fixture(params=["cpu", STAND_IN, pytest.param("cuda", marks=needs_cuda)])
+@pytest.fixture(params=["cpu", *ACCELERATORS])
 def device(request):
-    if request.param == simdevice.NAME:
-        with simdevice.in_use() as stand_in:
-            yield stand_in
-    else:
+    """On a device without float64, the default dtype is float32, whatever the module's is."""
+    if request.param not in simdevice.MODES:
         yield torch.device(request.param)
+        return
+    dtype = torch.get_default_dtype()
+    if request.param == simdevice.SINGLE:
+        torch.set_default_dtype(torch.float32)
+    with simdevice.in_use(request.param) as stand_in:
+        yield stand_in
+    torch.set_default_dtype(dtype)
 
 
 def _device_of(item):
+    """The type of the device that a test runs on, or None if it has no device parameter."""
     if needs_cuda.mark in item.iter_markers("skipif"):
         return "cuda"
-    return item.callspec.params.get("device") if hasattr(item, "callspec") else None
+    name = item.callspec.params.get("device") if hasattr(item, "callspec") else None
+    return simdevice.NAME if name in simdevice.MODES else name
 
 
 def pytest_addoption(parser):

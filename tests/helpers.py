@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import aca
+from aca.solvers.transfer import has_float64
 
 FIXED = {"euler": 1, "midpoint": 2, "heun2": 2, "heun3": 3, "rk38": 4, "rk4": 4, "alf_fixed": 2}
 ADAPTIVE = {
@@ -140,6 +141,11 @@ def gradients_of(loss, inputs):
 
 def assert_same(actual, expected, tolerance=1e-11):
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def rounding_on(device, in_float64):
+    """The tolerance for results that differ only by rounding. Without float64, 200 roundings."""
+    return in_float64 if has_float64(torch.device(device)) else 200 * torch.finfo(torch.float32).eps
 
 
 def assert_matches_backprop(scenario, options, tolerance=1e-11):

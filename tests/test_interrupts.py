@@ -1,5 +1,8 @@
 """Ctrl-C leaves the user's objects and torch's modes as they were, wherever it lands."""
 
+import logging
+import math
+import os
 import random
 import signal
 import sys
@@ -10,7 +13,7 @@ import torch
 from torch import nn
 
 import aca
-from tests.helpers import Net, leaf
+from tests.helpers import Net, assert_same, leaf
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs setitimer")
 
@@ -79,3 +82,49 @@ def test_long_solve_is_interrupted(ctrl_c):
     ctrl_c(0.05)
     with pytest.raises(KeyboardInterrupt):
         aca.solve(torch.mul, torch.zeros(1), method="euler", h=1e-8, neval_max=10**9)
+
+
+def solve_that_signals(interface, device):
+    """A loss, whose backward pass gets SIGINT in the field's third call, and a count of those."""
+    func, z0 = Net().to(device), torch.randn(4, 3, device=device)
+    log = logging.getLogger(f"calls {id(func)}")  # a library's object, which no replay rewinds
+    log.calls = -math.inf
+
+    def field(t, z):
+        log.calls += 1
+        if log.calls == 3:
+            os.kill(os.getpid(), signal.SIGINT)
+        return func(t, z)
+
+    loss = interface(field, z0).sum()
+    log.calls = 0
+    return loss, list(func.parameters()), log
+
+
+INTERFACES = {
+    "fixed": lambda func, z0: aca.solve(func, z0, method="midpoint", h=0.05).z,
+    "adaptive": lambda func, z0: aca.solve(func, z0, max_step=0.1, t_eval=[0.5, 1]).z,
+    "per_sample": lambda func, z0: aca.solve(func, z0, max_step=0.2, per_sample=True).z,
+}
+
+
+@pytest.mark.parametrize("interface", INTERFACES.values(), ids=INTERFACES)
+def test_backward_pass_is_interrupted_within_a_step(interface, device):
+    loss, _, log = solve_that_signals(interface, device)
+    before = modes()
+    with pytest.raises(KeyboardInterrupt):
+        loss.backward()
+    assert 3 <= log.calls <= 7
+    assert modes() == before
+
+
+def test_handler_that_does_not_raise_lets_the_backward_pass_finish(device):
+    loss, parameters, log = solve_that_signals(INTERFACES["fixed"], device)
+    handled_at = []
+    previous = signal.signal(signal.SIGINT, lambda *_: handled_at.append(log.calls))
+    try:
+        found = torch.autograd.grad(loss, parameters, retain_graph=True)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert handled_at in ([3], [4])
+    assert_same(found, torch.autograd.grad(loss, parameters))

@@ -14,14 +14,14 @@ from torch import Tensor
 from aca._adjoint.stores import Store
 from aca._adjoint.tape import Checkpoints
 from aca._errors import ReplayError, SolveError
-from aca._interrupts import holding_signals
+from aca._interrupts import holding_signals, is_given_signals
 from aca._problem.field import without_graph
 from aca._replay.late_values import LateValues
 from aca._replay.recording import Recording
 from aca._replay.replayer import Cotangents, Replayer, fresh_leaves
 from aca._replay.trial import TrialEvaluator
 from aca._stats import Stats
-from aca._torch.autograd import graph_is_retained, release_saved_tensors
+from aca._torch.autograd import differentiated_by_caller, graph_is_retained, release_saved_tensors
 from aca._torch.compiler import untraced
 from aca.solvers.combine import Scalar, State
 from aca.solvers.control import StepLimits
@@ -89,10 +89,10 @@ class Adjoint:
         unused = [tensor for tensor in targets.required if id(tensor) not in used]
         adjoint = replace(self, recording=recording, unused=unused)
         if not recording.has_graph:
-            return list(_Attach.apply(adjoint, results, *z0, *inputs, *unused))
+            return _interruptible(_Attach.apply(adjoint, results, *z0, *inputs, *unused))
         values = [result.detach() for result in results]
         graphs = [] if self.backward.has_own_graph else results
-        return list(_Attach.apply(adjoint, values, *z0, *inputs, *unused, *graphs))
+        return _interruptible(_Attach.apply(adjoint, values, *z0, *inputs, *unused, *graphs))
 
     def _seal_late_values(self, recording: Recording, late: LateValues, results: int) -> Recording:
         replayer = Replayer(recording, [False] * len(recording.tensors), None)
@@ -107,6 +107,13 @@ class Adjoint:
         with suppress(ReplayError), _leaving_no_trace(recording), replayer.replaying():
             self.backward.rehearse(dict(self.store.held), replayer, results, field)
         return replace(recording, late=None, keeps_values=late.seal() or recording.keeps_values)
+
+
+def _interruptible(results: Sequence[Tensor]) -> State:
+    """Ctrl-C reaches a sweep only on the main thread. Solves of other threads stay parallel."""
+    if results[0].is_cpu or not is_given_signals():
+        return list(results)
+    return differentiated_by_caller(list(results))
 
 
 @contextmanager

@@ -174,8 +174,8 @@ def onto_zero(
         time = best.to(layout.time_dtype)
         ahead = end.to(time).expand_as(time)
         for _ in range(_NEAR_FLOATS):
-            values = torch.as_tensor(event_fn(time.clone(), layout.present_copy(z)))
-            is_zero = (values == 0).reshape(*time.shape, -1).any(-1).to(t.device)
+            values = event_fn(time.clone(), layout.present_copy(z))
+            is_zero = torch.as_tensor(values == 0, device=t.device).reshape(*time.shape, -1).any(-1)
             best = torch.where(is_zero & ~is_found, time.to(best), best)
             time, is_found = torch.nextafter(time, ahead), is_found | is_zero
     return best + (t - t.detach())

@@ -113,7 +113,7 @@ class Translation:
         solution, layout = self.solve(t, t1=never, event=event_fn), Layout(self._y0)
         event_t = solution.t
         if self._is_batched_loop or solution.switch_times is not None:
-            event_t = onto_zero(event_fn, layout, event_t, solution.z, torch.as_tensor(never))
+            event_t = onto_zero(event_fn, layout, event_t, solution.z, as_time(never))
         ends = zip(flatten(self._y0), flatten(solution.z), strict=True)
         if isinstance(t, Tensor) and t.is_floating_point():
             event_t = event_t.to(
@@ -253,7 +253,7 @@ class Translation:
 
 
 def as_time(t: Tensor | float) -> Tensor:
-    return t if isinstance(t, Tensor) else torch.tensor(t, dtype=torch.float64)
+    return t if isinstance(t, Tensor) else torch.tensor(t, dtype=torch.float64, device="cpu")
 
 
 @cache

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from aca.solvers.transfer import has_float64
+
 CONSTANT = 0
 """The source of every time that needs no gradient."""
 
@@ -26,7 +28,7 @@ def is_one_time(t: Any) -> bool:
 
 
 def precise_dtype(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
+    return torch.float64 if has_float64(device) else torch.float32
 
 
 def has_too_many(times: Any) -> bool:

@@ -45,8 +45,13 @@ def _least_positive(tolerance: object) -> float:
     if tolerance is None or torch.compiler.is_exporting():  # a tensor has no values there
         return 0.0
     given = [float(x) if isinstance(x, int) else x for x in flatten(tolerance)]  # may pass int64
-    parts = [to_host([torch.as_tensor(part) * 1.0]) for part in given]
+    parts = [to_host([_as_tensor(part) * 1.0]) for part in given]
     return min((float(x[x > 0].min()) for x in parts if (x > 0).any()), default=0.0)
+
+
+def _as_tensor(value: object) -> Tensor:
+    """`torch.as_tensor` would move it to the default device, which may lack float64."""
+    return value if isinstance(value, Tensor) else torch.as_tensor(value, device="cpu")
 
 
 def minds_peaks(options: Options, layout: Layout) -> bool:
@@ -122,7 +127,7 @@ def _checked(name: str, value: Any, shape: torch.Size) -> float | Tensor:
     if isinstance(value, numbers.Real) and not overflows(value) and float(value) >= 0:
         return float(value)
     if isinstance(value, Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "bfiu"):
-        tensor = torch.as_tensor(value).detach()
+        tensor = _as_tensor(value).detach()
         tensor = tensor.reshape(()) if tensor.numel() == 1 else tensor
         if not broadcasts(tensor.shape, shape):
             raise OptionError(

@@ -103,6 +103,8 @@ def _depends_on(slope: State, leaves: list[Tensor]) -> bool:
     if not (results and leaves):
         return False
     # The weights are uneven, since the plain sum of a normalised result has a zero gradient.
-    weights = [torch.arange(1, x.numel() + 1).to(x).sin().view(x.shape) for x in results]
+    weights = [
+        torch.arange(1, x.numel() + 1, device=x.device).to(x).sin().view(x.shape) for x in results
+    ]
     gradients = torch.autograd.grad(results, leaves, weights, retain_graph=True, allow_unused=True)
     return any(gradient is not None and bool(gradient.any()) for gradient in gradients)

@@ -77,7 +77,8 @@ class Replayer:
         real = [x for x, target in pairs if x is target or x.grad_fn is None]
         device = recording.default_device
         with (
-            nullcontext() if device == torch.get_default_device() else device,
+            # `get_default_device` would also name one that `backward` has suspended.
+            nullcontext() if device == torch.empty(0).device else device,
             torch.autograd.set_multithreading_enabled(False),  # hooks are muted in this thread only
             self.effects.rewound(stand_ins),
             recording.precision.kernels(),

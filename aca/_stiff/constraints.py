@@ -56,9 +56,10 @@ class Constraints:
             inverse = torch.where(is_constraint, 0.0, 1 / mass).diag()
         else:
             rounding = 4 * len(mass) * torch.finfo(mass.dtype).eps
-            left, sizes, _ = torch.linalg.svd(scale[:, None] * mass)
+            left, sizes, right = torch.linalg.svd(scale[:, None] * mass)
             rows, is_constraint = left.t() * scale, sizes <= rounding * sizes[0]
-            inverse = torch.linalg.pinv(scale[:, None] * mass, rtol=rounding) * scale
+            # The pseudo-inverse. `pinv` would put its tolerance on the device in float64.
+            inverse = product(right.t() * torch.where(is_constraint, 0.0, 1 / sizes), rows)
         return (
             cls(call, rows, is_constraint, inverse, batch_dims) if is_any(is_constraint) else None
         )

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import has_torch_function
 
 from aca._errors import OptionError
-from aca._graph import differentiable_copies, leads_beyond, nodes_behind
+from aca._graph import differentiable_copies, leads_beyond, nodes_behind, nodes_since
+from aca._host import is_any
 from aca._problem.field import Call, without_graph
 from aca._problem.time_watch import TimeWatch
-from aca._torch.autograd import is_undifferentiable_node, pull_back
+from aca._torch.autograd import is_undifferentiable_node, next_node_number, pull_back
 from aca._torch.transforms import transforms_active
 from aca.solvers.combine import State
 from aca.solvers.stepper import Invoke
+from aca.solvers.transfer import is_traced
 from aca.solvers.vector import from_vector, to_vector
 
 _LONGEST_LOOP = 8  # rows; beyond this, one batched backward pass beats a loop of them
@@ -42,7 +44,11 @@ class Linearizer:
 
     def _by_autograd(self, invoke: Invoke, t: Tensor, z: State) -> State:
         may_keep_graph, dims = torch.is_grad_enabled(), self._batch_dims
-        with torch.inference_mode(False), torch.enable_grad():
+        with (
+            torch.inference_mode(False),  # which turns a device's own thread on again
+            torch.autograd.set_multithreading_enabled(False),
+            torch.enable_grad(),
+        ):
             given = [x if may_keep_graph else x.detach() for x in (to_vector(z, dims), t)]
             point, time = differentiable_copies(given)
             slope = self._evaluate(invoke, time, given[1], from_vector(point, z))
@@ -51,9 +57,12 @@ class Linearizer:
             keeps_graph = may_keep_graph and leads_beyond([vector], [point, time])
             if keeps_graph and self._is_first:
                 _require_second_derivative(vector, point)
+            first_node = next_node_number()
             rows = self._rows(vector, point, time, keeps_graph)
-            if keeps_graph and _is_infinite(rows[0]):
-                rows = [None if x is None else x.detach() for x in rows]
+            if keeps_graph and is_traced():
+                _mute_infinite_graph(rows, first_node)
+            elif keeps_graph:
+                rows = _without_infinite_graph(rows)
             found = [*slope, *_by_sample(vector, *rows)]
         for leaf in (point, time):
             if leaf.is_leaf:  # a field that logs its input keeps it alive, but it is owed nothing
@@ -66,7 +75,7 @@ class Linearizer:
             return to_vector(slope, self._batch_dims)
 
         vector, pull, *_ = torch.func.vjp(function, to_vector(z, self._batch_dims), t)
-        rows = torch.func.vmap(pull)(_unit_rows(vector))
+        rows = _without_infinite_graph(torch.func.vmap(pull)(_unit_rows(vector)))
         return [*from_vector(vector, z), *_by_sample(vector, *rows)]
 
     def _evaluate(self, invoke: Invoke, time: Tensor, plain_time: Tensor, z: State) -> State:
@@ -102,11 +111,27 @@ class Linearizer:
         return found
 
 
-def _is_infinite(rows: Tensor | None) -> bool:
-    """The graph of such a Jacobian would give NaN. Asking a device or a tracer costs too much."""
-    if rows is None or not rows.is_cpu or has_torch_function((rows,)):
-        return False
-    return not rows.detach().sum().isfinite()
+def _without_infinite_graph(rows: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+    """The graph of an infinite Jacobian would give NaN. Asking a device about that takes a wait."""
+    by_z = rows[0]
+    if by_z is None or by_z.is_meta or not is_any(~by_z.detach().sum().isfinite()):
+        return rows
+    return [None if x is None else x.detach() for x in rows]
+
+
+def _mute_infinite_graph(rows: Sequence[Tensor | None], first_node: int) -> None:
+    """The same for a tracer, which cannot branch. The nodes of such a Jacobian pass on zeros."""
+    if rows[0] is None:
+        return
+    is_finite = rows[0].detach().sum().isfinite()
+
+    def mute(gradients: Sequence[Tensor | None], _: object) -> tuple[Tensor | None, ...]:
+        return tuple(None if x is None else torch.where(is_finite, x, 0) for x in gradients)
+
+    nodes = set(nodes_since(first_node, [x for x in rows if x is not None and x.requires_grad]))
+    for node in nodes:
+        if any(earlier is not None and earlier not in nodes for earlier, _ in node.next_functions):
+            node.register_hook(mute)
 
 
 def _unit_rows(slope: Tensor) -> Tensor:

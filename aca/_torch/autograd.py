@@ -88,6 +88,24 @@ def unwatched() -> AbstractContextManager[object]:
     return torch._C.DisableTorchFunction()
 
 
+@needs("torch._C._DisableTorchDispatch")
+@contextmanager
+def unrecorded() -> Iterator[None]:
+    """Like `unwatched`, but hidden from dispatch modes too, and so from every tracer."""
+    with unwatched(), torch._C._DisableTorchDispatch():
+        yield
+
+
+class ConvertingModule(torch.nn.Module):
+    """A module with a say in how `to` converts its tensors. There is no public hook for that."""
+
+    def convert_tensor(self, tensor: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
+        return convert(tensor)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        return super()._apply(partial(self.convert_tensor, convert=fn), recurse)
+
+
 def _cannot_disable_hooks() -> bool:
     """Torch refuses to disable saved-tensor hooks while some are active."""
     try:
@@ -177,6 +195,29 @@ def backward_pass_id() -> int:
 def release_saved_tensors(ctx: Any) -> None:
     """Unpin what `ctx` saved, unless the graph is retained. The engine does it only afterwards."""
     ctx.maybe_clear_saved_tensors()
+
+
+def differentiated_by_caller(results: list[Tensor]) -> list[Tensor]:
+    """The same values. The node that made them is run by the thread that calls `backward`.
+
+    The engine runs an accelerator's nodes on a thread of its own, while the caller waits in C++,
+    where Python handles no signal.
+    """
+    return list(_HandOver.apply(*results))
+
+
+class _HandOver(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *results: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        return tuple(x.detach() for x in results)  # a view could not be written in place
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        # Undocumented: the engine reads this flag when it queues the next node, and then puts it
+        # back. It synchronises that node's stream as it would on the device's thread.
+        torch.autograd.set_multithreading_enabled(False)
+        return cotangents
 
 
 def _public_pull_back(

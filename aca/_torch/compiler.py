@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from aca._torch.support import lookup
+from aca.solvers.transfer import tracing
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -92,7 +93,7 @@ def trace_graph(
     """The operations that `function` dispatches, its calls of autograd included."""
     make_fx = lookup("torch.fx.experimental.proxy_tensor.make_fx")
     # A field that is itself compiled runs eagerly here, so tracing through it is safe.
-    with lookup("torch._dynamo.config.patch")(error_on_nested_fx_trace=False):
+    with lookup("torch._dynamo.config.patch")(error_on_nested_fx_trace=False), tracing():
         graph = make_fx(function, decomposition_table=rewrites)(*inputs)
     for node in graph.graph.nodes:
         node.meta.clear()  # each holds a fake tensor of its own mode, which Inductor refuses

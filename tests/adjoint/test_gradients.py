@@ -20,6 +20,7 @@ from tests.helpers import (
     every_precise_mode,
     gradients,
     leaf,
+    rounding_on,
     steps_for,
     unrefined,
 )
@@ -184,7 +185,7 @@ def test_equals_backprop_on_the_same_steps(method, more, sign, device):
     ours = aca.solve(func, z0, steps_for(method) | more | unrefined(method), t1=sign, t_eval=times)
     plain = aca.odesolve(func, z0, method=method, grid=ours.stats.step_times, t_eval=times)
     actual, expected = (torch.autograd.grad(z.sin().sum(), inputs) for z in (ours.z, plain))
-    assert_same(actual, expected, 1e-12)
+    assert_same(actual, expected, rounding_on(device, 1e-12))
 
 
 @every_mode

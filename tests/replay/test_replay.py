@@ -21,6 +21,7 @@ from tests.helpers import (
     every_mode,
     every_precise_mode,
     leaf,
+    rounding_on,
 )
 from tests.scenarios import SCENARIOS
 
@@ -195,7 +196,9 @@ def test_third_derivative():
 @pytest.mark.parametrize("name", ["dropout", "batch_norm", "flow"])
 def test_on_the_device(name, device):
     with device:
-        assert_matches_backprop(SCENARIOS[name], MODES["checkpoints-adaptive"], 1e-9)
+        assert_matches_backprop(
+            SCENARIOS[name], MODES["checkpoints-adaptive"], rounding_on(device, 1e-9)
+        )
 
 
 @pytest.mark.parametrize("mode", [{}, {"gradient": "stagewise"}, {"checkpoints": 1}])

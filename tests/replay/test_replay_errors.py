@@ -12,6 +12,7 @@ from torch import nn
 
 import aca
 from aca._replay.captured import Captured
+from aca.solvers.transfer import has_float64
 from tests.helpers import Decay, Net, assert_same, every_mode, gradients, leaf
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -24,7 +25,8 @@ def test_optimizer_step_between_the_passes(mode, fused, device):
     for parameter in func.parameters():
         parameter.grad = torch.ones_like(parameter)
     z = aca.solve(func, torch.randn(4, 3, device=device), mode).z
-    torch.optim.Adam(func.parameters(), fused=fused).step()
+    # A fused step is seen only by its effect, which must exceed the rounding of float32.
+    torch.optim.Adam(func.parameters(), lr=0.01, fused=fused).step()
     with pytest.raises(aca.ReplayError, match=r"optimizer\.step|changed after the forward pass"):
         z.sum().backward()
 
@@ -160,6 +162,8 @@ def test_inversion_back_to_zero_is_no_alarm(dtype):
 @every_mode
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
 def test_kernels_that_round_differently_each_time_are_no_alarm(mode, dtype, device):
+    if dtype == torch.float64 and not has_float64(device):
+        pytest.skip("the device has no float64")
     func, noise = Net().to(device, dtype), random.Random(0)
 
     def field(t, z):

@@ -4,6 +4,9 @@ Like CUDA, it runs the backward pass on a thread of its own, refuses host arrays
 rounds allocations to 512 bytes. It has no streams, generator, autocast, convolutions or running
 statistics, and says nothing about speed. Call `register` before the process's first backward pass,
 which is when autograd counts the devices.
+
+It has two modes. In `PINNING` it pins host memory as CUDA does, and an upload from any other memory
+counts as a wait. In `SINGLE` it refuses float64 as MPS does, and pins nothing.
 """
 
 from __future__ import annotations
@@ -16,7 +19,7 @@ import subprocess
 import sys
 import types
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,7 +27,12 @@ import pytest
 import torch
 from filelock import FileLock  # torch depends on it
 
+from aca.solvers import transfer
+
 NAME = "sim"
+PINNING = "sim"
+SINGLE = "sim32"
+MODES = (PINNING, SINGLE)
 _CACHE = Path(__file__).parents[2] / ".simdevice_cache"
 
 
@@ -81,6 +89,7 @@ def register() -> None:
         is_initialized=lambda: module.in_use,
         device_count=lambda: int(module.in_use),
         current_device=lambda: 0,
+        device=lambda index: nullcontext(),
         synchronize=lambda *device: None,
         manual_seed_all=lambda seed: None,
         get_rng_state=lambda device=None: torch.zeros(16, dtype=torch.uint8, device="cpu"),
@@ -95,7 +104,11 @@ def register() -> None:
 
 
 @contextmanager
-def in_use() -> Iterator[torch.device]:
+def in_use(mode: str = PINNING) -> Iterator[torch.device]:
+    _library().set_mode(mode == PINNING, mode != SINGLE)
+    # A real device never changes what it can do, so the library asks only once.
+    transfer.has_float64.cache_clear()
+    transfer.pins_memory.cache_clear()
     module = getattr(torch, NAME)
     module.in_use = True
     try:

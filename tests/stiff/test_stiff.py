@@ -19,6 +19,7 @@ from tests.helpers import (
     leaf,
     least_budget,
     quick,
+    rounding_on,
 )
 
 pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.filterwarnings("error::UserWarning")]
@@ -228,9 +229,8 @@ def test_on_the_device(method, device):
         func, z0 = Stiffened().to(device), torch.randn(2, 3).to(device)
         return torch.autograd.grad(solve(func, z0, t_eval=[0.4, 1]).sum(), list(func.parameters()))
 
-    assert_matches_backprop(
-        scenario, {"method": method, "rtol": 0.03, "atol": 0.03, "gradient_rtol": math.inf}, 1e-9
-    )
+    options = {"method": method, "rtol": 0.03, "atol": 0.03, "gradient_rtol": math.inf}
+    assert_matches_backprop(scenario, options, rounding_on(device, 1e-9))
 
 
 @both

@@ -5,13 +5,16 @@ import contextvars
 import math
 import threading
 import warnings
+from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import aca
+from aca._compile import program
 from aca._problem.first_call import tf32_eps
 from aca._replay import precision
 from aca._torch.autograd import next_node_number
@@ -19,13 +22,15 @@ from aca.solvers import transfer
 from aca.solvers.transfer import take_rows, upload
 from benchmarks.memory import measure
 from tests import simdevice
-from tests.conftest import STAND_IN, needs_cuda
-from tests.helpers import MODES, Net, assert_same, by_backprop, least_budget
+from tests.conftest import ACCELERATORS, STAND_INS, needs_cuda
+from tests.helpers import MODES, Net, as_traced, assert_same, by_backprop, least_budget, rounding_on
 
 pytestmark = pytest.mark.usefixtures("float64")
 
-on_accelerators = pytest.mark.parametrize(
-    "device", [STAND_IN, pytest.param("cuda", marks=needs_cuda)], indirect=True
+on_accelerators = pytest.mark.parametrize("device", ACCELERATORS, indirect=True)
+on_stand_ins = pytest.mark.parametrize("device", STAND_INS.values(), indirect=True)
+on_pinning_devices = pytest.mark.parametrize(
+    "device", [STAND_INS[simdevice.PINNING], pytest.param("cuda", marks=needs_cuda)], indirect=True
 )
 
 
@@ -36,7 +41,9 @@ def count_waits(function, device):
     """The function's result, and how many reads and blocking uploads it made."""
     if device.type == simdevice.NAME:
         before, result, after = simdevice.counters(), function(), simdevice.counters()
-        return result, after.reads - before.reads + after.blocking_uploads - before.blocking_uploads
+        uploads = after.blocking_uploads - before.blocking_uploads
+        # Without pinned memory there is no other way to upload.
+        return result, after.reads - before.reads + uploads * transfer.pins_memory(device)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
@@ -78,12 +85,27 @@ def waits_of_solve(device, reading, length, options):
     return stats, forwards, backwards
 
 
-@on_accelerators
+@on_pinning_devices
 def test_waits_are_counted(device):
     x = torch.ones(2, device=device)
     for wait in (x.tolist, x.sum().item, lambda: x.new_tensor([1.0]), lambda: x[[1, 0]]):
         assert count_waits(wait, device)[1] == 1
     assert count_waits(lambda: take_rows(upload([3, 4], x.dtype, x.device), [1]), device)[1] == 0
+
+
+@on_stand_ins
+def test_stand_in_either_pins_memory_or_refuses_float64(device, request):
+    pins = request.node.callspec.params["device"] == simdevice.PINNING
+    assert transfer.pins_memory(device) == transfer.has_float64(device) == pins
+    host = torch.ones(2, dtype=torch.float64)
+    if pins:
+        assert count_waits(lambda: host.to(device, non_blocking=True), device)[1] == 1
+        assert count_waits(lambda: host.pin_memory().to(device, non_blocking=True), device)[1] == 0
+        return
+    single = host.to(device, torch.float32)
+    for refused in (lambda: host.to(device), single.double, lambda: single.to(host)):
+        with pytest.raises(TypeError, match="float64"):
+            refused()
 
 
 @on_accelerators
@@ -158,7 +180,7 @@ def test_samples_with_resets_give_what_they_give_on_the_host(device):
         loss = solution.z.sum() + solution.event_times.nansum()
         return [x.cpu() for x in (loss, *torch.autograd.grad(loss, [z0, k, when]))]
 
-    assert_same(run(device), run("cpu"), 1e-9)
+    assert_same(run(device), run("cpu"), rounding_on(device, 1e-9))
 
 
 # The device's own autograd thread
@@ -177,11 +199,20 @@ def assert_gradient_of_backprop(field, z0, inputs, options):
         torch.autograd.grad(aca.solve(field, z0, x).z.sin().sum(), inputs, retain_graph=True)
         for x in (options, by_backprop(options))
     )
-    assert_same(actual, expected, 1e-9)
+    assert_same(actual, expected, rounding_on(z0.device, 1e-9))
+
+
+def number_nodes_ahead_of(device):
+    """Each thread numbers its own nodes. Put this one well ahead, as earlier training would."""
+    numbers, x = [], torch.ones(3, device=device, requires_grad=True)
+    x.register_hook(lambda _: numbers.append(next_node_number()))
+    x.exp().sum().backward()
+    while next_node_number() < numbers[0] + 5000:
+        x.view(3)
 
 
 class Hamiltonian(nn.Module):
-    """Runs autograd itself. On an accelerator, another thread makes the nodes of that gradient."""
+    """Runs autograd itself, which by default uses another thread on an accelerator."""
 
     def __init__(self, device):
         super().__init__()
@@ -189,13 +220,7 @@ class Hamiltonian(nn.Module):
         self.to(device)
         self.w = torch.randn(3, device=device, requires_grad=True)
         self.inputs = [self.w, *self.parameters()]
-        # Each thread numbers its own nodes. Put this one well ahead, as earlier training would.
-        numbers = []
-        probe = self.w.exp()
-        probe.register_hook(lambda _: numbers.append(next_node_number()))
-        torch.autograd.grad(probe.sum(), self.w)
-        while next_node_number() < numbers[0] + 5000:
-            self.w.view(3)
+        number_nodes_ahead_of(device)
         self.context = self.w.exp()
 
     def forward(self, t, z):
@@ -246,6 +271,131 @@ def test_replay_has_the_context_variables(device):
     assert_gradient_of_backprop(field, z0, list(func.parameters()), MODES["aca-fixed"])
 
 
+# What the host gives, a device gives
+
+
+def decay(k, z0, **options):
+    field = lambda t, z: torch.cos(t).reshape(-1, 1) - k * z  # noqa: E731
+    return aca.solve(field, z0, options, rtol=1e-4).z
+
+
+def root(k, z0, **options):
+    """The Jacobian is infinite at the start."""
+    field = lambda t, z: 1 - k * z.sqrt()  # noqa: E731
+    return aca.solve(field, 0 * z0, {"grid": [0, 0.02, 0.2]} | options, method="rodas5p").z
+
+
+def forced(k, z0, values, delay=0):
+    u = aca.Signal([0, 0.3, 0.6], values, "hold").to(z0.device)
+    return aca.solve(lambda t, z: u(t - delay * k if delay else t) - k * z, z0, rtol=1e-4).z
+
+
+def until_half(k, z0, **options):
+    event = lambda t, y: y[0] - 0.5  # noqa: E731
+    field = lambda t, y: -k * y  # noqa: E731
+    return aca.odeint_event(field, z0, 0.0, event_fn=event, rtol=1e-4, options=options)[0]
+
+
+USES = {
+    "per_sample": partial(decay, per_sample=True, t_eval=[0.3, 1]),
+    "array of tolerances": partial(decay, atol=np.array([[1e-6], [1e-5]])),
+    "tensor of tolerances": partial(decay, atol=torch.tensor([1e-6], dtype=torch.float64)),
+    "mass": partial(decay, method="rodas5p", mass=np.array([[2.0, 1], [0, 1]]), t1=0.2),
+    "root": root,
+    "signal": partial(forced, values=[1, 3, 2]),
+    "signal with a gap": partial(forced, values=np.array([1, np.nan, 2])),
+    "delayed signal": partial(forced, values=[1, 3, 3], delay=0.1),
+    "odeint_dense": lambda k, z0: aca.odeint_dense(lambda t, y: -k * y, z0, 0.0, 1.0)(0.4),
+    "odeint_event": until_half,
+    "odeint_event that switches": partial(until_half, jump_t=[0.1], on_jump=lambda t, z, i: z),
+}
+
+
+def value_and_gradient(use, device):
+    k = torch.tensor(0.7, device=device, requires_grad=True)
+    loss = use(k, torch.tensor([[1.0], [0.8]], device=device)).sum()
+    return [loss.item(), torch.autograd.grad(loss, k)[0].item()]
+
+
+@on_accelerators
+@pytest.mark.parametrize("use", USES.values(), ids=USES)
+def test_device_gives_what_the_host_gives(use, device):
+    expected = value_and_gradient(use, "cpu")
+    assert value_and_gradient(use, device) == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("device", [STAND_INS[simdevice.SINGLE]], indirect=True)
+@pytest.mark.parametrize("use", USES.values(), ids=USES)
+def test_default_device_changes_nothing(use, device):
+    """The default device lacks float64, so that it refuses most of what strays onto it."""
+    expected = value_and_gradient(use, "cpu")
+    with default_device(device):
+        for place in ("cpu", device):
+            assert value_and_gradient(use, place) == pytest.approx(expected, rel=1e-3)
+
+
+def test_infinite_jacobian_under_a_transform():
+    k = torch.tensor(0.7)
+    found = torch.func.grad(lambda k: root(k, torch.ones(()), gradient="backprop"))(k)
+    ahead, behind = (root(k + shift, torch.ones(())) for shift in (1e-6, -1e-6))
+    assert found.item() == pytest.approx((ahead - behind).item() / 2e-6, rel=1e-6)
+
+
+@on_accelerators
+def test_signal_of_lists_is_made_on_the_default_device(device):
+    with default_device(device):
+        u = aca.Signal([0, 1, 2], [0, None, 4])
+        assert u.times.device == u.values.device == torch.empty(0).device
+        assert u(torch.tensor(0.5)).item() == u(0.5).item() == 1
+
+
+@on_accelerators
+def test_fixed_steps_never_wait_for_a_signal(device):
+    u = aca.Signal([0, 1, 2], [0, None, 4]).to(device)
+    z0 = torch.ones((), device=device)
+
+    def waits(t1):
+        solve = partial(aca.solve, lambda t, z: u(t) - z, z0, method="euler", h=0.25, t1=t1)
+        return count_waits(solve, device)[1]
+
+    waits(1)  # the first read on the device looks for the gaps
+    assert waits(1) == waits(3)
+
+
+def descent(k, z0, **options):
+    def field(t, z):
+        with torch.enable_grad():
+            energy = (k * z.requires_grad_() ** 2).sum()
+            return -torch.autograd.grad(energy, z, create_graph=True)[0]
+
+    return aca.solve(field, z0, options, method="euler", h=0.5).z
+
+
+@on_stand_ins
+@pytest.mark.parametrize(
+    "use",
+    [partial(decay, method="bosh3", t_eval=[0.3, 1]), partial(root, grid=[0, 0.2]), descent],
+    ids=["bosh3", "rodas5p", "autograd"],
+)
+@pytest.mark.filterwarnings("error:func runs eagerly")
+def test_compiled_graphs_leave_the_host_alone(use, device, graphs, monkeypatch):
+    """Inductor cannot pin memory, and a copy from the host would be made again at every step."""
+    operations, constants = set(), []
+
+    def note(graph, *settings):
+        operations.update(str(node.target) for node in graph.graph.nodes)
+        constants.extend(getattr(graph, x.target) for x in graph.graph.find_nodes(op="get_attr"))
+        return as_traced(graph, *settings)
+
+    monkeypatch.setattr(program, "compile_graph", note)
+    number_nodes_ahead_of(device)
+    found = value_and_gradient(partial(use, compile=True), device)
+    assert operations
+    assert not any("pin" in name for name in operations)
+    assert not any(x.is_cpu and x.dim() for x in constants)
+    assert found == pytest.approx(value_and_gradient(use, "cpu"), rel=1e-3)
+
+
 # The rest
 
 
@@ -257,7 +407,8 @@ def test_event_time_is_on_the_states_device(interface, dtype, device):
     event_t, _ = aca.odeint_event(
         lambda t, y: -y, y0, t0, event_fn=lambda t, y: y - 0.5, odeint_interface=interface
     )
-    assert (event_t.device, event_t.dtype) == (y0.device, dtype)
+    expected_dtype = dtype if transfer.has_float64(device) else torch.float32
+    assert (event_t.device, event_t.dtype) == (y0.device, expected_dtype)
     found = [x.item() for x in (event_t, *torch.autograd.grad(event_t, [y0, t0]))]
     assert found == pytest.approx([math.log(2), 1, 1], rel=1e-5)
 

@@ -7,6 +7,7 @@ import ast
 import importlib
 import re
 import sys
+import threading
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -200,6 +201,44 @@ def test_unwatched_hides_from_function_modes():
             x.exp()
         x.sin()
     assert seen == [torch.Tensor.sin]
+
+
+def test_unrecorded_hides_from_dispatch_modes():
+    class Recording(_torch.LightDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(op)
+            return op(*args, **(kwargs or {}))
+
+    seen, x = [], torch.ones(1)
+    with Recording():
+        with _torch.unrecorded():
+            x.exp()
+        x.sin()
+    assert seen == [torch.ops.aten.sin.default]
+
+
+def test_converting_module_is_asked_when_its_parent_is_converted():
+    class Doubling(_torch.ConvertingModule):
+        def convert_tensor(self, tensor, convert):
+            return 2 * convert(tensor)
+
+    child = Doubling()
+    child.register_buffer("x", torch.ones((), dtype=torch.float32))
+    torch.nn.Sequential(child).double()
+    assert (child.x.item(), child.x.dtype) == (2, torch.float64)
+
+
+def test_differentiated_by_caller_concerns_one_node(device):
+    def note_thread(x):
+        x.grad_fn.register_hook(lambda *_: threads.append(threading.current_thread()))
+        return x
+
+    threads, x = [], torch.ones(2, device=device, requires_grad=True)
+    (y,) = _torch.differentiated_by_caller([note_thread(3 * note_thread(2 * x))])
+    y.mul_(5).sum().backward()
+    assert x.grad.tolist() == [30, 30]
+    assert [x is threading.current_thread() for x in threads] == [True, x.is_cpu]
+    assert torch.autograd.is_multithreading_enabled()
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")

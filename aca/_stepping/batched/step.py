@@ -67,7 +67,7 @@ class UnitStep:
             t0, t1 = (torch.where(active, t, timeline.start) for t in (t0, t1))
         self.interval = timeline.interval(t0, t1)
         self.input = z if active is None else select(active, z, fallback)
-        self.h = torch.as_tensor(self.interval.h)
+        self.h = torch.as_tensor(self.interval.h, device=t0.device)
         self._lengths = [spread(self.h.to(x.dtype.to_real()), x) for x in z]
 
     def __call__(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
