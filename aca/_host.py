@@ -18,7 +18,8 @@ def to_host(rows: Sequence[Tensor] | Tensor) -> np.ndarray:
     A row has a column for each element. Under `vmap` it has one for each element of each call.
     """
     stacked = (rows if isinstance(rows, Tensor) else torch.stack(list(rows))).detach()
-    return _unwrapped(stacked)[0] if transforms_active() else _as_matrix(stacked)
+    is_wrapped = transforms_active() and torch.func.debug_unwrap(stacked) is not stacked
+    return _unwrapped(stacked)[0] if is_wrapped else _as_matrix(stacked)
 
 
 def is_any(mask: Tensor) -> bool:

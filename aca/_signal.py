@@ -12,29 +12,42 @@ from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function
 
 from aca._errors import bad_value, suggestion
+from aca._gaps import NO_ROWS, Gaps, channel_indices, gaps_of
+from aca._host import is_vmapped, to_host
+from aca._jumps.search import count_until
 from aca._row_gradients import LONG_TABLE, read_rows
-from aca._samples import as_samples, check_samples, interpolate_samples, neighbour_rows
-from aca._torch.transforms import transforms_active, vmap_active
+from aca._samples import (
+    as_samples,
+    check_samples,
+    in_single_precision,
+    interpolate_samples,
+    is_observed,
+    on_device,
+)
+from aca._torch.autograd import MODULE_BUFFERS, ConvertingModule
+from aca._torch.transforms import transforms_active
 from aca.solvers.algebra import Number, clamp
-from aca.solvers.transfer import upload
+from aca.solvers.transfer import has_float64, upload
 
 _KINDS = ("hold", "linear", "cubic")
-_FORMAT = 1
+_FORMAT = 2
+_MARGIN = 4  # rows beyond the span; a cubic reaches two, and so does the test of what changes
 _NUMPY_DTYPES = (torch.float32, torch.float64)
 
 
-class Signal(nn.Module):
+class Signal(ConvertingModule):
     """A sampled input, to be called at `t` inside a field.
 
     An adaptive solve finds the signals that its field reads, and lands its steps on their sample
     times, so that no pulse is stepped over. Outside its times a signal keeps its end value.
-    Gradients reach `values` and `times`, and either may be an `nn.Parameter`.
+    Gradients reach `values` and `times`, and either may be an `nn.Parameter`. They may be
+    assigned, loaded or written in place later.
 
     Args:
         times: Increasing times, of shape (T,). Or (T, B), for a batch whose samples have their own,
             with NaN after a sample's last time.
-        values: Of shape (T, *S). With times of shape (T, B), S begins with B. NaN is a missing
-            observation of that channel.
+        values: Of shape (T, *S). With times of shape (T, B), S begins with B. NaN, None or a
+            masked entry is a missing observation of that channel.
         kind: How to interpolate. "hold" keeps each value until the next time. "linear" joins the
             samples by lines, and "cubic" by Hermite cubics, with slopes from their neighbours.
 
@@ -52,22 +65,21 @@ class Signal(nn.Module):
 
     times: Tensor
     values: Tensor
-    _before: Tensor | None
-    _after: Tensor | None
 
     def __init__(self, times: Any, values: Any, kind: str = "linear") -> None:
         super().__init__()
         if not isinstance(kind, str) or kind not in _KINDS:
             raise bad_value("kind", kind, f"one of {_KINDS}", suggestion(kind, _KINDS))
-        self.kind, values = kind, as_samples("values", values, torch.get_default_dtype())
-        times = as_samples("times", times, torch.float32 if values.is_mps else torch.float64)
-        times = times if times.device == values.device else times.to(values.device)
-        check_samples(times, values)
-        for name, tensor in (("times", times), ("values", values)):
-            is_learned = isinstance(tensor, nn.Parameter)
-            (self.register_parameter if is_learned else self.register_buffer)(name, tensor)  # type: ignore[arg-type]
-        for name, rows in zip(("_before", "_after"), neighbour_rows(times, values), strict=True):
-            self.register_buffer(name, rows, persistent=False)
+        self.kind = kind
+        device = _device_for(times, values)
+        for name, given in (("times", times), ("values", values)):
+            samples = _as_tensor(name, given, device)
+            if isinstance(samples, nn.Parameter):
+                self.register_parameter(name, samples)
+            else:
+                self.register_buffer(name, samples)
+        check_samples(self.times, self.values)
+        gaps_of(self, self.times, self.values)  # now, so that the first read is as fast as any
 
     def forward(self, t: Tensor | float) -> Tensor:
         """The signal at `t`.
@@ -104,57 +116,102 @@ class Signal(nn.Module):
     def extra_repr(self) -> str:
         return f"{list(self.values.shape)}, kind={self.kind!r}"
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("times", "values"):
+            like = value if isinstance(value, Tensor) else getattr(self, name)
+            value = _as_tensor(name, value, like.device)
+        super().__setattr__(name, value)
+
+    def convert_tensor(self, tensor: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
+        """Samples go to a device without float64 too, and the times never to half precision."""
+        if isinstance(tensor, nn.Parameter):
+            return convert(tensor)
+        try:
+            converted = convert(tensor)
+        except TypeError:  # as such a device raises
+            converted = convert(in_single_precision(tensor))
+        if tensor is self.times and converted.itemsize < min(tensor.itemsize, 4):
+            return on_device(tensor, converted.device)
+        return converted
+
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "format": _FORMAT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["format"] != _FORMAT:
+        if state["format"] > _FORMAT:
             raise ValueError(f"This Signal has format {state['format']}; it needs a newer aca.")
         super().__setstate__({name: value for name, value in state.items() if name != "format"})
+        if state["format"] == 1:  # it has two more buffers, which were derived from the samples
+            for name in set(state[MODULE_BUFFERS]) - {"times", "values"}:
+                delattr(self, name)
 
     def _read(self, t: Any, is_derivative: bool) -> Tensor:
         times, values = self.times, self.values
-        if self._before is None and _fits_python(t, times, values):
-            return self._read_in_python(t, times.numpy(), values, is_derivative)
+        doubted = None
+        if _fits_python(t, times, values):
+            gaps = gaps_of(self, times, values, NO_ROWS)
+            found = self._read_in_python(t, times.numpy(), values, is_derivative)
+            if found is not None:
+                return found
+            if gaps is None:  # a NaN has been written in a way that torch does not count
+                doubted = slice(None)
+        gaps = gaps_of(self, times, values, doubted)
         if not isinstance(t, Tensor) or not t.is_floating_point():
             t = upload(t, times.dtype, times.device)
         jumps = self.kind == "hold" or is_derivative
         count = knots_until(times, t, self, jumps and not (self.kind == "hold" and is_derivative))
         trailing = [1] * (values.dim() - times.dim())
         t = t.expand(count.shape).reshape((*count.shape, *trailing))
-        if self._before is None:
+        if gaps is None:
             rows = torch.stack(_rows_around(count, len(times), self.kind))
             at_rows = read_rows(times, (rows,)).reshape((*rows.shape, *trailing))
             found = read_rows(values, (rows,))
         else:
-            at_rows, found = self._observed_around(count.reshape(t.shape))
+            at_rows, found = self._observed_around(count.reshape(t.shape), gaps)
         return interpolate_samples(t, at_rows.unbind(), found.unbind(), is_derivative)
 
     def _read_in_python(
         self, t: Any, knots: np.ndarray, values: Tensor, is_derivative: bool
-    ) -> Tensor:
+    ) -> Tensor | None:
+        """None if one of the samples around `t` is missing."""
         rounded = np.float32 if getattr(t, "dtype", None) is torch.float32 else float
         rows = _rows_around(_count_until(knots, t := float(t), rounded), len(knots), self.kind)
-        is_constant = values.is_cpu and not values.requires_grad and values.dtype in _NUMPY_DTYPES
+        is_constant = not values.requires_grad and values.dtype in _NUMPY_DTYPES
         table: Any = values.numpy() if is_constant else values
         samples = [knots.item(row) for row in rows], [table[row] for row in rows]
         found = interpolate_samples(t, *samples, is_derivative)
-        return torch.from_numpy(np.asarray(found, table.dtype)) if is_constant else found
+        if is_constant:
+            found = torch.from_numpy(np.asarray(found, table.dtype))
+        return found if torch.equal(found, found) else None  # the fastest test for NaN
 
-    def _observed_around(self, count: Tensor) -> tuple[Tensor, Tensor]:
+    def _observed_around(self, count: Tensor, gaps: Gaps) -> tuple[Tensor, Tensor]:
         """The times and the values of each channel's observations that follow and precede."""
-        before, after, values = self._before, self._after, self.values
-        assert before is not None
-        assert after is not None
-        axes = [torch.arange(size, device=values.device) for size in values.shape[1:]]
-        channels = torch.meshgrid(axes, indexing="ij") if axes else ()
-        rows = [before[(count, *channels)]]
+        rows = [gaps.before(count)]
         if self.kind != "hold":
-            rows.append(after[(count, *channels)])
+            rows.append(gaps.onward(count))
         if self.kind == "cubic":
-            rows = [before[(rows[0], *channels)], *rows, after[(rows[1] + 1, *channels)]]
-        index = torch.stack(rows), *channels
-        return read_rows(self.times, index[: self.times.dim()]), read_rows(values, index)
+            rows = [gaps.before(rows[0]), *rows, gaps.onward(rows[1] + 1)]
+        index = torch.stack(rows), *channel_indices(self.values)
+        return read_rows(self.times, index[: self.times.dim()]), read_rows(self.values, index)
+
+
+def _device_for(times: object, values: object) -> torch.device:
+    if isinstance(values, Tensor):
+        return values.device
+    if isinstance(values, list | tuple):
+        for row in values:
+            if isinstance(row, Tensor):
+                return row.device
+    if isinstance(times, Tensor) and not times.is_cpu:
+        return times.device
+    return torch.get_default_device()
+
+
+def _as_tensor(name: str, given: object, device: torch.device) -> Tensor:
+    dtype = torch.get_default_dtype()
+    if name == "times":
+        dtype = torch.float64 if has_float64(device) else torch.float32
+    return on_device(as_samples(name, given, dtype), device)
 
 
 def knots_until(times: Tensor, t: Tensor, signal: Signal, jumps: bool) -> Tensor:
@@ -164,55 +221,51 @@ def knots_until(times: Tensor, t: Tensor, signal: Signal, jumps: bool) -> Tensor
     """
     if has_torch_function((times, t)):
         return handle_torch_function(knots_until, (times, t), times, t, signal, jumps)
-    t = t.detach()
-    if times.dim() == 1:
-        knots = times.detach().to(t.dtype)
-        if torch.compiler.is_exporting() or vmap_active():  # ONNX has no search, and vmap's warns
-            return (knots <= t[..., None]).sum(-1)
-        return torch.searchsorted(knots, t.contiguous(), right=True)
-    t = t.expand(torch.broadcast_shapes(t.shape, times.shape[1:]))
-    # A bisection for all samples at once reads only a few of each one's times.
-    count, samples = (
-        torch.zeros_like(t, dtype=torch.long),
-        torch.arange(t.shape[-1], device=t.device),
-    )
-    for bit in reversed(range(len(times).bit_length())):
-        trial = count + 2**bit
-        knot = times.detach()[(trial - 1).clamp(max=len(times) - 1), samples].to(t.dtype)
-        count = torch.where((trial <= len(times)) & (knot <= t), trial, count)
-    return count
+    return count_until(times, t)
 
 
-def changing_knots(signal: Signal, per_sample: bool, differentiates: bool) -> Tensor:
-    """The times that steps must land on: a vector, or with `per_sample` maybe a padded table."""
-    times, values = signal.times.detach(), signal.values
-    check_samples(times, values.detach())  # they may have been learned since
-    if not (transforms_active() or (values.requires_grad and differentiates)):
-        flat = values.detach().reshape(*times.shape, -1)
-        changes = (flat[1:] != flat[:-1]).any(-1)
-        # A change between two samples shapes the signal at both, and a cubic one at two more.
-        reach = {"hold": (1,), "linear": (0, 1), "cubic": (-1, 0, 1, 2)}[signal.kind]
-        padded = torch.cat(
-            [
-                changes.new_zeros(2, *times.shape[1:]),
-                changes,
-                changes.new_zeros(2, *times.shape[1:]),
-            ]
-        )
-        matters = torch.stack([padded[2 - lag :][: len(times)] for lag in reach]).any(0)
-        times = times.masked_fill(~matters, math.nan)
-    return times if per_sample and times.dim() == 2 else times[~times.isnan()].unique()
+def changing_knots(signal: Signal, ends: Tensor, per_sample: bool, differentiates: bool) -> Tensor:
+    """The times that steps must land on: a vector, or with `per_sample` maybe a padded table.
+
+    `ends` holds the start and the end of the solve. Only the rows near that span are looked at.
+    """
+    rows = _rows_near(signal.times, ends)
+    gaps_of(signal, signal.times, signal.values, rows)
+    check_samples(signal.times, signal.values, rows)  # a fused optimizer's writes are not counted
+    times = signal.times.detach()[rows]
+    values = signal.values.detach()[rows]
+    matters = is_observed(times, values).reshape(*times.shape, -1).any(-1)
+    if not (transforms_active() or (signal.values.requires_grad and differentiates)):
+        matters &= _is_near_change(values.reshape(*times.shape, -1), signal.kind)
+    times = times.masked_fill(~matters, math.nan)
+    if (per_sample and times.dim() == 2) or is_vmapped(times):
+        return times
+    return times[~times.isnan()].unique()
+
+
+def _rows_near(times: Tensor, ends: Tensor) -> slice:
+    ends = upload(ends, times.dtype, times.device)
+    counts = to_host([count_until(times, ends.reshape(-1, *[1] * (times.dim() - 1)))])
+    return slice(max(int(counts.min()) - _MARGIN, 0), int(counts.max()) + _MARGIN)
+
+
+def _is_near_change(values: Tensor, kind: str) -> Tensor:
+    """Which rows shape the signal. The last axis of `values` is for the channels."""
+    changes = (values[1:] != values[:-1]).any(-1)
+    # A change between two samples shapes the signal at both, and a cubic one at two more.
+    reach = {"hold": (1,), "linear": (0, 1), "cubic": (-1, 0, 1, 2)}[kind]
+    padding = changes.new_zeros(2, *changes.shape[1:])
+    padded = torch.cat([padding, changes, padding])
+    return torch.stack([padded[2 - lag :][: len(values)] for lag in reach]).any(0)
 
 
 def _fits_python(t: Any, times: Tensor, values: Tensor) -> bool:
     """Whether the time can be handled as a float, which is several times faster."""
     if isinstance(t, Tensor) and (t.dim() or t.requires_grad or not t.is_cpu or t.itemsize < 4):
         return False
-    if (
-        not (isinstance(t, Tensor | float) and times.is_cpu)
-        or times.requires_grad
-        or times.itemsize < 4
-    ):
+    if not (isinstance(t, Tensor | float) and times.is_cpu and values.is_cpu):
+        return False
+    if times.dim() > 1 or times.requires_grad or times.itemsize < 4:
         return False
     is_watched = has_torch_function((times,)) or transforms_active() or torch.jit.is_tracing()
     is_long = values.requires_grad and values.numel() > LONG_TABLE and torch.is_grad_enabled()

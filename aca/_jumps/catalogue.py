@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from aca._jumps.operations import Comparison, Largest, Level, Operation, Sign
+from aca._jumps.search import count_until, times_at
 
 _BOUNDS: dict[str, Callable[[Tensor], tuple[Tensor, Tensor]]] = {
     "floor": lambda n: (n, n + 1),
@@ -67,13 +68,23 @@ def _searched(knots: Tensor, x: Any, right: bool = False, side: str | None = Non
 
 def _signal(times: Tensor, t: Tensor, *_: Any) -> Level | None:
     """See `aca._signal.knots_until`. Its times have the time axis first, and NaN for padding."""
-    if times.dim() == 1:
-        return _searched(times, t, right=True)
-    if t.dim() > 1:
+    if times.dim() == 2 and t.dim() > 1:
         return None
-    knots = times.t().nan_to_num(math.inf)
-    if (level := _searched(knots, t.expand(len(knots))[:, None], right=True)) is not None:
-        level.result = lambda n: n.long()[:, 0]
+
+    def bound(count: Tensor) -> Tensor:
+        """The time at which the count reaches this."""
+        knot = times_at(times, count.long() - 1).to(t.dtype)
+        knot = torch.where((count > len(times)) | knot.isnan(), math.inf, knot)
+        return torch.where(count < 1, -math.inf, knot)
+
+    level = Level(
+        t if times.dim() == 1 else t.expand(times.shape[1]),
+        partial(count_until, times),
+        lambda count: (bound(count), bound(count + 1)),
+        lambda count: count.long(),
+    )
+    level.operands.append(times)
+    level.is_lookup = True
     return level
 
 

@@ -168,7 +168,11 @@ class Problem(ABC):
         else:
             return
         source = "the step size" if spacing < math.inf else "max_step"
-        source = "the given step times" if steps == stops else source
+        if steps == stops and self.knots:
+            source = "the samples of a Signal"
+            advice = "Give it fewer samples, use a fixed-step method, or raise neval_max."
+        elif steps == stops:
+            source = "the given step times"
         cause = Interrupted(
             StepLimitError, f"{reason}, for about {steps + 1:.2g} steps set by {source}", advice
         )

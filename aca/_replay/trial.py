@@ -105,6 +105,8 @@ class _OnClones(LightDispatchMode):
         self._cloned, self._clones = cloned, dict[int, torch.Tensor]()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.aten.index.Tensor and id(args[0]) not in self._clones:
+            return op(args[0], self._swapped(args[1]))  # reading a few rows needs no clone of all
         named = {name: self._swapped(x) for name, x in (kwargs or {}).items()}
         return op(*map(self._swapped, args), **named)
 

@@ -6,17 +6,18 @@ from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from aca._errors import OptionError
-from aca._host import is_any
-from aca._problem.batched_timeline import build_batched_timeline
+from aca._host import is_any, to_host
+from aca._problem.batched_timeline import BatchedTimeline, build_batched_timeline
 from aca._problem.combinations import refuse_for_batched_loop
 from aca._problem.field import Call, Field, call_user, conform
 from aca._problem.options import changed
 from aca._problem.problem import BatchedProblem, Problem
-from aca._problem.scalar_timeline import build_scalar_timeline
+from aca._problem.scalar_timeline import ScalarTimeline, build_scalar_timeline
 from aca._problem.span import Knots
 from aca._problem.state import Layout
 from aca._problem.tolerances import batched_norm
@@ -98,15 +99,27 @@ def _obstacle(problem: Problem, findings: Findings) -> str | None:
 
 def _with_knots(problem: Any, signals: Mapping[Signal, bool], differentiates: bool) -> Any:
     options, layout = problem.options, problem.field.layout
+    ends = _ends(problem.timeline)
     tables = [
-        (changing_knots(x, bool(options.per_sample), differentiates), jumps)
+        (changing_knots(x, ends, bool(options.per_sample), differentiates), jumps)
         for x, jumps in signals.items()
     ]
     knots = tuple(Knots(*table) for table in tables if len(table[0]))
     build = build_batched_timeline if isinstance(problem, BatchedProblem) else build_scalar_timeline
     with torch.set_grad_enabled(problem.timeline.shift is not None):
         timeline = build(options, layout, adaptive=True, knots=knots)
-    return replace(problem, timeline=timeline, knots=knots)
+    problem = replace(problem, timeline=timeline, knots=knots)
+    problem.refuse_too_many_steps()
+    return problem
+
+
+def _ends(timeline: ScalarTimeline | BatchedTimeline) -> Tensor:
+    """The earliest and the latest time of any sample, on the host."""
+    if isinstance(timeline, ScalarTimeline):
+        times = np.array([timeline.start, timeline.end])
+    else:
+        times = to_host([timeline.direction * timeline.start, timeline.direction * timeline.end])
+    return torch.from_numpy(np.array([times.min(), times.max()]))
 
 
 class SwitchedProblem:
