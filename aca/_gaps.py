@@ -24,6 +24,9 @@ _MOST_COMPARED = 2**15  # elements; comparing more would cost more than the read
 class Gaps(Protocol):
     """`rows` has a row number for each channel. At an end, the nearest observation stands in."""
 
+    channels: tuple[Tensor, ...]
+    """What follows `rows` in an index of the values."""
+
     def before(self, rows: Tensor) -> Tensor:
         """The row of each channel's last observation before this row."""
 
@@ -112,18 +115,18 @@ class _Tables:
         following = torch.where(observed, rows, len(observed)).flip(0).cummin(0).values.flip(0)
         first = following[:1]
         last = latest[-1:]
+        self.channels = _channel_indices(observed)
         self._before = torch.cat([first, latest.maximum(first)])
         self._onward = torch.cat([following.minimum(last), last])
 
     def before(self, rows: Tensor) -> Tensor:
-        return _own_rows(self._before, rows)
+        return self._own_rows(self._before, rows)
 
     def onward(self, rows: Tensor) -> Tensor:
-        return _own_rows(self._onward, rows)
+        return self._own_rows(self._onward, rows)
 
-
-def _own_rows(table: Tensor, rows: Tensor) -> Tensor:
-    return table[(rows[None], *channel_indices(table))][0]  # a 0-d index would be read as a number
+    def _own_rows(self, table: Tensor, rows: Tensor) -> Tensor:
+        return table[(rows[None], *self.channels)][0]  # a 0-d index would be read as a number
 
 
 class _Search:
@@ -131,6 +134,7 @@ class _Search:
 
     def __init__(self, times: Tensor, values: Tensor) -> None:
         observed = is_observed(times, values).movedim(0, -1)
+        self.channels = _channel_indices(values)
         self._length = len(times)
         self._numbers = torch.arange(self._length, device=values.device)
         self._or_low = torch.where(observed, self._numbers, -1)
@@ -146,7 +150,7 @@ class _Search:
         return following.minimum(self._or_low.amax(-1))
 
 
-def channel_indices(table: Tensor) -> tuple[Tensor, ...]:
+def _channel_indices(table: Tensor) -> tuple[Tensor, ...]:
     """The indices for all axes but the first. They broadcast to the shape of one row."""
     axes = [torch.arange(size, device=table.device) for size in table.shape[1:]]
-    return torch.meshgrid(axes, indexing="ij") if axes else ()
+    return tuple(axis.reshape(-1, *[1] * (len(axes) - i - 1)) for i, axis in enumerate(axes))

@@ -23,7 +23,7 @@ _NO_REPEATS = (
     "to float32 has made them equal, subtract the first time from all"
 )
 _TO_SECONDS = {
-    np.datetime64: "(x - x[0]) / np.timedelta64(1, 's')",
+    np.datetime64: "(x - min(x)) / np.timedelta64(1, 's')",
     np.timedelta64: "x / np.timedelta64(1, 's')",
     datetime.date: "[(t - x[0]).total_seconds() for t in x]",
     datetime.timedelta: "[t.total_seconds() for t in x]",
@@ -130,7 +130,8 @@ def check_samples(times: Tensor, values: Tensor, rows: slice | None = None) -> N
         "values must be finite, or NaN for a missing observation": values.isinf(),
     }
     is_empty = ~is_observed(times, values).any(0)
-    *are_broken, has_empty = to_host([x.any() for x in (*faults.values(), is_empty)]).any(1)
+    verdicts = to_host([x.any() for x in (*faults.values(), is_empty)])  # with a single wait
+    *are_broken, has_empty = (row.any() for row in verdicts)
     for (rule, is_bad), is_broken in zip(faults.items(), are_broken, strict=True):
         if is_broken:
             row = int(to_host(is_bad.reshape(len(is_bad), -1)).any(1).argmax())

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function
 
 from aca._errors import bad_value, suggestion
-from aca._gaps import NO_ROWS, Gaps, channel_indices, gaps_of
+from aca._gaps import NO_ROWS, Gaps, gaps_of
 from aca._host import is_vmapped, to_host
 from aca._jumps.search import count_until
 from aca._row_gradients import LONG_TABLE, read_rows
@@ -191,7 +191,7 @@ class Signal(ConvertingModule):
             rows.append(gaps.onward(count))
         if self.kind == "cubic":
             rows = [gaps.before(rows[0]), *rows, gaps.onward(rows[1] + 1)]
-        index = torch.stack(rows), *channel_indices(self.values)
+        index = torch.stack(rows), *gaps.channels
         return read_rows(self.times, index[: self.times.dim()]), read_rows(self.values, index)
 
 

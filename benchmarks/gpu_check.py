@@ -74,7 +74,7 @@ def make_parts(device: str, scratch: Path) -> list[Part]:
     of_memory = [name for name in files if "memory" in name]
     others = [name for name in files if name not in of_memory]
     speed = ["-m", "benchmarks", "--studies=speed", f"--device={device}", f"--out={scratch}"]
-    is_real = device != "sim"  # the stand-in has no convolutions, and no streams for torchode
+    is_real = device != "sim"  # the stand-in has no convolutions, and torchode is untried on it
     rivals = ["torchdiffeq", "torchdiffeq-adjoint", *filter(is_installed, ["torchode"] * is_real)]
     large = ["conv", "pde"] if is_real else ["series"]  # `pde` is too slow there
     workloads = dict.fromkeys(["tiny", "series", "flow", *large])

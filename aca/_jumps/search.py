@@ -8,7 +8,7 @@ from torch import Tensor
 from aca._torch.transforms import vmap_active
 
 _LONGEST_COPY = 2**15  # times; up to here, a search of a converted copy is the faster one
-_BRANCHES = 16
+_BRANCHES = 32
 
 
 def count_until(times: Tensor, t: Tensor) -> Tensor:
@@ -17,10 +17,13 @@ def count_until(times: Tensor, t: Tensor) -> Tensor:
     `times` has shape [T], or [T, B] with NaN for padding. Then the last axis of `t` is the batch.
     """
     t = t.detach()
-    if times.dim() == 2 or len(times) > _LONGEST_COPY:
+    is_long = len(times) > _LONGEST_COPY and (
+        torch.compiler.is_compiling() or len(times) > _BRANCHES * t.numel()
+    )
+    if times.dim() == 2 or is_long:
         return _search_by_parts(times, t)
     knots = times.detach().to(t.dtype)
-    if torch.compiler.is_exporting() or vmap_active():  # ONNX has no search, and vmap's warns
+    if torch.compiler.is_compiling() or vmap_active():  # ONNX has no search, and vmap's warns
         return (knots <= t[..., None]).sum(-1)
     return torch.searchsorted(knots.contiguous(), t.contiguous(), right=True)
 

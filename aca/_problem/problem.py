@@ -148,11 +148,15 @@ class Problem(ABC):
     def extent(self) -> Extent:
         return self.timeline.extent
 
-    def refuse_too_many_steps(self) -> None:
-        """Raise now if even the longest steps allowed would run into the step limit."""
+    def refuse_too_many_steps(self, located_knots: int = 0) -> None:
+        """Raise now if even the longest steps allowed would run into the step limit.
+
+        `located_knots` counts the samples of a signal that are found as switches, and are no stops.
+        """
         (start, end, spacing, stops), options, stepper = self.extent, self.options, self.stepper
         if options.event is not None or start == end or math.isinf(end):
             return
+        stops = max(stops, located_knots)
         h = self.limits.max_step if self.tolerance else spacing
         longest = h + 8 * math.ulp(max(abs(start), abs(end)))
         steps = max(stops, abs(end / longest - start / longest) - 1)
@@ -168,7 +172,7 @@ class Problem(ABC):
         else:
             return
         source = "the step size" if spacing < math.inf else "max_step"
-        if steps == stops and self.knots:
+        if steps == stops and (self.knots or located_knots):
             source = "the samples of a Signal"
             advice = "Give it fewer samples, use a fixed-step method, or raise neval_max."
         elif steps == stops:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from aca._host import is_any
+from aca._host import is_any, to_host
 from aca._jumps.operations import Comparison, Level
 from aca._problem.problem import Problem
 from aca._problem.scalar_timeline import ScalarTimeline
@@ -36,6 +36,8 @@ class Findings:
     """As in `Tracer`."""
     obstacle: str | None = None
     """Why the switches cannot be held."""
+    located_knots: int = 0
+    """How many samples a signal passes at least, if it is read at another time than `t`."""
 
     @property
     def have_gradient_terms(self) -> bool:
@@ -95,7 +97,18 @@ def detect(problem: Problem, slope: State, differentiates: bool) -> Findings:
         )
     if not findings.have_gradient_terms and _are_declared(problem, tracing, findings):
         findings.switches = {}
+    findings.located_knots = _count_located_knots(problem, tracing, findings)
     return findings
+
+
+def _count_located_knots(problem: Problem, tracing: Tracing, findings: Findings) -> int:
+    sites = [site for site, x in findings.switches.items() if x.of_signal and not x.on_state]
+    if not sites:
+        return 0
+    with suppress(Exception):  # func may refuse the end, or read other signals there
+        first, last = (tracing.at_time(t).tracer.seen for t in problem.extent[:2])
+        return max(int(abs(to_host([last[x].held - first[x].held])).min()) for x in sites)
+    return 0
 
 
 def _first_trace(tracing: Tracing, differentiates: bool) -> Trace | None:

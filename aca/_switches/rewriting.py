@@ -79,6 +79,7 @@ def rewrite_if_needed(
                 "in jump_t, and pass switches=False."
             )
         else:
+            problem.refuse_too_many_steps(findings.located_knots)
             switched = SwitchedProblem(problem, findings, is_required)
     if has_knots or switched:
         raise Rewritten(problem, switched)

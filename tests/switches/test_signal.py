@@ -268,8 +268,7 @@ def test_assigned_integers_are_interpolated():
     assert u(0.5).item() == 1.5
 
 
-@pytest.mark.parametrize("length", [4, 40_000])
-@pytest.mark.parametrize("change", ["write", "write through NumPy"])
+@pytest.mark.parametrize(("length", "change"), [(4, "load"), (40_000, "write through NumPy")])
 @pytest.mark.parametrize("options", [{}, {"per_sample": True}, {"compile": True}])
 @pytest.mark.filterwarnings("error:func runs eagerly")
 def test_solve_follows_the_missing_values(length, change, options, graphs):
@@ -303,6 +302,14 @@ def test_values_that_are_passed_in_have_their_own_gaps(kind):
     assert torch.func.vmap(read)(table).tolist() == pytest.approx(expected)
     values = [torch.func.grad_and_value(read)(values)[1].item() for values in table]
     assert values == pytest.approx(expected)
+
+
+def test_compiled_signal_follows_the_values_that_are_written():
+    u, t = aca.Signal([0, 1, 2, 3], PATTERNS[1]), torch.tensor(1.0)
+    compiled = torch.compile(u, fullgraph=True, backend="eager")
+    assert compiled(t).item() == 4
+    u.values.copy_(torch.tensor(PATTERNS[2]))
+    assert compiled(t).item() == 1
 
 
 def test_exported_signal_follows_the_values_that_it_loads():
@@ -372,10 +379,11 @@ def test_dates_are_refused_with_a_conversion_that_works(x):
 
 
 @pytest.mark.parametrize("options", [{}, {"per_sample": True}])
-def test_too_many_samples_within_the_span_are_refused_at_once(options):
+@pytest.mark.parametrize("delay", [0, 0.001])
+def test_too_many_samples_within_the_span_are_refused_at_once(options, delay):
     u = aca.Signal(torch.linspace(0, 1, 10**5), torch.randn(10**5))
     with pytest.raises(aca.StepLimitError, match=r"1e\+05 steps set by .* a Signal") as caught:
-        aca.solve(lambda t, z: u(t) - z, torch.ones(1), options)
+        aca.solve(lambda t, z: u(t - delay if delay else t) - z, torch.ones(1), options)
     assert caught.value.stats.accepted == 0
 
 
@@ -418,6 +426,6 @@ def test_solve_over_a_few_samples_of_a_long_signal_costs_what_they_do(use):
 def test_search_of_a_long_signal(dtype):
     times = np.random.default_rng(0).uniform(0.1, 1, 16**4).cumsum()
     u = aca.Signal(times, np.arange(16.0**4), "hold")
-    t = torch.tensor([-1, *times[[0, 15, 16, 4095, 4096, -2, -1]], 777.7, 1e9], dtype=dtype)
+    t = torch.tensor([-1, *times[[0, 31, 32, 32767, 32768, -2, -1]], 777.7, 1e9], dtype=dtype)
     counts = np.searchsorted(times.astype(t.numpy().dtype), t.numpy(), "right")
     assert u(t).tolist() == np.maximum(counts - 1, 0).tolist()
