@@ -13,8 +13,8 @@ from torch import Tensor
 from aca._adjoint.cotangents import any_batched
 from aca._interrupts import holding_signals
 from aca._native.call import EngineProblem, Paths
-from aca._native.modes import ordinary
 from aca._native.plan import Plan
+from aca._problem.inference import ordinary
 from aca._problem.options import Options
 from aca._problem.state import Layout, flatten
 from aca._replay.replayer import Cotangents, with_weights

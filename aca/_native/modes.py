@@ -12,15 +12,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from aca._compile.cache import NotCompilable
-from aca._problem.field import without_graph
-from aca._problem.state import flatten
+from aca._problem.inference import CopyingInferenceTensors
 from aca._torch.autograd import saved_tensor_hooks_suspended
 
 
@@ -31,27 +27,7 @@ def plain_autograd() -> Iterator[None]:
             yield
             return
         try:
-            with torch.inference_mode(False), torch.no_grad(), _CopyingInferenceTensors():
+            with torch.inference_mode(False), torch.no_grad(), CopyingInferenceTensors():
                 yield
         except RuntimeError as error:
             raise NotCompilable(f"it runs only in inference mode ({error})") from error
-
-
-def ordinary(value: Any) -> Any:
-    """Arguments with copies in place of their inference tensors, which autograd cannot save."""
-    if type(value) in (list, tuple):
-        return type(value)(map(ordinary, value))
-    if type(value) is dict:
-        return {name: ordinary(item) for name, item in value.items()}
-    if isinstance(value, Tensor) and value.is_inference():
-        return without_graph([value])[0].clone()
-    return value
-
-
-class _CopyingInferenceTensors(TorchFunctionMode):
-    """Lets the field use tensors that were made in inference mode, such as its `args`."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(isinstance(x, Tensor) and x.requires_grad for x in flatten([args, kwargs])):
-            args, kwargs = ordinary((args, kwargs))
-        return func(*args, **(kwargs or {}))

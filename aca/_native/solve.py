@@ -19,12 +19,13 @@ from aca._compile.program import evaluate_and_record
 from aca._native.call import OUTCOME, EngineProblem, Paths
 from aca._native.function import Attach, NativeTape, split
 from aca._native.inputs import with_inputs
-from aca._native.modes import ordinary, plain_autograd
+from aca._native.modes import plain_autograd
 from aca._native.plan import Plan, find_plan
 from aca._native.recheck import CHANGED, Outline, outline, plan_key, record_again
 from aca._native.settings import engine_settings
 from aca._native.times import Times, copied_options
 from aca._problem.defaults import fit_to_field, scales_atol
+from aca._problem.inference import ordinary
 from aca._problem.options import changed
 from aca._problem.problem import BatchedProblem, Problem, ScalarProblem
 from aca._solution import Solution, reported_dtype

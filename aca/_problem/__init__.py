@@ -6,6 +6,7 @@ values            which values each of them allows
 combinations      the options that cannot go together
 state             nested states, flattened once
 field             the user's function on flat states
+inference         differentiating that, if its tensors were made in inference mode
 times             small facts about the times that a user gives
 time_reader       reading those times, and keeping their gradients apart
 readers           that, into NumPy arrays or into tensors

@@ -13,6 +13,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from aca._problem.field import Field, without_graph
+from aca._problem.inference import saveable
 from aca._replay.captured import Captured
 from aca._replay.places import MISSING, Slot, differing
 from aca._torch.autograd import LightDispatchMode
@@ -32,6 +33,7 @@ class TrialEvaluator:
         Changes to the others are then left alone, since another thread has made them.
         """
         self._field, self._captured = field, Captured(field.call)
+        self._saveable = saveable(self._captured.tensors.values())
         self._places = [
             place
             for place in self._captured.places
@@ -42,7 +44,7 @@ class TrialEvaluator:
         field = self._field
         differentiable = not transforms_active()
         inputs = [x.detach().requires_grad_() if differentiable else x for x in z]
-        with self.on_clones():
+        with self.on_clones(), self._saveable():
             slope = (invoke or field.invoke)(field.time(t), field.copy_inputs(inputs))
             return [part.clone() for part in without_graph(slope)]
 

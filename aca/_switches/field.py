@@ -17,7 +17,9 @@ from aca._graph import differentiable_copies, leads_beyond
 from aca._host import is_any
 from aca._jumps.operations import Operation
 from aca._problem.field import Call
+from aca._problem.inference import saveable
 from aca._problem.problem import Problem
+from aca._replay.captured import Captured
 from aca._switches.holding import Holding, Site
 from aca._switches.layout import Mode, SwitchLayout
 from aca._torch.transforms import transforms_active
@@ -64,6 +66,7 @@ class HeldField:
     def __init__(self, problem: Problem, layout: SwitchLayout, reads_time: bool) -> None:
         own = problem.field
         self.layout, self._reads_time = layout, reads_time
+        self._saveable = saveable(Captured(problem.field.call).tensors.values())
         self.users_field = type(own)(Call(own.call.func, own.call.args), own.layout, math.inf)
         self._direction = own.time(problem.timeline.direction)[..., None]
         self._never_branches = bool(problem.options.compile)
@@ -159,7 +162,8 @@ class HeldField:
             gradients = torch.func.grad(lambda x: margin(*x)[0])(inputs)
             evaluation = margin(*inputs)[1]
         else:
-            gradients, evaluation = _gradients(margin, inputs)
+            with self._saveable():
+                gradients, evaluation = _gradients(margin, inputs)
 
         def rate_along(slope: State) -> Tensor:
             dims = len(self.layout.batch)

@@ -132,6 +132,22 @@ def test_pulse_is_right_by_either_remedy(mode, monkeypatch):
         assert z.item() == pytest.approx(AFTER_THE_PULSE, 1e-4)
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_pulse_is_found_in_a_field_of_inference_tensors(mode):
+    with torch.inference_mode():
+        rate = torch.tensor(0.3)
+
+    def func(t, z):
+        return 300 * ((t > 6) & (t < 6.02)) - rate * z
+
+    with mode():
+        assert aca.solve(func, torch.ones(1), t1=10).z.item() == pytest.approx(
+            AFTER_THE_PULSE, 1e-4
+        )
+    with torch.inference_mode(), pytest.raises(aca.OptionError, match="has no switches"):
+        aca.solve(func, torch.ones(1), t1=10, compile="native")
+
+
 def test_building_runs_no_backward_pass(monkeypatch):
     """After one, a process with a GPU cannot fork a child that differentiates."""
 
