@@ -26,6 +26,7 @@ from aca._stepping.batched.loop import BatchedLoop
 from aca._stepping.batched.results import Results, give_up
 from aca._stepping.batched.solution import assemble
 from aca._stepping.readings import Readings
+from aca._torch.autograd import next_node_number
 from aca.solvers.combine import State
 from aca.solvers.stepper import Carry, VectorField
 
@@ -35,6 +36,7 @@ class BatchedDriver(Driver[BatchedProblem]):
         self._stats = stats
 
     def start(self, problem: BatchedProblem, field: VectorField) -> Carry:
+        self._first_node = next_node_number()
         with hinting_at_shapes() if problem.options.per_sample else nullcontext():
             return problem.stepper.start(field, problem.timeline.first_time(), problem.z0)
 
@@ -93,6 +95,7 @@ class BatchedDriver(Driver[BatchedProblem]):
         lengths = list(map(len, results))
 
         def solution(flat: State, readings: Readings | None) -> Solution:
-            return assemble(problem, loop, Results.from_flat(flat, lengths), self._stats, readings)
+            attached = Results.from_flat(flat, lengths)
+            return assemble(problem, loop, attached, self._stats, readings, self._first_node)
 
         return Outcome(results.flat(), solution)

@@ -22,6 +22,7 @@ from aca.solvers.algebra import Number, maximum, where
 from aca.solvers.combine import State
 from aca.solvers.samples import pick
 from aca.solvers.transfer import upload
+from aca.solvers.vector import noise_like
 
 EventValues = Callable[[Tensor, State], Tensor]
 """The event function, given the fraction of the step in place of the time."""
@@ -33,6 +34,7 @@ _TO_FINE_GRID = np.vander(np.linspace(-1, 1, _INTERVALS * _FINE + 1), len(_NODES
 )
 _MOST_BEND = 0.25  # a difference over the one of an order less; some ten nodes a period give this
 _FAINT = 1e-4  # of a component's largest value; smaller ripples are taken for rounding
+_STAIRS = 32  # roundings; with these beside it, the staircase of rounding does not look rough
 _OFF_NODE = 0.618  # of the way from the first node to the second
 _MOST_BLOCKS = 100
 _MOST_STEPS = 1000  # that the event function may ask for. Beyond that, a step gets more nodes
@@ -89,30 +91,49 @@ def longest_step(h: Number, roughness: Number, elapsed: Number, span: Number) ->
 
 
 class Scan:
-    """The event function's values along one step. `like` has an entry per sample."""
+    """The event function's values along one step. `like` has an entry per sample.
 
-    def __init__(self, event: EventValues, interpolant: Interpolant, like: Tensor) -> None:
+    `rounding` is that of an earlier scan. It is measured if it is None.
+    """
+
+    def __init__(
+        self, event: EventValues, interpolant: Interpolant, like: Tensor, rounding: Tensor | None
+    ) -> None:
         self._event, self._interpolant, self._like = event, interpolant, like
         self._evaluate(blocks=1)
+        self.rounding = self._measure_rounding() if rounding is None else rounding
+        """By how much rounding the state changes each component. That is much in z - 1e9."""
+
+    def at(self, theta: Tensor) -> Tensor:
+        return self._event(theta, self._interpolant.at_one(theta))
+
+    def _measure_rounding(self) -> Tensor:
+        z = self._interpolant.z0
+        rounded = [
+            x - x * noise.abs().clamp(min=1) * torch.finfo(x.dtype).eps
+            for x, noise in zip(z, noise_like(z), strict=True)
+        ]
+        return (self._event(self.nodes[0], rounded) - self.values[0]).abs().nan_to_num(0, 0)
 
     def _evaluate(self, blocks: int) -> None:
         event, interpolant, like = self._event, self._interpolant, self._like
         nodes = upload(np.linspace(0, 1, blocks * _INTERVALS + 1), like.dtype, like.device)
-        self._nodes = nodes.reshape(-1, *[1] * like.dim()).expand(-1, *like.shape)
+        self.nodes = nodes.reshape(-1, *[1] * like.dim()).expand(-1, *like.shape)
         is_small = sum(x.numel() for x in interpolant.z0) <= _SMALL_STATE
-        values = [event(self._nodes[0], interpolant.z0)]
-        for block in self._nodes[1:-1].split(_INTERVALS if is_small else 1):
+        values = [event(self.nodes[0], interpolant.z0)]
+        for block in self.nodes[1:-1].split(_INTERVALS if is_small else 1):
             states = zip(*(member.unbind() for member in interpolant.at(block)), strict=True)
             values += [event(theta, list(z)) for theta, z in zip(block, states, strict=True)]
-        self.values = torch.stack([*values, event(self._nodes[-1], interpolant.z1)])
+        self.values = torch.stack([*values, event(self.nodes[-1], interpolant.z1)])
 
         # A period that fits the nodes hides from them, but not from a point between two of them.
-        theta = _OFF_NODE * self._nodes[1]
-        miss = event(theta, interpolant.at_one(theta)) - self.values[0].lerp(
-            self.values[1], _OFF_NODE
-        )
+        theta = _OFF_NODE * self.nodes[1]
+        self._miss = (self.at(theta) - self.values[0].lerp(self.values[1], _OFF_NODE)).abs()
         self._bend = self.values.diff(n=2, dim=0).abs().amax(0)
-        self._is_aliased = miss.abs() > 0.7 * self._bend + _FAINT * self.values.abs().amax(0)
+
+    def _is_aliased(self) -> Tensor:
+        noise = _FAINT * self.values.abs().amax(0) + 2 * self.rounding
+        return self._miss > 0.7 * self._bend + noise
 
     def roughness(self, largest: Tensor) -> Tensor:
         """For each sample, the step's length over the longest that nine nodes would resolve.
@@ -122,10 +143,10 @@ class Scan:
         """
         blocks = self._blocks(self.values)
         second, third = (blocks.diff(n=n).abs().sort(descending=True)[0] for n in (2, 3))
-        noise = _FAINT * largest + torch.finfo(blocks.dtype).tiny
+        noise = _FAINT * largest + _STAIRS * self.rounding + torch.finfo(blocks.dtype).tiny
         of_shape = third[..., 3] / (second[..., 0] + noise) / _MOST_BEND
         of_size = (second[..., 2] / (blocks.abs().amax(-1) + noise) / _MOST_BEND).sqrt()
-        roughness = of_shape.maximum(of_size).maximum(4.0 * self._is_aliased)
+        roughness = of_shape.maximum(of_size).maximum(4.0 * self._is_aliased())
         return len(blocks) * roughness.nan_to_num(0, 0).amax((0, -1))
 
     def resolve(self, largest: Tensor) -> None:
@@ -146,11 +167,11 @@ class Scan:
         """A cheap test that is false for most steps. NaN counts as true."""
         values = self.values
         is_clear = (values * values[0].sign()).amin(0) > self._bend
-        return ~(is_clear & ~self._is_aliased).all(-1)
+        return ~(is_clear & ~self._is_aliased()).all(-1)
 
     def bracket(self, near: NearZero, directions: Tensor, reach: Tensor | None = None) -> Bracket:
         """`reach` is how many steps ahead a slope may be followed; 0 in a step of length zero."""
-        reach = self._nodes[-1] if reach is None else reach
+        reach = self.nodes[-1] if reach is None else reach
         is_near, near = self._decide_sides(near, reach)
         nodes, values = self._with_dip()
         deficit = (-values[0] * near.side).clamp(min=0)
@@ -186,7 +207,7 @@ class Scan:
         is_undecided = is_zero | (was_near & near.is_undecided)
         # The tangent, unlike the interpolant, cannot come back to zero. The shortest look is best,
         # but a slow component needs a longer one to move by more than its rounding.
-        theta = self._nodes[0]
+        theta = self.nodes[0]
         for fraction in (torch.finfo(start.dtype).eps ** 0.5, 0.03, *(30.0**n for n in range(9))):
             if not is_any(is_undecided & (theta < reach)[..., None]):
                 break
@@ -206,14 +227,14 @@ class Scan:
         left, right = torch.cat([before, sizes[:-1]]), torch.cat([sizes[1:], after])
         slope = left.maximum(right) - sizes
         offset = (left - right) / (2 * slope)
-        position = self._nodes[..., None] + offset / (len(sizes) - 1)
+        position = self.nodes[..., None] + offset / (len(sizes) - 1)
         is_inside = (position > 0) & (position < 1) & (offset.abs() > 1e-3)
         dips = (sizes <= left.minimum(right)) & (sizes <= slope * offset.abs()) & is_inside
         return dips, position, self.values.sign()
 
     def _with_dip(self) -> tuple[Tensor, Tensor]:
         """The nodes and their values, and more at each predicted dip up to the first real one."""
-        nodes, values = self._nodes, self.values
+        nodes, values = self.nodes, self.values
         to_fine = upload(_TO_FINE_GRID, nodes.dtype, nodes.device)
         fine = (self._blocks(values).to(nodes.dtype) @ to_fine.t()).movedim(-1, 1)
         fine = torch.cat([fine[:, :-1].flatten(0, 1), fine[-1:, -1]])
@@ -229,7 +250,7 @@ class Scan:
         dips, position, side = (torch.cat(pair) for pair in pairs)
         while is_any(dips):
             theta = torch.where(dips, position, 1.0).amin((0, -1))
-            value = self._event(theta, self._interpolant.at_one(theta))
+            value = self.at(theta)
             nodes, order = torch.cat([nodes, theta[None]]).sort(dim=0, stable=True)
             values = torch.cat([values, value[None]])
             values = values.gather(0, order[..., None].expand_as(values))

@@ -45,7 +45,7 @@ class SiteTest:
         self, tracing: Tracing, site: Site, seen: Seen, path: Mapping[Site, Tensor]
     ) -> None:
         self._tracing, self._site, self._seen, self._path = tracing, site, seen, path
-        self._near = max(1e-5, 300 * tracing.eps)
+        self._near = max(1e-5, 300 * seen.eps)
 
     def shape(self, tested: int) -> Shape:
         seen = self._seen

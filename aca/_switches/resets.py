@@ -23,7 +23,8 @@ from aca.solvers.algebra import Mask
 from aca.solvers.combine import State
 from aca.solvers.vector import noise_like
 
-_ROUNDINGS = 8  # of a margin's operands, by which it must pass zero to count
+_ROUNDINGS = 16  # of a margin's operands, which the formula that gives them may add up to
+_PLAINLY = 8  # roundings; a held value whose margin is further below zero is wrong
 _NEAR = 1000  # roundings; a margin this small is at its switch
 _SAME_SURFACE = 1e-3  # the relative difference of two margins' gradients that is put down to noise
 
@@ -110,7 +111,7 @@ class ModeChanger:
             )
             stays = mode.slides & ((margin.abs() < mode.most_drift / 2) | enters)
             mode = mode._replace(group=mode.group & stays, surface=mode.surface.where(stays, -1))
-        slack = (mode.offsets + _ROUNDINGS * mode.roundings)[..., :count]
+        slack = (mode.offsets + _PLAINLY * mode.roundings)[..., :count]
 
         def settle(site: Site, operation: Operation, held: Tensor) -> Tensor:
             is_past = (operation.margins(held) + layout.margins_of(site, slack) < 0).any(-1)
@@ -133,29 +134,34 @@ class ModeChanger:
 
     def _watching(self, mode: Mode, near: Evaluation, sides: Sides | None) -> Mode:
         """The mode with offsets that make every watched margin positive."""
-        layout, slides = self._layout, mode.slides
-        margins, sizes = self._field.margins(near), self._magnitudes(near)
+        layout = self._layout
+        slides = mode.slides
+        margins = self._field.margins(near)
+        noise = self._noise(near)
         is_free = ~layout.for_margins(mode.group)
         if sides is None:
             unused = (0, layout.event_count - layout.margin_count)
-            margins, sizes, is_watched = (
-                torch.nn.functional.pad(x, unused) for x in (margins, sizes, is_free)
+            margins, noise, is_watched = (
+                torch.nn.functional.pad(x, unused) for x in (margins, noise, is_free)
             )
         else:
             margins = self._field.all_margins(sides._replace(near=near), mode)
             gap = (sides.far_rate - sides.near_rate).abs()
-            size = sizes.gather(-1, mode.surface.clamp(min=0))
-            sizes = torch.cat([sizes, self._magnitudes(sides.far), gap, gap, size], -1)
+            of_rates = 8 * self._eps * gap
+            of_surface = noise.gather(-1, mode.surface.clamp(min=0))
+            noise = torch.cat([noise, self._noise(sides.far), of_rates, of_rates, of_surface], -1)
             of_near, of_far, *_ = margins.split(layout.margin_count, -1)
             is_own = is_free & slides & (of_near != of_far)
             is_watched = torch.cat([is_free, is_own, slides, slides, slides], -1)
-        roundings = _ROUNDINGS * self._eps * sizes + self._least
-        offsets = roundings + 2 * (-margins).clamp(min=0)
+        roundings = _ROUNDINGS * noise + self._least
+        # An offset delays its switch, so only a margin that is within rounding of zero gets one.
+        offsets = (noise - margins.abs()).clamp(min=0) + 2 * (-margins).clamp(min=0) + self._least
         # Keep an offset that will do, so that switches that came together stay together.
         will_do = (mode.offsets > 0) & (margins + mode.offsets > 0)
         offsets = torch.where(will_do, mode.offsets.minimum(offsets), offsets)
         if sides is not None:
             # How far the errors of the steps may carry the state off the switch.
+            size = self._magnitudes(near).gather(-1, mode.surface.clamp(min=0))
             drift = 10 * self._rtol * size + 100 * self._eps * self._duration * gap
             band = drift + _NEAR * roundings[..., -1:] - 4 * margins[..., -1:]
             offsets = torch.cat([offsets[..., :-1], band], -1)
@@ -163,8 +169,20 @@ class ModeChanger:
 
     def _magnitudes(self, evaluation: Evaluation) -> Tensor:
         parts = {site: x.magnitude() for site, x in evaluation.operations.items()}
-        sizes = self._layout.joined(parts, torch.zeros_like(evaluation.held), of_margins=False)
-        return self._layout.for_margins(sizes)
+        return self._by_margin(parts, evaluation)
+
+    def _noise(self, evaluation: Evaluation) -> Tensor:
+        """By how much rounding its operands once may change each margin."""
+        slots = self._layout.slots
+        parts = {
+            site: slots[site].eps / 2 * x.magnitude().to(evaluation.held.dtype)
+            for site, x in evaluation.operations.items()
+        }
+        return self._by_margin(parts, evaluation)
+
+    def _by_margin(self, parts: dict[Site, Tensor], evaluation: Evaluation) -> Tensor:
+        by_value = self._layout.joined(parts, torch.zeros_like(evaluation.held), of_margins=False)
+        return self._layout.for_margins(by_value)
 
     def _crossed(self, evaluation: Evaluation, fired: Tensor) -> Tensor:
         layout, held = self._layout, evaluation.held

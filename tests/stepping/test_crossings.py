@@ -1,6 +1,7 @@
 """Every crossing of an event function is found, and none is found twice."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -282,3 +283,61 @@ def test_first_of_many_ripples_that_reaches_zero_ends_the_solve(t1, per_sample):
         event=lambda t, z: z + torch.sin(2 * math.pi * t) - 1.05,
     )
     assert solution.event_t.item() == pytest.approx(5.239, 1e-4)
+
+
+SAWTEETH = {
+    "time": lambda t, z: t % 0.4,
+    "falling": lambda t, z: 0.4 - t % 0.4,
+    "floor": lambda t, z: t / 0.4 - (t / 0.4).floor(),
+    "state": lambda t, z: z[:, 0] % 0.3,
+    "beside another": lambda t, z: torch.stack([t + 1, t % 0.4], -1),
+}
+
+
+@every_dtype
+@pytest.mark.parametrize("reset", [{}, {"on_event": unchanged}, {"per_sample": True}], ids=list)
+@pytest.mark.parametrize("event", SAWTEETH.values(), ids=SAWTEETH)
+def test_event_that_meets_zero_only_at_a_jump_fires_or_is_refused(event, reset, dtype):
+    z0 = torch.full((1, 1), 0.1, dtype=dtype)
+    try:
+        solution = aca.solve(lambda t, z: z, z0, reset, t0=0.1, t1=5, event=event)
+    except aca.OptionError as error:
+        assert re.search("keeps its sign.*jump_t", str(error))  # noqa: PT017
+    else:  # a node has fallen on the zero itself
+        assert "on_event" not in reset
+        first = 0.1 + math.log(3) if event is SAWTEETH["state"] else 0.4
+        assert solution.event_t.item() == pytest.approx(first, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("event", "expected"),
+    [
+        (lambda t, z: t % 0.4 + 0.01, None),
+        (lambda t, z: torch.where(t < 1, 1.0, 1.01 - t), 1.01),
+        (lambda t, z: torch.stack([t - 0.39, t % 0.4]), 0.39),
+    ],
+    ids=["stays clear", "armed late", "ended before"],
+)
+def test_other_jumps_of_an_event_are_taken(event, expected):
+    solution = aca.solve(rise, torch.zeros(()), t0=0.1, t1=2, event=event)
+    assert solution.event_t == (expected and pytest.approx(expected))
+
+
+@every_loop
+def test_event_far_from_zero_is_not_rough_for_its_rounding(per_sample):
+    z0 = torch.full((1,), 101325, dtype=torch.float32)
+    solution = aca.solve(rise, z0, t1=3, event=lambda t, z: z - 101326, per_sample=per_sample)
+    assert solution.event_t.item() == pytest.approx(1, abs=0.03)  # four roundings of z
+    assert solution.stats.accepted < 10
+
+
+def test_event_may_change_its_shape_but_not_its_size():
+    def solve(later):
+        def event(t, y):
+            return (y - 0.5).reshape(1) if t == 0 else (y - 0.5).expand(later)
+
+        return aca.odeint_event(lambda t, y: -y, torch.ones(()), torch.zeros(()), event_fn=event)
+
+    assert solve(())[0].item() == pytest.approx(math.log(2))
+    with pytest.raises(aca.OptionError, match=r"shape \[1\], and later \[2\]"):
+        solve((2,))

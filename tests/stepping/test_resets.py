@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import gradcheck, gradgradcheck
+from torch.utils.checkpoint import checkpoint
 
 import aca
 from tests.helpers import (
@@ -462,3 +463,48 @@ def test_tied_components_raise_only_if_a_gradient_is_taken():
     times = spikes(leaf([2.0, 2.0]))
     with pytest.raises(aca.OptionError, match="fire at the same time"):
         times.sum().backward()
+
+
+TIES = {
+    "times": lambda t, z, late: torch.stack([t - 1, 2 - 2 * t, t - late]),
+    "clocks": lambda t, z, late: z[1:] - 1,
+}
+
+
+@every_gradient
+@pytest.mark.parametrize("event", TIES.values(), ids=TIES)
+@pytest.mark.parametrize("way", ["plain", "checkpoint", "learned start"])
+def test_tie_that_nothing_learned_moves_has_a_gradient(event, way, gradient):
+    k, dose, late = leaf(0.7), leaf(2.0), leaf(5.0)
+    t0 = leaf(0.0) if way == "learned start" and event is TIES["times"] else 0.0
+    seen = []
+    k.register_hook(seen.append)
+
+    def end(k):
+        solution = aca.solve(
+            lambda t, z: torch.cat([-k * z[:1], torch.ones(2)]),
+            torch.tensor([1.0, 0, 0]),
+            gradient,
+            t0=t0,
+            t1=2,
+            event=lambda t, z: event(t, z, late),
+            on_event=lambda t, z, fired: torch.cat([z[:1] + dose, z[1:]]),
+        )
+        assert solution.stats.nfe_backward == 0
+        return solution.z[0]
+
+    (checkpoint(end, k, use_reentrant=False) if way == "checkpoint" else end(k)).backward()
+    expected = [-2 * math.exp(-1.4) - 2 * math.exp(-0.7), math.exp(-0.7)]
+    assert [k.grad.item(), dose.grad.item()] == pytest.approx(expected, 1e-4)
+    assert len(seen) == 1
+
+
+@every_gradient
+@pytest.mark.parametrize("moved", [0, 1])
+def test_tie_raises_whichever_component_is_moved(moved, gradient):
+    alarms = [torch.tensor(1.0), torch.tensor(1.0)]
+    alarms[moved].requires_grad_()
+    reset = {"event": lambda t, z: t - torch.stack(alarms), "on_event": lambda t, z, fired: z + 1}
+    z = aca.solve(lambda t, z: -z, torch.ones(()), gradient | reset, t1=2).z
+    with pytest.raises(aca.OptionError, match="fire at the same time"):
+        z.backward()

@@ -22,6 +22,7 @@ decisions  what was decided for each sample, on the device and on the host
 events     finding each sample's event within its step
 outputs    reading the outputs that fall in the steps
 finish     those, moving back to an event, and the resets
+ties       whether a reset at which several components fire has a derivative
 failures   which samples failed, and why
 results    collecting what the steps give
 solution   from those results to a `Solution`

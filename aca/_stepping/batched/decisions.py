@@ -58,7 +58,7 @@ class EventHits(NamedTuple):
     fired: Tensor
     """Which components have crossed there, along a last axis."""
     rate: Tensor
-    """The derivative of the first of those by θ. It is inf if the time gets no gradient."""
+    """The derivative of their `deciding_value` by θ. It is inf if the time gets no gradient."""
     number: Tensor
     """How many events the sample has had before."""
     resets: Tensor
@@ -69,6 +69,10 @@ class EventHits(NamedTuple):
     @property
     def ends_solve(self) -> Tensor:
         return self.fires & ~self.resets
+
+    @property
+    def is_tied(self) -> Tensor:
+        return self.resets & (self.fired.sum(-1) > 1)
 
 
 class Summary(NamedTuple):

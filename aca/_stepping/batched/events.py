@@ -16,6 +16,7 @@ from aca._stepping.crossings import Bracket, NearZero, Scan, longest_step
 from aca._stepping.event_function import EventFunction
 from aca._stepping.event_time import derivative, narrow
 from aca._stepping.interpolant import Interpolant
+from aca._stepping.touches import refuse_touches
 from aca.solvers.algebra import resolution
 from aca.solvers.combine import State
 from aca.solvers.samples import select
@@ -44,6 +45,7 @@ class EventWatch:
         """When each component last fired."""
         self._longest_step = torch.zeros_like(start)
         self._largest = self._last_times
+        self._rounding: Tensor | None = None
 
     @torch.no_grad()
     def scan(
@@ -54,7 +56,8 @@ class EventWatch:
         self._t, self._end = (torch.where(moved, time, start) for time in (t, end))
         self._interpolant, self._moved, self._fallback = interpolant.detached(), moved, fallback
         self._longest_step = self._longest_step.maximum(self._end - self._t)
-        self._scan = Scan(self._values, self._interpolant, t)
+        self._scan = Scan(self._values, self._interpolant, t, self._rounding)
+        self._rounding = self._scan.rounding
         self._largest = self._scan.values.abs().amax(0).fmax(self._largest)
         first, last = self._scan.values[0], self._scan.values[-1]
         self.approaches = (last < (1 - _NEAR * torch.finfo(last.dtype).eps ** 0.75) * first).any(-1)
@@ -71,6 +74,10 @@ class EventWatch:
         )
         return torch.where(self._moved & (h > 0), longest, math.inf)
 
+    def after_resets(self) -> None:
+        """The state may now be of another size, and the margins of switches in other units."""
+        self._rounding = None
+
     def release(self) -> None:
         """Let go of the step."""
         del self._scan, self._interpolant, self._fallback
@@ -86,6 +93,9 @@ class EventWatch:
             h, room = self._end - self._t, self._problem.timeline.end - self._t
             reach = torch.where(h > 0, self._longest_step.minimum(room) / h, 0.0)
             bracket = self._scan.bracket(self._near, self._function.directions, reach)
+            direction = self._problem.timeline.direction
+            ends = direction * self._t, direction * self._end
+            refuse_touches(self._scan, bracket, self._own, *ends)
             self._near = NearZero(*select(accepted, list(bracket.near), list(self._near)))
             at_start = self._function.fires_at_start(values[0])
             at_start = at_start & (self._was_at_start & accepted)[..., None]
@@ -112,12 +122,12 @@ class EventWatch:
                 self._note_near(bracket, fired & ~leaps & self._is_own(), crossed)
         number, is_own = self.count, fired[..., self._own].any(-1)
         self.count, self._own_count = number + fires.long(), self._own_count + is_own.long()
-        rate = self._rate(theta, fired)
+        resets = fires & ~self.has_ended
+        rate = self._rate(theta, fired, resets)
         if self._problem.has_switches and is_any(is_flat := fires & ~is_own & (rate == 0)):
             theta = torch.where(is_flat, past, theta)  # the margin may be leaving a plateau
-            rate = self._rate(theta, fired)
+            rate = self._rate(theta, fired, resets)
         rate = torch.where(fired.any(-1) & ~starts, rate, math.inf)
-        resets = fires & ~self.has_ended
         return verdict, EventHits(fires, theta, past, fired, rate, number, resets, fires & ~is_own)
 
     def _is_own(self) -> Tensor:
@@ -133,7 +143,14 @@ class EventWatch:
         share = eps * self._end.abs() / ((self._end - self._t) * (wide.outside - wide.inside))
         of_time = share[..., None] * (wide.at_outside - wide.at_inside).abs()
         of_margin = _MARGIN_LEAP * (1 + eps * self._largest) + 8 * of_time
-        return leap > torch.where(self._is_own(), _LEAP * self._largest, of_margin)
+        leaps = leap > torch.where(self._is_own(), _LEAP * self._largest, of_margin)
+        if not is_any(leaps):
+            return leaps
+        # So may the state's, as in z - 1e9. Then a few more roundings of it do as much again.
+        inside = self._interpolant.at_one(narrow.inside)
+        outside = self._interpolant.at_one(narrow.outside)
+        behind = [a - 4 * (b - a) for a, b in zip(inside, outside, strict=True)]
+        return leaps & ~((self._values(narrow.inside, behind) - narrow.at_inside).abs() > leap)
 
     def _one_switch(self, fired: Tensor, leaps: Tensor) -> Tensor:
         """Keep the user's components, or else the first margin, unless one has leapt.
@@ -163,7 +180,7 @@ class EventWatch:
         is_hasty = fired & (t[..., None] - self._last_times <= soon[..., None])
         has_stayed = fired & (self._near.band >= 0) & (self._last_times > -math.inf)
         if is_any(has_stayed):  # it may have left zero and come back between two nodes
-            halfway = self._values(theta / 2, self._interpolant.at_one(theta / 2))
+            halfway = self._scan.at(theta / 2)
             has_stayed = has_stayed & (halfway.abs() <= self._near.band)
         chatter = (self._chatter + 1) * has_stayed.any(-1)
         self._chatter = torch.where(fired.any(-1), chatter, self._chatter)
@@ -177,14 +194,18 @@ class EventWatch:
         fresh = NearZero(band, rounding, bracket.side * crossed, fired)
         self._near = NearZero(*select(fired, list(fresh), list(self._near)))
 
-    def _rate(self, theta: Tensor, fired: Tensor) -> Tensor:
+    def _rate(self, theta: Tensor, fired: Tensor, resets: Tensor) -> Tensor:
         if not self._differentiates:
             return torch.full_like(theta, math.inf)
-        return derivative(
-            lambda x: first_fired(self._values(x, self._interpolant.at_one(x)), fired), theta
-        )
+        return derivative(lambda x: deciding_value(self._scan.at(x), fired, resets), theta)
 
 
-def first_fired(values: Tensor, fired: Tensor) -> Tensor:
-    """For each sample, the first component that fired. It alone decides the event's derivative."""
-    return values.gather(-1, fired.to(values.dtype).argmax(-1, keepdim=True))[..., 0]
+def deciding_value(values: Tensor, fired: Tensor, resets: Tensor) -> Tensor:
+    """For each sample, the value whose zero gives the event's time its derivative.
+
+    That is the first component that fired. At a reset any others are added, with weights that
+    cannot cancel by design, so that the time moves with whatever moves one of them; see `ties`.
+    """
+    rank = fired.cumsum(-1).to(values.dtype) - 1
+    counts = fired & ((rank == 0) | resets[..., None])
+    return (torch.where(counts, values, 0.0) / (1 + math.pi * rank.clamp(min=0))).sum(-1)

@@ -18,7 +18,7 @@ from aca._problem.field import OtherFunction, call_user, conform
 from aca._problem.problem import BatchedProblem
 from aca._stepping.batched.clock import is_finite
 from aca._stepping.batched.decisions import Decisions, EventHits, Summary
-from aca._stepping.batched.events import first_fired
+from aca._stepping.batched.events import deciding_value
 from aca._stepping.batched.failures import blame
 from aca._stepping.batched.outputs import Index, find_slots, read_outputs
 from aca._stepping.batched.step import UNIT, BatchedInterpolant
@@ -136,9 +136,8 @@ class Finisher:
             at_event = [*interpolant.at_one(theta), torch.lerp(start, end, theta)]
             *z, t = select(hits.fires, at_event, others)
             (values,) = field(self.problem.timeline.direction * t, z, self.event_call())
-            return (
-                torch.where(hits.fires, first_fired(values, hits.fired), 0.0).to(theta.dtype) / rate
-            )
+            value = deciding_value(values, hits.fired, hits.resets)
+            return torch.where(hits.fires, value, 0.0).to(theta.dtype) / rate
 
         return with_implicit_gradient(hits.theta, newton_step, self.exact_derivatives)
 

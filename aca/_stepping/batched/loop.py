@@ -233,22 +233,18 @@ class BatchedLoop:
 
     def _after_resets(self, hits: EventHits | None) -> None:
         self._attempter.after_resets()
+        if self.events is not None:
+            self.events.after_resets()
         is_at_start = self.clock.t == self._problem.timeline.start
         self.fallback = select(is_at_start, [x.detach() for x in self.state[:-1]], self.fallback)
         may_differentiate = self._listener.records or is_differentiated(self.state[-1:])
         if hits is None or not may_differentiate:
             return
-        is_flat, is_tied = to_host(
-            [~has_slope(hits) & ~hits.is_switch, hits.resets & (hits.fired.sum(-1) > 1)]
-        )
+        is_flat, is_tied = to_host([~has_slope(hits) & ~hits.is_switch, hits.is_tied])
         if is_flat.any():
             self.no_gradient = FLAT_EVENT
         if is_tied.any():
-            self.no_gradient = (
-                "Several components of event fire at the same time, so the gradient would be wrong "
-                "for any input that sets them apart. If they belong to independent systems, use "
-                "per_sample=True. If they always fire together, keep only one of them."
-            )
+            self.collector.add_tie(hits)
 
 
 def _holds_rejected(steps: Steps, report: Report) -> bool:

@@ -74,6 +74,7 @@ class Collector:
         self._blocks: list[Block] = []
         self._events: list[Block] = []
         self._switches: list[Block] = []
+        self._ties: list[Block] = []
         self._interpolants: list[State] = []
         self._steps = 0
         self.step_numbers: Tensor | None = None
@@ -97,6 +98,16 @@ class Collector:
         elif finished.packed and hits is not None:
             self._keep_last_step(finished.packed, hits.ends_solve)
         self._steps += 1
+
+    def add_tie(self, hits: EventHits) -> None:
+        self._ties.append((own_rows(event_rows(hits)), [hits.is_tied[None]]))
+
+    def tied_times(self, times: Tensor) -> Tensor | None:
+        """From `Results.event_times`, the resets at which several components fired, or else 0."""
+        if not self._ties:
+            return None
+        (is_tied,) = _written([torch.zeros_like(times, dtype=torch.bool)], self._ties)
+        return torch.where(is_tied, times, 0.0)
 
     def _keep_last_step(self, packed: State, has_ended: Tensor) -> None:
         """Without dense output there is one interpolant, to which each sample writes as it ends."""

@@ -15,6 +15,7 @@ from aca._solution import Solution, reported_dtype
 from aca._stats import Stats
 from aca._stepping.batched.loop import BatchedLoop
 from aca._stepping.batched.results import Collector, Results, is_batch
+from aca._stepping.batched.ties import MOVED_TIE, are_moved
 from aca._stepping.dense import DenseOutput, Evaluator, never
 from aca._stepping.event_time import refuse_gradient
 from aca._stepping.readings import Readings
@@ -28,11 +29,13 @@ def assemble(
     results: Results,
     stats: Stats,
     readings: Readings | None,
+    first_node: int,
 ) -> Solution:
+    """The graph of the solve, or of its results, begins at the node numbered `first_node`."""
     layout, options, direction = problem.field.layout, problem.options, problem.timeline.direction
     dtype = reported_dtype(options, layout)
-    if loop.no_gradient is not None:
-        refuse_gradient(results.flat(), loop.no_gradient)
+    if reason := loop.no_gradient or _moved_tie(problem, loop, results, stats, first_node):
+        refuse_gradient(results.flat(), reason)
     *last, end = results.state
     pads = is_batch(problem, results.state)
     if problem.timeline.outputs is not None:
@@ -69,6 +72,16 @@ def assemble(
     return Solution(
         t, layout.present(z), stats, event_t, evaluator, event_times, reached, failed, switch_times
     )
+
+
+def _moved_tie(
+    problem: BatchedProblem, loop: BatchedLoop, results: Results, stats: Stats, first_node: int
+) -> str | None:
+    times = loop.collector.tied_times(results.event_times[0]) if loop.events else None
+    eps = torch.finfo(problem.field.layout.time_dtype).eps
+    if times is not None and are_moved(times, first_node, eps, stats):
+        return MOVED_TIE
+    return None
 
 
 def _evaluator(

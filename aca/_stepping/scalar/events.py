@@ -21,6 +21,7 @@ from aca._stepping.event_function import EventFunction
 from aca._stepping.event_time import FLAT_EVENT, derivative, narrow, refuse_gradient
 from aca._stepping.failures import returned_nan
 from aca._stepping.interpolant import Interpolant
+from aca._stepping.touches import refuse_touches
 from aca._torch.transforms import transforms_active
 from aca.solvers.combine import State
 from aca.solvers.newton import EXACT_DERIVATIVES, with_implicit_gradient
@@ -44,6 +45,7 @@ class Event:
         self._values, device = EventFunction(options, field), field.layout.device
         self._clock = torch.zeros((), dtype=precise_dtype(device), device=device)
         self._largest = self._clock[None].to(field.layout.time_dtype)
+        self._rounding: Tensor | None = None
         self.roughness = 0.0
         """`Scan.roughness` of the latest step."""
 
@@ -61,7 +63,8 @@ class Event:
         def time_at(theta: Tensor) -> float:
             return t1 if theta == 1 else t0 + float(theta) * (t1 - t0)
 
-        scan = Scan(values, interpolant, self._clock)
+        scan = Scan(values, interpolant, self._clock, self._rounding)
+        self._rounding = scan.rounding
         self._largest = scan.values.abs().amax(0).fmax(self._largest)
         self.roughness, may_cross = to_host([scan.roughness(self._largest), scan.may_cross()])[
             :, 0
@@ -70,6 +73,7 @@ class Event:
             return None
         scan.resolve(self._largest)
         bracket = scan.bracket(NearZero.none(_checked(scan.values)[0]), self._values.directions)
+        refuse_touches(scan, bracket, slice(None), self._clock + t0, self._clock + t1)
         if not bracket.is_found:
             return None
         bracket = narrow(bracket, values, interpolant, self._clock + t0, self._clock + t1)
