@@ -13,7 +13,8 @@ places         the mutable containers that hold those values
 bindings       what each attribute or variable held, and putting that back
 buffers        the same for tensors that are written in place
 generators     the same for random number generators
-effects        those three together: a field's side effects
+arrays         NumPy arrays and large tensors that change between the passes
+effects        those four together: a field's side effects
 probe          evaluating with grad, to learn the next three
 used_tensors   which tensors need gradients
 kept_values    which differentiable values outlive an evaluation

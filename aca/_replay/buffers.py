@@ -5,22 +5,17 @@ A replay works on clones, so the real tensors are never written.
 
 from __future__ import annotations
 
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from aca._replay.arrays import LARGEST_COPY, MOST_COPIED, MOST_WATCHED, Overwritten
 from aca._replay.captured import Captured
 from aca._replay.stored_values import unseal
 from aca._torch.autograd import base_of, versions
-
-# A tensor's initial value is lost unless it is copied before the field runs. Only small tensors are
-# copied, since a large one may be a data set. A "loose" tensor is one that is not a registered
-# buffer; the number of those that are watched, and their copied bytes, are limited too.
-_LARGEST_COPY = 256 * 1024
-_MOST_LOOSE_BYTES = 1024 * 1024
-_MOST_LOOSE_TENSORS = 64
 
 Values = dict[int, Tensor]
 """Copies of tensors, keyed by the id of the user's real tensor."""
@@ -34,6 +29,10 @@ class Buffers:
 
     A tensor that the field writes in place is called advancing, and snapshots hold its value.
     Writes are detected by version counters, and after the first call also by comparing values.
+
+    A tensor's initial value is lost unless it is copied before the field runs, and only small ones
+    are. A "loose" tensor is one that is not a registered buffer. The number of those that are
+    watched, and their copied bytes, are limited too.
     """
 
     def __init__(self, captured: Captured) -> None:
@@ -48,6 +47,9 @@ class Buffers:
         }
         self.advancing: set[int] = set()
         self._unversioned: set[int] = set()
+        self._slots = captured.slots
+        self._uncopied: dict[int, int] = {}
+        """After the forward pass, the version of each tensor that has no copy."""
         self._values: Values = {}
 
     @property
@@ -116,9 +118,22 @@ class Buffers:
                 self._initial.setdefault(identity, value)
         return self._values
 
-    def begin_replay(self) -> Values:
-        """Initial values, cloned, of the tensors that other code changed after the solve began."""
-        return {i: self._initial[i].clone() for i in self._differing() if i not in self.advancing}
+    def close(self) -> None:
+        """End the forward pass."""
+        uncopied = {i: x for i, x in self._real.items() if i not in self._initial}
+        self._uncopied = dict(zip(uncopied, versions(list(uncopied.values())), strict=True))
+        self.finish()
+
+    def begin_replay(self) -> dict[int, Any]:
+        """What stands in for each tensor that other code changed after the solve began."""
+        copies = {i: self._initial[i].clone() for i in self._differing() if i not in self.advancing}
+        overwritten = {
+            i: Overwritten(self._real[i])
+            for i, version in self._uncopied.items()
+            if versions([self._real[i]]) != [version]
+            and all(slot.place.is_python for slot in self._slots[i])
+        }
+        return copies | overwritten
 
     def restore(self, values: Values) -> Values:
         """Clones of a snapshot's values, to stand in for the tensors that the field writes."""
@@ -162,16 +177,16 @@ def _watched(captured: Captured) -> Values:
         and not (tensor.is_meta or tensor.is_nested)
     }
     loose = [identity for identity in constant if identity not in captured.buffers]
-    for identity in loose[_MOST_LOOSE_TENSORS:]:
+    for identity in loose[MOST_WATCHED:]:
         del constant[identity]
     return constant
 
 
 def _copies(watched: Values, registered: set[int]) -> Values:
-    copies, room = {}, _MOST_LOOSE_BYTES
+    copies, room = {}, MOST_COPIED
     for identity, tensor in watched.items():
         cost = 0 if identity in registered else tensor.nbytes
-        if tensor.nbytes <= _LARGEST_COPY and cost <= room:
+        if tensor.nbytes <= LARGEST_COPY and cost <= room:
             copies[identity], room = tensor.clone(), room - cost
     return copies
 

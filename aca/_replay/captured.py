@@ -22,6 +22,7 @@ from types import (
 )
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -72,8 +73,10 @@ class Captured:
         self.places: list[Place] = []
         self.tensors: dict[int, Tensor] = {}
         """The tensors by id, those nearest to the root first."""
+        self.arrays: dict[int, np.ndarray] = {}
+        """The NumPy arrays, likewise."""
         self.slots: dict[int, list[Slot]] = {}
-        """For each tensor's id, the slots that hold it."""
+        """For each tensor's or array's id, the slots that hold it."""
         self.buffers: set[int] = set()
         """The ids of the tensors that are registered buffers."""
         self.generators: list[torch.Generator] = []
@@ -138,8 +141,9 @@ class Captured:
                 self._note(value, place, key)
 
     def _note(self, value: Any, place: Place, key: Any) -> None:
-        if isinstance(value, Tensor):
-            self.tensors[id(value)] = value
+        if isinstance(value, Tensor | np.ndarray):
+            table: dict[int, Any] = self.tensors if isinstance(value, Tensor) else self.arrays
+            table[id(value)] = value
             self.slots.setdefault(id(value), []).append(Slot(place, key))
         elif not isinstance(value, tuple):
             self._visit(value)

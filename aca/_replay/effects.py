@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from aca._replay import bindings, buffers, generators
+from aca._replay import arrays, bindings, buffers, generators
 from aca._replay.captured import Captured
 from aca._replay.operations import Operations
 from aca._replay.sharing import claim
@@ -34,6 +34,7 @@ class SideEffects:
     def __init__(self, captured: Captured, device: torch.device) -> None:
         self.bindings = bindings.Bindings(captured)
         self.buffers = buffers.Buffers(captured)
+        self._arrays = arrays.Arrays(captured.arrays)
         self.generators = generators.Generators(device, captured.generators)
         self.captured = captured
         self._latest: Snapshot | None = None
@@ -85,7 +86,8 @@ class SideEffects:
         self.bindings.close(retired)
         if not has_graph:
             self.buffers.detach()
-        self.buffers.finish()
+        self.buffers.close()
+        self._arrays.close()
         self._latest = None
 
     @contextmanager
@@ -98,7 +100,9 @@ class SideEffects:
         swaps: dict[int, Tensor] = {}
 
         def containers() -> tuple[set[int], set[int]]:
-            swaps.update({**stand_ins, **self.buffers.begin_replay()})
+            swaps.update(
+                {**stand_ins, **self.buffers.begin_replay(), **self._arrays.begin_replay()}
+            )
             return self.captured.owners(), self.bindings.to_write([*swaps, *self.buffers.advancing])
 
         with claim(containers), self.bindings.rewound(swaps):

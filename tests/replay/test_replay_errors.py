@@ -15,6 +15,9 @@ from aca._replay.captured import Captured
 from aca.solvers.transfer import has_float64
 from tests.helpers import Decay, Net, assert_same, every_mode, gradients, leaf
 
+
+from tests.helpers import INV_E, Decay, Net, assert_same, every_mode, gradients, leaf
+
 pytestmark = pytest.mark.usefixtures("float64")
 
 
@@ -269,3 +272,49 @@ def test_odeint_takes_what_the_adjoint_refuses(make, start, options):
     assert found == pytest.approx(np.exp(-3), rel=0.01)
     if make is not memory:  # which counts its calls, and gets shorter steps
         assert state == run(gradient="backprop")[1]
+
+
+READS = {
+    "number": lambda data: float(data[0]),
+    "tensor": lambda data: torch.as_tensor(data)[-1].clone(),
+    "interpolated": lambda data: np.interp(0.5, np.arange(len(data)), data),
+}
+
+
+def two_solves_of_one_buffer(data, read, mode):
+    gain, total = leaf(0.0), 0
+    for value in (1.0, 3.0):
+        data[:] = value
+        total = total + aca.solve(lambda t, z: gain * read(data) - z, torch.ones(()), mode).z
+    total.backward()
+    return gain.grad.item()
+
+
+@pytest.mark.parametrize("mode", [{}, {"gradient": "stagewise"}, {"compile": "inductor"}], ids=str)
+@pytest.mark.parametrize("read", READS.values(), ids=READS)
+@pytest.mark.filterwarnings("ignore:func runs eagerly")
+def test_array_that_is_refilled_in_front_of_a_gain_of_zero(read, mode, graphs):
+    data = np.zeros(5)
+    assert two_solves_of_one_buffer(data, read, mode) == pytest.approx(4 * (1 - INV_E), 1e-4)
+    assert (data == 3).all()
+
+
+@pytest.mark.parametrize("read", READS.values(), ids=READS)
+@pytest.mark.parametrize("zeros", [np.zeros, torch.zeros])
+def test_large_data_that_is_refilled_is_refused_only_if_it_is_read(zeros, read):
+    with pytest.raises(aca.ReplayError, match="too large to be copied"):
+        two_solves_of_one_buffer(zeros(100_000), read, {})
+    unread = two_solves_of_one_buffer(zeros(100_000), lambda data: data.shape[0] / 1e5, {})
+    assert unread == pytest.approx(2 * (1 - INV_E), 1e-4)
+
+
+def test_array_that_the_field_writes_is_its_own():
+    calls, func = np.zeros(1), Decay()
+
+    def counting(t, z):
+        calls[0] += 1
+        return func(t, z)
+
+    solution = aca.solve(counting, torch.ones(()), method="rk4", h=0.5)
+    solution.z.backward()
+    assert calls[0] == solution.stats.nfe_forward + solution.stats.nfe_backward
