@@ -41,6 +41,9 @@ class Budget:
         """The graphs that it has made room for."""
         self.is_compiled = bool(problem.options.compile)
         """Whether there is room for compiled steps, if those were asked for."""
+        has_resets = bool(problem.field.call.others) or problem.constraints is not None
+        self._is_provisional = has_resets or problem.stepper.has_many_stages
+        """Whether only the forward pass can show all that is needed."""
         try:
             self._count_slots(None)
         except OptionError:
@@ -73,6 +76,9 @@ class Budget:
             for mode, size in fixed.items()
             if total - size >= per_checkpoint
         }
+        if not self.slots and self._is_provisional and not self.is_compiled:
+            # Go on in the least memory, so that the error can name a budget that will do.
+            self.slots = {min(fixed, key=fixed.__getitem__): 1}
         if not self.slots:
             least = min(fixed.values()) + per_checkpoint
             raise OptionError(
@@ -137,7 +143,8 @@ class Budget:
     def close_store(self, log: StepLog, stats: Stats) -> str:
         """Choose the mode for good, now that the forward pass is over."""
         steps, choices = log.steps, log.choices
-        if choices or self._footprint.other_graphs:  # the longest step and the resets are known
+        if self._is_provisional:  # now the longest step and the resets are known
+            self._is_provisional = False
             self._count_slots(max(choices.values(), default=None))
         if (kept := self.kept) is not None:
             kept.capacity = kept.room(steps - 1)

@@ -1,7 +1,6 @@
 """Memory and work with `per_sample` and resets. The garbage collector is off: a cycle is a leak."""
 
 import gc
-import re
 
 import pytest
 import torch
@@ -121,10 +120,6 @@ BUDGETED = {
 def test_budget_is_kept(make):
     func, z0, options, kept = SampleNet(), torch.randn(BATCH, SIZE), make(), []
     least = least_budget(func, z0, options)
-    try:
-        aca.solve(func, z0, options, memory_budget=least)
-    except aca.OptionError as error:  # what a reset needs shows only once it has been called
-        least = int(re.search(r"at least (\d+) bytes", str(error))[1])
     for budget in (least, 2 * least):
         limited = options | {"memory_budget": budget}
         peak = measure(lambda x=limited: kept.append(train(func, z0, x)), CPU).peak

@@ -1,6 +1,7 @@
 """Fields that jump get the ODE's own gradient, with no help from the user."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 import aca
 from benchmarks.memory import measure
 from benchmarks.models import JUMPS, WEIGHTS
-from tests.helpers import gradients_of, leaf, quick
+from tests.helpers import gradients_of, leaf, least_budget, quick
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -254,25 +255,33 @@ def test_random_piecewise_systems_match_finite_differences(seed):
     assert abs(gradient @ way - expected) < 2e-3 * (1 + gradient.norm())
 
 
-@pytest.mark.slow
-def test_ten_times_the_switches_take_ten_times_the_work_in_the_same_memory():
-    def run(count):
-        duty, calls = leaf(0.4), []
+def train_square_wave(switches):
+    """The calls of the field, and the solve's counts."""
+    duty, calls = leaf(0.4), []
 
-        def train():
-            z0 = torch.zeros(256)
-            func = lambda t, z: calls.append(0) or (t % 1 < duty) + 0 * z  # noqa: E731
-            aca.solve(
-                func, z0, t1=count / 2 - 0.1, checkpoints=4 + count // 100
-            ).z.mean().backward()
+    def func(t, z):
+        calls.append(0)
+        return (t % 1 < duty) + 0 * z
 
-        peak = measure(train).peak
-        assert duty.grad.item() == pytest.approx(count / 2)
-        return len(calls), peak
+    options = {"t1": switches / 2 - 0.1, "checkpoints": 4 + switches // 100}
+    solution = aca.solve(func, torch.zeros(256), options)
+    solution.z.mean().backward()
+    assert duty.grad.item() == pytest.approx(switches / 2)
+    return len(calls), solution.stats
 
-    (few, small), (many, large) = run(100), run(1000)
+
+@pytest.mark.parametrize("count", quick([10, 100], 10))
+def test_ten_times_the_switches_take_ten_times_the_work(count):
+    (few, small), (many, large) = train_square_wave(count), train_square_wave(10 * count)
     assert many < 12 * few
-    assert large < 2 * small
+    assert large.checkpoint_bytes <= 3 * small.checkpoint_bytes  # 14 slots, beside 5
+
+
+@pytest.mark.parametrize(("few", "many"), quick([(4, 12), (10, 100)], (4, 12)))
+def test_more_switches_take_the_same_memory(few, many):
+    """`measure` keeps a record of every allocation, and for 1,000 switches that takes 13 GB."""
+    small, large = (measure(partial(train_square_wave, n)).peak for n in (few, many))
+    assert large < 1.25 * small
 
 
 def test_sliding_gives_no_graph_to_a_solve_that_needs_none():
@@ -315,3 +324,16 @@ def test_small_jump_far_from_zero_and_beside_a_kink():
     func = lambda t, z: torch.where(z < p, 1.0, 0.5 * (z - p) + torch.tensor([1, 1.05]).float())  # noqa: E731
     z = aca.solve(func, torch.tensor([292.99, 292]).float(), t1=2).z
     assert gradients_of(z[1], [p])[0].item() == pytest.approx(1 - 1.05 * math.exp(0.5), 0.01)
+
+
+@pytest.mark.parametrize("per_sample", [False, True])
+def test_least_budget_that_the_error_names_is_accepted(per_sample):
+    p, z0, options = leaf(1.0), torch.zeros(3), {"t1": 2, "per_sample": per_sample}
+
+    def func(t, z):
+        return torch.where(z < 1, p, 3.0)
+
+    least = least_budget(func, z0, options)
+    assert_gradient(aca.solve(func, z0, options, memory_budget=least).z[0], [p], [4, 3])
+    with pytest.raises(aca.OptionError, match=f"at least {least} "):
+        aca.solve(func, z0, options, memory_budget=least - 1)
