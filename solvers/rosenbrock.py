@@ -41,6 +41,7 @@ DENSE_ROWS = np.array([_CHANGE, *rodas5p.H])
 # The interpolant is z0 + θ·(z1 - z0) + (θ - θ²)·K_1 + (θ² - θ³)·K_2 + (θ³ - θ⁴)·K_3.
 _DENSE_WEIGHTS = np.array([[1, 1, 0, 0], [0, -1, 1, 0], [0, 0, -1, 1], [0, 0, 0, -1]], float)
 _LARGEST_INVERSE = 16
+ROUNDINGS = 32  # that a step's large coefficients leave in its error estimate; 21 have been seen
 PARALLEL = 1e-4  # the squared sine of an angle that is too small to show a rotation
 _POWERS = np.arange(1, 5)
 MIDDLE = nonzero_terms((0.5**_POWERS @ _DENSE_WEIGHTS @ DENSE_ROWS).tolist())
@@ -210,7 +211,12 @@ class Rosenbrock(Stepper):
         rate = system.linearization.times_mass(weighted_sum(1.0, MIDDLE_RATE, step.stages)[0])
         miss = system.solve(rodas5p.GAMMA * (h * slope - rate))
         error = torch.maximum(step.stages[-1][0].abs(), miss.abs())
-        return tolerance.error_norm([self._change(error, z)], z, step.z1)
+        # An error that is the rounding of the step's own change does not shrink with the step.
+        scale = [
+            allowed.maximum(ROUNDINGS * torch.finfo(start.dtype).eps * (end - start).abs())
+            for allowed, start, end in zip(tolerance.scale(z, step.z1), z, step.z1, strict=True)
+        ]
+        return detached(tolerance.size(self._change(error, z), scale))
 
     def stage(self, field: VectorField, step: Step, index: int) -> State:
         terms = nonzero_terms(DENSE_ROWS[index].tolist())
@@ -224,6 +230,9 @@ class Rosenbrock(Stepper):
             of_z = system.linearization._replace(mass=mass.t()).times_mass(solved)
         of_slope = rodas5p.GAMMA * step.interval.h * solved
         return self._change(of_z, cotangent), self._change(of_slope, cotangent)
+
+    def has_mass(self, step: Step) -> bool:
+        return step.system.linearization.mass is not None  # type: ignore[attr-defined]
 
     def survival(self, cotangent: State, once: State, twice: State) -> Tensor:
         # Fit twice = a·once + b·cotangent. The roots of μ² = a·μ + b are 1 / (1 - γ·h·ρ).

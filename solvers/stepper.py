@@ -212,6 +212,9 @@ class Damping(Protocol):
     def damp(self, step: Step, cotangent: State) -> tuple[State, State]:
         """Pull back through a linearly implicit Euler step: the cotangents of z0 and of f(z0)."""
 
+    def has_mass(self, step: Step) -> bool:
+        """Whether the step solved M·z' = f, and so may have wiped out a cotangent altogether."""
+
     def survival(self, cotangent: State, once: State, twice: State) -> Tensor:
         """For each sample, what the equation itself leaves in one step of an oscillation.
 

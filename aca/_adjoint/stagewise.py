@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from aca._adjoint.sweep import Measuring, whole_step
 from aca._adjoint.tape import StepInput, Tape
@@ -54,6 +55,7 @@ class _Evaluation(torch.autograd.Function):
             return tuple(without_graph(replayer(ctx.t, fresh_leaves(z), transform)))
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         replayer, n, transform, effects = ctx.call
         times = fresh_leaves([ctx.t]) if ctx.needs_input_grad[3] else []

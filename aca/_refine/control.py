@@ -43,6 +43,8 @@ EXTINCT = 1e-16
 IDLE_ERROR, IDLE_LENGTH = 1e-9, 1e-3
 """A leapfrog step is idle if its relative error is below the one, and its share of the span is
 above the other."""
+LAST_SLIVER = 1e-3
+"""If this share of a step is left and is still not finite, the derivative at its start is not."""
 SHORTEST_FIRST_SUBSTEP, SUBSTEP_LIMITS = 0.02, StepLimits(most_growth=2.7)
 """An estimate can pass by chance on a substep that is far too long, so they start short."""
 

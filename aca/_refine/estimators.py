@@ -23,6 +23,7 @@ from aca._refine.null_rules import NullRuleEstimator
 from aca._replay.replayer import Cotangents, Pulled, filled, fresh_leaves
 from aca.solvers.combine import Scalar, State
 from aca.solvers.order import Array
+from aca.solvers.rosenbrock import ROUNDINGS
 from aca.solvers.stepper import Carry, Interval, Step, Stepper, Transform, VectorField
 
 
@@ -101,7 +102,17 @@ class EmbeddedEstimator(Estimator):
             more = pull(slope, add([*first], [*second]), z, False)
             error = Pulled([*twice], add(error.gradients, more.gradients))
             size = self._norm(twice).maximum(size * damping.survival(of_z, once, twice))
-        self._measure(z, cotangent, [size, size], self._shares(gradients, error.gradients))
+        shares = self._shares(gradients, error.gradients)
+        if damping is not None and damping.has_mass(step):
+            # A loss on a constraint, such as a + b where that is 1, leaves only rounding to pull
+            # back. Its error is as large as itself, however short the step.
+            eps = max(torch.finfo(x.dtype).eps for x in z)
+            noise = ROUNDINGS * eps * self._norm(filled(found[len(inputs) :], z))
+            size = (size - noise).clamp(min=0)
+            of_loss = (noise * self._norm([x.detach() for x in z])).sum()
+            for rows in shares.values():
+                rows[1] = (rows[1].abs() - of_loss).clamp(min=0)
+        self._measure(z, cotangent, [size, size], shares)
         return Pulled(cotangent, gradients)
 
     def _shares(self, gradients: Cotangents, errors: Cotangents) -> Shares:

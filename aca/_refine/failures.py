@@ -12,6 +12,14 @@ def unresolved() -> Interrupted:
     return Interrupted(StepSizeError, "no step resolves the gradient", advice)
 
 
+def not_finite(t: float) -> str:
+    return (
+        f"The gradient is NaN or inf, because torch's derivative of func is, near t={t:.6g}. That "
+        "is so for a root or a power below 1 of exactly 0, and for a branch that torch.where has "
+        "masked. Keep the argument away from there, as in x.clamp(min=1e-12) ** 0.8."
+    )
+
+
 def unknown_outputs() -> Interrupted:
     return Interrupted(
         SolveError,

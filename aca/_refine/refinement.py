@@ -6,7 +6,6 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Any
 
-from aca._adjoint.tape import StepInput
 from aca._problem.gradient_control import GradientControl
 from aca._problem.problem import Problem
 from aca._refine.estimators import EstimatorFactory
@@ -19,8 +18,8 @@ class Refinement:
     control: GradientControl
     rtol: float
     estimators: EstimatorFactory
-    open_step: Callable[[Any, StepInput], Substeps]
-    """Takes a tape and one of its steps."""
+    open_step: Callable[..., Substeps]
+    """Takes a tape and one of its steps. The keyword `by_stages` overrides the solve's choice."""
     always_refined: Container[int]
     """Steps of which an estimator can tell nothing. They are always refined."""
     readings: Readings = field(default_factory=Readings)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,10 @@ from aca._adjoint.cotangents import add
 from aca._adjoint.higher_order import SplitStep
 from aca._adjoint.sweep import Pullback, sweep
 from aca._adjoint.tape import StepInput, Tape
-from aca._errors import Interrupted, SolveError
+from aca._errors import Interrupted, SolveError, warn
 from aca._refine import failures
 from aca._refine.control import (
+    LAST_SLIVER,
     SHORTEST_FIRST_SUBSTEP,
     SUBSTEP_LIMITS,
     ErrorControl,
@@ -52,13 +54,21 @@ class Refiner:
         self._resolved: Array | None = None
         """For each sample, the length that the substeps reached, if the last step was refined."""
         self._last_error = math.inf
+        self._singular_time: float | None = None
+        """Where the field's derivative has been found not to be finite."""
         self._evaluations, self._position = 0, (math.nan, 0.0)
 
     def sweep(self, pullback: Pullback) -> Cotangents:
         """`sweep`, with each step's `pullback` checked."""
+        is_wanted = [x.requires_grad for x in self._tape.checkpoints[0].z]
         with self._reporting():
             checked = partial(self._pull_step, pullback)
-            return sweep(self._tape, checked, skips=self._control.consensus is None)
+            of_z0 = sweep(self._tape, checked, skips=self._control.consensus is None)
+        if self._singular_time is not None:
+            gradients = [*compress(of_z0, is_wanted), *self._tape.replayer.totals]
+            if not all(x is None or x.sum().isfinite() for x in gradients):
+                warn(failures.not_finite(self._singular_time))
+        return of_z0
 
     def passes_all(self, measured: Measured, pullback: Pullback) -> bool:
         """Whether no step needs refining. Only those in doubt are taken again."""
@@ -101,7 +111,8 @@ class Refiner:
         """The means to take the steps that `find_substeps` has found."""
 
         def take(step_input: StepInput, state: State) -> tuple[State, Weighted]:
-            substeps = self._refinement.open_step(self._tape, step_input)
+            # Stages that are pulled back one by one could be differentiated only once.
+            substeps = self._refinement.open_step(self._tape, step_input, by_stages=False)
             with self._reporting():
                 self._require_known_outputs(substeps)
             return substeps.as_graph(fractions[step_input.n], state)
@@ -168,6 +179,7 @@ class Refiner:
             limits=SUBSTEP_LIMITS,
         )
         controller = new_controller(self._first_fraction(substeps.stepper, lengths))
+        was_finite = False  # in any attempt from s
         while s != 0:
             earlier, count = controller.propose(s), tape.replayer.field.count
             self._position = tape.times[n], (s - earlier) * float(lengths.max())
@@ -178,15 +190,22 @@ class Refiner:
                 estimator, reads and bool(substeps.of_outputs(earlier, s)), recheck
             )
             self._spend(tape.replayer.field.count - count)
+            was_finite |= math.isfinite(error)
+            is_singular = not was_finite and s <= LAST_SLIVER
             try:
                 is_accepted = controller.accept(error)
             except Stalled:
-                if math.isfinite(error):
+                if was_finite:
                     raise failures.unresolved() from None
+                is_singular = True
+            if is_singular:
                 # The gradient itself is NaN or inf. Let that through, and check the other samples.
-                self._errors.ignores_overflow, is_accepted = True, False
+                start, end = tape.times[n : n + 2]
+                self._singular_time = start if s <= LAST_SLIVER else start + s * (end - start)
+                self._errors.ignores_overflow = True
                 controller = new_controller(1.0)
-            if is_accepted:
+            elif is_accepted:
+                was_finite = False
                 self._errors.accept(found)
                 if earlier != 0:  # the step has become one more pullback
                     self._errors.steps += 1

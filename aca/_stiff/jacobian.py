@@ -15,13 +15,14 @@ from aca._host import is_any
 from aca._problem.field import Call, without_graph
 from aca._problem.time_watch import TimeWatch
 from aca._torch.autograd import is_undifferentiable_node, next_node_number, pull_back
-from aca._torch.transforms import transforms_active
+from aca._torch.transforms import level_with_graph, transforms_active
 from aca.solvers.combine import State
 from aca.solvers.stepper import Invoke
 from aca.solvers.transfer import is_traced
 from aca.solvers.vector import from_vector, to_vector
 
 _LONGEST_LOOP = 8  # rows; beyond this, one batched backward pass beats a loop of them
+_WITH_POLES = ("Pow", "Div", "Sqrt", "Rsqrt", "Reciprocal", "Log")  # graph nodes, by their names
 
 
 class Linearizer:
@@ -59,6 +60,8 @@ class Linearizer:
                 _require_second_derivative(vector, point)
             first_node = next_node_number()
             rows = self._rows(vector, point, time, keeps_graph)
+            if keeps_graph:
+                _drop_infinite_curvature(rows, first_node)
             if keeps_graph and is_traced():
                 _mute_infinite_graph(rows, first_node)
             elif keeps_graph:
@@ -75,7 +78,9 @@ class Linearizer:
             return to_vector(slope, self._batch_dims)
 
         vector, pull, *_ = torch.func.vjp(function, to_vector(z, self._batch_dims), t)
+        first_node = next_node_number()
         rows = _without_infinite_graph(torch.func.vmap(pull)(_unit_rows(vector)))
+        _drop_infinite_curvature(rows, first_node)
         return [*from_vector(vector, z), *_by_sample(vector, *rows)]
 
     def _evaluate(self, invoke: Invoke, time: Tensor, plain_time: Tensor, z: State) -> State:
@@ -132,6 +137,21 @@ def _mute_infinite_graph(rows: Sequence[Tensor | None], first_node: int) -> None
     for node in nodes:
         if any(earlier is not None and earlier not in nodes for earlier, _ in node.next_functions):
             node.register_hook(mute)
+
+
+def _drop_infinite_curvature(rows: Sequence[Tensor | None], first_node: int) -> None:
+    """Count an infinite second derivative, as that of x**1.5 or of |v|·v at 0, as none.
+
+    Only the method needs it, not the ODE's gradient, so that is left to error control too. The
+    Jacobian's own nodes are those from `first_node` on.
+    """
+    for node in nodes_since(first_node, [level_with_graph(x) for x in rows if x is not None]):
+        if type(node).__name__.startswith(_WITH_POLES):
+            node.register_hook(_finite)
+
+
+def _finite(gradients: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...]:
+    return tuple(None if x is None else x.nan_to_num(0, 0, 0) for x in gradients)
 
 
 def _unit_rows(slope: Tensor) -> Tensor:

@@ -135,9 +135,12 @@ def _decay_rates(jacobian: Tensor, mass: Tensor, h: Tensor) -> tuple[Tensor, Ten
     # This bound holds where equal rates leave too few eigenvectors (Bauer, 1963).
     bound = (inverse.abs() @ scaled.abs()).nan_to_num(0, 0, 0)
     of_all = torch.linalg.eigvals(bound).abs().amax(-1, keepdim=True)
-    rounding = eps * of_each.fmin(of_all) + torch.finfo(torch.float64).eps * of_all
+    of_algebra = torch.finfo(torch.float64).eps * of_all
+    rounding = eps * of_each.fmin(of_all) + of_algebra
     is_conserved = shares.abs() <= _CONSERVED * rounding
-    is_ignored = is_conserved | ((1 - shares).abs() <= eps**0.5)
+    # The share of a fast mode may be rounded to over 1, which would make it look unstable.
+    is_instant = (1 - shares).abs() <= eps**0.5 + _CONSERVED * of_algebra
+    is_ignored = is_conserved | is_instant
     rates = torch.where(is_ignored, math.inf, (shares / (1 - shares)).real).amin(-1) / h.abs()
     return rates.to(like), is_conserved.any(-1).to(like.device)
 

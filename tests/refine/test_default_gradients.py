@@ -263,3 +263,24 @@ def test_piecewise_linear_control_with_many_knots():
 def test_tiny_start_of_a_field_that_rounds_coarsely():
     z = aca.solve(lambda t, z: 1 - t.cos() - z, torch.tensor(1e-30).float(), t1=0.5).z
     assert_right([z], [1 - (math.cos(0.5) + math.sin(0.5) + math.exp(-0.5)) / 2])
+
+
+def second_derivative(value, p):
+    (first,) = torch.autograd.grad(value, p, create_graph=True)
+    return torch.autograd.grad(first, p)[0].item()
+
+
+@pytest.mark.parametrize("options", [{"method": "rkc"}, {"gradient": "stagewise"}], ids=str)
+@pytest.mark.parametrize("resets", [{}, {"jump_t": [1], "on_jump": lambda t, z, i: z}], ids=list)
+def test_second_derivative_through_split_steps_of_many_stages(options, resets):
+    p = leaf(2.0)
+    solution = aca.solve(lambda t, z: p - 2 - p * z, torch.zeros(()), options | resets, t1=2)
+    assert second_derivative(solution.z, p) == pytest.approx(-0.4542, 1e-3)
+
+
+def test_second_derivative_of_a_stiff_model_stage_by_stage():
+    p, options = leaf(1.25), {"method": "rodas5p", "gradient": "stagewise", "rtol": 1e-5}
+    z = aca.solve(
+        lambda t, z: torch.stack([-p * z[1], 300 * (z[0] - z[1])]), torch.tensor([1.0, 0]), options
+    ).z
+    assert second_derivative(z[0], p) == pytest.approx(0.2872, 1e-3)

@@ -13,9 +13,6 @@ from torch import nn
 import aca
 from aca._replay.captured import Captured
 from aca.solvers.transfer import has_float64
-from tests.helpers import Decay, Net, assert_same, every_mode, gradients, leaf
-
-
 from tests.helpers import INV_E, Decay, Net, assert_same, every_mode, gradients, leaf
 
 pytestmark = pytest.mark.usefixtures("float64")

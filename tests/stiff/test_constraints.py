@@ -141,3 +141,23 @@ def test_diode_from_the_supply_voltage():
 
     v = aca.solve(func, torch.full((2,), 5.0), DAE).z[1].item()
     assert v == pytest.approx(0.02585 * math.log1p((5 - v) * 1e11))
+
+
+@pytest.mark.parametrize(
+    ("mass", "dtype"),
+    [([1, 0], torch.float64), ([1, 0], torch.float32), ([[1, 0], [0.3, 0]], torch.float64)],
+)
+def test_loss_on_a_sum_that_a_constraint_holds_constant(mass, dtype):
+    k = torch.tensor(2.0, dtype=dtype, requires_grad=True)
+    share = torch.tensor(mass)[1].sum().item()  # of the first equation, in the second
+
+    def func(t, z):
+        a, b = z
+        return torch.stack([-k * a, a + b - 1 - share * k * a])
+
+    z0 = torch.tensor([1, 0], dtype=dtype)
+    solution = aca.solve(func, z0, method="rodas5p", mass=mass, t_eval=[0.5, 1])
+    z = solution.z
+    for loss, expected in ((z[0, 0] + z[1].sum(), -0.5 / math.e), (z.sum(), 0)):
+        assert gradients_of(loss, [k])[0].item() == pytest.approx(expected, abs=1e-5)
+        assert solution.stats.refined == 0  # no substep could make rounding more accurate

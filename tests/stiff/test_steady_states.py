@@ -161,3 +161,41 @@ def test_gradient_settles_from_rest_in_any_units(slopes, z0, mass, dtype):
 def test_flux_that_dies_out_is_no_drift(slopes, z0, expected):
     z = aca.solve(lambda t, z: torch.stack(slopes(*z)), torch.tensor(z0), STEADY).z
     assert z.tolist() == pytest.approx(expected, abs=1e-4)
+
+
+def cycle(forth, back, onward, home):
+    """The rates of a ⇄ b → c → a, and its steady state."""
+    rates = torch.tensor([[-forth, back, home], [forth, -back - onward, 0], [0, onward, -home]])
+    shares = torch.tensor([(back + onward) / forth, 1, onward / home])
+    return rates, shares / shares.sum()
+
+
+@pytest.mark.parametrize("as_matrix", [False, True])
+@pytest.mark.parametrize(
+    "constants", [(2e6, 1e5, 3e-5, 1.5e-6), (1e5, 3e6, 2e-3, 7e-5), (1e4, 1e4, 1e-6, 1e-6)]
+)
+def test_fast_exchange_in_a_slow_cycle(constants, as_matrix):
+    rates, expected = cycle(*constants)
+    forth, back, onward, home = constants
+
+    def func(t, z):
+        if as_matrix:
+            return rates @ z
+        a, b, c = z
+        binding = forth * a - back * b
+        return torch.stack([home * c - binding, binding - onward * b, onward * b - home * c])
+
+    z = aca.solve(
+        func, torch.tensor([1.0, 0, 0]), method="rodas5p", t1=math.inf, neval_max=10_000
+    ).z
+    assert z.tolist() == pytest.approx(expected.tolist(), 1e-4)
+
+
+@pytest.mark.parametrize(("damping", "rtol"), [(0.1, None), (1.0, 1e-7), (1.0, 1e-8)])
+def test_oscillation_dies_out_in_float32_without_chasing_the_rounding(damping, rtol):
+    def func(t, z):
+        return torch.stack([z[1], -z[0] - damping * z[1]])
+
+    z0 = torch.tensor([1, 0], dtype=torch.float32)
+    solution = aca.solve(func, z0, method="rodas5p", t1=math.inf, rtol=rtol, neval_max=10_000)
+    assert solution.z.abs().max() < 1e-9

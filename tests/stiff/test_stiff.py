@@ -1,6 +1,7 @@
 """rodas5p, mass and rkc, against closed forms, SciPy's Radau and finite differences."""
 
 import math
+import warnings
 
 import numpy as np
 import pytest
@@ -13,9 +14,11 @@ from benchmarks import hidden, workloads
 from benchmarks.memory import measure
 from tests.helpers import (
     LOOSE,
+    TIGHT,
     Net,
     assert_matches_backprop,
     assert_same,
+    gradients_of,
     leaf,
     least_budget,
     quick,
@@ -335,9 +338,7 @@ def test_budget_is_kept(method):
         diffusion(32 if method == "rkc" else 8),
         {"method": method, "t1": 0.5} | LOOSE,
     )
-    budget, kept = 2 * least_budget(func, z0, options), []
-    if method == "rodas5p":
-        budget //= 2
+    budget, kept = least_budget(func, z0, options), []
 
     def train():
         kept.append(aca.solve(func, z0, options, memory_budget=budget).z)
@@ -346,10 +347,12 @@ def test_budget_is_kept(method):
     assert measure(train).peak - z0.nbytes <= budget
 
 
-def test_budget_that_the_longest_step_of_rkc_exceeds_is_an_error():
-    (func, z0), options = diffusion(16), {"method": "rkc", "grid": [0, 10]}
+def test_least_budget_of_rkc_is_that_of_its_longest_step():
+    func, z0 = diffusion(16)
+    short, long = ({"method": "rkc", "grid": [0, end]} for end in (0.01, 10))
     with pytest.raises(aca.OptionError, match="at least"):
-        aca.solve(func, z0, options, memory_budget=least_budget(func, z0, options))
+        aca.solve(func, z0, long, memory_budget=least_budget(func, z0, short))
+    aca.solve(func, z0, long, memory_budget=least_budget(func, z0, long))
 
 
 class Once(torch.autograd.Function):
@@ -460,3 +463,70 @@ def test_rodas5p_on_a_field_that_logs_its_inputs():
 
     aca.solve(field, torch.ones(1), method="rodas5p").z.backward()
     assert rate.grad.item() == pytest.approx(-0.5 * math.exp(-0.5), rel=1e-3)
+
+
+def hill(power, half):
+    return lambda t, z: torch.stack([torch.ones(()), (z[0] / half) ** power])
+
+
+@pytest.mark.parametrize("solve", [aca.odesolve_adjoint, aca.odesolve])
+@pytest.mark.parametrize(
+    "more", [{}, {"gradient": "stagewise"}, {"gradient": "backprop"}, {"compile": "inductor"}]
+)
+@pytest.mark.mostly_slow(3)
+def test_field_whose_second_derivative_is_infinite_at_the_start(more, solve, graphs):
+    half = leaf(2.0)
+    z = solve(hill(1.5, half), torch.zeros(2), more, method="rodas5p", rtol=1e-5)
+    assert gradients_of(z[1], [half])[0].item() == pytest.approx(-0.106066, 1e-3)
+
+
+@pytest.mark.parametrize("solve", [aca.odesolve_adjoint, aca.odesolve])
+def test_field_that_waits_for_a_dose_where_its_second_derivative_is_infinite(solve):
+    half = leaf(2.0)
+    z = solve(
+        lambda t, z: torch.stack([-z[0], (z[0] / half) ** 1.5]),
+        torch.zeros(2),
+        {"method": "rodas5p", "rtol": 1e-5, "t1": 2, "jump_t": [1]},
+        on_jump=lambda t, z, index: z + torch.tensor([1.0, 0]),
+    )
+    expected = -(2**-2.5) * (1 - math.exp(-1.5))
+    assert gradients_of(z[1], [half])[0].item() == pytest.approx(expected, 1e-3)
+
+
+def test_quadratic_drag_from_rest():
+    drag = leaf(1.0)
+    gravity = torch.tensor([0.6, 0.8])
+    z = aca.solve(
+        lambda t, v: gravity - drag * v.norm() * v, torch.zeros(2), method="rodas5p", rtol=1e-5
+    ).z
+    expected = (1 / math.cosh(1) ** 2 - math.tanh(1)) / 2  # of the speed tanh(√c·t) / √c
+    assert gradients_of(z @ gravity, [drag])[0].item() == pytest.approx(expected, 1e-3)
+
+
+@pytest.mark.parametrize("solve", [aca.solve, aca.odesolve])
+@pytest.mark.parametrize("speed", [1.0, 0.0], ids=["at the start", "throughout"])
+def test_derivative_that_torch_makes_nan_is_told_at_once(speed, solve):
+    half, calls = leaf(2.0), []
+
+    def func(t, z):
+        calls.append(0)
+        return hill(0.8, half)(t, z) * torch.tensor([speed, 1])
+
+    found = solve(func, torch.zeros(2))
+    with pytest.warns(UserWarning, match=r"NaN or inf.*near t=[01]\..*clamp"):
+        getattr(found, "z", found)[1].backward()
+    assert half.grad.isnan()
+    assert len(calls) < 600
+
+
+def test_infinite_derivative_that_reaches_no_gradient_is_not_told():
+    k = leaf(1.0)
+    z = aca.solve(lambda t, z: 1 - k * z.sqrt(), torch.zeros(())).z
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        z.backward()
+    ends = (
+        solve_ivp(lambda t, z, k=k: 1 - k * z**0.5, (0, 1), [0.0], **TIGHT) for k in (1.01, 0.99)
+    )
+    above, below = (end.y[0, -1] for end in ends)
+    assert k.grad.item() == pytest.approx((above - below) / 0.02, 1e-3)
