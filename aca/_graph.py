@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -160,6 +160,17 @@ def differentiable_copies(tensors: list[Tensor]) -> list[Tensor]:
         return [x.clone().requires_grad_() for x in tensors]
     zero = tracked.flatten()[:0].sum().real
     return [x.clone() if x.requires_grad else x + zero.to(x.real.dtype) for x in tensors]
+
+
+def derivatives(
+    result: Tensor, inputs: Sequence[Tensor], weight: Tensor | None, keeps_graph: bool
+) -> list[Tensor]:
+    """The pullback of `weight`, with zeros for an unused input. The result's graph is retained.
+
+    `materialize_grads` would make those zeros leaves, which look like tensors of the field's.
+    """
+    found = torch.autograd.grad(result, inputs, weight, True, keeps_graph, allow_unused=True)
+    return [torch.zeros_like(x) if y is None else y for x, y in zip(inputs, found, strict=True)]
 
 
 def leads_beyond(results: list[Tensor], copies: list[Tensor]) -> bool:

@@ -224,6 +224,7 @@ def _rodas5p() -> dict[str, Any]:
         "middle": [middle[0].get(i, 0.0) for i in range(stages)],
         "middle_rate": [middle[1].get(i, 0.0) for i in range(stages)],
         "parallel": rosenbrock.PARALLEL,
+        "step_roundings": rosenbrock.ROUNDINGS,
     }
 
 

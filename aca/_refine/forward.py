@@ -176,8 +176,14 @@ class StepLimiter:
 
     def _noise(self, step: Step) -> Tensor:
         """A derivative's error below this is lost in the state's rounding, or far below `atol`."""
-        size = self._norm([x.detach() for x in step.z1])
-        return ROUNDINGS * self._field.traits.eps * size + 1e-3 * self._atol
+        # The field may be coarser than the state, but it rounds only what the step adds.
+        of_field = self._field.traits.eps
+        roundings = [
+            torch.finfo(end.dtype).eps * end.detach().abs()
+            + of_field * (end - start).detach().abs()
+            for start, end in zip(step.z0, step.z1, strict=True)
+        ]
+        return ROUNDINGS * self._norm(roundings) + 1e-3 * self._atol
 
     def _norm(self, members: State) -> Tensor:
         return sample_norms(members, self._estimators.batch_dims)

@@ -116,7 +116,8 @@ class _OnClones(LightDispatchMode):
         if type(value) is list:
             return list(map(self._swapped, value))
         if id(value) in self._cloned and id(value) not in self._clones:
-            self._clones[id(value)] = value.clone()
+            with torch.inference_mode(value.is_inference()):  # or a view of it would fail
+                self._clones[id(value)] = value.clone()
         return self._clones.get(id(value), value)
 
 

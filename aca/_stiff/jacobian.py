@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from aca._errors import OptionError
-from aca._graph import differentiable_copies, leads_beyond, nodes_behind, nodes_since
+from aca._graph import derivatives, differentiable_copies, leads_beyond, nodes_behind, nodes_since
 from aca._host import is_any
 from aca._problem.field import Call, without_graph
 from aca._problem.time_watch import TimeWatch
@@ -103,8 +103,8 @@ class Linearizer:
         if found is None and size > _LONGEST_LOOP and self._can_batch:
             try:
                 # `is_grads_batched` would loop over the rows for many operations, such as `roll`.
-                row_of = partial(torch.autograd.grad, slope, inputs, materialize_grads=True)
-                found = torch.vmap(partial(row_of, **settings))(unit)
+                row_of = partial(derivatives, slope, inputs, keeps_graph=keeps_graph)
+                found = torch.vmap(row_of)(unit)
             except RuntimeError:  # some backward function has no batched form
                 self._can_batch = False
         if found is None:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from aca._graph import differentiable_copies, leads_beyond
+from aca._graph import derivatives, differentiable_copies, leads_beyond
 from aca._host import is_any
 from aca._jumps.operations import Operation
 from aca._problem.field import Call
@@ -188,7 +188,5 @@ def _gradients(
             keeps_graph = False
         found = list(map(torch.zeros_like, inputs))
         if total.requires_grad:
-            found = [
-                *torch.autograd.grad(total, own, None, True, keeps_graph, materialize_grads=True)
-            ]
+            found = derivatives(total, own, None, keeps_graph)
     return found, function(*inputs)[1] if is_spurious else evaluation

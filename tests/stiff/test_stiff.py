@@ -530,3 +530,18 @@ def test_infinite_derivative_that_reaches_no_gradient_is_not_told():
     )
     above, below = (end.y[0, -1] for end in ends)
     assert k.grad.item() == pytest.approx((above - below) / 0.02, 1e-3)
+
+
+def test_second_derivative_of_a_system_whose_jacobian_is_formed_in_one_pass():
+    k = leaf(1.0)
+    z = aca.solve(lambda t, z: -k * z, torch.ones(9), method="rodas5p", rtol=1e-5).z
+    (first,) = torch.autograd.grad(z[0], k, create_graph=True)
+    assert gradients_of(first, [k])[0].item() == pytest.approx(math.exp(-1), 1e-4)
+
+
+def test_infinite_second_derivative_under_torch_func():
+    def end(half):
+        options = {"method": "rodas5p", "rtol": 1e-5, "gradient": "backprop"}
+        return aca.solve(hill(1.5, half), torch.zeros(2), options).z[1]
+
+    assert torch.func.grad(end)(torch.tensor(2.0)).item() == pytest.approx(-0.106066, 1e-3)

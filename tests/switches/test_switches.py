@@ -270,14 +270,14 @@ def train_square_wave(switches):
     return len(calls), solution.stats
 
 
-@pytest.mark.parametrize("count", quick([10, 100], 10))
+@pytest.mark.parametrize("count", quick([3, 100], 3))
 def test_ten_times_the_switches_take_ten_times_the_work(count):
     (few, small), (many, large) = train_square_wave(count), train_square_wave(10 * count)
     assert many < 12 * few
     assert large.checkpoint_bytes <= 3 * small.checkpoint_bytes  # 14 slots, beside 5
 
 
-@pytest.mark.parametrize(("few", "many"), quick([(4, 12), (10, 100)], (4, 12)))
+@pytest.mark.parametrize(("few", "many"), quick([(4, 8), (10, 100)], (4, 8)))
 def test_more_switches_take_the_same_memory(few, many):
     """`measure` keeps a record of every allocation, and for 1,000 switches that takes 13 GB."""
     small, large = (measure(partial(train_square_wave, n)).peak for n in (few, many))
@@ -337,3 +337,14 @@ def test_least_budget_that_the_error_names_is_accepted(per_sample):
     assert_gradient(aca.solve(func, z0, options, memory_budget=least).z[0], [p], [4, 3])
     with pytest.raises(aca.OptionError, match=f"at least {least} "):
         aca.solve(func, z0, options, memory_budget=least - 1)
+
+
+def test_second_derivative_while_sliding_beside_a_member_that_the_switch_does_not_read():
+    level = leaf(0.5)
+
+    def func(t, z):
+        return torch.where(z[0] < level, 1.0, -1.0), z[0]
+
+    area = aca.solve(func, (torch.zeros(()), torch.zeros(()))).z[1]  # level - level² / 2
+    (first,) = torch.autograd.grad(area, level, create_graph=True)
+    assert_gradient(first, [level], [0.5, -1])

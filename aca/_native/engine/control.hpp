@@ -114,10 +114,13 @@ struct Tolerance {
   bool minds_peaks;
 
   // The size of x in units of the tolerance, on a step from z0 to z1. NaN wins.
-  Lanes size(const State& x, const State& z0, const State& z1) const {
+  // Each element is allowed at least the share `rounding` of its change.
+  Lanes size(const State& x, const State& z0, const State& z1, double rounding = 0) const {
     State scaled;
     for (int i = 0; i < kStates; ++i) {
-      scaled[i] = x[i] / (atol[i] + rtol[i] * larger(magnitude(z0[i]), magnitude(z1[i])));
+      Lanes allowed = atol[i] + rtol[i] * larger(magnitude(z0[i]), magnitude(z1[i]));
+      if (rounding > 0) allowed = larger(allowed, splat(rounding) * magnitude(z1[i] - z0[i]));
+      scaled[i] = x[i] / allowed;
     }
     Lanes worst{};
     int i = 0;

@@ -106,7 +106,7 @@ class Stepper {
     for (int i = 0; i < kStates; ++i) {
       error[i] = larger(magnitude(error[i]), magnitude(increments_[kStages - 1][i]));
     }
-    return tolerance.size(error, z0, z1);
+    return tolerance.size(error, z0, z1, kStepRoundings * std::numeric_limits<Real>::epsilon());
   }
 
   void interpolate(const Parameters&, Interpolant& interpolant) {
