@@ -46,12 +46,7 @@ def run(
     )
     try:
         # `torch.jit.trace` checks its graph against one made without grad, so both must be alike.
-        with (
-            torch.enable_grad() if torch.jit.is_tracing() else _failing_on_all_ranks(problem),
-            # A field may run autograd. Each thread numbers its own nodes, so those that a device's
-            # thread made could not be told from older ones.
-            torch.autograd.set_multithreading_enabled(False),
-        ):
+        with torch.enable_grad() if torch.jit.is_tracing() else _failing_on_all_ranks(problem):
             problem.refuse_too_many_steps()
             problem = with_consistent_start(problem)
             solution = _solve_with_switches(problem, observers, targets or Targets(), stats)
