@@ -156,7 +156,7 @@ class Buffers:
 
     def _differing(self) -> list[int]:
         pairs = {i: (self._real[i], copy) for i, copy in self._initial.items()}
-        verdicts = {i: _differ(*pair) for i, pair in pairs.items()}
+        verdicts = {i: differ(*pair) for i, pair in pairs.items()}
         pending = {i: verdict for i, verdict in verdicts.items() if isinstance(verdict, Tensor)}
         if pending:  # wait for the accelerator once, not once per tensor
             device = next(iter(pending.values())).device
@@ -191,7 +191,7 @@ def _copies(watched: Values, registered: set[int]) -> Values:
     return copies
 
 
-def _differ(a: Tensor, b: Tensor) -> bool | Tensor:
+def differ(a: Tensor, b: Tensor) -> bool | Tensor:
     if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
         return True
     if a.is_cpu and torch.equal(a, b):

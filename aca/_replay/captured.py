@@ -195,7 +195,8 @@ class Captured:
         for name in MODULE_HOOKS:
             if attributes[name] or name.endswith("hooks"):  # hooks may be added after the solve
                 self._add_free(Hooks(attributes[name]))
-        self.buffers.update(map(id, attributes[MODULE_BUFFERS].values()))
+        # A buffer may be registered as None, as BatchNorm's are when it keeps no statistics.
+        self.buffers.update(id(x) for x in attributes[MODULE_BUFFERS].values() if x is not None)
         self._visit(type(module))
 
     def _enter_script_module(self, module: torch.jit.ScriptModule) -> None:

@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from aca._problem.field import Field, without_graph
 from aca._problem.inference import saveable
+from aca._replay.buffers import differ
 from aca._replay.captured import Captured
 from aca._replay.places import MISSING, Slot, differing
 from aca._torch.autograd import LightDispatchMode
@@ -83,7 +84,7 @@ class TrialEvaluator:
             yield
         finally:
             for buffer, value in saved:
-                if not torch.equal(buffer, value):
+                if differ(buffer, value):
                     buffer.detach().copy_(value)
 
     def changed_slots(self) -> list[Slot]:
