@@ -44,8 +44,8 @@ def sparse_gradients(targets: Mapping[int, int], tables: set[int]) -> Iterator[N
 def read_rows(table: Tensor, index: tuple[Tensor, ...]) -> Tensor:
     """`table[index]`."""
     if (
-        table.numel() <= LONG_TABLE
-        or id(table) not in _replay.targets
+        id(table) not in _replay.targets  # first, so that an export's dynamic size is not compared
+        or table.numel() <= LONG_TABLE
         or not torch.is_grad_enabled()
     ):
         return table[index]

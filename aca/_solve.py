@@ -15,6 +15,7 @@ from aca._errors import Interrupted, OptionError, SolveError, StepLimitError, St
 from aca._hidden_time import refuse_hidden_time
 from aca._interrupts import holding_signals
 from aca._plan.batched import BatchedDriver
+from aca._plan.export import settle_for_export
 from aca._plan.forward_pass import forward_pass
 from aca._plan.scalar import ScalarDriver
 from aca._problem.build import build_problem, for_batched_loop
@@ -123,7 +124,7 @@ def _solve(
         problem = for_batched_loop(problem, "a singular mass with jumps")
     if isinstance(problem, BatchedProblem):
         if torch.compiler.is_exporting():
-            return solve_for_export(problem, stats)
+            return solve_for_export(*settle_for_export(problem), stats)
         return forward_pass(problem, BatchedDriver(stats), targets, stats, _solve_call)
     driver, timeline = ScalarDriver(problem, observers, stats), problem.timeline
     fires = driver.event is not None and driver.event.fires_at_start(timeline.start, problem.z0)

@@ -83,7 +83,8 @@ class Tolerance:
 
     def error_norm(self, errors: Sequence[State], z0: State, z1: State) -> Number:
         """The size of a step's error estimates. A step is accepted at 1 or less."""
-        if torch.is_grad_enabled():
+        # An export that changes the grad mode may not load again, and it differentiates no loop.
+        if torch.is_grad_enabled() and not torch.compiler.is_exporting():
             with torch.no_grad():
                 return self.error_norm(errors, z0, z1)
         scale = self.scale(z0, z1)

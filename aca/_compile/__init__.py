@@ -19,4 +19,5 @@ batched         both passes by those graphs
 
 export          the batched loop as part of an exported graph
 graph_loop      the `while` that it takes
+transcript      an evaluation under export, written down so that it can be repeated with values
 """

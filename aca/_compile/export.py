@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from aca._compile.graph_loop import graph_loop
+from aca._compile.transcript import Transcript, transcribe
 from aca._problem.defaults import fit_to_field
 from aca._problem.options import TIME_OPTIONS
 from aca._problem.problem import BatchedProblem
@@ -47,7 +48,17 @@ class _Carried(NamedTuple):
         return cls(attempts, failed, clock, states[:members], states[members:])
 
 
-def solve_for_export(problem: BatchedProblem, stats: Stats) -> Solution:
+def first_call(problem: BatchedProblem) -> tuple[State, Transcript]:
+    """The slope at the start, and the calls of torch that the field made for it."""
+    t = problem.field.time(problem.timeline.first_time())
+    z = problem.field.copy_inputs([member.detach() for member in problem.z0])
+    slope, transcript = transcribe(problem.field.invoke, t, z)
+    # If the field ends in a `no_grad` block, something must use its result. See `grad_mode`.
+    return [member.clone() for member in slope], transcript
+
+
+def solve_for_export(problem: BatchedProblem, slope: State, stats: Stats) -> Solution:
+    """`slope` is that of `first_call`. Fixed steps need none."""
     times = flatten([getattr(problem.options, name) for name in TIME_OPTIONS])
     inputs = [*problem.z0, *(x for x in times if isinstance(x, Tensor))]
     problem = replace(problem, z0=[member.detach() for member in problem.z0])
@@ -59,9 +70,7 @@ def solve_for_export(problem: BatchedProblem, stats: Stats) -> Solution:
     most_attempts = problem.field.limit // stepper.error_stage_count
 
     def field(t: Scalar, z: State, transform: Transform | None = None) -> State:
-        dtypes = problem.field.layout.dtypes
-        copies = [x.to(dtype, copy=True) for x, dtype in zip(z, dtypes, strict=True)]
-        return problem.field.invoke(problem.field.time(t), copies)
+        return problem.field.invoke(problem.field.time(t), problem.field.copy_inputs(z))
 
     def goes_on(*flat: Tensor) -> Tensor:
         carried = _Carried.from_flat(flat, members)
@@ -90,7 +99,6 @@ def solve_for_export(problem: BatchedProblem, stats: Stats) -> Solution:
             [attempts + 1, failed | (verdict.failure != 0), following, interpolant.z1, tables]
         )
 
-    slope = field(timeline.interval(start, start).first, problem.z0) if problem.tolerance else []
     problem = fit_to_field(problem, slope)
     clock = start_clock(problem, field, slope)
     clock = clock._replace(running=clock.running & ~timeline.is_invalid)

@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from aca._compile.signature import CONSTRUCTORS
+from aca._compile.transcript import map_operands
 from aca._errors import OptionError, warn
-from aca._problem.state import flatten, rebuild_sequence
+from aca._problem.state import flatten
 from aca._torch.autograd import versions
 from aca._torch.compiler import while_loop
 
@@ -122,11 +123,25 @@ class _Substitution(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _is_literal(func, args):
             return self._inputs[next(self._literals)].clone()
-        return func(*self._replaced(args), **self._replaced(kwargs or {}))
+        reads_table = func is Tensor.__getitem__ and id(args[0]) in self._inputs
+        args, kwargs = map_operands(lambda x: self._inputs.get(id(x), x), (args, kwargs or {}))
+        return _look_up(*args) if reads_table else func(*args, **kwargs)
 
-    def _replaced(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: self._replaced(item) for key, item in value.items()}
-        if isinstance(value, tuple | list) and not isinstance(value, torch.Size):
-            return rebuild_sequence(value, list(map(self._replaced, value)))
-        return self._inputs.get(id(value), value)
+
+def _look_up(table: Tensor, index: Any) -> Tensor:
+    """`table[index]`, with 0-d tensors in the index kept as tensors.
+
+    Export would turn each into a number, with checks of its range that `torch.export.save` cannot
+    write when they lie in a loop.
+    """
+    parts = index if isinstance(index, tuple) else (index,)
+    arrays = [part for part in parts if isinstance(part, Tensor | list)]
+    if not arrays or not all(map(_is_one_integer, arrays)):
+        return table[index]
+    like = table[tuple(0 if isinstance(part, Tensor) else part for part in parts)]
+    found = table[tuple(part[None] if isinstance(part, Tensor) else part for part in parts)]
+    return found.reshape_as(like)
+
+
+def _is_one_integer(index: Tensor | list[Any]) -> bool:
+    return isinstance(index, Tensor) and not index.dim() and index.dtype in (torch.int, torch.long)

@@ -5,4 +5,5 @@ backends      the choice between native code and Inductor
 driver        what it needs of a loop
 scalar        the driver of the scalar loop
 batched       the driver of the batched loop
+export        what `torch.export` makes of signals and switches
 """

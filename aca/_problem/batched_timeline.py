@@ -17,6 +17,7 @@ from aca._problem.span import Extent, Knots, Span, read_span, read_step
 from aca._problem.state import Layout
 from aca._problem.stops import NO_RESET, repeats
 from aca._problem.time_reader import TimeReader
+from aca._torch.compiler import grad_mode
 from aca._torch.transforms import vmap_active
 from aca.solvers.combine import Scalar
 from aca.solvers.samples import pick
@@ -141,7 +142,7 @@ def build_batched_timeline(
     options: Options, layout: Layout, *, adaptive: bool, knots: Sequence[Knots] = ()
 ) -> BatchedTimeline:
     reader = DeviceReader(layout.shapes[0][: int(options.per_sample)], layout.device)
-    with torch.no_grad():  # where an adaptive step ends has no gradient
+    with grad_mode(False):  # where an adaptive step ends has no gradient
         first_step = read_step(reader, options) if adaptive and options.h is not None else None
     span = read_span(reader, options, layout, adaptive=adaptive, knots=knots)
     outputs = keys = None if span.outputs is None else span.outputs.values

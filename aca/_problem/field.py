@@ -18,6 +18,7 @@ from aca._interrupts import release_signal
 from aca._problem.first_call import FieldTraits, watch_call
 from aca._problem.state import Layout, describe
 from aca._torch.autograd import versions
+from aca._torch.compiler import grad_mode
 from aca._torch.messages import is_no_grad_error
 from aca._torch.transforms import transforms_active
 from aca.solvers.combine import Scalar, State
@@ -167,7 +168,7 @@ class Field:
         return self.layout.align(result)
 
     def copy_inputs(self, z: State) -> State:
-        with torch.enable_grad():  # so that the copies require grad wherever z does
+        with grad_mode(True):  # so that the copies require grad wherever z does
             return [x.to(kind, copy=True) for x, kind in zip(z, self.layout.dtypes, strict=True)]
 
     def _evaluate_on_copies(self, invoke: Invoke, t: Scalar, z: State) -> State:

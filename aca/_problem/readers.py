@@ -83,12 +83,10 @@ class DeviceReader(TimeReader):
         return table.gather(0, rows)
 
     def sorting_order(self, table: Tensor) -> Tensor:
-        if not torch.compiler.is_exporting():
-            return table.sort(dim=0, stable=True)[1]
-        # ONNX has no stable sort. The ranks all differ, so any sort will do for them.
-        row = self.row_numbers(table)
-        precedes = (table < table[:, None]) | ((table == table[:, None]) & (row < row[:, None]))
-        return precedes.sum(1).sort(0)[1]
+        if torch.compiler.is_exporting():
+            # ONNX has no stable sort. With no resets and no gradients, equal times are all alike.
+            return table.sort(0)[1]
+        return table.sort(dim=0, stable=True)[1]
 
     def _values(self, data: Tensor | np.ndarray) -> Tensor:
         data = data.detach() if isinstance(data, Tensor) else data.tolist()

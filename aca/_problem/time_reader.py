@@ -87,7 +87,8 @@ class TimeReader(ABC):
 
     def constants(self, times: Tensor) -> TimeTable:
         """A column, or one for each sample, that has been checked and gets no gradient."""
-        table, rows = self._constant(self._values(times)), len(times)
+        table = self._constant(self._values(times))
+        rows = times.shape[0]  # `len` would make a dynamic size of an export static
         stored = times.shape if times.dim() > 1 else (rows, *[1] * len(self._batch))
         return self._reshaped(table, stored, (rows, *self._batch))
 
@@ -129,7 +130,7 @@ class TimeReader(ABC):
         pass
 
     def row_numbers(self, table: Any) -> Any:
-        rows = self._range(0, len(table)).reshape(len(table), *[1] * len(self._batch))
+        rows = self._range(0, table.shape[0]).reshape(-1, *[1] * len(self._batch))
         return self.xp.broadcast_to(rows, table.shape)
 
     def _read(self, name: str, value: Any, absolute: bool) -> TimeTable:

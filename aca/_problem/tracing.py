@@ -25,6 +25,11 @@ _NOT_EXPORTED = {
 def refuse_unexportable(options: Options) -> None:
     for name in changed(options, *_NOT_EXPORTED):
         raise OptionError(f"A solve with {name} cannot be exported: {_NOT_EXPORTED[name]}.")
+    if options.switches:
+        raise OptionError(
+            "A solve with switches=True cannot be exported: locating one needs decisions in "
+            "Python. List the times of the switches in jump_t, and leave out switches=True."
+        )
     stepper = stepper_for(options.method)
     if not isinstance(stepper, RungeKutta):
         raise OptionError(
@@ -59,6 +64,11 @@ def refuse_bad_constant_times(options: Options, layout: Layout) -> None:
 
 def refuse_unfaithful_trace(options: Options) -> None:
     """A trace holds the steps that its example took, whatever input it is given later."""
+    if options.switches:
+        raise OptionError(
+            "torch.jit.trace cannot capture a solve with switches=True: it would repeat this "
+            "input's switches for every other. List their times in jump_t, and leave that out."
+        )
     causes = changed(options, "event", "per_sample", "on_jump")
     if is_adaptive(options) or not isinstance(stepper_for(options.method), RungeKutta):
         causes.append("adaptive steps" if is_adaptive(options) else f"method={options.method!r}")

@@ -11,12 +11,14 @@ import math
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
+from aca._torch.autograd import base_of
 from aca._torch.support import lookup
 from aca.solvers.transfer import tracing
 
@@ -29,6 +31,8 @@ _WHY_UNTRACED = (
     "or for torch.export, pass strict=False."
 )
 
+
+_EXPORT_FLAGS = ("_is_exporting_flag", "_is_compiling_flag")
 
 _TRIVIAL_KERNEL = """#include <torch/csrc/inductor/cpp_prefix.h>
 extern "C" void kernel(float* x) { at::vec::Vectorized<float>(0).store(x); }"""
@@ -63,6 +67,56 @@ def depends_on_traced_input(tensor: Tensor) -> bool:
     return False
 
 
+def grad_mode(is_enabled: bool) -> AbstractContextManager[object]:
+    """`torch.set_grad_enabled`, which under `torch.export` does nothing.
+
+    Export cuts its graph at each change of the mode. A piece that has no result can be saved, but
+    `torch.export.load` refuses it.
+    """
+    return nullcontext() if torch.compiler.is_exporting() else torch.set_grad_enabled(is_enabled)
+
+
+def outside_export(function: Callable[[], R]) -> R:
+    """Call the function on real tensors, in the middle of `torch.export`. Nothing is traced.
+
+    The tracer's modes belong to its thread, so another thread is free of them. The two flags that
+    announce an export belong to the process.
+    """
+    flags = {name: lookup(name, torch.compiler) for name in _EXPORT_FLAGS}
+    try:
+        vars(torch.compiler).update(dict.fromkeys(flags, False))
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(function).result()
+    finally:
+        vars(torch.compiler).update(flags)
+
+
+def example_number(number: torch.SymInt | torch.SymFloat | float) -> Any:
+    """The value of a dynamic size in export's example. `int` would make the size static."""
+    return number if isinstance(number, int | float) else lookup("node.hint", number)
+
+
+def example_tensor(tensor: Tensor) -> Tensor | None:
+    """The real tensor behind a parameter, a buffer, a constant or an input of an export.
+
+    None for a tensor that the traced code has computed, unless it is a view of one of those.
+    """
+    if not isinstance(tensor, lookup("torch._subclasses.FakeTensor")):
+        return tensor
+    converter = lookup("fake_mode.fake_tensor_converter.meta_converter", tensor)
+    fakes = lookup("tensor_memo", converter)
+    for real, key in list(lookup("describer.lookup_tensor", converter).items()):
+        if fakes.get(key) is tensor:
+            return example_tensor(real)
+    base = base_of(tensor)
+    real = None if base is None else example_tensor(base)
+    if real is None or real.dtype != tensor.dtype:
+        return None
+    shape = list(map(example_number, tensor.shape))
+    strides = list(map(example_number, tensor.stride()))
+    return real.as_strided(shape, strides, example_number(tensor.storage_offset()))
+
+
 def while_loop(
     goes_on: Callable[..., Tensor],
     body: Callable[..., tuple[Tensor, ...]],
@@ -92,11 +146,15 @@ def trace_graph(
 ) -> torch.fx.GraphModule:
     """The operations that `function` dispatches, its calls of autograd included."""
     make_fx = lookup("torch.fx.experimental.proxy_tensor.make_fx")
+    # The tracer makes a fake tensor for each node. Unless it finds a mode for them, it makes one
+    # for each too, which is half of its time.
+    mode = lookup("torch._subclasses.FakeTensorMode")()
     # A field that is itself compiled runs eagerly here, so tracing through it is safe.
-    with lookup("torch._dynamo.config.patch")(error_on_nested_fx_trace=False), tracing():
+    allows_nesting = lookup("torch._dynamo.config.patch")(error_on_nested_fx_trace=False)
+    with _faking_in(mode), allows_nesting, tracing():
         graph = make_fx(function, decomposition_table=rewrites)(*inputs)
     for node in graph.graph.nodes:
-        node.meta.clear()  # each holds a fake tensor of its own mode, which Inductor refuses
+        node.meta.clear()  # each holds a fake tensor of that mode, which Inductor refuses
     return graph
 
 
@@ -130,10 +188,9 @@ def compile_graph(
     # Inductor's cache on disk works only under a shape environment, though no shape here varies.
     mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
     fakes = [mode.from_tensor(tensor) for tensor in inputs]
-    context = lookup("torch._guards.tracing")(lookup("torch._guards.TracingContext")(mode))
     with (
         _preparing_cpp() if inputs[0].is_cpu else nullcontext(),
-        context,
+        _faking_in(mode),
         torch.no_grad(),
         patch_autograd_config(enable_autograd_cache=False),
     ):
@@ -141,6 +198,11 @@ def compile_graph(
     if has_constants:  # they have become inputs, which only the wrappers supply
         return torch.no_grad()(lambda tensors: wrapped(*tensors))
     return lookup("current_callable", compiled[0])
+
+
+def _faking_in(fake_mode: object) -> AbstractContextManager[object]:
+    """Meanwhile torch's tracer and compiler make their fake tensors in this mode."""
+    return lookup("torch._guards.tracing")(lookup("torch._guards.TracingContext")(fake_mode))
 
 
 @contextmanager

@@ -87,7 +87,7 @@ def _guess(problem: BatchedProblem, field: VectorField, slope: State) -> Tensor:
 def propose(problem: BatchedProblem, clock: Clock) -> Proposal:
     """The end of each sample's next attempt. A sample that is not running stays where it is."""
     timeline = problem.timeline
-    stop = pick(timeline.stops, clock.stop) if len(timeline.stops) > 1 else timeline.stops[0]
+    stop = pick(timeline.stops, clock.stop) if timeline.stops.shape[0] > 1 else timeline.stops[0]
     if problem.tolerance is not None:
         end, lands = control.propose(clock.t, stop, clock.controller, problem.limits)
     elif timeline.spacing is not None:
