@@ -558,7 +558,7 @@ def test_products(sizes, transposed):
 def test_second_process_builds_no_kernel(tmp_path):
     code = (
         "import torch, aca\n"
-        "aca.solve(lambda t, z: -z, torch.ones(3), method='euler', h=1, compile=True)"
+        "aca.solve(lambda t, z: -z, torch.ones(3), method='euler', h=1, compile='inductor')"
     )
     env = os.environ | dict.fromkeys(["TORCHINDUCTOR_CACHE_DIR", "TMPDIR"], str(tmp_path))
     built = []

@@ -8,13 +8,14 @@ from torch import nn
 
 import aca
 from benchmarks.hidden import CASES
+from tests.compile import first_is_quick
 from tests.helpers import COMPILED, Decay, assert_same, by_backprop, leaf, quick
 
 pytestmark = COMPILED
-slow = pytest.mark.slow
 
 FIXED = {"method": "midpoint", "h": 0.23}
 ADAPTIVE = {"method": "bosh3", "rtol": 1e-3, "atol": 1e-3}
+CHEAP = {"method": "heun_euler", "rtol": 1e-2, "atol": 1e-2}
 RODAS = {"method": "rodas5p", "rtol": 1e-3, "atol": 1e-4}
 RKC = {"method": "rkc", "rtol": 1e-3, "atol": 1e-3}
 NAN = math.nan
@@ -31,8 +32,15 @@ class Wave(nn.Module):
         return torch.sin(z @ self.weight + t[..., None]) - self.damping * z
 
 
-def assert_matches(scenario, options, tolerance=1e-9):
-    """Compare with backpropagation. `scenario(solve)` returns results, and what they depend on."""
+def eagerly(options):
+    return options | {"compile": False}
+
+
+def assert_matches(scenario, options, tolerance=1e-9, reference=by_backprop):
+    """Compare with backpropagation. `scenario(solve)` returns results, and what they depend on.
+
+    Backpropagation refines no step. Where the default gradient does, pass `reference=eagerly`.
+    """
 
     def observe(options):
         torch.manual_seed(1)
@@ -40,7 +48,7 @@ def assert_matches(scenario, options, tolerance=1e-9):
         loss = sum(x.nan_to_num().sin().sum() for x in results)
         return results, torch.autograd.grad(loss, inputs), torch.get_rng_state()
 
-    found, expected = observe(options | {"compile": True}), observe(by_backprop(options))
+    found, expected = observe(options | {"compile": True}), observe(reference(options))
     torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
@@ -68,9 +76,9 @@ WAYS = {
 }
 
 
-def with_times(make):
+def with_times(make, size=2):
     def scenario(solve):
-        func, z0, times = Wave(), start(3, 2), make()
+        func, z0, times = Wave(size), start(3, size), make()
         solution = solve(func, z0, **times)
         results = [solution.z]
         if "dense_output" in times:
@@ -88,9 +96,9 @@ def test_times_that_require_grad(times, way):
     assert_matches(with_times(TIMES[times]), WAYS[way])
 
 
-@slow
 @pytest.mark.parametrize("more", [{}, {"checkpoints": 1}, {"per_sample": True}])
 @pytest.mark.parametrize("steps", [{"h": 0.23}, {"grid": [0.0, 0.2, 0.7, 1.0]}])
+@first_is_quick
 def test_fixed_steps_that_require_grad(steps, more):
     def make():
         return {name: leaf(value) for name, value in steps.items()} | {"t_eval": [0.1, 0.5, 1.0]}
@@ -98,7 +106,6 @@ def test_fixed_steps_that_require_grad(steps, more):
     assert_matches(with_times(make), {"method": "midpoint"} | more)
 
 
-@slow
 def test_learned_end_time_has_the_true_gradient(graphs):
     func = Decay()
     for value in (0.5, 2.0):
@@ -146,24 +153,33 @@ CHANGES = [
 ]
 
 
-@slow
-def test_no_turn_graph_goes_stale_when_options_change():
-    for change in CHANGES:
-        options = {"method": "heun_euler", "per_sample": True, "rtol": 1e-2, "atol": 1e-2} | change
-        assert_matches(with_options(), options)
+@pytest.mark.parametrize("changes", [CHANGES[:2], CHANGES], ids=["one", "all"])
+@first_is_quick
+def test_no_turn_graph_goes_stale_when_options_change(changes):
+    for change in changes:
+        assert_matches(with_options(), CHEAP | {"per_sample": True} | change)
 
 
-@slow
 @pytest.mark.parametrize(
-    "options", [ADAPTIVE | {"per_sample": True}, RODAS, RKC], ids=["per_sample", "rodas5p", "rkc"]
+    "options", [RKC, ADAPTIVE | {"per_sample": True}, RODAS], ids=["rkc", "per_sample", "rodas5p"]
 )
+@first_is_quick
 def test_no_graph_goes_stale_when_the_field_changes(options):
     for damping in (1.0, 3.0):
-        assert_matches(with_options(damping=damping), options)
+        assert_matches(with_options(damping=damping), options, reference=eagerly)
 
 
-@slow
-@pytest.mark.parametrize("steps", [ADAPTIVE, {"method": "euler", "h": 0.01}])
+def test_refined_samples_are_nearer_to_the_true_gradient_than_backpropagation():
+    def error(**options):
+        z0 = leaf([[0.05], [0.2]])
+        aca.solve(lambda t, z: -3 * z, z0, CHEAP, per_sample=True, **options).z.sum().backward()
+        return (z0.grad / math.exp(-3) - 1).abs().max()
+
+    assert error(compile=True, gradient_rtol=1e-4) < 0.01 < 0.2 < error(gradient="backprop")
+
+
+@pytest.mark.parametrize("steps", [{"method": "euler", "h": 0.01}, ADAPTIVE])
+@first_is_quick
 def test_failing_sample(steps):
     def scenario(solve):
         a, z0 = leaf(1.0), leaf([[0.5], [20.0], [0.1]])
@@ -174,14 +190,12 @@ def test_failing_sample(steps):
     assert_matches(scenario, steps | {"per_sample": True})
 
 
-@slow
 def test_failing_sample_is_named():
     z0 = torch.tensor([[0.5], [20.0]])
     with pytest.raises(aca.SolveError, match="ample 1"):
-        aca.solve(lambda t, z: z * z, z0, ADAPTIVE, per_sample=True, compile=True)
+        aca.solve(lambda t, z: z * z, z0, CHEAP, per_sample=True, compile=True)
 
 
-@slow
 def test_idle_sample_puts_no_nan_into_the_gradient():
     def scenario(solve):
         a, z0 = leaf(1.0), leaf([[1.0], [4.0]])
@@ -190,14 +204,13 @@ def test_idle_sample_puts_no_nan_into_the_gradient():
     assert_matches(scenario, {"method": "euler", "h": 1.0, "per_sample": True})
 
 
-@slow
 def test_coupled_samples_are_refused():
     with pytest.raises(aca.OptionError, match="per_sample"):
         aca.solve(lambda t, z: z.mean(0) - z, start(3, 2), FIXED, per_sample=True, compile=True)
 
 
-@slow
 @pytest.mark.parametrize("more", [{}, {"checkpoints": 2}])
+@first_is_quick
 def test_samples_are_refined(more):
     rates, z0 = torch.tensor([[2.0], [1.0]]), leaf([[0.0], [1.0]])
     solution = aca.solve(lambda t, z: -rates * z, z0, more, t1=5, per_sample=True, compile=True)
@@ -206,9 +219,9 @@ def test_samples_are_refined(more):
     assert solution.stats.refined
 
 
-@slow
 @pytest.mark.parametrize("name", ["decay", "pendulum", "forcing"])
-@pytest.mark.parametrize("more", [{"method": "rodas5p"}, {"method": "rkc"}, {"t0": leaf(0.0)}])
+@pytest.mark.parametrize("more", [{"method": "rkc"}, {"method": "rodas5p"}, {"t0": leaf(0.0)}])
+@first_is_quick
 def test_steps_are_refined(name, more):
     case = CASES[name]()
     solution = aca.solve(case.func, case.z0, more, t_eval=[0.4, case.t1], compile=True)
@@ -216,23 +229,25 @@ def test_steps_are_refined(name, more):
     assert solution.stats.refined
 
 
-@slow
 @pytest.mark.parametrize("per_sample", [False, True])
-@pytest.mark.parametrize("size", [2, 9])
+@pytest.mark.parametrize("size", [1, 2, 9])
+@first_is_quick
 def test_rodas5p(size, per_sample):
     scenario = with_options(size, 3.0, t_eval=[0.1, 0.5, 1.0])
     assert_matches(scenario, RODAS | {"per_sample": per_sample, "checkpoints": 2})
 
 
-@slow
-@pytest.mark.parametrize("times", ["t_eval", "jump_t", "dense", "event"])
-def test_rodas5p_with_times_that_require_grad(times):
-    assert_matches(with_times(TIMES[times]), RODAS | {"per_sample": times == "event"})
+@pytest.mark.parametrize(
+    ("times", "size"), [("ends", 1), ("t_eval", 2), ("jump_t", 2), ("dense", 2), ("event", 2)]
+)
+@first_is_quick
+def test_rodas5p_with_times_that_require_grad(times, size):
+    assert_matches(with_times(TIMES[times], size), RODAS | {"per_sample": times == "event"})
 
 
-@slow
 @pytest.mark.parametrize("per_sample", [False, True])
 @pytest.mark.parametrize("masses", [([2.0, 0.0], [0.5, 0.0]), ([[2.0, 1.0], [0.0, 0.0]],)])
+@first_is_quick
 def test_rodas5p_with_mass(masses, per_sample, graphs):
     for value in masses:
 
@@ -245,16 +260,15 @@ def test_rodas5p_with_mass(masses, per_sample, graphs):
             return [solve(field, z0, mass=scale * torch.tensor(value)).z], [a, scale]
 
         assert_matches(scenario, RODAS | {"per_sample": per_sample, "gradient_rtol": math.inf})
-    assert graphs.compilations == 2
+    assert graphs.compilations == 3  # with constraints, the backward pass needs a step's values too
 
 
-@slow
 def test_rodas5p_with_a_time_that_autograd_cannot_follow():
     for hide in (torch.clone, torch.Tensor.detach):
 
         def scenario(solve, hide=hide):
             a = leaf(5.0)
-            return [solve(lambda t, z: a * (hide(t).cos() - z), torch.ones(2)).z], [a]
+            return [solve(lambda t, z: a * (hide(t).cos() - z), torch.ones(1)).z], [a]
 
         assert_matches(scenario, RODAS, 1e-6)  # a finite difference magnifies the rounding
 
@@ -265,10 +279,10 @@ def test_rodas5p_has_the_true_gradient():
     assert torch.autograd.grad(solution.z, func.a)[0] == pytest.approx(math.exp(-3), rel=1e-4)
 
 
-@slow
 @pytest.mark.parametrize(
-    "options", [ADAPTIVE | {"per_sample": True}, RODAS, RKC], ids=["per_sample", "rodas5p", "rkc"]
+    "options", [RKC, ADAPTIVE | {"per_sample": True}, RODAS], ids=["rkc", "per_sample", "rodas5p"]
 )
+@first_is_quick
 def test_takes_the_steps_that_eager_does(options):
     func, z0 = Wave(damping=30.0), start(3, 2)
     compiled, eager = (aca.solve(func, z0, options, h=1, compile=x).stats for x in (True, False))
@@ -293,7 +307,6 @@ def test_rkc(more, graphs):
     assert graphs.compilations == 2  # however many stages the steps have
 
 
-@slow
 def test_rkc_with_a_nested_state_an_event_and_dense_output():
     def scenario(solve):
         a, z0 = leaf(20.0), {"u": start(2, 3).t(), "v": (torch.ones(2) + 0j, leaf(1.0))}
@@ -305,10 +318,10 @@ def test_rkc_with_a_nested_state_an_event_and_dense_output():
         z = solution.evaluate(0.1)
         return [solution.event_t, solution.z["u"], z["v"][0].imag], [a, z0["u"], z0["v"][1]]
 
-    assert_matches(scenario, RKC)
+    assert_matches(scenario, RKC | {"gradient_rtol": math.inf})
+    assert_matches(scenario, RKC, reference=eagerly)
 
 
-@slow
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
@@ -318,6 +331,7 @@ def test_rkc_with_a_nested_state_an_event_and_dense_output():
         ({"method": "alf_fixed", "h": 0.3}, "leapfrog"),
     ],
 )
+@first_is_quick
 def test_options_without_a_compiled_form(options, reason):
     with pytest.warns(UserWarning, match=reason):
         assert_matches(with_options(), options)
@@ -335,8 +349,8 @@ def test_jumps_with_dropout(way):
     assert_matches(scenario, WAYS[way])
 
 
-@slow
 @pytest.mark.parametrize("more", [{}, {"per_sample": True}, {"checkpoints": 2}])
+@first_is_quick
 def test_bouncing_ball_has_the_true_gradient(more):
     g, bounce, z0 = leaf(2.0), leaf(0.5), torch.tensor([[1.0, 0.0]])
     solution = aca.solve(
@@ -368,7 +382,6 @@ def test_reset_that_changes_the_field(change, when):
         aca.solve(func, start(3, 2), FIXED, jump_t=[when], on_jump=on_jump, compile=True)
 
 
-@slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -378,6 +391,7 @@ def test_reset_that_changes_the_field(change, when):
         RODAS,
     ],
 )
+@first_is_quick
 def test_create_graph(options):
     def scenario(solve):
         func, z0, t1 = Wave(), start(3, 2), leaf(1.0)
@@ -388,8 +402,8 @@ def test_create_graph(options):
     assert_matches(scenario, options)
 
 
-@slow
-@pytest.mark.parametrize("options", [FIXED | {"per_sample": True}, RKC])
+@pytest.mark.parametrize("options", [RKC, FIXED | {"per_sample": True}])
+@first_is_quick
 def test_optimizer_step_between_the_passes(options):
     func = Wave()
     z = aca.solve(func, torch.ones(3, 2), options, compile=True).z
@@ -399,8 +413,8 @@ def test_optimizer_step_between_the_passes(options):
         z.sum().backward()
 
 
-@slow
-@pytest.mark.parametrize("options", [FIXED | {"per_sample": True}, RKC])
+@pytest.mark.parametrize("options", [RKC, FIXED | {"per_sample": True}])
+@first_is_quick
 def test_constant_changed_between_the_passes(options):
     def scenario(solve):
         func, z0 = Wave(damping=torch.tensor(2.0)), start(3, 2)
@@ -419,8 +433,8 @@ def test_says_on_a_terminal_that_it_is_compiling(is_terminal, capsys, monkeypatc
         assert capsys.readouterr().err.count("compiling") == (is_terminal and is_new)
 
 
-@slow
 @pytest.mark.parametrize("options", [RKC, RODAS | {"mass": [1.0, 2.0]}], ids=["rkc", "rodas5p"])
+@first_is_quick
 def test_stiff_methods_refine_and_count_as_eager_does(options):
     def observe(flag):
         torch.manual_seed(1)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import aca
+from tests.compile import first_is_quick
 from tests.helpers import (
     COMPILED,
     Decay,
@@ -143,17 +144,17 @@ def test_counters_go_on_counting(place, graphs):
     check_counts(place, EULER, graphs)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("place", ["in_attribute", "in_buffer"])
 @pytest.mark.parametrize("loop", list(LOOPS)[1:])
+@first_is_quick
 def test_counters_in_every_loop(loop, place, graphs):
     check_counts(place, LOOPS[loop], graphs)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("place", ["in_attribute", "in_buffer"])
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("loop", ["euler", "per_sample", "rodas5p", "rkc"])
+@first_is_quick
 def test_counters_without_gradients(loop, context, place, graphs):
     field, count = (COUNTERS | TENSOR_COUNTERS)[place]()
     with context():
@@ -315,7 +316,6 @@ class Classifier(Net):
         return super().forward(t, z)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "solve",
     [
@@ -326,6 +326,7 @@ class Classifier(Net):
     ],
     ids=["torchdiffeq", "torch_ACA"],
 )
+@first_is_quick
 def test_classifier_that_counts(solve):
     def train(more):
         torch.manual_seed(1)
@@ -427,10 +428,10 @@ def test_differentiable_value_cached_at_the_first_call(loop, create_graph, graph
     assert 2 <= graphs.compilations <= 3
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("per_sample", [False, True])
 @pytest.mark.parametrize("checkpoints", [None, 2])
 @pytest.mark.parametrize("kind", ["start", "differentiable"])
+@first_is_quick
 def test_refined_steps_see_the_cached_value(kind, checkpoints, per_sample):
     a, kept = leaf(2.0), {}
 
@@ -441,7 +442,8 @@ def test_refined_steps_see_the_cached_value(kind, checkpoints, per_sample):
 
     z0 = leaf([[0.0]])
     options = {"t1": 5, "checkpoints": checkpoints, "per_sample": per_sample}
-    solution = aca.solve(field, z0, options, compile=True)
+    # A field that reads `t` takes short steps at rest, which the default limit would let pass.
+    solution = aca.solve(field, z0, options, gradient_rtol=1e-8, compile=True)
     solution.z.sum().backward()
     assert z0.grad.item() == pytest.approx(math.exp(-10), rel=0.02)
     assert solution.stats.refined
@@ -487,9 +489,9 @@ def test_two_solves_with_their_own_noise_before_one_backward_pass(loop):
     assert_matches_backprop(scenario, LOOPS[loop], 1e-9)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("place", ["in_attribute", "in_buffer"])
 @pytest.mark.parametrize("loop", ["euler", "per_sample", "rkc"])
+@first_is_quick
 def test_counters_under_create_graph(loop, place):
     (func, count), z0 = (COUNTERS | TENSOR_COUNTERS)[place](), torch.ones(1, 1)
     solution = aca.solve(func, z0, LOOPS[loop], event=lambda t, z: t - 0.8)
@@ -498,8 +500,8 @@ def test_counters_under_create_graph(loop, place):
     assert count() == stats.nfe_forward + stats.nfe_backward * (place in COUNTERS)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("checkpoints", [None, 1])
+@first_is_quick
 def test_reset_that_counts_and_calls_the_field(checkpoints):
     def scenario(solve):
         func = Cached()
@@ -523,7 +525,6 @@ def test_reset_that_reads_the_counter_buffer(checkpoints):
     assert_same(torch.autograd.grad(z, z0)[0], z)  # the solution is linear in z0
 
 
-@pytest.mark.slow
 def test_callback_that_clears_the_cached_value():
     func = Cached()
     with pytest.raises(aca.ReplayError, match="changed during the solve"):
