@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from typing_extensions import Unpack
 
 from aca._errors import OptionError, SolveError
@@ -18,6 +19,7 @@ from aca._problem.field import Call, Field
 from aca._problem.keywords import merge
 from aca._problem.options import Options, OptionsLike, Overrides
 from aca._problem.problem import Problem
+from aca._replay.captured import Captured
 from aca._replay.trial import TrialEvaluator
 from aca._solution import Solution
 from aca._solve import run
@@ -146,7 +148,10 @@ def prepare(
         tensor([0.1353, 0.1353])
     """
     prepared = Prepared(func, merge(options, overrides, {"compile": True}))
-    trial = TrialEvaluator(build_problem(func, z0, prepared.options).field)
+    field = build_problem(func, z0, prepared.options).field
+    if any(map(is_lazy, Captured(field.call).tensors.values())):
+        return prepared  # a lazy module's first call makes its weights, and cannot be undone
+    trial = TrialEvaluator(field)
     with (
         suppress(SolveError),
         saved_tensor_hooks_suspended(),  # an outer checkpoint will not find this solve again

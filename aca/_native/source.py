@@ -29,7 +29,7 @@ using Real = {real};
 constexpr int kLanes = ACA_LANES;
 {constants}
 #include "problem.hpp"
-constexpr StepLimits kSubstepLimits{substep_limits};
+inline constexpr StepLimits kSubstepLimits{substep_limits};
 #include "{stepper}.hpp"
 
 template <class T>

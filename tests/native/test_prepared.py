@@ -101,6 +101,13 @@ def test_preparing_leaves_no_trace_in_a_field_that_runs_eagerly():
     assert prepared(torch.randn(4, 2)).stats.backend == "eager"
 
 
+def test_preparing_leaves_a_lazy_module_usable():
+    layer = torch.nn.LazyLinear(3, bias=False)
+    prepared = aca.prepare(lambda t, z: layer(z), torch.ones(3), compile=False)
+    z = prepared(torch.ones(3)).z
+    assert z.tolist() == pytest.approx(torch.matrix_exp(layer.weight).sum(1).tolist(), 1e-3)
+
+
 def test_field_that_starts_to_draw_gets_the_eager_solves_numbers():
     func, options = Net(torch.nn.Dropout(0.5)).eval(), {"method": "euler", "h": 0.5}
     assert aca.solve(func, torch.ones(3), options, compile=True).stats.backend == "native"
