@@ -196,6 +196,8 @@ def test_without_gradients_only_the_step_is_compiled(context, graphs):
 @pytest.mark.parametrize("more", quick([{}, {"checkpoints": 2}], {"checkpoints": 2}))
 def test_steps_are_refined(name, more):
     case = CASES[name]()
+    if name == "forcing":  # it reads `t`, so its steps at rest are short and pass by default
+        more = more | {"gradient_rtol": 1e-7}
     solution = aca.solve(case.func, case.z0, more, t_eval=[0.4, case.t1], compile=True)
     assert case.error(solution.z[-1]) < 0.02
     assert solution.stats.refined

@@ -224,6 +224,9 @@ def test_samples_are_refined(more):
 @first_is_quick
 def test_steps_are_refined(name, more):
     case = CASES[name]()
+    # It reads `t`, so its steps at rest are short. At a high order the default limit passes them.
+    if name == "forcing" and more.get("method") != "rkc":
+        more = more | {"gradient_rtol": 1e-7}
     solution = aca.solve(case.func, case.z0, more, t_eval=[0.4, case.t1], compile=True)
     assert case.error(solution.z[-1]) < 0.02
     assert solution.stats.refined
