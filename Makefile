@@ -2,8 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 DEVICE ?= cuda
+MINUTES ?= 40
+SEED ?= $(shell git rev-parse HEAD)
 
-.PHONY: demo test test-all lint wheel-check benchmarks gpu-check
+.PHONY: demo test test-all test-slow lint wheel-check benchmarks gpu-check
 
 demo: $(VENV)/.has-plot
 	$(BIN)/python -m examples.demo
@@ -13,6 +15,10 @@ test: $(VENV)/.has-dev
 
 test-all: $(VENV)/.has-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -q -m ""
+
+# As many of the slow tests as fit, in an order that differs from commit to commit.
+test-slow: $(VENV)/.has-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -q -m slow --shuffle $(SEED) --minutes $(MINUTES)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

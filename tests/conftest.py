@@ -11,6 +11,9 @@ from aca._native import solve as native
 from tests import simdevice
 from tests.helpers import as_traced
 
+ONLY_SLOW = pytest.StashKey[list]()
+"""The test functions that `make test` would leave out without a reason."""
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # the problems are tiny, and the tests run in parallel
@@ -89,8 +92,21 @@ def pytest_collection_modifyitems(config, items):
     if chosen := config.getoption("--device"):
         config.hook.pytest_deselected(items=[x for x in items if _device_of(x) != chosen])
         items[:] = [item for item in items if _device_of(item) == chosen]
+    _mark_slow_cases(items)
+    quick = {x.function for x in items if not x.get_closest_marker("slow") and not _needs_gpu(x)}
+    checked = (x for x in items if not x.get_closest_marker("compiles") and not _needs_gpu(x))
+    config.stash[ONLY_SLOW] = sorted({x.originalname for x in checked if x.function not in quick})
+
+
+def _needs_gpu(item):
+    return _device_of(item) == "cuda"
+
+
+def _mark_slow_cases(items):
     cases = Counter()
     for item in items:
+        if item.get_closest_marker("compiles"):
+            item.add_marker(pytest.mark.slow)
         if mark := item.get_closest_marker("mostly_slow"):
             if cases[item.function] % mark.args[0]:
                 item.add_marker(pytest.mark.slow)

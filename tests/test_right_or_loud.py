@@ -17,7 +17,7 @@ from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
 import aca
-from tests.helpers import INV_E, Decay, Net, assert_matches_backprop, assert_same, leaf
+from tests.helpers import INV_E, Decay, Net, assert_matches_backprop, assert_same, leaf, quick
 
 pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.filterwarnings("error::UserWarning")]
 
@@ -236,13 +236,13 @@ def test_field_that_uses_up_values_is_not_compiled(source):
         assert final(compile=True) == final()
 
 
-@pytest.mark.slow
-def test_many_batch_sizes_are_compiled_once(graphs):
+@pytest.mark.parametrize("count", quick([3, 34], 3))
+def test_many_batch_sizes_are_compiled_once(count, graphs):
     func = Decay()
     for _ in range(2):
-        for size in range(1, 35):
+        for size in range(1, count + 1):
             aca.solve(func, torch.ones(size), method="euler", h=1, compile=True).z.sum().backward()
-        assert graphs.compilations == 68
+        assert graphs.compilations == 2 * count
 
 
 @pytest.mark.parametrize("options", [{}, {"per_sample": True}])

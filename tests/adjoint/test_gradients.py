@@ -20,6 +20,7 @@ from tests.helpers import (
     every_precise_mode,
     gradients,
     leaf,
+    quick,
     rounding_on,
     steps_for,
     unrefined,
@@ -256,8 +257,14 @@ def test_vectorized_jacobian():
     assert_same(actual, expected)
 
 
-@pytest.mark.slow
-def test_long_graph_is_freed_without_overflowing_the_stack():
+@pytest.mark.parametrize(("h", "depth"), quick([(2e-3, 30), (1e-4, 0)], (2e-3, 30)))
+def test_long_graph_is_freed_without_overflowing_the_stack(h, depth):
     z0 = leaf(1.0)
-    z = aca.solve(lambda t, z: -z * z, z0, method="rk4", h=1e-4).z
+
+    def func(t, z):
+        for _ in range(depth):
+            z = -z
+        return -z * z
+
+    z = aca.solve(func, z0, method="rk4", h=h).z
     assert torch.autograd.grad(z, z0, create_graph=True)[0].item() == pytest.approx(0.25)

@@ -47,6 +47,7 @@ from benchmarks.memory import Usage, measure, peak_of_results
 from benchmarks.report import MIB
 from benchmarks.targets import targets_table
 from benchmarks.workloads import Robertson, make
+from tests.helpers import quick
 
 CPU = torch.device("cpu")
 NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -345,7 +346,7 @@ def test_a_diffrax_gradient_that_disagrees_is_not_timed():
 
 
 @NEEDS_DIFFRAX
-@pytest.mark.slow
+@pytest.mark.compiles
 @pytest.mark.parametrize("name", EXPLICIT_WORKLOADS)
 def test_diffrax_solves_the_same_problem(name):
     workload = shrunk(name)
@@ -356,13 +357,13 @@ def test_diffrax_solves_the_same_problem(name):
     assert max(gradient_error(gradient, reference)) < 100 * workload.rtol
 
 
-@pytest.mark.slow
-def test_first_calls_run_in_new_processes_and_report_a_crash():
-    assert [call.failure for call in speed.first_calls("aca", "tiny", CPU).values()] == [None, None]
-    assert "KeyError" in speed.first_calls("nothing", "tiny", CPU)["cold-cache"].failure
+@pytest.mark.parametrize("contender", quick(["aca", "nothing"], "nothing"))
+def test_first_calls_run_in_new_processes_and_report_a_crash(contender):
+    failures = [call.failure for call in speed.first_calls(contender, "tiny", CPU).values()]
+    assert failures == [None, None] if contender == "aca" else "KeyError" in failures[0]
 
 
-@pytest.mark.slow
+@pytest.mark.compiles
 def test_compiled_runs_without_diffrax(run, monkeypatch):
     pytest.importorskip("casadi")
     monkeypatch.setattr(diffrax_race, "is_installed", lambda: False)

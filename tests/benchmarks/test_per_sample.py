@@ -50,7 +50,7 @@ def test_targets_refer_to_the_fastest_diffrax_solver_that_is_right():
 
 
 @NEEDS_DIFFRAX
-@pytest.mark.slow
+@pytest.mark.compiles
 @pytest.mark.parametrize("name", ["irregular", "kinetics", "diffusion"])
 def test_diffrax_solves_the_same_problem(name):
     workload, solver = shrunk(name), diffrax_race.SOLVERS.get(name, ["Dopri5"])[0]

@@ -98,13 +98,13 @@ def test_adaptive_steps_agree_with_torchdiffeq(seed):
     assert_same(ours[1], theirs[1], 1e-2)
 
 
-@pytest.mark.slow
-def test_no_more_evaluations_at_equal_accuracy():
+@pytest.mark.parametrize("count", quick([5, 25], 5))
+def test_no_more_evaluations_at_equal_accuracy(count):
     orders, log_ratios = (
         {"dopri5": 5, "dopri8": 8, "bosh3": 3, "fehlberg2": 2, "adaptive_heun": 2},
         [],
     )
-    for seed in range(25):
+    for seed in range(count):
         method = ADAPTIVE[seed % 5]
         tolerance = 1e-4 if orders[method] == 2 else 1e-6
         arguments = {"method": method, "rtol": tolerance, "atol": tolerance}

@@ -53,7 +53,7 @@ def test_code_runs(page, monkeypatch):
     run(page)
 
 
-@pytest.mark.slow
+@pytest.mark.compiles
 @pytest.mark.parametrize("page", list(filter(compiles, PAGES)), ids=lambda page: page.name)
 def test_code_runs_with_inductor(page):
     run(page)

@@ -26,6 +26,7 @@ from examples.cifar.config import PRESETS
 from examples.cifar.errors import RunError
 from examples.cifar.solver import ADAPTIVE_METHODS, GRADIENTS, METHODS, Solver
 from examples.cifar.trainer import Trainer
+from tests.helpers import quick
 
 CPU = torch.device("cpu")
 SMALL = "--preset cpu --widths 8 8 --stem-pool 4 --batch-size 16 --epochs 3 --device cpu"
@@ -312,7 +313,6 @@ def test_resume_after_a_stop_before_any_write(npz, finished, tmp_path, monkeypat
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="no SIGKILL")
-@pytest.mark.slow
 def test_resume_after_a_kill(npz, tmp_path):
     killed, unbroken = tmp_path / "killed", tmp_path / "unbroken"
     command = [sys.executable, train.__file__, *flags(npz, killed, "--schedule steps --epochs 999")]
@@ -497,8 +497,18 @@ def torchrun(arguments):
             process.terminate()  # unlike a kill, this lets torchrun end its workers
 
 
-@pytest.mark.slow
-def test_two_processes_train_as_one_does(npz, tmp_path):
+@pytest.mark.parametrize(
+    ("norm", "gradient"),
+    quick([("group", "aca"), *(("batch", x) for x in GRADIENTS)], ("group", "aca")),
+)
+def test_two_processes(npz, tmp_path, capsys, norm, gradient):
+    if norm == "group":
+        assert_two_processes_train_as_one_does(npz, tmp_path)
+    else:
+        assert_two_processes_resume_with_batchnorm(npz, tmp_path, capsys, gradient)
+
+
+def assert_two_processes_train_as_one_does(npz, tmp_path):
     """Group norm, since BatchNorm sees only its own share. The 3 scoring batches split unevenly."""
     extra = "--norm group --no-zero-init --epochs 1 --lr 0.02"
     one, two = tmp_path / "one", tmp_path / "two"
@@ -509,9 +519,7 @@ def test_two_processes_train_as_one_does(npz, tmp_path):
         assert metrics(two)[0][key] == pytest.approx(metrics(one)[0][key], rel=1e-4)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("gradient", GRADIENTS)
-def test_two_processes_resume_with_batchnorm(npz, tmp_path, capsys, gradient):
+def assert_two_processes_resume_with_batchnorm(npz, tmp_path, capsys, gradient):
     extra = f"--schedule steps --gradient {gradient}"
     resumed, unbroken = tmp_path / "resumed", tmp_path / "unbroken"
     torchrun(flags(npz, unbroken, extra))

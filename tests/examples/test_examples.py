@@ -1,4 +1,7 @@
-"""The short examples: each learns, its mathematics is right, and its command draws a plot."""
+"""The short examples: each learns, its mathematics is right, and its command draws a plot.
+
+The quick cases take a few iterations, and must only get nearer than the first guess.
+"""
 
 import re
 import subprocess
@@ -19,6 +22,7 @@ from examples import (
     stiction,
     three_body,
 )
+from tests.helpers import quick
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +44,6 @@ def test_the_command_saves_a_plot(example, tmp_path):
     assert is_png(tmp_path / "new" / f"{example.__name__.removeprefix('examples.')}.png")
 
 
-@pytest.mark.slow
 def test_an_example_runs_as_a_script_from_anywhere(tmp_path):
     command = [sys.executable, bouncing_ball.__file__, "--iterations", "1"]
     subprocess.run(command, cwd=tmp_path, check=True, timeout=120)
@@ -69,10 +72,10 @@ def test_the_demo_learns_and_aca_is_exact_in_less_memory():
     assert ours.peak_bytes < backprop.peak_bytes / 10
 
 
-@pytest.mark.slow
-def test_three_masses_are_recovered_to_one_percent():
-    masses = three_body.fit(three_body.observe(), iterations=25)
-    torch.testing.assert_close(masses, three_body.MASSES, rtol=0.01, atol=0)
+@pytest.mark.parametrize(("iterations", "error"), quick([(3, 0.55), (25, 0.01)], (3, 0.55)))
+def test_three_masses_are_recovered(iterations, error):
+    masses = three_body.fit(three_body.observe(), iterations)
+    torch.testing.assert_close(masses, three_body.MASSES, rtol=error, atol=0)
 
 
 def test_gravity_is_the_slope_of_the_potential():
@@ -83,18 +86,18 @@ def test_gravity_is_the_slope_of_the_potential():
     torch.testing.assert_close(masses[:, None] * acceleration, -slope)
 
 
-@pytest.mark.slow
-def test_robertsons_rates_are_recovered_and_plotted(tmp_path, capsys):
-    robertson.main(["--iterations", "7", "--out", str(tmp_path)])
+@pytest.mark.parametrize(("iterations", "error"), quick([(1, 3.6), (7, 0.1)], (1, 3.6)))
+def test_robertsons_rates_are_recovered_and_plotted(iterations, error, tmp_path, capsys):
+    robertson.main(["--iterations", str(iterations), "--out", str(tmp_path)])
     found = [float(rate) for rate in re.findall(r"recovered (\S+),", capsys.readouterr().out)]
-    assert found == pytest.approx(robertson.RATES.tolist(), rel=0.1)
+    assert found == pytest.approx(robertson.RATES.tolist(), rel=error)
     assert is_png(tmp_path / "robertson.png")
 
 
-@pytest.mark.slow
-def test_the_restitution_is_learned():
-    learned = bouncing_ball.fit(bouncing_ball.observe(), iterations=20)
-    assert learned.item() == pytest.approx(bouncing_ball.RESTITUTION, rel=0.01)
+@pytest.mark.parametrize(("iterations", "error"), quick([(3, 0.05), (20, 0.01)], (3, 0.05)))
+def test_the_restitution_is_learned(iterations, error):
+    learned = bouncing_ball.fit(bouncing_ball.observe(), iterations)
+    assert learned.item() == pytest.approx(bouncing_ball.RESTITUTION, rel=error)
 
 
 def test_bounce_times_and_gradient_match_the_closed_form_without_drag(monkeypatch):
@@ -119,10 +122,10 @@ def test_the_flow_beats_a_gaussian_with_a_density_that_sums_to_one():
     torch.testing.assert_close(flow.sample(1000).std(0), unseen.std(0), rtol=0.25, atol=0)
 
 
-@pytest.mark.slow
-def test_the_latent_ode_learns():
-    error, signal = latent_ode.rms_errors(latent_ode.fit(iterations=120), 0, latent_ode.SPAN)
-    assert error < signal / 2
+@pytest.mark.parametrize(("iterations", "share"), quick([(20, 1), (120, 0.5)], (20, 1)))
+def test_the_latent_ode_learns(iterations, share):
+    error, signal = latent_ode.rms_errors(latent_ode.fit(iterations), 0, latent_ode.SPAN)
+    assert error < share * signal
 
 
 def test_each_series_is_decoded_at_its_own_times():
@@ -152,12 +155,12 @@ def test_each_subjects_concentrations_and_their_gradient_match_the_closed_form()
     torch.testing.assert_close(*slopes, rtol=0.01, atol=0)
 
 
-@pytest.mark.slow
-def test_stiction_is_identified(tmp_path, capsys):
-    stiction.main(["--out", str(tmp_path)])
+@pytest.mark.parametrize(("iterations", "percent"), quick([(1, 35), (15, 3)], (1, 35)))
+def test_stiction_is_identified(iterations, percent, tmp_path, capsys):
+    stiction.main(["--iterations", str(iterations), "--out", str(tmp_path)])
     errors = re.findall(r"error ([\d.]+)%", capsys.readouterr().out)
     assert len(errors) == 3
-    assert max(map(float, errors)) < 3
+    assert max(map(float, errors)) < percent
     assert is_png(tmp_path / "stiction.png")
 
 
@@ -167,7 +170,7 @@ def test_the_mass_with_stiction_waits_until_the_force_exceeds_the_friction():
     assert ((solution.switch_times - (1 + 0.1 / 1.5)).abs() < 1e-3).any()
 
 
-@pytest.mark.slow
+@pytest.mark.compiles
 def test_the_posterior_of_the_predators_holds_the_truth():
     predators = pytest.importorskip("examples.predators")
     start, truth = predators.START.log(), predators.TRUTH

@@ -200,7 +200,7 @@ def test_clone_without_symbolic_links(tmp_path):
     assert output.splitlines() == [str(tmp_path / "solvers" / "methods.py"), "0.368"]
 
 
-@pytest.mark.slow
+@pytest.mark.compiles
 def test_engine_under_the_sanitizers():
     runtime = subprocess.check_output(["c++", "-print-file-name=libasan.so"], text=True).strip()
     runtimes = [runtime, runtime.replace("libasan", "libstdc++")]

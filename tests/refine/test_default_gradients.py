@@ -181,20 +181,24 @@ def test_stiff_methods_resolve_the_modes_that_a_uniform_state_lacks(method, comp
     assert_right([slope(func, u0, u0, 0, method=method, compile=compiles)[0][0]], [0.060417])
 
 
-@pytest.mark.slow
-def test_relaxation_oscillator():
+@pytest.mark.parametrize(
+    ("t1", "expected"), quick([(400, 0.0003628), (1200, -0.001079)], (400, 0.0003628))
+)
+def test_relaxation_oscillator(t1, expected):
     mu = leaf(1000.0)
     func = lambda t, z: torch.stack([z[1], mu * (1 - z[0] ** 2) * z[1] - z[0]])  # noqa: E731
-    found = slope(func, torch.tensor([2.0, 0]), mu, 0, t1=1200, method="rodas5p")
-    assert_right(found, [-0.001079], 0.02)
+    found = slope(func, torch.tensor([2.0, 0]), mu, 0, t1=t1, method="rodas5p")
+    assert_right(found, [expected], 0.02)
 
 
-@pytest.mark.slow
-def test_many_resets():
+@pytest.mark.parametrize("count", quick([10, 300], 10))
+def test_many_resets(count):
     k = leaf(1.0)
-    resets = {"event": lambda t, z: z - 0.5, "on_event": lambda t, z, _: 2 * z, "max_events": 300}
+    resets = {"event": lambda t, z: z - 0.5, "on_event": lambda t, z, _: 2 * z, "max_events": count}
     solution = aca.solve(lambda t, z: -k * z, torch.tensor(1.0), resets, t1=math.inf)
-    assert_right(torch.autograd.grad(solution.event_times.mean(), k), [-104.32])
+    assert_right(
+        torch.autograd.grad(solution.event_times.mean(), k), [-math.log(2) * (count + 1) / 2]
+    )
 
 
 def test_stiff_transients_of_the_cotangent_are_not_resolved():

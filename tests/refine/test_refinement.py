@@ -35,16 +35,14 @@ def test_default_gradient_is_right(make, method):
     assert solution.stats.refined <= solution.stats.accepted
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("make", [hard.heat, partial(hard.steady, 1000)])
-def test_full_size(make):
-    case = make()
+@pytest.mark.parametrize("t1", quick([200, 1000], 200))
+def test_long_stay_at_a_steady_state(t1):
+    case = hard.steady(t1)
     assert case.error(solve(case).z) < 0.02
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("name", hard.CASES)
+@pytest.mark.parametrize("method", quick(METHODS, "tsit5"))
+@pytest.mark.parametrize("name", quick(hard.CASES, "forcing"))
 def test_full_size_with_every_method(name, method):
     case = hard.CASES[name]()
     assert case.error(solve(case, method=method).z) < 0.02

@@ -21,6 +21,7 @@ from tests.helpers import (
     every_mode,
     every_precise_mode,
     leaf,
+    quick,
     rounding_on,
 )
 from tests.scenarios import SCENARIOS
@@ -141,14 +142,14 @@ def test_batch_norm_counts_forward_evaluations_only(more):
     assert norm.num_batches_tracked == 16
 
 
-@pytest.mark.slow
-def test_500_adam_steps_stay_with_backprop():
+@pytest.mark.parametrize("count", quick([20, 500], 20))
+def test_adam_steps_stay_with_backprop(count):
     def trained(solve):
         layers = nn.Sequential(
             nn.Conv2d(2, 2, 3, padding=1, bias=False), nn.BatchNorm2d(2), nn.Tanh()
         )
         optimizer = torch.optim.Adam(layers.parameters())
-        for _ in range(500):
+        for _ in range(count):
             optimizer.zero_grad()
             solve(lambda t, z: layers(z), torch.randn(3, 2, 4, 4)).square().mean().backward()
             optimizer.step()

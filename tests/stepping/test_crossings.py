@@ -122,7 +122,6 @@ def test_bounces_that_pile_up(dtype, floor, direction, restitution):
     assert caught.value.t == pytest.approx(bounce_times(3, restitution, 200)[-1], rel=1e-2)
 
 
-@pytest.mark.slow
 def test_error_gives_the_time_at_which_the_bounces_pile_up():
     with pytest.raises(aca.SolveError, match=r"pile up near t=7\.04214") as caught:
         bounce([3], 0.8, t1=8)

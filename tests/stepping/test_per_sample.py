@@ -21,6 +21,7 @@ from tests.helpers import (
     gradients,
     gradients_of,
     leaf,
+    quick,
     steps_for,
 )
 
@@ -130,17 +131,9 @@ problems = given(
 )
 
 
-@settings(max_examples=30)
-@problems
-def test_each_sample_is_solved_as_if_alone(seed, batch, size, method, gradient, extras):
-    check_against_solving_alone(seed, batch, size, method, gradient, extras)
-
-
-@pytest.mark.slow
-@settings(max_examples=200)
-@problems
-def test_many_more_are_solved_as_if_alone(seed, batch, size, method, gradient, extras):
-    check_against_solving_alone(seed, batch, size, method, gradient, extras)
+@pytest.mark.parametrize("examples", quick([30, 200], 30))
+def test_each_sample_is_solved_as_if_alone(examples):
+    settings(max_examples=examples)(problems(check_against_solving_alone))()
 
 
 @pytest.mark.parametrize("method", ["dopri5", "rodas5p", "rk4"])
@@ -336,8 +329,7 @@ def test_samples_with_a_constraint():
     assert_same(*([x, gradients_of(x.sum(), [k, t1])] for x in (found, exact)), 1e-4)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("mass", [None, [1.0, 1, 0]])
+@pytest.mark.parametrize("mass", quick([None, [1.0, 1, 0]], None))
 def test_stiff_kinetics(mass):
     log_k = torch.tensor([[0.05, 2e7, 8e3], [0.001, 1, 1], [0.1, 1e3, 10]]).log().requires_grad_()
 
@@ -390,8 +382,7 @@ def test_refining_one_sample_leaves_the_others_right(options):
     assert_same(found, [case.truth, torch.tensor(-math.exp(-1) - 1 / math.cosh(1))], 4e-3)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", hard.CASES)
+@pytest.mark.parametrize("name", quick(hard.CASES, "forcing"))
 def test_refinement_at_full_size_and_tight_tolerances(name):
     case = hard.CASES[name]()
     assert case.error(beside_healthy_samples(case)[0].z[1]) < 0.02

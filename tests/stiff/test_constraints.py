@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import aca
-from tests.helpers import assert_same, gradients_of, leaf
+from tests.helpers import assert_same, gradients_of, leaf, quick
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -71,12 +71,12 @@ def test_nonlinear_constraint_that_jumps(how):
     assert gradients_of(z[0], [level])[0].item() == pytest.approx(0.5, 1e-4)
 
 
-@pytest.mark.slow
-def test_full_and_learned_mass_matches_finite_differences():
+@pytest.mark.parametrize("t1", quick([0.05, 1], 0.05))
+def test_full_and_learned_mass_matches_finite_differences(t1):
     def end(mix, rate):
         row = torch.stack([1 + 0 * mix, mix])
         func = lambda t, z: torch.stack([-rate * z[0], z[1].sinh() - z[0]])  # noqa: E731
-        return aca.solve(func, torch.ones(2), DAE, mass=torch.outer(row, row), rtol=1e-9).z
+        return aca.solve(func, torch.ones(2), DAE, mass=torch.outer(row, row), rtol=1e-9, t1=t1).z
 
     assert torch.autograd.gradcheck(end, (leaf(0.3), leaf(1.0)), eps=1e-4, atol=1e-4)
 
@@ -105,7 +105,6 @@ def test_constraint_without_a_root(x0):
         )
 
 
-@pytest.mark.slow
 def test_infinite_jacobian_at_the_start():
     b = leaf(1.0)
     z = aca.solve(lambda t, z: 1 - b * z.sqrt(), torch.zeros(()), method="rodas5p", t1=3).z

@@ -119,11 +119,11 @@ def test_stiff_mode_follows_its_forcing_between_the_steps_too(read):
     )
 
 
-@pytest.mark.slow
-def test_heat_equation_on_1999_points():
-    case = hidden.heat(1999)
+@pytest.mark.parametrize("points", quick([199, 1999], 199))
+def test_heat_equation_on_many_points(points):
+    case = hidden.heat(points)
     solution = aca.solve(case.func, case.z0, LOOSE, method="rkc")
-    assert solution.z[999].item() == pytest.approx(0.27606, rel=0.01)
+    assert solution.z[points // 2].item() == pytest.approx(0.27606, rel=0.01)
     assert case.error(solution.z) < 0.01
     assert solution.stats.nfe_forward < 10_000
 

@@ -6,6 +6,8 @@ and the solve has no derivative by that input. If nothing learned moves the time
 
 from __future__ import annotations
 
+from typing import Any, cast
+
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
@@ -37,7 +39,7 @@ def are_moved(times: Tensor, first_node: int, eps: float, stats: Stats) -> bool:
     (noise,) = noise_like([times])
     total = (times * (1 + noise.abs())).sum()  # with even weights, two derivatives could cancel
     inputs = _inputs_of(total, first_node)
-    leaves = {x: x.node.variable for x in inputs if type(x.node) is AccumulateGrad}
+    leaves = {x: cast(Any, x.node).variable for x in inputs if type(x.node) is AccumulateGrad}
     try:
         with hooks_muted(leaves.values()):
             gradients = torch.autograd.grad(total, inputs, retain_graph=True, allow_unused=True)
