@@ -103,7 +103,7 @@ def test_cache_keeps_no_model_alive():
 
 
 @inductor
-@pytest.mark.slow
+@pytest.mark.compiles
 @pytest.mark.parametrize("name", EXPLICIT_WORKLOADS)
 def test_workloads(name, device):
     simdevice.skip_for(device, "Inductor backend")
@@ -556,7 +556,7 @@ def test_products(sizes, transposed):
     assert_same(rewrites._mm(a, b), a @ b, 1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.compiles
 def test_second_process_builds_no_kernel(tmp_path):
     code = (
         "import torch, aca\n"
