@@ -99,8 +99,8 @@ class WithoutGrad(aca.ODEBlock):
 
 TABLE = torch.linspace(1, 2, 12).view(3, 4)
 SAVED = {
-    "fixed-steps-without-grad": lambda: WithoutGrad(Decay(), method="euler", h=0.5),
     "without-grad": lambda: WithoutGrad(Decay(), CHEAP),
+    "fixed-steps-without-grad": lambda: WithoutGrad(Decay(), method="euler", h=0.5),
     "field-without-grad": lambda: aca.ODEBlock(torch.no_grad()(lambda t, z: -z), CHEAP, h=0.1),
     "outputs": lambda: aca.ODEBlock(Decay(), t_eval=[0, 0.1, 1]),
     "per-sample": lambda: aca.ODEBlock(Decay(), CHEAP, per_sample=True),
