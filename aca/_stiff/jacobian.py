@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from aca._errors import OptionError
 from aca._graph import derivatives, differentiable_copies, leads_beyond, nodes_behind, nodes_since
 from aca._host import is_any
 from aca._problem.field import Call, without_graph
+from aca._problem.inference import CopyingInferenceTensors
 from aca._problem.time_watch import TimeWatch
 from aca._torch.autograd import is_undifferentiable_node, next_node_number, pull_back
 from aca._torch.transforms import level_with_graph, transforms_active
@@ -45,10 +47,12 @@ class Linearizer:
 
     def _by_autograd(self, invoke: Invoke, t: Tensor, z: State) -> State:
         may_keep_graph, dims = torch.is_grad_enabled(), self._batch_dims
+        saveable = CopyingInferenceTensors if torch.is_inference_mode_enabled() else nullcontext
         with (
             torch.inference_mode(False),  # which turns a device's own thread on again
             torch.autograd.set_multithreading_enabled(False),
             torch.enable_grad(),
+            saveable(),
         ):
             given = [x if may_keep_graph else x.detach() for x in (to_vector(z, dims), t)]
             point, time = differentiable_copies(given)

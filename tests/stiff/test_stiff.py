@@ -545,3 +545,11 @@ def test_infinite_second_derivative_under_torch_func():
         return aca.solve(hill(1.5, half), torch.zeros(2), options).z[1]
 
     assert torch.func.grad(end)(torch.tensor(2.0)).item() == pytest.approx(-0.106066, 1e-3)
+
+
+@pytest.mark.parametrize("mass", [None, [1, 0]])
+def test_field_whose_tensors_were_made_in_inference_mode(mass):
+    with torch.inference_mode():
+        rates = torch.tensor([[-1.0, 0], [1000, -1000]])
+        z = aca.solve(lambda t, z: rates @ z, torch.ones(2), RODAS, mass=mass).z
+    assert z[0].item() == pytest.approx(math.exp(-1), 1e-5)
