@@ -79,10 +79,13 @@ def test_memory_is_linear_in_the_batch_and_in_the_outputs():
 
 @pytest.mark.parametrize("resets", [jumps, events])
 @pytest.mark.parametrize(
-    ("few", "many"), [(6, 18), pytest.param(100, 1000, marks=pytest.mark.slow)]
+    ("few", "many"), [(6, 18), pytest.param(20, 200, marks=pytest.mark.slow)]
 )
 def test_checkpoints_keep_the_peak_flat_with_resets(resets, few, many):
-    """Only their times take more room, at a few numbers each."""
+    """Only their times take more room, at a few numbers each.
+
+    `measure` keeps a record of every allocation, and for 1,000 events that takes 14 GB.
+    """
     options = {"checkpoints": few // 2}
     small, large = (usage(in_steps(n) | resets(n) | options).peak for n in (few, many))
     assert large - small <= 100 * (many - few)
