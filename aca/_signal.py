@@ -236,7 +236,7 @@ def changing_knots(signal: Signal, ends: Tensor, per_sample: bool, differentiate
     values = signal.values.detach()[rows]
     matters = is_observed(times, values).reshape(*times.shape, -1).any(-1)
     if not (transforms_active() or (signal.values.requires_grad and differentiates)):
-        matters &= _is_near_change(values.reshape(*times.shape, -1), signal.kind)
+        matters &= is_near_change(values.reshape(*times.shape, -1), signal.kind)
     times = times.masked_fill(~matters, math.nan)
     if (per_sample and times.dim() == 2) or is_vmapped(times):
         return times
@@ -249,7 +249,7 @@ def _rows_near(times: Tensor, ends: Tensor) -> slice:
     return slice(max(int(counts.min()) - _MARGIN, 0), int(counts.max()) + _MARGIN)
 
 
-def _is_near_change(values: Tensor, kind: str) -> Tensor:
+def is_near_change(values: Tensor, kind: str) -> Tensor:
     """Which rows shape the signal. The last axis of `values` is for the channels."""
     changes = (values[1:] != values[:-1]).any(-1)
     # A change between two samples shapes the signal at both, and a cubic one at two more.

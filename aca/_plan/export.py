@@ -28,7 +28,7 @@ from aca._problem.state import flatten
 from aca._replay.operations import operation_name
 from aca._replay.trial import TrialEvaluator
 from aca._samples import is_observed
-from aca._signal import Signal, _is_near_change, knots_until
+from aca._signal import Signal, is_near_change, knots_until
 from aca._switches.detection import detect
 from aca._switches.holding import Site
 from aca._torch.compiler import example_tensor, outside_export
@@ -67,7 +67,7 @@ def _padded_knots(signal: Signal, per_sample: bool) -> Tensor:
     """NaN stands for a time at which nothing changes, since no shape may depend on a value."""
     times = signal.times.detach()
     channels = signal.values.detach().reshape(*times.shape, -1)
-    matters = is_observed(times, channels).any(-1) & _is_near_change(channels, signal.kind)
+    matters = is_observed(times, channels).any(-1) & is_near_change(channels, signal.kind)
     table = times.masked_fill(~matters, math.nan)
     return table if per_sample else table.flatten()
 
