@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -149,6 +149,8 @@ class Rosenbrock(Stepper):
     """Whether to avoid `lu_solve`, whose results are wrong under nested `vmap` (torch 2.14)."""
     constant_members: int = 0
     """How many members, the last ones, have no slope. They stay out of the linear systems."""
+    settles: bool = False
+    """Whether it solves for a steady state, near which the slopes are nothing but rounding."""
 
     error_order, system_states, takes_mass = 5, 1, True
     extension = ContinuousExtension([0, 1, 2, 3], _DENSE_WEIGHTS)
@@ -159,7 +161,12 @@ class Rosenbrock(Stepper):
         return self
 
     def with_jacobian(self, jacobian: Jacobian) -> Rosenbrock:
-        return Rosenbrock(jacobian.linearize, jacobian.batch_dims, jacobian.is_mapped)
+        return replace(
+            self,
+            linearize=jacobian.linearize,
+            batch_dims=jacobian.batch_dims,
+            inverts=jacobian.is_mapped,
+        )
 
     def start(self, field: VectorField, t: Scalar, z: State) -> Carry:
         found = field(t, z, self.linearize)
@@ -193,7 +200,8 @@ class Rosenbrock(Stepper):
         return carry.linearization._replace(time_derivative=drift).in_unit_time(interval.h)
 
     def graph_key(self, carry: Carry) -> Hashable:
-        return type(self), self.constant_members, carry.linearization.time_derivative.numel() > 0
+        knows_drift = carry.linearization.time_derivative.numel() > 0
+        return type(self), self.constant_members, self.settles, knows_drift
 
     def errors(self, field: VectorField, step: Step) -> list[State]:
         return [self._change(step.stages[-1][0], step.z0)]
@@ -212,9 +220,17 @@ class Rosenbrock(Stepper):
         miss = system.solve(rodas5p.GAMMA * (h * slope - rate))
         error = torch.maximum(step.stages[-1][0].abs(), miss.abs())
         # An error that is the rounding of the step's own change does not shrink with the step.
+        rounded = (self._vector(step.z1) - self._vector(z)).abs()
+        if self.settles:  # and there the change that rounding the state makes is all that is left
+            sizes = self._vector(z).abs()
+            of_slope = times(system.linearization.jacobian.abs(), sizes)
+            of_state = system.solve(rodas5p.GAMMA * h * of_slope).abs()
+            rounded = rounded.maximum(of_state.minimum(sizes.amax(-1, keepdim=True)))
         scale = [
-            allowed.maximum(ROUNDINGS * torch.finfo(start.dtype).eps * (end - start).abs())
-            for allowed, start, end in zip(tolerance.scale(z, step.z1), z, step.z1, strict=True)
+            allowed.maximum(ROUNDINGS * torch.finfo(x.dtype).eps * x.abs())
+            for allowed, x in zip(
+                tolerance.scale(z, step.z1), self._change(rounded, z), strict=True
+            )
         ]
         return detached(tolerance.size(self._change(error, z), scale))
 

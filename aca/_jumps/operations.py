@@ -44,6 +44,11 @@ class Operation(ABC):
     def crossed(self, held: Tensor, fired: Tensor) -> Tensor:
         """The held values after the `fired` margins have passed zero."""
 
+    def rounding(self) -> Tensor:
+        """By how much rounding its operands once may change a margin."""
+        magnitude = self.magnitude()
+        return magnitude * torch.finfo(magnitude.dtype).eps / 2
+
     def magnitude(self) -> Tensor:
         """The size of the numbers that a margin is the difference of, which sets its rounding."""
         return self.operands[0].detach().abs().expand(self.shape)

@@ -142,7 +142,8 @@ def _build(
         return problem
     if not adaptive:
         raise OptionError("A steady state needs adaptive steps, so leave out grid.")
-    problem = replace(problem, settles=True)
+    assert isinstance(stepper, Rosenbrock)  # the times have checked this
+    problem = replace(problem, settles=True, stepper=replace(stepper, settles=True))
     return (
         for_batched_loop(problem, "a steady state")
         if isinstance(problem, ScalarProblem)

@@ -12,7 +12,7 @@ from torch import Tensor
 from aca._problem.distributed import SharedNorm
 from aca._problem.problem import Problem
 from aca._problem.time_checks import refuse_coarse_time
-from aca._problem.tolerances import ATOL_PER_RTOL, tolerance_tensors
+from aca._problem.tolerances import ATOL_PER_RTOL, RTOL, tolerance_tensors
 from aca.solvers.combine import State
 from aca.solvers.control import IdleLimit
 from aca.solvers.samples import spread
@@ -35,9 +35,12 @@ def fit_to_field(problem: P, slope: State) -> P:
     tolerance, rtol = problem.tolerance, problem.rtol
     # A default atol suits a start of this size or more, and shrinks for a smaller one.
     suited_size = 1.0 if options.atol is None else problem.small_state
-    if problem.has_default_rtol and _RTOL_PER_EPS * eps > rtol:
-        # A tighter tolerance would spend the steps on following the rounding.
-        rtol, layout = _RTOL_PER_EPS * eps, problem.field.layout
+    # A tighter tolerance would spend the steps on following the rounding. On the way to a steady
+    # state that of the fast modes adds up, over steps as long as the slowest mode.
+    tightest = max(_RTOL_PER_EPS * eps, RTOL if problem.settles else 0.0)
+    if problem.has_default_rtol and tightest > rtol:
+        rtol = tightest
+        layout = problem.field.layout
         tolerance = replace(tolerance, rtol=tolerance_tensors(rtol, layout))
         if suited_size is not None:
             tolerance = replace(tolerance, atol=tolerance_tensors(ATOL_PER_RTOL * rtol, layout))

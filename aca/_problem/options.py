@@ -52,7 +52,7 @@ class Options:
         grid: The step times, both ends included. Any method then runs without error control.
         rtol: The relative tolerance: a number, a tensor that broadcasts to the state, or one of
             these per member, nested like the state. Default: 1e-6, or 1e-8 for "rodas5p" in
-            float64 unless only the steady state is asked for. If `func` computes in float16 it is
+            float64 unless it solves for a steady state. If `func` computes in float16 it is
             about 1e-4, and in bfloat16 1e-3. Networks train well at 1e-3, in far fewer steps.
         atol: The absolute tolerance, in the same forms. Default: `rtol / 1000`, times the largest
             entry of `z0` if that is below 1.

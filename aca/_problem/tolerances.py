@@ -30,12 +30,7 @@ _STIFF_RTOL = 1e-8  # a stiff method's long steps give the gradient fewer digits
 
 def default_rtol(options: Options, layout: Layout) -> float:
     is_double = all(dtype.to_real() == torch.float64 for dtype in layout.dtypes)
-    is_stiff = is_double and stepper_for(options.method).damping is not None
-    # A steady state has forgotten the steps that led to it. Its slowest mode takes very long ones,
-    # and a tighter tolerance would spend them on following the rounding of the fast modes.
-    is_endless = isinstance(options.t1, float) and math.isinf(options.t1)
-    is_steady = is_endless and options.t_eval is None and options.event is None
-    return _STIFF_RTOL if is_stiff and not is_steady else RTOL
+    return _STIFF_RTOL if is_double and stepper_for(options.method).damping else RTOL
 
 
 def typical_rtol(options: Options, layout: Layout) -> float:

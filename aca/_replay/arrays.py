@@ -6,9 +6,11 @@ therefore gets a copy of the old data. Where there is none, reading the new data
 
 from __future__ import annotations
 
+import math
 from typing import Any, NoReturn
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from aca._errors import ReplayError
@@ -33,7 +35,7 @@ class Arrays:
                 self._copies[identity] = array.copy()
                 room -= array.nbytes
             else:
-                self._samples[identity] = _sampled(array)
+                self._samples[identity] = sampled(array)
 
     def close(self) -> None:
         """End the forward pass. An array that has changed by now is the field's own scratch."""
@@ -42,7 +44,7 @@ class Arrays:
     def begin_replay(self) -> dict[int, Any]:
         """What stands in for each array that has changed since."""
         return {
-            i: self._copies[i].copy() if i in self._copies else Overwritten(array)
+            i: self._copies[i].copy() if i in self._copies else ChangedAfterForwardPass(array)
             for i, array in self._real.items()
             if self._has_changed(i)
         }
@@ -51,26 +53,34 @@ class Arrays:
         array = self._real[identity]
         if identity in self._copies:
             return array.tobytes() != self._copies[identity].tobytes()
-        return _sampled(array) != self._samples[identity]
+        return sampled(array) != self._samples[identity]
 
 
-def _sampled(array: np.ndarray) -> bytes:
-    positions = np.linspace(0, array.size - 1, _SAMPLES).astype(np.int64)
-    return np.asarray(array).flat[positions].tobytes()
+def sampled(data: np.ndarray | Tensor) -> bytes:
+    """Some elements of an array, or of a tensor on the CPU."""
+    size = math.prod(data.shape)
+    positions = np.linspace(0, size - 1, min(_SAMPLES, size)).astype(np.int64)
+    if isinstance(data, Tensor):
+        return data.detach().take(torch.from_numpy(positions)).view(torch.uint8).numpy().tobytes()
+    return np.asarray(data).flat[positions].tobytes()
 
 
-class Overwritten:
+class ChangedAfterForwardPass:
     """Stands in for data whose old values are lost. A field that never reads them can replay."""
 
     def __init__(self, data: np.ndarray | Tensor) -> None:
         self.shape = data.shape
+        self.ndim = data.ndim
+        self.size = data.size
         self.dtype = data.dtype
         self.device = getattr(data, "device", "cpu")
 
     def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise _changed(f"of shape {list(self.shape)} ")
 
-    __len__ = __getitem__ = __array__ = __add__ = __sub__ = __mul__ = __matmul__ = _refuse
+    __len__ = __getitem__ = __array__ = _refuse
+    __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = _refuse
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rmatmul__ = _refuse
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("__"):  # Python and NumPy ask for protocols this way

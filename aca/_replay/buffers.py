@@ -12,7 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from aca._replay.arrays import LARGEST_COPY, MOST_COPIED, MOST_WATCHED, Overwritten
+from aca._replay.arrays import (
+    LARGEST_COPY,
+    MOST_COPIED,
+    MOST_WATCHED,
+    ChangedAfterForwardPass,
+    sampled,
+)
 from aca._replay.captured import Captured
 from aca._replay.stored_values import unseal
 from aca._torch.autograd import base_of, versions
@@ -48,8 +54,8 @@ class Buffers:
         self.advancing: set[int] = set()
         self._unversioned: set[int] = set()
         self._slots = captured.slots
-        self._uncopied: dict[int, int] = {}
-        """After the forward pass, the version of each tensor that has no copy."""
+        self._uncopied: dict[int, object] = {}
+        """After the forward pass, the `_stamp` of each tensor that has no copy."""
         self._values: Values = {}
 
     @property
@@ -120,17 +126,16 @@ class Buffers:
 
     def close(self) -> None:
         """End the forward pass."""
-        uncopied = {i: x for i, x in self._real.items() if i not in self._initial}
-        self._uncopied = dict(zip(uncopied, versions(list(uncopied.values())), strict=True))
+        self._uncopied = {i: _stamp(x) for i, x in self._real.items() if i not in self._initial}
         self.finish()
 
     def begin_replay(self) -> dict[int, Any]:
         """What stands in for each tensor that other code changed after the solve began."""
         copies = {i: self._initial[i].clone() for i in self._differing() if i not in self.advancing}
         overwritten = {
-            i: Overwritten(self._real[i])
-            for i, version in self._uncopied.items()
-            if versions([self._real[i]]) != [version]
+            i: ChangedAfterForwardPass(self._real[i])
+            for i, stamp in self._uncopied.items()
+            if _stamp(self._real[i]) != stamp
             and all(slot.place.is_python for slot in self._slots[i])
         }
         return copies | overwritten
@@ -163,6 +168,13 @@ class Buffers:
             flags = torch.stack([verdict.to(device) for verdict in pending.values()]).tolist()
             verdicts.update(zip(pending, flags, strict=True))
         return [identity for identity, differs in verdicts.items() if differs]
+
+
+def _stamp(tensor: Tensor) -> object:
+    """What changes when a tensor is refilled. Values show writes through NumPy too, but take a wait
+    on a device."""
+    can_sample = tensor.is_cpu and tensor.is_floating_point() and tensor.itemsize > 1
+    return sampled(tensor) if can_sample else versions([tensor])
 
 
 def _watched(captured: Captured) -> Values:

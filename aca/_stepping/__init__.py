@@ -11,7 +11,7 @@ readings        where those were read, for the backward pass
 event_function  the `event` option, with its result checked
 crossings       where in a step an event first crosses zero
 event_time      narrowing that down to a time, and differentiating it
-touches         refusing an event that meets zero only at a jump
+leaps           looking beside the jumps of an event function
 failures        why a solve cannot go on
 progress        a progress bar over time
 """

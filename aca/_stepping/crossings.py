@@ -101,11 +101,18 @@ class Scan:
     ) -> None:
         self._event, self._interpolant, self._like = event, interpolant, like
         self._evaluate(blocks=1)
+        self._added: list[tuple[Tensor, Tensor]] = []
+        self.is_first = rounding is None
+        """Whether the step follows the start or a reset."""
         self.rounding = self._measure_rounding() if rounding is None else rounding
         """By how much rounding the state changes each component. That is much in z - 1e9."""
 
     def at(self, theta: Tensor) -> Tensor:
         return self._event(theta, self._interpolant.at_one(theta))
+
+    def add_node(self, theta: Tensor) -> None:
+        """One more fraction for `bracket` to look at, between the evenly spaced ones."""
+        self._added.append((theta, self.at(theta)))
 
     def _measure_rounding(self) -> Tensor:
         z = self._interpolant.z0
@@ -251,10 +258,16 @@ class Scan:
         while is_any(dips):
             theta = torch.where(dips, position, 1.0).amin((0, -1))
             value = self.at(theta)
-            nodes, order = torch.cat([nodes, theta[None]]).sort(dim=0, stable=True)
-            values = torch.cat([values, value[None]])
-            values = values.gather(0, order[..., None].expand_as(values))
+            nodes, values = _inserted(nodes, values, theta, value)
             is_later = position > theta[..., None]
             is_real = (dips & ~is_later & (side * value <= 0)).any(0).any(-1, keepdim=True)
             dips = dips & is_later & ~is_real
+        for theta, value in self._added:
+            nodes, values = _inserted(nodes, values, theta, value)
         return nodes, values
+
+
+def _inserted(nodes: Tensor, values: Tensor, theta: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    nodes, order = torch.cat([nodes, theta[None]]).sort(dim=0, stable=True)
+    values = torch.cat([values, value[None]])
+    return nodes, values.gather(0, order[..., None].expand_as(values))

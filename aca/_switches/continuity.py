@@ -45,7 +45,7 @@ class SiteTest:
         self, tracing: Tracing, site: Site, seen: Seen, path: Mapping[Site, Tensor]
     ) -> None:
         self._tracing, self._site, self._seen, self._path = tracing, site, seen, path
-        self._near = max(1e-5, 300 * seen.eps)
+        self._near = max(1e-5, 300 * torch.finfo(seen.operation.magnitude().dtype).eps)
 
     def shape(self, tested: int) -> Shape:
         seen = self._seen
@@ -75,11 +75,24 @@ class SiteTest:
             torch.arange(self._seen.held.numel() * self._seen.operation.sides, device=root.device)
             == element
         )
-        near = self._jump(root, self._near)
-        if is_any(near > 0) and is_any(near > _SHRINKS * self._jump(root, 100 * self._near)):
-            sides = torch.stack([self._effect(root + s, fired) for s in (-self._near, self._near)])
+        distance = self._beyond_rounding(root, element)
+        near = self._jump(root, distance)
+        if is_any(near > 0) and is_any(near > _SHRINKS * self._jump(root, 100 * distance)):
+            sides = torch.stack([self._effect(root + s, fired) for s in (-distance, distance)])
             return Shape.UNDEFINED if is_any(sides.isnan()) else Shape.JUMP
         return Shape.UNKNOWN if is_any(self._effect(root + _FAR, fired) == 0) else Shape.KINK
+
+    def _beyond_rounding(self, root: Tensor, element: Tensor) -> float:
+        """A distance at which the margin has both its signs. In c + 273.15, rounding hides less."""
+        distance = self._near
+        while distance < _FAR:
+            before, after = (
+                self._margins(root + s).gather(0, element) for s in (-distance, distance)
+            )
+            if not is_any(before.sign() * after.sign() >= 0):
+                return distance
+            distance *= 10
+        return self._near  # it stays at zero on one side
 
     def _jump(self, root: Tensor, distance: float) -> Tensor:
         """How far the lines through two points on either side miss each other, beyond rounding."""

@@ -59,7 +59,6 @@ class _Slot(NamedTuple):
     """Of one sample's held values."""
     batch_axis: int | None
     has_plateau: bool
-    eps: float
 
 
 class SwitchLayout:
@@ -70,13 +69,7 @@ class SwitchLayout:
             axis = site.shape.index(batch[0]) if batch else None
             shape = tuple(size for i, size in enumerate(site.shape) if i != axis)
             slot = _Slot(
-                start=self.size,
-                first_margin=self.margin_count,
-                sides=seen.operation.sides,
-                shape=shape,
-                batch_axis=axis,
-                has_plateau=seen.is_clamped,
-                eps=seen.eps,
+                self.size, self.margin_count, seen.operation.sides, shape, axis, seen.is_clamped
             )
             self.slots[site] = slot
             self.size += math.prod(shape)

@@ -172,12 +172,7 @@ class ModeChanger:
         return self._by_margin(parts, evaluation)
 
     def _noise(self, evaluation: Evaluation) -> Tensor:
-        """By how much rounding its operands once may change each margin."""
-        slots = self._layout.slots
-        parts = {
-            site: slots[site].eps / 2 * x.magnitude().to(evaluation.held.dtype)
-            for site, x in evaluation.operations.items()
-        }
+        parts = {site: x.rounding() for site, x in evaluation.operations.items()}
         return self._by_margin(parts, evaluation)
 
     def _by_margin(self, parts: dict[Site, Tensor], evaluation: Evaluation) -> Tensor:

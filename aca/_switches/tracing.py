@@ -14,7 +14,6 @@ from torch import Tensor
 from aca._host import is_vmapped
 from aca._jumps.operations import Operation
 from aca._problem.defaults import units
-from aca._problem.first_call import coarsest_eps, tf32_eps
 from aca._problem.problem import Problem
 from aca._problem.state import flatten
 from aca._replay.operations import is_in_place, may_draw, operation_name
@@ -54,21 +53,10 @@ class Origin(NamedTuple):
     is_selected: bool = False
     """Whether its shape depends on a mask that may change."""
     sites: frozenset[Site] = frozenset()
-    eps: float = 0.0
-    """The precision of the coarsest dtype on its way from the time and the state."""
 
     def constant(self) -> Origin:
         """That of a value which stays the same between its jumps, as an index does."""
-        return self._replace(
-            on_time=False, on_state=False, is_time=False, is_clamped=False, eps=0.0
-        )
-
-    def rounded_as(self, result: Tensor, operation: str) -> Origin:
-        """That of an operation's result. Rounding a constant adds no noise."""
-        if not (self.on_time or self.on_state):
-            return self
-        of_kernel = tf32_eps([operation], result.device) if result.dtype == torch.float32 else 0.0
-        return self._replace(eps=max(self.eps, coarsest_eps([result.dtype]), of_kernel))
+        return self._replace(on_time=False, on_state=False, is_time=False, is_clamped=False)
 
 
 class Seen(NamedTuple):
@@ -83,8 +71,6 @@ class Seen(NamedTuple):
     of_signal: bool
     is_clamped: bool
     is_selected: bool
-    eps: float
-    """The precision of its operands. The rest of the field may be coarser."""
 
 
 class Tracer(Holding):
@@ -98,10 +84,8 @@ class Tracer(Holding):
         self.branches: list[frozenset[Site]] = []
         """For each Python branch on a tensor, the sites that have a say in it."""
         self._forced, self._dtype = forced, t.dtype
-        self._origins = {
-            id(x): Origin(i, on_state=True, eps=coarsest_eps([x.dtype])) for i, x in enumerate(z)
-        }
-        self._origins[id(t)] = Origin(-1, on_time=True, is_time=True, eps=coarsest_eps([t.dtype]))
+        self._origins = {id(x): Origin(i, on_state=True) for i, x in enumerate(z)}
+        self._origins[id(t)] = Origin(-1, on_time=True, is_time=True)
         # Python reuses the id of a tensor that has died, so an origin counts only while it lives.
         self._alive = WeakValueDictionary({id(x): x for x in [t, *z]})
         self._latest: Site | None = None
@@ -138,9 +122,7 @@ class Tracer(Holding):
         for x in [*flatten(result), *written]:
             if isinstance(x, Tensor):
                 is_discrete = not (x.is_floating_point() or x.is_complex())
-                self._origins[id(x)] = (
-                    origin.constant() if is_discrete else origin.rounded_as(x, name)
-                )
+                self._origins[id(x)] = origin.constant() if is_discrete else origin
                 self._alive[id(x)] = x
         return result
 
@@ -172,7 +154,6 @@ class Tracer(Holding):
             is_clamped,
             is_selected,
             sites,
-            max(x.eps for x in origins),
         )
 
     def _note(self, site: Site, operation: Operation) -> Tensor | None:
@@ -203,7 +184,6 @@ class Tracer(Holding):
             of_signal,
             origin.is_clamped,
             origin.is_selected,
-            origin.eps,
         )
         self._latest = site
         return self._forced.get(site)

@@ -78,9 +78,7 @@ def test_memory_is_linear_in_the_batch_and_in_the_outputs():
 
 
 @pytest.mark.parametrize("resets", [jumps, events])
-@pytest.mark.parametrize(
-    ("few", "many"), [(6, 18), pytest.param(20, 200, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("few", "many"), [(6, 18), pytest.param(20, 200, marks=pytest.mark.slow)])
 def test_checkpoints_keep_the_peak_flat_with_resets(resets, few, many):
     """Only their times take more room, at a few numbers each.
 

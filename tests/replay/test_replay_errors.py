@@ -315,3 +315,15 @@ def test_array_that_the_field_writes_is_its_own():
     solution = aca.solve(counting, torch.ones(()), method="rk4", h=0.5)
     solution.z.backward()
     assert calls[0] == solution.stats.nfe_forward + solution.stats.nfe_backward
+
+
+def test_large_tensor_is_judged_by_its_values():
+    data = np.zeros(100_000)
+    view = torch.from_numpy(data)
+    with pytest.raises(aca.ReplayError, match="too large to be copied"):
+        two_solves_of_one_buffer(data, lambda data: view[0], {})
+    func = Decay()
+    z = aca.odesolve_adjoint(lambda t, z: func(t, z) + view[0], torch.ones(()))
+    view.clamp_(min=0)  # which changes nothing
+    z.backward()
+    assert func.a.grad.item() == pytest.approx(INV_E + 3 * (1 - 2 * INV_E), 1e-4)

@@ -289,7 +289,8 @@ SAWTEETH = {
     "falling": lambda t, z: 0.4 - t % 0.4,
     "floor": lambda t, z: t / 0.4 - (t / 0.4).floor(),
     "state": lambda t, z: z[:, 0] % 0.3,
-    "beside another": lambda t, z: torch.stack([t + 1, t % 0.4], -1),
+    "beside another": lambda t, z: torch.stack([t % 0.4 + 1e-3, t % 0.4], -1),
+    "shifted": lambda t, z: (t + 100) % 0.4,
 }
 
 
@@ -340,3 +341,20 @@ def test_event_may_change_its_shape_but_not_its_size():
     assert solve(())[0].item() == pytest.approx(math.log(2))
     with pytest.raises(aca.OptionError, match=r"shape \[1\], and later \[2\]"):
         solve((2,))
+
+
+@pytest.mark.parametrize("level", [0.05, 0.001])
+def test_crossing_just_after_a_leap_is_found(level):
+    options = {"event": lambda t, z: t % 0.4 - level, "on_event": unchanged, "event_direction": 1}
+    times = aca.solve(lambda t, z: -z, torch.ones(()), options, t0=0.1, t1=5).event_times
+    assert times.tolist() == pytest.approx([0.4 * n + level for n in range(1, 13)])
+
+
+@every_loop
+@pytest.mark.parametrize("until", [0, 1e-6])
+def test_guard_against_firing_at_the_start(until, per_sample):
+    def event(t, z):
+        return torch.where(t > until, z[:, 0], 1.0)
+
+    solution = aca.solve(fall, thrown(torch.tensor(G)), t1=5, event=event, per_sample=per_sample)
+    assert solution.event_t.item() == pytest.approx(2)

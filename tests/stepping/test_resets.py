@@ -474,6 +474,7 @@ TIES = {
 @every_gradient
 @pytest.mark.parametrize("event", TIES.values(), ids=TIES)
 @pytest.mark.parametrize("way", ["plain", "checkpoint", "learned start"])
+@pytest.mark.mostly_slow(4)
 def test_tie_that_nothing_learned_moves_has_a_gradient(event, way, gradient):
     k, dose, late = leaf(0.7), leaf(2.0), leaf(5.0)
     t0 = leaf(0.0) if way == "learned start" and event is TIES["times"] else 0.0
@@ -508,3 +509,12 @@ def test_tie_raises_whichever_component_is_moved(moved, gradient):
     z = aca.solve(lambda t, z: -z, torch.ones(()), gradient | reset, t1=2).z
     with pytest.raises(aca.OptionError, match="fire at the same time"):
         z.backward()
+
+
+@pytest.mark.parametrize("rate", [1e-7, 1e7])
+def test_moved_tie_raises_in_any_unit_of_time(rate):
+    speeds = torch.full((2,), math.log(rate), dtype=torch.float32, requires_grad=True).exp()
+    reset = {"event": lambda t, z: z - 1, "on_event": lambda t, z, fired: z * ~fired}
+    z = aca.solve(lambda t, z: speeds, torch.zeros(2).float(), reset, t1=1.5 / rate).z
+    with pytest.raises(aca.OptionError, match="fire at the same time"):
+        z[0].backward()

@@ -199,3 +199,18 @@ def test_oscillation_dies_out_in_float32_without_chasing_the_rounding(damping, r
     z0 = torch.tensor([1, 0], dtype=torch.float32)
     solution = aca.solve(func, z0, method="rodas5p", t1=math.inf, rtol=rtol, neval_max=10_000)
     assert solution.z.abs().max() < 1e-9
+
+
+def test_oscillation_about_a_rest_away_from_zero_dies_out_in_float32():
+    def func(t, z):
+        return torch.stack([z[1], 1 - z[0] - 0.5 * z[1]])
+
+    z = aca.solve(func, torch.zeros(2).float(), method="rodas5p", t1=math.inf, neval_max=3000).z
+    assert z.tolist() == pytest.approx([1, 0], abs=1e-6)
+
+
+def test_slow_cycle_with_an_output_on_the_way():
+    rates, expected = cycle(2e6, 1e5, 3e-5, 1.5e-6)
+    options = {"method": "rodas5p", "t_eval": torch.tensor([1, math.inf]), "neval_max": 10_000}
+    z = aca.solve(lambda t, z: rates @ z, torch.tensor([1.0, 0, 0]), options).z
+    assert z[1].tolist() == pytest.approx(expected.tolist(), 1e-4)

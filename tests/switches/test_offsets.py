@@ -83,3 +83,29 @@ def test_operand_that_has_passed_through_float32_keeps_its_term():
     z = aca.solve(func, doubles([0.0, 0]), t1=3).z
     z[1].backward()
     assert [z[1].item(), speed.grad.item()] == pytest.approx([math.log(3), -math.log(3)], 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("is_below", "dtype"),
+    [
+        (lambda x: x + 20 < 21, torch.float32),
+        (lambda x: x + 273.15 < 274.15, torch.float32),
+        (lambda x: x + 1e11 < 1e11 + 1, torch.float64),
+        (lambda x: (EPOCH + x) - (EPOCH + 1) < 0, torch.float64),
+    ],
+    ids=["room", "kelvin", "large", "taken away again"],
+)
+def test_offset_that_the_field_adds_itself(is_below, dtype):
+    speed = torch.ones((), dtype=dtype, requires_grad=True)
+    z0 = torch.zeros(2, dtype=dtype)
+    z = aca.solve(lambda t, z: torch.stack([speed, single(is_below(z[0]))]), z0, t1=3).z
+    z[1].backward()
+    assert [z[1].item(), speed.grad.item()] == pytest.approx([1, -1], abs=1e-3)
+
+
+def test_timestamp_with_a_delay_that_is_computed_in_float32():
+    def func(t, z):
+        return single(t < EPOCH + (60 + 0 * z.float()).double())
+
+    z = aca.solve(func, doubles(0.0), t0=EPOCH, t1=EPOCH + 300).z
+    assert z.item() == pytest.approx(60, abs=1e-4)

@@ -270,7 +270,7 @@ def train_square_wave(switches):
     return len(calls), solution.stats
 
 
-@pytest.mark.parametrize("count", quick([3, 100], 3))
+@pytest.mark.parametrize("count", quick([4, 100], 4))
 def test_ten_times_the_switches_take_ten_times_the_work(count):
     (few, small), (many, large) = train_square_wave(count), train_square_wave(10 * count)
     assert many < 12 * few

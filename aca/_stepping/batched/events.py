@@ -16,7 +16,7 @@ from aca._stepping.crossings import Bracket, NearZero, Scan, longest_step
 from aca._stepping.event_function import EventFunction
 from aca._stepping.event_time import derivative, narrow
 from aca._stepping.interpolant import Interpolant
-from aca._stepping.touches import refuse_touches
+from aca._stepping.leaps import look_beside_leaps, refuse_touch
 from aca.solvers.algebra import resolution
 from aca.solvers.combine import State
 from aca.solvers.samples import select
@@ -92,10 +92,10 @@ class EventWatch:
         with torch.no_grad():
             h, room = self._end - self._t, self._problem.timeline.end - self._t
             reach = torch.where(h > 0, self._longest_step.minimum(room) / h, 0.0)
+            true_ends = [self._problem.timeline.direction * x for x in (self._t, self._end)]
+            touch = look_beside_leaps(self._scan, self._own, *true_ends)
             bracket = self._scan.bracket(self._near, self._function.directions, reach)
-            direction = self._problem.timeline.direction
-            ends = direction * self._t, direction * self._end
-            refuse_touches(self._scan, bracket, self._own, *ends)
+            refuse_touch(touch, bracket, *true_ends)
             self._near = NearZero(*select(accepted, list(bracket.near), list(self._near)))
             at_start = self._function.fires_at_start(values[0])
             at_start = at_start & (self._was_at_start & accepted)[..., None]
@@ -138,19 +138,35 @@ class EventWatch:
     def _leaps(self, narrow: Bracket, wide: Bracket) -> Tensor:
         """Which components change by more than rounding within the narrowed bracket."""
         leap = (narrow.at_outside - narrow.at_inside).abs()
+        width = wide.outside - wide.inside
+        change = (wide.at_outside - wide.at_inside).abs()
         # A margin comes in units of its rounding. Its inputs, the time too, may add to that.
-        eps = torch.finfo(leap.dtype).eps
-        share = eps * self._end.abs() / ((self._end - self._t) * (wide.outside - wide.inside))
-        of_time = share[..., None] * (wide.at_outside - wide.at_inside).abs()
-        of_margin = _MARGIN_LEAP * (1 + eps * self._largest) + 8 * of_time
+        share = torch.finfo(leap.dtype).eps * self._end.abs() / ((self._end - self._t) * width)
+        of_field = self._problem.field.traits.eps * self._largest
+        of_margin = _MARGIN_LEAP * (1 + of_field) + 8 * share[..., None] * change
         leaps = leap > torch.where(self._is_own(), _LEAP * self._largest, of_margin)
         if not is_any(leaps):
             return leaps
-        # So may the state's, as in z - 1e9. Then a few more roundings of it do as much again.
-        inside = self._interpolant.at_one(narrow.inside)
+        stair = width * torch.where(leaps, leap / change, 0.0).amax(-1).clamp(max=1)
+        return leaps & ~self._is_rounding(narrow, leap, stair.to(width.dtype))
+
+    def _is_rounding(self, narrow: Bracket, leap: Tensor, stair: Tensor) -> Tensor:
+        """Which leaps are one of many, as where a large number is added and taken away again.
+
+        At the mean slope, it would take the fraction `stair` of the step to change by as much.
+        """
+        theta = narrow.inside
+
+        def change(values: Tensor) -> Tensor:
+            return (values - narrow.at_inside).abs()
+
+        inside = self._interpolant.at_one(theta)
         outside = self._interpolant.at_one(narrow.outside)
         behind = [a - 4 * (b - a) for a, b in zip(inside, outside, strict=True)]
-        return leaps & ~((self._values(narrow.inside, behind) - narrow.at_inside).abs() > leap)
+        is_of_state = change(self._values(theta, behind)) > leap
+        is_flat = change(self._scan.at(theta - stair / 4)) == 0
+        repeats = change(self._scan.at(theta - 2 * stair)) > leap / 2
+        return is_of_state | (is_flat & repeats)
 
     def _one_switch(self, fired: Tensor, leaps: Tensor) -> Tensor:
         """Keep the user's components, or else the first margin, unless one has leapt.

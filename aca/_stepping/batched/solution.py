@@ -77,11 +77,12 @@ def assemble(
 def _moved_tie(
     problem: BatchedProblem, loop: BatchedLoop, results: Results, stats: Stats, first_node: int
 ) -> str | None:
-    times = loop.collector.tied_times(results.event_times[0]) if loop.events else None
+    if loop.events is None or (tied := loop.collector.tied_times(results.event_times[0])) is None:
+        return None
+    shift = problem.timeline.shift
+    all_times = results.event_times if shift is None else [*results.event_times, shift]
     eps = torch.finfo(problem.field.layout.time_dtype).eps
-    if times is not None and are_moved(times, first_node, eps, stats):
-        return MOVED_TIE
-    return None
+    return MOVED_TIE if are_moved(tied, all_times, first_node, eps, stats) else None
 
 
 def _evaluator(

@@ -6,7 +6,7 @@ and the solve has no derivative by that input. If nothing learned moves the time
 
 from __future__ import annotations
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from aca._graph import nodes_since
 from aca._stats import Stats
 from aca._torch.autograd import AccumulateGrad, hooks_muted
 from aca._torch.transforms import transforms_active
+from aca.solvers.combine import State
 from aca.solvers.vector import noise_like
 
 MOVED_TIE = (
@@ -27,31 +28,42 @@ MOVED_TIE = (
 _ROUNDINGS = 16  # the derivatives by the ends of the event's step cancel only to rounding
 
 
-def are_moved(times: Tensor, first_node: int, eps: float, stats: Stats) -> bool:
-    """Whether any of the times has a derivative by an input of the solve.
+def are_moved(tied: Tensor, all_times: State, first_node: int, eps: float, stats: Stats) -> bool:
+    """Whether any of the `tied` times has a derivative by an input of the solve.
 
-    This takes a backward pass. The solve's own graph begins at the node numbered `first_node`.
+    This takes a backward pass. A derivative that is only the rounding of that of `all_times`, at
+    which the steps may begin, counts as none. The solve's graph begins at `first_node`.
     """
     if transforms_active():
         return True
-    if not times.requires_grad:
+    if not tied.requires_grad:
         return False
-    (noise,) = noise_like([times])
-    total = (times * (1 + noise.abs())).sum()  # with even weights, two derivatives could cancel
-    inputs = _inputs_of(total, first_node)
-    leaves = {x: cast(Any, x.node).variable for x in inputs if type(x.node) is AccumulateGrad}
+    inputs = _inputs_of(_mixed([tied]), first_node)
     try:
-        with hooks_muted(leaves.values()):
-            gradients = torch.autograd.grad(total, inputs, retain_graph=True, allow_unused=True)
+        of_tied = _derivatives([tied], inputs)
+        if not any(x.any() for x in of_tied):
+            return False
+        of_all = _derivatives(all_times, inputs)
     except (ReplayError, SolveError):
         return True
     finally:
         stats.nfe_backward = stats.refined = 0
-    for edge, gradient in zip(inputs, gradients, strict=True):
-        size = leaves[edge].detach().to_dense().abs().clamp(min=1) if edge in leaves else 1
-        if gradient is not None and (gradient.to_dense().abs() * size > _ROUNDINGS * eps).any():
-            return True
-    return False
+    return any((a > _ROUNDINGS * eps * b).any() for a, b in zip(of_tied, of_all, strict=True))
+
+
+def _mixed(times: State) -> Tensor:
+    """A sum with uneven weights, so that no two derivatives cancel."""
+    pairs = zip(times, noise_like(times), strict=True)
+    return torch.stack([(x.nan_to_num(0) * (1 + noise.abs())).sum() for x, noise in pairs]).sum()
+
+
+def _derivatives(times: State, inputs: list[GradientEdge]) -> State:
+    """Their sizes. An unused input has a 0-d zero."""
+    nodes: list[Any] = [x.node for x in inputs]
+    total = _mixed(times)
+    with hooks_muted(x.variable for x in nodes if type(x) is AccumulateGrad):
+        found = torch.autograd.grad(total, inputs, retain_graph=True, allow_unused=True)
+    return [total.new_zeros(()) if x is None else x.to_dense().abs() for x in found]
 
 
 def _inputs_of(result: Tensor, first_node: int) -> list[GradientEdge]:

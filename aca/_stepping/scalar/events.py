@@ -21,7 +21,7 @@ from aca._stepping.event_function import EventFunction
 from aca._stepping.event_time import FLAT_EVENT, derivative, narrow, refuse_gradient
 from aca._stepping.failures import returned_nan
 from aca._stepping.interpolant import Interpolant
-from aca._stepping.touches import refuse_touches
+from aca._stepping.leaps import look_beside_leaps, refuse_touch
 from aca._torch.transforms import transforms_active
 from aca.solvers.combine import State
 from aca.solvers.newton import EXACT_DERIVATIVES, with_implicit_gradient
@@ -72,11 +72,13 @@ class Event:
         if not may_cross:
             return None
         scan.resolve(self._largest)
+        ends = self._clock + t0, self._clock + t1
+        touch = look_beside_leaps(scan, slice(None), *ends)
         bracket = scan.bracket(NearZero.none(_checked(scan.values)[0]), self._values.directions)
-        refuse_touches(scan, bracket, slice(None), self._clock + t0, self._clock + t1)
+        refuse_touch(touch, bracket, *ends)
         if not bracket.is_found:
             return None
-        bracket = narrow(bracket, values, interpolant, self._clock + t0, self._clock + t1)
+        bracket = narrow(bracket, values, interpolant, *ends)
         time, reached = time_at(bracket.inside), time_at(bracket.outside)
 
         z = interpolant.at_one(bracket.inside)
