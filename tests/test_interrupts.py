@@ -84,6 +84,14 @@ def test_long_solve_is_interrupted(ctrl_c):
         aca.solve(torch.mul, torch.zeros(1), method="euler", h=1e-8, neval_max=10**9)
 
 
+@pytest.fixture(autouse=True)
+def _sigint_raises():
+    """A shell starts its background jobs with SIGINT ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
 def solve_that_signals(interface, device):
     """A loss, whose backward pass gets SIGINT in the field's third call, and a count of those."""
     func, z0 = Net().to(device), torch.randn(4, 3, device=device)

@@ -421,7 +421,11 @@ def test_non_finite_cotangents_flow_through(bad, source):
         return slope
 
     solution = aca.solve(func, case.z0, t1=10)
-    (solution.z.sum() * (bad if source == "loss" else 1)).backward()
+    if source == "loss":  # as under a GradScaler, which needs no warning
+        (bad * solution.z.sum()).backward()
+    else:
+        with pytest.warns(UserWarning, match="derivative of func is, near t=10"):
+            solution.z.sum().backward()
     assert not case.wrt.grad.isfinite()
     assert solution.stats.refined == 0
 
