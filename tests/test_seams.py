@@ -132,7 +132,11 @@ _REFUSED_WITH = {
 REFUSED = {frozenset([a, b]) for a, others in _REFUSED_WITH.items() for b in others}
 # With create_graph, the result of jvp is differentiated in reverse mode, which keeps every graph.
 REFUSED |= {frozenset(["func.jvp", "create_graph", x]) for x in ("checkpoints", "budget")}
-REFUSED_BY_TORCH = {frozenset(["func.hessian", "checkpoint"])}
+# For any function at all, checkpoint cannot recompute what ran under a transform.
+REFUSED_BY_TORCH = {
+    frozenset(["func.hessian", "checkpoint"]),
+    frozenset(["func.jvp", "create_graph", "checkpoint"]),
+}
 
 
 def covering_cells(axes, rng):
@@ -146,7 +150,7 @@ def covering_cells(axes, rng):
 
     def filled(pair):
         cell = set(pair)
-        for axis in rng.sample(axes, len(axes)):
+        for axis in [axes[0], *rng.sample(axes, len(axes))]:  # the model has no plain way
             if cell.isdisjoint(axis):
                 allowed = [way for way in axis if is_allowed(cell | {way})]
                 rng.shuffle(allowed)

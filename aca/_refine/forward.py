@@ -26,7 +26,7 @@ from aca._refine.random_cotangent import RandomCotangent
 from aca._replay.replayer import fresh_leaves, with_weights
 from aca._replay.trial import TrialEvaluator
 from aca._torch.autograd import hooks_muted
-from aca._torch.transforms import has_graph, level_with_graph, transforms_active
+from aca._torch.transforms import has_graph, inner_vjp, level_with_graph, transforms_active
 from aca.solvers.combine import State
 from aca.solvers.order import Array
 from aca.solvers.samples import sample_norms, spread
@@ -137,7 +137,7 @@ class StepLimiter:
                 return again.z1, self._stepper.errors(field, again)[0]
 
         if transforms_active():  # which allow a pullback only through a graph of its own
-            (z1, estimate), pull, *_ = torch.func.vjp(take, [x.detach() for x in step.z0])
+            (z1, estimate), pull, *_ = inner_vjp(take, [x.detach() for x in step.z0])
             return z1, estimate, lambda *cotangents: pull(cotangents)[0]
         z1, estimate = step.z1, self._stepper.errors(field, step)[0]
 

@@ -12,7 +12,7 @@ from aca._errors import OptionError
 from aca._host import is_any
 from aca._stepping.crossings import Bracket, EventValues
 from aca._stepping.interpolant import Interpolant
-from aca._torch.transforms import transforms_active
+from aca._torch.transforms import inner_grad, transforms_active
 from aca.solvers.algebra import resolution
 from aca.solvers.samples import select
 
@@ -70,7 +70,7 @@ def narrow(
 def derivative(function: Callable[[Tensor], Tensor], at: Tensor) -> Tensor:
     """The derivative of each element of the result by the same element of `at`, without a graph."""
     if transforms_active():
-        return torch.func.grad(lambda x: function(x).sum())(at.detach()).detach()
+        return inner_grad(lambda x: function(x).sum(), at.detach()).detach()
     with torch.enable_grad():
         at = at.detach().requires_grad_()
         total = function(at).sum()

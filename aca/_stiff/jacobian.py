@@ -17,7 +17,7 @@ from aca._problem.field import Call, without_graph
 from aca._problem.inference import CopyingInferenceTensors
 from aca._problem.time_watch import TimeWatch
 from aca._torch.autograd import is_undifferentiable_node, next_node_number, pull_back
-from aca._torch.transforms import level_with_graph, transforms_active
+from aca._torch.transforms import inner_vjp, level_with_graph, transforms_active
 from aca.solvers.combine import State
 from aca.solvers.stepper import Invoke
 from aca.solvers.transfer import is_traced
@@ -81,7 +81,7 @@ class Linearizer:
             slope = self._evaluate(invoke, time, t, from_vector(point, z))
             return to_vector(slope, self._batch_dims)
 
-        vector, pull, *_ = torch.func.vjp(function, to_vector(z, self._batch_dims), t)
+        vector, pull, *_ = inner_vjp(function, to_vector(z, self._batch_dims), t)
         first_node = next_node_number()
         rows = _without_infinite_graph(torch.func.vmap(pull)(_unit_rows(vector)))
         _drop_infinite_curvature(rows, first_node)

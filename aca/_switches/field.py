@@ -22,7 +22,7 @@ from aca._problem.problem import Problem
 from aca._replay.captured import Captured
 from aca._switches.holding import Holding, Site
 from aca._switches.layout import Mode, SwitchLayout
-from aca._torch.transforms import transforms_active
+from aca._torch.transforms import inner_grad, transforms_active
 from aca.solvers.combine import State
 from aca.solvers.samples import spread
 from aca.solvers.vector import to_vector
@@ -159,7 +159,7 @@ class HeldField:
 
         inputs = [*z, t] if self._reads_time else z
         if transforms_active():
-            gradients = torch.func.grad(lambda x: margin(*x)[0])(inputs)
+            gradients = inner_grad(lambda x: margin(*x)[0], inputs)
             evaluation = margin(*inputs)[1]
         else:
             with self._saveable():

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from aca._torch.autograd import saved_tensor_hooks_suspended
 from aca._torch.support import needs
 
 
@@ -58,3 +61,15 @@ def is_batched(tensor: Tensor) -> bool:
 def is_differentiated(results: list[Tensor]) -> bool:
     """Whether a derivative of these results is being taken, or may be later."""
     return forward_mode_active() or any(map(has_graph, results))
+
+
+def inner_vjp(function: Callable[..., Any], *inputs: Any) -> tuple[Any, ...]:
+    """`torch.func.vjp`, also inside the caller's `checkpoint`, whose hooks it would refuse."""
+    with saved_tensor_hooks_suspended():
+        return torch.func.vjp(function, *inputs)
+
+
+def inner_grad(function: Callable[[Any], Tensor], at: Any) -> Any:
+    """The same for `torch.func.grad`."""
+    with saved_tensor_hooks_suspended():
+        return torch.func.grad(function)(at)
