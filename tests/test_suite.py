@@ -23,10 +23,11 @@ def test_every_test_function_has_a_quick_case_unless_it_compiles(request):
 
 def run_sample(folder, *options):
     (folder / "test_sample.py").write_text(SAMPLE)
-    paths = {"PYTHONPATH": str(Path(__file__).parents[1]), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    settings = {"PYTHONPATH": str(Path(__file__).parents[1]), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    settings["PYTEST_ADDOPTS"] = ""
     command = [sys.executable, "-m", "pytest", "-p", "tests.time_box", "-v", *options]
     done = subprocess.run(
-        command, cwd=folder, env=os.environ | paths, capture_output=True, text=True
+        command, cwd=folder, env=os.environ | settings, capture_output=True, text=True
     )
     return done.returncode, re.findall(r"\[(\d)\] (?:PASSED|FAILED)", done.stdout)
 

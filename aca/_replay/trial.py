@@ -17,7 +17,7 @@ from aca._problem.inference import saveable
 from aca._replay.buffers import differ
 from aca._replay.captured import Captured
 from aca._replay.places import MISSING, Slot, differing
-from aca._torch.autograd import LightDispatchMode
+from aca._torch.autograd import LightDispatchMode, saved_tensor_hooks_suspended
 from aca._torch.transforms import outside_transforms, transforms_active
 from aca.solvers.combine import Scalar, State
 from aca.solvers.stepper import Invoke
@@ -45,7 +45,8 @@ class TrialEvaluator:
         field = self._field
         differentiable = not transforms_active()
         inputs = [x.detach().requires_grad_() if differentiable else x for x in z]
-        with self.on_clones(), self._saveable():
+        # An outer checkpoint must not count what a trial saves, or end its recomputation there.
+        with self.on_clones(), self._saveable(), saved_tensor_hooks_suspended():
             slope = (invoke or field.invoke)(field.time(t), field.copy_inputs(inputs))
             return [part.clone() for part in without_graph(slope)]
 
