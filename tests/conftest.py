@@ -1,3 +1,4 @@
+import gc
 from collections import Counter
 from pathlib import Path
 
@@ -125,3 +126,4 @@ def pytest_collection_finish(session):
     is_needed = any(_device_of(item) == simdevice.NAME for item in session.items)
     if is_needed and not _no_stand_in and not session.config.option.collectonly:
         simdevice.register()
+    gc.freeze()  # or each full collection would walk torch's modules and all the test cases

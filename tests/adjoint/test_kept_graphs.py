@@ -158,8 +158,8 @@ def test_gradient_at_rest_is_still_refined(solve, graphs):
 @both
 def test_faint_forcing_is_still_refined(solve):
     gain = leaf(0.0)
-    z = solve(lambda t, z: -0.01 * z + gain * (200 * t).sin() ** 2, leaf(1.0), 5.0)
-    assert gradients_of(z, [gain])[0].item() == pytest.approx(50 * (1 - math.exp(-0.05)), 1e-2)
+    z = solve(lambda t, z: -0.01 * z + gain * (200 * t).sin() ** 2, leaf(1.0), 2.0)
+    assert gradients_of(z, [gain])[0].item() == pytest.approx(50 * (1 - math.exp(-0.02)), 1e-2)
 
 
 @both

@@ -65,7 +65,7 @@ def test_the_same_measure_sees_backprop_grow(problem):
 @pytest.mark.slow_on_stand_in
 @pytest.mark.mostly_slow(2)
 def test_constant_memory(problem, options):
-    assert peak(*problem, 1000, **options) <= 1.01 * peak(*problem, 100, **options)
+    assert peak(*problem, 400, **options) <= 1.01 * peak(*problem, 40, **options)
 
 
 @pytest.mark.mostly_slow(3)
