@@ -39,7 +39,7 @@ def least_squares(
     """By L-BFGS, on logarithms, which keep the parameters positive."""
     logarithms = guess.log().requires_grad_()
     optimizer = torch.optim.LBFGS(
-        [logarithms], max_iter=iterations, tolerance_change=1e-5, line_search_fn="strong_wolfe"
+        [logarithms], max_iter=iterations, tolerance_change=1e-7, line_search_fn="strong_wolfe"
     )
 
     def closure() -> torch.Tensor:
