@@ -19,8 +19,11 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs setitimer
 
 
 @pytest.fixture
-def ctrl_c():
+def ctrl_c(monkeypatch):
     """A function that has the kernel raise KeyboardInterrupt after some seconds."""
+    # Python discards an interrupt that lands in a garbage collector's callback, such as Hypothesis
+    # has. pytest's hook would keep it, and through its traceback every tensor of the running step.
+    monkeypatch.setattr(sys, "unraisablehook", sys.__unraisablehook__)
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     yield lambda seconds: signal.setitimer(signal.ITIMER_REAL, seconds)
     signal.setitimer(signal.ITIMER_REAL, 0)
