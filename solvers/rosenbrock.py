@@ -221,7 +221,8 @@ class Rosenbrock(Stepper):
         error = torch.maximum(step.stages[-1][0].abs(), miss.abs())
         # An error that is the rounding of the step's own change does not shrink with the step.
         rounded = (self._vector(step.z1) - self._vector(z)).abs()
-        if self.settles:  # and there the change that rounding the state makes is all that is left
+        if self.settles:
+            # Near a steady state, the step's whole change comes from rounding the state.
             sizes = self._vector(z).abs()
             of_slope = times(system.linearization.jacobian.abs(), sizes)
             of_state = system.solve(rodas5p.GAMMA * h * of_slope).abs()

@@ -171,8 +171,11 @@ class Buffers:
 
 
 def _stamp(tensor: Tensor) -> object:
-    """What changes when a tensor is refilled. Values show writes through NumPy too, but take a wait
-    on a device."""
+    """A value that changes when the tensor is refilled.
+
+    A sample of its elements also shows writes through NumPy. On a device that would take a wait, so
+    there the version counter serves.
+    """
     can_sample = tensor.is_cpu and tensor.is_floating_point() and tensor.itemsize > 1
     return sampled(tensor) if can_sample else versions([tensor])
 
@@ -195,7 +198,8 @@ def _watched(captured: Captured) -> Values:
 
 
 def _copies(watched: Values, registered: set[int]) -> Values:
-    copies, room = {}, MOST_COPIED
+    copies = {}
+    room = MOST_COPIED
     for identity, tensor in watched.items():
         cost = 0 if identity in registered else tensor.nbytes
         if tensor.nbytes <= LARGEST_COPY and cost <= room:

@@ -241,7 +241,8 @@ class Scan:
 
     def _with_dip(self) -> tuple[Tensor, Tensor]:
         """The nodes and their values, and more at each predicted dip up to the first real one."""
-        nodes, values = self.nodes, self.values
+        nodes = self.nodes
+        values = self.values
         to_fine = upload(_TO_FINE_GRID, nodes.dtype, nodes.device)
         fine = (self._blocks(values).to(nodes.dtype) @ to_fine.t()).movedim(-1, 1)
         fine = torch.cat([fine[:, :-1].flatten(0, 1), fine[-1:, -1]])

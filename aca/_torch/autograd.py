@@ -129,7 +129,8 @@ def saved_tensor_hooks_active() -> bool:
 @contextmanager
 def saved_tensor_hooks_suspended() -> Iterator[None]:
     """Save tensors as if this thread had no hooks. The public API can only add other hooks."""
-    autograd, suspended = torch._C._autograd, []
+    autograd = torch._C._autograd
+    suspended = []
     try:
         while (hooks := autograd._top_saved_tensors_default_hooks(False)) is not None:
             autograd._pop_saved_tensors_default_hooks()

@@ -189,17 +189,22 @@ def test_outside_transforms_vmap_allows_random_numbers():
     assert seen_inside(vmapped, draw) == draw(None)
 
 
+def hide_exp_and_show_sin(mode, hidden):
+    x = torch.ones(1)
+    with mode:
+        with hidden():
+            x.exp()
+        x.sin()
+
+
 def test_unwatched_hides_from_function_modes():
     class Watching(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
             seen.append(func)
             return func(*args, **(kwargs or {}))
 
-    seen, x = [], torch.ones(1)
-    with Watching():
-        with _torch.unwatched():
-            x.exp()
-        x.sin()
+    seen = []
+    hide_exp_and_show_sin(Watching(), _torch.unwatched)
     assert seen == [torch.Tensor.sin]
 
 
@@ -209,11 +214,8 @@ def test_unrecorded_hides_from_dispatch_modes():
             seen.append(op)
             return op(*args, **(kwargs or {}))
 
-    seen, x = [], torch.ones(1)
-    with Recording():
-        with _torch.unrecorded():
-            x.exp()
-        x.sin()
+    seen = []
+    hide_exp_and_show_sin(Recording(), _torch.unrecorded)
     assert seen == [torch.ops.aten.sin.default]
 
 
