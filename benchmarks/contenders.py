@@ -191,13 +191,6 @@ CONTENDERS = {
             aca_solver(gradient="reversible", method="alf"),
         ),
         Contender("compiled", "aca, compile=True", aca_solver(compile=True), compiled=True),
-        Contender(
-            "compiled-kept",
-            "aca, compile=True, room for every graph",
-            aca_solver(compile=True, memory_budget=AMPLE),
-            only_on=("series", "flow"),
-            compiled=True,
-        ),
         Contender("prepared", "aca.prepare", prepared_solver(), compiled=True),
     )
 }

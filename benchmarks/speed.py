@@ -68,7 +68,7 @@ def small(settings: Settings) -> Iterator[str]:
 
 
 def compiled(settings: Settings) -> Iterator[str]:
-    return _races(LARGE_WORKLOADS, ["aca", "compiled", "compiled-kept"], settings, {})
+    return _races(LARGE_WORKLOADS, ["aca", "compiled"], settings, {})
 
 
 def _races(

@@ -66,7 +66,6 @@ TARGETS = (
     Target("budget", "peak memory", None, {"pde": 12}),
     Target("kept", "time", "backprop", dict.fromkeys(("conv", "series", "flow"), 1.1)),
     Target("half-kept", "time", "aca", dict.fromkeys(("conv", "series", "flow"), 0.6), "backprop"),
-    Target("compiled-kept", "time", "diffrax", {"series": 0.8, "flow": 0.8}),
     Target("rkc", "time", "unchecked", {"diffusion": 0.15}),
     Target(
         "compiled",

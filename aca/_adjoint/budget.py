@@ -17,7 +17,6 @@ from aca._replay.kept_graphs import KeptGraph, KeptGraphs
 from aca._replay.recorder import Recorder
 from aca._stats import Stats
 from aca._torch.autograd import saved_tensor_hooks_active
-from aca.solvers.combine import State
 from aca.solvers.vector import real_size
 
 _SCRATCH_TENSORS = 4  # a kernel's operands, result and workspace, in units of the largest tensor
@@ -101,11 +100,6 @@ class Budget:
         # Hooks would hide a write into a saved tensor, and an outer checkpoint wants no graph kept.
         return "aca" in self.slots and not saved_tensor_hooks_active()
 
-    @property
-    def has_room_for_a_step(self) -> bool:
-        """Whether one step's graphs fit beside all that a recomputed step needs."""
-        return self._spare > self._problem.stepper.stages_held(False) * self._footprint.graph
-
     def open_graphs(self, stats: Stats) -> KeptGraphs[KeptGraph]:
         """Room for the graphs of evaluations. It includes that for recomputing a step."""
         problem, footprint, recorder = self._problem, self._footprint, self._recorder
@@ -114,11 +108,6 @@ class Budget:
         each = footprint.kept_graph + recorder.snapshot_bytes()
         room = self._room(stats, each, stages, lent_bytes)
         self.kept = KeptGraphs(room, lent=math.ceil(lent_bytes / max(each, 1)))
-        return self.kept
-
-    def open_steps(self, stats: Stats, each: int) -> KeptGraphs[State]:
-        """Room for what compiled steps keep, at this many bytes for each."""
-        self.kept = KeptGraphs(self._room(stats, each, per_step=1, lent_bytes=0))
         return self.kept
 
     def _room(

@@ -112,11 +112,6 @@ def _storage(tensor: Tensor) -> tuple[int, int]:
     return storage_id(storage), _rounded(storage.nbytes(), tensor.device)
 
 
-def storage_bytes(tensors: Iterable[Tensor]) -> int:
-    """The memory that these tensors keep alive together."""
-    return sum(dict(map(_storage, tensors)).values())
-
-
 def allocated_bytes(tensors: Iterable[Tensor], least_itemsize: int = 1) -> int:
     return sum(_rounded(x.numel() * max(x.itemsize, least_itemsize), x.device) for x in tensors)
 

@@ -6,7 +6,6 @@ signature       what one evaluation did, operation by operation: the key of the 
 cache           the compiled graphs, and the reasons why others could not be compiled
 program         making one solve's graphs
 tensors         what they are called with
-partition       cutting a step and its pullback in two, to keep what lies between
 rewrites        faster forms of a few operations
 graphs          what the functions to trace share
 

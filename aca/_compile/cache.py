@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -17,18 +17,6 @@ class Graph(NamedTuple):
     """From input tensors to results. A call may empty the list of inputs."""
     evaluations: int
     """How many evaluations of the field a call stands for."""
-    results: int
-
-
-class Halves(NamedTuple):
-    """The graphs of a step that keeps its residuals, and of the pullback that reads them."""
-
-    forward: Graph
-    backward: Graph
-    residual_bytes: int
-
-
-G = TypeVar("G", bound=Graph | Halves)
 
 
 class NotCompilable(Exception):
@@ -44,10 +32,10 @@ class GraphCache:
 
     def __init__(self) -> None:
         self.compilations = 0
-        self._entries: dict[tuple[Hashable, Hashable], Any] = {}
+        self._entries: dict[tuple[Hashable, Hashable], Graph | str] = {}
         self._lock = threading.RLock()  # tracing is not safe across threads
 
-    def get(self, family: Hashable, constants: Hashable, build: Callable[[], G]) -> G:
+    def get(self, family: Hashable, constants: Hashable, build: Callable[[], Graph]) -> Graph:
         """The graph for this key, built if need be. A failed build is cached too, not retried."""
         key = (family, constants)
         with self._lock:
@@ -56,7 +44,7 @@ class GraphCache:
             raise NotCompilable(entry)
         return entry
 
-    def _build(self, family: Hashable, build: Callable[[], G]) -> G | str:
+    def _build(self, family: Hashable, build: Callable[[], Graph]) -> Graph | str:
         if sum(other == family for other, _ in self._entries) >= _MOST_VARIANTS:
             raise NotCompilable(
                 f"a Python number in it has taken {_MOST_VARIANTS} values, and each needs a graph "

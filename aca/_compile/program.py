@@ -5,16 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from aca._adjoint.footprint import storage_bytes
-from aca._compile.cache import CACHE, G, Graph, Halves, NotCompilable
+from aca._compile.cache import CACHE, Graph, NotCompilable
 from aca._compile.counters import Counters
-from aca._compile.partition import Cut, partition, without
 from aca._compile.rewrites import REWRITES
 from aca._compile.signature import Signature, record
 from aca._compile.tensors import Tensors
@@ -36,10 +33,6 @@ _FAST_LOOPS = 2**13  # elements; below this, waking a second thread costs more t
 Traced = Callable[[VectorField, Iterator[Tensor]], list[Tensor]]
 """A function of the field and of flat inputs, the field's own tensors last. It is also the graph's
 key in the cache, so it must be hashable and hold no tensor."""
-
-
-_Finish = Callable[[GraphModule, list[Tensor], int], G]
-"""Compiles a traced graph, given examples of its inputs and the evaluations that it makes."""
 
 
 class Program:
@@ -65,19 +58,13 @@ class Program:
 
         `key` stands for a function that cannot be its own key.
         """
-        return self._cached(key or function, lambda: self._build(function, examples(), _compile))
-
-    def halves(
-        self, function: Traced, examples: Callable[[], list[Tensor]], cut: Cut, evaluations: int
-    ) -> Halves:
-        """`function` cut in two, and compiled. The forward half makes this many `evaluations`."""
-        compile_halves = partial(_compile_halves, cut, evaluations)
-        return self._cached(function, lambda: self._build(function, examples(), compile_halves))
-
-    def _cached(self, key: Hashable, build: Callable[[], G]) -> G:
         family, constants = self.tensors.key
         settings = (torch.get_num_threads(), torch.get_default_dtype())
-        return CACHE.get((key, settings, family), constants, build)
+        return CACHE.get(
+            (key or function, settings, family),
+            constants,
+            lambda: self._build(function, examples()),
+        )
 
     def example_state(self) -> State:
         return [member.detach().clone(memory_format=torch.contiguous_format) for member in self._z0]
@@ -105,12 +92,7 @@ class Program:
         has_same_tensors = list(map(id, signature.tensors)) == list(map(id, tensors))
         return has_same_tensors and not signature.obstacle and signature.key() == self.tensors.key
 
-    def _build(
-        self,
-        function: Traced,
-        inputs: list[Tensor],
-        finish: _Finish[G],
-    ) -> G:
+    def _build(self, function: Traced, inputs: list[Tensor]) -> Graph:
         counters = self.tensors.counters
         with self._stand_ins() as tensors, torch.compiler.set_stance("force_eager"):
             with counters.paused():
@@ -120,7 +102,7 @@ class Program:
                 if not self._matches(again, tensors):
                     raise NotCompilable(again.obstacle or UNSTEADY)
             field = _TracedField(self._field, counters, self._recorder.autocast)
-            return _trace(function, field, [*inputs, *tensors], finish)
+            return _trace(function, field, [*inputs, *tensors])
 
     @contextmanager
     def _stand_ins(self) -> Iterator[list[Tensor]]:
@@ -152,29 +134,12 @@ class _TracedField:
             return self.field.invoke(t, self.field.copy_inputs(z))
 
 
-def _trace(function: Traced, field: _TracedField, inputs: list[Tensor], finish: _Finish[G]) -> G:
+def _trace(function: Traced, field: _TracedField, inputs: list[Tensor]) -> Graph:
     with torch.autocast(field.field.layout.device.type, enabled=False):
         traced = trace_graph(lambda *flat: _owned(function(field, iter(flat))), inputs, REWRITES)
         _copy_constants(traced)
         with interruptible():
-            return finish(traced, without_graph(inputs), field.calls)
-
-
-def _compile(graph: GraphModule, inputs: list[Tensor], evaluations: int) -> Graph:
-    results = len(graph.graph.output_node().args[0])  # type: ignore[arg-type]
-    return Graph(compile_graph(graph, inputs, _FAST_LOOPS), evaluations, results)
-
-
-def _compile_halves(
-    cut: Cut, forward_evaluations: int, joint: GraphModule, inputs: list[Tensor], evaluations: int
-) -> Halves:
-    first, second = partition(trace_graph(torch.func.functionalize(joint), inputs, {}), cut)
-    forward = _compile(first, without(inputs, cut.backward_only), forward_evaluations)
-    # Real residuals serve as examples, since the compiler chooses their strides.
-    residuals = list(forward.run(without(inputs, cut.backward_only)))[cut.forward_results :]
-    inputs = residuals + without(inputs, cut.forward_only)
-    backward = _compile(second, inputs, evaluations - forward_evaluations)
-    return Halves(forward, backward, storage_bytes(residuals))
+            return Graph(compile_graph(traced, without_graph(inputs), _FAST_LOOPS), field.calls)
 
 
 def evaluate_and_record(

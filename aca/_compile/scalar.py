@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from aca._adjoint.budget import Budget
 from aca._adjoint.log import ScalarLog
 from aca._backward import TapeAndPullback
-from aca._compile.cache import Graph, NotCompilable
+from aca._compile.cache import NotCompilable
 from aca._compile.chebyshev import CompiledChebyshev
-from aca._compile.partition import Cut
 from aca._compile.program import Program
-from aca._compile.scalar_graphs import ForwardStep, StepAndPullback
-from aca._compile.scalar_tape import CompiledTape, backward_graphs, example_inputs, example_sums
+from aca._compile.scalar_graphs import ForwardStep
+from aca._compile.scalar_tape import CompiledTape, backward_graphs, example_inputs
 from aca._problem.problem import ScalarProblem
 from aca._problem.times import as_float
-from aca._replay.kept_graphs import KeptGraphs
-from aca._stats import Stats
 from aca.solvers.chebyshev import Chebyshev
 from aca.solvers.combine import State
 from aca.solvers.runge_kutta import RungeKutta
@@ -53,7 +49,6 @@ class CompiledSolve(Stepping):
         )
         self._tolerances, self.program = tolerances, program
         self._graph = program.graph(function, self._examples)
-        self._keeping: tuple[Graph, KeptGraphs[State], Stats] | None = None
         self._constants = [*tolerances, *program.tensors.values]
         self._times, self._count = program.tensors.numbers, program.tensors.count
         self._reuses_stage = function.reuses_stage
@@ -67,26 +62,6 @@ class CompiledSolve(Stepping):
         slope = self.program.example_state() if self._function.reuses_stage else []
         return [*example_inputs(self.program), *slope, *self._tolerances]
 
-    def keep_graphs(self, budget: Budget, stats: Stats) -> None:
-        """From now on, keep the residuals of as many steps as the budget has room for."""
-        if not budget.has_room_for_a_step:  # then the two further graphs are not worth compiling
-            return
-        program, pullback = self.program, self._backward.function
-        inputs, sums = self._examples(), example_sums(program, pullback)
-        cut = Cut(
-            range(1 + pullback.members, len(inputs)),
-            range(len(inputs), len(inputs) + len(sums)),
-            self._graph.results,
-        )
-        function = StepAndPullback(self._function, pullback)
-        try:
-            halves = program.halves(function, lambda: inputs + sums, cut, self._graph.evaluations)
-        except NotCompilable:  # the graphs that recompute give the same results
-            return
-        kept: KeptGraphs[State] = budget.open_steps(stats, halves.residual_bytes)
-        self._keeping = halves.forward, kept, stats
-        self._backward = replace(self._backward, pull_kept=halves.backward, kept=kept)
-
     def step(
         self, field: VectorField, interval: Interval, z: State, carry: Carry, choices: None = None
     ) -> Step:
@@ -94,24 +69,10 @@ class CompiledSolve(Stepping):
         self._count(self._graph.evaluations)
         given = [x.contiguous() for x in (z + carry.slope if self._reuses_stage else z)]
         times = self._times(list(map(as_float, interval)) if self._has_shift else interval)
-        results = self._run([times, *given, *self._constants])
+        results = list(self._graph.run([times, *given, *self._constants]))
         stages = [carry.slope] if self._reuses_stage else []
         stages += [results[i : i + members] for i in range(members, end, members)]
         return _CompiledStep(interval, z, results[:members], stages, None, results[end:])
-
-    def _run(self, inputs: list[Tensor]) -> list[Tensor]:
-        if self._keeping is None:
-            return list(self._graph.run(inputs))
-        graph, kept, stats = self._keeping
-        n, own = stats.accepted, self._graph.results
-        kept.take(n)  # which drops the residuals of a rejected attempt
-        if kept.make_room():
-            results = list(graph.run(inputs))
-            kept.add(n, results[own:])
-        else:
-            results = list(self._graph.run(inputs))
-        kept.assign(n, [n], last=n)
-        return results[:own]
 
     def error_size(self, field: VectorField, step: Step, tolerance: Tolerance) -> float:
         errors, members = step.errors, self._function.members  # type: ignore[attr-defined]

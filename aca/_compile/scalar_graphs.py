@@ -6,9 +6,8 @@ Times come in as one tensor, so that no step, solve or update needs a new graph.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,9 +15,9 @@ from torch import Tensor
 from aca._compile.graphs import TracedPull, take
 from aca._refine.estimators import EstimatorFactory
 from aca._replay.replayer import fresh_leaves
-from aca.solvers.combine import Scalar, State
+from aca.solvers.combine import State
 from aca.solvers.runge_kutta import RungeKutta
-from aca.solvers.stepper import Carry, Interval, Step, Transform, VectorField
+from aca.solvers.stepper import Carry, Interval, VectorField
 from aca.solvers.tolerance import Tolerance, sample_rms
 
 
@@ -53,10 +52,7 @@ class ForwardStep:
     def __call__(self, field: VectorField, inputs: Iterator[Tensor]) -> list[Tensor]:
         interval, z = Interval(*next(inputs).unbind()), take(inputs, self.members)
         slope = take(inputs, self.members) if self.reuses_stage else field(interval.first, z)
-        return self.results(field, self.stepper.step(field, interval, z, Carry(slope)), inputs)
-
-    def results(self, field: VectorField, step: Step, inputs: Iterator[Tensor]) -> list[Tensor]:
-        """Those of a step that has been taken. `inputs` begin with the tolerances."""
+        step = self.stepper.step(field, interval, z, Carry(slope))
         errors: State = []
         if self.adaptive:
             tolerance = Tolerance(take(inputs, self.members), take(inputs, self.members))
@@ -87,59 +83,15 @@ class StepPullback:
     """Whether to return the cotangent of the times, after the totals."""
 
     def __call__(self, field: VectorField, inputs: Iterator[Tensor]) -> list[Tensor]:
-        return self.step_and_results(field, inputs, [])[1]
-
-    def step_and_results(
-        self, field: VectorField, inputs: Iterator[Tensor], slope: State
-    ) -> tuple[Step, list[Tensor]]:
-        """If the first stage's `slope` is given, the field is evaluated there only to pull back."""
         times = next(inputs).detach().requires_grad_(self.moves_times)
         z = fresh_leaves(take(inputs, self.members))
         cotangents = take(inputs, self.members * (1 + len(self.read_stages)))
         totals, tensors = take(inputs, len(self.wanted)), list(inputs)
         pull = TracedPull(self.estimators, self.stepper, [tensors[i] for i in self.wanted])
 
-        def first_stage(t: Scalar, z: State, transform: Transform | None = None) -> State:
-            found = field(t, z, transform)
-            return list(map(_WithValue.apply, found, slope)) if slope else found
-
         with torch.enable_grad():
             interval, stepper = Interval(*times.unbind()), pull.estimator or self.stepper
-            step = stepper.step(field, interval, z, stepper.start(first_stage, interval.first, z))
-            taken = replace(step, stages=list(step.stages))
+            step = stepper.step(field, interval, z, stepper.start(field, interval.first, z))
             stages = [self.stepper.stage(field, step, index) for index in self.read_stages]
         differentiated = [*step.z1, *chain(*stages)]
-        return taken, pull(
-            differentiated, cotangents, z, [times] if self.moves_times else [], totals
-        )
-
-
-@dataclass(frozen=True)
-class StepAndPullback:
-    """Both as one graph, in which they share their stages. It is traced only to be cut in two.
-
-    (times, z, [first stage], [rtol, atol], cotangents, totals, tensors) → the results of both.
-    """
-
-    step: ForwardStep
-    pullback: StepPullback
-
-    def __call__(self, field: VectorField, inputs: Iterator[Tensor]) -> list[Tensor]:
-        members = self.step.members
-        shared, slope = take(inputs, 1 + members), take(inputs, members * self.step.reuses_stage)
-        tolerances = take(inputs, len(self.step.tolerance_shapes))
-        step, pulled = self.pullback.step_and_results(field, chain(shared, inputs), slope)
-        with torch.no_grad():
-            return [*self.step.results(field, step, iter(tolerances)), *pulled]
-
-
-class _WithValue(torch.autograd.Function):
-    """The second tensor's value, with the first one's graph."""
-
-    @staticmethod
-    def forward(ctx: Any, computed: Tensor, value: Tensor) -> Tensor:
-        return value.detach()
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor, None]:
-        return cotangents[0], None
+        return pull(differentiated, cotangents, z, [times] if self.moves_times else [], totals)

@@ -20,7 +20,6 @@ from aca._compile.tensors import Tensors, Totals, dense, zero_totals
 from aca._problem.problem import ScalarProblem
 from aca._problem.scalar_timeline import time_tensor
 from aca._refine.estimators import EstimatorFactory
-from aca._replay.kept_graphs import KeptGraphs
 from aca._replay.replayer import Cotangents, Pulled, fresh_leaves
 from aca.solvers.combine import State
 from aca.solvers.runge_kutta import RungeKutta
@@ -36,9 +35,6 @@ class BackwardGraphs:
     pull: Graph
     advance: Graph | None
     """A step without error estimate, for recomputing between checkpoints."""
-    pull_kept: Graph | None = None
-    """`pull` for a step that has kept its residuals. It takes those first."""
-    kept: KeptGraphs[State] | None = None
 
 
 def example_inputs(program: Program) -> list[Tensor]:
@@ -110,8 +106,7 @@ class CompiledTape(ScalarTape):
             still = Interval(interval.last, 0.0, interval.last, interval.last)
             stages = {0: direct.stages[end_stage]}
             cotangent = [*self._pull(still, step_input.end, cotangent, stages)[: len(z)]]
-        kept = self._graphs.kept.take(n) if self._graphs.kept else []
-        results = self._pull(interval, z, cotangent, direct.stages, kept.pop() if kept else None)
+        results = self._pull(interval, z, cotangent, direct.stages)
         if function.moves_times:
             with torch.enable_grad():
                 times = time_tensor(self.interval(n), z[0].device)
@@ -167,12 +162,8 @@ class CompiledTape(ScalarTape):
         z: State,
         cotangent: Cotangents,
         stages: dict[int, Cotangents],
-        residuals: State | None = None,
     ) -> list[Tensor]:
         inputs = [self._numbers(interval), *dense(z, z), *dense(cotangent, z)]
         for stage in self._graphs.function.read_stages:
             inputs += dense(stages.get(stage) or [None] * len(z), z)
-        if residuals is None:
-            return self._totals.run(inputs, len(z))
-        residuals += inputs  # the call empties this list, and so frees each as soon as it can
-        return self._totals.run(residuals, len(z), self._graphs.pull_kept)
+        return self._totals.run(inputs, len(z))

@@ -94,12 +94,9 @@ class Totals:
         zeros = dict(zip(self._slots, self._zeros(), strict=True))
         return [zeros.get(i) for i in range(len(self._replayer.totals))]
 
-    def run(self, inputs: list[Tensor], members: int, graph: Graph | None = None) -> list[Tensor]:
-        """The graph's results, without the totals, which follow the first `members` of them.
-
-        `graph` stands in for the usual one.
-        """
-        graph = graph or self._graph
+    def run(self, inputs: list[Tensor], members: int) -> list[Tensor]:
+        """The graph's results, without the totals, which follow the first `members` of them."""
+        graph = self._graph
         self._tensors.count(graph.evaluations, True)
         totals: list[Any] = self._replayer.totals
         for i in self._slots:

@@ -31,7 +31,6 @@ from aca._adjoint.stores import KeepAll, KeepSome, Store
 from aca._adjoint.sweep import Pullback, whole_step
 from aca._backward import BackwardPass, TapeAndPullback
 from aca._compile.admission import SignatureWatcher, compile_or_warn
-from aca._compile.scalar import CompiledSolve
 from aca._plan.backends import Native, choose_backend, solve_if_admitted
 from aca._plan.driver import Compiled, Driver, LoopRecord
 from aca._problem.defaults import fit_to_field
@@ -109,13 +108,9 @@ def _with_tape(
 ) -> Solution:
     """Run the loop, record its steps, and attach the backward pass to the results."""
     store = budget.open_store(stats) if budget else _store(problem, stats)
-    if budget and budget.allows_graphs:
-        if isinstance(compiled, CompiledSolve):
-            with recorder.recording():
-                compiled.keep_graphs(budget, stats)
-        elif not compiled:
-            recorder.kept = budget.open_graphs(stats)
-    kept = budget.kept if budget else recorder.kept
+    if budget and budget.allows_graphs and not compiled:
+        recorder.kept = budget.open_graphs(stats)
+    kept = recorder.kept
     try:
         with recorder.recording():
             outcome = driver.record(problem, carry, compiled, recorder, store)
@@ -129,7 +124,7 @@ def _with_tape(
     mode = budget.close_store(recorded.log, stats) if budget else problem.gradient
     store.finish(recorded.log.steps, recorded.last_state)
     recording = recorder.finish()
-    stats.kept = kept.finish(is_usable=True) if compiled and kept else recording.kept_steps
+    stats.kept = recording.kept_steps
     pullback: Pullback = whole_step
     if mode == "stagewise" or problem.stepper.has_many_stages:
         pullback = stage_by_stage

@@ -107,9 +107,8 @@ def test_budget_counts_all_that_an_evaluation_keeps_alive(field, factor):
     assert measure(step).peak <= budget
 
 
-@pytest.mark.parametrize("compile", [False, "inductor"])
-def test_no_graph_is_kept_inside_an_outer_checkpoint(compile, graphs):
-    block = aca.ODEBlock(Net(), STEPS["rk4"] | AMPLE, compile=compile)
+def test_no_graph_is_kept_inside_an_outer_checkpoint():
+    block = aca.ODEBlock(Net(), STEPS["rk4"] | AMPLE)
     checkpoint(block, torch.ones(3, requires_grad=True), use_reentrant=False)
     assert block.stats.kept == 0
 
@@ -140,7 +139,7 @@ def by_odeint(func, z0, t1):
 
 def by_compiled_budget(func, z0, t1):
     solution = aca.solve(func, z0, AMPLE, t1=t1, compile="inductor")
-    assert solution.stats.kept == solution.stats.accepted
+    assert solution.stats.backend == "inductor"
     return solution.z
 
 
@@ -227,23 +226,20 @@ class InPlace(Net):
         return slope.mul_(2).tanh_()
 
 
-@pytest.mark.mostly_slow(6)
-@pytest.mark.parametrize("steps", ["bosh3", "dopri5", "outputs", "embedded", "dopri8", "rk4"])
-def test_compiled_steps_keep_their_residuals(steps, graphs):
-    options = STEPS[steps] | {"compile": "inductor"}
-    (kept, found), (plain, expected) = (train(InPlace, options | x) for x in (AMPLE, {}))
+def test_compiled_steps_keep_no_graphs(graphs):
+    options = STEPS["bosh3"] | {"compile": "inductor"}
+    ample, found = train(InPlace, options | AMPLE)
+    plain, expected = train(InPlace, options)
     assert_same(found, expected)
-    assert kept.kept == kept.accepted
-    assert kept.nfe_forward == plain.nfe_forward
-    assert kept.nfe_backward < plain.nfe_backward
+    assert ample.kept == 0
+    assert ample.nfe_backward == plain.nfe_backward
 
 
-def test_compiled_kept_steps_with_learned_times_and_a_second_pass(graphs):
+def test_compiled_budget_with_learned_times_and_a_second_pass(graphs):
     a, t = leaf(0.5), leaf([0.4, 1.0])
     solution = aca.solve(
         lambda t, z: -a * z, leaf(1.0), AMPLE, method="rk4", h=0.1, t_eval=t, compile="inductor"
     )
-    assert solution.stats.kept
     z = (-a * t).exp().detach()
     for _ in range(2):
         found = torch.autograd.grad(solution.z.sum(), [a, t], retain_graph=True)
@@ -253,21 +249,23 @@ def test_compiled_kept_steps_with_learned_times_and_a_second_pass(graphs):
 @pytest.mark.parametrize(
     "graphs", ["traced", pytest.param("inductor", marks=pytest.mark.slow)], indirect=True
 )
-def test_compiled_steps_keep_what_fits(graphs):
+def test_budget_limits_the_checkpoints_of_compiled_steps(graphs):
     func, z0 = Net(nn.Tanh(), size=16, width=256), torch.randn(64, 16)
     options = LOOSE | {"method": "bosh3", "max_step": 0.05, "compile": "inductor"}
     expected = gradients_of(aca.solve(func, z0, options).z.sum(), list(func.parameters()))
-    least, kept = least_budget(func, z0, options), []
+    least = least_budget(func, z0, options)
+    slots = []
 
     def step(budget):
         solution = aca.solve(func, z0, options, memory_budget=budget)
         assert_same(gradients_of(solution.z.sum(), list(func.parameters())), expected)
-        kept.append((solution.stats.kept, solution.stats.accepted))
+        assert solution.stats.backend == "inductor"
+        slots.append(solution.stats.checkpoints)
 
     for budget in (8 * least, 40 * least):
         step(budget)
         assert measure(lambda budget=budget: step(budget)).peak <= budget
-    assert 0 < kept[0][0] < kept[-1][0] == kept[-1][1]
+    assert slots[0] < slots[-1]
 
 
 @pytest.mark.parametrize(("z0_has_grad", "most"), [(True, 0), (False, 7)])
