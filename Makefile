@@ -23,7 +23,7 @@ test-slow: $(VENV)/.has-dev
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror aca/_native/engine/*.hpp
+	$(BIN)/clang-format --dry-run --Werror aca/_compile/native/engine/*.hpp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

@@ -1,9 +1,13 @@
 """Neural ODEs for PyTorch: backprop's gradient, in the adjoint's memory."""
 
-from aca import _clone, _pickling  # noqa: F401 (_clone finds aca.solvers, so it comes first)
+from aca import _clone  # noqa: F401 (_clone finds aca.solvers, so it comes first)
 from aca._api import odesolve, odesolve_adjoint, solve
 from aca._block import ODEBlock
+from aca._compat import stored_pickling as _pickling  # noqa: F401 (_clone finds aca.solvers, so it comes first)
 from aca._compat.patch import patch_torchdiffeq
+from aca._compat.stored import _open_solution
+from aca._compat.stored import reduce_solution as _reduce_solution
+from aca._compat.stored_pickling import _blank  # noqa: F401 (saved files name it)
 from aca._compat.torch_aca import odesolve_adjoint_sym12, odesolve_endtime
 from aca._compat.torchdiffeq import odeint, odeint_adjoint, odeint_dense, odeint_event
 from aca._errors import (
@@ -14,13 +18,10 @@ from aca._errors import (
     StepLimitError,
     StepSizeError,
 )
-from aca._pickling import _blank  # noqa: F401 (saved files name it)
+from aca._options import Options
 from aca._prepared import Prepared, prepare
-from aca._problem.options import Options
 from aca._signal import Signal
 from aca._solution import Solution
-from aca._stored_solution import _open_solution
-from aca._stored_solution import reduce_solution as _reduce_solution
 from aca.solvers.tableau import ButcherTableau
 
 __version__ = "0.1.0"

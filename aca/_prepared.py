@@ -12,15 +12,15 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from typing_extensions import Unpack
 
+from aca._compile.native.settings import contents
 from aca._errors import OptionError, SolveError
-from aca._native.times import contents
+from aca._field.field import Call, Field
+from aca._field.reach import Captured
+from aca._field.trial import TrialEvaluator
+from aca._options import Options, OptionsLike, Overrides
+from aca._options_keywords import merge
 from aca._problem.build import build_problem
-from aca._problem.field import Call, Field
-from aca._problem.keywords import merge
-from aca._problem.options import Options, OptionsLike, Overrides
 from aca._problem.problem import Problem
-from aca._replay.captured import Captured
-from aca._replay.trial import TrialEvaluator
 from aca._solution import Solution
 from aca._solve import run
 from aca._torch.autograd import saved_tensor_hooks_suspended

@@ -12,11 +12,8 @@ from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function
 
 from aca._errors import bad_value, suggestion
-from aca._gaps import NO_ROWS, Gaps, gaps_of
-from aca._host import is_vmapped, to_host
-from aca._jumps.search import count_until
-from aca._row_gradients import LONG_TABLE, read_rows
-from aca._samples import (
+from aca._field.row_gradients import LONG_TABLE, read_rows
+from aca._field.samples import (
     as_samples,
     check_samples,
     in_single_precision,
@@ -24,7 +21,10 @@ from aca._samples import (
     is_observed,
     on_device,
 )
+from aca._field.samples_gaps import NO_ROWS, Gaps, gaps_of
+from aca._field.samples_search import count_until
 from aca._torch.autograd import MODULE_BUFFERS, ConvertingModule
+from aca._torch.host import is_vmapped, to_host
 from aca._torch.transforms import transforms_active
 from aca.solvers.algebra import Number, clamp
 from aca.solvers.transfer import has_float64, upload

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from aca._errors import OptionError
-from aca._problem.options import Options, Time, Times
-from aca._problem.state import Layout
-from aca._problem.times import precise_dtype
+from aca._field.state import Layout
+from aca._options import Options, Time, Times
+from aca._problem.time_reader_times import precise_dtype
 from aca._stats import Stats
 from aca._torch.compiler import untraced
 

@@ -10,26 +10,26 @@ from typing import Any
 import torch
 
 from aca._adjoint.function import Targets
-from aca._compile.export import solve_for_export
+from aca._compile.export.solve import solve_for_export
+from aca._compile.export.solve_export import settle_for_export
 from aca._errors import Interrupted, OptionError, SolveError, StepLimitError, StepSizeError
-from aca._hidden_time import refuse_hidden_time
-from aca._interrupts import holding_signals
+from aca._field.state import flatten
+from aca._options import Options
 from aca._plan.batched import BatchedDriver
-from aca._plan.export import settle_for_export
 from aca._plan.forward_pass import forward_pass
 from aca._plan.scalar import ScalarDriver
 from aca._problem.build import build_problem, for_batched_loop
 from aca._problem.distributed import SharedNorm
-from aca._problem.options import Options
+from aca._problem.hidden_time import refuse_hidden_time
 from aca._problem.problem import BatchedProblem, Problem, ScalarProblem
-from aca._problem.state import flatten
 from aca._problem.time_checks import refuse_coarse_time
 from aca._solution import Solution
 from aca._stats import Stats
-from aca._stepping.scalar.loop import Observer
-from aca._stepping.scalar.solution import stay_at_start
-from aca._stiff.fit import fit_stepper, with_consistent_start
+from aca._stepping.scalar import Observer
+from aca._stepping.scalar_solution import stay_at_start
+from aca._stepping.stiff.fit import fit_stepper, with_consistent_start
 from aca._switches.rewriting import Rewritten
+from aca._torch.interrupts import holding_signals
 from aca._torch.messages import is_vmap_error
 from aca._torch.transforms import has_graph, transforms_active
 

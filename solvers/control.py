@@ -26,7 +26,7 @@ from aca.solvers.algebra import (
     resolution,
     where,
 )
-from aca.solvers.combine import State
+from aca.solvers.algebra_combine import State
 from aca.solvers.tolerance import Tolerance
 
 CAUTIOUS_STEP = 1e-6

@@ -16,8 +16,9 @@ import torch
 from torch import Tensor
 
 from aca.solvers.algebra import detached
-from aca.solvers.combine import State
-from aca.solvers.ends import BY_ENDS, stage_of
+from aca.solvers.algebra_combine import State
+from aca.solvers.algebra_vector import from_vector, to_vector
+from aca.solvers.interpolation_ends import BY_ENDS, stage_of
 from aca.solvers.newton import (
     EXACT_DERIVATIVES,
     MOST_ITERATIONS,
@@ -38,7 +39,6 @@ from aca.solvers.stepper import (
     VectorField,
 )
 from aca.solvers.transfer import upload
-from aca.solvers.vector import from_vector, to_vector
 
 _OWN_STAGES = 2  # the index of k_1, after the stages of `ends`
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aca.solvers.combine import Scalar
+from aca.solvers.algebra_combine import Scalar
+from aca.solvers.algebra_product import product
 from aca.solvers.order import Array
-from aca.solvers.product import product
 from aca.solvers.transfer import upload
 
 

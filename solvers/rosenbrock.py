@@ -17,9 +17,10 @@ from torch import Tensor
 
 from aca.solvers import rodas5p
 from aca.solvers.algebra import cast_like, detached, maximum, minimum, sign, where
-from aca.solvers.combine import Scalar, State, combine, nonzero_terms, weighted_sum
+from aca.solvers.algebra_combine import Scalar, State, combine, nonzero_terms, weighted_sum
+from aca.solvers.algebra_product import product
+from aca.solvers.algebra_vector import from_vector, to_vector
 from aca.solvers.newton import times
-from aca.solvers.product import product
 from aca.solvers.stepper import (
     Carry,
     ContinuousExtension,
@@ -32,7 +33,6 @@ from aca.solvers.stepper import (
 )
 from aca.solvers.tolerance import Tolerance
 from aca.solvers.transfer import is_plain
-from aca.solvers.vector import from_vector, to_vector
 
 _INPUTS = [nonzero_terms(row) for row in rodas5p.A]
 _COUPLINGS = [nonzero_terms([rodas5p.GAMMA * c for c in row]) for row in rodas5p.C]

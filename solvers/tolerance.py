@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from aca.solvers.algebra import Number, detached, where
-from aca.solvers.combine import State
-from aca.solvers.samples import sample_norms, sample_size
+from aca.solvers.algebra_combine import State
+from aca.solvers.algebra_samples import sample_norms, sample_size
 
 Norm = Callable[[State], Any]
 """From a scaled error to its size: a float, or a tensor with an entry per sample."""

@@ -14,7 +14,8 @@ import torch
 from torch import nn
 
 import aca
-from aca._compile import cache, program
+from aca._compile import cache
+from aca._compile.inductor import program
 from tests.helpers import BATCHED_MODES, MODES, ORDERS, Net, as_traced, leaf, steps_for
 
 FIELDS = {

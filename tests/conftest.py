@@ -6,9 +6,10 @@ import pytest
 import torch
 from hypothesis import settings
 
-from aca._compile import cache, program
-from aca._native import library
-from aca._native import solve as native
+from aca._compile import cache
+from aca._compile.inductor import program
+from aca._compile.native import library
+from aca._compile.native import solve as native
 from tests import simdevice
 from tests.helpers import as_traced
 

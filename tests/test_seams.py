@@ -17,7 +17,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import aca
-from aca._compile import cache, program
+from aca._compile import cache
+from aca._compile.inductor import program
 from tests.helpers import as_traced
 
 pytestmark = [

@@ -6,18 +6,18 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from aca._adjoint.footprint import Footprint, allocated_bytes
-from aca._adjoint.log import StepLog
+from aca._adjoint.budget_footprint import Footprint, allocated_bytes
 from aca._adjoint.schedules import best_positions, reversal_advances, thinned
 from aca._adjoint.stores import KeepSome
+from aca._adjoint.tape_log import StepLog
 from aca._errors import OptionError
+from aca._field.kept_graphs import KeptGraph, KeptGraphs
+from aca._field.recorder import Recorder
+from aca._options_values import budget_bytes
 from aca._problem.problem import Problem
-from aca._problem.values import budget_bytes
-from aca._replay.kept_graphs import KeptGraph, KeptGraphs
-from aca._replay.recorder import Recorder
 from aca._stats import Stats
 from aca._torch.autograd import saved_tensor_hooks_active
-from aca.solvers.vector import real_size
+from aca.solvers.algebra_vector import real_size
 
 _SCRATCH_TENSORS = 4  # a kernel's operands, result and workspace, in units of the largest tensor
 _GRADIENT_COPIES = 3  # the total, one step's part, and one evaluation's

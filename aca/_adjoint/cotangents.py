@@ -15,19 +15,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aca._adjoint.log import ScalarLog
-from aca._problem.scalar_timeline import GivenTime, ScalarTimeline
-from aca._replay.replayer import Cotangents
-from aca._stepping.readings import Reading
-from aca._stepping.scalar.outputs import (
+from aca._adjoint.tape_log import ScalarLog
+from aca._field.replayer import Cotangents
+from aca._problem.timelines import GivenTime, ScalarTimeline
+from aca._stepping.dense_readings import Reading
+from aca._stepping.scalar_outputs import (
     output_weights,
     pack_interpolant,
     read_outputs,
     split_at_ends,
 )
 from aca._torch.transforms import is_batched
-from aca.solvers.combine import State
-from aca.solvers.product import product
+from aca.solvers.algebra_combine import State
+from aca.solvers.algebra_product import product
 from aca.solvers.stepper import Step, VectorField
 from aca.solvers.transfer import take_rows, upload
 

@@ -7,16 +7,16 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor
 
+from aca._adjoint.checked_graph import GraphRecorder
 from aca._adjoint.function import Targets
 from aca._errors import OptionError, warn
-from aca._problem.options import changed
+from aca._field.recorder import Recorder
+from aca._field.recorder_watcher import Watcher
+from aca._options import changed
 from aca._problem.problem import Problem
-from aca._replay.graph_recorder import GraphRecorder
-from aca._replay.recorder import Recorder
-from aca._replay.watcher import Watcher
 from aca._stats import Stats
 from aca._torch.transforms import has_graph, transforms_active
-from aca.solvers.combine import State
+from aca.solvers.algebra_combine import State
 
 
 def is_left_to_autograd(problem: Problem) -> bool:

@@ -10,11 +10,11 @@ import numpy as np
 from torch import Tensor
 
 from aca._adjoint.cotangents import OutputCotangents, add
-from aca._adjoint.log import ScalarLog
 from aca._adjoint.tape import Tape, TapeInputs
-from aca._replay.effects import Snapshot
-from aca._replay.replayer import Cotangents, Pulled
-from aca.solvers.combine import Scalar, State
+from aca._adjoint.tape_log import ScalarLog
+from aca._field.replayer import Cotangents, Pulled
+from aca._field.side_effects_effects import Snapshot
+from aca.solvers.algebra_combine import Scalar, State
 from aca.solvers.order import Array
 from aca.solvers.stepper import Carry, Interval, Step, Stepping, Transform, VectorField
 

@@ -10,8 +10,8 @@ import torch
 
 from aca._adjoint.cotangents import any_given
 from aca._adjoint.tape import StepInput, Tape
-from aca._replay.replayer import Cotangents, Pulled, fresh_leaves
-from aca.solvers.combine import State
+from aca._field.replayer import Cotangents, Pulled, fresh_leaves
+from aca.solvers.algebra_combine import State
 from aca.solvers.stepper import Stepping, VectorField
 
 Pull = Callable[[State, Cotangents, State, bool], Pulled]

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from aca._adjoint.log import StepLog
-from aca._replay.check import Check
-from aca._replay.effects import Snapshot
-from aca._replay.replayer import Cotangents, Replayer
-from aca._stepping.readings import Reading
-from aca.solvers.combine import State
+from aca._adjoint.tape_log import StepLog
+from aca._field.replayer import Cotangents, Replayer
+from aca._field.replayer_check import Check
+from aca._field.side_effects_effects import Snapshot
+from aca._stepping.dense_readings import Reading
+from aca.solvers.algebra_combine import State
 from aca.solvers.order import Array
 from aca.solvers.stepper import Step, Stepper, Stepping, VectorField
 

@@ -15,16 +15,16 @@ from torch import Tensor
 
 from aca._adjoint.function import Targets
 from aca._errors import Interrupted, SolveError, StepLimitError
-from aca._graph import edge_of, leaves_of, nodes_behind
-from aca._problem.field import Field
+from aca._field.field import Field
+from aca._field.recorder_recording import Recording
+from aca._field.state import Layout, broadcasts, flatten
+from aca._field.trial import TrialEvaluator
 from aca._problem.problem import ScalarProblem
-from aca._problem.scalar_timeline import GivenTime, ScalarTimeline
-from aca._problem.state import Layout, broadcasts, flatten
-from aca._replay.recording import Recording
-from aca._replay.trial import TrialEvaluator
+from aca._problem.timelines import GivenTime, ScalarTimeline
 from aca._solution import Solution
-from aca._stepping.scalar.loop import Attempt, Observer
-from aca.solvers.combine import State
+from aca._stepping.scalar import Attempt, Observer
+from aca._torch.graphs import edge_of, leaves_of, nodes_behind
+from aca.solvers.algebra_combine import State
 from aca.solvers.transfer import upload
 
 StepCallback = Callable[[Tensor, Any, Tensor], object]

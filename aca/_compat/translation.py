@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aca._compat.arguments import finite_times, flattened, our_method, our_tolerance, unless_zero
 from aca._compat.conventions import (
     AdjointParams,
     AttemptLimit,
@@ -24,18 +23,25 @@ from aca._compat.conventions import (
     joined,
     onto_zero,
 )
+from aca._compat.translation_arguments import (
+    finite_times,
+    flattened,
+    our_method,
+    our_tolerance,
+    unless_zero,
+)
 from aca._errors import OptionError, SolveError, bad_value, suggestion, warn
-from aca._host import is_any, is_vmapped
+from aca._field.state import Layout, flatten
+from aca._options import Gradient, Options, stepper_for
+from aca._options_values import batch_hint, is_count
 from aca._problem.build import build_problem
-from aca._problem.options import Gradient, Options, stepper_for
 from aca._problem.problem import BatchedProblem, ScalarProblem
-from aca._problem.readers import HostReader
-from aca._problem.state import Layout, flatten
-from aca._problem.times import precise_dtype
-from aca._problem.values import batch_hint, is_count
+from aca._problem.time_reader_readers import HostReader
+from aca._problem.time_reader_times import precise_dtype
 from aca._solution import Solution
 from aca._solve import run
-from aca._stepping.scalar.loop import Observer
+from aca._stepping.scalar import Observer
+from aca._torch.host import is_any, is_vmapped
 from aca.solvers.runge_kutta import RungeKutta
 from aca.solvers.stepper import Stepper
 from aca.solvers.tableau import ButcherTableau, with_hermite_interpolant, with_linear_interpolant

@@ -20,9 +20,8 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
-from aca._graph import Edge, edge_of, survey
-from aca._problem.state import flatten
-from aca._replay.generators import foreign_generators
+from aca._field.side_effects_generators import foreign_generators
+from aca._field.state import flatten
 from aca._torch.autograd import (
     TorchDispatchMode,
     base_of,
@@ -32,7 +31,8 @@ from aca._torch.autograd import (
     unwatched,
     versions,
 )
-from aca.solvers.combine import State
+from aca._torch.graphs import Edge, edge_of, survey
+from aca.solvers.algebra_combine import State
 from aca.solvers.stepper import Invoke
 
 WRITES = "it writes into a tensor that it keeps"

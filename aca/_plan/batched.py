@@ -9,15 +9,15 @@ from typing import Any
 import torch
 
 from aca._adjoint.batched_tape import BatchedTape
+from aca._adjoint.refine.substeps import BatchedSubsteps
 from aca._adjoint.stores import Store
 from aca._adjoint.writer import BatchedWriter
-from aca._compile.batched import CompiledAttempter, CompiledBatch, compile_batched
-from aca._compile.program import Program
+from aca._compile.inductor.batched import CompiledAttempter, CompiledBatch, compile_batched
+from aca._compile.inductor.program import Program
 from aca._errors import Interrupted
+from aca._field.recorder import Recorder
 from aca._plan.driver import Compiled, Driver, LoopRecord, Outcome
 from aca._problem.problem import BatchedProblem
-from aca._refine.batched_substeps import BatchedSubsteps
-from aca._replay.recorder import Recorder
 from aca._solution import Solution
 from aca._stats import Stats
 from aca._stepping.batched.attempt import Attempter, Listener
@@ -25,9 +25,9 @@ from aca._stepping.batched.coupling import hinting_at_shapes, require_independen
 from aca._stepping.batched.loop import BatchedLoop
 from aca._stepping.batched.results import Results, give_up
 from aca._stepping.batched.solution import assemble
-from aca._stepping.readings import Readings
+from aca._stepping.dense_readings import Readings
 from aca._torch.autograd import next_node_number
-from aca.solvers.combine import State
+from aca.solvers.algebra_combine import State
 from aca.solvers.stepper import Carry, VectorField
 
 

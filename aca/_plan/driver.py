@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Container
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from aca._adjoint.log import StepLog
+from aca._adjoint.backward import GiveUp, TapeAndPullback
+from aca._adjoint.refine.substeps_substeps import Substeps
 from aca._adjoint.stores import Store
 from aca._adjoint.tape import Tape, TapeInputs
-from aca._backward import GiveUp, TapeAndPullback
-from aca._compile.program import Program
+from aca._adjoint.tape_log import StepLog
+from aca._compile.inductor.program import Program
+from aca._field.recorder import Recorder
 from aca._problem.problem import Problem
-from aca._refine.substeps import Substeps
-from aca._replay.recorder import Recorder
 from aca._solution import Solution
-from aca._stepping.readings import Readings
-from aca.solvers.combine import State
+from aca._stepping.dense_readings import Readings
+from aca.solvers.algebra_combine import State
 from aca.solvers.stepper import Carry, VectorField
 
 P = TypeVar("P", bound=Problem, contravariant=True)

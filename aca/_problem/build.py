@@ -12,12 +12,9 @@ import torch
 from torch import Tensor
 
 from aca._errors import OptionError, StepLimitError, bad_value, warn
-from aca._host import is_vmapped
-from aca._problem.batched_timeline import build_batched_timeline
-from aca._problem.combinations import method_name, refuse_for_batched_loop
-from aca._problem.field import Call, Field
-from aca._problem.gradient_control import build_gradient_control
-from aca._problem.options import (
+from aca._field.field import Call, Field
+from aca._field.state import Layout, flatten
+from aca._options import (
     FORMAT_1_TOLERANCES,
     TIME_OPTIONS,
     Gradient,
@@ -26,11 +23,13 @@ from aca._problem.options import (
     is_adaptive,
     stepper_for,
 )
+from aca._options_combinations import method_name, refuse_for_batched_loop
 from aca._problem.problem import BatchedProblem, Problem, ScalarProblem
-from aca._problem.scalar_timeline import build_scalar_timeline
-from aca._problem.state import Layout, flatten
+from aca._problem.problem_gradient_control import build_gradient_control
 from aca._problem.time_checks import has_doubtful_times
-from aca._problem.times import has_too_many, is_one_time
+from aca._problem.time_reader_times import has_too_many, is_one_time
+from aca._problem.timelines import build_scalar_timeline
+from aca._problem.timelines_batched_timeline import build_batched_timeline
 from aca._problem.tolerances import batched_norm, build_tolerance, typical_rtol
 from aca._problem.tracing import (
     needs_loop_in_graph,
@@ -40,6 +39,7 @@ from aca._problem.tracing import (
     warn_of_onnx_precision,
 )
 from aca._stats import Stats
+from aca._torch.host import is_vmapped
 from aca._torch.transforms import transforms_active, vmap_active
 from aca.solvers.control import StepLimits
 from aca.solvers.rosenbrock import Rosenbrock

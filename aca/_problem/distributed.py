@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 
 from aca._errors import Interrupted, SolveError
-from aca._problem.state import Layout
-from aca._problem.times import precise_dtype
-from aca.solvers.combine import State
+from aca._field.state import Layout
+from aca._problem.time_reader_times import precise_dtype
+from aca.solvers.algebra_combine import State
 from aca.solvers.tolerance import Norm, peak
 
 

@@ -13,19 +13,19 @@ import torch
 from torch import Tensor
 
 from aca._errors import Interrupted, StepLimitError
-from aca._problem.batched_timeline import BatchedTimeline
-from aca._problem.field import Field
-from aca._problem.gradient_control import GradientControl
-from aca._problem.options import Gradient, Options
-from aca._problem.scalar_timeline import ScalarTimeline
+from aca._field.field import Field
+from aca._field.state import flatten
+from aca._options import Gradient, Options
+from aca._problem.problem_gradient_control import GradientControl
 from aca._problem.span import Extent, Knots
-from aca._problem.state import flatten
-from aca._problem.times import as_float
+from aca._problem.time_reader_times import as_float
+from aca._problem.timelines import ScalarTimeline
+from aca._problem.timelines_batched_timeline import BatchedTimeline
 from aca._problem.tolerances import RTOL
 from aca.solvers.algebra import Number, maximum, where
-from aca.solvers.combine import State, combine
+from aca.solvers.algebra_combine import State, combine
 from aca.solvers.control import IdleLimit, StepLimits, initial_step
-from aca.solvers.controllers import AdaptiveController, Controller, GridController
+from aca.solvers.control_controllers import AdaptiveController, Controller, GridController
 from aca.solvers.runge_kutta import RungeKutta
 from aca.solvers.stepper import Step, Stepper, VectorField
 from aca.solvers.tolerance import Tolerance

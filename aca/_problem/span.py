@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 
 from aca._errors import bad_value
-from aca._problem.ends import Ends, last_time, read_ends, where_times
-from aca._problem.options import Options
-from aca._problem.state import Layout
-from aca._problem.stops import merge_stops
+from aca._field.state import Layout
+from aca._options import Options
+from aca._problem.span_ends import Ends, last_time, read_ends, where_times
+from aca._problem.span_stops import merge_stops
 from aca._problem.time_reader import TimeReader, TimeTable
-from aca._problem.times import as_float
+from aca._problem.time_reader_times import as_float
 
 
 class Extent(NamedTuple):

@@ -16,10 +16,16 @@ import torch
 from torch import Tensor
 
 from aca._errors import OptionError, bad_value
-from aca._host import is_vmapped
-from aca._problem.state import is_too_deep
-from aca._problem.times import CONSTANT, SINGLE_EPS, TOO_MANY_TIMES, has_too_many, precise_dtype
-from aca._problem.values import batch_hint, is_real, overflows
+from aca._field.state import is_too_deep
+from aca._options_values import batch_hint, is_real, overflows
+from aca._problem.time_reader_times import (
+    CONSTANT,
+    SINGLE_EPS,
+    TOO_MANY_TIMES,
+    has_too_many,
+    precise_dtype,
+)
+from aca._torch.host import is_vmapped
 from aca._torch.transforms import transforms_active
 from aca.solvers.transfer import upload
 

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from aca._errors import OptionError, warn
-from aca._problem.combinations import refuse_for_batched_loop
-from aca._problem.options import TIME_OPTIONS, Options, changed, is_adaptive, stepper_for
-from aca._problem.scalar_timeline import build_scalar_timeline
-from aca._problem.state import Layout, flatten
+from aca._field.state import Layout, flatten
+from aca._options import TIME_OPTIONS, Options, changed, is_adaptive, stepper_for
+from aca._options_combinations import refuse_for_batched_loop
+from aca._problem.timelines import build_scalar_timeline
 from aca._torch.compiler import depends_on_traced_input
 from aca.solvers.runge_kutta import RungeKutta
 

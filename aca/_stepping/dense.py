@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from aca._errors import OptionError
-from aca._host import is_any, to_host
-from aca._problem.ends import Ends
-from aca._problem.readers import DeviceReader
-from aca._problem.state import Layout
-from aca._problem.times import is_one_time
-from aca._stepping.readings import Readings
+from aca._field.state import Layout
+from aca._problem.span_ends import Ends
+from aca._problem.time_reader_readers import DeviceReader
+from aca._problem.time_reader_times import is_one_time
+from aca._stepping.dense_readings import Readings
+from aca._torch.host import is_any, to_host
 from aca._torch.transforms import vmap_active
-from aca.solvers.combine import State
+from aca.solvers.algebra_combine import State
+from aca.solvers.algebra_samples import named_rows, select
 from aca.solvers.interpolation import interpolate, stage_weights
 from aca.solvers.order import Array
-from aca.solvers.samples import named_rows, select
 
 
 def never(like: Tensor) -> Tensor:

@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from aca._host import is_any, to_host
-from aca._jumps.operations import Comparison, Level
+from aca._field.jumps_operations import Comparison, Level
 from aca._problem.problem import Problem
-from aca._problem.scalar_timeline import ScalarTimeline
+from aca._problem.timelines import ScalarTimeline
 from aca._signal import Signal
-from aca._switches.continuity import MOST_TESTED, Shape, SiteTest
+from aca._switches.detection_continuity import MOST_TESTED, Shape, SiteTest
 from aca._switches.holding import Site
 from aca._switches.tracing import Seen, Trace, Tracing
-from aca.solvers.combine import State
+from aca._torch.host import is_any, to_host
+from aca.solvers.algebra_combine import State
 
 MOST_SWITCHES = 1000
 """For one sample. Each that changes costs a step, and every step looks at them all."""

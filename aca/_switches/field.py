@@ -13,19 +13,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from aca._graph import derivatives, differentiable_copies, leads_beyond
-from aca._host import is_any
-from aca._jumps.operations import Operation
-from aca._problem.field import Call
-from aca._problem.inference import saveable
+from aca._field.field import Call
+from aca._field.inference import saveable
+from aca._field.jumps_operations import Operation
+from aca._field.reach import Captured
 from aca._problem.problem import Problem
-from aca._replay.captured import Captured
+from aca._switches.field_layout import Mode, SwitchLayout
 from aca._switches.holding import Holding, Site
-from aca._switches.layout import Mode, SwitchLayout
+from aca._torch.graphs import derivatives, differentiable_copies, leads_beyond
+from aca._torch.host import is_any
 from aca._torch.transforms import inner_grad, transforms_active
-from aca.solvers.combine import State
-from aca.solvers.samples import spread
-from aca.solvers.vector import to_vector
+from aca.solvers.algebra_combine import State
+from aca.solvers.algebra_samples import spread
+from aca.solvers.algebra_vector import to_vector
 
 Settle = Callable[[Site, Operation, Tensor], Tensor]
 """Given an operation and its held values, returns the values to hold from now on."""

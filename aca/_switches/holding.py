@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from aca._errors import users_frame
-from aca._jumps.catalogue import may_jump, read_operation
-from aca._jumps.operations import Operation
-from aca._replay.operations import is_in_place
+from aca._field.jumps import may_jump, read_operation
+from aca._field.jumps_operations import Operation
+from aca._field.operations import is_in_place
 
 
 class Site(NamedTuple):

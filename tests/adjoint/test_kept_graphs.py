@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import aca
-from aca._compile.tensors import Totals
+from aca._compile.inductor.tensors import Totals
 from benchmarks.memory import measure
 from tests.helpers import Net, assert_same, gradients_of, leaf, least_budget
 

@@ -61,6 +61,6 @@ def test_tests_are_counted_without_pytests_summary():
 def test_optional_packages_are_left_out_with_a_note(monkeypatch, tmp_path):
     monkeypatch.setattr(gpu_check, "is_installed", lambda name: name not in ("xdist", "torchode"))
     arguments = {x for part in gpu_check.make_parts("cuda", tmp_path) for x in part.arguments}
-    assert "tests/torch_api/test_device.py" in arguments
+    assert "tests/torch/test_device.py" in arguments
     assert not arguments & {"-n", "torchode"}
     assert gpu_check.render("cuda", {}).count("is not installed") == 2

@@ -20,7 +20,7 @@ import torch
 from torch import nn
 
 import aca
-from aca._compile import rewrites
+from aca._compile.inductor import rewrites
 from benchmarks import EXPLICIT_WORKLOADS, workloads
 from benchmarks.hidden import CASES
 from benchmarks.memory import measure

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import aca
-from aca._compile import cache, program
+from aca._compile import cache
+from aca._compile.inductor import program
 from aca.solvers.methods import NAMES, named_stepper
 from docs import update_reference
 

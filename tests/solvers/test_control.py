@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from aca.solvers import control
 from aca.solvers.control import ControllerState, StepLimits
-from aca.solvers.controllers import AdaptiveController, GridController, uniform_grid
+from aca.solvers.control_controllers import AdaptiveController, GridController, uniform_grid
 
 
 def attempts(controller, error_of, end):

@@ -10,7 +10,7 @@ import aca
 from aca._errors import Interrupted
 from aca._problem.build import build_problem
 from aca._stats import Stats
-from aca._stepping.scalar.loop import Observer, ScalarLoop
+from aca._stepping.scalar import Observer, ScalarLoop
 from aca.solvers.stepper import Carry, Step, Stepping
 
 

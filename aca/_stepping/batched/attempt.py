@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aca._host import to_host
 from aca._problem.problem import BatchedProblem
 from aca._stepping.batched.clock import (
     Clock,
@@ -19,11 +18,12 @@ from aca._stepping.batched.clock import (
     propose,
     stop_row,
 )
-from aca._stepping.batched.decisions import HOST_DTYPES, Decisions, EventHits, Summary
 from aca._stepping.batched.finish import FinishedStep
 from aca._stepping.batched.step import BatchedInterpolant, UnitStep
+from aca._stepping.batched.step_decisions import HOST_DTYPES, Decisions, EventHits, Summary
+from aca._torch.host import to_host
 from aca._torch.transforms import transforms_active
-from aca.solvers.combine import State
+from aca.solvers.algebra_combine import State
 from aca.solvers.control import Proposal
 from aca.solvers.stepper import Carry, Interval, VectorField
 

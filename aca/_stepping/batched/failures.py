@@ -8,10 +8,10 @@ import numpy as np
 from torch import Tensor
 
 from aca._errors import Interrupted, NonFiniteError, SolveError
-from aca._host import to_host
 from aca._problem.problem import BatchedProblem
 from aca._stepping.failures import never_happens, returned_nan, unsolved_step, why_stalled
-from aca._stiff.steady import never_settles
+from aca._stepping.stiff.steady import never_settles
+from aca._torch.host import to_host
 
 _MOST_NAMED = 5
 

@@ -13,20 +13,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aca._host import is_any
-from aca._problem.field import OtherFunction, call_user, conform
+from aca._field.field import OtherFunction, call_user, conform
 from aca._problem.problem import BatchedProblem
 from aca._stepping.batched.clock import is_finite
-from aca._stepping.batched.decisions import Decisions, EventHits, Summary
 from aca._stepping.batched.events import deciding_value
 from aca._stepping.batched.failures import blame
-from aca._stepping.batched.outputs import Index, find_slots, read_outputs
+from aca._stepping.batched.finish_outputs import Index, find_slots, read_outputs
 from aca._stepping.batched.step import UNIT, BatchedInterpolant
-from aca._stepping.event_function import EventFunction
-from aca._stiff.constraints import no_root
-from aca.solvers.combine import State
+from aca._stepping.batched.step_decisions import Decisions, EventHits, Summary
+from aca._stepping.events_event_function import EventFunction
+from aca._stepping.stiff.constraints import no_root
+from aca._torch.host import is_any
+from aca.solvers.algebra_combine import State
+from aca.solvers.algebra_samples import select
 from aca.solvers.newton import with_implicit_gradient
-from aca.solvers.samples import select
 from aca.solvers.stepper import Invoke, Step, VectorField
 
 

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aca._host import is_any
 from aca._problem.problem import BatchedProblem
 from aca._solution import Solution, reported_dtype
 from aca._stats import Stats
 from aca._stepping.batched.loop import BatchedLoop
 from aca._stepping.batched.results import Collector, Results, is_batch
-from aca._stepping.batched.ties import MOVED_TIE, are_moved
+from aca._stepping.batched.solution_ties import MOVED_TIE, are_moved
 from aca._stepping.dense import DenseOutput, Evaluator, never
-from aca._stepping.event_time import refuse_gradient
-from aca._stepping.readings import Readings
-from aca.solvers.combine import State
-from aca.solvers.samples import named_rows, select, spread
+from aca._stepping.dense_readings import Readings
+from aca._stepping.events_event_time import refuse_gradient
+from aca._torch.host import is_any
+from aca.solvers.algebra_combine import State
+from aca.solvers.algebra_samples import named_rows, select, spread
 
 
 def assemble(

@@ -16,11 +16,11 @@ import torch
 from torch import Tensor
 
 from aca._problem.problem import BatchedProblem
-from aca._stepping.batched.decisions import Decisions, Summary
-from aca._stepping.interpolant import Interpolant
-from aca._stepping.scalar.outputs import interpolant_stages
-from aca.solvers.combine import Scalar, State
-from aca.solvers.samples import select, spread
+from aca._stepping.batched.step_decisions import Decisions, Summary
+from aca._stepping.dense_interpolant import Interpolant
+from aca._stepping.scalar_outputs import interpolant_stages
+from aca.solvers.algebra_combine import Scalar, State
+from aca.solvers.algebra_samples import select, spread
 from aca.solvers.stepper import Carry, Interval, Step, Stepping, Transform, VectorField
 
 UNIT = Interval(0.0, 1.0, 0.0, 1.0)

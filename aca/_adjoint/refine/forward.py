@@ -1,0 +1,189 @@
+"""Error control for derivatives that no backward pass of ours can refine.
+
+That is so under `torch.func`, in forward mode, and where `odeint` is given a field whose calls
+share a graph. The forward pass must then take steps that resolve the derivatives too.
+The derivative of a step's error estimate estimates the error of its derivative.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aca._adjoint.refine.control import EXTINCT, FORWARD_STRICTNESS, ROUNDINGS, ErrorControl
+from aca._adjoint.refine.control_random_cotangent import RandomCotangent
+from aca._adjoint.refine.estimators import EstimatorFactory
+from aca._adjoint.refine.estimators_estimator import watched_sizes
+from aca._field.replayer import fresh_leaves, with_weights
+from aca._field.trial import TrialEvaluator
+from aca._problem.problem import Problem, Retake
+from aca._torch.autograd import hooks_muted
+from aca._torch.graphs import leaves_of
+from aca._torch.host import on_tangents, to_host
+from aca._torch.transforms import has_graph, inner_vjp, level_with_graph, transforms_active
+from aca.solvers.algebra_combine import State
+from aca.solvers.algebra_samples import sample_norms, spread
+from aca.solvers.order import Array
+from aca.solvers.stepper import Step, VectorField
+
+P = TypeVar("P", bound=Problem)
+
+
+def limiting_steps(problem: P, is_needed: Callable[[], bool] = lambda: True) -> P:
+    """The problem, with the error of its derivatives controlled whenever `is_needed`."""
+    if (estimators := EstimatorFactory.of(problem)) is None:
+        return problem
+    limiter = cache(partial(StepLimiter, problem, estimators))
+
+    def error(field: VectorField, step: Step, h: Any, retake: Retake) -> Any:
+        return limiter()(field, step, h, retake) if is_needed() else 0 * h
+
+    return replace(problem, derivative_error=error)
+
+
+class StepLimiter:
+    """A `DerivativeError`. All samples, and all calls of a `vmap`, get the same longest step."""
+
+    def __init__(self, problem: Problem, estimators: EstimatorFactory) -> None:
+        assert problem.gradient_control is not None
+        assert problem.tolerance is not None
+        self._field, self._stepper, self._estimators = problem.field, problem.stepper, estimators
+        self._errors = ErrorControl(
+            problem.gradient_control.step_limit, problem.aimed_rtol, steps=10
+        )
+        self._atol = min(float(to_host([x.min()]).min()) for x in problem.tolerance.atol)
+        self._probe, self._peak, self._has_failed = (
+            RandomCotangent(estimators.batch_dims),
+            0.0,
+            False,
+        )
+
+    @np.errstate(all="ignore")
+    def __call__(self, field: VectorField, step: Step, h: Any, retake: Retake) -> Any:
+        lengths = h if isinstance(h, Tensor) else step.z1[0].real.new_tensor(h)
+        found = self._of_tangents(field, step, lengths)
+        if not found and torch.is_grad_enabled() and any(map(has_graph, step.z1)):
+            found = self._of_probe(field, step, lengths, retake)
+        order, limit = self._stepper.error_order or 1, self._errors.limit / FORWARD_STRICTNESS
+        # An infinite derivative, as of √0, is not for a shorter step to mend.
+        errors, of_lengths = np.nan_to_num(np.hstack([np.zeros((2, 1)), *found]), posinf=0)
+        errors = errors * (of_lengths > 0) / limit
+        self._has_failed |= errors.max() > 1
+        if errors.max() <= 1:
+            self._errors.count_step()
+        # Until a step fails, the steps are those of a solve without a derivative.
+        if not (self._has_failed and (binds := errors > 1e-3).any()):
+            return 0 * h
+        return (h / float((of_lengths * errors ** (-1 / order))[binds].min())) ** order
+
+    def _of_tangents(self, field: VectorField, step: Step, lengths: Tensor) -> list[Array]:
+        """For each level of forward mode, a row of relative errors and one of step lengths."""
+        members, found = len(step.z0), []
+        estimate, noise = self._stepper.errors(field, step)[0], self._noise(step)
+
+        def read(tangents: State, constants: State) -> None:
+            parts = (tangents[i : i + members] for i in range(0, len(tangents), members))
+            rows = [*map(self._norm, parts), *constants]
+            error, before, after, least, h = to_host([x.to(rows[0]) for x in rows]).astype(float)
+            size = np.fmax(np.fmax(before, after), EXTINCT * self._peak)
+            self._peak = np.fmax.reduce(before, initial=self._peak)
+            found.append(np.array([(error - least) / size, h]))
+
+        on_tangents(read, [*estimate, *step.z0, *step.z1], [noise, lengths])
+        return found
+
+    def _of_probe(
+        self, field: VectorField, step: Step, lengths: Tensor, retake: Retake
+    ) -> list[Array]:
+        """The same for reverse mode, with a random cotangent in place of the one to come."""
+        stepper, limit = self._stepper, self._errors.limit / FORWARD_STRICTNESS
+        probe = [x * spread(lengths > 0, x) for x in self._probe.next(step.z0, limit)]
+        z1, estimate, pull = self._linearized(field, step, retake)
+        zeros = list(map(torch.zeros_like, step.z1))
+        weights = self._damped(step, [x + 0 * y.detach() for x, y in zip(probe, z1, strict=True)])
+        with torch.no_grad():
+            error, size = self._norm(self._damped(step, pull(zeros, weights))), self._norm(probe)
+            rows = [error / size, lengths, size * self._noise(step)]
+            errors, h, noise = to_host([x.to(error) for x in rows]).astype(float)
+            is_stiff = stepper.damping is not None or stepper.has_many_stages
+            largest = np.nanmax(errors, initial=0)
+            self._probe.carry(pull(weights, zeros), held_back=is_stiff or largest > limit / 100)
+        found = [np.array([errors, h])]
+        if transforms_active():  # else the shares' pullbacks would run through all earlier steps
+            change = [b - a.detach() for a, b in zip(step.z0, z1, strict=True)]
+            shares, of_shares = self._shares(weights, change, estimate)
+            worst = (
+                self._errors.of_shares(shares, of_shares, np.nansum(noise)) if len(shares) else 0
+            )
+            if max(largest, worst) <= limit:
+                self._errors.add_shares(shares)
+            found.append(np.array([[worst], [h.max()]]))
+        return found
+
+    def _linearized(
+        self, field: VectorField, step: Step, retake: Retake
+    ) -> tuple[State, State, Callable[[State, State], State]]:
+        """The step's result and its error estimate, and the pullback of both to its input."""
+
+        def take(z: State) -> tuple[State, State]:
+            with TrialEvaluator(self._field).on_clones():
+                field, again = retake(z)
+                return again.z1, self._stepper.errors(field, again)[0]
+
+        if transforms_active():  # which allow a pullback only through a graph of its own
+            (z1, estimate), pull, *_ = inner_vjp(take, [x.detach() for x in step.z0])
+            return z1, estimate, lambda *cotangents: pull(cotangents)[0]
+        z1, estimate = step.z1, self._stepper.errors(field, step)[0]
+
+        def pull_graph(of_z1: State, of_estimate: State) -> State:
+            results, weights = with_weights(z1 + estimate, [*of_z1, *of_estimate])
+            inputs = [x if x.requires_grad else fresh_leaves([x])[0] for x in step.z0]
+            return list(torch.autograd.grad(results, inputs, weights, True, materialize_grads=True))
+
+        return z1, estimate, pull_graph
+
+    def _damped(self, step: Step, cotangent: State) -> State:
+        if (damping := self._stepper.damping) is None:
+            return cotangent
+        return damping.damp(step, damping.damp(step, cotangent)[0])[0]
+
+    def _shares(self, weights: State, change: State, estimate: State) -> tuple[Array, Array]:
+        """What the step adds to each watched gradient, and the error of that."""
+        sums = [
+            sum((w.conj() * x).real.sum() for w, x in zip(weights, z, strict=True))
+            for z in (change, estimate)
+        ]
+        roots = [level_with_graph(x).sum() for x in sums]  # type: ignore[arg-type]
+        watched = self._estimators.watched(dict(enumerate(leaves_of(roots))))
+        if not watched.size or not all(x.requires_grad for x in roots):
+            return np.zeros(0), np.zeros(0)
+        leaves = list(watched.tensors.values())
+        with hooks_muted(leaves):
+            parts = [
+                torch.autograd.grad(x, leaves, retain_graph=True, materialize_grads=True)
+                for x in roots
+            ]
+        sizes = to_host([watched_sizes(list(part), watched.is_small) for part in parts]).astype(
+            float
+        )
+        return sizes[0], sizes[1]
+
+    def _noise(self, step: Step) -> Tensor:
+        """A derivative's error below this is lost in the state's rounding, or far below `atol`."""
+        # The field may be coarser than the state, but it rounds only what the step adds.
+        of_field = self._field.traits.eps
+        roundings = [
+            torch.finfo(end.dtype).eps * end.detach().abs()
+            + of_field * (end - start).detach().abs()
+            for start, end in zip(step.z0, step.z1, strict=True)
+        ]
+        return ROUNDINGS * self._norm(roundings) + 1e-3 * self._atol
+
+    def _norm(self, members: State) -> Tensor:
+        return sample_norms(members, self._estimators.batch_dims)

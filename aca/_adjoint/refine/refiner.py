@@ -1,0 +1,307 @@
+"""The backward pass that checks each step, and redoes those that fail as adaptive substeps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from itertools import compress
+from typing import Any
+
+import numpy as np
+import torch
+
+from aca._adjoint.cotangents import add
+from aca._adjoint.refine import refiner_failures as failures
+from aca._adjoint.refine.control import (
+    LAST_SLIVER,
+    SHORTEST_FIRST_SUBSTEP,
+    SUBSTEP_LIMITS,
+    ErrorControl,
+    Estimate,
+)
+from aca._adjoint.refine.control_random_cotangent import RandomCotangent
+from aca._adjoint.refine.estimators_estimator import Estimator
+from aca._adjoint.refine.own_graph import Measured
+from aca._adjoint.refine.refiner_refinement import Refinement
+from aca._adjoint.refine.substeps_substeps import Substeps, Weighted
+from aca._adjoint.sweep import Pullback, sweep
+from aca._adjoint.sweep_higher_order import SplitStep
+from aca._adjoint.tape import StepInput, Tape
+from aca._errors import Interrupted, SolveError, warn
+from aca._field.replayer import Cotangents, Pulled, filled
+from aca._stats import Stats
+from aca.solvers.algebra_combine import State
+from aca.solvers.algebra_samples import spread
+from aca.solvers.control_controllers import AdaptiveController, Stalled
+from aca.solvers.order import Array
+from aca.solvers.stepper import Stepper
+from aca.solvers.transfer import upload
+
+Recheck = Callable[[bool], Estimate]
+"""Repeats a pullback for its estimate alone. It is told whether the first estimate was finite."""
+
+
+class Refiner:
+    """Serves one backward pass."""
+
+    def __init__(self, refinement: Refinement, tape: Tape, stats: Stats) -> None:
+        self._refinement, self._tape, self._stats = refinement, tape, stats
+        self._control, eps = refinement.control, tape.replayer.recording.precision.low_eps
+        self._errors = ErrorControl(self._control.step_limit, refinement.rtol, tape.steps, eps)
+        self._watched = refinement.estimators.watched(tape.field_tensors)
+        self._resolved: Array | None = None
+        """For each sample, the length that the substeps reached, if the last step was refined."""
+        self._last_error = math.inf
+        self._singular_time: float | None = None
+        """Where the field's derivative has been found not to be finite."""
+        self._evaluations, self._position = 0, (math.nan, 0.0)
+
+    def sweep(self, pullback: Pullback) -> Cotangents:
+        """`sweep`, with each step's `pullback` checked."""
+        is_wanted = [x.requires_grad for x in self._tape.checkpoints[0].z]
+        with self._reporting():
+            checked = partial(self._pull_step, pullback)
+            of_z0 = sweep(self._tape, checked, skips=self._control.consensus is None)
+        if self._singular_time is not None:
+            gradients = [*compress(of_z0, is_wanted), *self._tape.replayer.totals]
+            if not all(x is None or x.sum().isfinite() for x in gradients):
+                warn(failures.not_finite(self._singular_time))
+        return of_z0
+
+    def passes_all(self, measured: Measured, pullback: Pullback) -> bool:
+        """Whether no step needs refining. Only those in doubt are taken again."""
+        tape = self._tape
+        with self._reporting():
+            for step_input in tape.rewind():
+                n = step_input.n
+                if (estimator := measured.estimators.get(n)) is not None:
+                    found, error = self._estimate_error(estimator, tape.is_read(n), None, True)
+                    if error <= 1:
+                        self._errors.accept(found)
+                        continue
+                if callable(self._pull_whole(pullback, step_input, measured.cotangents[n + 1])):
+                    return False
+        tape.finish()
+        return True
+
+    def find_substeps(self) -> dict[int, list[float]]:
+        """For each step that some cotangent would need split, the fractions at which to split it.
+
+        This is for a pass that cannot look at its own cotangents. A random one stands in for them.
+        """
+        tape, found = self._tape, {}
+        probe = RandomCotangent(self._refinement.estimators.batch_dims)
+        with self._reporting():
+            for step_input in tape.rewind():
+                n, substeps = step_input.n, self._refinement.open_step(tape, step_input)
+                cotangent = probe.next(substeps.z, self._errors.limit, renews=tape.is_read(n))
+                estimator, fractions = self._estimator(tape.stepper), [1.0]
+                pulled = substeps.pull(0.0, 1.0, cotangent, estimator, reads=False)
+                if self._is_sure_to_fail(n) or not self._accepts(estimator, False, None):
+                    for s, pulled in self._substeps(n, substeps, cotangent, reads=False):  # noqa: B007
+                        fractions.insert(0, s)
+                    found[n] = fractions
+                probe.carry(filled(pulled.cotangent[: len(cotangent)], cotangent), n in found)
+        self._stats.refined = len(found)
+        return found
+
+    def split_steps(self, fractions: dict[int, list[float]]) -> dict[int, SplitStep]:
+        """The means to take the steps that `find_substeps` has found."""
+
+        def take(step_input: StepInput, state: State) -> tuple[State, Weighted]:
+            # Stages that are pulled back one by one could be differentiated only once.
+            substeps = self._refinement.open_step(self._tape, step_input, by_stages=False)
+            with self._reporting():
+                self._require_known_outputs(substeps)
+            return substeps.as_graph(fractions[step_input.n], state)
+
+        return dict.fromkeys(fractions, take)
+
+    def _pull_step(
+        self, pullback: Pullback, tape: Tape, step_input: StepInput, cotangent: Cotangents, _: Any
+    ) -> Cotangents:
+        result = self._pull_whole(pullback, step_input, cotangent)
+        if not callable(result):
+            return result
+        return self._refine(step_input.n, *result()) + [None] * len(step_input.checkpoint.carried)
+
+    def _pull_whole(
+        self, pullback: Pullback, step_input: StepInput, cotangent: Cotangents
+    ) -> Cotangents | Callable[[], tuple[Substeps, State, Pulled]]:
+        """The cotangent of the step's input, or if the step fails, the means to split it."""
+        n, tape = step_input.n, self._tape
+
+        @cache
+        def opened() -> tuple[Substeps, State, Pulled]:
+            substeps = self._refinement.open_step(tape, step_input)
+            return substeps, *substeps.open(cotangent)
+
+        def recheck(is_finite: bool) -> Estimate:
+            substeps, of_end, _ = opened()
+            return self._recheck(substeps, 0.0, 1.0, of_end, True, is_finite)
+
+        if not self._is_sure_to_fail(n):
+            tape.replayer.save_totals()
+            estimator = self._estimator(tape.stepper)
+            pulled = pullback(tape, step_input, cotangent, estimator)
+            # Substeps of another method could not vouch for a leapfrog step.
+            if self._accepts(
+                estimator, tape.is_read(n), None if tape.stepper.carried_states else recheck
+            ):
+                return pulled
+            tape.replayer.roll_back()
+        return opened
+
+    def _refine(self, n: int, substeps: Substeps, of_end: State, beside: Pulled) -> Cotangents:
+        replayer, members, total, count = self._tape.replayer, len(of_end), beside.cotangent, 0
+        self._require_known_outputs(substeps)
+        replayer.add(beside.gradients)
+        for s, (cotangent, gradients) in self._substeps(n, substeps, of_end, reads=True):
+            replayer.add(gradients)
+            # Only the earliest substep reads z0, but each reads a sample's start time.
+            total = add(total, [*[None] * members, *cotangent[members:]] if s else cotangent)
+            count += 1
+        if count > 1:
+            self._stats.refined += 1
+        return total
+
+    def _substeps(
+        self, n: int, substeps: Substeps, cotangent: State, reads: bool
+    ) -> Iterator[tuple[float, Pulled]]:
+        """Pull back through step n by adaptive substeps. Yields the start and pullback of each."""
+        tape, s, longest, lengths = self._tape, 1.0, 0.0, self._tape.lengths(n)
+        new_controller = partial(
+            AdaptiveController,
+            error_order=substeps.stepper.error_order or 1,
+            stops=[0.0],
+            limits=SUBSTEP_LIMITS,
+        )
+        controller = new_controller(self._first_fraction(substeps.stepper, lengths))
+        was_finite = False  # in any attempt from s
+        while s != 0:
+            earlier, count = controller.propose(s), tape.replayer.field.count
+            self._position = tape.times[n], (s - earlier) * float(lengths.max())
+            estimator = self._estimator(substeps.stepper)
+            pulled = substeps.pull(earlier, s, cotangent, estimator, reads)
+            recheck = partial(self._recheck, substeps, earlier, s, cotangent, reads)
+            found, error = self._estimate_error(
+                estimator, reads and bool(substeps.of_outputs(earlier, s)), recheck
+            )
+            self._spend(tape.replayer.field.count - count)
+            was_finite |= math.isfinite(error)
+            is_singular = not was_finite and s <= LAST_SLIVER
+            try:
+                is_accepted = controller.accept(error)
+            except Stalled:
+                if was_finite:
+                    raise failures.unresolved() from None
+                is_singular = True
+            if is_singular:
+                # The gradient itself is NaN or inf. Let that through, and check the other samples.
+                start, end = tape.times[n : n + 2]
+                self._singular_time = start if s <= LAST_SLIVER else start + s * (end - start)
+                self._errors.ignores_overflow = True
+                controller = new_controller(1.0)
+            elif is_accepted:
+                was_finite = False
+                self._errors.accept(found)
+                if earlier != 0:  # the step has become one more pullback
+                    self._errors.steps += 1
+                yield earlier, pulled
+                longest, s = max(longest, s - earlier), earlier
+                cotangent = self._unless_extinct(pulled.cotangent, cotangent, found)
+            del pulled
+        is_far_off = longest * SUBSTEP_LIMITS.most_growth < 1
+        self._resolved = longest * np.where(lengths > 0, lengths, math.inf) if is_far_off else None
+
+    def _accepts(self, estimator: Estimator, has_outputs: bool, recheck: Recheck | None) -> bool:
+        """Whether a whole step's pullback is good enough."""
+        found, error = self._estimate_error(estimator, has_outputs, recheck, is_whole=True)
+        if error <= 1:
+            self._errors.accept(found)
+            self._resolved = None
+        else:
+            self._errors.reject(found, error)
+        self._last_error = error if error > 1 else math.inf
+        return error <= 1
+
+    def _estimate_error(
+        self,
+        estimator: Estimator,
+        has_outputs: bool,
+        recheck: Recheck | None,
+        is_whole: bool = False,
+    ) -> tuple[Estimate, float]:
+        """A pullback's estimate, and its error in units of the limit.
+
+        Outputs and noise blur an estimate, and after an overflow there is none. Before such a
+        pullback fails, `recheck` repeats it without them.
+        """
+        found, agree = estimator.estimate(has_outputs), self._control.agree
+        is_noisy = self._tape.replayer.effects.generators.are_replayed
+        error, is_blurred = agree(self._errors.error(found, is_whole), has_outputs or is_noisy)
+        if error > 1 and recheck is not None and (is_blurred or error == math.inf):
+            (error,) = agree(self._errors.error(recheck(error < math.inf), is_whole))
+        return found, error
+
+    def _recheck(
+        self, substeps: Substeps, s0: float, s1: float, of_end: State, reads: bool, is_finite: bool
+    ) -> Estimate:
+        total = filled(add([*of_end], substeps.of_outputs(s0, s1) if reads else []), of_end)
+        if not is_finite:  # if this passes, the cotangent was too large, as GradScaler must learn
+            total = [x.nan_to_num(0, 0, 0).sgn() for x in total]
+        estimator = self._estimator(substeps.stepper)
+        substeps.pull(s0, s1, total, estimator, reads=False)
+        found = estimator.estimate(has_outputs=False)
+        return found if is_finite else found._replace(shares=found.shares[:0])
+
+    def _estimator(self, stepper: Stepper) -> Estimator:
+        estimator = self._refinement.estimators.estimator(stepper, self._watched)
+        estimator.skips_unused = True  # a field may have a tensor for each step
+        return estimator
+
+    def _is_sure_to_fail(self, n: int) -> bool:
+        """A step far longer than the substeps just taken could pass only by chance."""
+        return n in self._refinement.always_refined or (
+            self._resolved is not None
+            and bool((self._tape.lengths(n) > SUBSTEP_LIMITS.most_growth * self._resolved).any())
+        )
+
+    @np.errstate(divide="ignore")
+    def _first_fraction(self, stepper: Stepper, lengths: Array) -> float:
+        if stepper.damping is not None:
+            return 0.5  # its error peaks for substeps as short as the stiff modes
+        if self._resolved is None:
+            return min(max(SHORTEST_FIRST_SUBSTEP, 1 / math.sqrt(self._last_error)), 0.5)
+        return min(float((self._resolved / lengths).min()), 0.5)
+
+    def _unless_extinct(self, pulled: Cotangents, like: State, found: Estimate) -> State:
+        """Zeros in place of a cotangent that has died out, so that the substeps may grow again."""
+        cotangent = filled(pulled[: len(like)], like)
+        if not (is_extinct := found.cotangent < self._errors.floor).any():
+            return cotangent
+        keeps = upload(~is_extinct, torch.bool, like[0].device)
+        keeps = keeps if self._refinement.estimators.batch_dims else keeps[0]
+        return [x * spread(keeps, x) for x in cotangent]
+
+    def _require_known_outputs(self, substeps: Substeps) -> None:
+        if self._control.agree(not substeps.knows_outputs())[0]:
+            raise failures.unknown_outputs()
+
+    def _spend(self, evaluations: int) -> None:
+        self._evaluations += evaluations
+        if self._evaluations > self._control.neval_max:
+            raise failures.over_limit(self._control.neval_max)
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            with self._control.together():
+                yield
+        except Interrupted as cause:
+            cause.t, cause.h = self._position
+            if self._refinement.estimators.batch_dims and cause.kind is not SolveError:
+                cause.samples = self._errors.hardest_samples()
+            raise

@@ -1,0 +1,1 @@
+"""Steps and pullbacks as graphs that Inductor compiles."""

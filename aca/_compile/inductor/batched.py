@@ -1,0 +1,248 @@
+"""`compile=True` for the batched loop: an attempt, controller included, is one call of a graph.
+
+So is the pullback through its stages. What follows the steps stays eager, which lets events and
+resets be any code.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from aca._adjoint.backward import TapeAndPullback
+from aca._adjoint.batched_tape import BatchedTape
+from aca._adjoint.cotangents import add
+from aca._adjoint.sweep import Measuring
+from aca._adjoint.tape import StepInput, TapeInputs
+from aca._adjoint.tape_log import BatchedLog
+from aca._compile.cache import Graph, NotCompilable
+from aca._compile.inductor.batched_batched_graphs import BatchedFunctions
+from aca._compile.inductor.program import Program
+from aca._compile.inductor.program_graphs import take
+from aca._compile.inductor.tensors import Tensors, Totals, dense, zero_totals
+from aca._field.replayer import Cotangents, fresh_leaves
+from aca._field.side_effects_effects import Snapshot
+from aca._field.state import flatten
+from aca._problem.problem import BatchedProblem
+from aca._stepping.batched.attempt import Attempt, Attempter, Listener, Steps
+from aca._stepping.batched.clock import Clock, Verdict, blank_clock
+from aca._stepping.batched.finish import FinishedStep
+from aca._stepping.batched.step import BatchedInterpolant
+from aca._stepping.batched.step_decisions import Decisions, Summary
+from aca.solvers.algebra_combine import State
+from aca.solvers.algebra_samples import select
+from aca.solvers.control import ControllerState, Proposal
+from aca.solvers.stepper import Carry, Stepping, VectorField
+
+
+@dataclass(frozen=True)
+class BatchedGraphs:
+    """The graphs of one solve, and the tensors to call them with."""
+
+    tensors: Tensors
+    constants: list[Tensor]
+    wanted: tuple[int, ...]
+    stages: int
+    attempt: Graph
+    pull: Graph | None
+    step: Graph | None
+    """For a backward pass that needs the values of a step."""
+
+
+def compile_batched(
+    problem: BatchedProblem, carry: Carry, differentiates: bool, program: Program
+) -> CompiledBatch:
+    if problem.stepper.has_many_stages:
+        raise NotCompilable("method='rkc' has no compiled form with resets")
+    if problem.tolerance is not None and problem.options.norm is not None:
+        raise NotCompilable("the compiled controller cannot call a norm of your own")
+    functions, clock = BatchedFunctions(problem, program.wanted()), blank_clock(problem)
+    named = functions.constants()
+    constants, key = list(named.values()), functions.key(named, carry)
+
+    def graph(name: str, first: list[Tensor], states: int, last: Any = list) -> Graph:
+        def examples() -> list[Tensor]:
+            members = (x for _ in range(states) for x in program.example_state())
+            return [*(x.clone() for x in constants + first), *members, *last()]
+
+        wanted = functions.wanted if name == "pull" else ()
+        return program.graph(getattr(functions, name), examples, (name, wanted, key))
+
+    attempt, pull, step = graph("attempt", flatten(clock), 2), None, None
+    if differentiates:
+        span = [clock.t, clock.t, clock.running, clock.running]
+        pull = graph(
+            "pull",
+            span,
+            3 + functions.stages,
+            lambda: zero_totals(functions.wanted, program.tensors),
+        )
+        options = problem.options
+        if (
+            problem.field.call.others
+            or problem.constraints
+            or problem.times_have_grad
+            or options.dense_output
+            or problem.drops_checkpoints
+        ):
+            step = graph("step", span, 2)
+        program.tensors.remember()
+    graphs = BatchedGraphs(
+        program.tensors, constants, functions.wanted, functions.stages, attempt, pull, step
+    )
+    return CompiledBatch(graphs, program)
+
+
+class CompiledBatch(NamedTuple):
+    graphs: BatchedGraphs
+    program: Program
+    """For the forward pass alone, since it holds the recorder and z0."""
+
+    def replay(self, log: BatchedLog) -> TapeAndPullback:
+        return TapeAndPullback(
+            partial(CompiledBatchedTape, self.graphs, log), CompiledBatchedTape.pull_step
+        )
+
+
+class CompiledAttempter(Attempter):
+    def __init__(
+        self,
+        problem: BatchedProblem,
+        field: VectorField,
+        listener: Listener,
+        graphs: BatchedGraphs,
+        program: Program,
+    ) -> None:
+        super().__init__(problem, field, listener, None)
+        self._graphs, self._program, self._run = graphs, program, graphs.attempt.run
+
+    def attempt(self, clock: Clock, state: State, fallback: State) -> tuple[Attempt, Steps]:
+        graphs, z = self._graphs, state[:-1]
+        self._listener.before_start()
+        self.starts += 1
+        given = [x.contiguous() for x in (*clock[:-1], *clock.controller, *z, *fallback)]
+        results = iter(self._run([*graphs.constants, *given, *graphs.tensors.values]))
+        self._listener.after_step()
+        # Only now, so that the tape logs tensor counters for the resets. A replay adds nothing.
+        graphs.tensors.count(graphs.attempt.evaluations)
+        proposal = Proposal(*take(results, 2))
+        verdict = Verdict._make([*take(results, 3), ControllerState(*take(results, 3))])
+        decisions = Decisions(*take(results, len(Decisions._fields)))
+        attempt = Attempt(proposal, verdict, decisions, Clock.from_flat(results), next(results))
+        return attempt, _CompiledSteps(
+            _interpolant(self._problem, graphs, z, list(results)), decisions.active
+        )
+
+    def after_resets(self) -> None:
+        self._program.require_unchanged()
+
+
+@dataclass(frozen=True)
+class _CompiledSteps:
+    taken: BatchedInterpolant
+    moved: Tensor
+
+    def interpolant(self, moved: Tensor | None, reads: Tensor | None) -> BatchedInterpolant:
+        return self.taken
+
+    def interpolant_for(self, decisions: Decisions, summary: Summary) -> BatchedInterpolant:
+        if decisions.active is not self.moved:  # the search for events may have made a sample fail
+            self.taken.z1 = select(decisions.active, self.taken.z1, self.taken.z0)
+        return self.taken
+
+
+class CompiledBatchedTape(BatchedTape):
+    """A tape that recomputes and differentiates its steps by compiled graphs."""
+
+    def __init__(self, graphs: BatchedGraphs, log: BatchedLog, inputs: TapeInputs) -> None:
+        super().__init__(log, inputs)
+        assert graphs.pull is not None
+        self._graphs = graphs
+        self._totals = Totals(graphs.pull, graphs.tensors, graphs.wanted, self.replayer)
+        self.field_tensors = self._totals.field_tensors
+
+    def take(
+        self,
+        field: VectorField,
+        n: int,
+        state: State,
+        effects: Snapshot,
+        stepper: Stepping | None = None,
+    ) -> FinishedStep:
+        self.replayer.effects.restore(effects)
+        return self.finish_step(field, n, state[-1], self._step(n, state))
+
+    def pull_step(
+        self, step_input: StepInput, cotangent: Cotangents, estimator: Measuring | None
+    ) -> Cotangents:
+        """A `Pullback`: first through what follows the steps, and then by one call through them."""
+        n, (*z, t), graphs = step_input.n, step_input.checkpoint.z, self._graphs
+        problem = self.problem
+        if self.is_plain(n):
+            of_input, of_interpolant = self.pull_plain(n, t, cotangent)
+            of_interpolant += [None] * (len(z) * (1 + graphs.stages) - len(of_interpolant))
+        else:
+            of_input, of_interpolant = self._pull_finish(step_input, cotangent)
+        inputs = self._inputs(n, step_input.checkpoint.z) + dense(
+            of_interpolant, z * (1 + graphs.stages)
+        )
+        results = self._totals.run(inputs, len(z))
+        if estimator:
+            estimator.norms = results[-1]
+        if not problem.times_have_grad:
+            return add(of_input, [*results[: len(z)]])
+        if problem.timeline.shift is not None:
+            decisions = self.decisions(n)[0]
+            with torch.enable_grad():
+                end = problem.timeline.with_grad(decisions.end, decisions.stop)
+            self.replayer.pull([end], [results[len(z) + 1]], [], n)
+        return add(of_input, [*results[: len(z) + 1]])
+
+    def finish(self) -> None:
+        self._totals.finish()
+        super().finish()
+
+    def _pull_finish(
+        self, step_input: StepInput, cotangent: Cotangents
+    ) -> tuple[Cotangents, Cotangents]:
+        """The cotangents of the step's input, and of its interpolant's end and stages."""
+        n, (state, _, effects), end, slack = step_input
+        interpolant, replayer = self._step(n, state), self.replayer
+        *interpolant.z0, t = state = fresh_leaves(state)
+        interpolant.z1, *interpolant.stages = map(
+            fresh_leaves, [interpolant.z1, *interpolant.stages]
+        )
+        replayer.effects.restore(effects)
+        with torch.enable_grad():
+            finished = self.finish_step(replayer, n, t, interpolant)
+            results, weights = self.results(replayer, n, finished, cotangent)
+        self.check.compare(n, finished.z0, finished.z1, end, slack)
+        pulled = replayer.pull(
+            results, weights, [*state, *interpolant.z1, *chain(*interpolant.stages)], n
+        )
+        return pulled[: len(state)], pulled[len(state) :]
+
+    def _step(self, n: int, state: State) -> BatchedInterpolant:
+        graphs = self._graphs
+        assert graphs.step is not None
+        graphs.tensors.count(graphs.step.evaluations, is_replay=True)
+        results = graphs.step.run(self._inputs(n, state) + self._totals.values)
+        return _interpolant(self.problem, graphs, state[:-1], list(results))
+
+    def _inputs(self, n: int, state: State) -> list[Tensor]:
+        decisions, (*z, t) = self.decisions(n)[0], state
+        given = [t, decisions.end, decisions.active, decisions.reads, *z, *self.log.fallback]
+        return [*self._graphs.constants, *(x.contiguous() for x in given)]
+
+
+def _interpolant(
+    problem: BatchedProblem, graphs: BatchedGraphs, z: State, flat: list[Tensor]
+) -> BatchedInterpolant:
+    z1, *stages = (flat[i * len(z) : (i + 1) * len(z)] for i in range(1 + graphs.stages))
+    slope = flat[(1 + graphs.stages) * len(z) :]
+    return BatchedInterpolant(z, z1, stages, problem.stepper.extension.weights, slope)

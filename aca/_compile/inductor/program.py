@@ -1,0 +1,169 @@
+"""Making graphs of one solve's field, or finding them in the cache."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from aca._compile.cache import CACHE, Graph, NotCompilable
+from aca._compile.counters import Counters
+from aca._compile.inductor.rewrites import REWRITES
+from aca._compile.inductor.tensors import Tensors
+from aca._compile.signature import Signature, record
+from aca._errors import ReplayError
+from aca._field.field import Field, without_graph
+from aca._field.recorder import Recorder
+from aca._field.replayer import fresh_leaves
+from aca._problem.problem import Problem
+from aca._torch.autograd import hooks_muted, versions
+from aca._torch.compiler import compile_graph, trace_graph
+from aca._torch.interrupts import interruptible
+from aca.solvers.algebra_combine import Scalar, State
+from aca.solvers.stepper import Transform, VectorField
+
+UNSTEADY = "it does not do the same thing each time that it is called"
+_FAST_LOOPS = 2**13  # elements; below this, waking a second thread costs more than it saves
+
+
+Traced = Callable[[VectorField, Iterator[Tensor]], list[Tensor]]
+"""A function of the field and of flat inputs, the field's own tensors last. It is also the graph's
+key in the cache, so it must be hashable and hold no tensor."""
+
+
+class Program:
+    """Makes graphs while the field is as its first evaluation, at time `t`, left it."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        recorder: Recorder,
+        signature: Signature,
+        counters: Counters,
+        t: Scalar,
+    ) -> None:
+        self.tensors = Tensors(signature, problem.field, counters)
+        self._field, self._recorder, self._z0 = problem.field, recorder, problem.z0
+        self._start = t
+        self._versions = versions(signature.tensors)
+
+    def graph(
+        self, function: Traced, examples: Callable[[], list[Tensor]], key: Hashable = None
+    ) -> Graph:
+        """`function` compiled. `examples` makes its inputs, up to the field's tensors.
+
+        `key` stands for a function that cannot be its own key.
+        """
+        family, constants = self.tensors.key
+        settings = (torch.get_num_threads(), torch.get_default_dtype())
+        return CACHE.get(
+            (key or function, settings, family),
+            constants,
+            lambda: self._build(function, examples()),
+        )
+
+    def example_state(self) -> State:
+        return [member.detach().clone(memory_format=torch.contiguous_format) for member in self._z0]
+
+    def wanted(self) -> tuple[int, ...]:
+        """Which of the field's tensors get gradients."""
+        used = set(map(id, self._recorder.used()))
+        return tuple(i for i, tensor in enumerate(self.tensors.values) if id(tensor) in used)
+
+    def require_unchanged(self) -> None:
+        """Call this after other functions of the user's have run, which may have changed func."""
+        with self.tensors.counters.paused():
+            _, signature = evaluate_and_record(self._field, self._start, self._z0)
+        if (
+            not self._matches(signature, self.tensors.values)
+            or versions(signature.tensors) != self._versions
+        ):
+            raise ReplayError(
+                "func changed during the solve, probably in a callback or a reset, but its "
+                "compiled steps did not. Leave out compile, make the change between solves, or "
+                "keep what changes in the state."
+            )
+
+    def _matches(self, signature: Signature, tensors: list[Tensor]) -> bool:
+        has_same_tensors = list(map(id, signature.tensors)) == list(map(id, tensors))
+        return has_same_tensors and not signature.obstacle and signature.key() == self.tensors.key
+
+    def _build(self, function: Traced, inputs: list[Tensor]) -> Graph:
+        counters = self.tensors.counters
+        with self._stand_ins() as tensors, torch.compiler.set_stance("force_eager"):
+            with counters.paused():
+                # Twice, in case the value of a counter enters the arithmetic.
+                for _ in range(1 + bool(counters.slots)):
+                    _, again = evaluate_and_record(self._field, self._start, self._z0)
+                if not self._matches(again, tensors):
+                    raise NotCompilable(again.obstacle or UNSTEADY)
+            field = _TracedField(self._field, counters, self._recorder.autocast)
+            return _trace(function, field, [*inputs, *tensors])
+
+    @contextmanager
+    def _stand_ins(self) -> Iterator[list[Tensor]]:
+        """Non-leaves become leaves, as in a replay, so that no gradient is traced through them."""
+        real = self.tensors.values
+        swaps = {id(x): fresh_leaves([x])[0] for x in real if x.grad_fn is not None}
+        with self._recorder.swapped(swaps), hooks_muted(real):
+            yield [swaps.get(id(x), x) for x in real]
+
+
+@dataclass
+class _TracedField:
+    """Evaluates as the recorded call did, whose inputs required grad."""
+
+    field: Field
+    counters: Counters
+    autocast: Callable[[], AbstractContextManager[None]]
+    calls: int = 0
+
+    def __call__(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
+        self.calls += 1
+        keeps_graph, time = torch.is_grad_enabled(), self.field.time(t)
+        z = z if keeps_graph else fresh_leaves(z)
+        slope = transform(self._invoke, time, z) if transform else self._invoke(time, z)
+        return slope if keeps_graph else without_graph(slope)
+
+    def _invoke(self, t: Tensor, z: State) -> State:
+        with torch.enable_grad(), self.autocast(), self.counters.paused():
+            return self.field.invoke(t, self.field.copy_inputs(z))
+
+
+def _trace(function: Traced, field: _TracedField, inputs: list[Tensor]) -> Graph:
+    with torch.autocast(field.field.layout.device.type, enabled=False):
+        traced = trace_graph(lambda *flat: _owned(function(field, iter(flat))), inputs, REWRITES)
+        _copy_constants(traced)
+        with interruptible():
+            return Graph(compile_graph(traced, without_graph(inputs), _FAST_LOOPS), field.calls)
+
+
+def evaluate_and_record(
+    field: Field, t: Scalar, z: State, with_lines: bool = False
+) -> tuple[State, Signature]:
+    """An evaluation that the solve does not count, and its signature."""
+
+    def invoke(t: Tensor, z: State) -> State:
+        mass = field.call.mass  # which the graphs must take as an input too
+        return field.invoke(t, z) + ([] if mass is None else [mass.clone()])
+
+    with torch.enable_grad():
+        inputs = field.copy_inputs(fresh_leaves(z))
+        slope, signature = record(invoke, field.time(t), inputs, True, with_lines)
+    return without_graph(slope[: len(z)]), signature
+
+
+def _copy_constants(graph: GraphModule) -> None:
+    """A constant may share its memory with a NumPy array, which the user is free to change."""
+    for name in {node.target for node in graph.graph.nodes if node.op == "get_attr"}:
+        if isinstance(constant := getattr(graph, name), Tensor):
+            setattr(graph, name, constant.detach().clone())
+
+
+def _owned(results: Sequence[Tensor]) -> list[Tensor]:
+    """Results in the layout that the next call expects, sharing no memory with anything."""
+    return [result.clone(memory_format=torch.contiguous_format) for result in results]

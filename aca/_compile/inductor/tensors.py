@@ -1,0 +1,166 @@
+"""What the compiled graphs of one solve are called with, and the totals that they add to."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from aca._compile.cache import Graph
+from aca._compile.counters import Counters
+from aca._compile.signature import Signature
+from aca._errors import ReplayError
+from aca._field.field import Field
+from aca._field.replayer import Cotangents, Replayer
+from aca._problem.time_reader_times import precise_dtype
+from aca.solvers.algebra_combine import State
+from aca.solvers.transfer import upload
+
+_LARGEST_COPY = 64 * 1024
+_CHUNK = 2**13  # words; a checksum works in at most 64 chunks, to keep its temporaries small
+
+
+class Tensors:
+    """What every graph of a solve is called with: the field's tensors, and a few numbers."""
+
+    def __init__(self, signature: Signature, field: Field, counters: Counters) -> None:
+        self.values, self.key, self.counters = signature.tensors, signature.key(), counters
+        self._field, self._device = field, field.layout.device
+        self._has_counters = bool(counters.slots or counters.tensors)
+        self._numbers: dict[int, tuple[Tensor, Any]] = {}
+        self._memories: list[_Memory] = []
+
+    def numbers(self, values: Sequence[Any]) -> Tensor:
+        """Floats as a tensor, which is valid until the next call."""
+        if (kept := self._numbers.get(len(values))) is not None:
+            kept[1](*values)  # several times cheaper than making a tensor
+            return kept[0]
+        tensor = upload(list(values), precise_dtype(self._device), self._device)
+        if tensor.is_cpu:
+            # This `data` is NumPy's view of the bytes. The tensor is ours, and needs no gradient.
+            write = partial(struct.Struct(f"{len(values)}d").pack_into, tensor.numpy().data, 0)
+            self._numbers[len(values)] = tensor, write
+        return tensor
+
+    def count(self, evaluations: int, is_replay: bool = False) -> None:
+        """Count a graph's evaluations, for the solve and for the field's own counters."""
+        self._field.add_evaluations(evaluations)
+        if self._has_counters:
+            self.counters.add(evaluations, is_replay=is_replay)
+
+    def positions(self, wanted: Sequence[int], replayer: Replayer) -> list[int]:
+        """Where each of these tensors stands among a replayer's."""
+        position = {id(tensor): i for i, tensor in enumerate(replayer.recording.tensors)}
+        return [position[id(self.values[i])] for i in wanted]
+
+    def remember(self) -> None:
+        self._memories = [_remembered(tensor) for tensor in self.values]
+
+    def as_remembered(self) -> list[Tensor]:
+        """The tensors as they were. The graphs read nothing else, so no step needs checking."""
+        return list(map(_as_before, self.values, self._memories))
+
+
+class Totals:
+    """Calls the graph that adds to a replayer's totals, during one backward pass."""
+
+    def __init__(
+        self, graph: Graph, tensors: Tensors, wanted: tuple[int, ...], replayer: Replayer
+    ) -> None:
+        self._tensors, self._replayer = tensors, replayer
+        self._graph = graph
+        self.values = tensors.as_remembered()
+        self._slots = tensors.positions(wanted, replayer)
+        self._zeros = partial(zero_totals, wanted, tensors)
+        replayer.totals = self._blank_totals()
+        self.field_tensors = {i: replayer.targets[i] for i in self._slots}
+        """`Tape.field_tensors`, in the order in which the graph's estimator has them."""
+
+    @contextmanager
+    def apart(self) -> Iterator[Cotangents]:
+        """Meanwhile `run` adds to the totals that this yields, and not to the replayer's."""
+        totals, self._replayer.totals = self._replayer.totals, self._blank_totals()
+        try:
+            yield self._replayer.totals
+        finally:
+            self._replayer.totals = totals
+
+    def _blank_totals(self) -> Cotangents:
+        zeros = dict(zip(self._slots, self._zeros(), strict=True))
+        return [zeros.get(i) for i in range(len(self._replayer.totals))]
+
+    def run(self, inputs: list[Tensor], members: int) -> list[Tensor]:
+        """The graph's results, without the totals, which follow the first `members` of them."""
+        graph = self._graph
+        self._tensors.count(graph.evaluations, True)
+        totals: list[Any] = self._replayer.totals
+        for i in self._slots:
+            inputs.append(totals[i].contiguous())
+            totals[i] = None  # so that the call can free it as it goes
+        inputs += self.values
+        results = list(graph.run(inputs))
+        for i, total in zip(self._slots, results[members:], strict=False):
+            totals[i] = total
+        del results[members : members + len(self._slots)]
+        return results
+
+    def finish(self) -> None:
+        for i in set(self._slots).difference(self._replayer.wanted):
+            self._replayer.totals[i] = None
+
+
+def zero_totals(wanted: tuple[int, ...], tensors: Tensors) -> State:
+    likes = (tensors.values[i] for i in wanted)
+    return [x.new_zeros(x.shape, dtype=torch.promote_types(x.dtype, torch.float32)) for x in likes]
+
+
+def dense(cotangent: Sequence[Tensor | None], like: State) -> State:
+    """Members in the layout that graphs take, with zeros for None."""
+    return [
+        x.new_zeros(x.shape) if part is None else part.resolve_conj().contiguous()
+        for part, x in zip(cotangent, like, strict=True)
+    ]
+
+
+class _Memory(NamedTuple):
+    """A tensor as it was: a copy if it is small, and otherwise a checksum."""
+
+    value: Tensor
+    is_copy: bool
+
+
+def _remembered(tensor: Tensor) -> _Memory:
+    tensor = tensor.detach()
+    if tensor.nbytes <= _LARGEST_COPY:
+        return _Memory(tensor.clone(), is_copy=True)
+    kind = {1: torch.uint8, 2: torch.int16}.get(tensor.itemsize, torch.int32)
+    words = tensor.resolve_conj().reshape(-1).view(kind)
+    weights = _checksum_weights(_CHUNK << (len(words) // (64 * _CHUNK)).bit_length(), words.device)
+    sums = [(chunk * weights[: len(chunk)]).sum() for chunk in words.split(len(weights))]
+    return _Memory(torch.stack(sums), is_copy=False)
+
+
+def _checksum_weights(length: int, device: torch.device) -> Tensor:
+    """They look random, so that the sum changes if values only trade places. Integers wrap."""
+    weights = torch.arange(1, length + 1, device=device) * 0x2545F4914F6CDD1D
+    return (weights ^ weights >> 29) * 0x2545F4914F6CDD1D | 1
+
+
+def _as_before(tensor: Tensor, then: _Memory) -> Tensor:
+    if then.is_copy and not tensor.requires_grad and then.value.stride() == tensor.stride():
+        return then.value
+    now = _remembered(tensor).value
+    if now.dtype == then.value.dtype and (
+        torch.equal(now, then.value) or torch.equal(now.nan_to_num(), then.value.nan_to_num())
+    ):
+        return tensor
+    raise ReplayError(
+        f"No step can be replayed: a tensor of shape {list(tensor.shape)} that func uses has "
+        "changed since the solve began, most likely by optimizer.step(). Call backward() before "
+        "changing it."
+    )

@@ -1,0 +1,124 @@
+"""Calling the engine. `engine/problem.hpp` has the same layouts, and says what they mean."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+import weakref
+from collections.abc import Callable
+from ctypes import c_double, c_int64, c_void_p
+from typing import Any
+
+import numpy as np
+import torch
+
+from aca._torch.interrupts import release_signal
+
+OUTCOME = np.dtype(
+    [
+        (name, float)
+        for name in (
+            *("failure", "t", "h", "error", "accepted", "rejected"),
+            *("evaluations", "jacobians", "outputs", "refined"),
+        )
+    ]
+)
+_MOST_CHUNKS = 32  # of a batch, whatever the number of threads, so that sums have one order
+_OUT_OF_MEMORY = 2
+_NO_MEMORY = "The native solve ran out of memory."
+_ShouldStop = ctypes.CFUNCTYPE(ctypes.c_int)
+
+
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class EngineProblem(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_double, "safety min_step max_step most_growth most_shrinkage"),
+        *(("stops", c_void_p), ("stops_width", c_int64)),
+        *(("jumps", c_void_p), ("jumps_width", c_int64)),
+        *(("outputs", c_void_p), ("outputs_width", c_int64)),
+        ("spans", c_void_p),
+        *_fields(c_double, "time_eps idle_error idle_steps rtol eps step_limit"),
+        *_fields(c_int64, "samples neval_max is_adaptive minds_peaks stops_at_nan"),
+        *_fields(c_int64, "is_checked is_small"),
+        *(("groups", c_void_p), ("group_count", c_int64)),
+        *(("own_slots", c_void_p), ("own_count", c_int64), ("attempts_per_poll", c_int64)),
+        *_fields(c_void_p, "z0 rtols atols shared own"),
+        ("should_stop", _ShouldStop),
+    )
+
+    def copy(self) -> EngineProblem:
+        other = EngineProblem.from_buffer_copy(self)
+        vars(other)["arrays"] = dict(vars(self).get("arrays", {}))
+        return other
+
+    def point_to(self, **arrays: Any) -> None:
+        """The arrays must be contiguous. They stay alive as long as this does."""
+        for name, array in arrays.items():
+            setattr(self, name, array.ctypes.data)
+        vars(self).setdefault("arrays", {}).update(arrays)
+
+
+class Engine:
+    """A loaded build. Its calls release the GIL."""
+
+    def __init__(self, library: ctypes.CDLL, lanes: int) -> None:
+        self.library, self._lanes = library, lanes
+        passes: list[Any] = [c_void_p, c_void_p, c_int64, c_int64]
+        library.solve.argtypes = [*passes, c_int64, c_void_p, c_void_p]
+        library.pull_back.argtypes = [*passes, *[c_void_p] * 5]
+        library.evaluate.argtypes = [c_void_p] * 5
+        library.new_paths.argtypes, library.new_paths.restype = [c_int64], c_void_p
+        library.free_paths.argtypes = [c_void_p]
+        library.step_times.argtypes = [c_void_p, c_int64]
+        library.step_times.restype = ctypes.POINTER(c_double)
+        assert library.problem_size() == ctypes.sizeof(EngineProblem)
+
+    def chunks(self, samples: int) -> list[tuple[int, int]]:
+        size = self._lanes * -(-samples // (self._lanes * _MOST_CHUNKS))
+        return [(first, min(first + size, samples)) for first in range(0, samples, size)]
+
+    def run(self, problem: EngineProblem, call: Callable[[int, int, int], int]) -> None:
+        """`call(i, first, last)` runs a pass on chunk i. Ctrl-C ends it within a poll."""
+        chunks, errors = self.chunks(problem.samples), list[BaseException]()
+        waiting = iter(enumerate(chunks))
+
+        def should_stop() -> bool:
+            try:
+                release_signal()
+            except BaseException as error:  # it could not pass through the engine
+                errors.append(error)
+            return bool(errors)
+
+        def work() -> None:
+            for i, chunk in waiting:
+                if not should_stop() and call(i, *chunk) == _OUT_OF_MEMORY:
+                    errors.append(MemoryError(_NO_MEMORY))
+
+        problem.should_stop = _ShouldStop(should_stop)
+        count = min(torch.get_num_threads(), len(chunks)) - 1
+        helpers = [threading.Thread(target=work) for _ in range(count)]
+        for helper in helpers:
+            helper.start()
+        work()
+        for helper in helpers:
+            while helper.is_alive():
+                helper.join(0.05)
+                should_stop()
+        if errors:
+            raise errors.pop(0)
+
+
+class Paths:
+    """The checkpoints of one solve, in the engine's memory."""
+
+    def __init__(self, engine: Engine, samples: int) -> None:
+        self._library, self.address = engine.library, engine.library.new_paths(samples)
+        if not self.address:
+            raise MemoryError(_NO_MEMORY)
+        weakref.finalize(self, engine.library.free_paths, self.address)
+
+    def times(self, sample: int, steps: int) -> list[float]:
+        return self._library.step_times(self.address, sample)[: steps + 1]

@@ -1,0 +1,151 @@
+"""Joining a native solve to the autograd graph."""
+
+from __future__ import annotations
+
+import ctypes
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aca._adjoint.cotangents import any_batched
+from aca._compile.native.call import EngineProblem, Paths
+from aca._compile.native.plan import Plan
+from aca._field.inference import ordinary
+from aca._field.replayer import Cotangents, with_weights
+from aca._field.state import Layout, flatten
+from aca._options import Options
+from aca._solution import Solution
+from aca._stats import Stats
+from aca._torch.autograd import graph_is_retained
+from aca._torch.interrupts import holding_signals
+from aca.solvers.algebra_combine import State
+
+
+@dataclass(frozen=True)
+class NativeTape:
+    """All that a backward pass needs. It has its own copy of z0 and of the parameters."""
+
+    plan: Plan
+    problem: EngineProblem
+    paths: Paths
+    outcomes: Any
+    stats: Stats
+    layout: Layout
+    options: Options
+    copied_options: dict[str, Any]
+    failed: Tensor | None
+    solve: Any
+    """`aca.solve`, for what the engine cannot do."""
+
+    def pull(self, cotangents: State, roots: State) -> State | None:
+        """The gradients of z0 and of the roots, or None if a step could not be refined."""
+        field, engine, problem = self.plan.field, self.plan.engine, self.problem
+        shape = problem.outputs_width, problem.samples, -1
+        of_outputs = np.concatenate([x.numpy().reshape(shape) for x in cotangents], 2).copy("C")
+        of_z0, of_own = np.empty_like(of_outputs[0]), np.empty(field.own.shape, of_outputs.dtype)
+        of_shared = np.zeros((len(engine.chunks(problem.samples)), len(field.shared)))
+        outcomes = np.zeros_like(self.outcomes)
+        outcomes["outputs"] = self.outcomes["outputs"]
+        head = ctypes.byref(problem), self.paths.address
+        arrays = [x.ctypes.data for x in (of_outputs, outcomes, of_z0, of_own)]
+
+        def call(chunk: int, first: int, last: int) -> int:
+            return engine.library.pull_back(
+                *head, first, last, *arrays, of_shared[chunk].ctypes.data
+            )
+
+        engine.run(problem, call)
+        if outcomes["failure"].any():
+            return None
+        self.stats.nfe_backward = int(outcomes["evaluations"].max())
+        self.stats.refined = int(outcomes["refined"].max())
+        of_shared[:, field.own_slots] = 0
+        count = len(field.fixed) + sum(x.numel() for x in roots)
+        totals = np.bincount(field.shared, of_shared.sum(0), count)
+        if of_own.size:
+            totals += np.bincount(field.own.ravel(), of_own.ravel(), count)
+        of_roots = split(totals[None, len(field.fixed) :], [x.shape for x in roots], [])
+        return [*split(of_z0, self.layout.shapes, []), *of_roots]
+
+    def pull_eagerly(self, cotangents: State, inputs: State, create_graph: bool) -> Cotangents:
+        """Solve again, with the recorded operations as the field, and differentiate that."""
+        layout = self.layout
+        members = len(layout.shapes)
+
+        def func(t: Tensor, z: Any) -> Any:
+            return layout.nest(self.plan.field.evaluate(t, flatten(z), inputs[members:]))
+
+        options = replace(
+            self.options,
+            **self.copied_options,
+            compile=False,
+            args=(),
+            switches=False,
+            print_neval=False,
+        )
+        again: Solution = self.solve(func, layout.nest(inputs[:members]), options)
+        results, weights = with_weights(flatten(again.z), [*cotangents])
+        wanted = [x for x in inputs if x.requires_grad]
+        found = iter(
+            torch.autograd.grad(results, wanted, weights, None, create_graph, allow_unused=True)
+        )
+        self.stats.nfe_backward = again.stats.nfe_forward + again.stats.nfe_backward
+        self.stats.refined = again.stats.refined
+        if self.failed is not None:
+            self.failed.logical_or_(again.failed)  # type: ignore[arg-type]
+        return [next(found) if x.requires_grad else None for x in inputs]
+
+
+def split(table: Any, shapes: list[torch.Size], leading: list[int]) -> State:
+    """Tensors of these shapes, each from its columns of the table."""
+    members, first = [], 0
+    for shape in shapes:
+        last = first + shape.numel() // table.shape[-2]
+        columns = np.ascontiguousarray(table[..., first:last]).reshape((*leading, *shape))
+        members.append(torch.from_numpy(columns))
+        first = last
+    return members
+
+
+class Attach(torch.autograd.Function):
+    """The results as functions of z0 and of the roots."""
+
+    @staticmethod
+    def forward(ctx: Any, tape: NativeTape, results: State, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.tape = tape
+        # The eager solve needs the inputs' graphs, and their values as they are now.
+        copies = (x.detach().clone() for x in inputs)
+        ctx.inputs = inputs
+        ctx.save_for_backward(*copies)
+        return tuple(results)
+
+    @staticmethod
+    @holding_signals
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
+        values, tape, inputs = ctx.saved_tensors, ctx.tape, ctx.inputs
+        if not graph_is_retained():
+            ctx.tape = ctx.inputs = None
+        gradients: Any = None
+        if not (torch.is_grad_enabled() or any_batched([*cotangents])):
+            gradients = tape.pull([x.detach() for x in cotangents], values[len(cotangents) :])
+        if gradients is None:
+            create_graph = torch.is_grad_enabled()
+            # Under inference mode the eager solve would get no graph. Leaving it turns grad on.
+            with torch.inference_mode(False):
+                pairs = zip(inputs, values, strict=True)
+                as_they_were = [
+                    torch.where(x == y, x, y + (x - x.detach())) if x.requires_grad else y
+                    for x, y in pairs
+                ]
+                gradients = tape.pull_eagerly(ordinary([*cotangents]), as_they_were, create_graph)
+        return (
+            None,
+            None,
+            *(
+                x if need else None
+                for x, need in zip(gradients, ctx.needs_input_grad[2:], strict=True)
+            ),
+        )

@@ -1,0 +1,260 @@
+"""From the operations of one evaluation to instructions on the values of one sample.
+
+An operation on constants alone, such as `log_rates.exp()`, stays in torch whatever it is. Its
+result is a *root*, as the field's own tensors are: each solve takes it from its first evaluation,
+with its graph.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aca._compile.cache import NotCompilable
+from aca._compile.native.elements import ROOT, Builder, Elements
+from aca._compile.native.lowering_lowered import Call, Lowered, described, fill_in, tensors_of
+from aca._compile.native.rules import (
+    ELEMENTWISE,
+    FACTORIES,
+    INDICES,
+    MOVES,
+    NUMBERS,
+    OF_MASKS,
+    RULES,
+)
+from aca._compile.signature import LITERAL, Signature, writes_in_place
+from aca._torch.autograd import storage_id, versions
+from aca.solvers.algebra_combine import State
+
+_REALS = (torch.float32, torch.float64)
+
+
+def lower(signature: Signature, members: int, batch_dims: int) -> Lowered:
+    """`signature` must be a trial's, and have its lines."""
+    if signature.has_custom_backward:
+        raise NotCompilable("it has a custom autograd Function or a hook")
+    with torch.no_grad(), torch.device("cpu"):
+        lowering = _Lowering(signature, members, batch_dims)
+        operations = signature.operations, signature.arguments, signature.lines
+        for op, arguments, line in zip(*operations, strict=False):
+            try:
+                lowering.add(op, arguments)
+            except TypeError:  # its rule does not take these arguments
+                raise NotCompilable(f"this form of {op} is not native, at {line}") from None
+            except NotCompilable as reason:
+                raise NotCompilable(f"{reason}, at {line}") from None
+        return lowering.finish(signature.arguments[-1][:members])
+
+
+def rule_name(op: Any) -> str:
+    """Without the outer underscores, so that a rule serves the in-place form too."""
+    return op.__name__.partition(".")[0].strip("_")
+
+
+class _Lowering:
+    """Runs the operations again, on copies, and keeps each tensor's codes beside it."""
+
+    def __init__(self, signature: Signature, members: int, batch_dims: int) -> None:
+        self._values, self._dtype = signature.values, signature.values[1].dtype
+        self._builder = builder = Builder(len(self._values[1]) if batch_dims else 1, self._dtype)
+        self._real: dict[int, Tensor] = {}
+        self._codes: dict[int, Tensor | None] = {}
+        self._roots: dict[int, tuple[int, int]] = {}
+        """By number: the place of the first element among those of all roots, and the version."""
+        self._root_elements, self._stand_ins = 0, dict[int, Tensor]()
+        self._calls: list[Call] = []
+        self._with_grad: set[int] = set()
+        """The results that should require grad."""
+        self._detached: set[int] = set()
+        """The storages that tensors share whose codes are apart."""
+        self._read = {x[0] for x in described(signature.arguments)}
+        for number, x in enumerate(self._values[: 1 + members]):
+            self._set(number, x.detach().clone(), builder.new_slots(x.numel() // builder.samples))
+        captured = set(map(id, signature.tensors))
+        for number, x in enumerate(self._values):
+            if id(x) in captured:
+                self._add_constant(number, x.detach().clone(), is_fixed=not x.is_floating_point())
+        self._next = 0
+
+    def add(self, op: Any, arguments: Any) -> None:
+        if op is LITERAL:
+            dtype, shape, values = arguments
+            (number,) = self._numbers(1)
+            self._add_constant(number, torch.tensor(values, dtype=dtype).view(shape), is_fixed=True)
+            self._calls.append(Call(op, [], {}, True, [number], gives_roots=True))
+            return
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            raise NotCompilable("it draws random numbers")
+        args, kwargs, has_grad = arguments
+        name = rule_name(op)
+        codes = [self._codes_of(x[0]) for x in described([args, kwargs])]
+        real = tensors_of(op(*fill_in(args, self._real.get), **fill_in(kwargs, self._real.get)))
+        is_variable = name not in FACTORIES and any(bool((x > 0).any()) for x in codes)
+        # A cast of a constant may round it, and torch knows what no_grad does to one.
+        is_move = name in MOVES and (is_variable or (has_grad and name != "to_copy"))
+        is_move = is_move and not (name == "index_put" and args[3:] == [True])
+        is_fixed = name in FACTORIES or all(bool(((x <= 0) & (x > -ROOT)).all()) for x in codes)
+        if name == "detach" and is_fixed:  # torch's factories end with this
+            name, is_move = "alias", True
+        call = Call(
+            op, args, kwargs, has_grad, self._numbers(len(real)), not (is_variable or is_move)
+        )
+        self._calls.append(call)
+        self._refuse_hidden_changes(name, call, real)
+        if call.gives_roots:
+            target = codes[0] if writes_in_place(op) else None
+            for number, x in zip(call.results, real, strict=True):
+                self._add_constant(number, x, is_fixed, target)
+        elif name == "detach" and call.results[0] not in self._read:  # autograd has saved a result
+            self._real[call.results[0]] = real[0]
+        else:
+            self._add_variable(name, call, real, codes, is_move)
+
+    def _refuse_hidden_changes(self, name: str, call: Call, real: State) -> None:
+        """Those to a value or to its gradient that the codes would not follow."""
+        operands = described([call.args, call.kwargs])
+        if "out" in call.kwargs:
+            raise NotCompilable("it passes out=")
+        if writes_in_place(call.op) and storage_id(real[0].untyped_storage()) in self._detached:
+            raise NotCompilable("it writes into a tensor that has a detached alias")
+        if name == "detach" or (name in MOVES and not call.has_grad):
+            read = (x for n, x in zip(call.results, real, strict=True) if n in self._read)
+            self._detached.update(storage_id(x.untyped_storage()) for x in read)
+        elif any(number in self._with_grad and not flag for number, flag in operands):
+            raise NotCompilable("it detaches a tensor in place")
+        elif call.has_grad and name not in FACTORIES and any(flag for _, flag in operands):
+            self._with_grad.update(call.results[:1] if real and real[0].is_floating_point() else ())
+
+    def _add_variable(
+        self, name: str, call: Call, real: State, codes: State, is_move: bool
+    ) -> None:
+        op, builder = call.op, self._builder
+        self._check_dtype(real[0].dtype, name, call)
+        if writes_in_place(op) and not call.has_grad:
+            raise NotCompilable("it writes into a tensor under no_grad")
+        builder.context = codes
+        found = self._move(name, call) if is_move else self._compute(name, call, real[0])
+        if not call.has_grad:
+            found = [builder.map("Detach", x) for x in found]
+        for i, (number, x) in enumerate(zip(call.results, real, strict=True)):
+            if i >= len(found):
+                self._real[number], self._codes[number] = x, None
+            elif is_move:  # these codes share their memory just as the tensors do
+                self._real[number], self._codes[number] = x, found[i]
+            else:
+                self._set(number, x, found[i], codes[0] if writes_in_place(op) else None)
+
+    def _compute(self, name: str, call: Call, result: Tensor) -> State:
+        name = OF_MASKS.get(name, name) if result.dtype == torch.bool else name
+        if name not in RULES:
+            raise NotCompilable(f"it uses {call.op}, which has no native form")
+        builder = self._builder
+        args, kwargs = fill_in(
+            [call.args, call.kwargs], lambda number: Elements(builder, self._codes_of(number))
+        )
+        if name in ELEMENTWISE:
+            if not isinstance(args[0], Elements):  # as in `2 ** z`
+                args[0] = Elements(builder, builder.fix(args[0]))
+            # A rule may compute with constants alone, and each sample needs that for its own.
+            args = [x.expand(result.shape) if isinstance(x, Elements) else x for x in args]
+            builder.context = [x.codes for x in args if isinstance(x, Elements)]
+        return [RULES[name](*args, **kwargs).codes]
+
+    def _move(self, name: str, call: Call) -> State:
+        args, kwargs = fill_in([call.args, call.kwargs], self._codes_of)
+        if name == "to_copy":
+            return [args[0].clone()]
+        if (place := INDICES.get(name)) is not None:
+            if any(bool(((x > 0) | (x <= -ROOT)).any()) for x in tensors_of(args[place])):
+                raise NotCompilable("it indexes with values that it computes")
+            args[place] = fill_in(call.args[place], self._real.get)
+        if (place := NUMBERS.get(name, len(args))) < len(args) and not tensors_of(args[place]):
+            # Torch would pass a large code through a float, and so this one is small.
+            args[place] = int(self._builder.fix(args[place]))
+        return tensors_of(call.op(*args, **kwargs))
+
+    def _check_dtype(self, dtype: torch.dtype, name: str, call: Call) -> None:
+        """The engine computes in the state's dtype. Masks and counts are such numbers too."""
+        if dtype.is_floating_point or dtype.is_complex:
+            is_served = dtype in _REALS and dtype.itemsize <= self._dtype.itemsize
+        elif name in ("to_copy", "copy"):  # which would round, unless the source is a mask
+            source, _ = described(call.args)[-1]
+            is_served = self._real[source].dtype in (torch.bool, dtype)
+        else:
+            is_served = True
+        if not is_served:
+            raise NotCompilable(f"it computes in {dtype}, and the state is {self._dtype}")
+
+    def _add_constant(
+        self, number: int, real: Tensor, is_fixed: bool, target: Tensor | None = None
+    ) -> None:
+        if real.is_complex() or not real.is_cpu:
+            raise NotCompilable(f"it uses a tensor of {real.dtype} on {real.device}")
+        self._builder.require_room(real.numel())
+        if is_fixed:
+            codes, self._stand_ins[number] = self._builder.fix(real), real.clone()
+        else:
+            self._roots[number] = self._root_elements, versions([real])[0]
+            codes = -ROOT - self._root_elements - torch.arange(real.numel())
+            self._root_elements += real.numel()
+            self._stand_ins[number] = real.new_zeros(()).expand(real.shape)
+        self._set(number, real, codes, target)
+
+    def _set(self, number: int, real: Tensor, codes: Tensor, target: Tensor | None = None) -> None:
+        """With the strides of the real tensor, the codes allow the same views."""
+        target = torch.empty_like(real, dtype=torch.long) if target is None else target
+        self._real[number], self._codes[number] = real, target.copy_(codes.reshape(real.shape))
+
+    def _numbers(self, count: int) -> list[int]:
+        """Those of the next results. The field's own tensors have theirs in between."""
+        numbers: list[int] = []
+        while len(numbers) < count:
+            numbers += [] if self._next in self._real else [self._next]
+            self._next += 1
+        return numbers
+
+    def _codes_of(self, number: int) -> Tensor:
+        if (codes := self._codes[number]) is None:
+            raise NotCompilable("it uses the indices of a maximum, or a layer's statistics")
+        return codes
+
+    def finish(self, returned: list[Any]) -> Lowered:
+        builder = self._builder
+        table = torch.cat(
+            [x.reshape(builder.samples, -1) for x in fill_in(returned, self._codes_of)], 1
+        )
+        slope = builder.copy(builder.slots_of(table))
+        parameters = builder.parameters or [0]
+        own_slots = [i for i, x in enumerate(parameters) if not isinstance(x, int)]
+        own = np.array([parameters[i] for i in own_slots], np.int64).reshape(-1, builder.samples).T
+        shared = np.array([x if isinstance(x, int) else x[0] for x in parameters], np.int64)
+        fixed = np.concatenate(builder.fixed)
+        roots, places = self._used_roots(-np.concatenate([shared, own.ravel()]), len(fixed))
+        return Lowered(
+            builder.instructions,
+            builder.slots,
+            int(slope[0]),
+            roots,
+            fixed,
+            places[: len(shared)],
+            np.array(own_slots, np.int64),
+            places[len(shared) :].reshape(own.shape),
+            self._calls,
+            self._stand_ins,
+            returned,
+        )
+
+    def _used_roots(self, negated_codes: Any, count: int) -> tuple[list[int], Any]:
+        """The roots that have some of these codes, and each code's place among the constants."""
+        roots, places = [], negated_codes.copy()
+        for number, (first, version) in self._roots.items():
+            offsets, real = negated_codes - ROOT - first, self._real[number]
+            if (is_its := (offsets >= 0) & (offsets < real.numel())).any():
+                if versions([real])[0] != version:
+                    raise NotCompilable("it writes into a tensor that it computed from parameters")
+                roots.append(number)
+                places[is_its], count = count + offsets[is_its], count + real.numel()
+        return roots, places

@@ -1,0 +1,99 @@
+"""A field that has been translated and built, and the cache of those."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from aca._compile.cache import NotCompilable
+from aca._compile.inductor.program import UNSTEADY, evaluate_and_record
+from aca._compile.native import library
+from aca._compile.native.call import Engine
+from aca._compile.native.lowering import lower
+from aca._compile.native.lowering_lowered import Lowered
+from aca._compile.native.plan_check import agrees
+from aca._compile.native.recheck import plan_key
+from aca._compile.native.source import source
+from aca._compile.signature import Signature
+from aca._problem.problem import Problem
+from aca.solvers.algebra_combine import Scalar, State
+from aca.solvers.runge_kutta import RungeKutta
+
+_MOST_PLANS = 64
+# Up to this many operations per evaluation, the engine is faster than Inductor's kernels.
+_SMALL_SYSTEM, _SMALL_SAMPLE = 300_000, 12_000
+
+
+@dataclass(frozen=True)
+class Plan:
+    """It holds no tensor of the user's."""
+
+    field: Lowered
+    engine: Engine
+    work: int
+    """About how many operations one sample's step takes."""
+    root_of: Any
+    """For each parameter, the index of the root that it gets a gradient for, or -1."""
+
+
+_plans: dict[Hashable, Plan | str] = {}
+_lock = threading.RLock()
+
+
+def find_plan(problem: Problem, key: Hashable, t: Scalar) -> Plan:
+    with _lock:
+        if (plan := _plans.pop(key, None)) is None:
+            _, signature = evaluate_and_record(problem.field, t, problem.z0, with_lines=True)
+            if plan_key(problem, signature) != key:
+                raise NotCompilable(UNSTEADY)
+            plan = _plan_or_reason(problem, signature, t)
+        _plans[key] = plan
+        if len(_plans) > _MOST_PLANS:
+            del _plans[next(iter(_plans))]
+    if isinstance(plan, str):
+        raise NotCompilable(plan)
+    return plan
+
+
+def _plan_or_reason(problem: Problem, signature: Signature, t: Scalar) -> Plan | str:
+    """A compiler that is missing or fails raises instead, since that may be mended."""
+    dims, stepper, dtype = int(problem.options.per_sample), problem.stepper, problem.z0[0].dtype
+    members = [math.prod(x.shape[dims:]) for x in problem.z0]
+    is_batch, states = dims and len(problem.z0[0]) > 1, sum(members)
+    lanes = library.vector_bytes() // dtype.itemsize if is_batch else 1
+    try:
+        field = lower(signature, len(members), dims)
+        work = sum(
+            math.prod(x.sizes[:3]) if x.sizes else len(x.results) for x in field.instructions
+        )
+        if not isinstance(stepper, RungeKutta):
+            work += states * (work + states**2) // stepper.stages_held(False)
+        if problem.options.compile != "native" and work > (
+            _SMALL_SAMPLE if is_batch else _SMALL_SYSTEM
+        ):
+            return "it is too large to gain from that"
+        root_of = _roots_with_gradients(field, [signature.values[n] for n in field.roots])
+        real = "double" if dtype == torch.float64 else "float"
+        text = source(field, root_of >= 0, members, stepper, real, lanes)
+    except NotCompilable as reason:
+        return str(reason)
+    plan = Plan(
+        field, Engine(library.load(text), lanes), work * stepper.stages_held(False), root_of
+    )
+    if not agrees(field, plan.engine, problem, signature, t):
+        return "its translation gives another result, or would skip a hook on a graph node"
+    return plan
+
+
+def _roots_with_gradients(field: Lowered, roots: State) -> Any:
+    labels = [np.full(x.numel(), i if x.requires_grad else -1) for i, x in enumerate(roots)]
+    of_constants = np.concatenate([np.full(len(field.fixed), -1), *labels])
+    root_of = of_constants[field.shared]
+    root_of[field.own_slots] = of_constants[field.own].max(0, initial=-1)
+    return root_of

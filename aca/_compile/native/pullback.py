@@ -1,0 +1,43 @@
+"""Torch's own gradient of a small graph, without a backward pass.
+
+On a machine with an accelerator, the first backward pass starts autograd's threads, after which no
+forked child can differentiate. A build must leave its process fit to fork, so it calls the graph's
+nodes one by one.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aca._field.replayer import filled, with_weights
+from aca._torch.autograd import call_node, node_number
+from aca._torch.graphs import Edge, place_of, survey
+from aca.solvers.algebra_combine import State
+
+
+@torch.no_grad()
+def pull_by_nodes(results: State, cotangents: State, inputs: State) -> State:
+    """Like `autograd.grad`, but no hook runs, and nothing behind an input is entered."""
+    results, weights = with_weights(results, [*cotangents])
+    totals: dict[Edge, Tensor] = {}
+
+    def add(edge: Edge, share: Tensor) -> None:
+        totals[edge] = totals[edge] + share if edge in totals else share
+
+    for result, weight in zip(results, weights, strict=True):
+        add(place_of(result), weight)
+    for node in nodes_between(results, inputs):
+        given = {index: x for (owner, index), x in totals.items() if owner is node}
+        totals = {edge: x for edge, x in totals.items() if edge[0] is not node}
+        for edge, share in call_node(node, given) if given else ():
+            add(edge, share)
+    return filled([totals.get(place_of(x)) for x in inputs], inputs)
+
+
+def nodes_between(results: State, inputs: State) -> list[Any]:
+    """In an order in which each node comes after all that use its results."""
+    stops = {place_of(x): x for x in inputs}
+    return sorted(survey(results, stops, first_node=0).nodes, key=node_number, reverse=True)

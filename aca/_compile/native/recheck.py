@@ -1,0 +1,102 @@
+"""The one evaluation of a field that has been solved natively before.
+
+It gives the constants, and records a `Signature`, so no change of an operation or a Python number
+escapes it. It does not look into each operation, since an equal record has had no obstacle.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from contextlib import suppress
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+
+from aca._compile.cache import NotCompilable
+from aca._compile.signature import OperationLog, Signature
+from aca._field.field import Field, without_graph
+from aca._field.side_effects_generators import foreign_generators
+from aca._problem.problem import Problem
+from aca.solvers.algebra_combine import Scalar, State
+from aca.solvers.runge_kutta import RungeKutta
+
+CHANGED = "it has changed"
+_ADMITTED: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+
+class Outline(NamedTuple):
+    """What must be equal for a plan to serve again. It is quicker to compare than a key."""
+
+    operations: list[Any]
+    arguments: list[Any]
+    layouts: list[Any]
+    others: Hashable
+
+
+class _BareLog(OperationLog):
+    """Stops before the first operation that differs, which may draw or update a buffer."""
+
+    def __init__(self, inputs: State, expected: Outline) -> None:
+        super().__init__(inputs, is_trial=True, with_lines=False)
+        self._expected = zip(expected.operations, expected.arguments, strict=False)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # that wrapper costs as much as the operation
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._note(op, args, kwargs or {})
+        if next(self._expected, None) != (op, self.signature.arguments[-1]):
+            raise NotCompilable(CHANGED)
+        return self._run(op, args, kwargs or {})
+
+
+def record_again(expected: Outline, field: Field, t: Scalar, z: State) -> tuple[State, Signature]:
+    with torch.enable_grad():
+        time, inputs = field.time(t), [x.detach().requires_grad_().clone() for x in z]
+        generators = foreign_generators()
+        with _BareLog([time, *inputs], expected) as log, log.exports:
+            slope = field.invoke(time, inputs)
+    if log.exports.seen or foreign_generators() != generators:
+        raise NotCompilable(CHANGED)
+    log.signature.has_custom_backward = log.made_hooked_tensor()
+    log.signature.arguments.append(log.describe(slope))
+    return without_graph(slope), log.signature
+
+
+def outline(problem: Problem, signature: Signature) -> Outline:
+    return Outline(
+        signature.operations, signature.arguments, signature.layouts, _others(problem, signature)
+    )
+
+
+def plan_key(problem: Problem, signature: Signature) -> Hashable:
+    return signature.key(), _others(problem, signature)
+
+
+def _others(problem: Problem, signature: Signature) -> Hashable:
+    """A tensor of integers may be an index, so its values are part of the plan."""
+    stepper, options = problem.stepper, problem.options
+    method = stepper.tableau if isinstance(stepper, RungeKutta) else type(stepper)
+    indices = (x.numpy().tobytes() for x in signature.tensors if not x.is_floating_point())
+    flags = signature.has_custom_backward, bool(options.per_sample), options.compile == "native"
+    return method, *flags, *indices
+
+
+def remember(field: Field) -> None:
+    """Let the next solve of this function begin with the recheck, and skip the other checks."""
+    with suppress(TypeError):  # not every callable can be hashed and weakly held
+        _ADMITTED[_identity(field)] = field.admitted
+
+
+def recall(field: Field) -> Any:
+    with suppress(TypeError):
+        return _ADMITTED.get(_identity(field))
+    return None
+
+
+def _identity(field: Field) -> object:
+    """A lambda or a bound method is a new object at each use."""
+    func = field.call.func
+    return func.__self__ if hasattr(func, "__self__") else getattr(func, "__code__", func)

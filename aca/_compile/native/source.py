@@ -1,0 +1,248 @@
+"""A lowered field and a method, as the C++ that the engine is compiled with.
+
+Nothing of the user's enters it but numbers: sizes, slots and a tableau's coefficients.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import astuple
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from aca._adjoint.refine import control as refinement
+from aca._compile.cache import NotCompilable
+from aca._compile.native.elements import PARAMETER, Instruction, Slots
+from aca._compile.native.lowering_lowered import Lowered
+from aca.solvers import control, rodas5p, rosenbrock, tolerance
+from aca.solvers.runge_kutta import RungeKutta
+from aca.solvers.stepper import Stepper
+
+_MOST_LOOPS = 3000  # the compiler's time grows faster than their number
+_DIFFERENTIABLE = {"Detach": (), "Less": (), "Equal": (), "Where": (1, 2), "Slope": (0,)}
+"""The operands that get a cotangent, for the operations of which not all do."""
+
+_SOURCE = """\
+using Real = {real};
+#define ACA_LANES {lanes}
+constexpr int kLanes = ACA_LANES;
+{constants}
+#include "problem.hpp"
+inline constexpr StepLimits kSubstepLimits{substep_limits};
+#include "{stepper}.hpp"
+
+template <class T>
+[[gnu::noinline]] void evaluate_slots(ACA_UNUSED const Lanes* __restrict p,
+                                      ACA_UNUSED const Real* s, T* __restrict v) {{
+{values}
+}}
+
+template <class T>
+[[gnu::noinline]] void pull_slots(ACA_UNUSED const Lanes* __restrict p, ACA_UNUSED const Real* s,
+                                  ACA_UNUSED const T* __restrict v, ACA_UNUSED T* __restrict g,
+                                  ACA_UNUSED T* __restrict q) {{
+{pullbacks}
+}}
+
+#include "exports.hpp"
+"""
+
+
+def source(
+    field: Lowered, is_wanted: Any, members: list[int], stepper: Stepper, real: str, lanes: int
+) -> str:
+    """`is_wanted` tells for each parameter whether it needs a gradient. `members` are sizes."""
+    values, pullbacks = [], list[str]()
+    # As in torch, no pullback runs behind a detached value, where 0 * inf could make NaN.
+    pulled = set(map(id, _behind_slope(field, _differentiable)))
+    for instruction in _behind_slope(field, lambda x: range(len(x.operands))):
+        for value, pullback in _statements(instruction, is_wanted):
+            values.append(value)
+            pullbacks.append(pullback if id(instruction) in pulled else "")
+    if len(values) > _MOST_LOOPS:
+        raise NotCompilable(f"it has more than {_MOST_LOOPS} separate operations")
+    sizes = {"states": sum(members), "member_sizes": members, "parameters": len(field.shared)}
+    sizes |= {"slots": field.slots, "slope": field.slope}
+    is_explicit = isinstance(stepper, RungeKutta)
+    method = _runge_kutta(stepper) if isinstance(stepper, RungeKutta) else _rodas5p()
+    constants = sizes | _step_control(stepper) | method
+    return _SOURCE.format(
+        real=real,
+        lanes=lanes,
+        constants="\n".join(_constant(*item) for item in constants.items()),
+        substep_limits=_literal(astuple(refinement.SUBSTEP_LIMITS)),
+        stepper="runge_kutta" if is_explicit else "rosenbrock",
+        values="\n".join(values),
+        pullbacks="\n".join(filter(None, reversed(pullbacks))),
+    )
+
+
+def _behind_slope(
+    field: Lowered, followed: Callable[[Instruction], Sequence[int]]
+) -> list[Instruction]:
+    """The instructions that the slope depends on, by way of each one's `followed` operands."""
+    is_needed = np.zeros(field.slots, bool)
+    is_needed[field.instructions[-1].results] = True
+    needed = []
+    for instruction in reversed(field.instructions):
+        if is_needed[instruction.results].any():
+            needed.append(instruction)
+            for k in followed(instruction):
+                slots = instruction.operands[k]
+                is_needed[slots[slots < PARAMETER]] = True
+    return needed[::-1]
+
+
+def _differentiable(instruction: Instruction) -> Sequence[int]:
+    """The operands that get a cotangent."""
+    return _DIFFERENTIABLE.get(instruction.operation, range(len(instruction.operands)))
+
+
+class _Loops(NamedTuple):
+    """Elements whose slots are `first + i·outer + j·inner`, for the result and each operand."""
+
+    first: Slots
+    inner: Slots
+    length: int
+    outer: Slots = 0
+    repeats: int = 1
+
+
+def _loops(table: Slots) -> list[_Loops]:
+    """`table` has a row of slots for each element. Runs of like rows become loops."""
+    loops, i, changes = list[_Loops](), 0, np.diff(table, axis=0)
+    steps = [tuple(x) if max(map(abs, x)) < PARAMETER // 2 else None for x in changes.tolist()]
+    while i < len(table):
+        end = i + 1
+        while end < len(table) and steps[end - 1] is not None and steps[end - 1] == steps[i]:
+            end += 1
+        run = _Loops(table[i], changes[i] if end > i + 1 else 0 * table[i], end - i)
+        if loops and (joined := _joined(loops[-1], run)):
+            loops[-1] = joined
+        else:
+            loops.append(run)
+        i = end
+    return loops
+
+
+def _joined(loops: _Loops, run: _Loops) -> _Loops | None:
+    outer = run.first - loops.first if loops.repeats == 1 else loops.outer
+    is_alike = loops.length == run.length and (loops.inner == run.inner).all()
+    is_next = (loops.first + loops.repeats * outer == run.first).all()
+    fits = is_alike and is_next and abs(outer).max() < PARAMETER // 2
+    return loops._replace(outer=outer, repeats=loops.repeats + 1) if fits else None
+
+
+def _statements(instruction: Instruction, is_wanted: Any) -> Iterator[tuple[str, str]]:
+    """Pairs of a statement and its pullback."""
+    name, results, operands, sizes = instruction
+    wanted = [
+        k
+        for k in _differentiable(instruction)
+        if (operands[k] < PARAMETER).any() or is_wanted[operands[k] - PARAMETER].any()
+    ]
+    if sizes:
+        name = f"{name}<{', '.join(map(str, sizes))}>"
+        y, *xs = (_element(int(x[0])) for x in (results, *operands))
+        xs[1] = xs[1].replace("p", "s")  # all samples share it
+        pulls = (f"{name}::pull_{k}(&{_of(xs[k])}, &{xs[1 - k]}, &{_of(y)});" for k in wanted)
+        yield f"{name}::value(&{xs[0]}, &{xs[1]}, &{y});", " ".join(pulls)
+        return
+    for first, inner, length, outer, count in _loops(np.stack([results, *operands], 1)):
+        head = f"for (int i = 0; i < {count}; ++i) for (int j = 0; j < {length}; ++j)"
+        strides = zip(first, outer + 0 * first, inner, strict=True)
+        y, *xs = (_element(int(x), f" + {i} * i + {j} * j") for x, i, j in strides)
+        given = ", ".join(f"T({x})" for x in xs)
+        pulls = (f"{_of(xs[k])} += {name}::pull_{k}({given}, {y}, {_of(y)});" for k in wanted)
+        yield f"{head} {y} = apply<{name}>({given});", f"{head} {{ {' '.join(pulls)} }}"
+
+
+def _element(slot: int, offset: str = "") -> str:
+    return f"v[{slot}{offset}]" if slot < PARAMETER else f"p[{slot - PARAMETER}{offset}]"
+
+
+def _of(element: str) -> str:
+    """Its cotangent."""
+    return {"v": "g", "p": "q", "s": "q"}[element[0]] + element[1:]
+
+
+def _step_control(stepper: Stepper) -> dict[str, Any]:
+    """The constants of step control, the tolerance and refinement, under the same names."""
+    order, weights = stepper.error_order or 1, stepper.extension.weights
+    constants = {
+        name.lower(): float(value)
+        for module in (control, tolerance, refinement)
+        for name, value in vars(module).items()
+        if name.isupper() and not name.startswith("_") and isinstance(value, int | float)
+    }
+    return constants | {
+        "error_order": order,
+        "first_error": float(control.first_error(order)),
+        "damps": int(stepper.damping is not None),
+        "degree": len(weights),
+        "terms": weights.shape[1],
+        "dense": weights,
+    }
+
+
+def _runge_kutta(stepper: RungeKutta) -> dict[str, Any]:
+    tableau, rules, stages = stepper.tableau, stepper.null_rules, len(stepper.tableau.c)
+    return {
+        "stages": stages,
+        "solution_stages": stepper.stage_count,
+        "error_stages": stepper.error_stage_count,
+        "interpolant_stages": stepper.stages_held(interpolated=True),
+        "has_end_stage": int(stepper.end_stage is not None),
+        "end_stage": stepper.end_stage or 0,
+        "a": _padded(tableau.a, stages),
+        "b": _padded([tableau.b], stages)[0],
+        "c": _padded([tableau.c], stages)[0],
+        "error": _padded([tableau.b_error or ()], stages)[0],
+        "has_coarse_error": int(bool(tableau.b_error_coarse)),
+        "coarse_error": _padded([tableau.b_error_coarse or ()], stages)[0],
+        "term_stages": stepper.extension.stages,
+        "rules": len(rules.weights) if rules else 1,
+        "rule_weights": rules.weights if rules else np.ones((1, stages)),
+        "rule_powers": np.append(0.0, rules.powers if rules else ()),
+        "rule_scales": np.append(0.0, rules.scales if rules else ()),
+        "largest_rule_sum": float(rules.largest) if rules else 1.0,
+    }
+
+
+def _rodas5p() -> dict[str, Any]:
+    stages = len(rodas5p.TIMES)
+    middle = [dict(terms) for terms in (rosenbrock.MIDDLE, rosenbrock.MIDDLE_RATE)]
+    return {
+        "stages": stages,
+        "gamma": rodas5p.GAMMA,
+        "a": _padded(rodas5p.A, stages),
+        "c": _padded(rodas5p.C, stages),
+        "d": _padded([rodas5p.D], stages)[0],
+        "times": _padded([rodas5p.TIMES], stages)[0],
+        "term_rows": rosenbrock.DENSE_ROWS,
+        "middle": [middle[0].get(i, 0.0) for i in range(stages)],
+        "middle_rate": [middle[1].get(i, 0.0) for i in range(stages)],
+        "parallel": rosenbrock.PARALLEL,
+        "step_roundings": rosenbrock.ROUNDINGS,
+    }
+
+
+def _padded(rows: Sequence[Sequence[float]], width: int) -> Any:
+    return np.array([[*row, *[0.0] * (width - len(row))] for row in rows], float)
+
+
+def _constant(name: str, value: Any) -> str:
+    array = np.asarray(value)
+    kind, shape = (
+        "int" if array.dtype.kind == "i" else "double",
+        "".join(f"[{n}]" for n in array.shape),
+    )
+    name = "k" + name.title().replace("_", "")
+    return f"inline constexpr {kind} {name}{shape} = {_literal(array.tolist())};"
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return "{" + ", ".join(map(_literal, value)) + "}"
+    return "kInfinity" if value == np.inf else repr(value)

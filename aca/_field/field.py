@@ -1,0 +1,248 @@
+"""The user's function as a stepper sees it: flat, counted, checked, and safe to hold on to."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aca._errors import Interrupted, OptionError, SolveError, StepLimitError
+from aca._field.first_call import FieldTraits, watch_call
+from aca._field.state import Layout, describe
+from aca._torch.autograd import versions
+from aca._torch.compiler import grad_mode
+from aca._torch.interrupts import release_signal
+from aca._torch.messages import is_no_grad_error
+from aca._torch.transforms import transforms_active
+from aca.solvers.algebra_combine import Scalar, State
+from aca.solvers.stepper import Invoke, Transform
+
+_GUARDED_CALLS = 2
+_MOST_BORROWED = 16  # slopes
+_HOW_FUNC_IS_CALLED = (
+    "The solver calls func(t, z, *args). For a network that takes only z, pass lambda t, z: net(z)."
+)
+
+
+class Call:
+    """A function and its extra arguments: all that the field can reach starts here."""
+
+    def __init__(self, func: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        self.func = func
+        self.args = args
+        self.mass: Tensor | None = None
+        """It stands here so that it gets its gradient as the field's own tensors do."""
+        self.others: dict[str, Callable[..., Any]] = {}
+        """Likewise the options that an `OtherFunction` calls, by name."""
+
+
+@dataclass(frozen=True)
+class OtherFunction:
+    """A `Transform` that calls a function such as `on_jump` in place of `func`.
+
+    The call is recorded and replayed as an evaluation is, but does not count as one.
+    """
+
+    name: str
+    transform: Transform
+
+    def __call__(self, invoke: Invoke, t: Tensor, z: State) -> State:
+        return self.transform(invoke, t, z)
+
+
+class Field:
+    """Evaluates `func(t, z, *args)` on flat states.
+
+    A function may write into its input, or return a buffer that it reuses. The first calls are made
+    on copies and show whether it does; if so, all calls are. One that starts later is an error.
+    """
+
+    def __init__(self, call: Call, layout: Layout, limit: float) -> None:
+        self.call = call
+        self.layout = layout
+        self.count = 0
+        self.limit = limit
+        self.second_call_context: Callable[[], AbstractContextManager[object]] = nullcontext
+        """Set before the first call. The second shows what the function does at every call."""
+        self.traits = FieldTraits()
+        """What the first call showed, if `watches_next_call` was set before it."""
+        self.watches_next_call = False
+        self.admitted: Any = None
+        """What a native solve has found of the function. With it, the next one skips its checks."""
+        self._copies = True
+        self._guarded_calls = _GUARDED_CALLS
+        self._misbehaves = False
+        self._first_results: list[Tensor] = []
+        self._borrowed: State | None = []
+        self._borrowed_versions: list[int] = []
+        self._most_borrowed = _MOST_BORROWED * len(layout.shapes)
+
+    def __call__(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
+        # Flows call requires_grad_ on their input, which must not reach the caller's tensor.
+        slope = self.evaluate(t, [x if x.requires_grad else x.view_as(x) for x in z], transform)
+        return slope if torch.is_grad_enabled() else without_graph(slope)
+
+    def evaluate(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
+        """Call the function on `z` itself. The function may call `requires_grad_` on it."""
+        if type(transform) is OtherFunction:
+            return transform(self.invoke, self.time(t), self.copy_inputs(z))
+        self.add_evaluations(1)
+        invoke = self.invoke if transform is None else partial(transform, self.invoke)
+        if self._copies or self.layout.is_promoted:
+            return self._evaluate_on_copies(invoke, t, z)
+        if self._borrowed is None:
+            return invoke(self.time(t), z)
+        before = versions(z)
+        slope = invoke(self.time(t), z)
+        if versions(z) != before:
+            advice = "Work on z.clone(), or use operations that are not in place."
+            raise Interrupted(SolveError, "func wrote into its input z", advice)
+        self._borrowed += without_graph(slope)
+        self._borrowed_versions += versions(slope)
+        if len(self._borrowed) > self._most_borrowed:  # a step may have hundreds of stages
+            self.check_results()
+        return slope
+
+    def add_evaluations(self, count: int) -> None:
+        release_signal()
+        if self.count + count > self.limit:
+            raise self.over_limit()
+        self.count += count
+
+    def over_limit(self) -> Interrupted:
+        return Interrupted(
+            StepLimitError,
+            f"it needs more than neval_max={self.limit} evaluations",
+            "Raise neval_max, or take longer steps.",
+        )
+
+    def check_results(self) -> None:
+        """Make sure that the slopes of the step just taken are still what the function returned."""
+        if not self._borrowed:
+            return
+        if versions(self._borrowed) != self._borrowed_versions:
+            reason = "func overwrote a tensor that it had returned earlier"
+            raise Interrupted(SolveError, reason, "Return a clone of it.")
+        members = len(self.layout.shapes)  # the next step may reuse the last slope
+        del self._borrowed[:-members], self._borrowed_versions[:-members]
+
+    def finish(self) -> None:
+        """End the forward pass. Later calls repeat its own, and are not limited or watched."""
+        self.limit = math.inf
+        self._borrowed = None
+        self._guarded_calls = 0
+        self._first_results = []
+
+    def time(self, t: Scalar) -> Tensor:
+        layout = self.layout
+        if isinstance(t, float):
+            return torch.scalar_tensor(t, dtype=layout.time_dtype, device=layout.device)
+        return t.to(layout.time_dtype, copy=True)
+
+    def invoke(self, t: Tensor, z: State) -> State:
+        """The bare call: nested, checked, and not counted."""
+        if self.watches_next_call:
+            self.watches_next_call = False
+            slope, self.traits = watch_call(self.invoke, t, z)
+            return slope
+        layout, call = self.layout, self.call
+        result = call_user("func", call.func, t, layout.nest(z), *call.args)
+        if (
+            layout.is_tensor
+            and isinstance(result, Tensor)
+            and result.shape == layout.shapes[0]
+            and result.dtype == layout.working_dtypes[0]
+        ):
+            return [result]
+        return conform(self.split(result), result, layout)
+
+    def split(self, result: Any) -> list[Any] | None:
+        """The members of the function's result, or None if it is not nested like the state."""
+        return self.layout.align(result)
+
+    def copy_inputs(self, z: State) -> State:
+        with grad_mode(True):  # so that the copies require grad wherever z does
+            return [x.to(kind, copy=True) for x, kind in zip(z, self.layout.dtypes, strict=True)]
+
+    def _evaluate_on_copies(self, invoke: Invoke, t: Scalar, z: State) -> State:
+        inputs = self.copy_inputs(z)
+        before = versions(inputs)
+        with self.second_call_context() if self._guarded_calls == 1 else nullcontext():
+            slope = invoke(self.time(t), inputs)
+        if self._guarded_calls:
+            self._observe(slope, wrote_input=versions(inputs) != before)
+        return [part.clone() for part in slope]
+
+    def _observe(self, slope: State, *, wrote_input: bool) -> None:
+        reused = not set(map(_memory, self._first_results)).isdisjoint(map(_memory, slope))
+        self._misbehaves |= wrote_input or reused
+        self._guarded_calls -= 1
+        # Kept alive, or the allocator could hand out their memory again, which looks like reuse.
+        self._first_results = without_graph(slope) if self._guarded_calls else []
+        self._copies = self._misbehaves or self._guarded_calls > 0
+
+
+def without_graph(tensors: State) -> State:
+    return [tensor.detach() if tensor.requires_grad else tensor for tensor in tensors]
+
+
+def _memory(x: Tensor) -> int:
+    has_no_memory = transforms_active() or torch.compiler.is_exporting()
+    return id(x) if has_no_memory else x.data_ptr()
+
+
+def conform(parts: list[Any] | None, result: Any, layout: Layout, name: str = "func") -> State:
+    """The `parts` of a function's result, checked against the state and in its working dtypes."""
+    if parts is None or [getattr(part, "shape", None) for part in parts] != layout.shapes:
+        raise _wrong_result(layout, result, name)
+    slope = []
+    for part, dtype in zip(parts, layout.working_dtypes, strict=True):
+        if not isinstance(part, Tensor):
+            raise _wrong_result(layout, result, name)
+        if part.is_complex() and not dtype.is_complex:
+            raise OptionError(f"{name} returned {part.dtype} for a real state. Make z0 complex.")
+        slope.append(part if part.dtype == dtype else part.to(dtype))
+    return slope
+
+
+def _wrong_result(layout: Layout, result: Any, name: str) -> OptionError:
+    return OptionError(
+        f"{name} must return {'dz/dt' if name == 'func' else 'a state'} with the nesting and "
+        f"shapes of z0: expected {layout}, but got {describe(result)}."
+    )
+
+
+def call_user(name: str, function: Callable[..., Any], *args: Any) -> Any:
+    """Call func, event or a reset, and explain the errors that the way of calling it can cause."""
+    try:
+        return function(*args)
+    except RuntimeError as error:
+        if not is_no_grad_error(error):
+            raise
+        raise RuntimeError(
+            f"{name} differentiates or hooks a tensor that does not require grad. The solver "
+            f"evaluates {name} without recording a graph, so put that part inside "
+            "`with torch.enable_grad():`, and call z.requires_grad_() there first."
+        ) from error
+    except TypeError as error:
+        if name == "func" and not _accepts(function, args):
+            error.args = (f"{error}. {_HOW_FUNC_IS_CALLED}",)
+        raise
+
+
+def _accepts(function: Callable[..., Any], args: tuple[Any, ...]) -> bool:
+    try:
+        signature = inspect.signature(getattr(function, "forward", function))
+    except Exception:  # it is built in, or Python 3.14 has evaluated an annotation that fails
+        return True
+    with suppress(TypeError):
+        signature.bind(*args)
+        return True
+    return False

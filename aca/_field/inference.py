@@ -1,0 +1,40 @@
+"""Differentiating a field whose tensors were made in inference mode. Autograd cannot save those."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
+
+from aca._field.field import without_graph
+from aca._field.state import flatten
+
+
+def saveable(tensors: Iterable[Tensor]) -> Callable[[], AbstractContextManager[object]]:
+    """A context in which autograd can record a field that has these tensors. Most need none."""
+    is_needed = any(not is_lazy(x) and x.is_inference() for x in tensors)
+    return CopyingInferenceTensors if is_needed else nullcontext
+
+
+def ordinary(value: Any) -> Any:
+    """Arguments with copies in place of their inference tensors. Call it outside inference mode."""
+    if type(value) in (list, tuple):
+        return type(value)(map(ordinary, value))
+    if type(value) is dict:
+        return {name: ordinary(item) for name, item in value.items()}
+    if isinstance(value, Tensor) and value.is_inference():
+        return without_graph([value])[0].clone()
+    return value
+
+
+class CopyingInferenceTensors(TorchFunctionMode):
+    """Gives `ordinary` arguments to each operation that autograd would record."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(isinstance(x, Tensor) and x.requires_grad for x in flatten([args, kwargs])):
+            args, kwargs = ordinary((args, kwargs))
+        return func(*args, **(kwargs or {}))

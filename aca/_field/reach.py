@@ -1,0 +1,296 @@
+"""The objects that a field captures: a breadth-first walk from its function and arguments.
+
+The walk is bounded, and need not be complete. A missed tensor that requires grad is still found in
+the graph of an evaluation. If a missed value changes a replayed step, `Check` raises an error.
+"""
+
+from __future__ import annotations
+
+import dis
+import sys
+from collections import deque
+from collections.abc import Iterator
+from functools import lru_cache, partial
+from io import IOBase
+from types import (
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from aca._field.reach_places import (
+    PLAIN_TYPES,
+    Additions,
+    Attributes,
+    BoundArguments,
+    Cells,
+    Hooks,
+    Items,
+    Names,
+    Place,
+    Queue,
+    ScriptAttributes,
+    Slot,
+    is_worth_entering,
+)
+from aca._torch.autograd import (
+    MODULE_BUFFERS,
+    MODULE_CONTENTS,
+    MODULE_HOOKS,
+    global_module_hooks,
+    module_attributes,
+    parametrizations_cached,
+    script_attribute_names,
+)
+
+# A field may hold a whole data set. Modules and their parameters have a bound of their own, so
+# that data cannot crowd them out.
+_MOST_VALUES = 1000
+_MOST_OTHER_PLACES = 128
+
+# Objects from these packages hold the state of the process, not of a field, and are not restored.
+_LIBRARIES = sys.stdlib_module_names | {"aca", "torch", "numpy", "tqdm", "_pytest", "hypothesis"}
+_LRU_CACHE = type(lru_cache(len))
+_MODULE_BOOKKEEPING = frozenset(vars(nn.Module()))
+
+
+class Captured:
+    """The tensors, generators and mutable containers that can be reached from `root`.
+
+    The walk follows attributes, submodules, containers, closures, default arguments and the globals
+    that a function's code names. Each mutable container becomes a `Place`.
+    """
+
+    def __init__(self, root: Any) -> None:
+        self.places: list[Place] = []
+        self.tensors: dict[int, Tensor] = {}
+        """The tensors by id, those nearest to the root first."""
+        self.arrays: dict[int, np.ndarray] = {}
+        """The NumPy arrays, likewise."""
+        self.slots: dict[int, list[Slot]] = {}
+        """For each tensor's or array's id, the slots that hold it."""
+        self.buffers: set[int] = set()
+        """The ids of the tensors that are registered buffers."""
+        self.generators: list[torch.Generator] = []
+        self.has_hidden_caches = parametrizations_cached()
+        """Whether the field may fill a cache that the walk cannot see into, such as `lru_cache`."""
+        self._has_iterators = False
+        self._seen: set[Any] = set()
+        self._queue: deque[Any] = deque()
+        self._values_left = _MOST_VALUES
+        self._places_left = _MOST_OTHER_PLACES
+        self._add(Place(vars(root)))
+        for table in global_module_hooks():
+            self._add_free(Hooks(table))
+        self._walk()
+
+    def extend(self, value: Any, slot: Slot) -> None:
+        """Continue the walk from a new value that the field has put in a slot."""
+        self._note(value, slot.place, slot.key)
+        self._walk()
+
+    def owners(self) -> set[int]:
+        """The ids of the containers behind the places."""
+        return {identity for place in self.places for identity in place.identities()}
+
+    def uses_up_values(self) -> bool:
+        """Whether the field holds an iterator, or has taken an item from a long container."""
+        return self._has_iterators or any(
+            type(p) is Additions and p.has_shrunk for p in self.places
+        )
+
+    def is_only_in_root(self, tensor: Tensor) -> bool:
+        """Whether the root alone holds the tensor, as it does those in `args`."""
+        return all(slot.place is self.places[0] for slot in self.slots[id(tensor)])
+
+    def forget(self, tensor: Tensor) -> None:
+        self.tensors.pop(id(tensor), None)
+        self.slots.pop(id(tensor), None)
+
+    def release(self) -> None:
+        """Let go of the tensors. The places and slots are all that a replay needs."""
+        self.tensors = {}
+
+    def _walk(self) -> None:
+        while self._queue:
+            value = self._queue.popleft()
+            if isinstance(value, nn.Module):
+                self._enter_module(value)
+            elif isinstance(value, torch.Generator):
+                self.generators.append(value)
+            elif self._places_left > 0 and self._values_left > 0:
+                self._enter(value)
+
+    def _add(self, place: Place) -> None:
+        self._places_left -= 1
+        self._values_left -= len(place.initial)
+        self._add_free(place)
+
+    def _add_free(self, place: Place, skipped: frozenset[str] = frozenset()) -> None:
+        self.places.append(place)
+        for key, value in place.initial.items():
+            if key not in skipped and type(value) not in PLAIN_TYPES:
+                self._note(value, place, key)
+
+    def _note(self, value: Any, place: Place, key: Any) -> None:
+        if isinstance(value, Tensor | np.ndarray):
+            table: dict[int, Any] = self.tensors if isinstance(value, Tensor) else self.arrays
+            table[id(value)] = value
+            self.slots.setdefault(id(value), []).append(Slot(place, key))
+        elif not isinstance(value, tuple):
+            self._visit(value)
+        elif self._values_left > 0 and is_worth_entering(value):
+            self._values_left -= len(value)
+            for item in value:
+                self._note(item, place, key)
+
+    def _visit(self, value: Any) -> None:
+        if type(value) not in PLAIN_TYPES and self._is_new(id(value)):
+            self._queue.append(value)
+
+    def _is_new(self, identity: Any) -> bool:
+        is_new = identity not in self._seen
+        self._seen.add(identity)
+        return is_new
+
+    def _enter(self, value: Any) -> None:
+        self._has_iterators |= isinstance(value, Iterator) and not isinstance(value, IOBase)
+        if isinstance(value, dict | list | deque):
+            kind = Place if isinstance(value, dict) else Items if isinstance(value, list) else Queue
+            self._add(kind(value) if is_worth_entering(value) else Additions(value))
+        elif isinstance(value, FunctionType):
+            self._enter_function(value)
+        elif isinstance(value, MethodType):
+            self._visit(value.__self__)
+            self._visit(value.__func__)
+        elif isinstance(value, partial):
+            self._add(BoundArguments(value))
+            self._visit(value.func)
+            self._visit(value.keywords)
+        elif isinstance(value, _LRU_CACHE):
+            self.has_hidden_caches = True
+            self._visit(getattr(value, "__wrapped__", None))
+        elif isinstance(value, type):
+            self._enter_class(value)
+        elif not isinstance(value, ModuleType) and _holds_field_state(type(value)):
+            self._enter_object(value)
+
+    def _enter_module(self, module: nn.Module) -> None:
+        if isinstance(module, torch.jit.ScriptModule):
+            self._enter_script_module(module)
+            return
+        attributes = module_attributes(module)
+        self._add_free(Place(attributes), _MODULE_BOOKKEEPING)
+        for name in MODULE_CONTENTS:
+            if attributes[name]:
+                self._add_free(Place(attributes[name]))
+        for name in MODULE_HOOKS:
+            if attributes[name] or name.endswith("hooks"):  # hooks may be added after the solve
+                self._add_free(Hooks(attributes[name]))
+        # A buffer may be registered as None, as BatchNorm's are when it keeps no statistics.
+        self.buffers.update(id(x) for x in attributes[MODULE_BUFFERS].values() if x is not None)
+        self._visit(type(module))
+
+    def _enter_script_module(self, module: torch.jit.ScriptModule) -> None:
+        # Containers are left out: TorchScript copies them on each read, so they always look new.
+        values = {name: getattr(module, name) for name in script_attribute_names(module)}
+        names = [k for k, v in values.items() if isinstance(v, Tensor) or type(v) in PLAIN_TYPES]
+        self._add_free(ScriptAttributes(module, names))
+        self.buffers.update(map(id, module.buffers(recurse=False)))
+        for child in module.children():
+            self._visit(child)
+
+    def _enter_object(self, value: Any) -> None:
+        attributes = getattr(value, "__dict__", None)
+        if isinstance(attributes, dict):
+            self._visit(attributes)
+        if hasattr(type(value), "__slots__") and (names := _slot_names(type(value))):
+            self._add(Attributes(value, names))
+        self._visit(type(value))
+
+    def _enter_class(self, kind: type) -> None:
+        if _is_library(kind.__module__):
+            return
+        constants = []
+        for name, member in vars(kind).items():
+            if name.startswith("__") and name != "__call__":
+                continue
+            if hasattr(type(member), "__get__"):  # a method or a property: walk its function
+                self._visit(getattr(member, "fget", None) or getattr(member, "__func__", member))
+            else:
+                constants.append(name)
+        if constants:
+            self._add(Attributes(kind, constants))
+        for base in kind.__bases__:
+            self._visit(base)
+
+    def _enter_function(self, function: FunctionType) -> None:
+        if _is_library(function.__globals__.get("__name__")):
+            self._enter_wrapper(function)
+            return
+        if function.__closure__:
+            self._add(Cells(function.__closure__))
+        if function.__defaults__:
+            self._add(Attributes(function, ["__defaults__"]))
+        for table in (function.__kwdefaults__, vars(function)):
+            if table:
+                self._visit(table)
+        global_names, all_names = _names_in(function.__code__)
+        for value in self._enter_globals(function.__globals__, global_names):
+            if isinstance(value, ModuleType) and not _is_library(value.__name__):
+                self._enter_globals(vars(value), all_names)
+
+    def _enter_wrapper(self, function: FunctionType) -> None:
+        """A library's decorator or transform: look only for the function inside."""
+        self._visit(getattr(function, "__wrapped__", None))
+        for value in Cells(function.__closure__ or ()).initial.values():
+            if isinstance(value, FunctionType | MethodType | partial | nn.Module):
+                self._visit(value)
+
+    def _enter_globals(self, namespace: dict[str, Any], names: tuple[str, ...]) -> list[Any]:
+        present = [name for name in names if name in namespace]
+        if fresh := [name for name in present if self._is_new((id(namespace), name))]:
+            self._add(Names(namespace, fresh))
+        return [namespace[name] for name in present]
+
+
+def _is_library(module_name: str | None) -> bool:
+    return isinstance(module_name, str) and module_name.partition(".")[0] in _LIBRARIES
+
+
+def _holds_field_state(kind: type) -> bool:
+    module_name = str(kind.__module__)
+    return (
+        not _is_library(module_name)
+        or kind is SimpleNamespace
+        or module_name == "argparse"
+        or module_name.startswith(("aca.", "torch.distributions", "torch.nn.utils"))
+    )
+
+
+def _slot_names(kind: type) -> list[str]:
+    slotted = (base for base in kind.__mro__ if "__slots__" in vars(base))
+    members = (item for base in slotted for item in vars(base).items())
+    return [name for name, member in members if isinstance(member, MemberDescriptorType)]
+
+
+@lru_cache(maxsize=1024)
+def _names_in(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The names of the code's globals, and the names of both its globals and its attributes."""
+    instructions = dis.get_instructions(code)
+    global_names = [i.argval for i in instructions if i.opname in ("LOAD_GLOBAL", "STORE_GLOBAL")]
+    all_names = list(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            inner_globals, inner_names = _names_in(constant)
+            global_names += inner_globals
+            all_names += inner_names
+    return tuple(dict.fromkeys(global_names)), tuple(dict.fromkeys(all_names))

@@ -1,0 +1,286 @@
+"""The field of the backward pass: it evaluates as the forward pass did, and sums the gradients."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import NamedTuple
+from weakref import ref
+
+import torch
+from torch import Tensor
+
+from aca._errors import ReplayError
+from aca._field.field import without_graph
+from aca._field.recorder_precision import uncached_casts, without_inference_kernels
+from aca._field.recorder_recording import Recording
+from aca._field.replayer_targets import (
+    choose_targets,
+    entangled,
+    left_as_they_are,
+    take_back_double_counts,
+)
+from aca._field.row_gradients import sparse_gradients
+from aca._problem.time_reader_times import as_float
+from aca._torch.autograd import hooks_muted, parametrizations_from, pull_back, versions
+from aca._torch.graphs import edge_of, inputs_of
+from aca._torch.messages import is_freed_graph_error
+from aca.solvers.algebra_combine import Scalar, State
+from aca.solvers.stepper import Transform
+
+Cotangents = list[Tensor | None]
+"""One per tensor. None stands for zero, and costs nothing."""
+
+
+class Pulled(NamedTuple):
+    """The result of a pullback."""
+
+    cotangent: Cotangents
+    """Of its inputs."""
+    gradients: Cotangents
+    """Of the field's tensors."""
+
+
+class Replayer:
+    """The field of one backward pass, for use inside `replaying`.
+
+    `targets` says how the field's non-leaf tensors are kept apart from their history. Under
+    `create_graph`, `history` is z0, which keeps its graph.
+    """
+
+    def __init__(self, recording: Recording, wanted: Sequence[bool], history: State | None) -> None:
+        self.recording = recording
+        self.effects = recording.effects
+        self.field = recording.field
+        self.targets = choose_targets(recording, history)
+        """What the replayed graphs hold in place of each of `recording.tensors`."""
+        self.totals: Cotangents = [None] * len(self.targets)
+        self._saved_totals: Cotangents | None = None
+        self._tables: set[int] = set()
+        """The places of the long tables whose gradients come as a few rows at a time."""
+        self._pending_rows: list[tuple[int, Tensor]] = []
+        self.wanted = [i for i, x in enumerate(self.targets) if wanted[i] and x.requires_grad]
+        self._wanted = {id(self.targets[i]): i for i in self.wanted}
+        self._stops = {edge_of(x): x for x in self.targets if x.grad_fn is not None}
+        self._entangled = entangled([self.targets[i] for i in self.wanted])
+        self._known = recording.constants | set(map(id, [*self.targets, *recording.tensors]))
+        self._unknown_leaves: list[tuple[int, ref[Tensor]]] = []
+        self._past_inputs: list[tuple[int, ref[Tensor]]] = []
+        # A replay must not free any part of a graph that the caller may still differentiate.
+        self._retains = recording.shares_graphs or recording.has_graph
+        self._takes_rows = history is None and not self._entangled
+        self._recasts = recording.precision.autocast_differs()
+
+    @contextmanager
+    def replaying(self) -> Iterator[None]:
+        recording = self.recording
+        _check_versions(recording)
+        pairs = list(zip(recording.tensors, self.targets, strict=True))
+        stand_ins = {id(real): target for real, target in pairs if real is not target}
+        real = [x for x, target in pairs if x is target or x.grad_fn is None]
+        device = recording.default_device
+        with (
+            # `get_default_device` would also name one that `backward` has suspended.
+            nullcontext() if device == torch.empty(0).device else device,
+            torch.autograd.set_multithreading_enabled(False),  # hooks are muted in this thread only
+            self.effects.rewound(stand_ins),
+            recording.precision.kernels(),
+            parametrizations_from(recording.parametrizations),
+            hooks_muted(real),
+            left_as_they_are(recording, real),
+            sparse_gradients(self._wanted if self._takes_rows else {}, self._tables),
+            uncached_casts(),
+            without_inference_kernels(),
+        ):
+            yield
+        self._add_pending_rows()
+        self._refuse_survivors()
+
+    def __call__(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
+        """Evaluate in the grad mode of the caller, on members that require grad."""
+        try:
+            if self.effects.generators.any_drawn:
+                return self._evaluate_drawing(partial(self._evaluate, t, z, transform))
+            return self._evaluate(t, z, transform)
+        except (AttributeError, LookupError, StopIteration, TypeError) as error:
+            raise ReplayError(
+                f"Replaying the step at t={as_float(t):.6g}, func raised {error!r}, which it did "
+                "not in the forward pass. It probably relies on something that its calls use up or "
+                'replace. Make it independent of earlier calls, or pass gradient="backprop".'
+            ) from error
+
+    def _evaluate(self, t: Scalar, z: State, transform: Transform | None) -> State:
+        if not self._recasts:
+            return self.field.evaluate(t, z, transform)
+        with self.recording.precision.autocast():
+            return self.field.evaluate(t, z, transform)
+
+    def _evaluate_drawing(self, evaluate: Callable[[], State]) -> State:
+        generators = self.effects.generators
+        if not generators.field_draws:  # it may have been another thread that drew
+            before = self.effects.snapshot()
+            if (slope := generators.unless_it_draws(evaluate)) is not None:
+                return slope
+            self.effects.restore(before)
+        with generators.skipping_initialisations() if generators.initialisations else nullcontext():
+            return evaluate()
+
+    def values(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
+        """Evaluate for the value alone. Grad is on if the field may cache a value, or need it."""
+        with torch.set_grad_enabled(self._retains):
+            return without_graph(self(t, fresh_leaves(z), transform))
+
+    def pull(self, results: State, cotangents: Cotangents, inputs: State, step: int) -> Cotangents:
+        """Pull cotangents back to `inputs`, and add the field's own gradients to `totals`."""
+        cotangent, gradients = self.pull_without_adding(results, cotangents, inputs, step=step)
+        self.add(gradients)
+        return cotangent
+
+    def pull_without_adding(
+        self,
+        results: State,
+        cotangents: Cotangents,
+        inputs: State,
+        retain: bool = False,
+        *,
+        step: int,
+        leaves: State | None = None,
+    ) -> Pulled:
+        """Like `pull`, but return the field's gradients too, and leave `totals` alone.
+
+        `leaves` are the tensors at which the results' graph begins, if those are known.
+        """
+        results, weights = with_weights(results, cotangents)
+        gradients: Cotangents = [None] * len(self.targets)
+        if not results:
+            return Pulled([None] * len(inputs), gradients)
+        reached = leaves or inputs_of(results, self._stops)
+        self.note_leaves(reached, inputs, step)
+        if not (self.recording.keeps_values or self.recording.has_graph):
+            self._past_inputs = [*_alive(self._past_inputs), *((step, ref(x)) for x in inputs)]
+        # A field may have a tensor for each step, so ask only for those that this step has used.
+        used = self._wanted if self._entangled else dict.fromkeys(map(id, reached))
+        wanted = [self._wanted[i] for i in used if i in self._wanted]
+        targets = [*inputs, *(self.targets[i] for i in wanted)]
+        try:
+            found = pull_back(
+                results, weights, targets, retain or self._retains or bool(self._entangled)
+            )
+        except RuntimeError as error:
+            if not is_freed_graph_error(error):
+                raise
+            raise ReplayError(
+                f"Step {step} used a computed tensor whose graph is already freed. It is probably "
+                "deep in a large container or a cache, and not used by func's first calls. Pass it "
+                'in args, or pass gradient="backprop".'
+            ) from error
+        own = targets[len(inputs) :]
+        by_id = dict(zip(map(id, own), found[len(inputs) :], strict=True))
+        take_back_double_counts(by_id, own, self._entangled, create_graph=False)
+        for i in wanted:
+            gradients[i] = by_id[id(self.targets[i])]
+        return Pulled(list(found[: len(inputs)]), gradients)
+
+    def add(self, gradients: Cotangents) -> None:
+        saved = self._saved_totals
+        for i, part in [(i, x) for i, x in enumerate(gradients) if x is not None]:
+            if i in self._tables and part.is_sparse:
+                self._pending_rows.append((i, part))
+            else:
+                total = self.totals[i]
+                self.totals[i] = _accumulate(total, part, saved is None or total is not saved[i])
+        if saved is None:
+            self._add_pending_rows()
+
+    def save_totals(self) -> None:
+        """Remember the totals as they are now, for `roll_back`."""
+        self._add_pending_rows()
+        self._saved_totals = list(self.totals)
+
+    def roll_back(self, to_start: bool = False) -> None:
+        """Forget all that was added since `save_totals`, or all there is."""
+        saved = None if to_start else self._saved_totals
+        self.totals = list(saved or [None] * len(self.totals))
+        self._pending_rows.clear()
+
+    def _add_pending_rows(self) -> None:
+        """They wait until no roll back can come, which saves copying the whole total first."""
+        for i, rows in self._pending_rows:
+            if (total := self.totals[i]) is None:
+                total = _accumulate(None, torch.zeros_like(self.targets[i]), False)
+            self.totals[i] = _accumulate(total, rows, True)
+        self._pending_rows.clear()
+
+    def note_leaves(self, leaves: list[Tensor], inputs: State, step: int) -> None:
+        """Remember the leaves that are not inputs, and that the forward pass did not see."""
+        if unknown := set(map(id, leaves)).difference(self._known, map(id, inputs)):
+            self._unknown_leaves = _alive(self._unknown_leaves)
+            owed = [leaf for leaf in leaves if id(leaf) in unknown and leaf.requires_grad]
+            self._unknown_leaves += [(step, ref(leaf)) for leaf in owed]
+
+    def _refuse_survivors(self) -> None:
+        """The steps' inputs, and any leaf that a call made for itself, have died by now."""
+        for generation in range(3):  # unless a cycle holds one; the youngest are quick to collect
+            if _alive(self._unknown_leaves + self._past_inputs):
+                gc.collect(generation)
+        for step, _ in _alive(self._past_inputs):
+            raise ReplayError(
+                f"In step {step}, func kept a differentiable value where the forward pass could "
+                "not find it, so a loss that uses the value would lose that part of its gradient. "
+                'Detach it, make it a member of the state, or pass gradient="backprop".'
+            )
+        for step, reference in self._unknown_leaves:
+            if (leaf := reference()) is not None:
+                raise ReplayError(
+                    f"Step {step} used a tensor of shape {list(leaf.shape)} that requires grad and "
+                    "that the forward pass did not find, so its gradient would be lost. It is "
+                    "probably deep in a large container, and not used by func's first calls. Pass "
+                    'it in args, register it in a module, or pass gradient="backprop".'
+                )
+
+
+def fresh_leaves(tensors: Sequence[Tensor]) -> State:
+    return [tensor.detach().requires_grad_() for tensor in tensors]
+
+
+def filled(cotangent: Sequence[Tensor | None], like: State) -> State:
+    return [
+        torch.zeros_like(x) if part is None else part
+        for part, x in zip(cotangent, like, strict=True)
+    ]
+
+
+def with_weights(results: State, cotangents: Cotangents) -> tuple[State, State]:
+    """Those results that have both a graph and a cotangent, and their cotangents."""
+    pairs = [
+        (result, weight)
+        for result, weight in zip(results, cotangents, strict=True)
+        if weight is not None and result.requires_grad
+    ]
+    return [result for result, _ in pairs], [weight for _, weight in pairs]
+
+
+def _accumulate(total: Tensor | None, part: Tensor, in_place: bool) -> Tensor:
+    """Add to a total of our own, which has at least single precision."""
+    if total is None:
+        return part.to(torch.promote_types(part.dtype, torch.float32), copy=True)
+    if total.layout == torch.strided:
+        return total.add_(part) if in_place else total + part
+    return part.to(total.dtype) + total
+
+
+def _alive(entries: list[tuple[int, ref[Tensor]]]) -> list[tuple[int, ref[Tensor]]]:
+    return [entry for entry in entries if entry[1]() is not None]
+
+
+def _check_versions(recording: Recording) -> None:
+    tensors = recording.tensors
+    for tensor, then, now in zip(tensors, recording.versions, versions(tensors), strict=True):
+        if then is not None and then != now:
+            raise ReplayError(
+                f"No step can be replayed: a tensor of shape {list(tensor.shape)} that func uses "
+                "was modified by an inplace operation after the forward pass, most likely by "
+                "optimizer.step(). Call backward() before changing it."
+            )

@@ -1,0 +1,95 @@
+"""Values that a field keeps for other code, such as a regulariser in an attribute.
+
+The forward pass keeps no graph, so such a value would silently add nothing to a gradient. It is
+therefore sealed: it still serves for logging, but differentiating a loss that uses it is an error.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aca._errors import ReplayError
+from aca._field.operations import is_in_place, operation_name
+from aca._field.state import flatten, rebuild_sequence
+from aca._torch.autograd import base_of, remove_hooks
+
+_USES_SEALED = "aca: uses a sealed value"
+_CUTS = ("detach", "data", "grad", "__reduce_ex__", "__deepcopy__")
+_BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+
+
+class Sealed(Tensor):
+    """A tensor whose graph is missing. So is that of every result computed from it.
+
+    Operations get a plain, detached alias. Code that bypasses `__torch_function__`, as a custom
+    Function does, finds a leaf whose hook raises.
+    """
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _BACKWARDS:
+            _refuse([True])
+        name, plain_args = operation_name(func), _unsealed(args)
+        result = func(*plain_args, **_unsealed(kwargs or {}))
+        reads_shape = name.endswith("like") or name.startswith("new_")
+        is_template = name.split("_")[-1] in ("as", "to") and not isinstance(args[0], Sealed)
+        if name in _CUTS or reads_shape or is_template or not torch.is_grad_enabled():
+            return result
+        if is_in_place(name) and args:
+            changed = flatten([args[0], result])
+            changed += [base_of(x) for x in changed if type(x) is Tensor]
+        else:
+            operands = flatten([args, kwargs])
+            changed = [x for x in flatten(result) if not any(x is given for given in operands)]
+        for x in changed:
+            if isinstance(x, Tensor) and x.grad_fn is not None:
+                node: Any = x.grad_fn
+                node.register_prehook(_refuse)
+                node.metadata[_USES_SEALED] = True
+            elif isinstance(x, Tensor):
+                seal(x)
+        return result
+
+
+def seal(tensor: Tensor) -> None:
+    """Drop the tensor's graph in place, so that it does not matter what holds the tensor."""
+    if type(tensor) is Tensor and (tensor.is_floating_point() or tensor.is_complex()):
+        if base_of(tensor) is None:  # a view cannot be detached in place
+            tensor.detach_()
+        tensor.requires_grad_().register_hook(_refuse_gradient)
+        tensor.__class__ = Sealed
+
+
+def unseal(tensor: Tensor) -> None:
+    tensor.__class__ = Tensor
+    remove_hooks(tensor.requires_grad_(False))
+
+
+def any_uses_sealed(nodes: Iterable[Any]) -> bool:
+    return any(_USES_SEALED in node.metadata for node in nodes)
+
+
+def _unsealed(value: Any) -> Any:
+    if isinstance(value, Sealed):
+        return Tensor.__torch_function__(Tensor.detach, (), (value,))
+    if isinstance(value, dict):
+        return {key: _unsealed(item) for key, item in value.items()}
+    is_nest = isinstance(value, tuple | list) and not isinstance(value, torch.Size)
+    return rebuild_sequence(value, list(map(_unsealed, value))) if is_nest else value
+
+
+def _refuse_gradient(gradient: Tensor | None) -> None:
+    _refuse([gradient])
+
+
+def _refuse(gradients: Iterable[object]) -> None:
+    if any(gradient is not None for gradient in gradients):
+        raise ReplayError(
+            "The loss depends on a tensor that func or a reset stored during a solve, where no "
+            "graph is kept, so that part of the gradient would be lost. Compute it after the "
+            'solve, make it a member of the state, or pass gradient="backprop".'
+        )

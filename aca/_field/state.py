@@ -1,0 +1,157 @@
+"""Nested states: flattened once at the API's edge, and nested again for the user's functions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aca._errors import OptionError
+from aca.solvers.algebra_combine import State
+
+MOST_LEVELS = 256
+"""Nests are walked by recursion, which takes up to three of Python's 1000 frames per level."""
+
+
+class Layout:
+    """The nesting, shapes and dtypes of a state. It holds none of the tensors."""
+
+    def __init__(self, z0: Any) -> None:
+        if is_too_deep(z0):
+            raise OptionError(f"z0 must be a finite nest of tensors, but is {describe(z0)}.")
+        members = flatten(z0)
+        _check_members(members)
+        self.is_tensor = isinstance(z0, Tensor)
+        self.shapes = [member.shape for member in members]
+        self.dtypes = [member.dtype for member in members]
+        self.working_dtypes = [torch.promote_types(dtype, torch.float32) for dtype in self.dtypes]
+        """Half precision would swallow small steps, so the solver works in float32."""
+        self.is_promoted = self.dtypes != self.working_dtypes
+        self.device = members[0].device
+        double = any(dtype.to_real() == torch.float64 for dtype in self.dtypes)
+        self.time_dtype = torch.float64 if double else torch.float32
+        self._skeleton = _fill(z0, iter(self.shapes))
+
+    def nest(self, members: Sequence[Any]) -> Any:
+        return members[0] if self.is_tensor else _fill(self._skeleton, iter(members))
+
+    def example(self) -> Any:
+        """A state of this layout that takes next to no memory."""
+        zeros = (torch.zeros((), dtype=dtype, device=self.device) for dtype in self.dtypes)
+        return self.nest([x.expand(shape) for x, shape in zip(zeros, self.shapes, strict=True)])
+
+    def promote(self, members: State) -> State:
+        """Members in the dtypes that the solver computes in."""
+        return _cast(members, self.working_dtypes) if self.is_promoted else members
+
+    def demote(self, members: State) -> State:
+        """Members in the user's dtypes."""
+        return _cast(members, self.dtypes) if self.is_promoted else members
+
+    def present(self, members: State) -> Any:
+        """The members nested like z0, in its dtypes."""
+        return self.nest(self.demote(members))
+
+    def present_copy(self, members: State) -> Any:
+        """A copy for a callback or an event function, which may write into it."""
+        return self.present([member.clone() for member in members])
+
+    def align(self, value: Any) -> list[Any] | None:
+        """The parts of `value` in member order, or None if it is nested differently."""
+        parts: list[Any] = []
+        return parts if _align(self._skeleton, value, parts) else None
+
+    def __str__(self) -> str:
+        return describe(self._skeleton)
+
+
+def flatten(value: Any) -> list[Any]:
+    if not _is_nest(value):
+        return [value]
+    children = value.values() if isinstance(value, Mapping) else value
+    return [member for child in children for member in flatten(child)]
+
+
+def is_too_deep(value: Any) -> bool:
+    """Whether a nest has more than `MOST_LEVELS` levels, as one that contains itself does."""
+    level = [value]
+    for _ in range(MOST_LEVELS + 1):
+        nests = {id(x): x for x in level if _is_nest(x)}.values()
+        if not nests:
+            return False
+        level = [child for x in nests for child in (x.values() if isinstance(x, dict) else x)]
+    return True
+
+
+def describe(value: Any) -> str:
+    """The nesting and shapes of a value, for a message."""
+    if is_too_deep(value):
+        return f"a {type(value).__name__} that contains itself or is over {MOST_LEVELS} levels deep"
+    return _describe(value)
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{key!r}: {_describe(item)}" for key, item in value.items()) + "}"
+    if _is_nest(value):
+        return "(" + ", ".join(map(_describe, value)) + ")"
+    if isinstance(value, Tensor | torch.Size):
+        return f"Tensor{list(value.shape if isinstance(value, Tensor) else value)}"
+    return "None" if value is None else type(value).__name__
+
+
+def broadcasts(shape: torch.Size, to: torch.Size) -> bool:
+    sizes = zip(reversed(shape), reversed(to), strict=False)
+    return len(shape) <= len(to) and all(own in (1, full) for own, full in sizes)
+
+
+def rebuild_sequence(like: Any, items: list[Any]) -> Any:
+    return like._make(items) if hasattr(like, "_make") else type(like)(items)
+
+
+def _is_nest(value: Any) -> bool:
+    return isinstance(value, tuple | list | dict) and not isinstance(value, torch.Size)
+
+
+def _fill(skeleton: Any, members: Iterator[Any]) -> Any:
+    if not _is_nest(skeleton):
+        return next(members)
+    if isinstance(skeleton, dict):
+        filled = skeleton.copy()
+        filled.update({key: _fill(child, members) for key, child in skeleton.items()})
+        return filled
+    return rebuild_sequence(skeleton, [_fill(child, members) for child in skeleton])
+
+
+def _align(skeleton: Any, value: Any, parts: list[Any]) -> bool:
+    if not _is_nest(skeleton):
+        parts.append(value)
+        return True
+    if isinstance(skeleton, dict):
+        same_keys = isinstance(value, Mapping) and value.keys() == skeleton.keys()
+        return same_keys and all(_align(skeleton[key], value[key], parts) for key in skeleton)
+    if not isinstance(value, tuple | list) or len(value) != len(skeleton):
+        return False
+    return all(_align(child, part, parts) for child, part in zip(skeleton, value, strict=True))
+
+
+def _cast(members: State, dtypes: list[torch.dtype]) -> State:
+    return [member.to(dtype) for member, dtype in zip(members, dtypes, strict=True)]
+
+
+def _check_members(members: list[Any]) -> None:
+    allowed = "z0 must be a floating or complex tensor, or tuples, lists and dicts of them"
+    if not members:
+        raise OptionError(f"{allowed}, but it is empty.")
+    for member in members:
+        if not isinstance(member, Tensor):
+            raise OptionError(f"{allowed}, but it holds {describe(member)}.")
+        if not (member.is_floating_point() or member.is_complex()):
+            raise OptionError(f"{allowed}, but it has dtype {member.dtype}. Try z0.float().")
+        if member.layout != torch.strided:
+            raise OptionError(f"z0 must be dense, but has layout {member.layout}.")
+        if member.device != members[0].device:
+            devices = f"{members[0].device} and {member.device}"
+            raise OptionError(f"z0 must be on one device, but has members on {devices}.")

@@ -1,0 +1,173 @@
+"""Evaluating the field for a diagnosis, and leaving no trace of it."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.parameter import is_lazy
+
+from aca._field.buffers import differ
+from aca._field.field import Field, without_graph
+from aca._field.inference import saveable
+from aca._field.reach import Captured
+from aca._field.reach_places import MISSING, Slot, differing
+from aca._torch.autograd import LightDispatchMode, saved_tensor_hooks_suspended
+from aca._torch.transforms import outside_transforms, transforms_active
+from aca.solvers.algebra_combine import Scalar, State
+from aca.solvers.stepper import Invoke
+
+_LARGEST_CLONE = 2**20  # elements; a larger tensor that is no buffer may be a data set
+
+
+class TrialEvaluator:
+    """Calls that are not counted, and whose side effects are undone."""
+
+    def __init__(self, field: Field, written: set[int] | None = None) -> None:
+        """`written` has the ids of the containers that the field changes, if they are known.
+
+        Changes to the others are then left alone, since another thread has made them.
+        """
+        self._field, self._captured = field, Captured(field.call)
+        self._saveable = saveable(self._captured.tensors.values())
+        self._places = [
+            place
+            for place in self._captured.places
+            if written is None or not written.isdisjoint(place.identities())
+        ]
+
+    def evaluate(self, t: Scalar, z: State, invoke: Invoke | None = None) -> State:
+        field = self._field
+        differentiable = not transforms_active()
+        inputs = [x.detach().requires_grad_() if differentiable else x for x in z]
+        # An outer checkpoint must not count what a trial saves, or end its recomputation there.
+        with self.on_clones(), self._saveable(), saved_tensor_hooks_suspended():
+            slope = (invoke or field.invoke)(field.time(t), field.copy_inputs(inputs))
+            return [part.clone() for part in without_graph(slope)]
+
+    @contextmanager
+    def undoing_effects(self) -> Iterator[None]:
+        with self.generators_preserved(), self.on_clones():
+            yield
+
+    @contextmanager
+    def on_clones(self) -> Iterator[None]:
+        """Give the field clones of its buffers, and put its attributes back afterwards."""
+        captured = self._captured
+        cloned = {
+            identity
+            for identity, x in captured.tensors.items()
+            if not x.requires_grad and (identity in captured.buffers or x.numel() <= _LARGEST_CLONE)
+        }
+        with self.bindings_preserved(), _OnClones(cloned) if cloned else nullcontext():
+            yield
+
+    @contextmanager
+    def bindings_preserved(self) -> Iterator[Callable[[], list[Slot]]]:
+        """Put attributes and variables back. Yields a function that lists those that changed."""
+        try:
+            yield self.changed_slots
+        finally:
+            for place, key in self.changed_slots():
+                place.write(key, place.initial.get(key, MISSING))
+
+    @contextmanager
+    def buffers_preserved(self) -> Iterator[None]:
+        """Put back the values of the modules' buffers."""
+        buffers = (self._captured.tensors[identity] for identity in self._captured.buffers)
+        saved = [(x, x.detach().clone()) for x in buffers if not is_lazy(x)]
+        try:
+            yield
+        finally:
+            for buffer, value in saved:
+                if differ(buffer, value):
+                    buffer.detach().copy_(value)
+
+    def changed_slots(self) -> list[Slot]:
+        contents = ((place, place.read()) for place in self._places)
+        return [
+            Slot(place, key) for place, now in contents for key in differing(place.initial, now)
+        ]
+
+    def generators_preserved(
+        self, also_global: bool = True
+    ) -> AbstractContextManager[Callable[[], bool]]:
+        """Undo the draws from every generator in reach. Yields a test of whether there were any."""
+        return _generators_preserved(self._captured, self._field.layout.device, also_global)
+
+
+class _OnClones(LightDispatchMode):
+    """Gives this thread's operations a clone in place of each tensor whose id is listed."""
+
+    def __init__(self, cloned: set[int]) -> None:
+        super().__init__()
+        self._cloned, self._clones = cloned, dict[int, torch.Tensor]()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.aten.index.Tensor and id(args[0]) not in self._clones:
+            return op(args[0], self._swapped(args[1]))  # reading a few rows needs no clone of all
+        named = {name: self._swapped(x) for name, x in (kwargs or {}).items()}
+        return op(*map(self._swapped, args), **named)
+
+    def _swapped(self, value: Any) -> Any:
+        if type(value) is list:
+            return list(map(self._swapped, value))
+        if id(value) in self._cloned and id(value) not in self._clones:
+            with torch.inference_mode(value.is_inference()):  # or a view of it would fail
+                self._clones[id(value)] = value.clone()
+        return self._clones.get(id(value), value)
+
+
+@contextmanager
+def _generators_preserved(
+    captured: Captured, device: torch.device, also_global: bool
+) -> Iterator[Callable[[], bool]]:
+    held = [value for place in captured.places for value in place.initial.values()]
+    shared = [torch.default_generator, random, np.random]
+    owners = [x for x in [*captured.generators, *held] if not any(x is y for y in shared)]
+    owners += shared if also_global else []
+    accessors = [pair for owner in owners if (pair := _accessors(owner))]
+    if also_global and device.type not in ("cpu", "meta"):
+        backend = torch.get_device_module(device)
+        get, put = backend.get_rng_state, backend.set_rng_state
+        accessors.append((partial(get, device=device), partial(put, device=device)))
+    with outside_transforms():  # which would wrap the states, so that they cannot be read or set
+        states = [get() for get, _ in accessors]
+
+    def undo_draws() -> list[Callable[[], object]]:
+        with outside_transforms():
+            return [
+                partial(put, state)
+                for (get, put), state in zip(accessors, states, strict=True)
+                if _comparable(get()) != _comparable(state)
+            ]
+
+    try:
+        yield lambda: bool(undo_draws())
+    finally:
+        for undo in undo_draws():
+            with outside_transforms():
+                undo()
+
+
+def _accessors(owner: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] | None:
+    """The functions that get and set a generator's state. None for anything else."""
+    if owner is np.random or isinstance(owner, torch.Generator | np.random.RandomState):
+        return owner.get_state, owner.set_state
+    if owner is random or type(owner) is random.Random:
+        return owner.getstate, owner.setstate
+    if isinstance(owner, np.random.Generator):
+        bits = owner.bit_generator
+        return partial(getattr, bits, "state"), partial(setattr, bits, "state")
+    return None
+
+
+def _comparable(state: Any) -> Any:
+    if isinstance(state, dict) or (isinstance(state, tuple) and not isinstance(state[0], int)):
+        return list(map(_comparable, state.values() if isinstance(state, dict) else state))
+    return np.asarray(state).tobytes() if isinstance(state, torch.Tensor | np.ndarray) else state

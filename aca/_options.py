@@ -1,0 +1,280 @@
+"""The options of a solve, and the checks that need no state."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Literal, TypedDict, get_args
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aca._errors import bad_value, suggestion
+from aca._options_combinations import check_combinations
+from aca._options_values import RULES, batch_hint
+from aca._torch.host import is_vmapped
+from aca.solvers.methods import NAMES, named_stepper, tableau_stepper
+from aca.solvers.stepper import Stepper
+from aca.solvers.tableau import ButcherTableau
+
+Time = float | Tensor
+Times = Sequence[Time] | Tensor | np.ndarray
+Gradient = Literal["aca", "backprop", "stagewise", "reversible"]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Options:
+    """The options of a solve, frozen and typed.
+
+    `aca.solve` and `aca.ODEBlock` take the same names as keywords, or as the keys of a mapping.
+    `None` always means the default. A time may be a number or a tensor, and gets a gradient if it
+    requires one. With fixed steps, `rtol`, `atol`, `norm`, `safety`, `min_step` and `max_step` have
+    no effect, and the solve warns if they are set.
+
+    Args:
+        method: An `aca.ButcherTableau`, or a name in any letter case. The adaptive methods are
+            "dopri5" (the default), "tsit5", "dopri8", "bosh3", "fehlberg2", "heun_euler" and
+            "alf"; for stiff problems, "rodas5p" (small systems) and "rkc" (large diffusive
+            ones). The fixed-step methods, which need `h` or `grid`, are "euler", "midpoint",
+            "heun2", "heun3", "rk4", "rk38", "alf_fixed", "explicit_adams", "implicit_adams", and
+            the implicit "implicit_euler", "implicit_midpoint", "trapezoid", "sdirk2", "trbdf2",
+            "radauIIA3", "radauIIA5", "gl4" and "gl6".
+        t0: The start time. Default: the start of `grid`, or 0.
+        t1: The end time. Default: the end of `grid`, or the last of `t_eval`, or 1. If it is below
+            `t0`, the solve runs backwards. With `event`, it may be infinite. Without, and with
+            "rodas5p", `math.inf` gives the steady state, and so does that as the last of `t_eval`.
+        t_eval: The output times, in order from `t0` on; repeats are allowed. Outputs are
+            interpolated, so they do not change the steps. A time beyond `t1` extends the solve.
+        h: The step size of a fixed-step method, or the first step size of an adaptive one. Its
+            sign is ignored. Not with `grid`.
+        grid: The step times, both ends included. Any method then runs without error control.
+        rtol: The relative tolerance: a number, a tensor that broadcasts to the state, or one of
+            these per member, nested like the state. Default: 1e-6, or 1e-8 for "rodas5p" in
+            float64 unless it solves for a steady state. If `func` computes in float16 it is
+            about 1e-4, and in bfloat16 1e-3. Networks train well at 1e-3, in far fewer steps.
+        atol: The absolute tolerance, in the same forms. Default: `rtol / 1000`, times the largest
+            entry of `z0` if that is below 1.
+        norm: A function from the scaled error, which is nested like the state, to a scalar. A step
+            is accepted at 1 or less. Default: the largest root mean square of any member. With
+            the default `rtol` it is at least a 32nd of the largest element.
+        safety: The fraction of the predicted best step size to take, above 0 and at most 1.
+        min_step: The smallest step size. Missing the tolerance at it raises `StepSizeError`.
+        max_step: The largest step size.
+        step_t: Times that steps must land on.
+        jump_t: Times at which `func` is discontinuous. Steps land on them, and never evaluate
+            `func` across one.
+        neval_max: The most evaluations of `func` in the forward pass, and likewise in refining
+            steps. Needing more raises `StepLimitError`: before the first step, if `h`, `max_step`
+            or the step times show a need for over 1000, and no `event` or `callback` is given.
+        args: A tuple of further arguments, as in `func(t, z, *args)`. Tensors in it get gradients.
+        mass: For "rodas5p", the constant M in M·z' = func(t, z), over the flattened state: a
+            matrix or its diagonal. It may require grad. If it is singular, the equations must be
+            of index 1, and the algebraic variables of `z0` are only a first guess. Default: the
+            identity.
+        gradient: How to differentiate. The modes agree to rounding, unless steps are refined.
+            "aca" stores the input of each step, and rebuilds one step's graph at a time.
+            "stagewise" rebuilds the graph of one evaluation at a time: less memory, more time.
+            "reversible" inverts the steps instead of storing them, and needs "alf" or "alf_fixed".
+            "backprop" keeps every step's graph, as all do in `torch.func`'s reverse mode.
+            Default: "aca", unless the function that you call names another.
+        gradient_rtol: The relative error that one step of an adaptive solve may add to the
+            gradient. By default all steps together may add a few times the square root of `rtol`.
+            A number cannot go with fixed steps or "backprop". `math.inf` turns the control off.
+        checkpoints: The most step inputs to store at once, `z0` included. The backward pass
+            recomputes the others. Default: all. Not with "backprop" or "reversible".
+        memory_budget: Bytes, or text such as "500MB" in KB, MB, GB, KiB, MiB or GiB. The solve
+            picks the fastest `gradient` and `checkpoints` that fit, and keeps the graphs of as many
+            steps as the rest has room for. Not with either of those, or `process_group`.
+        event: The solve stops where a component of `event(t, z)`, a scalar or a vector, first
+            reaches zero.
+        dense_output: Whether to keep each step's input and stages, for `Solution.evaluate`.
+        callback: Called as `callback(t, h, z, accepted)` after each attempt to step by the signed
+            `h` from state `z` at time `t`. `z` is a copy for logging; a loss should use `t_eval`.
+        compile: Whether to compile the solve and its backward pass. True takes the faster back end
+            that applies. "native" or "inductor" takes that one, or raises an error that says what
+            stands in the way. Not with "stagewise" or "reversible".
+        process_group: A `torch.distributed` group whose ranks share one error norm, and so take
+            the same steps, as a collective inside `func` needs. Not with `event`, `on_jump`,
+            `per_sample`, `memory_budget` or "rkc".
+        progress: Whether to show a progress bar, in both passes.
+        print_neval: Whether to print the number of evaluations in the forward pass.
+        per_sample: Whether the first axis of every member is a batch of B independent problems,
+            each with its own steps. `func` then sees `t` of shape (B,). `t0`, `t1` and `h` may have
+            shape (B,), and `t_eval`, `grid`, `step_t` and `jump_t` shape (T, B), with NaN after a
+            sample's last time. `norm` returns (B,), `event` returns (B,) or (B, K), and `callback`
+            gets tensors. Not with "rkc", the leapfrog or Adams methods, or `process_group`.
+        on_failure: With `per_sample`, "stop" gives up on a failing sample and finishes the others;
+            see `Solution.failed`. A sample that fails at its first evaluation always raises.
+        on_jump: Called as `on_jump(t, z, index)` at `jump_t[index]`. It returns the state from
+            which the solve goes on. A jump at `t0` is applied, and one at `t1` is not. `index` is
+            an int, or with `per_sample` a long tensor of shape (B,). Not with the leapfrog or Adams
+            methods.
+        on_event: Called as `on_event(t, z, fired)` at an event, which then does not end the solve.
+            It returns the state to go on from. `fired` is a bool tensor shaped like `event`'s
+            result. Not with the leapfrog or Adams methods.
+        event_direction: With -1 or 1, only falling or rising crossings count, and a zero at the
+            start does not fire; with 0, both count. One value, or one per component.
+        max_events: With `on_event`, the event of this number ends the solve, before its reset.
+        switches: Whether to locate the jumps of `func` itself, such as that of `torch.where(z < 1,
+            a, b)`, so that the gradient has their terms. Default: only with adaptive steps.
+
+    Raises:
+        OptionError: If a value is not allowed, or two options cannot be combined. Times and
+            tolerances are checked later, by the solve.
+
+    Example:
+        >>> import aca, torch
+        >>> options = aca.Options(method="euler", h=0.5)
+        >>> aca.solve(lambda t, z: z, torch.ones(()), options).z
+        tensor(2.2500)
+        >>> aca.solve(lambda t, z: z, torch.ones(()), options, h=1).z
+        tensor(2.)
+    """
+
+    method: str | ButcherTableau = "dopri5"
+    t0: Time | None = None
+    t1: Time | None = None
+    t_eval: Times | None = None
+    h: Time | None = None
+    grid: Times | None = None
+    rtol: Any = None
+    atol: Any = None
+    norm: Callable[[Any], Tensor | float] | None = None
+    safety: float = 0.9
+    min_step: float = 0.0
+    max_step: float = math.inf
+    step_t: Times | None = None
+    jump_t: Times | None = None
+    neval_max: int = 500_000
+    args: Sequence[Any] = ()
+    gradient: Gradient | None = None
+    mass: Any = None
+    gradient_rtol: float | None = None
+    checkpoints: int | None = None
+    memory_budget: int | str | None = None
+    event: Callable[[Tensor, Any], Tensor] | None = None
+    dense_output: bool = False
+    callback: Callable[[Any, Any, Any, Any], object] | None = None
+    compile: bool | Literal["native", "inductor"] = False
+    process_group: Any = None
+    progress: bool = False
+    print_neval: bool = False
+    per_sample: bool = False
+    on_failure: Literal["raise", "stop"] = "raise"
+    on_jump: Callable[[Tensor, Any, Any], Any] | None = None
+    on_event: Callable[[Tensor, Any, Tensor], Any] | None = None
+    event_direction: Any = 0
+    max_events: int | None = None
+    switches: bool | None = None
+
+    def __post_init__(self) -> None:
+        values = vars(self)
+        for name, default in DEFAULTS.items():
+            if values[name] is None:
+                values[name] = default
+            elif values[name] is not default and name in RULES:
+                is_allowed, allowed = RULES[name]
+                if isinstance(values[name], np.ndarray) and values[name].size == 1:
+                    values[name] = values[name].flat[0]
+                if not (_is_read_later(self, name) or is_allowed(values[name])):
+                    hint = batch_hint(values[name], 0) if name == "h" else ""
+                    raise bad_value(name, values[name], allowed, hint)
+        stepper, gradient, modes = stepper_for(self.method), self.gradient, get_args(Gradient)
+        if gradient is not None and gradient not in modes:
+            raise bad_value("gradient", gradient, f"one of {modes}", suggestion(gradient, modes))
+        check_combinations(self, stepper, changed(self, *DEFAULTS))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "format": 2}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # An older file lacks the options that were added since. Format 1 always has tolerances.
+        values = {**DEFAULTS, **state}
+        if (saved := values.pop("format", 1)) not in (1, 2):
+            raise ValueError(f"These Options have format {saved}; they need a newer aca.")
+        vars(self).update(values)
+
+
+class Overrides(TypedDict, total=False):
+    """`Options` as keywords, so that editors complete them."""
+
+    method: str | ButcherTableau | None
+    t0: Time | None
+    t1: Time | None
+    t_eval: Times | None
+    h: Time | None
+    grid: Times | None
+    rtol: Any
+    atol: Any
+    norm: Callable[[Any], Tensor | float] | None
+    safety: float | None
+    min_step: float | None
+    max_step: float | None
+    step_t: Times | None
+    jump_t: Times | None
+    neval_max: int | None
+    args: Sequence[Any] | None
+    gradient: Gradient | None
+    mass: Any
+    gradient_rtol: float | None
+    checkpoints: int | None
+    memory_budget: int | str | None
+    event: Callable[[Tensor, Any], Tensor] | None
+    dense_output: bool | None
+    callback: Callable[[Any, Any, Any, Any], object] | None
+    compile: bool | Literal["native", "inductor"] | None
+    process_group: Any
+    progress: bool | None
+    print_neval: bool | None
+    per_sample: bool | None
+    on_failure: Literal["raise", "stop"] | None
+    on_jump: Callable[[Tensor, Any, Any], Any] | None
+    on_event: Callable[[Tensor, Any, Tensor], Any] | None
+    event_direction: Any
+    max_events: int | None
+    switches: bool | None
+
+
+OptionsLike = Options | Mapping[str, Any] | None
+
+DEFAULTS = {field.name: field.default for field in fields(Options)}
+
+FORMAT_1_TOLERANCES = {"rtol": 1e-3, "atol": 1e-6}
+"""The defaults when `Options` and blocks were stored in format 1."""
+
+TIME_OPTIONS = ("t0", "t1", "t_eval", "h", "grid", "step_t", "jump_t")
+
+
+def changed(options: Options, *names: str) -> list[str]:
+    """Those of the named options that are not at their defaults."""
+    values = vars(options)
+    return [
+        name
+        for name in names
+        if values[name] is not DEFAULTS[name]
+        and not (isinstance(values[name], int | float | str) and values[name] == DEFAULTS[name])
+    ]
+
+
+def is_adaptive(options: Options) -> bool:
+    return stepper_for(options.method).error_order is not None and options.grid is None
+
+
+def stepper_for(method: str | ButcherTableau) -> Stepper:
+    if isinstance(method, ButcherTableau):
+        return tableau_stepper(method)
+    if isinstance(method, str) and method.lower() in NAMES:
+        return named_stepper(method.lower())
+    allowed = f"an aca.ButcherTableau or one of {', '.join(NAMES)}"
+    raise bad_value("method", method, allowed, suggestion(method, NAMES))
+
+
+def _is_read_later(options: Options, name: str) -> bool:
+    """Whether this is an `h` that is not one number. The solve checks it with the other times."""
+    if name != "h":
+        return False
+    h = options.h
+    is_unreadable = isinstance(h, Tensor) and (torch.compiler.is_exporting() or is_vmapped(h))
+    return bool(options.per_sample) or is_unreadable

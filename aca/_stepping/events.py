@@ -1,0 +1,274 @@
+"""Finding the first place in a step where a component of the event function crosses zero.
+
+The function is evaluated at nine evenly spaced nodes of the interpolant. The polynomial through
+those values shows where it may dip across zero between two nodes, and it is evaluated there too.
+If the function changes too fast for those nodes, the step gets more, and the next step is shorter.
+Everything here has one entry per sample, and the components along a last axis.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aca._stepping.dense_interpolant import Interpolant
+from aca._torch.host import is_any
+from aca.solvers.algebra import Number, maximum, where
+from aca.solvers.algebra_combine import State
+from aca.solvers.algebra_samples import pick
+from aca.solvers.algebra_vector import noise_like
+from aca.solvers.transfer import upload
+
+EventValues = Callable[[Tensor, State], Tensor]
+"""The event function, given the fraction of the step in place of the time."""
+
+_INTERVALS, _FINE = 8, 8
+_NODES = np.linspace(0, 1, _INTERVALS + 1)
+_TO_FINE_GRID = np.vander(np.linspace(-1, 1, _INTERVALS * _FINE + 1), len(_NODES)) @ np.linalg.inv(
+    np.vander(2 * _NODES - 1)
+)
+_MOST_BEND = 0.25  # a difference over the one of an order less; some ten nodes a period give this
+_FAINT = 1e-4  # of a component's largest value; smaller ripples are taken for rounding
+_STAIRS = 32  # roundings; with these beside it, the staircase of rounding does not look rough
+_OFF_NODE = 0.618  # of the way from the first node to the second
+_MOST_BLOCKS = 100
+_MOST_STEPS = 1000  # that the event function may ask for. Beyond that, a step gets more nodes
+_SMALL_STATE = 1024  # elements; a larger state is interpolated at one node at a time
+
+
+class NearZero(NamedTuple):
+    """The components that have fired and may still be within rounding of zero.
+
+    The sign of such a value means nothing, so its side is kept here. Say that a ball's height was
+    1e-16 just before its zero and -2e-16 just after. Its `rounding` is then 3e-16, and its `band`
+    some tens of times that. After the bounce its slope is positive, and so is its `side`. While it
+    stays in the band, it fires again only by going below zero by more than its rounding.
+    """
+
+    band: Tensor
+    """Within this distance of zero a component is near. -1 once it has left."""
+    rounding: Tensor
+    """By how much its value changed between the last time before its zero and the first after."""
+    side: Tensor
+    is_undecided: Tensor
+    """Whether its slope has yet to confirm or change that side."""
+
+    @classmethod
+    def none(cls, values: Tensor) -> NearZero:
+        zeros = torch.zeros_like(values)
+        return cls(zeros - 1, zeros, zeros, zeros != 0)
+
+
+class Bracket(NamedTuple):
+    """Two fractions of a step, between which the first crossing lies if one was found."""
+
+    is_found: Tensor
+    inside: Tensor
+    outside: Tensor
+    at_inside: Tensor
+    at_outside: Tensor
+    side: Tensor
+    """The side that each crossing component comes from; 0 for the others."""
+    slack: Tensor
+    """How far past zero a component must be to have crossed. It is 0 unless that is near zero."""
+    near: NearZero
+    """As of `inside`, or of the step's end if nothing was found."""
+
+    def margins(self, values: Tensor) -> Tensor:
+        """Positive for each component that has not crossed."""
+        return torch.where(self.side == 0, torch.inf, values * self.side + self.slack)
+
+
+def longest_step(h: Number, roughness: Number, elapsed: Number, span: Number) -> Number:
+    """The limit on the step after one of length `h`, so that it resolves the event function."""
+    least = where(span < math.inf, span, elapsed) / _MOST_STEPS
+    return maximum(h / maximum(roughness, 1e-10), least)
+
+
+class Scan:
+    """The event function's values along one step. `like` has an entry per sample.
+
+    `rounding` is that of an earlier scan. It is measured if it is None.
+    """
+
+    def __init__(
+        self, event: EventValues, interpolant: Interpolant, like: Tensor, rounding: Tensor | None
+    ) -> None:
+        self._event, self._interpolant, self._like = event, interpolant, like
+        self._evaluate(blocks=1)
+        self._added: list[tuple[Tensor, Tensor]] = []
+        self.is_first = rounding is None
+        """Whether the step follows the start or a reset."""
+        self.rounding = self._measure_rounding() if rounding is None else rounding
+        """By how much rounding the state changes each component. That is much in z - 1e9."""
+
+    def at(self, theta: Tensor) -> Tensor:
+        return self._event(theta, self._interpolant.at_one(theta))
+
+    def add_node(self, theta: Tensor) -> None:
+        """One more fraction for `bracket` to look at, between the evenly spaced ones."""
+        self._added.append((theta, self.at(theta)))
+
+    def _measure_rounding(self) -> Tensor:
+        z = self._interpolant.z0
+        rounded = [
+            x - x * noise.abs().clamp(min=1) * torch.finfo(x.dtype).eps
+            for x, noise in zip(z, noise_like(z), strict=True)
+        ]
+        return (self._event(self.nodes[0], rounded) - self.values[0]).abs().nan_to_num(0, 0)
+
+    def _evaluate(self, blocks: int) -> None:
+        event, interpolant, like = self._event, self._interpolant, self._like
+        nodes = upload(np.linspace(0, 1, blocks * _INTERVALS + 1), like.dtype, like.device)
+        self.nodes = nodes.reshape(-1, *[1] * like.dim()).expand(-1, *like.shape)
+        is_small = sum(x.numel() for x in interpolant.z0) <= _SMALL_STATE
+        values = [event(self.nodes[0], interpolant.z0)]
+        for block in self.nodes[1:-1].split(_INTERVALS if is_small else 1):
+            states = zip(*(member.unbind() for member in interpolant.at(block)), strict=True)
+            values += [event(theta, list(z)) for theta, z in zip(block, states, strict=True)]
+        self.values = torch.stack([*values, event(self.nodes[-1], interpolant.z1)])
+
+        # A period that fits the nodes hides from them, but not from a point between two of them.
+        theta = _OFF_NODE * self.nodes[1]
+        self._miss = (self.at(theta) - self.values[0].lerp(self.values[1], _OFF_NODE)).abs()
+        self._bend = self.values.diff(n=2, dim=0).abs().amax(0)
+
+    def _is_aliased(self) -> Tensor:
+        noise = _FAINT * self.values.abs().amax(0) + 2 * self.rounding
+        return self._miss > 0.7 * self._bend + noise
+
+    def roughness(self, largest: Tensor) -> Tensor:
+        """For each sample, the step's length over the longest that nine nodes would resolve.
+
+        `largest` is each component's size so far. A jump or a kink spoils only a few differences,
+        and shorter steps would not help, so the largest ones are left out.
+        """
+        blocks = self._blocks(self.values)
+        second, third = (blocks.diff(n=n).abs().sort(descending=True)[0] for n in (2, 3))
+        noise = _FAINT * largest + _STAIRS * self.rounding + torch.finfo(blocks.dtype).tiny
+        of_shape = third[..., 3] / (second[..., 0] + noise) / _MOST_BEND
+        of_size = (second[..., 2] / (blocks.abs().amax(-1) + noise) / _MOST_BEND).sqrt()
+        roughness = of_shape.maximum(of_size).maximum(4.0 * self._is_aliased())
+        return len(blocks) * roughness.nan_to_num(0, 0).amax((0, -1))
+
+    def resolve(self, largest: Tensor) -> None:
+        """Take more nodes, if those so far may be missing a crossing."""
+        blocks = 1
+        while blocks < _MOST_BLOCKS and is_any(
+            self.may_cross() & (self.roughness(largest) > 2 * blocks)
+        ):
+            blocks = 3 * blocks + 2  # so that a period that fitted the old nodes does not fit these
+            self._evaluate(blocks)
+
+    def _blocks(self, values: Tensor) -> Tensor:
+        """Runs of nine nodes, along a new last axis. Neighbours share a node."""
+        inner = values[:-1].unflatten(0, (-1, _INTERVALS)).movedim(1, -1)
+        return torch.cat([inner, values[_INTERVALS::_INTERVALS, ..., None]], -1)
+
+    def may_cross(self) -> Tensor:
+        """A cheap test that is false for most steps. NaN counts as true."""
+        values = self.values
+        is_clear = (values * values[0].sign()).amin(0) > self._bend
+        return ~(is_clear & ~self._is_aliased()).all(-1)
+
+    def bracket(self, near: NearZero, directions: Tensor, reach: Tensor | None = None) -> Bracket:
+        """`reach` is how many steps ahead a slope may be followed; 0 in a step of length zero."""
+        reach = self.nodes[-1] if reach is None else reach
+        is_near, near = self._decide_sides(near, reach)
+        nodes, values = self._with_dip()
+        deficit = (-values[0] * near.side).clamp(min=0)
+        slack = deficit + 2 * near.rounding + torch.finfo(values.dtype).tiny
+        stays = (values.abs() <= torch.maximum(near.band, slack)) & (values * near.side + slack > 0)
+        is_near = is_near & ((~stays).cumsum(0) == 0)
+        sides = torch.where(is_near, near.side, values.sign())
+        sides = torch.where(directions * sides > 0, 0.0, sides)  # its next crossing does not count
+        slacks = torch.where(is_near, slack, 0.0)
+        crosses = (sides[:-1] != 0) & (values[1:] * sides[:-1] + slacks[:-1] <= 0)
+        is_before = crosses.any(-1).cumsum(0) == 0
+        first, is_found = is_before.sum(0), ~is_before[-1]
+        inside = first.clamp(max=len(crosses) - 1)
+        return Bracket(
+            is_found,
+            pick(nodes, inside),
+            pick(nodes, inside + 1),
+            pick(values, inside),
+            pick(values, inside + 1),
+            pick(sides[:-1] * crosses, inside),
+            pick(slacks, inside),
+            near._replace(band=torch.where(pick(is_near, first), near.band, -1.0)),
+        )
+
+    def _decide_sides(self, near: NearZero, reach: Tensor) -> tuple[Tensor, NearZero]:
+        """Give each component that starts at zero the side that it is heading for."""
+        start = self.values[0]
+        was_near = start.abs() <= near.band
+        is_zero = (start == 0) & ~was_near
+        band, rounding, side = (
+            torch.where(was_near, x, 0.0) for x in (near.band, near.rounding, near.side)
+        )
+        is_undecided = is_zero | (was_near & near.is_undecided)
+        # The tangent, unlike the interpolant, cannot come back to zero. The shortest look is best,
+        # but a slow component needs a longer one to move by more than its rounding.
+        theta = self.nodes[0]
+        for fraction in (torch.finfo(start.dtype).eps ** 0.5, 0.03, *(30.0**n for n in range(9))):
+            if not is_any(is_undecided & (theta < reach)[..., None]):
+                break
+            theta = reach.clamp(max=fraction)
+            change = self._event(theta, self._interpolant.along_tangent(theta)) - start
+            shows = is_undecided & (change.abs() > 2 * rounding)
+            side, is_undecided = torch.where(shows, change.sign(), side), is_undecided & ~shows
+        # One that shows no slope keeps its side. A later slope is then a fall through zero.
+        is_undecided = is_undecided & ((side == 0) | (reach == 0)[..., None])
+        return was_near | is_zero, NearZero(band, rounding, side, is_undecided)
+
+    def _sharp_dips(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Near which nodes a V, as in |z| - 0.02, would reach zero; where; and from which side."""
+        sizes = self.values.abs()
+        before = sizes[:1] + (sizes[2:3] - sizes[1:2]).abs()
+        after = sizes[-1:] + (sizes[-3:-2] - sizes[-2:-1]).abs()
+        left, right = torch.cat([before, sizes[:-1]]), torch.cat([sizes[1:], after])
+        slope = left.maximum(right) - sizes
+        offset = (left - right) / (2 * slope)
+        position = self.nodes[..., None] + offset / (len(sizes) - 1)
+        is_inside = (position > 0) & (position < 1) & (offset.abs() > 1e-3)
+        dips = (sizes <= left.minimum(right)) & (sizes <= slope * offset.abs()) & is_inside
+        return dips, position, self.values.sign()
+
+    def _with_dip(self) -> tuple[Tensor, Tensor]:
+        """The nodes and their values, and more at each predicted dip up to the first real one."""
+        nodes = self.nodes
+        values = self.values
+        to_fine = upload(_TO_FINE_GRID, nodes.dtype, nodes.device)
+        fine = (self._blocks(values).to(nodes.dtype) @ to_fine.t()).movedim(-1, 1)
+        fine = torch.cat([fine[:, :-1].flatten(0, 1), fine[-1:, -1]])
+        # Fit a parabola to each three neighbours, and take its vertex if that lies among them.
+        fall, bend = fine[:-2] - fine[2:], fine.diff(n=2, dim=0)
+        offset = fall / (2 * bend)
+        vertex = fine[1:-1] - fall * offset / 4
+        middle = torch.arange(1, len(fine) - 1, device=nodes.device)
+        side = values[middle // _FINE].sign()
+        dips = (offset.abs() <= 1) & (side * bend > 0) & (side * vertex <= 0)
+        position = (middle.reshape(-1, *[1] * (offset.dim() - 1)) + offset) / (len(fine) - 1)
+        pairs = zip((dips, position, side), self._sharp_dips(), strict=True)
+        dips, position, side = (torch.cat(pair) for pair in pairs)
+        while is_any(dips):
+            theta = torch.where(dips, position, 1.0).amin((0, -1))
+            value = self.at(theta)
+            nodes, values = _inserted(nodes, values, theta, value)
+            is_later = position > theta[..., None]
+            is_real = (dips & ~is_later & (side * value <= 0)).any(0).any(-1, keepdim=True)
+            dips = dips & is_later & ~is_real
+        for theta, value in self._added:
+            nodes, values = _inserted(nodes, values, theta, value)
+        return nodes, values
+
+
+def _inserted(nodes: Tensor, values: Tensor, theta: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    nodes, order = torch.cat([nodes, theta[None]]).sort(dim=0, stable=True)
+    values = torch.cat([values, value[None]])
+    return nodes, values.gather(0, order[..., None].expand_as(values))

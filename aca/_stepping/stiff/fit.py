@@ -1,0 +1,122 @@
+"""Fitting a stiff method to one problem, and refusing the problems that it cannot solve."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aca._errors import OptionError
+from aca._field.field import Field
+from aca._options_combinations import method_name
+from aca._problem.problem import Problem
+from aca._stepping.stiff.constraints import Constraints, no_root
+from aca._stepping.stiff.fit_mass import build_mass
+from aca._stepping.stiff.jacobian import Linearizer
+from aca._stepping.stiff.spectrum import PowerIteration
+from aca._torch.autograd import AroundDraws
+from aca._torch.host import is_any, to_host
+from aca._torch.transforms import vmap_active
+from aca.solvers.algebra_combine import State
+from aca.solvers.algebra_vector import real_size, to_vector
+from aca.solvers.chebyshev import Chebyshev
+from aca.solvers.newton import EXACT_DERIVATIVES
+from aca.solvers.rosenbrock import Rosenbrock
+from aca.solvers.stepper import Invoke, Jacobian, Stepper
+
+P = TypeVar("P", bound=Problem)
+
+_LARGEST_DENSE = 4096  # real numbers in the state; its Jacobian then takes 128 MiB in float64
+_MOST_ENTRIES = 2**27  # of a batch's Jacobians; a step holds some ten times that
+
+
+def fit_stepper(problem: P) -> P:
+    """The problem with a stepper that knows what it needs to of it. Most need nothing."""
+    stepper, field, z0, options = problem.stepper, problem.field, problem.z0, problem.options
+    if not (stepper.system_states or isinstance(stepper, Chebyshev)):
+        return problem
+    field.second_call_context = partial(_refusing_draws, options.method, field.layout.device)
+    if isinstance(stepper, Chebyshev):
+        span = abs(problem.extent.end - problem.extent.start)
+        radius = PowerIteration(span if math.isfinite(span) else 1.0, options.grid is None)
+        return replace(problem, stepper=Chebyshev(radius))
+    batch_dims, most = int(options.per_sample), _LARGEST_DENSE // stepper.system_states
+    if (size := sum(real_size(x, batch_dims) for x in z0)) > most:
+        raise OptionError(
+            f"{method_name(options)} forms a dense Jacobian, so the state may hold at most "
+            f"{most} real numbers, but it has {size}. Use 'rkc' for a large diffusive "
+            "system, or per_sample=True for a batch of small ones."
+        )
+    if batch_dims and (entries := len(z0[0]) * (size * stepper.system_states) ** 2) > _MOST_ENTRIES:
+        raise OptionError(
+            f"{method_name(options)} forms a dense Jacobian for each sample. They may have "
+            f"{_MOST_ENTRIES:,} entries in all, but would have {entries:,}. Solve fewer samples at "
+            "a time."
+        )
+    constraints = None
+    if options.mass is not None:
+        one_sample = [x.new_empty(x.shape[batch_dims:]) for x in z0]
+        field.call.mass = build_mass(options.mass, one_sample)
+        constraints = Constraints.of(field.call, batch_dims)
+    jacobian = Jacobian(Linearizer(field.call, batch_dims), batch_dims, is_any, vmap_active())
+    fitted = stepper.with_jacobian(jacobian)
+    return replace(problem, stepper=fitted, constraints=constraints)
+
+
+def _refusing_draws(method: object, device: torch.device) -> AroundDraws:
+    def states(own: torch.Generator | None) -> list[Tensor]:
+        if own is not None or device.type in ("cpu", "meta"):
+            return [(own or torch.default_generator).get_state()]
+        return [torch.get_rng_state(), torch.get_device_module(device).get_rng_state(device)]
+
+    def refuse(draw: Callable[[], Any], args: Any) -> Any:
+        own = getattr(draw, "keywords", {}).get("generator")
+        before, result = states(own), draw()
+        if not all(map(torch.equal, before, states(own))):
+            raise OptionError(
+                f"method={method!r} needs derivatives of func, but func draws random numbers at "
+                "every call. Draw them once before the solve, put dropout in eval mode, or use a "
+                "fixed-step explicit method."
+            )
+        return result
+
+    return AroundDraws(refuse)
+
+
+def with_constant_member(stepper: Stepper, field: Field) -> Stepper:
+    """The stepper for `field`, whose state has one more member, which has no slope."""
+    if not isinstance(stepper, Rosenbrock):  # an implicit method takes it as any other member
+        return stepper
+    linearizer = Linearizer(field.call, stepper.batch_dims)
+
+    def linearize(invoke: Invoke, t: Tensor, z: State) -> State:
+        found = linearizer(lambda t, moving: invoke(t, [*moving, z[-1]])[:-1], t, z[:-1])
+        return [*found[: len(z) - 1], torch.zeros_like(z[-1]), *found[len(z) - 1 :]]
+
+    return replace(stepper, linearize=linearize, constant_members=1)
+
+
+def with_consistent_start(problem: P) -> P:
+    """The algebraic variables of `z0` are only a guess. This is plain, differentiable code."""
+    if problem.constraints is None or problem.is_empty_batch:
+        return problem
+    field, z0 = problem.field, problem.z0
+    consistent = problem.constraints.transform(len(z0), EXACT_DERIVATIVES)
+    time = field.time(problem.timeline.first_time())
+    is_watching, field.watches_next_call = field.watches_next_call, False
+    found = consistent(field.invoke, time, z0)
+    field.watches_next_call = is_watching
+    dims = int(problem.options.per_sample)
+    if is_any(
+        is_lost := to_vector(found, dims).isnan().any(-1) & to_vector(z0, dims).isfinite().all(-1)
+    ):
+        cause = no_root()
+        cause.samples = np.flatnonzero(to_host([is_lost])[0]).tolist() if dims else []
+        raise cause
+    return replace(problem, z0=found)
