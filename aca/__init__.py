@@ -3,11 +3,9 @@
 from aca import _clone  # noqa: F401 (_clone finds aca.solvers, so it comes first)
 from aca._api import odesolve, odesolve_adjoint, solve
 from aca._block import ODEBlock
-from aca._compat import stored_pickling as _pickling  # noqa: F401 (_clone finds aca.solvers, so it comes first)
+from aca._compat import stored as _stored
 from aca._compat.patch import patch_torchdiffeq
-from aca._compat.stored import _open_solution
-from aca._compat.stored import reduce_solution as _reduce_solution
-from aca._compat.stored_pickling import _blank  # noqa: F401 (saved files name it)
+from aca._compat.stored import _blank, _open_solution  # noqa: F401 (saved files name them)
 from aca._compat.torch_aca import odesolve_adjoint_sym12, odesolve_endtime
 from aca._compat.torchdiffeq import odeint, odeint_adjoint, odeint_dense, odeint_event
 from aca._errors import (
@@ -56,7 +54,7 @@ __all__ = [
 # true `__module__`, since `inspect` and `typing` find its source and annotations there.
 for _public in map(globals().get, __all__):
     if isinstance(_public, type):
-        _pickling.register(_public)
+        _stored.register(_public)
     else:
         _public.__module__ = __name__
-_pickling.register_reduction(Solution, _reduce_solution, _open_solution)
+_stored.register_reduction(Solution, _stored.reduce_solution, _open_solution)

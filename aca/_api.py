@@ -8,13 +8,12 @@ from typing import Any
 from typing_extensions import Unpack
 
 from aca._field.state import Layout, flatten
-from aca._options import Gradient, Options, OptionsLike, Overrides
-from aca._options_keywords import merge
+from aca._options import Gradient, Options, OptionsLike, Overrides, merge
 from aca._problem.build import build_problem
-from aca._problem.time_reader_times import is_one_time
+from aca._problem.time_reader import is_one_time
 from aca._solution import Solution
 from aca._solve import run
-from aca._torch.compiler import untraced
+from aca._torch.transforms import untraced
 
 
 @untraced

@@ -14,10 +14,17 @@ from typing_extensions import Unpack
 from aca._api import solve
 from aca._errors import bad_value
 from aca._field.state import flatten, is_too_deep
-from aca._options import DEFAULTS, FORMAT_1_TOLERANCES, Options, OptionsLike, Overrides, changed
-from aca._options_keywords import merge
+from aca._options import (
+    DEFAULTS,
+    FORMAT_1_TOLERANCES,
+    Options,
+    OptionsLike,
+    Overrides,
+    changed,
+    merge,
+)
 from aca._stats import Stats
-from aca._torch.compiler import untraced
+from aca._torch.transforms import untraced
 
 _FORMAT = 2
 

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import math
+import numbers
+import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, TypedDict, get_args
@@ -11,13 +14,200 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aca._errors import bad_value, suggestion
-from aca._options_combinations import check_combinations
-from aca._options_values import RULES, batch_hint
+from aca._errors import OptionError, bad_value, suggestion
 from aca._torch.host import is_vmapped
 from aca.solvers.methods import NAMES, named_stepper, tableau_stepper
-from aca.solvers.stepper import Stepper
+from aca.solvers.stepper import Invertible, Stepper
 from aca.solvers.tableau import ButcherTableau
+
+# Which values each option allows, taken by itself.
+
+_LARGEST: Any = sys.float_info.max
+
+
+def budget_bytes(budget: Any) -> int | None:
+    """The number of bytes that a `memory_budget` stands for, or None if it is malformed."""
+    if not isinstance(budget, str):
+        return int(budget) if is_real(budget) and 0 < budget < math.inf else None
+    match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmg])(i?)b|b)?\s*", budget.lower())
+    if not match:
+        return None
+    number, prefix, binary = match.groups()
+    unit = (1024 if binary else 1000) ** " kmg".index(prefix or " ")
+    size = float(number) * unit
+    return (round(size) or None) if size < math.inf else None
+
+
+def overflows(value: Any) -> bool:
+    """Whether this is an exact number, such as 10**400, that no float can hold."""
+    return isinstance(value, numbers.Rational) and not -_LARGEST <= value <= _LARGEST
+
+
+def batch_hint(times: Any, dims: int) -> str:
+    """A sentence for times that have one axis more than the `dims` that are allowed."""
+    shape: Any = getattr(times, "shape", ())
+    while isinstance(times, list | tuple) and times and len(shape) <= dims + 1:
+        shape, times = (*shape, len(times)), times[0]
+        shape += getattr(times, "shape", ())
+    if len(shape) != dims + 1 or math.prod(shape) == 1:
+        return ""
+    return " For times that differ between the samples of a batch, pass per_sample=True."
+
+
+def _is_direction(value: Any) -> bool:
+    try:
+        signs = np.asarray(value.detach().cpu() if isinstance(value, Tensor) else value)
+    except (ValueError, TypeError):
+        return False
+    is_numeric = signs.dtype.kind in "iuf" and signs.size > 0
+    return is_numeric and bool(np.isin(signs, (-1, 0, 1)).all())
+
+
+def _is_float(value: Any) -> bool:
+    return is_real(value) and not overflows(value)
+
+
+def is_real(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.numel() == 1 and not value.is_complex()
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def is_count(value: Any) -> bool:
+    return is_real(value) and 1 <= value < math.inf and value == int(value)
+
+
+def _is_group(value: Any) -> bool:
+    return torch.distributed.is_available() and isinstance(value, torch.distributed.ProcessGroup)
+
+
+_FLAG = (lambda x: isinstance(x, int | np.bool_) and x in (0, 1), "True or False")
+RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "h": (lambda x: _is_float(x) and 0 < abs(x) < math.inf, "a finite number other than 0"),
+    "safety": (lambda x: is_real(x) and 0 < x <= 1, "a number above 0 and at most 1"),
+    "min_step": (lambda x: _is_float(x) and 0 <= x < math.inf, "a finite number, at least 0"),
+    "max_step": (lambda x: _is_float(x) and x > 0, "a number above 0, or math.inf"),
+    "gradient_rtol": (lambda x: _is_float(x) and x > 0, "a number above 0, or math.inf"),
+    "neval_max": (is_count, "a whole number, at least 1"),
+    "checkpoints": (is_count, "a whole number, at least 1"),
+    "memory_budget": (
+        lambda x: budget_bytes(x) is not None,
+        'a positive number of bytes, or text such as "500MB" in KB, MB, GB, KiB, MiB or GiB',
+    ),
+    "args": (lambda x: isinstance(x, tuple | list), "a tuple, such as (x,)"),
+    "norm": (callable, "callable"),
+    "event": (callable, "callable"),
+    "callback": (callable, "callable"),
+    "process_group": (_is_group, "a torch.distributed.ProcessGroup that this rank is in"),
+    "dense_output": _FLAG,
+    "compile": (
+        lambda x: x in ("native", "inductor") if isinstance(x, str) else _FLAG[0](x),
+        'True, False, "native" or "inductor"',
+    ),
+    "progress": _FLAG,
+    "print_neval": _FLAG,
+    "per_sample": _FLAG,
+    "switches": _FLAG,
+    "on_failure": (lambda x: isinstance(x, str) and x in ("raise", "stop"), '"raise" or "stop"'),
+    "on_jump": (callable, "callable"),
+    "on_event": (callable, "callable"),
+    "event_direction": (_is_direction, "-1, 0 or 1, or one of these per component of event"),
+    "max_events": (is_count, "a whole number, at least 1"),
+}
+"""By option: a test of its value, and the words for what passes it."""
+
+
+# The options that cannot go together, and those that need another.
+
+OptionValues = Any
+"""An `aca.Options`. That class calls these checks while it is being made."""
+
+_EXCLUSIVE = {
+    ("h", "grid"): "each sets the steps",
+    ("memory_budget", "gradient"): "the budget chooses the gradient mode",
+    ("memory_budget", "checkpoints"): "the budget chooses the number of checkpoints",
+    ("process_group", "event"): "the ranks would stop at different times",
+    ("process_group", "memory_budget"): "the ranks could choose different schedules",
+}
+_EXCLUDED_BY_GRADIENT = {
+    ("backprop", "checkpoints"): "backpropagation keeps every step",
+    ("reversible", "checkpoints"): "a reversible solve stores no checkpoints",
+    ("reversible", "compile"): "only whole steps are compiled, and only forwards",
+    ("stagewise", "compile"): "only whole steps are compiled",
+}
+_NEEDS = {
+    "on_failure": ("per_sample", "one failure ends a solve whose samples share their steps"),
+    "on_jump": ("jump_t", "it gives the times of the jumps"),
+    "on_event": ("event", "it says when to reset"),
+    "event_direction": ("event", "it has the crossings to count"),
+    "max_events": ("on_event", "without it the first event ends the solve"),
+}
+
+
+def check_combinations(options: OptionValues, stepper: Stepper, given: list[str]) -> None:
+    """`given` names the options that are not at their defaults."""
+    gradient = options.gradient
+    for name, (needed, reason) in _NEEDS.items():
+        if name in given and needed not in given:
+            raise OptionError(f"{name} needs {needed}: {reason}.")
+    for name in ("per_sample", "on_jump", "on_event"):
+        if name in given:
+            refuse_for_batched_loop(options, stepper, name)
+    for (first, second), reason in _EXCLUSIVE.items():
+        if first in given and second in given:
+            raise OptionError(f"{first} and {second} cannot be combined: {reason}.")
+    for (mode, name), reason in _EXCLUDED_BY_GRADIENT.items():
+        if gradient == mode and name in given:
+            raise OptionError(f"gradient={mode!r} and {name} cannot be combined: {reason}.")
+    if gradient == "reversible" and not isinstance(stepper, Invertible):
+        allowed = "'alf' or 'alf_fixed' with gradient='reversible', which inverts each step"
+        raise bad_value("method", options.method, allowed)
+    if options.mass is not None and not stepper.takes_mass:
+        raise OptionError(
+            f"mass and method={options.method!r:.40} cannot be combined: use 'rodas5p'."
+        )
+    if options.process_group is not None and stepper.has_many_stages:
+        raise OptionError(
+            "process_group and method='rkc' cannot be combined: the ranks' steps would have "
+            "different numbers of stages."
+        )
+    if options.gradient_rtol is not None and options.gradient_rtol < math.inf:
+        _check_refinable(options, stepper)
+    if options.min_step > options.max_step:
+        raise OptionError(f"min_step={options.min_step} is above max_step={options.max_step}.")
+
+
+def method_name(options: OptionValues) -> str:
+    """For a message. A tableau is too long to show."""
+    return f"method={options.method!r}" if isinstance(options.method, str) else "this method"
+
+
+def _check_refinable(options: OptionValues, stepper: Stepper) -> None:
+    method = method_name(options)
+    if options.gradient == "backprop":
+        other, reason = "gradient='backprop'", "that mode differentiates the steps as they are"
+    elif options.grid is not None or stepper.error_order is None:
+        other, reason = method if options.grid is None else "grid", "fixed steps are never refined"
+    else:
+        return
+    raise OptionError(f"gradient_rtol and {other} cannot be combined: {reason}.")
+
+
+def refuse_for_batched_loop(options: OptionValues, stepper: Stepper, name: str) -> None:
+    """Raise if the batched loop, which `name` calls for, cannot serve these options."""
+    if options.process_group is not None:
+        other, reason = "process_group", "the ranks could not agree on their steps"
+    elif options.gradient == "reversible":
+        other, reason = "gradient='reversible'", "such steps cannot be inverted"
+    elif stepper.carried_states:
+        other = f"method={options.method!r}"
+        reason = "a method that carries a history needs one clock and no resets"
+    elif stepper.has_many_stages and name in ("per_sample", "vmap"):
+        other, reason = "method='rkc'", "each sample would need its own number of stages"
+    else:
+        return
+    raise OptionError(f"{name} and {other} cannot be combined: {reason}.")
+
 
 Time = float | Tensor
 Times = Sequence[Time] | Tensor | np.ndarray
@@ -278,3 +468,62 @@ def _is_read_later(options: Options, name: str) -> bool:
     h = options.h
     is_unreadable = isinstance(h, Tensor) and (torch.compiler.is_exporting() or is_vmapped(h))
     return bool(options.per_sample) or is_unreadable
+
+
+# From a call's mapping and keywords to `Options`, with hints for other solvers' keys.
+
+# Keys of torch_ACA and TorchDiffEqPack that cannot change a correct result.
+_WITHOUT_EFFECT = {
+    "print_direction",
+    "print_time",
+    "step_dif_ratio",
+    "regenerate_graph",
+    "delete_graph",
+    "interpolation_method",
+}
+
+# What other solvers call our options. The nearest spelling would often be the wrong option.
+_OTHER_NAMES = {
+    **dict.fromkeys(("step_size", "stepsize", "step", "dt", "dt0", "first_step", "h0"), "h"),
+    **dict.fromkeys(("max_steps", "max_num_steps", "maxiters", "mxstep", "max_nfe"), "neval_max"),
+    **dict.fromkeys(("dtmax", "dt_max", "hmax"), "max_step"),
+    **dict.fromkeys(("dtmin", "dt_min", "hmin"), "min_step"),
+    **dict.fromkeys(("t", "ts", "saveat"), "t_eval"),
+    "solver": "method",
+    "reltol": "rtol",
+    "abstol": "atol",
+    "tstops": "step_t",
+    "grid_constructor": "grid",
+}
+
+
+def merge(
+    options: OptionsLike, overrides: Mapping[str, Any], defaults: Mapping[str, Any] | None = None
+) -> Options:
+    if isinstance(options, Options):
+        if not overrides and not defaults:
+            return options
+        options = {name: getattr(options, name) for name in changed(options, *DEFAULTS)}
+    elif not isinstance(options, Mapping | None):
+        hint = " Pass output times as t_eval=..." if isinstance(options, Tensor | list) else ""
+        raise bad_value("options", options, "a mapping or an aca.Options", hint)
+    given = {
+        name: x
+        for name, x in {**(options or {}), **overrides}.items()
+        if x is not None or name not in DEFAULTS
+    }
+    for name in given.keys() - DEFAULTS.keys():
+        _check_foreign_key(name, given.pop(name))
+    return Options(**{**(defaults or {}), **given})
+
+
+def _check_foreign_key(name: str, value: Any) -> None:
+    if name == "return_solver":
+        if value:
+            raise OptionError(
+                "return_solver is not supported. Call sol = aca.solve(func, z0, options, "
+                "dense_output=True), then read sol.z, sol.stats and sol.evaluate(t)."
+            )
+    elif name not in _WITHOUT_EFFECT:
+        hint = suggestion(_OTHER_NAMES.get(name, name), DEFAULTS)
+        raise OptionError(f"Unknown option {name!r}.{hint} The options are {', '.join(DEFAULTS)}.")

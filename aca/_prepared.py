@@ -17,15 +17,13 @@ from aca._errors import OptionError, SolveError
 from aca._field.field import Call, Field
 from aca._field.reach import Captured
 from aca._field.trial import TrialEvaluator
-from aca._options import Options, OptionsLike, Overrides
-from aca._options_keywords import merge
+from aca._options import Options, OptionsLike, Overrides, merge
 from aca._problem.build import build_problem
 from aca._problem.problem import Problem
 from aca._solution import Solution
 from aca._solve import run
 from aca._torch.autograd import saved_tensor_hooks_suspended
-from aca._torch.compiler import untraced
-from aca._torch.transforms import transforms_active
+from aca._torch.transforms import transforms_active, untraced
 
 _TIMES = ("t0", "t1", "t_eval", "jump_t", "step_t")
 _FORMAT = 1

@@ -14,15 +14,17 @@ from torch.overrides import handle_torch_function, has_torch_function
 from aca._errors import bad_value, suggestion
 from aca._field.row_gradients import LONG_TABLE, read_rows
 from aca._field.samples import (
+    NO_ROWS,
+    Gaps,
     as_samples,
     check_samples,
+    count_until,
+    gaps_of,
     in_single_precision,
     interpolate_samples,
     is_observed,
     on_device,
 )
-from aca._field.samples_gaps import NO_ROWS, Gaps, gaps_of
-from aca._field.samples_search import count_until
 from aca._torch.autograd import MODULE_BUFFERS, ConvertingModule
 from aca._torch.host import is_vmapped, to_host
 from aca._torch.transforms import transforms_active

@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from aca._errors import OptionError
-from aca._field.state import Layout
+from aca._field.state import Layout, precise_dtype
 from aca._options import Options, Time, Times
-from aca._problem.time_reader_times import precise_dtype
 from aca._stats import Stats
-from aca._torch.compiler import untraced
+from aca._torch.transforms import untraced
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 
 from aca._adjoint.function import Targets
-from aca._compile.export.solve import solve_for_export
-from aca._compile.export.solve_export import settle_for_export
+from aca._compile.export.solve import settle_for_export, solve_for_export
 from aca._errors import Interrupted, OptionError, SolveError, StepLimitError, StepSizeError
 from aca._field.state import flatten
 from aca._options import Options
@@ -25,8 +24,7 @@ from aca._problem.problem import BatchedProblem, Problem, ScalarProblem
 from aca._problem.time_checks import refuse_coarse_time
 from aca._solution import Solution
 from aca._stats import Stats
-from aca._stepping.scalar import Observer
-from aca._stepping.scalar_solution import stay_at_start
+from aca._stepping.scalar import Observer, stay_at_start
 from aca._stepping.stiff.fit import fit_stepper, with_consistent_start
 from aca._switches.rewriting import Rewritten
 from aca._torch.interrupts import holding_signals

@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aca.solvers.algebra_combine import State, combine, nonzero_terms, weighted_sum
-from aca.solvers.interpolation_ends import BY_ENDS, stage_of
+from aca.solvers.algebra import State, combine, nonzero_terms, weighted_sum
+from aca.solvers.interpolation import BY_ENDS, stage_of
 from aca.solvers.runge_kutta import RungeKutta
 from aca.solvers.stepper import Carry, ContinuousExtension, Interval, Step, Stepper, VectorField
 from aca.solvers.transfer import upload

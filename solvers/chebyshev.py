@@ -17,8 +17,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from aca.solvers.algebra_combine import Scalar, State, weighted_sum
-from aca.solvers.interpolation_ends import BY_ENDS
+from aca.solvers.algebra import Scalar, State, weighted_sum
+from aca.solvers.interpolation import BY_ENDS
 from aca.solvers.stepper import Carry, ContinuousExtension, Interval, Step, Stepper, VectorField
 
 MEAN_SLOPE, END_SLOPE = 1, 2

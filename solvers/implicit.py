@@ -15,10 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aca.solvers.algebra import detached
-from aca.solvers.algebra_combine import State
-from aca.solvers.algebra_vector import from_vector, to_vector
-from aca.solvers.interpolation_ends import BY_ENDS, stage_of
+from aca.solvers.algebra import State, detached, from_vector, to_vector
+from aca.solvers.interpolation import BY_ENDS, stage_of
 from aca.solvers.newton import (
     EXACT_DERIVATIVES,
     MOST_ITERATIONS,

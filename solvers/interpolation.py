@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aca.solvers.algebra_combine import Scalar
-from aca.solvers.algebra_product import product
+from aca.solvers.algebra import Scalar, State, product
 from aca.solvers.order import Array
+from aca.solvers.stepper import ContinuousExtension, Step, VectorField
 from aca.solvers.transfer import upload
 
 
@@ -39,3 +39,21 @@ def interpolate(
     for stage, column in zip(stages, columns, strict=True):
         z0 = torch.addcmul(z0, stage, column, out=out)
     return z0
+
+
+# Interpolants that need only the ends of a step, for methods that have no stages to read.
+#
+# Their stages are f(t0, z0), the mean slope (z1 - z0) / h, and f(t1, z1).
+
+FIRST, MEAN, LAST = 0, 1, -1
+BY_ENDS = {
+    "linear": ContinuousExtension([MEAN], np.ones((1, 1))),
+    "cubic": ContinuousExtension(
+        [FIRST, MEAN, LAST], np.array([[1.0, 0, 0], [-2, 3, -1], [1, -2, 1]])
+    ),
+}
+
+
+def stage_of(field: VectorField, step: Step, index: int) -> State:
+    """`Stepper.stage` for a step whose stages begin with `FIRST` and `MEAN`."""
+    return field(step.interval.last, step.z1) if index == LAST else step.stages[index]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from aca.solvers.algebra_combine import State, combine
+from aca.solvers.algebra import State, combine
 from aca.solvers.runge_kutta import RungeKutta
 from aca.solvers.stepper import Carry, Interval, Step, VectorField
 

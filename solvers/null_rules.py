@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from aca.solvers.algebra_combine import nonzero_terms
+from aca.solvers.algebra import nonzero_terms
 from aca.solvers.order import Array
 
 _ROUNDING = 1e-9  # of a tableau's coefficients

@@ -16,10 +16,22 @@ import torch
 from torch import Tensor
 
 from aca.solvers import rodas5p
-from aca.solvers.algebra import cast_like, detached, maximum, minimum, sign, where
-from aca.solvers.algebra_combine import Scalar, State, combine, nonzero_terms, weighted_sum
-from aca.solvers.algebra_product import product
-from aca.solvers.algebra_vector import from_vector, to_vector
+from aca.solvers.algebra import (
+    Scalar,
+    State,
+    cast_like,
+    combine,
+    detached,
+    from_vector,
+    maximum,
+    minimum,
+    nonzero_terms,
+    product,
+    sign,
+    to_vector,
+    weighted_sum,
+    where,
+)
 from aca.solvers.newton import times
 from aca.solvers.stepper import (
     Carry,

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from aca.solvers.algebra_combine import State, combine, nonzero_terms, weighted_sum
+from aca.solvers.algebra import State, combine, nonzero_terms, weighted_sum
 from aca.solvers.null_rules import NullRules, null_rules
 from aca.solvers.stepper import Carry, ContinuousExtension, Interval, Step, Stepper, VectorField
 from aca.solvers.tableau import (

@@ -11,9 +11,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
-from aca.solvers.algebra import cast_like
-from aca.solvers.algebra_combine import Scalar, State
-from aca.solvers.algebra_samples import spread
+from aca.solvers.algebra import Scalar, State, cast_like, spread
 from aca.solvers.null_rules import NullRules
 from aca.solvers.order import Array
 from aca.solvers.tolerance import Tolerance

@@ -10,9 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aca.solvers.algebra import Number, detached, where
-from aca.solvers.algebra_combine import State
-from aca.solvers.algebra_samples import sample_norms, sample_size
+from aca.solvers.algebra import Number, State, detached, sample_norms, sample_size, where
 
 Norm = Callable[[State], Any]
 """From a scaled error to its size: a float, or a tensor with an entry per sample."""

@@ -11,16 +11,14 @@ import torch
 
 from aca._adjoint.cotangents import any_batched
 from aca._adjoint.refine.own_graph import Measured, OwnGraph
-from aca._adjoint.refine.refiner import Refiner
-from aca._adjoint.refine.refiner_refinement import Refinement
+from aca._adjoint.refine.refiner import Refinement, Refiner
 from aca._adjoint.stores import Store
-from aca._adjoint.sweep import Pullback, sweep
-from aca._adjoint.sweep_higher_order import differentiable_sweep
+from aca._adjoint.sweep import Pullback, differentiable_sweep, sweep
 from aca._adjoint.tape import Checkpoints, Tape, TapeInputs
 from aca._errors import Interrupted, SolveError
 from aca._field.replayer import Cotangents, Replayer
 from aca._stats import Stats
-from aca._stepping.dense_readings import Reading
+from aca._stepping.dense import Reading
 from aca._stepping.progress import time_bar
 from aca.solvers.stepper import VectorField
 

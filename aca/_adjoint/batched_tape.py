@@ -10,19 +10,23 @@ import torch
 from torch import Tensor
 
 from aca._adjoint.cotangents import add, any_batched, rows_of
-from aca._adjoint.tape import StepInput, Tape, TapeInputs
-from aca._adjoint.tape_log import BatchedLog
+from aca._adjoint.tape import BatchedLog, StepInput, Tape, TapeInputs
 from aca._field.replayer import Cotangents, fresh_leaves
-from aca._field.side_effects_effects import Snapshot
-from aca._stepping.batched.finish import FinishedStep, Finisher
-from aca._stepping.batched.finish_outputs import find_slots, pull_outputs
+from aca._field.side_effects import Snapshot
+from aca._stepping.batched.finish import FinishedStep, Finisher, find_slots, pull_outputs
 from aca._stepping.batched.results import Results, event_rows
-from aca._stepping.batched.step import UNIT, BatchedInterpolant, UnitStep
-from aca._stepping.batched.step_decisions import Decisions, DecisionsOnDevice, EventHits, to_device
-from aca._stepping.dense_interpolant import Interpolant
+from aca._stepping.batched.step import (
+    UNIT,
+    BatchedInterpolant,
+    Decisions,
+    DecisionsOnDevice,
+    EventHits,
+    UnitStep,
+    to_device,
+)
+from aca._stepping.dense import Interpolant
 from aca._torch.host import is_any
-from aca.solvers.algebra_combine import State
-from aca.solvers.algebra_samples import named_rows, spread
+from aca.solvers.algebra import State, named_rows, spread
 from aca.solvers.newton import EXACT_DERIVATIVES
 from aca.solvers.order import Array
 from aca.solvers.stepper import Step, Stepping, VectorField

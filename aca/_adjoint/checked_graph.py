@@ -12,16 +12,14 @@ from torch import Tensor
 
 from aca._field.field import OtherFunction
 from aca._field.kept_graphs import EvaluationNodes, KeptGraphs
-from aca._field.probe_used_tensors import WATCHED_CALLS
-from aca._field.reach_places import tensors_in
-from aca._field.recorder import Mark, Recorder
-from aca._field.recorder_precision import uncached_casts
-from aca._field.recorder_recording import Recording
-from aca._field.side_effects_generators import foreign_generators
+from aca._field.probe import WATCHED_CALLS
+from aca._field.reach import tensors_in
+from aca._field.recorder import Mark, Recorder, Recording, uncached_casts
+from aca._field.side_effects import foreign_generators
 from aca._problem.problem import Problem, ScalarProblem
 from aca._torch.autograd import is_sharded_by_fsdp, next_node_number
 from aca._torch.graphs import edge_of, is_custom_node, safe_to_walk, survey
-from aca.solvers.algebra_combine import Scalar, State
+from aca.solvers.algebra import Scalar, State
 from aca.solvers.stepper import Transform
 
 
@@ -31,7 +29,7 @@ class GraphRecorder(Recorder):
     keeps_graph = True
 
     def __init__(self, problem: Problem, scope: ExitStack) -> None:
-        super().__init__(problem, scope, None)
+        super().__init__(problem.field, problem.z0, problem.given_learned_times(), scope, None)
         self._used, self._calls = self._probe.used, 0
         self._keeps_values = self._draws_elsewhere = False
         # The evaluations are listed for as long as the graph could be differentiated on its own.

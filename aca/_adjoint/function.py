@@ -15,15 +15,15 @@ from aca._adjoint.stores import Store
 from aca._adjoint.tape import Checkpoints
 from aca._errors import ReplayError, SolveError
 from aca._field.field import without_graph
-from aca._field.probe_late_values import LateValues
-from aca._field.recorder_recording import Recording
+from aca._field.probe import LateValues
+from aca._field.recorder import Recording
 from aca._field.replayer import Cotangents, Replayer, fresh_leaves
 from aca._field.trial import TrialEvaluator
 from aca._stats import Stats
 from aca._torch.autograd import differentiated_by_caller, graph_is_retained, release_saved_tensors
-from aca._torch.compiler import untraced
 from aca._torch.interrupts import holding_signals, is_given_signals
-from aca.solvers.algebra_combine import Scalar, State
+from aca._torch.transforms import untraced
+from aca.solvers.algebra import Scalar, State
 from aca.solvers.control import StepLimits
 from aca.solvers.stepper import Transform, VectorField
 

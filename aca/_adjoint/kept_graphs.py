@@ -9,16 +9,16 @@ from typing import Any, Protocol, TypeVar, runtime_checkable
 import torch
 from torch import Tensor
 
-from aca._adjoint.cotangents import StepCotangents, add
-from aca._adjoint.scalar_tape import ScalarTape
+from aca._adjoint.cotangents import add
+from aca._adjoint.scalar_tape import ScalarTape, StepCotangents
 from aca._adjoint.sweep import Measuring, whole_step
 from aca._adjoint.tape import StepInput, Tape
 from aca._field.kept_graphs import KeptGraph, KeptGraphs
 from aca._field.replayer import Cotangents, Pulled
-from aca._field.side_effects_effects import Snapshot
+from aca._field.side_effects import Snapshot
 from aca._torch.autograd import graph_is_retained
 from aca._torch.messages import is_modified_in_place_error
-from aca.solvers.algebra_combine import Scalar, State
+from aca.solvers.algebra import Scalar, State
 from aca.solvers.runge_kutta import RungeKutta
 from aca.solvers.stepper import Transform
 

@@ -10,13 +10,12 @@ from torch import Tensor
 from aca._adjoint.checked_graph import GraphRecorder
 from aca._adjoint.function import Targets
 from aca._errors import OptionError, warn
-from aca._field.recorder import Recorder
-from aca._field.recorder_watcher import Watcher
+from aca._field.recorder import Recorder, Watcher
 from aca._options import changed
 from aca._problem.problem import Problem
 from aca._stats import Stats
 from aca._torch.transforms import has_graph, transforms_active
-from aca.solvers.algebra_combine import State
+from aca.solvers.algebra import State
 
 
 def is_left_to_autograd(problem: Problem) -> bool:
@@ -36,7 +35,11 @@ def is_left_to_autograd(problem: Problem) -> bool:
 
 def open_recorder(problem: Problem, scope: ExitStack, watcher: Watcher | None) -> Recorder:
     keeps_graph = problem.gradient == "backprop" and not problem.options.compile
-    return GraphRecorder(problem, scope) if keeps_graph else Recorder(problem, scope, watcher)
+    return (
+        GraphRecorder(problem, scope)
+        if keeps_graph
+        else Recorder(problem.field, problem.z0, problem.given_learned_times(), scope, watcher)
+    )
 
 
 def note_transforms(problem: Problem, tensors: State, stats: Stats) -> None:

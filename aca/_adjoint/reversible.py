@@ -12,10 +12,10 @@ from aca._adjoint.scalar_tape import ScalarTape
 from aca._adjoint.stores import Store
 from aca._adjoint.tape import Checkpoint, Rewinding, Tape
 from aca._errors import ReplayError
-from aca._field.side_effects_effects import Snapshot
+from aca._field.side_effects import Snapshot
 from aca._stats import Stats
 from aca._stepping.scalar import Attempt
-from aca.solvers.algebra_combine import State
+from aca.solvers.algebra import State
 from aca.solvers.stepper import Invertible, Step, Stepper
 
 

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from aca._adjoint.schedules import Offline, Online, reversal, thinned
 from aca._adjoint.tape import Checkpoint, Checkpoints, Rewinding, Tape
-from aca._field.side_effects_effects import Snapshot
+from aca._field.side_effects import Snapshot
 from aca._stats import Stats
 from aca._stepping.scalar import Attempt
-from aca.solvers.algebra_combine import State
+from aca.solvers.algebra import State
 
 
 class Store(ABC):

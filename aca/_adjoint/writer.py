@@ -20,16 +20,15 @@ from typing import Any, cast
 import numpy as np
 
 from aca._adjoint.stores import Store
-from aca._adjoint.tape import Checkpoint
-from aca._adjoint.tape_log import BatchedLog, Entry, ScalarLog, StepLog
+from aca._adjoint.tape import BatchedLog, Checkpoint, Entry, ScalarLog, StepLog
 from aca._field.recorder import Mark, Recorder
-from aca._field.side_effects_effects import Snapshot
+from aca._field.side_effects import Snapshot
 from aca._problem.problem import BatchedProblem, ScalarProblem
 from aca._stepping.batched.attempt import Listener, Report
 from aca._stepping.batched.finish import FinishedStep
-from aca._stepping.batched.step_decisions import EventHits, Summary
+from aca._stepping.batched.step import EventHits, Summary
 from aca._stepping.scalar import Attempt, Observer
-from aca.solvers.algebra_combine import Scalar, State
+from aca.solvers.algebra import Scalar, State
 from aca.solvers.stepper import Carry, Interval, Step, Stepping, Transform, VectorField
 from aca.solvers.tolerance import Tolerance
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from aca._adjoint.function import Targets
 from aca._errors import Interrupted, SolveError, StepLimitError
 from aca._field.field import Field
-from aca._field.recorder_recording import Recording
+from aca._field.recorder import Recording
 from aca._field.state import Layout, broadcasts, flatten
 from aca._field.trial import TrialEvaluator
 from aca._problem.problem import ScalarProblem
@@ -24,7 +24,7 @@ from aca._problem.timelines import GivenTime, ScalarTimeline
 from aca._solution import Solution
 from aca._stepping.scalar import Attempt, Observer
 from aca._torch.graphs import edge_of, leaves_of, nodes_behind
-from aca.solvers.algebra_combine import State
+from aca.solvers.algebra import State
 from aca.solvers.transfer import upload
 
 StepCallback = Callable[[Tensor, Any, Tensor], object]

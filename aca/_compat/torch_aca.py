@@ -8,9 +8,8 @@ from typing import Any
 from typing_extensions import Unpack
 
 from aca._api import odesolve, solve_for_state
-from aca._options import OptionsLike, Overrides
-from aca._options_keywords import merge
-from aca._torch.compiler import untraced
+from aca._options import OptionsLike, Overrides, merge
+from aca._torch.transforms import untraced
 
 odesolve_endtime = odesolve
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from aca._compat.conventions import AdjointParams
 from aca._compat.translation import Translation, as_time
 from aca._errors import OptionError, bad_value
-from aca._torch.compiler import untraced
+from aca._torch.transforms import untraced
 from aca.solvers.tableau import ButcherTableau
 
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,21 +24,12 @@ from aca._compat.conventions import (
     joined,
     onto_zero,
 )
-from aca._compat.translation_arguments import (
-    finite_times,
-    flattened,
-    our_method,
-    our_tolerance,
-    unless_zero,
-)
 from aca._errors import OptionError, SolveError, bad_value, suggestion, warn
-from aca._field.state import Layout, flatten
-from aca._options import Gradient, Options, stepper_for
-from aca._options_values import batch_hint, is_count
+from aca._field.state import Layout, flatten, is_too_deep, precise_dtype
+from aca._options import Gradient, Options, batch_hint, is_count, stepper_for
 from aca._problem.build import build_problem
 from aca._problem.problem import BatchedProblem, ScalarProblem
-from aca._problem.time_reader_readers import HostReader
-from aca._problem.time_reader_times import precise_dtype
+from aca._problem.time_reader import HostReader
 from aca._solution import Solution
 from aca._solve import run
 from aca._stepping.scalar import Observer
@@ -45,6 +37,57 @@ from aca._torch.host import is_any, is_vmapped
 from aca.solvers.runge_kutta import RungeKutta
 from aca.solvers.stepper import Stepper
 from aca.solvers.tableau import ButcherTableau, with_hermite_interpolant, with_linear_interpolant
+
+# Single arguments in the forms that torchdiffeq takes, and in ours.
+
+
+def our_method(method: str | ButcherTableau | None) -> str | ButcherTableau:
+    name = method.lower() if isinstance(method, str) else None
+    if name == "scipy_solver":
+        raise OptionError(
+            f"aca has no method {method!r}, which passes no gradient. The nearest is 'dopri5' "
+            "(SciPy's RK45), 'bosh3' (RK23), 'dopri8' (DOP853), or 'rodas5p' for a stiff problem "
+            "(Radau, BDF or LSODA)."
+        )
+    return "rk38" if name == "rk4" else method or "dopri5"
+
+
+def our_tolerance(value: Any, y0: Any) -> Any:
+    """In torchdiffeq, an iterable is per member of a tuple, and per element of a tensor."""
+    if isinstance(y0, Tensor):
+        return np.array(value) if isinstance(value, list | tuple) else value
+    if isinstance(value, Tensor | np.ndarray) and value.ndim:
+        value = tuple(value)
+    members = [] if is_too_deep(y0) else flatten(y0)
+    if not (isinstance(value, list | tuple) and len(value) == len(members)):
+        return value
+    parts = [
+        x.reshape(like.shape) if getattr(x, "shape", None) == (like.numel(),) else x
+        for x, like in zip(value, members, strict=True)
+    ]
+    return Layout(y0).nest(parts)
+
+
+def flattened(y0: Any) -> Any:
+    return y0 if isinstance(y0, Tensor) else torch.cat([x.reshape(-1) for x in flatten(y0)])
+
+
+def unless_zero(h: Any) -> Any:
+    is_number = isinstance(h, int | float) or (
+        isinstance(h, Tensor) and not is_vmapped(h) and h.numel() == 1
+    )
+    return None if is_number and not torch.compiler.is_exporting() and h == 0 else h
+
+
+def finite_times(times: Any) -> Any:
+    """A time that is never reached may be given as inf."""
+    if isinstance(times, list | tuple):
+        return [t for t in times if not (isinstance(t, float) and math.isinf(t))]
+    is_plain = isinstance(times, Tensor) and not (
+        is_vmapped(times) or torch.compiler.is_exporting()
+    )
+    return times[~times.isinf()] if is_plain and times.dim() <= 1 else times
+
 
 _INTERPOLANTS = {"linear": with_linear_interpolant, "cubic": with_hermite_interpolant}
 _CALLBACKS = ("callback_step", "callback_accept_step", "callback_reject_step")

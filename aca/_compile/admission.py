@@ -17,15 +17,14 @@ from torch import Tensor
 
 from aca._compile.cache import NotCompilable
 from aca._compile.counters import Counters, WatchedCount
-from aca._compile.inductor.program import UNSTEADY, Program, evaluate_and_record
-from aca._compile.signature import WRITES, Signature, record
+from aca._compile.inductor.program import UNSTEADY, Program
+from aca._compile.signature import WRITES, Signature, evaluate_and_record, record
 from aca._errors import OptionError, warn
-from aca._field.reach_places import Slot
-from aca._field.recorder import Recorder
-from aca._field.recorder_watcher import Watcher
+from aca._field.reach import Slot
+from aca._field.recorder import Recorder, Watcher
 from aca._field.trial import TrialEvaluator
 from aca._problem.problem import Problem
-from aca.solvers.algebra_combine import Scalar, State
+from aca.solvers.algebra import Scalar, State
 from aca.solvers.stepper import Carry, Invoke, Transform
 
 T = TypeVar("T")

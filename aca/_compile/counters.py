@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from aca._field.reach_places import Slot
+from aca._field.reach import Slot
 
 Skipped = dict[int, float]
 """Amounts, by the id of the tensor that they were meant for."""

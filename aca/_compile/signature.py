@@ -20,7 +20,9 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
-from aca._field.side_effects_generators import foreign_generators
+from aca._field.field import Field, without_graph
+from aca._field.replayer import fresh_leaves
+from aca._field.side_effects import foreign_generators
 from aca._field.state import flatten
 from aca._torch.autograd import (
     TorchDispatchMode,
@@ -32,7 +34,7 @@ from aca._torch.autograd import (
     versions,
 )
 from aca._torch.graphs import Edge, edge_of, survey
-from aca.solvers.algebra_combine import State
+from aca.solvers.algebra import Scalar, State
 from aca.solvers.stepper import Invoke
 
 WRITES = "it writes into a tensor that it keeps"
@@ -263,3 +265,18 @@ def _obstacle(op: Any, args: Any) -> str | None:
     if torch.Tag.dynamic_output_shape in tags:
         return f"the shape that {op} gives depends on data"
     return "it communicates with other processes" if "c10d" in op.namespace else None
+
+
+def evaluate_and_record(
+    field: Field, t: Scalar, z: State, with_lines: bool = False
+) -> tuple[State, Signature]:
+    """An evaluation that the solve does not count, and its signature."""
+
+    def invoke(t: Tensor, z: State) -> State:
+        mass = field.call.mass  # which the graphs must take as an input too
+        return field.invoke(t, z) + ([] if mass is None else [mass.clone()])
+
+    with torch.enable_grad():
+        inputs = field.copy_inputs(fresh_leaves(z))
+        slope, signature = record(invoke, field.time(t), inputs, True, with_lines)
+    return without_graph(slope[: len(z)]), signature

@@ -17,11 +17,10 @@ from aca._errors import Interrupted, OptionError, SolveError, StepLimitError
 from aca._field.first_call import FieldTraits, watch_call
 from aca._field.state import Layout, describe
 from aca._torch.autograd import versions
-from aca._torch.compiler import grad_mode
 from aca._torch.interrupts import release_signal
 from aca._torch.messages import is_no_grad_error
-from aca._torch.transforms import transforms_active
-from aca.solvers.algebra_combine import Scalar, State
+from aca._torch.transforms import grad_mode, transforms_active
+from aca.solvers.algebra import Scalar, State
 from aca.solvers.stepper import Invoke, Transform
 
 _GUARDED_CALLS = 2

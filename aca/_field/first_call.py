@@ -12,8 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from aca._field.jumps import may_jump
 from aca._field.state import flatten
-from aca.solvers.algebra_combine import State
-from aca.solvers.algebra_product import is_autocast
+from aca.solvers.algebra import State, is_autocast
 from aca.solvers.stepper import Invoke
 
 

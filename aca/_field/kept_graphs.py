@@ -12,8 +12,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from aca._field.side_effects_effects import Snapshot
-from aca.solvers.algebra_combine import Scalar, State
+from aca._field.side_effects import Snapshot
+from aca.solvers.algebra import Scalar, State
 
 T = TypeVar("T")
 

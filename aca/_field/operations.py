@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from aca._field.state import flatten
 from aca._torch.autograd import node_number
-from aca.solvers.algebra_combine import State
+from aca.solvers.algebra import State
 
 # Only a shortcut. A draw that it misses is found later, at the cost of one evaluation.
 _MAY_DRAW = re.compile(r"rand|drop|normal(?!ize)|uniform|bernoulli|multinomial|gumbel")

@@ -3,24 +3,287 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import is_dataclass
+from types import SimpleNamespace
+from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from aca._errors import ReplayError
+from aca._field.buffers import ACCUMULATORS, Buffers
 from aca._field.field import Field, OtherFunction, without_graph
-from aca._field.probe_caches import Caches
-from aca._field.probe_kept_values import KeptValues
-from aca._field.probe_late_values import parts_of
-from aca._field.probe_used_tensors import WATCHED_CALLS, UsedTensors
-from aca._field.reach import Captured
-from aca._field.reach_places import tensors_in
-from aca._field.side_effects_effects import SideEffects
-from aca._torch.autograd import is_sharded_by_fsdp, next_node_number
-from aca._torch.graphs import Survey, survey
-from aca.solvers.algebra_combine import Scalar, State
+from aca._field.reach import Captured, Slot, tensors_in
+from aca._field.sealed import any_uses_sealed, seal
+from aca._field.side_effects import Bindings, Change, SideEffects
+from aca._field.state import flatten, is_too_deep
+from aca._torch.autograd import is_sharded_by_fsdp, next_node_number, node_number, versions
+from aca._torch.graphs import Survey, edge_of, survey
+from aca.solvers.algebra import Scalar, State
 from aca.solvers.stepper import Invoke, Transform
+
+# Which of a field's tensors need gradients, as the graphs of its evaluations show.
+
+WATCHED_CALLS = 2
+"""The second call shows which values from the first the field reuses."""
+
+
+class UsedTensors:
+    """Sorts the tensors that require grad into those that the field has used, and the others."""
+
+    def __init__(self, captured: Captured) -> None:
+        self._captured = captured
+        differentiable = [x for x in captured.tensors.values() if x.requires_grad]
+        self.unseen = set(map(id, differentiable))
+        """The ids of the captured tensors that no evaluation has used yet."""
+        self.non_leaves = {edge_of(x): x for x in differentiable if x.grad_fn is not None}
+        """Where a walk over an evaluation's graph stops."""
+        self.uses_hidden_graph = False
+        """Whether an evaluation has used a non-leaf that is not among those."""
+        self.has_unreached = False
+        """Whether it has used one that is older than the solve, and that no captured slot holds."""
+        self._held: dict[int, Tensor] = {}
+        # Held weakly, since leaves that the field makes for its own use die with their graph.
+        self._uncaptured: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        self._first_versions: dict[int, int] = {}
+
+    @property
+    def expects_gradients(self) -> bool:
+        return bool(self._held or self.unseen or self._uncaptured)
+
+    def all(self) -> list[Tensor]:
+        return [*self._held.values(), *self._uncaptured.values()]
+
+    def holds(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._held
+
+    def has(self, tensor: Tensor) -> bool:
+        return self.holds(tensor) or id(tensor) in self._uncaptured
+
+    def unused_non_leaves(self) -> list[Tensor]:
+        return [x for x in self.non_leaves.values() if not self.holds(x)]
+
+    def is_written_by_field(self, tensor: Tensor) -> bool:
+        return versions([tensor])[0] != self._first_versions.get(id(tensor))
+
+    def add(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Note the tensors at which an evaluation's graph begins. Returns the new ones."""
+        new = [x for x in tensors if not self.holds(x)]
+        for x in new:
+            is_held = id(x) in self._captured.tensors or x.grad_fn is not None
+            (self._held if is_held else self._uncaptured)[id(x)] = x
+            self._first_versions.setdefault(id(x), versions([x])[0])
+            self.unseen.discard(id(x))
+        return new
+
+    def add_older(self, operands: list[Tensor]) -> None:
+        """Note operands that were computed before the solve. Each gets a gradient of its own."""
+        for x in operands:
+            if self.non_leaves.setdefault(edge_of(x), x) is x:
+                self.has_unreached |= id(x) not in self._captured.tensors
+
+
+# Differentiable values that outlive the evaluation that made them, such as a logged penalty.
+#
+# No step's graph holds their part of the gradient. So they are sealed, and the field may not use
+# one that depends on an earlier call's input.
+
+
+class KeptValues:
+    """Follows the evaluations that run with grad, in the order of its methods."""
+
+    def __init__(self, captured: Captured, buffers: Buffers, used: UsedTensors) -> None:
+        self.exist = False
+        """Whether the field has been seen to keep a differentiable value."""
+        self._buffers, self._used = buffers, used
+        self._older = dict(captured.tensors)
+        self._past_inputs: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        self._markers: list[Tensor] = []
+        self._unsealed: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        self._accumulators: dict[int, Tensor] = {}
+
+    def note_inputs(self, inputs: State) -> set[int]:
+        """Returns the ids of the leaves that belong to this evaluation, and not to the field."""
+        own = {id(x): x for x in [*inputs, *self._markers]}
+        self._past_inputs.update(own)
+        return set(own)
+
+    def refuse_recurrence(self, slope: State, found: Survey) -> None:
+        """Raise if the slope depends on an earlier call's input: a replay would lose that path."""
+        may_have_a_past = self.exist or found.meets_older_graph
+        if (may_have_a_past and self._has_a_past(found)) or _depends_on(slope, self._markers):
+            raise ReplayError(
+                "func uses a differentiable value from one of its earlier calls or from a reset, "
+                "and no single step holds that part of the gradient. Detach the value, make it a "
+                'member of the state, or pass gradient="backprop".'
+            )
+
+    def follow_buffers(self) -> None:
+        """Mark each buffer that gained a graph, to see if the next call reads or overwrites it."""
+        written = self._buffers.with_graphs()
+        self._accumulators.update({id(x): x for x in written})
+        self.exist |= bool(written)
+        self._markers = [_mark(buffer) for buffer in self._buffers.detach()]
+
+    def follow(self, alive: Iterable[Tensor], first_node: int) -> None:
+        """Seal those of an evaluation's surviving tensors that depend on the state.
+
+        Others keep their graphs for now, since later evaluations may use them.
+        """
+
+        def is_made_here(x: Tensor) -> bool:
+            is_recent = x.grad_fn is not None and node_number(x.grad_fn) >= first_node
+            return id(x) in self._past_inputs or (is_recent and id(x) not in self._older)
+
+        for tensor in [x for x in alive if x.requires_grad and is_made_here(x)]:
+            self.exist = True
+            if self._has_a_past(survey([tensor], self._used.non_leaves, first_node)):
+                seal(tensor)
+            else:
+                self._unsealed[id(tensor)] = tensor
+
+    def seal_all(self, may_be_caches: bool) -> None:
+        """After the forward pass, seal the rest. A cache keeps its graph, for the next solve."""
+        ACCUMULATORS.update(self._accumulators)
+        for x in [
+            *self._accumulators.values(),
+            *(() if may_be_caches else self._unsealed.values()),
+        ]:
+            seal(x)
+
+    def _has_a_past(self, found: Survey) -> bool:
+        """Whether a graph starts at an evaluation's input, or at a sealed value."""
+        starts_at_input = any(id(tensor) in self._past_inputs for tensor in found.tensors)
+        return starts_at_input or any_uses_sealed(found.nodes)
+
+
+def _mark(buffer: Tensor) -> Tensor:
+    """Add a zero leaf to the buffer. The leaf's gradient shows whether a call reads the buffer."""
+    marker = torch.zeros_like(buffer, requires_grad=True)
+    with torch.enable_grad():
+        buffer.add_(marker)
+    return marker
+
+
+def _depends_on(slope: State, leaves: list[Tensor]) -> bool:
+    results = [part for part in slope if part.requires_grad]
+    if not (results and leaves):
+        return False
+    # The weights are uneven, since the plain sum of a normalised result has a zero gradient.
+    weights = [
+        torch.arange(1, x.numel() + 1, device=x.device).to(x).sin().view(x.shape) for x in results
+    ]
+    gradients = torch.autograd.grad(results, leaves, weights, retain_graph=True, allow_unused=True)
+    return any(gradient is not None and bool(gradient.any()) for gradient in gradients)
+
+
+# Telling apart the two uses of a tensor that the field stores in an attribute or a variable.
+#
+# A cache is read by later calls, so a replay must have it. Scratch is overwritten before it is
+# read, so snapshots can leave it out.
+
+
+class Caches:
+    def __init__(self, captured: Captured, bindings: Bindings, used: UsedTensors) -> None:
+        self.exist = captured.has_hidden_caches
+        """Whether an evaluation may use a differentiable value that an earlier one stored."""
+        self.stored: set[int] = set()
+        """The ids of the differentiable tensors that the field has stored, and still holds."""
+        self.first_constants: dict[int, Tensor] = {}
+        """The tensors without grad that its first call stored."""
+        self._captured, self._bindings, self._used = captured, bindings, used
+
+    def note_uses(self, tensors: list[Tensor]) -> None:
+        self.exist |= not self.stored.isdisjoint(map(id, tensors))
+
+    def follow(self, change: Change, unread: set[int], is_first_call: bool) -> None:
+        """Take note of a rebound slot. `unread` has the ids of constants that were not read."""
+        used, old = self._used, tensors_in(change.old)
+        dropped = [x for x in old if not used.holds(x)]
+        is_scratch = not self.exist and not self.stored.isdisjoint(map(id, dropped))
+        for x in dropped:
+            used.unseen.discard(id(x))
+            if id(x) in self.stored:
+                self.stored.remove(id(x))
+                used.non_leaves.pop(edge_of(x), None)
+                self._captured.forget(x)
+        if is_scratch or (old and unread.issuperset(map(id, old))):
+            self._bindings.treat_as_scratch(change.slot)
+        for x in tensors_in(change.new):
+            if not x.requires_grad and is_first_call and change.slot.place.is_python:
+                self.first_constants[id(x)] = x
+            if x.requires_grad and not used.holds(x):
+                self.stored.add(id(x))
+                if x.grad_fn is not None:
+                    used.non_leaves[edge_of(x)] = x
+                if not is_scratch:
+                    used.unseen.add(id(x))
+
+
+# Values that a field keeps or caches only after its first calls, when it runs without grad.
+#
+# Such a value has no graph, whether or not backpropagation would have given it one. If a solve ends
+# with any, its steps are rehearsed with grad, to see which of them are differentiable.
+
+_MOST_ATTRIBUTES = 16  # a dict that gains more entries than this is a log
+_LAST = object()  # stands for the keys of a log, whose entries are taken to be alike
+
+
+class LateValues:
+    """Make this at the end of the forward pass, before the side effects are closed."""
+
+    def __init__(self, effects: SideEffects, captured: set[int], written_early: set[int]) -> None:
+        self._buffers = effects.buffers
+        self._written = list(filter(_may_lack_graph, effects.buffers.written(written_early)))
+        self._stored: dict[Slot, list[tuple[int, Tensor]]] = {}
+        """By slot: the tensors, each with its position among the parts of the slot's value."""
+        changes = effects.bindings.unscanned()
+        counts = Counter(slot.place for slot, _ in changes)
+        for (place, key), value in changes:
+            is_log = place.is_sequence or counts[place] > _MOST_ATTRIBUTES
+            for i, x in enumerate(parts_of(value)):
+                if _may_lack_graph(x) and id(x) not in captured:
+                    self._stored.setdefault(Slot(place, _LAST if is_log else key), []).append(
+                        (i, x)
+                    )
+        self._differentiable: dict[int, Tensor] = {}
+        self._seen: set[tuple[Slot, int]] = set()
+
+    def __bool__(self) -> bool:
+        return bool(self._stored or self._written)
+
+    def look(self) -> None:
+        """Call this after each evaluation of the rehearsal."""
+        for slot, tensors in self._stored.items():
+            place, key = slot
+            value = place.last() if key is _LAST else place.get(key)
+            for i, part in enumerate(parts_of(value)):
+                if isinstance(part, Tensor) and part.requires_grad and (slot, i) not in self._seen:
+                    self._seen.add((slot, i))
+                    self._differentiable.update({id(x): x for j, x in tensors if j == i})
+        for x in self._written:
+            if self._buffers.clone_has_graph(x):
+                self._differentiable[id(x)] = ACCUMULATORS[id(x)] = x
+
+    def seal(self) -> bool:
+        """Seal the values that the rehearsal has shown to be differentiable, if there are any."""
+        for tensor in self._differentiable.values():
+            seal(tensor)
+        return bool(self._differentiable)
+
+
+def _may_lack_graph(x: Any) -> bool:
+    is_leaf = type(x) is Tensor and x.grad_fn is None
+    return is_leaf and (x.is_floating_point() or x.is_complex())
+
+
+def parts_of(value: Any) -> list[Any]:
+    """The items of a nest, and the attributes of the records in it."""
+    items = [] if is_too_deep(value) else flatten(value)
+    records = [x for x in items if is_dataclass(x) or isinstance(x, SimpleNamespace)]
+    return [*items, *(part for x in records for part in getattr(x, "__dict__", {}).values())]
 
 
 class Probe:

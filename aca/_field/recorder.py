@@ -2,31 +2,230 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+import threading
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from contextvars import copy_context
-from dataclasses import replace
+from contextvars import Context, copy_context
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from aca._errors import ReplayError
-from aca._field.field import OtherFunction, without_graph
+from aca._field.field import Field, OtherFunction, without_graph
+from aca._field.first_call import coarsest_eps, tf32_eps
 from aca._field.kept_graphs import KeptGraph, KeptGraphs
-from aca._field.probe import Probe
-from aca._field.probe_late_values import LateValues
+from aca._field.probe import LateValues, Probe
 from aca._field.reach import Captured
-from aca._field.recorder_precision import Precision, uncached_casts, without_inference_kernels
-from aca._field.recorder_recording import Recording
-from aca._field.recorder_watcher import Watcher
-from aca._field.side_effects_effects import SideEffects, Snapshot
-from aca._field.side_effects_sharing import claim
-from aca._problem.problem import Problem
-from aca._torch.autograd import parametrization_cache, saved_tensor_hooks_active, versions
+from aca._field.side_effects import SideEffects, Snapshot, claim
+from aca._field.state import Layout
+from aca._torch.autograd import (
+    parametrization_cache,
+    result_types,
+    saved_tensor_hooks_active,
+    versions,
+)
 from aca._torch.graphs import Survey
-from aca.solvers.algebra_combine import Scalar, State
+from aca.solvers.algebra import Scalar, State
 from aca.solvers.stepper import Invoke, Transform
+
+# The numerical settings of the forward pass, which a replay must use too.
+
+_BACKENDS: Any = torch.backends
+_FLAGS = [
+    *((_BACKENDS.cudnn, name) for name in ("enabled", "benchmark", "deterministic")),
+    *((kind, "fp32_precision") for kind in (_BACKENDS.cudnn.conv, _BACKENDS.cudnn.rnn)),
+    (_BACKENDS.cuda.matmul, "fp32_precision"),
+    (_BACKENDS.mkldnn, "enabled"),
+]
+
+
+class Precision:
+    """Remembers the forward pass's autocast and kernel settings, and its coarsest dtype.
+
+    A replay runs under the same settings. The dtypes tell `Check` how much rounding to allow.
+    """
+
+    def __init__(self, layout: Layout) -> None:
+        self._device_types = [
+            kind for kind in {"cpu", layout.device.type} if torch.amp.is_autocast_available(kind)
+        ]
+        self._autocast = self._autocast_now()
+        self._attention, self._flags, self._device = _attention_backends(), _flags(), layout.device
+        self.eps = coarsest_eps(layout.working_dtypes)
+        """The precision of the solver's own arithmetic."""
+        self.low_eps = coarsest_eps([*layout.dtypes, *self._autocast.values()])
+        """The coarsest precision in use."""
+
+    @property
+    def allowance(self) -> float:
+        """How far a replayed step may end from the recorded one, relative to the change in z."""
+        return max(math.sqrt(self.eps), 2 * self.low_eps)
+
+    def read_graph(self, found: Survey) -> None:
+        """Update `low_eps` from the dtypes in a graph, since the field may cast down by itself."""
+        dtypes = {dtype for node in found.nodes for dtype, _ in result_types(node)}
+        names = (node.name() for node in found.nodes) if torch.float32 in dtypes else ()
+        self.low_eps = max(self.low_eps, coarsest_eps(dtypes), tf32_eps(names, self._device))
+
+    @contextmanager
+    def kernels(self) -> Iterator[None]:
+        """Enable the forward pass's kernels. Some of the others have no second derivative."""
+        with ExitStack() as stack:
+            if _attention_backends() != self._attention:
+                stack.enter_context(sdpa_kernel(self._attention))
+            if (flags := _flags()) != self._flags:
+                stack.callback(_set_flags, flags)
+                _set_flags(self._flags)
+            yield
+
+    def autocast_differs(self) -> bool:
+        return self._autocast_now() != self._autocast
+
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        """Autocast as it was in the forward pass."""
+        with ExitStack() as stack:
+            for kind in self._device_types:
+                dtype = self._autocast.get(kind)
+                if dtype is not None or torch.is_autocast_enabled(kind):
+                    stack.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None))
+            yield
+
+    def _autocast_now(self) -> dict[str, torch.dtype]:
+        enabled = filter(torch.is_autocast_enabled, self._device_types)
+        return {kind: torch.get_autocast_dtype(kind) for kind in enabled}
+
+
+@contextmanager
+def uncached_casts() -> Iterator[None]:
+    """Disable autocast's cache, which would reuse casts made without grad when grad is on."""
+    was_enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)
+
+
+class _FastPath:
+    """The flag is process-wide, so the first user clears it and the last one restores it."""
+
+    lock, users, was_enabled = threading.Lock(), 0, True
+
+
+@contextmanager
+def without_inference_kernels() -> Iterator[None]:
+    """Disable attention's fast path, which runs without grad and treats padding differently."""
+    with _FastPath.lock:
+        if not _FastPath.users:
+            _FastPath.was_enabled = torch.backends.mha.get_fastpath_enabled()
+        _FastPath.users += 1
+        torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        with _FastPath.lock:
+            _FastPath.users -= 1
+            if not _FastPath.users:
+                torch.backends.mha.set_fastpath_enabled(_FastPath.was_enabled)
+
+
+def _flags() -> list[Any]:
+    return [getattr(owner, name) for owner, name in _FLAGS]
+
+
+def _set_flags(values: list[Any]) -> None:
+    for (owner, name), value, now in zip(_FLAGS, values, _flags(), strict=True):
+        if value != now:
+            setattr(owner, name, value)
+
+
+def _attention_backends() -> list[SDPBackend]:
+    flags = torch.backends.cuda  # they hold for the CPU too
+    enabled = {
+        SDPBackend.MATH: flags.math_sdp_enabled(),
+        SDPBackend.FLASH_ATTENTION: flags.flash_sdp_enabled(),
+        SDPBackend.EFFICIENT_ATTENTION: flags.mem_efficient_sdp_enabled(),
+        SDPBackend.CUDNN_ATTENTION: flags.cudnn_sdp_enabled(),
+    }
+    return [backend for backend, is_enabled in enabled.items() if is_enabled]
+
+
+# Learning from a solve's first evaluation.
+
+
+class Watcher:
+    """This one only passes the evaluation on to the `inner` one, if there is any.
+
+    With a watcher, every member of z requires grad in that evaluation, so that its graph is as
+    large as a replay's.
+    """
+
+    inner: Watcher | None = None
+
+    def watch(self, invoke: Invoke, transform: Transform | None, t: Tensor, z: State) -> State:
+        if self.inner is not None:
+            return self.inner.watch(invoke, transform, t, z)
+        return transform(invoke, t, z) if transform else invoke(t, z)
+
+    def read_graph(self, found: Survey, captured: Iterable[Tensor]) -> None:
+        pass
+
+    def read_other_graph(self, found: Survey, captured: Iterable[Tensor]) -> None:
+        """The same for the first call of each `OtherFunction`."""
+
+
+# What the forward pass has learned about a field.
+
+
+@dataclass(frozen=True)
+class Recording:
+    """All that it takes to call a field again."""
+
+    field: Field
+    effects: SideEffects
+    precision: Precision
+    tensors: list[Tensor]
+    """The tensors that the field used and that require grad."""
+    versions: list[int | None]
+    """Their version counters after the forward pass; None for those that the field writes."""
+    constants: set[int]
+    """The ids of the captured tensors that required no grad."""
+    shares_graphs: bool
+    """Whether an evaluation may use a graph that is not its own, such as a cached value's."""
+    keeps_values: bool
+    """Whether the field is known to keep differentiable values, or to cache them."""
+    has_graph: bool
+    """Whether the forward pass kept its graph, so that a replay only checks the steps."""
+    context: Context
+    """With `default_device`, what the thread of a backward pass would otherwise lack."""
+    default_device: torch.device
+    parametrizations: Any = None
+    """The cache of `parametrize.cached()`, if the forward pass ran inside that."""
+    late: LateValues | None = None
+    kept_steps: int = 0
+    """How many steps have `KeptGraphs`, which hold the field's tensors themselves."""
+    draws_elsewhere: bool = False
+    """Whether it has been seen to draw from Python's or NumPy's global generator."""
+    has_shift: bool = False
+    """Whether the last of `tensors` is not the field's, but carries the gradients of the times."""
+
+    @property
+    def may_reuse_graphs(self) -> bool:
+        """Whether the stages of a replayed step may share a value that the field has cached."""
+        return self.shares_graphs or self.late is not None or (self.has_graph and self.keeps_values)
+
+    @property
+    def field_tensors(self) -> list[Tensor]:
+        return self.tensors[:-1] if self.has_shift else self.tensors
+
+    def with_shift(self, shift: Tensor) -> Recording:
+        tensors, versions = [*self.tensors, shift], [*self.versions, None]
+        return replace(self, tensors=tensors, versions=versions, has_shift=True)
 
 
 class Mark(NamedTuple):
@@ -46,9 +245,16 @@ class Recorder:
     kept: KeptGraphs[Any] | None = None
     """Set this, and it is given the evaluations' graphs."""
 
-    def __init__(self, problem: Problem, scope: ExitStack, watcher: Watcher | None) -> None:
-        self._field = field = problem.field
-        self._watcher, self._given_learned_times = watcher, problem.given_learned_times()
+    def __init__(
+        self,
+        field: Field,
+        z0: State,
+        learned_times: set[str | None],
+        scope: ExitStack,
+        watcher: Watcher | None,
+    ) -> None:
+        self._field = field
+        self._watcher, self._given_learned_times = watcher, learned_times
 
         def walk() -> tuple[set[int], set[int]]:
             self._captured = Captured(field.call)
@@ -59,7 +265,7 @@ class Recorder:
         self._effects = SideEffects(self._captured, field.layout.device)
         self._precision = Precision(field.layout)
         self._probe = Probe(self._captured, self._effects)
-        self._first_flags = [bool(watcher) or member.requires_grad for member in problem.z0]
+        self._first_flags = [bool(watcher) or member.requires_grad for member in z0]
         self._is_watching = True
         self.used, self.autocast = self._probe.used.all, self._precision.autocast
         self.swapped = self._effects.bindings.swapped

@@ -11,23 +11,16 @@ from weakref import ref
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from aca._errors import ReplayError
 from aca._field.field import without_graph
-from aca._field.recorder_precision import uncached_casts, without_inference_kernels
-from aca._field.recorder_recording import Recording
-from aca._field.replayer_targets import (
-    choose_targets,
-    entangled,
-    left_as_they_are,
-    take_back_double_counts,
-)
+from aca._field.recorder import Precision, Recording, uncached_casts, without_inference_kernels
 from aca._field.row_gradients import sparse_gradients
-from aca._problem.time_reader_times import as_float
-from aca._torch.autograd import hooks_muted, parametrizations_from, pull_back, versions
-from aca._torch.graphs import edge_of, inputs_of
+from aca._torch.autograd import hooks_muted, node_number, parametrizations_from, pull_back, versions
+from aca._torch.graphs import edge_of, edges_behind, inputs_of, leaves_of, place_of
 from aca._torch.messages import is_freed_graph_error
-from aca.solvers.algebra_combine import Scalar, State
+from aca.solvers.algebra import Scalar, State, as_float
 from aca.solvers.stepper import Transform
 
 Cotangents = list[Tensor | None]
@@ -284,3 +277,132 @@ def _check_versions(recording: Recording) -> None:
                 "was modified by an inplace operation after the forward pass, most likely by "
                 "optimizer.step(). Call backward() before changing it."
             )
+
+
+# The tensors that a replay differentiates for, in place of those that the field used.
+#
+# A gradient must not run on through a non-leaf's history, or the caller's backward pass would count
+# it again. Autograd stops there by itself, unless another of the field's tensors lies behind. Only
+# then is the user's tensor swapped for a stand-in, since other threads would see that. If it is out
+# of reach, what ran on is taken back instead.
+
+
+def choose_targets(recording: Recording, history: State | None) -> State:
+    """Under `create_graph`, stand-ins stay attached, and leaves behind z0 get one too."""
+    tensors, captured = recording.tensors, recording.effects.captured
+    shift = tensors[len(recording.field_tensors) :]
+    computed = [x for x in tensors if x.grad_fn is not None]
+    held = [x for x in computed if id(x) in captured.slots]
+    swapped = set(map(id, [*shift, *filter(captured.is_only_in_root, held)]))
+    if history is not None:
+        swapped.update(map(id, leaves_of([*history, *computed])))
+        return [_alias(x) if id(x) in swapped else x for x in tensors]
+    others = [x for x in tensors if id(x) not in swapped and x.requires_grad]
+    swapped.update(id(x) for x in entangled(others) if id(x) in captured.slots)
+    if recording.kept_steps:
+        swapped = set(map(id, shift))
+    return [x.detach().requires_grad_() if id(x) in swapped else x for x in tensors]
+
+
+def entangled(tensors: State) -> State:
+    """Those that were computed from another of them, the latest first."""
+    if not (computed := [x for x in tensors if x.grad_fn is not None]):
+        return []
+    if not (behind := edges_behind(computed).intersection(map(place_of, tensors))):
+        return []
+    found = [x for x in computed if not behind.isdisjoint(edges_behind([x]))]
+    return sorted(found, key=lambda x: -node_number(x.grad_fn))  # type: ignore[arg-type]
+
+
+def take_back_double_counts(
+    gradients: dict[int, Tensor | None], tensors: State, entangled: State, create_graph: bool
+) -> None:
+    """Take from the `tensors`' gradients, by id, what has come through one of the `entangled`."""
+    for x in entangled:
+        if (gradient := gradients.get(id(x))) is not None:
+            others = [other for other in tensors if other is not x]
+            parts = torch.autograd.grad(x, others, gradient, True, create_graph, allow_unused=True)
+            for other, part in zip(others, parts, strict=True):
+                if part is not None and (total := gradients.get(id(other))) is not None:
+                    gradients[id(other)] = total - part
+
+
+@contextmanager
+def left_as_they_are(recording: Recording, real: State) -> Iterator[None]:
+    """Undo what a replay adds to a retained gradient, and what it writes into a parameter."""
+    retaining = [(x, x.grad) for x in real if x.retains_grad]
+    pairs = zip(recording.field_tensors, recording.versions, strict=False)
+    written = [
+        (x, x.detach().clone())
+        for x, version in pairs
+        if version is None and x.is_leaf and not recording.has_graph
+    ]
+    try:
+        yield
+    finally:
+        for x, gradient in retaining:
+            x.grad = gradient
+        with torch.no_grad():
+            for x, value in written:
+                x.copy_(value)
+
+
+def _alias(x: Tensor) -> Tensor:
+    return x.view_as(x) if x.layout == torch.strided else x.clone()
+
+
+# Whether a replayed step arrived where the forward pass did.
+
+
+class Check:
+    """Compares each replayed step's end with the recorded one, and raises if they are far apart.
+
+    On the CPU a mismatch raises `ReplayError` at once. On an accelerator the outcomes stay on the
+    device, and `finish` reads them with a single synchronisation.
+    """
+
+    def __init__(self, precision: Precision, step_times: Sequence[float]) -> None:
+        self._precision = precision
+        self._step_times = step_times
+        self._failed_step: Tensor | None = None
+
+    def compare(self, step: int, z0: State, replayed: State, recorded: State, slack: float) -> None:
+        """Check one step. `slack` scales the allowance, for when `recorded` was recomputed too."""
+        on_cpu = recorded[0].is_cpu
+        if on_cpu and all(map(torch.equal, replayed, recorded)):
+            return
+        missed = self._misses(z0, replayed, recorded, slack)
+        if not on_cpu:
+            earlier = -1 if self._failed_step is None else self._failed_step
+            self._failed_step = torch.where(missed, step, earlier)
+        elif missed:
+            raise self._error(step)
+
+    def finish(self) -> None:
+        verdict = self._failed_step
+        if verdict is not None and not verdict.is_meta and (step := int(verdict)) >= 0:
+            raise self._error(step)
+
+    @torch.no_grad()
+    def _misses(self, z0: State, replayed: State, recorded: State, slack: float) -> Tensor:
+        # NaN compares false, so it passes and reaches the gradient, as GradScaler expects.
+        length = vector_norm(_distances(recorded, z0))
+        sizes = torch.stack([vector_norm(member) for member in recorded])
+        allowed = self._precision.allowance * length + 2 * self._precision.eps * sizes
+        return (_distances(replayed, recorded) > slack * allowed).any()
+
+    def _error(self, step: int) -> ReplayError:
+        t0, t1 = self._step_times[step : step + 2]
+        return ReplayError(
+            f"Step {step}, from t={t0:.6g} to {t1:.6g}, gave another result when the backward pass "
+            "replayed it, so the gradient would be wrong. Likely causes: a tensor was changed "
+            "after the forward pass (call backward() before optimizer.step()); func draws Python's "
+            "or NumPy's random numbers (use torch's); or its result depends on a counter, or on "
+            "state in a large container (pass that in args); or cuDNN draws an RNN's dropout masks "
+            "(put nn.Dropout between single-layer RNNs, or set torch.backends.cudnn.enabled = "
+            'False). gradient="backprop" replays nothing.'
+        )
+
+
+def _distances(a: State, b: State) -> Tensor:
+    return torch.stack([vector_norm(x - y) for x, y in zip(a, b, strict=True)])

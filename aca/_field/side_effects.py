@@ -1,16 +1,157 @@
-"""Attributes and other slots that get rebound: their past values, restored for a replay."""
+"""A field's side effects: random draws, rebound attributes, and buffers written in place."""
 
 from __future__ import annotations
 
+import random
+import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from operator import is_
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from aca._field.reach import Captured
-from aca._field.reach_places import MISSING, Hooks, Place, Slot, differing, substitute, tensors_in
+from aca._errors import ReplayError
+from aca._field.buffers import Arrays, Buffers, Copies
+from aca._field.operations import Operations
+from aca._field.reach import (
+    MISSING,
+    Captured,
+    Hooks,
+    Place,
+    Slot,
+    differing,
+    substitute,
+    tensors_in,
+)
+from aca._torch.autograd import AroundDraws
+from aca._torch.transforms import transforms_active
+from aca.solvers.algebra import State
+
+# The random number generators that a field may draw from.
+
+States = list[Tensor]
+
+
+class Generators:
+    """Saves and restores generator states, so that a replay draws the same random numbers.
+
+    It covers the default generators of the CPU and of `device`, and the field's `own`. Another
+    thread may have moved them. So a replay touches them only once the field has been seen to draw.
+    """
+
+    def __init__(self, device: torch.device, own: Iterable[torch.Generator]) -> None:
+        self._getters: list[Callable[[], Tensor]] = []
+        self._setters: list[Callable[[Tensor], Any]] = []
+        for generator in dict.fromkeys([torch.default_generator, *own]):
+            self._getters.append(generator.get_state)
+            self._setters.append(generator.set_state)
+        if device.type not in ("cpu", "meta"):
+            backend = torch.get_device_module(device)
+            self._getters.append(partial(backend.get_rng_state, device=device))
+            self._setters.append(partial(backend.set_rng_state, device=device))
+        self._states = self._read()
+        self._contents = _contents(self._states)
+        self.any_drawn = False
+        """Whether a generator moved while the field ran."""
+        self.field_draws = False
+        """Whether the field has been seen to draw."""
+        self._is_closed = False
+        self._present: States | None = None
+        self.initialisations: dict[bytes, States] = {}
+        """The states after each draw that filled a lazy parameter, by the states before it."""
+
+    @property
+    def snapshot_bytes(self) -> int:
+        return sum(state.nbytes for state in self._states)
+
+    @property
+    def are_replayed(self) -> bool:
+        return self._present is not None
+
+    def snapshot(self, field_ran: bool) -> States:
+        """The generators' states. If nothing was drawn, the previous list is returned."""
+        if not self._is_closed or self.are_replayed:
+            states = self._read()
+            if (contents := _contents(states)) != self._contents:
+                self._states, self._contents = states, contents
+                self.any_drawn |= field_ran
+        return self._states
+
+    def restore(self, states: States) -> None:
+        if self.field_draws and self.any_drawn:
+            self._present = self._present or self._read()
+            self._write(states)
+            self._contents = _contents(states)
+        self._states = states
+
+    def close(self) -> None:
+        """End a pass. After a backward pass, the generators return to where it found them."""
+        if self._present is not None:
+            self._write(self._present)
+        self._is_closed, self._present = True, None
+
+    def noting(self) -> AroundDraws:
+        """A context that notes the field's draws."""
+
+        def note(draw: Callable[[], Any], args: Any) -> Any:
+            before, result = _contents(self._read()), draw()
+            self.field_draws |= (is_drawn := before != _contents(after := self._read()))
+            if is_drawn and args and isinstance(args[0], torch.nn.Parameter):
+                self.initialisations[before] = after
+            return result
+
+        return AroundDraws(note)
+
+    def unless_it_draws(self, evaluate: Callable[[], State]) -> State | None:
+        """The result of an evaluation. If that draws, its draws are taken back, and it is None."""
+        before = self._read()
+        with self.noting():
+            result = evaluate()
+        if self.field_draws:
+            self._write(before)
+        return None if self.field_draws else result
+
+    def skipping_initialisations(self) -> AroundDraws:
+        """A context for replays, in which lazy parameters are not filled again."""
+
+        def skip(draw: Callable[[], Any], args: Any) -> Any:
+            while after := self.initialisations.get(_contents(self._read())):
+                self._write(after)
+            return draw()
+
+        return AroundDraws(skip)
+
+    def _read(self) -> States:
+        return [get() for get in self._getters]
+
+    def _write(self, states: States) -> None:
+        for set_state, state in zip(self._setters, states, strict=True):
+            set_state(state)
+
+
+def foreign_generators() -> tuple[Any, ...]:
+    """The states of Python's and NumPy's global generators."""
+    numpy_state: Any = np.random.get_state()
+    return random.getstate(), numpy_state[1].tobytes(), *numpy_state[2:]
+
+
+def saved_draws(device: torch.device) -> Callable[[], None]:
+    """A function that takes back all later draws from the default generators."""
+    if transforms_active():  # which wrap the generators' states, so that they cannot be set
+        return lambda: None
+    generators = Generators(device, ())
+    return partial(generators._write, generators._states)
+
+
+def _contents(states: States) -> bytes:
+    """Bytes compare several times faster than tensors do."""
+    return b"".join([state.numpy().tobytes() for state in states])
+
 
 Values = dict[Slot, Any]
 
@@ -235,3 +376,149 @@ class Bindings:
 
 def _has_risen(old: Any, new: Any) -> bool:
     return type(new) is int and (old is MISSING or (type(old) is int and old < new))
+
+
+# Keeping solves in different threads apart while a replay changes a field that they share.
+
+_LONGEST_WAIT = 120.0  # seconds
+_CHANGED = threading.Condition()
+_CLAIMS: list[tuple[int, set[int], set[int]]] = []
+
+
+@contextmanager
+def claim(find: Callable[[], tuple[set[int], set[int]]]) -> Iterator[None]:
+    """Wait until no other thread's solve writes what this one reads, or reads what it writes.
+
+    `find` returns the ids of the containers to read and of those to write. It is called again after
+    each wait, since it may have seen another thread's temporary values.
+    """
+    me = threading.get_ident()
+
+    def is_free() -> bool:
+        _, reads, writes = found[0] = (me, *find())
+        return not any(thread != me and (reads & w or writes & r) for thread, r, w in _CLAIMS)
+
+    found: dict[int, tuple[int, set[int], set[int]]] = {}
+    with _CHANGED:
+        # A thread that waits while it holds a claim could be what the other thread waits for.
+        is_nested = any(thread == me for thread, _, _ in _CLAIMS)
+        if not _CHANGED.wait_for(is_free, 0 if is_nested else _LONGEST_WAIT):
+            raise ReplayError(
+                "Another thread is solving with the same func, and a backward pass has to change "
+                "func's attributes or buffers for a while. Give each thread its own copy of func."
+            )
+        _CLAIMS.append(found[0])
+    try:
+        yield
+    finally:
+        with _CHANGED:
+            _CLAIMS.remove(found[0])
+            _CHANGED.notify_all()
+
+
+# A field's side effects: generator states, buffers written in place, and rebound attributes.
+
+
+class Snapshot(NamedTuple):
+    """The state of all side effects at one moment. Snapshots share their unchanged parts."""
+
+    generators: States
+    buffers: Copies
+    bindings: Values
+
+
+class SideEffects:
+    """Saves and restores the generators, buffers and bindings of a field together.
+
+    The forward pass calls `snapshot` as it goes, and `close` at its end. The backward pass runs
+    inside `rewound`, and calls `restore` with a step's snapshot before replaying that step.
+    """
+
+    def __init__(self, captured: Captured, device: torch.device) -> None:
+        self.bindings = Bindings(captured)
+        self.buffers = Buffers(captured)
+        self._arrays = Arrays(captured.arrays)
+        self.generators = Generators(device, captured.generators)
+        self.captured = captured
+        self._latest: Snapshot | None = None
+
+    @property
+    def is_static(self) -> bool:
+        """Whether the field has had no side effects so far."""
+        return not (
+            self.generators.any_drawn or self.buffers.any_written or self.bindings.any_written
+        )
+
+    @property
+    def keeps_values(self) -> bool:
+        """Whether one call of the field may leave a value for the next."""
+        return self.buffers.any_written or self.bindings.has_state
+
+    @property
+    def snapshot_bytes(self) -> int:
+        """The memory that each further snapshot takes."""
+        drawn = self.generators.snapshot_bytes if self.generators.any_drawn else 0
+        return drawn + self.buffers.snapshot_bytes + self.bindings.snapshot_bytes
+
+    def watching(
+        self, is_first_call: bool, tensors: Iterable[int] = (), first_node: int = 0
+    ) -> Operations:
+        """A context for one evaluation, which notes its draws and saves what it overwrites.
+
+        The other arguments are those of `Operations`.
+        """
+        saves = is_first_call and self.buffers.has_uncopied
+        before_write = self.buffers.copy_before_write if saves else None
+        return Operations(tensors, before_write, self.generators.noting, first_node)
+
+    def snapshot(self, *, field_ran: bool = True) -> Snapshot:
+        """The present state. If nothing has changed, the previous Snapshot object is returned."""
+        parts = (
+            self.generators.snapshot(field_ran),
+            self.buffers.snapshot(field_ran),
+            self.bindings.snapshot(),
+        )
+        if self._latest is None or not all(map(is_, parts, self._latest)):
+            self._latest = Snapshot(*parts)
+        return self._latest
+
+    def close(self, retired: dict[int, Tensor], has_graph: bool = False) -> None:
+        """End the forward pass."""
+        self.snapshot()
+        self.generators.close()
+        self.bindings.close(retired)
+        if not has_graph:
+            self.buffers.detach()
+        self.buffers.close()
+        self._arrays.close()
+        self._latest = None
+
+    @contextmanager
+    def rewound(self, stand_ins: dict[int, Tensor]) -> Iterator[None]:
+        """Set up a replay, and undo the replay's side effects on exit.
+
+        Slots get the values that they had when the solve began. `stand_ins` maps the ids of tensors
+        to the tensors that replace them meanwhile.
+        """
+        swaps: dict[int, Tensor] = {}
+
+        def containers() -> tuple[set[int], set[int]]:
+            swaps.update(
+                {**stand_ins, **self.buffers.begin_replay(), **self._arrays.begin_replay()}
+            )
+            return self.captured.owners(), self.bindings.to_write([*swaps, *self.buffers.advancing])
+
+        with claim(containers), self.bindings.rewound(swaps):
+            try:
+                yield
+            finally:
+                self.generators.close()
+                self.buffers.finish()
+                self._latest = None
+
+    def restore(self, snapshot: Snapshot) -> None:
+        if self.is_static:
+            return
+        self.generators.restore(snapshot.generators)
+        self.bindings.swap(self.buffers.restore(snapshot.buffers))
+        self.bindings.restore(snapshot.bindings)

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from aca._errors import OptionError
-from aca.solvers.algebra_combine import State
+from aca.solvers.algebra import State
+from aca.solvers.transfer import has_float64
 
 MOST_LEVELS = 256
 """Nests are walked by recursion, which takes up to three of Python's 1000 frames per level."""
@@ -155,3 +156,7 @@ def _check_members(members: list[Any]) -> None:
         if member.device != members[0].device:
             devices = f"{members[0].device} and {member.device}"
             raise OptionError(f"z0 must be on one device, but has members on {devices}.")
+
+
+def precise_dtype(device: torch.device) -> torch.dtype:
+    return torch.float64 if has_float64(device) else torch.float32

@@ -15,11 +15,10 @@ from torch.nn.parameter import is_lazy
 from aca._field.buffers import differ
 from aca._field.field import Field, without_graph
 from aca._field.inference import saveable
-from aca._field.reach import Captured
-from aca._field.reach_places import MISSING, Slot, differing
+from aca._field.reach import MISSING, Captured, Slot, differing
 from aca._torch.autograd import LightDispatchMode, saved_tensor_hooks_suspended
 from aca._torch.transforms import outside_transforms, transforms_active
-from aca.solvers.algebra_combine import Scalar, State
+from aca.solvers.algebra import Scalar, State
 from aca.solvers.stepper import Invoke
 
 _LARGEST_CLONE = 2**20  # elements; a larger tensor that is no buffer may be a data set

@@ -25,9 +25,9 @@ from aca._stepping.batched.coupling import hinting_at_shapes, require_independen
 from aca._stepping.batched.loop import BatchedLoop
 from aca._stepping.batched.results import Results, give_up
 from aca._stepping.batched.solution import assemble
-from aca._stepping.dense_readings import Readings
+from aca._stepping.dense import Readings
 from aca._torch.autograd import next_node_number
-from aca.solvers.algebra_combine import State
+from aca.solvers.algebra import State
 from aca.solvers.stepper import Carry, VectorField
 
 

@@ -6,16 +6,15 @@ from collections.abc import Callable, Container
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from aca._adjoint.backward import GiveUp, TapeAndPullback
-from aca._adjoint.refine.substeps_substeps import Substeps
+from aca._adjoint.refine.substeps import Substeps
 from aca._adjoint.stores import Store
-from aca._adjoint.tape import Tape, TapeInputs
-from aca._adjoint.tape_log import StepLog
+from aca._adjoint.tape import StepLog, Tape, TapeInputs
 from aca._compile.inductor.program import Program
 from aca._field.recorder import Recorder
 from aca._problem.problem import Problem
 from aca._solution import Solution
-from aca._stepping.dense_readings import Readings
-from aca.solvers.algebra_combine import State
+from aca._stepping.dense import Readings
+from aca.solvers.algebra import State
 from aca.solvers.stepper import Carry, VectorField
 
 P = TypeVar("P", bound=Problem, contravariant=True)

@@ -15,8 +15,7 @@ from typing import Any, TypeVar
 import torch
 
 from aca._adjoint.backward import BackwardPass, TapeAndPullback
-from aca._adjoint.budget import Budget
-from aca._adjoint.budget_footprint import Footprint
+from aca._adjoint.budget import Budget, Footprint
 from aca._adjoint.function import Adjoint, Targets
 from aca._adjoint.kept_graphs import giving_way, with_kept_graphs
 from aca._adjoint.need import (
@@ -28,16 +27,14 @@ from aca._adjoint.need import (
 )
 from aca._adjoint.refine.forward import limiting_steps
 from aca._adjoint.refine.own_graph import OwnGraph
-from aca._adjoint.refine.refiner_refinement import Refinement
+from aca._adjoint.refine.refiner import Refinement
 from aca._adjoint.reversible import Invert
 from aca._adjoint.stores import KeepAll, KeepSome, Store
-from aca._adjoint.sweep import Pullback, whole_step
-from aca._adjoint.sweep_stagewise import stage_by_stage
+from aca._adjoint.sweep import Pullback, stage_by_stage, whole_step
 from aca._compile.admission import SignatureWatcher, compile_or_warn
 from aca._compile.route import Native, choose_backend, solve_if_admitted
 from aca._field.kept_graphs import EvaluationNodes, KeptGraphs
-from aca._field.recorder import Recorder
-from aca._field.recorder_recording import Recording
+from aca._field.recorder import Recorder, Recording
 from aca._plan.driver import Compiled, Driver, LoopRecord
 from aca._problem.defaults import fit_to_field
 from aca._problem.problem import Problem
@@ -46,7 +43,7 @@ from aca._stats import Stats
 from aca._switches.rewriting import rewrite_if_needed
 from aca._torch.autograd import saved_tensor_hooks_active
 from aca._torch.transforms import forward_mode_active, transforms_active
-from aca.solvers.algebra_combine import State
+from aca.solvers.algebra import State
 from aca.solvers.stepper import Carry
 
 P = TypeVar("P", bound=Problem)

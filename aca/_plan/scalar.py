@@ -5,24 +5,22 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from aca._adjoint.refine.substeps_scalar_substeps import ScalarSubsteps, idle_leapfrog_steps
+from aca._adjoint.refine.substeps import ScalarSubsteps, idle_leapfrog_steps
 from aca._adjoint.scalar_tape import ScalarTape
 from aca._adjoint.stores import Store
 from aca._adjoint.writer import MarkBeforeHooks, ScalarWriter
 from aca._compile.inductor.program import Program
-from aca._compile.inductor.scalar_scalar import compile_steps
+from aca._compile.inductor.scalar import compile_steps
 from aca._errors import Interrupted
 from aca._field.recorder import Recorder
 from aca._plan.driver import Compiled, Driver, LoopRecord, Outcome
 from aca._problem.problem import ScalarProblem
 from aca._solution import Solution
 from aca._stats import Stats
-from aca._stepping.dense_readings import Readings
-from aca._stepping.scalar import Callback, Observer, ScalarLoop
+from aca._stepping.dense import Readings
+from aca._stepping.scalar import Callback, Observer, ScalarLoop, Trajectory, assemble, integrate
 from aca._stepping.scalar_events import Event
-from aca._stepping.scalar_integrate import Trajectory, integrate
-from aca._stepping.scalar_solution import assemble
-from aca.solvers.algebra_combine import State
+from aca.solvers.algebra import State
 from aca.solvers.stepper import Carry, VectorField
 
 

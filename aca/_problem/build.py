@@ -21,15 +21,14 @@ from aca._options import (
     Options,
     changed,
     is_adaptive,
+    method_name,
+    refuse_for_batched_loop,
     stepper_for,
 )
-from aca._options_combinations import method_name, refuse_for_batched_loop
-from aca._problem.problem import BatchedProblem, Problem, ScalarProblem
-from aca._problem.problem_gradient_control import build_gradient_control
+from aca._problem.problem import BatchedProblem, Problem, ScalarProblem, build_gradient_control
 from aca._problem.time_checks import has_doubtful_times
-from aca._problem.time_reader_times import has_too_many, is_one_time
-from aca._problem.timelines import build_scalar_timeline
-from aca._problem.timelines_batched_timeline import build_batched_timeline
+from aca._problem.time_reader import has_too_many, is_one_time
+from aca._problem.timelines import build_batched_timeline, build_scalar_timeline
 from aca._problem.tolerances import batched_norm, build_tolerance, typical_rtol
 from aca._problem.tracing import (
     needs_loop_in_graph,

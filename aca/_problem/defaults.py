@@ -13,8 +13,7 @@ from aca._problem.distributed import SharedNorm
 from aca._problem.problem import Problem
 from aca._problem.time_checks import refuse_coarse_time
 from aca._problem.tolerances import ATOL_PER_RTOL, RTOL, tolerance_tensors
-from aca.solvers.algebra_combine import State
-from aca.solvers.algebra_samples import spread
+from aca.solvers.algebra import State, spread
 from aca.solvers.control import IdleLimit
 
 P = TypeVar("P", bound=Problem)

@@ -12,9 +12,8 @@ import torch
 import torch.distributed as dist
 
 from aca._errors import Interrupted, SolveError
-from aca._field.state import Layout
-from aca._problem.time_reader_times import precise_dtype
-from aca.solvers.algebra_combine import State
+from aca._field.state import Layout, precise_dtype
+from aca.solvers.algebra import State
 from aca.solvers.tolerance import Norm, peak
 
 

@@ -18,8 +18,7 @@ from aca._field.trial import TrialEvaluator
 from aca._problem.problem import Problem
 from aca._solution import Solution
 from aca._torch.transforms import transforms_active
-from aca.solvers.algebra_combine import State
-from aca.solvers.algebra_vector import noise_like
+from aca.solvers.algebra import State, noise_like
 
 _PROBES = 8
 

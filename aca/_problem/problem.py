@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import KW_ONLY, dataclass
 from itertools import islice
 from typing import Any
@@ -14,21 +15,55 @@ from torch import Tensor
 
 from aca._errors import Interrupted, StepLimitError
 from aca._field.field import Field
-from aca._field.state import flatten
+from aca._field.state import Layout, flatten
 from aca._options import Gradient, Options
-from aca._problem.problem_gradient_control import GradientControl
+from aca._problem.distributed import Consensus
 from aca._problem.span import Extent, Knots
-from aca._problem.time_reader_times import as_float
-from aca._problem.timelines import ScalarTimeline
-from aca._problem.timelines_batched_timeline import BatchedTimeline
+from aca._problem.timelines import BatchedTimeline, ScalarTimeline
 from aca._problem.tolerances import RTOL
-from aca.solvers.algebra import Number, maximum, where
-from aca.solvers.algebra_combine import State, combine
-from aca.solvers.control import IdleLimit, StepLimits, initial_step
-from aca.solvers.control_controllers import AdaptiveController, Controller, GridController
+from aca.solvers.algebra import Number, State, as_float, combine, maximum, where
+from aca.solvers.control import (
+    AdaptiveController,
+    Controller,
+    GridController,
+    IdleLimit,
+    StepLimits,
+    initial_step,
+)
 from aca.solvers.runge_kutta import RungeKutta
 from aca.solvers.stepper import Step, Stepper, VectorField
 from aca.solvers.tolerance import Tolerance
+
+# The settings of the gradient's error control.
+
+
+@dataclass(frozen=True)
+class GradientControl:
+    """How closely the backward pass of an adaptive solve watches the gradient's error."""
+
+    step_limit: float | None
+    """The relative error that a step may add, if the user has set it."""
+    neval_max: int
+    consensus: Consensus | None
+
+    def agree(self, *values: float) -> list[float]:
+        """The largest of each value among the ranks, if there are several. NaN counts as inf."""
+        local = [math.inf if math.isnan(value) else value for value in values]
+        return self.consensus.largest(local) if self.consensus else local
+
+    def together(self) -> AbstractContextManager[None]:
+        return self.consensus.failing_together() if self.consensus else nullcontext()
+
+
+def build_gradient_control(options: Options, layout: Layout) -> GradientControl | None:
+    """None if the user has asked for the gradient of the steps as they are."""
+    step_limit = None if options.gradient_rtol is None else float(options.gradient_rtol)
+    if step_limit == math.inf or options.gradient == "backprop":
+        return None
+    group = options.process_group
+    consensus = None if group is None else Consensus(group, layout.device)
+    return GradientControl(step_limit, int(options.neval_max), consensus)
+
 
 _BRIEF_SOLVE = 1000  # evaluations; a shorter solve runs into its limit, and shows how far it got
 _MOST_STEPS = 999_000_000  # whatever `neval_max` is: `stats.step_times` alone would fill 32 GB

@@ -16,11 +16,9 @@ from torch import Tensor
 
 from aca._errors import bad_value
 from aca._field.state import Layout
-from aca._options import Options
-from aca._problem.span_ends import Ends, last_time, read_ends, where_times
-from aca._problem.span_stops import merge_stops
-from aca._problem.time_reader import TimeReader, TimeTable
-from aca._problem.time_reader_times import as_float
+from aca._options import Options, stepper_for
+from aca._problem.time_reader import CONSTANT, TimeReader, TimeTable
+from aca.solvers.algebra import as_float
 
 
 class Extent(NamedTuple):
@@ -214,3 +212,139 @@ def _check_extent(
 
 def _padded(reader: TimeReader, times: Any) -> Any:
     return reader.xp.where(reader.xp.isnan(times), math.inf, times)
+
+
+# Where a solve starts and ends, for the arrays of either `TimeReader`.
+
+
+def read_ends(
+    reader: TimeReader, options: Options, grid: TimeTable | None, outputs: TimeTable | None
+) -> tuple[TimeTable, TimeTable]:
+    may_not_end = options.event is not None and (options.on_event is None or options.max_events)
+    t0 = reader.one("t0", 0.0 if options.t0 is None else options.t0)
+    t1 = reader.one("t1", 1.0 if options.t1 is None else options.t1, finite=False)
+    if not may_not_end:
+        _refuse_infinity(reader, options, "t1", reader.xp.isinf(t1.values))
+    if outputs is not None:
+        _refuse_infinity(reader, options, "t_eval", reader.xp.isinf(outputs.values).any(0))
+    if grid is not None:
+        return _ends_of_grid(reader, options, grid, t0, t1)
+    if outputs is None:
+        if options.t0 is not None and options.t1 is None:
+            allowed = "given, since the default end of 1 is not after t0"
+            reader.refuse(t0.values >= 1, "t1", None, allowed)
+        return t0, t1
+    last = last_time(reader, outputs, t0)
+    if options.t0 is None:
+        # Times that look like dates cannot be meant to follow the default start.
+        first, length = abs(outputs.values[0]), abs(last.values - outputs.values[0])
+        allowed = "given, since t_eval lies far from the default start of 0"
+        is_far = (length > 0) & (first > 100) & (first > 10 * length)
+        reader.refuse(is_far, "t0", None, f"{allowed} (pass t0=t_eval[0], or t0=0)")
+    return t0, last if options.t1 is None else t1
+
+
+def _refuse_infinity(reader: TimeReader, options: Options, name: str, is_infinite: Any) -> None:
+    if options.event is not None:
+        reader.refuse(is_infinite, name, getattr(options, name), "finite")
+    elif stepper_for(options.method).damping is None:
+        allowed = "finite, unless method='rodas5p' is to find the steady state"
+        reader.refuse(is_infinite, name, getattr(options, name), allowed)
+
+
+def _ends_of_grid(
+    reader: TimeReader, options: Options, grid: TimeTable, t0: TimeTable, t1: TimeTable
+) -> tuple[TimeTable, TimeTable]:
+    """If `t0` or `t1` is given too, it must agree with the grid, and it takes the gradient."""
+    first, last = TimeTable(*(x[0] for x in grid)), last_time(reader, grid, t0)
+    reader.refuse(reader.xp.isnan(first.values), "grid", options.grid, "at least one time")
+    ends = Ends(first.values, last.values, reader)
+
+    def agreed(name: str, given: TimeTable, own: TimeTable) -> TimeTable:
+        if (value := getattr(options, name)) is None:
+            return own
+        is_off = abs(given.values - own.values) > ends.rounding(own.values)
+        reader.refuse(is_off, name, value, "left out, or equal to that end of grid")
+        sources = reader.xp.where(given.sources == CONSTANT, own.sources, given.sources)
+        return own._replace(sources=sources)
+
+    return agreed("t0", t0, first), agreed("t1", t1, last)
+
+
+def last_time(reader: TimeReader, times: TimeTable, default: TimeTable) -> TimeTable:
+    count = (~reader.xp.isnan(times.values)).sum(0)
+    row = reader.xp.where(count > 0, count - 1, 0)[None]
+    return where_times(
+        reader, count > 0, TimeTable(*(reader.take(x, row)[0] for x in times)), default
+    )
+
+
+def where_times(reader: TimeReader, mask: Any, chosen: TimeTable, other: TimeTable) -> TimeTable:
+    return TimeTable(*(reader.xp.where(mask, a, b) for a, b in zip(chosen, other, strict=True)))
+
+
+class Ends(NamedTuple):
+    """The start and the end, for telling which times are within rounding of another."""
+
+    start: Any
+    end: Any
+    reader: TimeReader
+
+    def rounding(self, t: Any) -> Any:
+        """How far from `t` a time may be and still count as `t`. That is little beside the span."""
+        xp, length = self.reader.xp, abs(self.end - self.start)
+        rounding = self.reader.eps * abs(t)
+        rounding = xp.where(length == 0, rounding, xp.minimum(rounding, 0.01 * length))
+        return xp.where(rounding < math.inf, rounding, 0.0)
+
+    def snapped(self, times: Any) -> Any:
+        """A time within rounding of an end is that end."""
+        for edge in (self.start, self.end):
+            times = self.reader.xp.where(abs(times - edge) <= self.rounding(edge), edge, times)
+        return times
+
+
+# Merging the times that steps must land on into one table.
+
+NO_RESET = -1
+
+
+def merge_stops(
+    reader: TimeReader,
+    start: TimeTable,
+    end: TimeTable,
+    resets: TimeTable | None,
+    others: list[TimeTable],
+) -> tuple[TimeTable, Any]:
+    """`Span.stops` and `Span.resets`."""
+    xp, last = reader.xp, TimeTable(*(x[None] for x in end))
+    if not (tables := [resets, *others] if resets else others):
+        return last, None
+    values, sources = (xp.concatenate(parts) for parts in zip(*tables, strict=True))
+    row = reader.row_numbers(values)
+    index = xp.where(row < (len(resets.values) if resets else 0), row, NO_RESET)
+
+    def sorted_by(key: Any, *columns: Any) -> list[Any]:
+        order = reader.sorting_order(key)
+        return [reader.take(x, order) for x in columns]
+
+    if reader.has_gradients:  # of equal times the first is kept, and that should have a gradient
+        is_dispensable = xp.where((index == NO_RESET) & (sources == CONSTANT), 1, 0)
+        values, sources, index = sorted_by(is_dispensable, values, sources, index)
+    is_after_start = (values > start.values) | ((values == start.values) & (index != NO_RESET))
+    values = xp.where(is_after_start & (values < end.values), values, math.inf)
+    values, sources, index = sorted_by(values, values, sources, index)
+    values = xp.where(repeats(reader, values) & (index == NO_RESET), math.inf, values)
+
+    # The end goes first, so that it comes before the padding even if it is infinite.
+    pairs = zip((*last, xp.full_like(index[:1], NO_RESET)), (values, sources, index), strict=True)
+    values, sources, index = (xp.concatenate(pair) for pair in pairs)
+    values, sources, index = sorted_by(values, values, sources, index)
+    index = xp.where(values < end.values, index, NO_RESET) if resets else None
+    return TimeTable(values, sources), index
+
+
+def repeats(reader: TimeReader, values: Any) -> Any:
+    """Which times equal the one before."""
+    xp = reader.xp
+    return values == xp.concatenate([xp.full_like(values[:1], math.nan), values[:-1]])

@@ -1,4 +1,4 @@
-"""The times of a solve as floats. A time becomes a tensor only for its gradient."""
+"""The checked times of a solve: as floats for the scalar loop, as tensors for the batched one."""
 
 from __future__ import annotations
 
@@ -6,20 +6,19 @@ import bisect
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from aca._field.state import Layout
+from aca._field.state import Layout, precise_dtype
 from aca._options import Options
-from aca._problem.span import Extent, Knots, read_span
-from aca._problem.time_reader import TimeTable
-from aca._problem.time_reader_readers import HostReader
-from aca._problem.time_reader_times import CONSTANT, precise_dtype
-from aca.solvers.algebra_combine import Scalar
-from aca.solvers.control_controllers import uniform_grid
+from aca._problem.span import NO_RESET, Ends, Extent, Knots, Span, read_span, read_step, repeats
+from aca._problem.time_reader import CONSTANT, DeviceReader, HostReader, TimeReader, TimeTable
+from aca._torch.transforms import grad_mode, vmap_active
+from aca.solvers.algebra import Scalar, pick
+from aca.solvers.control import uniform_grid
 from aca.solvers.stepper import Interval
 from aca.solvers.transfer import take_rows, upload
 
@@ -174,3 +173,179 @@ def time_tensor(times: Sequence[Scalar], device: torch.device) -> Tensor:
     if not any(isinstance(t, Tensor) for t in times):
         return upload(times, dtype, device)
     return torch.stack([upload(t, dtype, device) for t in times])
+
+
+# The times of a solve as tensors, with one entry per sample.
+
+NO_STOP = -1
+_START, _SPACING, _FIRST_STOP = 0, 1, 2  # rows of `shift`
+
+
+@dataclass(frozen=True)
+class BatchedTimeline:
+    """Where each sample starts and ends, and every time between that the user has named.
+
+    Its times are signed: each is the true time multiplied by `direction`, and so they all increase.
+    They have no graph. A time that requires grad is its value plus its entry in `shift`, a tensor
+    of zeros. Tables have the time axis first, and inf after a sample's last time.
+    """
+
+    direction: Tensor
+    start: Tensor
+    spacing: Tensor | None
+    """The step of a uniform grid."""
+    stops: Tensor
+    """The times that steps must land on, in order. Only those of resets may repeat."""
+    last_stop: Tensor
+    """The row of `stops` that holds the end."""
+    resets: Tensor | None
+    """For each stop, the index in `jump_t` that `on_jump` is called with there, or -1."""
+    first_step: Tensor | None
+    """The size of an adaptive solve's first step, if the user gave it."""
+    jumps: Tensor | None
+    """The times at which the field is discontinuous, in order along the last axis."""
+    outputs: Tensor | None
+    output_keys: Tensor | None
+    """Along the last axis: the time that a step must reach to be read for each output."""
+    is_at_infinity: Tensor | None
+    """Which outputs are the steady state. In `outputs` they look like padding."""
+    shift: Tensor | None
+    """Its rows are for the start, the spacing, the stops and the outputs."""
+    eps: float
+    """The precision of the coarsest time that the user gave."""
+    time_dtype: torch.dtype
+    extent: Extent
+    is_invalid: Tensor | None
+    """Under `torch.export`, which cannot raise: the samples whose times break a rule."""
+    has_sparse_gradient: bool = False
+    """Whether a stop's gradient is sparse. A dense one costs each step as much as all the stops."""
+
+    @property
+    def batch_dims(self) -> int:
+        return self.start.dim()
+
+    @property
+    def end(self) -> Tensor:
+        return pick(self.stops, self.last_stop)
+
+    def start_with_grad(self) -> Tensor:
+        return self.start if self.shift is None else self.start + self.shift[_START]
+
+    def first_time(self) -> Scalar:
+        """The time that the field sees first."""
+        start = self.start_with_grad()
+        return self.interval(start, start).first
+
+    def with_grad(self, t: Tensor, stop: Tensor) -> Tensor:
+        """The end of a step, which is the stop of that row or else a time of the controller's."""
+        if self.shift is None:
+            return t
+        of_grid: Tensor | float = 0.0
+        if self.spacing is not None:
+            steps = ((t - self.start) / self.spacing).round()
+            of_grid = self.shift[_START] + steps * self.shift[_SPACING]
+        rows = (stop + _FIRST_STOP)[None]
+        of_stop = self.shift.gather(0, rows, sparse_grad=self.has_sparse_gradient)[0]
+        return t + torch.where(stop == NO_STOP, of_grid, of_stop)
+
+    def outputs_with_grad(self, index: Any = ...) -> Tensor:
+        assert self.outputs is not None
+        if self.shift is None:
+            return self.outputs[index]
+        return self.outputs[index] + self.shift[_FIRST_STOP + len(self.stops) :][index]
+
+    def outputs_until(self, t: Tensor) -> Tensor:
+        """How many outputs have been read once a step has reached `t`."""
+        assert self.output_keys is not None
+        return count_until(self.output_keys, t)
+
+    def jumps_at(self, t: Tensor) -> Tensor:
+        assert self.jumps is not None
+        return (
+            self.jumps.gather(-1, (count_until(self.jumps, t) - 1).clamp(min=0)[..., None])[..., 0]
+            == t
+        )
+
+    def interval(self, t0: Tensor, t1: Tensor) -> Interval:
+        """The step between two signed times, in true time."""
+        start, end = self.direction * t0, self.direction * t1
+        if self.jumps is None:
+            return Interval(start, end - start, start, end)
+        return Interval(start, end - start, start + self._nudge(t0, 1), end + self._nudge(t1, -1))
+
+    def _nudge(self, t: Tensor, side: int) -> Tensor:
+        """The offset that puts the field's time, in its own dtype, on one side of a jump."""
+        true = self.direction * t.detach()
+        towards, rounded = (x.to(self.time_dtype) for x in (side * self.direction, true))
+        if torch.compiler.is_exporting():  # ONNX has no nextafter, and only float32 constants
+            gap = rounded.abs() * torch.finfo(self.time_dtype).eps
+            beside = rounded + towards * gap.clamp(min=torch.finfo(torch.float32).tiny)
+        else:
+            beside = torch.nextafter(rounded, towards * math.inf)
+        return torch.where(self.jumps_at(t.detach()), beside - true, 0.0)
+
+
+def count_until(keys: Tensor, t: Tensor) -> Tensor:
+    """How many of each sample's keys, which are in order along the last axis, are at most `t`."""
+    if torch.compiler.is_exporting() or vmap_active():  # ONNX has no search, and vmap's warns
+        return (keys <= t[..., None]).sum(-1)
+    return torch.searchsorted(keys, t[..., None], right=True)[..., 0]
+
+
+def build_batched_timeline(
+    options: Options, layout: Layout, *, adaptive: bool, knots: Sequence[Knots] = ()
+) -> BatchedTimeline:
+    reader = DeviceReader(layout.shapes[0][: int(options.per_sample)], layout.device)
+    with grad_mode(False):  # where an adaptive step ends has no gradient
+        first_step = read_step(reader, options) if adaptive and options.h is not None else None
+    span = read_span(reader, options, layout, adaptive=adaptive, knots=knots)
+    outputs = keys = None if span.outputs is None else span.outputs.values
+    if outputs is not None and span.resets is not None:
+        outputs, keys = _order_around_resets(reader, span, outputs)
+    return BatchedTimeline(
+        direction=span.direction,
+        start=span.start.values,
+        spacing=span.spacing and span.spacing.values,
+        stops=span.stops.values,
+        last_stop=span.last_stop,
+        resets=span.resets,
+        first_step=first_step and first_step.values,
+        jumps=None if span.jumps is None else _as_keys(span.jumps.sort(0)[0]),
+        outputs=outputs,
+        output_keys=None if keys is None else _as_keys(keys),
+        is_at_infinity=span.is_at_infinity,
+        shift=_signed_shift(reader, span),
+        eps=reader.eps,
+        time_dtype=layout.time_dtype,
+        extent=span.extent,
+        is_invalid=reader.faulty_samples() if torch.compiler.is_exporting() else None,
+    )
+
+
+def _signed_shift(reader: TimeReader, span: Span) -> Tensor | None:
+    if (shift := reader.shift()) is None:
+        return None
+    start, spacing = (shift[x.sources[None]] for x in (span.start, span.spacing or span.start))
+    later = [span.direction * shift[x.sources] for x in (span.stops, span.outputs) if x]
+    return torch.cat([span.direction * start, spacing, *later])
+
+
+def _order_around_resets(reader: TimeReader, span: Span, outputs: Tensor) -> tuple[Tensor, Tensor]:
+    """An output at a reset's time reads the state before it, and its repeats the state after it.
+
+    Returns the outputs, those within rounding of a reset moved onto it, and their keys.
+    """
+    stops = span.stops.values
+    times = _as_keys(torch.where(span.resets != NO_RESET, stops, math.inf).sort(0)[0])
+    rounding = Ends(span.start.values, pick(stops, span.last_stop), reader).rounding(outputs)
+    following = torch.searchsorted(times, _as_keys(outputs - rounding))
+    nearest = times.gather(-1, following.clamp(max=len(stops) - 1)).movedim(-1, 0)
+    is_at_reset = (nearest - outputs).abs() <= rounding
+    outputs = torch.where(is_at_reset, nearest, outputs)
+    just_after = torch.nextafter(outputs, torch.full_like(outputs, math.inf))
+    return outputs, torch.where(is_at_reset & repeats(reader, outputs), just_after, outputs)
+
+
+def _as_keys(table: Tensor) -> Tensor:
+    """With the time axis last, as `searchsorted` needs it."""
+    return table.movedim(0, -1).contiguous()

@@ -13,13 +13,11 @@ import torch
 from torch import Tensor
 
 from aca._errors import OptionError, bad_value
-from aca._field.state import Layout, broadcasts, describe, flatten
-from aca._options import Options, stepper_for
-from aca._options_values import overflows
+from aca._field.state import Layout, broadcasts, describe, flatten, precise_dtype
+from aca._options import Options, overflows, stepper_for
 from aca._problem.distributed import SharedNorm
-from aca._problem.time_reader_times import precise_dtype
 from aca._torch.host import is_any, to_host
-from aca.solvers.algebra_combine import State
+from aca.solvers.algebra import State
 from aca.solvers.tolerance import DILUTING, Norm, Tolerance, default_norm, peak, sample_rms
 from aca.solvers.transfer import upload
 

@@ -7,8 +7,14 @@ from torch import Tensor
 
 from aca._errors import OptionError, warn
 from aca._field.state import Layout, flatten
-from aca._options import TIME_OPTIONS, Options, changed, is_adaptive, stepper_for
-from aca._options_combinations import refuse_for_batched_loop
+from aca._options import (
+    TIME_OPTIONS,
+    Options,
+    changed,
+    is_adaptive,
+    refuse_for_batched_loop,
+    stepper_for,
+)
 from aca._problem.timelines import build_scalar_timeline
 from aca._torch.compiler import depends_on_traced_input
 from aca.solvers.runge_kutta import RungeKutta

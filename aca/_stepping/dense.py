@@ -3,24 +3,136 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from aca._errors import OptionError
+from aca._errors import OptionError, ReplayError
 from aca._field.state import Layout
-from aca._problem.span_ends import Ends
-from aca._problem.time_reader_readers import DeviceReader
-from aca._problem.time_reader_times import is_one_time
-from aca._stepping.dense_readings import Readings
+from aca._problem.span import Ends
+from aca._problem.time_reader import DeviceReader, is_one_time
+from aca._torch.autograd import backward_pass_id
 from aca._torch.host import is_any, to_host
 from aca._torch.transforms import vmap_active
-from aca.solvers.algebra_combine import State
-from aca.solvers.algebra_samples import named_rows, select
+from aca.solvers.algebra import State, named_rows, product, sample_size, select
 from aca.solvers.interpolation import interpolate, stage_weights
 from aca.solvers.order import Array
+from aca.solvers.transfer import upload
+
+# One step's interpolant, read at fractions θ of the step. Each sample may have its own.
+
+
+@dataclass
+class Interpolant:
+    """z(θ) = z0 + Σ b_i(θ)·k_i. Either the stages k_i or the b_i include the factor h."""
+
+    z0: State
+    z1: State
+    stages: list[State]
+    """Empty if nothing is read from inside the step, or if the step has length zero."""
+    coefficients: Array | Tensor
+    """As in `ContinuousExtension.weights`."""
+
+    def at(self, theta: Tensor, samples: Tensor | None = None) -> State:
+        """The states at `theta`. Its first axis, which the result gets too, lists the fractions.
+
+        With `samples`, its columns are for those samples.
+        """
+        return self._combined(self.weights(theta), samples)
+
+    def at_one(self, theta: Tensor) -> State:
+        return [member[0] for member in self.at(theta[None])]
+
+    def along_tangent(self, theta: Tensor) -> State:
+        """Where each sample would be at its `theta`, if it kept its slope at the start."""
+        first = upload(self.coefficients[0], theta.dtype, theta.device)
+        return [member[0] for member in self._combined(theta[None, ..., None] * first)]
+
+    def weights(self, theta: Tensor) -> Tensor:
+        """b_i(θ), along a new last axis."""
+        flat = stage_weights(self.coefficients, theta.flatten(), 1.0)
+        return flat.reshape(*theta.shape, flat.shape[1])
+
+    def detached(self) -> Interpolant:
+        z0, z1, *stages = ([x.detach() for x in z] for z in (self.z0, self.z1, *self.stages))
+        return Interpolant(z0, z1, stages, self.coefficients)
+
+    def _combined(self, weights: Tensor, samples: Tensor | None = None) -> State:
+        count, batch_dims = len(weights), weights.dim() - 2
+        if not self.stages:
+            return [member.expand(count, *member.shape) for member in self.z0]
+        members = []
+        for m, member in enumerate(self.z0):
+            stages = torch.stack([stage[m] for stage in self.stages], batch_dims)
+            if samples is not None:
+                member, stages = member.index_select(0, samples), stages.index_select(0, samples)
+            rows = stages.reshape(*stages.shape[: batch_dims + 1], sample_size(member, batch_dims))
+            change = product(weights.to(member.dtype).transpose(0, batch_dims), rows)
+            members.append(change.transpose(0, batch_dims).reshape(count, *member.shape) + member)
+        return members
+
+
+# Telling the backward pass where dense output was read, so that it can refine those steps.
+#
+# The cotangent of a step's interpolant does not show the times at which it was read. They are noted
+# here when their own cotangents come, which is earlier in the same backward pass.
+
+
+class Reading(NamedTuple):
+    """One member's cotangent at the times of one call of `DenseOutput.at`."""
+
+    times: Tensor
+    """Signed, and with a column for each sample."""
+    theta: Tensor
+    """The same as fractions of their steps."""
+    steps: Tensor
+    """The number of the step that each time falls in."""
+    member: int
+    cotangent: Tensor
+
+
+class Readings:
+    """The readings of one solve, for the backward pass that is running."""
+
+    def __init__(self) -> None:
+        self._by_pass: dict[int, list[Reading]] = {}
+
+    def watch(self, members: State, times: Tensor, theta: Tensor, steps: Tensor) -> None:
+        """Note the cotangents of these results when they come."""
+        for m, member in enumerate(members):
+            if member.grad_fn is not None:
+                member.grad_fn.register_prehook(partial(self._note, times, theta, steps, m))
+
+    def take(self) -> list[Reading]:
+        found, self._by_pass = self._by_pass, {}
+        return found.get(backward_pass_id(), [])
+
+    def _note(
+        self, times: Tensor, theta: Tensor, steps: Tensor, member: int, cotangents: Any
+    ) -> None:
+        if (cotangent := cotangents[0]) is None:
+            return
+        if torch.is_grad_enabled() and (times.requires_grad or theta.requires_grad):
+            # Substeps are read at constant times, so their second derivatives would lack a term.
+            zero = (times + theta).sum() * 0
+            zero.register_hook(_refuse_mixed_derivative)
+            cotangent = cotangent + zero.to(cotangent.dtype)
+        # Drop the notes of passes that never reached the adjoint, such as one for the times.
+        self._by_pass = {(key := backward_pass_id()): self._by_pass.get(key, [])}
+        reading = Reading(times.detach(), theta.detach(), steps, member, cotangent)
+        self._by_pass[key].append(reading)
+
+
+def _refuse_mixed_derivative(gradient: Tensor | None) -> None:
+    if gradient is not None:
+        raise ReplayError(
+            "A step that does not resolve the gradient was read at an event or at a time that "
+            "requires grad, and such a step has no second derivative. Pass a max_step that is "
+            "short for every mode."
+        )
 
 
 def never(like: Tensor) -> Tensor:

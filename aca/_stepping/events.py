@@ -1,28 +1,100 @@
-"""Finding the first place in a step where a component of the event function crosses zero.
-
-The function is evaluated at nine evenly spaced nodes of the interpolant. The polynomial through
-those values shows where it may dip across zero between two nodes, and it is evaluated there too.
-If the function changes too fast for those nodes, the step gets more, and the next step is shorter.
-Everything here has one entry per sample, and the components along a last axis.
-"""
+"""Events: calling the user's function, finding where it crosses zero, and that time's gradient."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from itertools import count
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from aca._stepping.dense_interpolant import Interpolant
+from aca._errors import OptionError
+from aca._field.field import Field, call_user
+from aca._field.state import describe
+from aca._options import Options
+from aca._stepping.dense import Interpolant
 from aca._torch.host import is_any
-from aca.solvers.algebra import Number, maximum, where
-from aca.solvers.algebra_combine import State
-from aca.solvers.algebra_samples import pick
-from aca.solvers.algebra_vector import noise_like
+from aca._torch.transforms import inner_grad, transforms_active
+from aca.solvers.algebra import (
+    Number,
+    Scalar,
+    State,
+    maximum,
+    noise_like,
+    pick,
+    resolution,
+    select,
+    where,
+)
 from aca.solvers.transfer import upload
+
+# The `event` option as the solver calls it: on flat states, with its result checked.
+
+
+class EventFunction:
+    """Returns the components along a last axis, which follows the batch axis if there is one."""
+
+    shape: torch.Size
+    """The shape of the function's first result."""
+    directions: Tensor
+    """`event_direction` for each component. Both of these are known after the first call."""
+
+    def __init__(self, options: Options, field: Field) -> None:
+        assert options.event is not None
+        self._function, self._field = options.event, field
+        self._direction = options.event_direction
+        self._batch = field.layout.shapes[0][: int(options.per_sample)]
+
+    def __call__(self, t: Scalar, z: State) -> Tensor:
+        return self.invoke(self._field.time(t), self._field.layout.demote([x.clone() for x in z]))
+
+    def invoke(self, t: Tensor, z: State) -> Tensor:
+        """The same for a time and members that the function may write into, in its own dtypes."""
+        values = call_user("event", self._function, t, self._field.layout.nest(z))
+        if getattr(values, "shape", None) != getattr(self, "shape", ...):
+            self._check(values)
+        return values.reshape(*self._batch, len(self.directions)).to(self.directions.dtype)
+
+    def fires_at_start(self, values: Tensor) -> Tensor:
+        """Which components fire where the solve begins. Those with a direction never do."""
+        return (values == 0) & (self.directions == 0)
+
+    def _check(self, values: Any) -> None:
+        has_values = isinstance(values, Tensor) and 0 not in values.shape[len(self._batch) :]
+        if not (has_values and values.is_floating_point()):
+            came = values.dtype if has_values else describe(values)
+            raise OptionError(f"event must return a real floating tensor, but returned {came}.")
+        if values.shape[: len(self._batch)] != self._batch:
+            raise OptionError(
+                f"With per_sample, event must return shape [{self._batch[0]}] or "
+                f"[{self._batch[0]}, K], but returned {list(values.shape)}."
+            )
+        count = values.shape[len(self._batch) :].numel()
+        if hasattr(self, "shape"):
+            if count == len(self.directions):  # such as [1] and then []
+                return
+            raise OptionError(
+                f"event returned shape {list(self.shape)}, and later {list(values.shape)}."
+            )
+        dtype = torch.promote_types(values.dtype, torch.float32)
+        directions = upload(self._direction, dtype, values.device).detach().reshape(-1)
+        if len(directions) not in (1, count):
+            raise OptionError(
+                f"event_direction must be one value, or one for each of event's {count} "
+                f"components, but has {len(directions)}."
+            )
+        self.shape, self.directions = values.shape, directions.expand(count)
+
+
+# Finding the first place in a step where a component of the event function crosses zero.
+#
+# The function is evaluated at nine evenly spaced nodes of the interpolant. The polynomial through
+# those values shows where it may dip across zero between two nodes, and it is evaluated there too.
+# If the function changes too fast for those nodes, the step gets more, and the next step is
+# shorter. Everything here has one entry per sample, and the components along a last axis.
 
 EventValues = Callable[[Tensor, State], Tensor]
 """The event function, given the fraction of the step in place of the time."""
@@ -272,3 +344,83 @@ def _inserted(nodes: Tensor, values: Tensor, theta: Tensor, value: Tensor) -> tu
     nodes, order = torch.cat([nodes, theta[None]]).sort(dim=0, stable=True)
     values = torch.cat([values, value[None]])
     return nodes, values.gather(0, order[..., None].expand_as(values))
+
+
+# The time of an event: narrowing a bracket to rounding, and differentiating the result.
+
+_PATIENT_ROUNDS = 12  # after these, every other round bisects, which bounds the work for any event
+
+
+FLAT_EVENT = (
+    "event does not change where it fires, so that time has no gradient. Write it as a continuous "
+    "function that crosses zero, such as z - level in place of a comparison."
+)
+
+
+def narrow(
+    bracket: Bracket, event: EventValues, interpolant: Interpolant, t0: Tensor, t1: Tensor
+) -> Bracket:
+    """Narrow each bracket in the step from `t0` to `t1`, by regula falsi with the Illinois rule."""
+    eps = max(torch.finfo(x.dtype).eps for x in interpolant.z0)
+    least = resolution(torch.lerp(t0, t1, bracket.outside)) / (abs(t1 - t0))
+    _, inside, outside, at_inside, at_outside, *_ = bracket
+    above, below = (bracket.margins(x).amin(-1).to(inside.dtype) for x in (at_inside, at_outside))
+    # A component that starts at zero first moves away from it, so its secant is of no use.
+    from_zero, start = ((bracket.slack > 0) & (bracket.side != 0)).any(-1), inside
+    reach = torch.ones_like(inside)
+    moved_inside = moved_outside = torch.zeros_like(bracket.is_found)
+    for rounds in count():
+        width, fine = outside - inside, torch.maximum(least / 2, eps / 2 * outside + eps**2)
+        is_open = bracket.is_found & (width > 2 * fine)
+        if not is_any(is_open):
+            break
+        share = (above / (above - below)).nan_to_num(0.5)
+        bisects = rounds > _PATIENT_ROUNDS and rounds % 2 == 0
+        share = torch.where((from_zero & (inside == start)) | bisects, 0.5, share)
+        # Keep away from the ends. Rounding makes the function flat there, so go ever farther.
+        margin = (fine * reach / width).clamp(max=0.5)
+        kept = share.clamp(margin, 1 - margin)
+        reach = torch.where(kept == share, reach, 4 * reach)
+        theta = torch.where(is_open, inside + kept * width, inside)
+        values = event(theta, interpolant.at_one(theta))
+        size = bracket.margins(values).amin(-1).to(inside.dtype)
+        is_inside, is_outside = is_open & (size > 0), is_open & ~(size > 0)
+        above = torch.where(is_outside & moved_outside, above / 2, above)
+        below = torch.where(is_inside & moved_inside, below / 2, below)
+        inside, above, at_inside = select(
+            is_inside, [theta, size, values], [inside, above, at_inside]
+        )
+        outside, below, at_outside = select(
+            is_outside, [theta, size, values], [outside, below, at_outside]
+        )
+        moved_inside, moved_outside = is_inside, is_outside
+    return bracket._replace(
+        inside=inside, outside=outside, at_inside=at_inside, at_outside=at_outside
+    )
+
+
+def derivative(function: Callable[[Tensor], Tensor], at: Tensor) -> Tensor:
+    """The derivative of each element of the result by the same element of `at`, without a graph."""
+    if transforms_active():
+        return inner_grad(lambda x: function(x).sum(), at.detach()).detach()
+    with torch.enable_grad():
+        at = at.detach().requires_grad_()
+        total = function(at).sum()
+    if not total.requires_grad:
+        return torch.zeros_like(at)
+    # The event's own tensors may hang on a graph that the caller has yet to use.
+    return torch.autograd.grad(total, at, retain_graph=True, materialize_grads=True)[0]
+
+
+def refuse_gradient(results: list[Tensor], reason: str) -> None:
+    """Raise once these results are differentiated."""
+
+    def refuse(gradient: Tensor | None) -> None:
+        if gradient is not None:
+            raise OptionError(reason)
+
+    if transforms_active():  # forward mode runs no hook
+        raise OptionError(reason)
+    for result in results:
+        if result.grad_fn is not None:
+            result.register_hook(refuse)

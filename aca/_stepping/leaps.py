@@ -14,7 +14,7 @@ from torch import Tensor
 from aca._errors import OptionError
 from aca._stepping.events import Bracket, Scan
 from aca._torch.host import is_any, to_host
-from aca.solvers.algebra_samples import pick, select
+from aca.solvers.algebra import pick, select
 
 _HALVINGS = 50  # which take an interval down to the rounding of float64
 _TOUCHES = 1e-4  # of the usual change between two nodes; a value below this is zero

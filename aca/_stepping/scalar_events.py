@@ -12,18 +12,23 @@ import torch
 from torch import Tensor
 
 from aca._field.field import Field
+from aca._field.state import precise_dtype
 from aca._options import Options
-from aca._problem.time_reader_times import precise_dtype
-from aca._stepping.dense import DenseOutput
-from aca._stepping.dense_interpolant import Interpolant
-from aca._stepping.events import NearZero, Scan
-from aca._stepping.events_event_function import EventFunction
-from aca._stepping.events_event_time import FLAT_EVENT, derivative, narrow, refuse_gradient
+from aca._stepping.dense import DenseOutput, Interpolant
+from aca._stepping.events import (
+    FLAT_EVENT,
+    EventFunction,
+    NearZero,
+    Scan,
+    derivative,
+    narrow,
+    refuse_gradient,
+)
 from aca._stepping.failures import returned_nan
 from aca._stepping.leaps import look_beside_leaps, refuse_touch
 from aca._torch.host import to_host
 from aca._torch.transforms import transforms_active
-from aca.solvers.algebra_combine import State
+from aca.solvers.algebra import State
 from aca.solvers.newton import EXACT_DERIVATIVES, with_implicit_gradient
 
 

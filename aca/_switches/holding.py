@@ -12,8 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from aca._errors import users_frame
-from aca._field.jumps import may_jump, read_operation
-from aca._field.jumps_operations import Operation
+from aca._field.jumps import Operation, may_jump, read_operation
 from aca._field.operations import is_in_place
 
 

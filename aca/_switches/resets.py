@@ -12,16 +12,13 @@ import torch
 from torch import Tensor
 
 from aca._errors import Interrupted, SolveError
-from aca._field.jumps_operations import Operation
+from aca._field.jumps import Operation
 from aca._problem.problem import Problem
 from aca._problem.tolerances import RTOL
-from aca._switches.field import Evaluation, HeldField, Sides
-from aca._switches.field_layout import Mode
+from aca._switches.field import Evaluation, HeldField, Mode, Sides
 from aca._switches.holding import Site
 from aca._torch.host import is_any, to_host
-from aca.solvers.algebra import Mask
-from aca.solvers.algebra_combine import State
-from aca.solvers.algebra_vector import noise_like
+from aca.solvers.algebra import Mask, State, noise_like
 
 _ROUNDINGS = 16  # of a margin's operands, which the formula that gives them may add up to
 _PLAINLY = 8  # roundings; a held value whose margin is further below zero is wrong

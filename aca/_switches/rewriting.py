@@ -14,25 +14,26 @@ from aca._errors import OptionError
 from aca._field.field import Call, Field, call_user, conform
 from aca._field.state import Layout
 from aca._field.trial import TrialEvaluator
-from aca._options import changed
-from aca._options_combinations import refuse_for_batched_loop
+from aca._options import changed, refuse_for_batched_loop
 from aca._problem.problem import BatchedProblem, Problem
 from aca._problem.span import Knots
-from aca._problem.timelines import ScalarTimeline, build_scalar_timeline
-from aca._problem.timelines_batched_timeline import BatchedTimeline, build_batched_timeline
+from aca._problem.timelines import (
+    BatchedTimeline,
+    ScalarTimeline,
+    build_batched_timeline,
+    build_scalar_timeline,
+)
 from aca._problem.tolerances import batched_norm
 from aca._signal import Signal, changing_knots
 from aca._solution import Solution, evaluator_of
-from aca._stepping.events_event_function import EventFunction
+from aca._stepping.events import EventFunction
 from aca._stepping.stiff.fit import with_constant_member
 from aca._switches.detection import Findings, detect
-from aca._switches.field import HeldField
-from aca._switches.field_layout import SwitchLayout
+from aca._switches.field import HeldField, SwitchLayout
 from aca._switches.resets import ModeChanger
 from aca._torch.host import is_any, to_host
 from aca._torch.transforms import vmap_active
-from aca.solvers.algebra_combine import State
-from aca.solvers.algebra_samples import select
+from aca.solvers.algebra import State, select
 from aca.solvers.tolerance import Tolerance
 
 

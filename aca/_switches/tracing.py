@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aca._field.jumps_operations import Operation
+from aca._field.jumps import Operation
 from aca._field.operations import is_in_place, may_draw, operation_name
 from aca._field.state import flatten
 from aca._field.trial import TrialEvaluator
@@ -22,9 +22,7 @@ from aca._switches.holding import Holding, Site
 from aca._torch.autograd import base_of
 from aca._torch.host import is_vmapped
 from aca._torch.transforms import has_graph, transforms_active
-from aca.solvers.algebra import Number
-from aca.solvers.algebra_combine import State
-from aca.solvers.algebra_vector import noise_like
+from aca.solvers.algebra import Number, State, noise_like
 
 _SAME_VALUES = {
     *("to", "type_as", "float", "double", "clone", "contiguous", "detach", "__getitem__"),

@@ -6,14 +6,12 @@ the graph cache reports the error as a warning, and the solve runs eagerly.
 
 from __future__ import annotations
 
-import functools
 import math
-import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,35 +20,13 @@ from aca._torch.autograd import base_of
 from aca._torch.support import lookup
 from aca.solvers.transfer import tracing
 
-P = ParamSpec("P")
 R = TypeVar("R")
-
-
-_WHY_UNTRACED = (
-    "aca solves outside Dynamo. Leave out fullgraph=True and pass compile=True to the solve; "
-    "or for torch.export, pass strict=False."
-)
 
 
 _EXPORT_FLAGS = ("_is_exporting_flag", "_is_compiling_flag")
 
 _TRIVIAL_KERNEL = """#include <torch/csrc/inductor/cpp_prefix.h>
 extern "C" void kernel(float* x) { at::vec::Vectorized<float>(0).store(x); }"""
-
-
-def untraced(function: Callable[P, R]) -> Callable[P, R]:
-    """`torch.compiler.disable`, without the seconds it takes to import the compiler for it."""
-    disabled: list[Callable[P, R]] = []
-
-    @functools.wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        if "torch._dynamo" not in sys.modules:
-            return function(*args, **kwargs)
-        if not disabled:
-            disabled.append(torch.compiler.disable(function, reason=_WHY_UNTRACED))
-        return disabled[0](*args, **kwargs)
-
-    return call
 
 
 def depends_on_traced_input(tensor: Tensor) -> bool:
@@ -65,15 +41,6 @@ def depends_on_traced_input(tensor: Tensor) -> bool:
                 seen.add(value.unique())
                 nodes.append(value.node())
     return False
-
-
-def grad_mode(is_enabled: bool) -> AbstractContextManager[object]:
-    """`torch.set_grad_enabled`, which under `torch.export` does nothing.
-
-    Export cuts its graph at each change of the mode. A piece that has no result can be saved, but
-    `torch.export.load` refuses it.
-    """
-    return nullcontext() if torch.compiler.is_exporting() else torch.set_grad_enabled(is_enabled)
 
 
 def outside_export(function: Callable[[], R]) -> R:

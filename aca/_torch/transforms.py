@@ -1,16 +1,21 @@
-"""The private APIs that tell which `torch.func` transforms enclose the caller."""
+"""The transforms that may enclose a call: those of `torch.func`, Dynamo and `torch.export`."""
 
 from __future__ import annotations
 
+import functools
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
 from aca._torch.autograd import saved_tensor_hooks_suspended
 from aca._torch.support import needs
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 @needs("torch.autograd.forward_ad._current_level", "torch._C._are_functorch_transforms_active")
@@ -73,3 +78,33 @@ def inner_grad(function: Callable[[Any], Tensor], at: Any) -> Any:
     """The same for `torch.func.grad`."""
     with saved_tensor_hooks_suspended():
         return torch.func.grad(function)(at)
+
+
+_WHY_UNTRACED = (
+    "aca solves outside Dynamo. Leave out fullgraph=True and pass compile=True to the solve; "
+    "or for torch.export, pass strict=False."
+)
+
+
+def untraced(function: Callable[P, R]) -> Callable[P, R]:
+    """`torch.compiler.disable`, without the seconds it takes to import the compiler for it."""
+    disabled: list[Callable[P, R]] = []
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        if "torch._dynamo" not in sys.modules:
+            return function(*args, **kwargs)
+        if not disabled:
+            disabled.append(torch.compiler.disable(function, reason=_WHY_UNTRACED))
+        return disabled[0](*args, **kwargs)
+
+    return call
+
+
+def grad_mode(is_enabled: bool) -> AbstractContextManager[object]:
+    """`torch.set_grad_enabled`, which under `torch.export` does nothing.
+
+    Export cuts its graph at each change of the mode. A piece that has no result can be saved, but
+    `torch.export.load` refuses it.
+    """
+    return nullcontext() if torch.compiler.is_exporting() else torch.set_grad_enabled(is_enabled)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import aca
-from aca._field.reach_places import Place
+from aca._field.reach import Place
 from tests import simdevice
 from tests.helpers import (
     INV_E,

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import aca
-from aca._field import side_effects_sharing as sharing
+from aca._field import side_effects
 from tests.helpers import Decay, Net, assert_same
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -88,7 +88,7 @@ def test_hooks_of_a_parameter_fire_in_other_threads_during_a_replay():
 
 
 def test_thread_that_cannot_get_at_the_field_gets_a_clear_error(monkeypatch):
-    monkeypatch.setattr(sharing, "_LONGEST_WAIT", 0.01)
+    monkeypatch.setattr(side_effects, "_LONGEST_WAIT", 0.01)
     func, replaying = Net(nn.BatchNorm1d(8)), threading.Event()
 
     def field(t, z):

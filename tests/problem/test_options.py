@@ -8,8 +8,7 @@ import pytest
 import torch
 
 import aca
-from aca._options import Overrides
-from aca._options_values import budget_bytes
+from aca._options import Overrides, budget_bytes
 
 
 def never(t, z):

@@ -9,8 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aca.solvers import control
-from aca.solvers.control import ControllerState, StepLimits
-from aca.solvers.control_controllers import AdaptiveController, GridController, uniform_grid
+from aca.solvers.control import (
+    AdaptiveController,
+    ControllerState,
+    GridController,
+    StepLimits,
+    uniform_grid,
+)
 
 
 def attempts(controller, error_of, end):

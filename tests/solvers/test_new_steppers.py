@@ -9,7 +9,7 @@ from torch import nn
 
 import aca
 from aca import _options as options
-from aca.solvers.algebra_combine import combine
+from aca.solvers.algebra import combine
 from aca.solvers.stepper import Carry, ContinuousExtension, Step, Stepper
 from tests.helpers import Decay, Net, assert_matches_backprop, gradients, leaf
 

@@ -15,7 +15,7 @@ from torch import nn
 
 import aca
 from aca._compile.inductor import program
-from aca._field import recorder_precision as precision
+from aca._field import recorder
 from aca._field.first_call import tf32_eps
 from aca._torch.autograd import next_node_number
 from aca.solvers import transfer
@@ -485,7 +485,7 @@ def test_budget_counts_the_blocks_of_the_allocator(device):
 
 
 def test_attention_fast_path_is_off_until_the_last_of_overlapping_solves_ends():
-    first, second = precision.without_inference_kernels(), precision.without_inference_kernels()
+    first, second = recorder.without_inference_kernels(), recorder.without_inference_kernels()
     first.__enter__()
     with second:
         first.__exit__(None, None, None)

@@ -16,10 +16,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aca._adjoint.refine.control import EXTINCT, FORWARD_STRICTNESS, ROUNDINGS, ErrorControl
-from aca._adjoint.refine.control_random_cotangent import RandomCotangent
-from aca._adjoint.refine.estimators import EstimatorFactory
-from aca._adjoint.refine.estimators_estimator import watched_sizes
+from aca._adjoint.refine.control import (
+    EXTINCT,
+    FORWARD_STRICTNESS,
+    ROUNDINGS,
+    ErrorControl,
+    RandomCotangent,
+)
+from aca._adjoint.refine.estimators import EstimatorFactory, watched_sizes
 from aca._field.replayer import fresh_leaves, with_weights
 from aca._field.trial import TrialEvaluator
 from aca._problem.problem import Problem, Retake
@@ -27,8 +31,7 @@ from aca._torch.autograd import hooks_muted
 from aca._torch.graphs import leaves_of
 from aca._torch.host import on_tangents, to_host
 from aca._torch.transforms import has_graph, inner_vjp, level_with_graph, transforms_active
-from aca.solvers.algebra_combine import State
-from aca.solvers.algebra_samples import sample_norms, spread
+from aca.solvers.algebra import State, sample_norms, spread
 from aca.solvers.order import Array
 from aca.solvers.stepper import Step, VectorField
 

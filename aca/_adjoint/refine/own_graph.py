@@ -16,17 +16,14 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from aca._adjoint.cotangents import any_batched
-from aca._adjoint.refine.estimators import EstimatorFactory
-from aca._adjoint.refine.estimators_estimator import Estimator
-from aca._adjoint.refine.estimators_null_rules import NullRuleEstimator
+from aca._adjoint.refine.estimators import Estimator, EstimatorFactory, NullRuleEstimator
 from aca._adjoint.tape import Checkpoints
 from aca._field.kept_graphs import EvaluationNodes, KeptGraphs
-from aca._field.recorder_recording import Recording
-from aca._field.replayer import Cotangents
-from aca._field.replayer_targets import left_as_they_are
+from aca._field.recorder import Recording
+from aca._field.replayer import Cotangents, left_as_they_are
 from aca._torch.autograd import hooks_muted
 from aca._torch.graphs import may_lead_to
-from aca.solvers.algebra_combine import State
+from aca.solvers.algebra import State
 from aca.solvers.stepper import Stepper
 
 _HISTORY_PER_STEP = 200  # nodes; the inner pass walks all that lie behind its inputs

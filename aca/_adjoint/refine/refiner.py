@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import compress
 from typing import Any
@@ -13,31 +14,57 @@ import numpy as np
 import torch
 
 from aca._adjoint.cotangents import add
-from aca._adjoint.refine import refiner_failures as failures
 from aca._adjoint.refine.control import (
     LAST_SLIVER,
     SHORTEST_FIRST_SUBSTEP,
     SUBSTEP_LIMITS,
     ErrorControl,
     Estimate,
+    RandomCotangent,
 )
-from aca._adjoint.refine.control_random_cotangent import RandomCotangent
-from aca._adjoint.refine.estimators_estimator import Estimator
+from aca._adjoint.refine.estimators import Estimator, EstimatorFactory
 from aca._adjoint.refine.own_graph import Measured
-from aca._adjoint.refine.refiner_refinement import Refinement
-from aca._adjoint.refine.substeps_substeps import Substeps, Weighted
-from aca._adjoint.sweep import Pullback, sweep
-from aca._adjoint.sweep_higher_order import SplitStep
+from aca._adjoint.refine.substeps import Substeps, Weighted
+from aca._adjoint.sweep import Pullback, SplitStep, sweep
 from aca._adjoint.tape import StepInput, Tape
-from aca._errors import Interrupted, SolveError, warn
+from aca._errors import Interrupted, SolveError, StepLimitError, StepSizeError, warn
 from aca._field.replayer import Cotangents, Pulled, filled
+from aca._problem.problem import GradientControl, Problem
 from aca._stats import Stats
-from aca.solvers.algebra_combine import State
-from aca.solvers.algebra_samples import spread
-from aca.solvers.control_controllers import AdaptiveController, Stalled
+from aca._stepping.dense import Readings
+from aca.solvers.algebra import State, spread
+from aca.solvers.control import AdaptiveController, Stalled
 from aca.solvers.order import Array
 from aca.solvers.stepper import Stepper
 from aca.solvers.transfer import upload
+
+# What a solve keeps for the error control of its backward passes.
+
+
+@dataclass(frozen=True)
+class Refinement:
+    control: GradientControl
+    rtol: float
+    estimators: EstimatorFactory
+    open_step: Callable[..., Substeps]
+    """Takes a tape and one of its steps. The keyword `by_stages` overrides the solve's choice."""
+    always_refined: Container[int]
+    """Steps of which an estimator can tell nothing. They are always refined."""
+    readings: Readings = field(default_factory=Readings)
+
+    @classmethod
+    def of(
+        cls,
+        problem: Problem,
+        open_step: Any,
+        reuses_graphs: bool,
+        always_refined: Container[int],
+    ) -> Refinement | None:
+        control, estimators = problem.gradient_control, EstimatorFactory.of(problem, reuses_graphs)
+        if control is None or estimators is None:
+            return None
+        return cls(control, problem.aimed_rtol, estimators, open_step, always_refined)
+
 
 Recheck = Callable[[bool], Estimate]
 """Repeats a pullback for its estimate alone. It is told whether the first estimate was finite."""
@@ -67,7 +94,7 @@ class Refiner:
         if self._singular_time is not None:
             gradients = [*compress(of_z0, is_wanted), *self._tape.replayer.totals]
             if not all(x is None or x.sum().isfinite() for x in gradients):
-                warn(failures.not_finite(self._singular_time))
+                warn(not_finite(self._singular_time))
         return of_z0
 
     def passes_all(self, measured: Measured, pullback: Pullback) -> bool:
@@ -196,7 +223,7 @@ class Refiner:
                 is_accepted = controller.accept(error)
             except Stalled:
                 if was_finite:
-                    raise failures.unresolved() from None
+                    raise unresolved() from None
                 is_singular = True
             if is_singular:
                 # The gradient itself is NaN or inf. Let that through, and check the other samples.
@@ -288,12 +315,12 @@ class Refiner:
 
     def _require_known_outputs(self, substeps: Substeps) -> None:
         if self._control.agree(not substeps.knows_outputs())[0]:
-            raise failures.unknown_outputs()
+            raise unknown_outputs()
 
     def _spend(self, evaluations: int) -> None:
         self._evaluations += evaluations
         if self._evaluations > self._control.neval_max:
-            raise failures.over_limit(self._control.neval_max)
+            raise over_limit(self._control.neval_max)
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
@@ -305,3 +332,40 @@ class Refiner:
             if self._refinement.estimators.batch_dims and cause.kind is not SolveError:
                 cause.samples = self._errors.hardest_samples()
             raise
+
+
+# Why a step cannot be refined.
+
+_UNREFINED = "gradient_rtol=math.inf gives the unrefined gradient, which is probably wrong."
+
+
+def unresolved() -> Interrupted:
+    advice = f"The derivative of func may be infinite here. {_UNREFINED}"
+    return Interrupted(StepSizeError, "no step resolves the gradient", advice)
+
+
+def not_finite(t: float) -> str:
+    return (
+        f"The gradient is NaN or inf, because torch's derivative of func is, near t={t:.6g}. That "
+        "is so for a root or a power below 1 of exactly 0, and for a branch that torch.where has "
+        "masked. Keep the argument away from there, as in x.clamp(min=1e-12) ** 0.8."
+    )
+
+
+def unknown_outputs() -> Interrupted:
+    return Interrupted(
+        SolveError,
+        "a step does not resolve the gradient, and cannot be refined, since its dense output was "
+        "read inside another solve or differentiated with respect to time",
+        "Pass a max_step that is short for every mode.",
+    )
+
+
+def over_limit(neval_max: int) -> Interrupted:
+    return Interrupted(
+        StepLimitError,
+        "refining the steps that do not resolve the gradient needs more than "
+        f"neval_max={neval_max} evaluations",
+        "Raise neval_max, loosen gradient_rtol, or use a method of higher order, or 'rodas5p' if "
+        f"the problem is stiff. {_UNREFINED}",
+    )

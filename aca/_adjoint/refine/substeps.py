@@ -1,35 +1,259 @@
-"""Parts of one step, taken again. All samples share the parts, as fractions of their own steps.
-
-All that was taken from a step is a reading of its interpolant at some fraction θ, so the first job
-is to find those readings and their cotangents.
-"""
+"""Parts of one recorded step, taken again as steps of their own."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from aca._adjoint.batched_tape import BatchedTape
-from aca._adjoint.cotangents import CANCELLED, UNEXPLAINED, add, any_batched
-from aca._adjoint.refine.substeps_substeps import Substeps, Weighted
-from aca._adjoint.tape import StepInput
+from aca._adjoint.cotangents import add, any_batched, negated, rows_of, weighted_rows
+from aca._adjoint.refine.control import IDLE_ERROR, IDLE_LENGTH
+from aca._adjoint.refine.estimators import Estimator
+from aca._adjoint.scalar_tape import CANCELLED, UNEXPLAINED, ScalarTape
+from aca._adjoint.sweep import stagewise_field
+from aca._adjoint.tape import ScalarLog, StepInput, Tape
 from aca._field.replayer import Cotangents, Pulled, filled, fresh_leaves
-from aca._field.side_effects_effects import Snapshot
-from aca._stepping.batched.step import BatchedInterpolant, UnitStep
-from aca._stepping.batched.step_decisions import to_device
-from aca._stepping.dense_readings import Reading
+from aca._field.side_effects import Snapshot
+from aca._problem.problem import ScalarProblem
+from aca._stepping.batched.step import BatchedInterpolant, UnitStep, to_device
+from aca._stepping.dense import Reading
+from aca._stepping.scalar import output_weights, pack_interpolant, read_outputs
 from aca._torch.graphs import safe_to_walk
 from aca._torch.host import to_host
-from aca.solvers.algebra_combine import State
-from aca.solvers.algebra_samples import sample_norms, select, spread
-from aca.solvers.stepper import Stepping
+from aca.solvers.algebra import Scalar, State, sample_norms, select, spread
+from aca.solvers.interpolation import interpolate
+from aca.solvers.methods import named_stepper
+from aca.solvers.stepper import Stepper, Stepping, Transform
+
+# Parts of one recorded step, taken again as steps of their own.
+
+Weighted = tuple[State, Cotangents]
+"""Results with their graphs, and the cotangent of each."""
+
+
+class Substeps(ABC):
+    """A part of the step runs from the fraction s0 to s1, and may hold outputs."""
+
+    def __init__(self, tape: Tape, step_input: StepInput, by_stages: bool) -> None:
+        self._replayer, self._step_input, self._n = tape.replayer, step_input, step_input.n
+        state, _, self._effects = step_input.checkpoint
+        members = len(tape.replayer.field.layout.shapes)
+        self.z, self._clock = ([x.detach() for x in z] for z in (state[:members], state[members:]))
+        self.stepper = substep_method(tape.stepper)
+        self._field = stagewise_field(tape.replayer, self._n) if by_stages else tape.replayer
+        self._draws = self._effects.generators
+
+    @abstractmethod
+    def open(self, cotangent: Cotangents) -> tuple[State, Pulled]:
+        """The cotangent of the last substep's result, and the pullback of all that bypasses it."""
+
+    @abstractmethod
+    def of_outputs(self, s0: float, s1: float) -> Cotangents:
+        """One cotangent to stand for those of all outputs in the part, or an empty list.
+
+        Their weights differ, or the cotangents of a difference of two outputs would cancel.
+        """
+
+    @abstractmethod
+    def knows_outputs(self) -> bool:
+        """False if dense output was read at unknown times, as inside another solve's field."""
+
+    @abstractmethod
+    def as_graph(self, fractions: Sequence[float], state: State) -> tuple[State, Weighted]:
+        """The whole step from `state`, as substeps with one graph: its result and its outputs."""
+
+    @abstractmethod
+    def _take(
+        self, stepper: Stepping, s0: float, s1: float, state: State, reads: bool
+    ) -> tuple[State, Weighted]:
+        """The part's result, and with `reads` its outputs."""
+
+    @abstractmethod
+    def _interpolate(self, s: float) -> State:
+        """The recorded step's own value."""
+
+    def pull(
+        self, s0: float, s1: float, cotangent: State, estimator: Estimator, reads: bool
+    ) -> Pulled:
+        """Pull back through a part. This adds nothing to the totals."""
+        inputs = fresh_leaves([*self._state_at(s0), *self._clock])
+        with torch.enable_grad():
+            z1, (results, weights) = self._take(estimator, s0, s1, inputs, reads)
+        pull = partial(self._replayer.pull_without_adding, step=self._n)
+        pulled = estimator.pull(pull, z1 + results, [*cotangent, *weights], inputs)
+        self._draws = self._replayer.effects.generators.snapshot(field_ran=True)
+        return pulled
+
+    @torch.no_grad()
+    def _state_at(self, s: float) -> State:
+        """A substep's input. Where the cotangent has died out, substeps are too long to give it."""
+        if s == 0:
+            return self.z
+        if self.stepper.damping is None:
+            return self._interpolate(s)
+        # An interpolated state would excite the stiff modes.
+        return self._take(self.stepper, 0.0, s, [*self.z, *self._clock], False)[0]
+
+    def _steady_field(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
+        """The field, with the same random numbers in each stage. Noise would look like an error."""
+        self._replayer.effects.generators.restore(self._draws)
+        return (self._field if torch.is_grad_enabled() else self._replayer.values)(t, z, transform)
+
+
+def substep_method(stepper: Stepper) -> Stepper:
+    """A leapfrog step is refined by a method that has no parasitic mode."""
+    return named_stepper("dopri5") if stepper.carried_states else stepper
+
+
+# Parts of one step of the scalar loop, taken again.
+
+
+def idle_leapfrog_steps(problem: ScalarProblem, log: ScalarLog) -> set[int]:
+    """The long leapfrog steps that the state did not hold back. One stage cannot show a forcing."""
+    if not problem.stepper.carried_states:
+        return set()
+    least, most = IDLE_LENGTH * abs(log.times[-1] - log.times[0]), IDLE_ERROR / problem.rtol
+    steps = enumerate(zip(log.errors, pairwise(log.times), strict=True))
+    return {n for n, (error, (t0, t1)) in steps if error < most and abs(t1 - t0) >= least}
+
+
+class ScalarSubsteps(Substeps):
+    """For the scalar loop."""
+
+    def __init__(self, tape: ScalarTape, step_input: StepInput, by_stages: bool) -> None:
+        super().__init__(tape, step_input, by_stages)
+        self._tape, self._ends = tape, tape.log.ends(self._n)
+
+    def open(self, cotangent: Cotangents) -> tuple[State, Pulled]:
+        tape, n, members = self._tape, self._n, len(self.z)
+        # The next step has pulled back the last stage's share of this step's outputs: take that
+        # back. A leapfrog velocity stands for the slope at the same point.
+        of_slope = cotangent[members:] or negated(tape.outputs.deferred(n))
+        z1, z0 = map(fresh_leaves, (self._step_input.end, self.z))
+        with torch.enable_grad():
+            results, weights = self._dense_correction()
+            for s, z, weight in ((1.0, z1, of_slope), (0.0, z0, tape.outputs.deferred(n - 1))):
+                results, weights = results + (self._slope(s, z) if weight else []), weights + weight
+        pulled, gradients = self._replayer.pull_without_adding(results, weights, [*z1, *z0], step=n)
+        of_end = filled(add(cotangent[:members], pulled[:members]), self.z)
+        return of_end, Pulled(pulled[members:], gradients)
+
+    def of_outputs(self, s0: float, s1: float) -> Cotangents:
+        (times, values), rows, t0, t1 = (
+            self._outputs,
+            self._rows(s0, s1),
+            *map(self._time, (s0, s1)),
+        )
+        if not (shares := [[0.5 + 0.5 * (x.value - t0) / (t1 - t0 or 1)] for x in times[rows]]):
+            return []
+        return rows_of(weighted_rows(torch.tensor(shares, device="cpu"), rows_of(values, rows)), 0)
+
+    def knows_outputs(self) -> bool:
+        return self._tape.outputs.has_readings(self._n)
+
+    def as_graph(self, fractions: Sequence[float], state: State) -> tuple[State, Weighted]:
+        z, (results, weights) = state[: len(self.z)], self._dense_correction()
+        for s0, s1 in pairwise(fractions):
+            z, (outputs, of_outputs) = self._take(self.stepper, s0, s1, safe_to_walk(z), True)
+            results, weights = results + outputs, weights + of_outputs
+        velocity = self._slope(1.0, z) if self._tape.stepper.carried_states else []
+        return z + velocity, (results, weights)
+
+    def pull(
+        self, s0: float, s1: float, cotangent: State, estimator: Estimator, reads: bool
+    ) -> Pulled:
+        if not (reads and self._outputs[0][self._rows(s0, s1)]):
+            interval = self._tape.timeline.interval(self._time(s0), self._time(s1))
+            if found := self._tape.pull_substep(interval, partial(self._state_at, s0), cotangent):
+                pulled, estimator.norms = found
+                return pulled
+        return super().pull(s0, s1, cotangent, estimator, reads)
+
+    def _take(
+        self, stepper: Stepping, s0: float, s1: float, state: State, reads: bool
+    ) -> tuple[State, Weighted]:
+        timeline, field, ends = (
+            self._tape.timeline,
+            self._steady_field,
+            (self._time(s0), self._time(s1)),
+        )
+        self._restore_effects(s0)
+        interval, rows = timeline.interval(*ends), self._rows(s0, s1) if reads else slice(0)
+        step = stepper.step(field, interval, state, stepper.start(field, interval.first, state))
+        if not (reads and (times := self._outputs[0][rows])):
+            return step.z1, ([], [])
+        outputs = read_outputs(self.stepper, field, timeline, step, ends, times)
+        return step.z1, (outputs, rows_of(self._outputs[1], rows))
+
+    def _interpolate(self, s: float) -> State:
+        return [member[0] for member in self._read(self._ends, [self._time(s)])]
+
+    def _read(self, ends: Sequence[Scalar], times: list[float]) -> State:
+        """The recorded step's interpolant at these times, if it lay between `ends`."""
+        weights = output_weights(self._tape.stepper, ends[0], ends[1] - ends[0], np.array(times))
+        return [interpolate(x[:, 0], x[0, 1:].unbind(), weights) for x in self._packed]
+
+    @cached_property
+    @torch.no_grad()
+    def _packed(self) -> State:
+        tape, field, checkpoint = self._tape, self._replayer.values, self._step_input.checkpoint
+        step = tape.take(field, self._n, checkpoint.state, checkpoint.effects)
+        return pack_interpolant(tape.stepper, field, step)
+
+    @cached_property
+    def _outputs(self) -> tuple[list[Any], Cotangents]:
+        return self._tape.outputs.inside(self._n)
+
+    def _dense_correction(self) -> Weighted:
+        """Dense output has given the step's ends a gradient that its stages would have offset."""
+        tape = self._tape
+        times, weights = (
+            tape.outputs.dense_inside(self._n) if tape.timeline.shift is not None else ([], [])
+        )
+        if not times:
+            return [], []
+        return self._read(list(map(tape.timeline.with_grad, self._ends)), times), negated(weights)
+
+    def _slope(self, s: float, z: State) -> State:
+        self._restore_effects(s)
+        return self._steady_field(self._tape.timeline.with_grad(self._time(s)), z)
+
+    def _restore_effects(self, s: float) -> None:
+        """Put the field's side effects back, for evaluations that begin at `s`."""
+        replayer = self._replayer
+        replayer.effects.restore(self._effects)
+        if s and replayer.effects.keeps_values:
+            # A value that the field caches at the step's first evaluation must come from there.
+            with torch.no_grad():
+                replayer.values(self._tape.log.timeline.interval(*self._ends).first, self.z)
+
+    def _time(self, s: float) -> float:
+        start, end = self._ends
+        return end if s == 1 else start + s * (end - start)
+
+    def _rows(self, s0: float, s1: float) -> slice:
+        """The outputs after `s0`, up to and including `s1`."""
+        sign, times = self._tape.timeline.direction, self._outputs[0]
+        first, last = (
+            bisect_right(times, sign * self._time(s), key=lambda x: sign * x.value)
+            for s in (s0, s1)
+        )
+        return slice(first if s0 else 0, len(times) if s1 == 1 else last)
+
+
+# Parts of one step, taken again. All samples share the parts, as fractions of their own steps.
+#
+# All that was taken from a step is a reading of its interpolant at some fraction θ, so the first
+# job is to find those readings and their cotangents.
 
 
 class _Read(NamedTuple):

@@ -21,7 +21,7 @@ from aca._errors import users_frame
 from aca._field.operations import is_in_place, operation_name
 from aca._field.state import flatten, rebuild_sequence
 from aca._torch.compiler import example_number, example_tensor
-from aca.solvers.algebra_combine import State
+from aca.solvers.algebra import State
 from aca.solvers.stepper import Invoke
 
 

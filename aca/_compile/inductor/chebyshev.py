@@ -12,19 +12,17 @@ import torch
 from torch import Tensor
 
 from aca._adjoint.backward import TapeAndPullback
-from aca._adjoint.cotangents import StepCotangents, add
+from aca._adjoint.cotangents import add
 from aca._adjoint.refine.estimators import TrapezoidEstimator
-from aca._adjoint.scalar_tape import ScalarTape
+from aca._adjoint.scalar_tape import ScalarTape, StepCotangents
 from aca._adjoint.sweep import Measuring
-from aca._adjoint.tape import Checkpoint, StepInput, TapeInputs
-from aca._adjoint.tape_log import ScalarLog
+from aca._adjoint.tape import Checkpoint, ScalarLog, StepInput, TapeInputs
 from aca._compile.cache import Graph, NotCompilable
-from aca._compile.inductor.program import Program
-from aca._compile.inductor.program_graphs import added, gradients_of, take
+from aca._compile.inductor.program import Program, added, gradients_of, take
 from aca._compile.inductor.tensors import Tensors, Totals, dense, zero_totals
 from aca._field.replayer import Cotangents, Pulled, fresh_leaves
 from aca._problem.problem import ScalarProblem
-from aca.solvers.algebra_combine import Scalar, State, combine
+from aca.solvers.algebra import Scalar, State, combine
 from aca.solvers.chebyshev import (
     END_SLOPE,
     MEAN_SLOPE,

@@ -5,26 +5,29 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from aca._adjoint.refine.estimators import EstimatorFactory
 from aca._compile.cache import CACHE, Graph, NotCompilable
 from aca._compile.counters import Counters
 from aca._compile.inductor.rewrites import REWRITES
 from aca._compile.inductor.tensors import Tensors
-from aca._compile.signature import Signature, record
+from aca._compile.signature import Signature, evaluate_and_record
 from aca._errors import ReplayError
 from aca._field.field import Field, without_graph
 from aca._field.recorder import Recorder
-from aca._field.replayer import fresh_leaves
+from aca._field.replayer import Pulled, fresh_leaves, with_weights
 from aca._problem.problem import Problem
 from aca._torch.autograd import hooks_muted, versions
 from aca._torch.compiler import compile_graph, trace_graph
 from aca._torch.interrupts import interruptible
-from aca.solvers.algebra_combine import Scalar, State
-from aca.solvers.stepper import Transform, VectorField
+from aca.solvers.algebra import Scalar, State
+from aca.solvers.stepper import Stepper, Transform, VectorField
 
 UNSTEADY = "it does not do the same thing each time that it is called"
 _FAST_LOOPS = 2**13  # elements; below this, waking a second thread costs more than it saves
@@ -142,21 +145,6 @@ def _trace(function: Traced, field: _TracedField, inputs: list[Tensor]) -> Graph
             return Graph(compile_graph(traced, without_graph(inputs), _FAST_LOOPS), field.calls)
 
 
-def evaluate_and_record(
-    field: Field, t: Scalar, z: State, with_lines: bool = False
-) -> tuple[State, Signature]:
-    """An evaluation that the solve does not count, and its signature."""
-
-    def invoke(t: Tensor, z: State) -> State:
-        mass = field.call.mass  # which the graphs must take as an input too
-        return field.invoke(t, z) + ([] if mass is None else [mass.clone()])
-
-    with torch.enable_grad():
-        inputs = field.copy_inputs(fresh_leaves(z))
-        slope, signature = record(invoke, field.time(t), inputs, True, with_lines)
-    return without_graph(slope[: len(z)]), signature
-
-
 def _copy_constants(graph: GraphModule) -> None:
     """A constant may share its memory with a NumPy array, which the user is free to change."""
     for name in {node.target for node in graph.graph.nodes if node.op == "get_attr"}:
@@ -167,3 +155,58 @@ def _copy_constants(graph: GraphModule) -> None:
 def _owned(results: Sequence[Tensor]) -> list[Tensor]:
     """Results in the layout that the next call expects, sharing no memory with anything."""
     return [result.clone(memory_format=torch.contiguous_format) for result in results]
+
+
+# What all traced functions share. They take and return flat lists of tensors.
+#
+# The field's own tensors are passed last. The tracer recognises them when the field reaches for
+# them.
+
+
+class TracedPull:
+    """The pullback of one step in a graph. Take the step by `estimator`, if there is one."""
+
+    def __init__(
+        self, estimators: EstimatorFactory | None, stepper: Stepper, tensors: State
+    ) -> None:
+        by_place = dict(enumerate(tensors))
+        self.estimator = (
+            estimators.estimator(stepper, estimators.watched(by_place)) if estimators else None
+        )
+        self._tensors = tensors
+
+    def __call__(
+        self, results: State, cotangents: State, z: State, times: State, totals: State
+    ) -> State:
+        """The cotangent of z, the new totals, those of the times, and the estimator's norms."""
+        arguments: Any = results, cotangents, [*z, *times]
+        pulled: Any = (
+            self.estimator.pull(self._pull, *arguments)
+            if self.estimator
+            else self._pull(*arguments)
+        )
+        of_z, of_times = pulled.cotangent[: len(z)], pulled.cotangent[len(z) :]
+        norms = [self.estimator.norms] if self.estimator else []
+        return [*of_z, *added(totals, pulled.gradients), *of_times, *norms]
+
+    def _pull(self, results: State, cotangents: Any, inputs: State, retain: bool = True) -> Pulled:
+        found = gradients_of(results, cotangents, [*inputs, *self._tensors])
+        return Pulled([*found[: len(inputs)]], [*found[len(inputs) :]])
+
+
+def gradients_of(results: State, cotangents: State, targets: list[Tensor]) -> list[Tensor]:
+    results, weights = with_weights(results, list(cotangents))
+    gradients = torch.autograd.grad(
+        results, targets, weights, retain_graph=True, materialize_grads=True
+    )
+    if any(gradient.is_sparse for gradient in gradients):
+        raise NotCompilable("it has a sparse gradient")
+    return list(gradients)
+
+
+def added(totals: list[Tensor], parts: list[Tensor]) -> list[Tensor]:
+    return [a + b for a, b in zip(totals, parts, strict=True)]
+
+
+def take(inputs: Iterator[Tensor], count: int) -> list[Tensor]:
+    return list(islice(inputs, count))

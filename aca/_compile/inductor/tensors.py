@@ -17,8 +17,8 @@ from aca._compile.signature import Signature
 from aca._errors import ReplayError
 from aca._field.field import Field
 from aca._field.replayer import Cotangents, Replayer
-from aca._problem.time_reader_times import precise_dtype
-from aca.solvers.algebra_combine import State
+from aca._field.state import precise_dtype
+from aca.solvers.algebra import State
 from aca.solvers.transfer import upload
 
 _LARGEST_COPY = 64 * 1024

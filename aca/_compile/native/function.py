@@ -21,7 +21,7 @@ from aca._solution import Solution
 from aca._stats import Stats
 from aca._torch.autograd import graph_is_retained
 from aca._torch.interrupts import holding_signals
-from aca.solvers.algebra_combine import State
+from aca.solvers.algebra import State
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import threading
 from collections.abc import Hashable
@@ -12,17 +13,18 @@ import numpy as np
 import torch
 
 from aca._compile.cache import NotCompilable
-from aca._compile.inductor.program import UNSTEADY, evaluate_and_record
+from aca._compile.inductor.program import UNSTEADY
 from aca._compile.native import library
-from aca._compile.native.call import Engine
-from aca._compile.native.lowering import lower
-from aca._compile.native.lowering_lowered import Lowered
-from aca._compile.native.plan_check import agrees
+from aca._compile.native.call import Engine, EngineProblem, rows, with_inputs
+from aca._compile.native.lowering import Lowered, lower
+from aca._compile.native.pullback import nodes_between, pull_by_nodes
 from aca._compile.native.recheck import plan_key
 from aca._compile.native.source import source
-from aca._compile.signature import Signature
+from aca._compile.signature import Signature, evaluate_and_record
+from aca._field.replayer import fresh_leaves
 from aca._problem.problem import Problem
-from aca.solvers.algebra_combine import Scalar, State
+from aca._torch.autograd import has_node_hooks
+from aca.solvers.algebra import Scalar, State, noise_like
 from aca.solvers.runge_kutta import RungeKutta
 
 _MOST_PLANS = 64
@@ -97,3 +99,44 @@ def _roots_with_gradients(field: Lowered, roots: State) -> Any:
     root_of = of_constants[field.shared]
     root_of[field.own_slots] = of_constants[field.own].max(0, initial=-1)
     return root_of
+
+
+# Comparing a new build with the user's function, at a point that the record has not seen.
+#
+# This finds what acts on a value or a gradient without being an operation, such as a hook on a
+# node.
+
+
+@torch.enable_grad()
+def agrees(
+    lowered: Lowered, engine: Engine, problem: Problem, signature: Signature, t: Scalar
+) -> bool:
+    field, noise, samples = problem.field, noise_like(problem.z0), len(lowered.own)
+    z = fresh_leaves(
+        [x * (1 + 0.01 * y) + 0.001 * y.abs() for x, y in zip(problem.z0, noise, strict=True)]
+    )
+    time = field.time(t + 0.382 * problem.timeline.direction * problem.span()).detach()
+    roots = [signature.values[number] for number in lowered.roots]
+    wanted = [*z, *(x for x in signature.tensors if x.requires_grad and not x.is_inference())]
+
+    slope = field.invoke(time.clone(), field.copy_inputs(z))
+    if any(map(has_node_hooks, nodes_between(slope, wanted))):
+        return False
+    gradients = pull_by_nodes(slope, [*noise], wanted)
+    expected = np.stack([rows(slope, samples), rows(gradients[: len(z)], samples)])
+    found, given = np.empty_like(expected), [rows([time], samples), rows(noise, samples)]
+    at = with_inputs(EngineProblem(), lowered, z, roots)
+    engine.library.evaluate(ctypes.byref(at), *(x.ctypes.data for x in (*given, *found)))
+    recorded_slope = lowered.evaluate(time.clone(), field.copy_inputs(z), roots)
+    recorded = pull_by_nodes(recorded_slope, [*noise], wanted)
+    pairs = [*zip(found, expected, strict=True)]
+    pairs += [(a.numpy(), b.numpy()) for a, b in zip(recorded, gradients, strict=True)]
+    eps = max(field.traits.eps, float(np.finfo(found.dtype).eps))
+    return all(_is_close(*pair, 10 * eps**0.5) for pair in pairs)
+
+
+@np.errstate(invalid="ignore")
+def _is_close(found: Any, expected: Any, tolerance: float) -> bool:
+    is_finite = np.isfinite(expected)
+    size = np.abs(expected).max(initial=0, where=is_finite)
+    return bool(((np.abs(found - expected) <= tolerance * size) | ~is_finite).all())

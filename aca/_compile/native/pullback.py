@@ -7,6 +7,8 @@ nodes one by one.
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,7 +17,7 @@ from torch import Tensor
 from aca._field.replayer import filled, with_weights
 from aca._torch.autograd import call_node, node_number
 from aca._torch.graphs import Edge, place_of, survey
-from aca.solvers.algebra_combine import State
+from aca.solvers.algebra import State
 
 
 @torch.no_grad()
@@ -41,3 +43,27 @@ def nodes_between(results: State, inputs: State) -> list[Any]:
     """In an order in which each node comes after all that use its results."""
     stops = {place_of(x): x for x in inputs}
     return sorted(survey(results, stops, first_node=0).nodes, key=node_number, reverse=True)
+
+
+# How the installed torch shares a gradient between a value and a bound that equals it.
+#
+# Its versions differ. At a bound of `clamp` that is a number, the value gets all of the gradient in
+# torch 2.11, and none in 2.14. So the rules ask.
+
+
+@functools.cache
+@torch.enable_grad()
+def shares(
+    clamp: Callable[..., Tensor], bounds_are_tensors: bool, x: float, *bounds: float | None
+) -> tuple[float, ...]:
+    """The derivatives of `clamp(x, *bounds)` by x, and by each bound that is a tensor."""
+    arguments = [_leaf(x), *(_leaf(bound) if bounds_are_tensors else bound for bound in bounds)]
+    result = clamp(*arguments)
+    leaves = [argument for argument in arguments if isinstance(argument, Tensor)]
+    return tuple(map(float, pull_by_nodes([result], [torch.ones_like(result)], leaves)))
+
+
+def _leaf(value: float | None) -> Tensor | None:
+    if value is None:
+        return None
+    return torch.tensor(value, dtype=torch.float32, device="cpu", requires_grad=True)

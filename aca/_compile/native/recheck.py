@@ -6,8 +6,8 @@ escapes it. It does not look into each operation, since an equal record has had 
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from contextlib import suppress
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -16,9 +16,11 @@ import torch
 from aca._compile.cache import NotCompilable
 from aca._compile.signature import OperationLog, Signature
 from aca._field.field import Field, without_graph
-from aca._field.side_effects_generators import foreign_generators
+from aca._field.inference import CopyingInferenceTensors
+from aca._field.side_effects import foreign_generators
 from aca._problem.problem import Problem
-from aca.solvers.algebra_combine import Scalar, State
+from aca._torch.autograd import saved_tensor_hooks_suspended
+from aca.solvers.algebra import Scalar, State
 from aca.solvers.runge_kutta import RungeKutta
 
 CHANGED = "it has changed"
@@ -100,3 +102,27 @@ def _identity(field: Field) -> object:
     """A lambda or a bound method is a new object at each use."""
     func = field.call.func
     return func.__self__ if hasattr(func, "__self__") else getattr(func, "__code__", func)
+
+
+# Recording a field as plain autograd runs it, whatever modes the caller has entered.
+#
+# One plan then serves training and inference alike. Otherwise:
+#
+# - saved-tensor hooks would be given the tensors of evaluations that only look at the field. An
+# outer
+#   `checkpoint` counts those, and a first solve makes more of them than its recomputation;
+# - inference mode would leave composite operations such as `linear` whole, and would not show what
+#   the field detaches, which a Jacobian depends on.
+
+
+@contextmanager
+def plain_autograd() -> Iterator[None]:
+    with saved_tensor_hooks_suspended():
+        if not torch.is_inference_mode_enabled():
+            yield
+            return
+        try:
+            with torch.inference_mode(False), torch.no_grad(), CopyingInferenceTensors():
+                yield
+        except RuntimeError as error:
+            raise NotCompilable(f"it runs only in inference mode ({error})") from error

@@ -15,7 +15,7 @@ import torch
 
 from aca._compile.cache import NotCompilable
 from aca._compile.native.elements import Dims, Elements
-from aca._compile.native.pullback_ties import shares
+from aca._compile.native.pullback import shares
 
 MOVES = {
     *("view", "unsafe_view", "expand", "permute", "t", "transpose", "squeeze"),

@@ -15,15 +15,19 @@ import torch
 from torch import Tensor
 
 from aca._compile.cache import NotCompilable
-from aca._compile.inductor.program import evaluate_and_record
-from aca._compile.native.call import OUTCOME, EngineProblem, Paths
-from aca._compile.native.call_inputs import with_inputs
+from aca._compile.native.call import OUTCOME, EngineProblem, Paths, with_inputs
 from aca._compile.native.function import Attach, NativeTape, split
 from aca._compile.native.plan import Plan, find_plan
-from aca._compile.native.recheck import CHANGED, Outline, outline, plan_key, record_again
-from aca._compile.native.recheck_modes import plain_autograd
-from aca._compile.native.settings import Times, copied_options
-from aca._compile.native.settings_settings import engine_settings
+from aca._compile.native.recheck import (
+    CHANGED,
+    Outline,
+    outline,
+    plain_autograd,
+    plan_key,
+    record_again,
+)
+from aca._compile.native.settings import Times, copied_options, engine_settings
+from aca._compile.signature import evaluate_and_record
 from aca._field.inference import ordinary
 from aca._options import changed
 from aca._problem.defaults import fit_to_field, scales_atol
@@ -34,8 +38,7 @@ from aca._stepping.batched import failures
 from aca._stepping.batched.clock import is_finite
 from aca._stepping.batched.failures import Failure
 from aca._stepping.failures import why_stalled
-from aca.solvers.algebra_combine import Scalar
-from aca.solvers.algebra_product import is_autocast
+from aca.solvers.algebra import Scalar, is_autocast
 from aca.solvers.rosenbrock import Rosenbrock
 from aca.solvers.runge_kutta import RungeKutta
 

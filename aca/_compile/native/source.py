@@ -14,7 +14,7 @@ import numpy as np
 from aca._adjoint.refine import control as refinement
 from aca._compile.cache import NotCompilable
 from aca._compile.native.elements import PARAMETER, Instruction, Slots
-from aca._compile.native.lowering_lowered import Lowered
+from aca._compile.native.lowering import Lowered
 from aca.solvers import control, rodas5p, rosenbrock, tolerance
 from aca.solvers.runge_kutta import RungeKutta
 from aca.solvers.stepper import Stepper

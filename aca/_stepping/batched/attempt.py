@@ -19,11 +19,17 @@ from aca._stepping.batched.clock import (
     stop_row,
 )
 from aca._stepping.batched.finish import FinishedStep
-from aca._stepping.batched.step import BatchedInterpolant, UnitStep
-from aca._stepping.batched.step_decisions import HOST_DTYPES, Decisions, EventHits, Summary
+from aca._stepping.batched.step import (
+    HOST_DTYPES,
+    BatchedInterpolant,
+    Decisions,
+    EventHits,
+    Summary,
+    UnitStep,
+)
 from aca._torch.host import to_host
 from aca._torch.transforms import transforms_active
-from aca.solvers.algebra_combine import State
+from aca.solvers.algebra import State
 from aca.solvers.control import Proposal
 from aca.solvers.stepper import Carry, Interval, VectorField
 

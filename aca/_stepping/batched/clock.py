@@ -11,14 +11,12 @@ import torch
 from torch import Tensor
 
 from aca._problem.problem import BatchedProblem
-from aca._problem.timelines_batched_timeline import NO_STOP
+from aca._problem.timelines import NO_STOP
 from aca._stepping.batched.failures import Failure
-from aca._stepping.batched.step import UnitStep
-from aca._stepping.batched.step_decisions import Decisions, EventHits
+from aca._stepping.batched.step import Decisions, EventHits, UnitStep
 from aca._stepping.failures import is_past_horizon
 from aca.solvers import control
-from aca.solvers.algebra_combine import State
-from aca.solvers.algebra_samples import pick, spread
+from aca.solvers.algebra import State, pick, spread
 from aca.solvers.control import ControllerState, Proposal
 from aca.solvers.stepper import VectorField
 from aca.solvers.tolerance import sample_rms

@@ -17,12 +17,10 @@ from aca._errors import OptionError
 from aca._field.trial import TrialEvaluator
 from aca._problem.problem import BatchedProblem
 from aca._stepping.batched.finish import reset_call
-from aca._stepping.events_event_function import EventFunction
+from aca._stepping.events import EventFunction
 from aca._torch.messages import is_shape_error
 from aca._torch.transforms import transforms_active
-from aca.solvers.algebra_combine import State
-from aca.solvers.algebra_product import is_autocast
-from aca.solvers.algebra_samples import sample_norms, select
+from aca.solvers.algebra import State, is_autocast, sample_norms, select
 from aca.solvers.stepper import Invoke
 
 _ADVICE = "With per_sample, t has shape [B]: write t[:, None] to combine it with z of shape [B, D]."

@@ -10,16 +10,20 @@ from torch import Tensor
 from aca._problem.problem import BatchedProblem
 from aca._stepping.batched.clock import Verdict, failing
 from aca._stepping.batched.failures import Failure
-from aca._stepping.batched.step_decisions import EventHits
-from aca._stepping.dense_interpolant import Interpolant
-from aca._stepping.events import Bracket, NearZero, Scan, longest_step
-from aca._stepping.events_event_function import EventFunction
-from aca._stepping.events_event_time import derivative, narrow
+from aca._stepping.batched.step import EventHits
+from aca._stepping.dense import Interpolant
+from aca._stepping.events import (
+    Bracket,
+    EventFunction,
+    NearZero,
+    Scan,
+    derivative,
+    longest_step,
+    narrow,
+)
 from aca._stepping.leaps import look_beside_leaps, refuse_touch
 from aca._torch.host import is_any
-from aca.solvers.algebra import resolution
-from aca.solvers.algebra_combine import State
-from aca.solvers.algebra_samples import select
+from aca.solvers.algebra import State, resolution, select
 
 _NEAR = 32  # roundings; a component that stays this close to zero has not left it
 _MOST_CHATTER = 20  # events in a row, each of a component that has not left zero since its last

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from aca._errors import Interrupted, StepLimitError
-from aca._field.side_effects_generators import saved_draws
+from aca._field.side_effects import saved_draws
 from aca._problem.problem import BatchedProblem
 from aca._stats import Stats
 from aca._stepping.batched import failures
@@ -17,16 +17,20 @@ from aca._stepping.batched.clock import Clock, is_finite, propose, start_clock
 from aca._stepping.batched.events import EventWatch
 from aca._stepping.batched.finish import Finisher, has_slope
 from aca._stepping.batched.results import Collector, Results, is_batch
-from aca._stepping.batched.step import BatchedInterpolant, UnitStep
-from aca._stepping.batched.step_decisions import Decisions, EventHits, Summary, any_set
-from aca._stepping.events_event_function import EventFunction
-from aca._stepping.events_event_time import FLAT_EVENT
+from aca._stepping.batched.step import (
+    BatchedInterpolant,
+    Decisions,
+    EventHits,
+    Summary,
+    UnitStep,
+    any_set,
+)
+from aca._stepping.events import FLAT_EVENT, EventFunction
 from aca._stepping.progress import time_bar
 from aca._stepping.stiff.steady import SteadyWatch, never_settles
 from aca._torch.host import is_any, to_host
 from aca._torch.transforms import has_graph, is_differentiated, transforms_active
-from aca.solvers.algebra_combine import State
-from aca.solvers.algebra_samples import select
+from aca.solvers.algebra import State, select
 from aca.solvers.newton import EXACT_DERIVATIVES
 from aca.solvers.stepper import Carry, VectorField
 

@@ -11,15 +11,12 @@ import torch
 from torch import Tensor
 
 from aca._problem.problem import BatchedProblem
-from aca._stepping.batched.finish import FinishedStep
-from aca._stepping.batched.finish_outputs import Index
-from aca._stepping.batched.step_decisions import Decisions, EventHits
-from aca._stepping.dense import never
-from aca._stepping.dense_readings import Reading
+from aca._stepping.batched.finish import FinishedStep, Index
+from aca._stepping.batched.step import Decisions, EventHits
+from aca._stepping.dense import Reading, never
 from aca._torch.host import is_vmapped, to_host
 from aca._torch.transforms import transforms_active
-from aca.solvers.algebra_combine import State
-from aca.solvers.algebra_samples import own_rows, select, spread
+from aca.solvers.algebra import State, own_rows, select, spread
 
 Block = tuple[Index, State]
 """What one step writes into the tables, and where."""

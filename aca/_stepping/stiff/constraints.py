@@ -18,9 +18,7 @@ from aca._field.field import Call
 from aca._stepping.stiff.jacobian import Linearizer
 from aca._torch.host import is_any, to_host
 from aca._torch.transforms import transforms_active
-from aca.solvers.algebra_combine import State
-from aca.solvers.algebra_product import product
-from aca.solvers.algebra_vector import from_vector, noise_like, to_vector
+from aca.solvers.algebra import State, from_vector, noise_like, product, to_vector
 from aca.solvers.newton import Linearize, Root, linear_solve, newton, times, with_implicit_gradient
 from aca.solvers.stepper import Invoke, Transform
 

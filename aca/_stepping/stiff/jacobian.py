@@ -24,8 +24,7 @@ from aca._torch.graphs import (
 )
 from aca._torch.host import is_any
 from aca._torch.transforms import inner_vjp, level_with_graph, transforms_active
-from aca.solvers.algebra_combine import State
-from aca.solvers.algebra_vector import from_vector, to_vector
+from aca.solvers.algebra import State, from_vector, to_vector
 from aca.solvers.stepper import Invoke
 from aca.solvers.transfer import is_traced
 

@@ -10,9 +10,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from aca._errors import Interrupted, SolveError
-from aca._problem.time_reader_times import as_float
-from aca.solvers.algebra_combine import State
-from aca.solvers.algebra_vector import from_vector, noise_like, to_vector
+from aca.solvers.algebra import State, as_float, from_vector, noise_like, to_vector
 from aca.solvers.stepper import Interval, VectorField
 
 _SAFETY = 1.2

@@ -16,9 +16,7 @@ from torch import Tensor
 from aca._errors import Interrupted, SolveError
 from aca._problem.problem import BatchedProblem
 from aca._torch.host import is_any
-from aca.solvers.algebra_combine import State
-from aca.solvers.algebra_samples import spread
-from aca.solvers.algebra_vector import to_vector
+from aca.solvers.algebra import State, spread, to_vector
 from aca.solvers.rosenbrock import Rosenbrock
 from aca.solvers.stepper import VectorField
 

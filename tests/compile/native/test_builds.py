@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import aca
-from aca._compile import route as backends
+from aca._compile import route
 from aca._compile.native import library, plan
 from tests.helpers import Decay, as_traced, assert_same, gradients_of
 
@@ -32,7 +32,7 @@ def no_builds(tmp_path, monkeypatch):
     monkeypatch.setenv("ACA_CACHE_DIR", str(folder))
     monkeypatch.setattr(plan, "_plans", {})
     monkeypatch.setattr(library, "_failures", {})
-    monkeypatch.setattr(backends, "_reported_failures", set())
+    monkeypatch.setattr(route, "_reported_failures", set())
     monkeypatch.setattr("aca._compile.inductor.program.compile_graph", as_traced)
     return folder
 

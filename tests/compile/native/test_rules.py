@@ -18,8 +18,7 @@ import torch
 import torch.nn.functional as F
 
 from aca._compile.native import library, rules
-from aca._compile.native.call import EngineProblem
-from aca._compile.native.call_inputs import with_inputs
+from aca._compile.native.call import EngineProblem, with_inputs
 from aca._compile.native.lowering import lower, rule_name
 from aca._compile.native.source import source
 from aca._compile.signature import record
