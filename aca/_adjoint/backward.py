@@ -1,142 +1,227 @@
-"""One backward pass: the choice among the plain, the refining and the differentiable sweep."""
+"""The backward pass of a solve, and the autograd Function that joins it to the caller's graph."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor
+from typing_extensions import Self
 
 from aca._adjoint.cotangents import any_batched
-from aca._adjoint.refine.own_graph import Measured, OwnGraph
-from aca._adjoint.refine.refiner import Refinement, Refiner
+from aca._adjoint.drivers import ForwardPass
+from aca._adjoint.refine.refiner import Refinement, Refiner, Splits
 from aca._adjoint.stores import Store
-from aca._adjoint.sweep import Pullback, differentiable_sweep, sweep
-from aca._adjoint.tape import Checkpoints, Tape, TapeInputs
+from aca._adjoint.sweep import (
+    Pullback,
+    Sweep,
+    SweepWrapper,
+    differentiable_sweep,
+    stage_by_stage,
+    sweep,
+    whole_step,
+)
+from aca._adjoint.tape import Checkpoints, OpenTape, TapeInputs
 from aca._errors import Interrupted, SolveError
+from aca._field.recorder import Recording
 from aca._field.replayer import Cotangents, Replayer
+from aca._problem.problem import Problem
+from aca._solution import Solution
 from aca._stats import Stats
-from aca._stepping.dense import Reading
-from aca._stepping.progress import time_bar
-from aca.solvers.stepper import VectorField
-
-GiveUp = Callable[[list[int], Cotangents, list[Reading]], tuple[Cotangents, list[Reading]]]
-"""Marks samples as failed, and returns the cotangents and the readings without theirs."""
+from aca._torch.autograd import differentiated_by_caller, graph_is_retained, release_saved_tensors
+from aca._torch.interrupts import holding_signals, is_given_signals
+from aca._torch.transforms import untraced
+from aca.solvers.algebra import State
 
 
-class TapeAndPullback(NamedTuple):
-    """A way to take the steps again."""
+@dataclass(frozen=True)
+class Sweeper:
+    """The usual `Sweep`: it takes the recorded steps again, from the last to the first."""
 
-    open_tape: Callable[[TapeInputs], Tape]
+    open_tape: OpenTape
     pullback: Pullback
+    refinement: Refinement | None
+    """None if the gradient's error is not controlled, as with fixed steps."""
+
+    @classmethod
+    def of(
+        cls, problem: Problem, forward: ForwardPass, recording: Recording, is_stagewise: bool
+    ) -> Sweeper:
+        by_stages = is_stagewise or problem.stepper.has_many_stages
+        refinement = Refinement.of(
+            problem,
+            forward.stats,
+            partial(forward.open_substeps, by_stages=by_stages),
+            recording.stages_share_graphs,
+            forward.always_refined,
+        )
+        return cls(forward.open_tape, stage_by_stage if by_stages else whole_step, refinement)
+
+    def __call__(self, inputs: TapeInputs) -> Cotangents:
+        if is_higher_order(inputs.cotangents):
+            return self.sweep_higher_order(inputs, self.find_splits(inputs))
+        tape = self.open_tape(inputs)
+        if self.refinement is None:
+            return sweep(tape, self.pullback)
+        return Refiner(self.refinement, tape).sweep(self.pullback)
+
+    @torch.no_grad()
+    def find_splits(self, inputs: TapeInputs) -> Splits:
+        """The steps that a higher-order pass must refine. It cannot judge them as it goes."""
+        if self.refinement is None:
+            return {}
+        return Refiner(self.refinement, self.open_tape(inputs.for_trial())).find_splits()
+
+    def sweep_higher_order(self, inputs: TapeInputs, splits: Splits) -> Cotangents:
+        tape = self.open_tape(inputs)
+        if self.refinement is not None and splits:
+            return differentiable_sweep(tape, Refiner(self.refinement, tape).split_steps(splits))
+        if torch.is_grad_enabled():
+            return differentiable_sweep(tape, {})
+        return sweep(tape, self.pullback)
+
+
+def is_higher_order(cotangents: Cotangents) -> bool:
+    """Whether the pass runs under `create_graph`, or each cotangent stands for a batch of them."""
+    return torch.is_grad_enabled() or any_batched(cotangents)
+
+
+class Targets:
+    """Which of the field's tensors get gradients. By default, all that it used."""
+
+    required: tuple[Tensor, ...] = ()
+    """Tensors that get a gradient of zeros if the field did not use them."""
+
+    def select(self, recording: Recording) -> list[Tensor | None]:
+        """`recording.tensors`, with None in place of those that get no gradient."""
+        return list(recording.tensors)
 
 
 @dataclass(frozen=True)
 class BackwardPass:
-    """A `Backward`. Each call opens a tape of its own."""
+    """All that a solve leaves in the caller's graph. It holds no result, and no step's graph."""
 
-    eager: TapeAndPullback
-    compiled: TapeAndPullback | None
-    """Its graphs take plain tensors, so `create_graph` and batched cotangents do not use it."""
-    times: Sequence[float]
+    recording: Recording
     store: Store
-    refinement: Refinement | None
+    sweep: Sweep
+    sweep_wrappers: Sequence[SweepWrapper]
     stats: Stats
-    progress: bool
-    give_up: GiveUp | None = None
-    """Only with on_failure="stop"."""
-    graph: OwnGraph | None = None
-    measured: Measured | None = None
 
-    def pull_own_graph(
-        self, checkpoints: Checkpoints, is_wanted: list[bool], cotangents: Cotangents
-    ) -> tuple[Cotangents, BackwardPass]:
-        assert self.graph is not None
-        gradients, measured = self.graph.pull(checkpoints, is_wanted, cotangents)
-        return gradients, replace(self, measured=measured)
+    @classmethod
+    def of(cls, forward: ForwardPass, recording: Recording, sweep: Sweep) -> Self:
+        return cls(recording, forward.store, sweep, forward.sweep_wrappers, forward.stats)
 
-    @property
-    def has_own_graph(self) -> bool:
-        return self.graph is not None
+    def attach(self, forward: ForwardPass, targets: Targets) -> Solution:
+        """The solution, as a function of the start, the field's tensors and the learned times."""
+        return forward.assemble(self._join(forward.results, forward.start, targets))
 
-    def __call__(
+    def gradients(
+        self, checkpoints: Checkpoints, needs_grad: Sequence[bool], cotangents: Cotangents
+    ) -> Cotangents:
+        """The gradients of the start and of `recording.tensors`, given the results' cotangents."""
+        gradients = self._replay(self.sweep, checkpoints, needs_grad, cotangents)
+        assert gradients is not None
+        return gradients
+
+    @untraced
+    def _replay(
         self,
+        sweep: Sweep,
         checkpoints: Checkpoints,
-        replayer: Replayer,
+        needs_grad: Sequence[bool],
         cotangents: Cotangents,
     ) -> Cotangents | None:
-        readings = self.refinement.readings.take() if self.refinement else []
-        given_up: set[int] = set()
-        while True:
-            # A sweep uses up its checkpoints, and one that gives up on a sample begins again.
-            positions = self.store.lasting(checkpoints) if self.give_up else []
-            lasting = {n: checkpoints[n] for n in positions}
-            try:
-                return self._sweep(checkpoints, replayer, cotangents, readings)
-            except Interrupted as cause:
-                if self.give_up is None or given_up.issuperset(cause.samples):
-                    raise self._error(cause) from None
-                given_up.update(cause.samples)
-                cotangents, readings = self.give_up(cause.samples, cotangents, readings)
-            checkpoints = lasting
-            replayer.roll_back(to_start=True)
+        """Run a sweep, with a field that is as it was in the forward pass."""
+        members = len(checkpoints[0].z)
+        history = checkpoints[0].z if torch.is_grad_enabled() else None
+        replayer = Replayer(self.recording, needs_grad[members:], history)
+        for wrapper in reversed(self.sweep_wrappers):
+            sweep = partial(wrapper, sweep)
+        self.stats.refined = 0
+        count_before = replayer.field.count
+        try:
+            with replayer.replaying():
+                of_start = sweep(TapeInputs(cotangents, checkpoints, self.store.rewind, replayer))
+        except Interrupted as cause:
+            raise _explain(cause, self.stats) from None
+        finally:
+            checkpoints.clear()  # a traceback would keep them alive
+            self.stats.nfe_backward = replayer.field.count - count_before
+        if of_start is None:
+            return None
+        # The engine casts each total back to its tensor's dtype.
+        return [*of_start[:members], *replayer.totals]
 
-    def _error(self, cause: Interrupted) -> SolveError:
-        whose = f" of sample {cause.samples[0]}" if cause.samples else ""
-        message = f"The backward pass{whose} stopped: {cause.reason}. {cause.advice}"
-        return cause.kind(message, math.nan if cause.t is None else cause.t, cause.h, self.stats)
+    def _join(
+        self, values: State, start: State, targets: Targets, more_inputs: Sequence[Tensor] = ()
+    ) -> State:
+        """The values as results of the Function. `more_inputs` follow those of `gradients`."""
+        used = set(map(id, self.recording.tensors))
+        unused = [tensor for tensor in targets.required if id(tensor) not in used]
+        inputs = [*start, *targets.select(self.recording), *more_inputs]
+        results = list(_Solve.apply(self, values, unused, *unused, *inputs))
+        # Ctrl-C reaches a sweep only on the main thread. Solves of other threads stay parallel.
+        if results[0].is_cpu or not is_given_signals():
+            return results
+        return differentiated_by_caller(results)
 
-    def _sweep(
-        self,
-        checkpoints: Checkpoints,
-        replayer: Replayer,
-        cotangents: Cotangents,
-        readings: list[Reading],
-    ) -> Cotangents | None:
-        refinement, create_graph = self.refinement, torch.is_grad_enabled()
-        shown = self.progress and not create_graph
-        with time_bar("backward", self.times[-1], self.times[0], shown) as show:
 
-            def open_tape(replay: TapeAndPullback, held: Checkpoints, show: Any = show) -> Tape:
-                return replay.open_tape(
-                    TapeInputs(cotangents, readings, held, self.store.rewind, replayer, show)
-                )
+def _explain(cause: Interrupted, stats: Stats) -> SolveError:
+    whose = f" of sample {cause.samples[0]}" if cause.samples else ""
+    message = f"The backward pass{whose} stopped: {cause.reason}. {cause.advice}"
+    t = math.nan if cause.t is None else cause.t
+    return cause.kind(message, t, cause.h, stats)
 
-            if refinement is not None and self.measured is not None:
-                trial = open_tape(self.eager, dict(checkpoints), lambda t: None)
-                if Refiner(refinement, trial, self.stats).passes_all(
-                    self.measured, self.eager.pullback
-                ):
-                    return None
-                replayer.roll_back(to_start=True)
-            splits = {}
-            cannot_read_cotangents = create_graph or any_batched(cotangents)
-            if refinement is not None and cannot_read_cotangents:
-                with torch.no_grad():
-                    trial = open_tape(self.eager, dict(checkpoints), lambda t: None)
-                    splits = Refiner(refinement, trial, self.stats).find_substeps()
-            if cannot_read_cotangents and not splits and replayer.recording.has_graph:
-                return None
-            if create_graph or splits:
-                tape = open_tape(self.eager, checkpoints)
-                refiner = Refiner(refinement, tape, self.stats) if refinement else None
-                return differentiable_sweep(tape, refiner.split_steps(splits) if refiner else {})
-            replay = self.eager if cannot_read_cotangents else self.compiled or self.eager
-            tape = open_tape(replay, checkpoints)
-            if refinement is None or cannot_read_cotangents:
-                return sweep(tape, replay.pullback)
-            return Refiner(refinement, tape, self.stats).sweep(replay.pullback)
 
-    @torch.no_grad()
-    def rehearse(
-        self, checkpoints: Checkpoints, replayer: Replayer, results: int, field: VectorField
-    ) -> None:
-        inputs = TapeInputs(
-            [None] * results, [], checkpoints, self.store.rewind, replayer, lambda t: None
-        )
-        tape = self.eager.open_tape(inputs)
-        checkpoint = checkpoints[0]._replace(carried=[])
-        for n in range(tape.steps):
-            checkpoint = tape.after(n, tape.take(field, n, checkpoint.state, checkpoint.effects))
+class _Solve(torch.autograd.Function):
+    """One node for a whole solve, whose forward pass is over already.
+
+    Its tensor inputs begin with those in `unused`, which get gradients of zeros.
+    """
+
+    OTHER_INPUTS = 3
+
+    @staticmethod
+    def forward(
+        ctx: Any, backward_pass: BackwardPass, values: State, unused: State, *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.backward_pass = backward_pass
+        ctx.unused = unused
+        # Saved this way, checkpoints obey `save_on_cpu` and an outer `checkpoint`.
+        ctx.save_for_backward(*backward_pass.store.lend())
+        ctx.set_materialize_grads(False)
+        return tuple(values)
+
+    @staticmethod
+    @holding_signals
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        backward_pass, checkpoints = _unpack(ctx)
+        needs_grad = ctx.needs_input_grad[_Solve.OTHER_INPUTS + len(ctx.unused) :]
+        context = backward_pass.recording.context.copy()
+        create_graph = torch.is_grad_enabled()
+        # Under inference mode no replay would get a graph. Leaving it turns grad mode on.
+        with torch.inference_mode(False), torch.set_grad_enabled(create_graph):
+            given = list(map(_outside_inference, cotangents))
+            gradients = context.run(backward_pass.gradients, checkpoints, needs_grad, given)
+            of_unused = list(map(torch.zeros_like, ctx.unused))
+        return (*[None] * _Solve.OTHER_INPUTS, *of_unused, *gradients)
+
+
+def _unpack(ctx: Any) -> tuple[BackwardPass, Checkpoints]:
+    """Take over what the Function has saved, so that the sweep can free it step by step."""
+    saved = ctx.saved_tensors  # on a freed graph, this raises PyTorch's usual error
+    backward_pass: BackwardPass = ctx.backward_pass
+    if not graph_is_retained():
+        ctx.backward_pass = None
+        release_saved_tensors(ctx)
+    return backward_pass, backward_pass.store.reclaim(saved)
+
+
+def _outside_inference(cotangent: Tensor | None) -> Tensor | None:
+    if cotangent is not None and cotangent.is_inference():
+        return cotangent.clone()
+    return cotangent

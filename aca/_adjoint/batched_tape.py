@@ -39,8 +39,8 @@ class BatchedTape(Tape):
 
     def __init__(self, log: BatchedLog, inputs: TapeInputs) -> None:
         super().__init__(log, inputs)
-        cotangents, readings, *_ = inputs
-        self.problem, self.dense_readings = log.problem, readings
+        cotangents = inputs.cotangents
+        self.problem, self.dense_readings = log.problem, inputs.readings
         self.stepper = log.problem.stepper
         if log.problem.timeline.shift is not None:
             shift, totals = self.replayer.targets[-1], self.replayer.totals

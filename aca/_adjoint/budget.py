@@ -3,18 +3,31 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from copy import copy
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from aca._adjoint.backward import Sweeper
+from aca._adjoint.drivers import ForwardPass
+from aca._adjoint.kept_graphs import (
+    BudgetRecorder,
+    KeptGraph,
+    KeptGraphs,
+    giving_way,
+    with_kept_graphs,
+)
+from aca._adjoint.plan import MemoryPlan
 from aca._adjoint.schedules import best_positions, reversal_advances, thinned
-from aca._adjoint.stores import KeepSome
+from aca._adjoint.stores import StoreSome
 from aca._adjoint.tape import StepLog
 from aca._errors import OptionError
-from aca._field.kept_graphs import KeptGraph, KeptGraphs
-from aca._field.recorder import Recorder, Watcher
+from aca._field.reach import Captured
+from aca._field.recorder import Inspector, Recorder, Recording
 from aca._field.state import flatten
 from aca._options import budget_bytes
 from aca._problem.problem import Problem
@@ -37,132 +50,153 @@ _SWEEP_STATES = 5  # a step's two ends, its replayed end, and their cotangents
 _ERROR_STATES = 4  # error estimates and their cotangents
 _ERROR_GRADIENT_COPIES = 2  # the total to go back to, and the errors of a step's part
 _SMALL_CHANGE = 16 * 1024  # times, norms and generator states
-_COMPILED = 1.25  # times an eager step's memory
 _SETTLING_STEPS = 8  # after these, a step's length tells how many are to come
 _MARGIN = 2  # by which that may be too high
 _STEP_COST = {"aca": 3, "stagewise": 4}  # in graph-free steps
 
 
-class Budget:
+class Budget(MemoryPlan):
     """Works out how many checkpoints each gradient mode can afford, and picks the fastest mode."""
 
-    def __init__(self, problem: Problem, footprint: Footprint, recorder: Recorder) -> None:
-        self._problem, self._footprint, self._recorder = problem, footprint, recorder
-        self.kept: KeptGraphs[Any] | None = None
-        """The graphs that it has made room for."""
-        self.is_compiled = bool(problem.options.compile)
-        """Whether there is room for compiled steps, if those were asked for."""
+    recorder: BudgetRecorder
+
+    def __init__(
+        self, problem: Problem, captured: Captured, stats: Stats, inspector: Inspector | None
+    ) -> None:
+        self._footprint = Footprint(inspector)
+        learned_times = problem.given_learned_times()
+        super().__init__(
+            BudgetRecorder(problem.field, captured, problem.z0, learned_times, self._footprint),
+            stats,
+        )
+        self._total = budget_bytes(problem.options.memory_budget) or 0
+        self._whole_step_factor: float | None = None
         has_resets = bool(problem.field.call.others) or problem.constraints is not None
         self._is_provisional = has_resets or problem.stepper.has_many_stages
         """Whether only the forward pass can show all that is needed."""
-        try:
-            self._count_slots(None)
-        except OptionError:
-            if not self.is_compiled:
-                raise
-            self.run_eagerly()
+        self._needs: dict[str, int] = {}
+        """For each gradient mode, the bytes that it takes apart from checkpoints."""
+        self._slots: dict[str, int] = {}
+        """For each mode that fits, the number of checkpoints that it has room for."""
+        self._per_checkpoint = 0
+        self._mode = "aca"
 
-    def run_eagerly(self) -> None:
-        self.is_compiled = False
-        self._count_slots(None)
+    def for_whole_steps(self, problem: Problem, factor: float) -> Budget | None:
+        plan = copy(self)
+        plan._whole_step_factor = factor
+        plan._count_slots(problem, None)
+        return plan if plan._slots else None
 
-    def _count_slots(self, choices: Any) -> None:
-        problem = self._problem
-        recorder = self._recorder
-        given = self._problem.options.memory_budget
-        total, state = budget_bytes(given) or 0, allocated_bytes(problem.z0)
-        per_checkpoint = (
-            state * (1 + problem.stepper.carried_states) + 2 * recorder.snapshot_bytes()
-        )
-        modes = ["stagewise"] if problem.stepper.has_many_stages else _STEP_COST
-        fixed = {
-            mode: _working_bytes(problem, self._footprint, recorder, mode, choices)
-            for mode in modes
-        }
-        if self.is_compiled:  # it differentiates whole steps, unless they have many stages
-            fixed = {mode: int(_COMPILED * fixed[mode]) for mode in list(modes)[:1]}
-        self._spare, self._per_checkpoint = total - fixed.get("aca", total), per_checkpoint
-        self.slots = {
-            mode: (total - size) // max(per_checkpoint, 1)
-            for mode, size in fixed.items()
-            if total - size >= per_checkpoint
-        }
-        if not self.slots and self._is_provisional and not self.is_compiled:
+    def open_store(self, problem: Problem) -> StoreSome:
+        self._count_slots(problem, None)
+        if not self._slots and self._is_provisional:
             # Go on in the least memory, so that the error can name a budget that will do.
-            self.slots = {min(fixed, key=fixed.__getitem__): 1}
-        if not self.slots:
-            least = min(fixed.values()) + per_checkpoint
-            raise OptionError(
-                f"memory_budget must be at least {least} bytes ({least / 2**20:.3g} MiB) for this "
-                f"solve, but is {given!r}."
-            )
+            self._slots = {min(self._needs, key=self._needs.__getitem__): 1}
+        self._require_slots(problem)
+        self._known_steps = problem.count_steps()
+        if self._known_steps is None:
+            # Store for the mode with the most slots. `close_store` can drop some.
+            self._choose(max(self._slots, key=self._slots.__getitem__))
+        else:
+            self._choose(self._fastest(self._known_steps))
+        self._store = StoreSome(self._stats, self._slots[self._mode], self._known_steps)
 
-    def open_store(self, stats: Stats) -> KeepSome:
-        self._steps = steps = self._problem.count_steps()
-        # Without a count, store for the mode with the most slots; `close_store` can drop some.
-        mode = (
-            max(self.slots, key=self.slots.__getitem__) if steps is None else self._fastest(steps)
-        )
-        stats.gradient, stats.checkpoints = mode, self.slots[mode]
-        self._store = KeepSome(stats, self.slots[mode], steps)
+        # Hooks would hide a write into a saved tensor, and an outer checkpoint wants no graph kept.
+        may_keep = self._whole_step_factor is None and not saved_tensor_hooks_active()
+        if may_keep and "aca" in self._slots:
+            self.recorder.kept = self._open_graphs(problem)
         return self._store
 
-    @property
-    def allows_graphs(self) -> bool:
-        # Hooks would hide a write into a saved tensor, and an outer checkpoint wants no graph kept.
-        return "aca" in self.slots and not saved_tensor_hooks_active()
+    def close_store(self, problem: Problem, log: StepLog) -> None:
+        """Choose the mode for good, now that the forward pass is over."""
+        if self._is_provisional:  # now the longest step and the resets are known
+            self._count_slots(problem, max(log.choices.values(), default=None))
+            self._require_slots(problem)
+        if (kept := self.recorder.kept) is not None:
+            kept.capacity = kept.room(log.steps - 1)
+        stored = self._store.stored(log.steps) if self._known_steps is None else None
+        self._choose(self._fastest(log.steps, stored))
+        self._store.shrink(self._slots[self._mode], log.steps)
 
-    def open_graphs(self, stats: Stats) -> KeptGraphs[KeptGraph]:
+    def make_sweeper(self, problem: Problem, forward: ForwardPass, recording: Recording) -> Sweeper:
+        sweeper = Sweeper.of(problem, forward, recording, is_stagewise=self._mode == "stagewise")
+        kept = self.recorder.kept
+        self._stats.kept = 0 if kept is None else kept.steps
+        if kept is None or not kept.steps or self._mode == "stagewise":
+            return sweeper
+        refinement = sweeper.refinement
+        if refinement is not None:
+            open_step = partial(giving_way, kept, refinement.open_step)
+            refinement = replace(refinement, open_step=open_step)
+        return Sweeper(sweeper.open_tape, partial(with_kept_graphs, kept), refinement)
+
+    def _choose(self, mode: str) -> None:
+        self._mode = mode
+        self._stats.gradient = mode
+        self._stats.checkpoints = self._slots[mode]
+
+    def _count_slots(self, problem: Problem, choices: Any) -> None:
+        """`choices` are those of the step that has the most stages, if that is known."""
+        recorder = self.recorder
+        states = allocated_bytes(problem.z0) * (1 + problem.stepper.carried_states)
+        self._per_checkpoint = states + 2 * recorder.snapshot_bytes()
+        if problem.stepper.has_many_stages:
+            modes = ["stagewise"]
+        elif self._whole_step_factor is not None:
+            modes = ["aca"]
+        else:
+            modes = list(_STEP_COST)
+        factor = self._whole_step_factor or 1
+        self._needs = {
+            mode: int(factor * _working_bytes(problem, self._footprint, recorder, mode, choices))
+            for mode in modes
+        }
+        self._slots = {
+            mode: (self._total - need) // max(self._per_checkpoint, 1)
+            for mode, need in self._needs.items()
+            if self._total - need >= self._per_checkpoint
+        }
+
+    def _require_slots(self, problem: Problem) -> None:
+        if not self._slots:
+            least = min(self._needs.values()) + self._per_checkpoint
+            raise OptionError(
+                f"memory_budget must be at least {least} bytes ({least / 2**20:.3g} MiB) for this "
+                f"solve, but is {problem.options.memory_budget!r}."
+            )
+
+    def _open_graphs(self, problem: Problem) -> KeptGraphs[KeptGraph]:
         """Room for the graphs of evaluations. It includes that for recomputing a step."""
-        problem, footprint, recorder = self._problem, self._footprint, self._recorder
-        stages = problem.stepper.stages_held(problem.interpolates) + bool(problem.gradient_control)
-        lent_bytes = stages * footprint.graph + _substep_bytes(problem, recorder)
-        each = footprint.kept_graph + recorder.snapshot_bytes()
-        room = self._room(stats, each, stages, lent_bytes)
-        self.kept = KeptGraphs(room, lent=math.ceil(lent_bytes / max(each, 1)))
-        return self.kept
-
-    def _room(
-        self, stats: Stats, each: int, per_step: int, lent_bytes: int
-    ) -> Callable[[int], int]:
-        end = self._problem.extent.end
+        per_step = problem.stepper.stages_held(problem.interpolates)
+        per_step += problem.gradient_control is not None
+        lent_bytes = per_step * self._footprint.graph + _substep_bytes(problem, self.recorder)
+        each = max(self._footprint.kept_graph + self.recorder.snapshot_bytes(), 1)
+        end = problem.extent.end
 
         def room(n: int) -> int:
             # Checkpoints come first. One saves as much time as a step's graph, in far less memory.
-            spare = self._spare - (n + 1) * self._per_checkpoint
-            if spare < 0 or (count := (spare + lent_bytes) // max(each, 1)) < per_step:
+            spare = self._total - self._needs["aca"] - (n + 1) * self._per_checkpoint
+            count = (spare + lent_bytes) // each
+            if spare < 0 or count < per_step:
                 return 0
-            times = stats.step_times
-            if n < _SETTLING_STEPS or not (h := abs(times[-1] - times[-2])):
+            times = self._stats.step_times
+            if n < _SETTLING_STEPS or times[-1] == times[-2]:
                 return count
             # Building a graph takes time, which is lost if the graph has to give way to later ones.
-            to_come = abs(end - times[-1]) / h
+            to_come = abs(end - times[-1]) / abs(times[-1] - times[-2])
             return 0 if _MARGIN * (count / per_step + 1) < to_come < math.inf else count
 
-        return room
-
-    def close_store(self, log: StepLog, stats: Stats) -> str:
-        """Choose the mode for good, now that the forward pass is over."""
-        steps, choices = log.steps, log.choices
-        if self._is_provisional:  # now the longest step and the resets are known
-            self._is_provisional = False
-            self._count_slots(max(choices.values(), default=None))
-        if (kept := self.kept) is not None:
-            kept.capacity = kept.room(steps - 1)
-        mode = self._fastest(steps, self._store.stored(steps) if self._steps is None else None)
-        stats.gradient, stats.checkpoints = mode, self.slots[mode]
-        self._store.shrink(self.slots[mode], steps)
-        return mode
+        return KeptGraphs(room, lent=math.ceil(lent_bytes / each))
 
     def _fastest(self, steps: int, stored: Sequence[int] | None = None) -> str:
         """The fastest mode for this many steps. `stored` is what a finished forward pass kept."""
 
         def cost(mode: str) -> int:
-            slots = self.slots[mode]
+            slots = self._slots[mode]
             kept = best_positions(steps, slots) if stored is None else thinned(stored, steps, slots)
             return _STEP_COST[mode] * steps + reversal_advances(kept, steps - 1, slots)
 
-        return min(self.slots, key=cost)
+        return min(self._slots, key=cost)
 
 
 def _working_bytes(
@@ -224,10 +258,10 @@ def _step_bytes(
 _BLOCK = 512  # an accelerator's allocator rounds each tensor up to this many bytes
 
 
-class Footprint(Watcher):
+class Footprint(Inspector):
     """Watches the first evaluation, and measures its memory in bytes."""
 
-    def __init__(self, inner: Watcher | None) -> None:
+    def __init__(self, inner: Inspector | None) -> None:
         self.inner = inner
         self.graph = 0
         """The bytes that the evaluation's graph keeps."""

@@ -1,36 +1,201 @@
-"""The field of a forward pass that keeps its graph, and is recorded only to check the gradient."""
+"""The route of `odeint`: backpropagation through the forward pass's own graph, with a check.
+
+The steps are recorded as in the default route. They are taken again only to judge the gradient, and
+to mend it if a step does not resolve it.
+"""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from aca._adjoint.backward import BackwardPass, Sweeper, Targets, is_higher_order
+from aca._adjoint.cotangents import any_batched
+from aca._adjoint.drivers import Driver, ForwardPass
+from aca._adjoint.kept_graphs import KeepingRecorder, KeptGraphs
+from aca._adjoint.plain_autograd import with_kept_count
+from aca._adjoint.refine.estimators import Estimator, EstimatorFactory, NullRuleEstimator
+from aca._adjoint.refine.forward import limiting_steps
+from aca._adjoint.refine.refiner import Refinement, Refiner, Rejected
+from aca._adjoint.route import Parts, make_first_call, needs_gradient
+from aca._adjoint.stores import StoreAll
+from aca._adjoint.sweep import Pullback
+from aca._adjoint.tape import Checkpoints, TapeInputs
+from aca._errors import ReplayError, SolveError
 from aca._field.field import OtherFunction
-from aca._field.kept_graphs import EvaluationNodes, KeptGraphs
 from aca._field.probe import WATCHED_CALLS
-from aca._field.reach import tensors_in
-from aca._field.recorder import Mark, Recorder, Recording, uncached_casts
+from aca._field.reach import Captured, tensors_in
+from aca._field.recorder import Mark, Recording, claim_field, uncached_casts
+from aca._field.replayer import Cotangents, left_as_they_are
 from aca._field.side_effects import foreign_generators
+from aca._field.trial import leaving_no_trace
 from aca._problem.problem import Problem, ScalarProblem
-from aca._torch.autograd import is_sharded_by_fsdp, next_node_number
-from aca._torch.graphs import edge_of, is_custom_node, safe_to_walk, survey
+from aca._solution import Solution
+from aca._torch.autograd import (
+    hooks_muted,
+    is_sharded_by_fsdp,
+    next_node_number,
+    saved_tensor_hooks_active,
+)
+from aca._torch.graphs import edge_of, is_custom_node, may_lead_to, safe_to_walk, survey
+from aca._torch.transforms import untraced
 from aca.solvers.algebra import Scalar, State
-from aca.solvers.stepper import Transform
+from aca.solvers.control import StepLimits
+from aca.solvers.stepper import Stepper, Transform
+
+_HISTORY_PER_STEP = 200  # nodes; the inner pass walks all that lie behind its inputs
 
 
-class GraphRecorder(Recorder):
+def solve_by_checked_graph(problem: Problem, driver: Driver, parts: Parts) -> Solution:
+    with claim_field(problem.field) as captured:
+        recorder = GraphRecorder(problem, captured)
+        # An inner pass must not set off the hooks of the user's z0.
+        problem = replace(problem, z0=[x.view_as(x) for x in problem.z0])
+        problem, carry = make_first_call(problem, driver, parts, recorder)
+        problem = limiting_steps(problem, recorder.may_not_replay)
+        if not (recorder.is_replayable and needs_gradient(problem, recorder, parts.targets)):
+            return with_kept_count(driver.run(problem, carry).solution())
+
+        # The forward pass keeps its graph. The checkpoints are tensors of that graph.
+        with StoreAll(parts.stats) as store, recorder.recording():
+            forward = driver.record(problem, carry, recorder, store)
+        if not forward.log.steps:
+            return forward.solution()
+        recording = forward.finish_recording(recorder)
+
+        sweeper = Sweeper.of(problem, forward, recording, is_stagewise=False)
+        graph = _own_graph(problem, forward.results, recording, recorder.kept, sweeper.refinement)
+        check = GraphCheck(recording, store, sweeper, forward.sweep_wrappers, parts.stats, graph)
+        return with_kept_count(check.attach(forward, parts.targets))
+
+
+@dataclass(frozen=True)
+class GraphCheck(BackwardPass):
+    """The backward pass of results that have a graph of their own.
+
+    A replay that leaves no trace checks the steps. Its gradients are used only if it refines one.
+    Otherwise those of the graph are: from an inner pass if possible, which spares most of the
+    replay, and else from the caller's pass, for which the results are the last inputs.
+    """
+
+    sweep: Sweeper
+    graph: OwnGraph | None
+    """For the inner pass. The caller's pass then never enters the forward pass's graph."""
+
+    def attach(self, forward: ForwardPass, targets: Targets) -> Solution:
+        values = [result.detach() for result in forward.results]
+        graphs = forward.results if self.graph is None else []
+        return forward.assemble(self._join(values, forward.start, targets, graphs))
+
+    @untraced
+    def gradients(
+        self, checkpoints: Checkpoints, needs_grad: Sequence[bool], cotangents: Cotangents
+    ) -> Cotangents:
+        if self.graph is not None:
+            unrefined, measured = self.graph.pull(checkpoints, needs_grad, cotangents)
+            refined = self._refined(measured, checkpoints, needs_grad, cotangents)
+            return unrefined if refined is None else refined
+        refined = self._refined(None, checkpoints, needs_grad, cotangents)
+        if refined is None:
+            of_other_inputs: Cotangents = [None] * (len(needs_grad) - len(cotangents))
+            return of_other_inputs + cotangents
+        # The graph is still run. A hook in it would be given None, which it does not expect.
+        return refined + [x if x is None else torch.zeros_like(x) for x in cotangents]
+
+    def _refined(
+        self,
+        measured: Measured | None,
+        checkpoints: Checkpoints,
+        needs_grad: Sequence[bool],
+        cotangents: Cotangents,
+    ) -> Cotangents | None:
+        """The gradients of a replay, if that refines a step."""
+        sweep = partial(self._sweep_unless_passed, measured)
+        with leaving_no_trace(self.recording):
+            try:
+                gradients = self._replay(sweep, checkpoints, needs_grad, cotangents)
+            except (SolveError, torch.OutOfMemoryError):
+                raise
+            except Exception as error:  # func may fail in any way when it is called again
+                if not self.recording.shares_graphs:  # for which the steps have been limited
+                    _refuse_unbounded_steps(self.stats.step_times, error)
+                return None
+        return gradients if self.stats.refined else None
+
+    def _sweep_unless_passed(
+        self, measured: Measured | None, inputs: TapeInputs
+    ) -> Cotangents | None:
+        sweeper = self.sweep
+        if measured is not None:
+            assert sweeper.refinement is not None
+            checker = _Checker(sweeper.refinement, sweeper.open_tape(inputs.for_trial()))
+            if checker.passes_all(measured, sweeper.pullback):
+                return None
+            inputs.replayer.roll_back(to_start=True)
+        if not is_higher_order(inputs.cotangents):
+            return sweeper(inputs)
+        splits = sweeper.find_splits(inputs)
+        return sweeper.sweep_higher_order(inputs, splits) if splits else None
+
+
+class _Checker(Refiner):
+    def passes_all(self, measured: Measured, pullback: Pullback) -> bool:
+        """Whether no step needs refining. Only those in doubt are taken again."""
+        tape = self._tape
+        with self._reporting():
+            for step_input in tape.rewind():
+                n = step_input.n
+                if (estimator := measured.estimators.get(n)) is not None:
+                    found, error = self._estimate_error(estimator, tape.is_read(n), None, True)
+                    if error <= 1:
+                        self._errors.accept(found)
+                        continue
+                verdict = self._pull_whole(pullback, step_input, measured.cotangents[n + 1])
+                if isinstance(verdict, Rejected):
+                    return False
+        tape.finish()
+        return True
+
+
+def _refuse_unbounded_steps(times: list[float], cause: Exception) -> None:
+    """Steps that keep growing as fast as they may have no error estimate behind them."""
+    lengths, span = np.abs(np.diff(times)), abs(times[-1] - times[0])
+    grew = lengths[1:] > 0.99 * StepLimits.most_growth * lengths[:-1]
+    if (grew[:-1] & grew[1:] & (lengths[2:] > span / 100)).any():
+        raise ReplayError(
+            "The state is at rest, so its steps may be far too long for the gradient, and func "
+            "could not be called again to check them; see the error above. Pass a max_step that "
+            'is short for every mode, with gradient="backprop".'
+        ) from cause
+
+
+# The field of the forward pass.
+
+
+class EvaluationNodes(NamedTuple):
+    """An evaluation's place in the graph of a whole solve. It holds no tensor."""
+
+    inputs: list[Any]
+    """For each member, the node of an alias, or None if it requires no grad."""
+    own: list[Any]
+
+
+class GraphRecorder(KeepingRecorder[EvaluationNodes]):
     """Evaluates just as backpropagation would, and so takes any field. It only looks on."""
 
-    keeps_graph = True
-
-    def __init__(self, problem: Problem, scope: ExitStack) -> None:
-        super().__init__(problem.field, problem.z0, problem.given_learned_times(), scope, None)
-        self._used, self._calls = self._probe.used, 0
+    def __init__(self, problem: Problem, captured: Captured) -> None:
+        super().__init__(problem.field, captured, problem.z0, problem.given_learned_times())
+        self.is_replayable = True
+        self._used, self._calls = self.probe.used, 0
         self._keeps_values = self._draws_elsewhere = False
         # The evaluations are listed for as long as the graph could be differentiated on its own.
         is_listed = isinstance(problem, ScalarProblem) and problem.timeline.shift is None
@@ -38,7 +203,7 @@ class GraphRecorder(Recorder):
 
     def __call__(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
         if not self.serial:
-            self.first_mark = self._mark = Mark(0, self._effects.snapshot(field_ran=False))
+            self.first_mark = self._mark = Mark(0, self.effects.snapshot(field_ran=False))
         self.serial += 1
         is_early = type(transform) is not OtherFunction and self._calls < WATCHED_CALLS
         # An older graph may hold all the earlier steps, and is not to be walked at every call.
@@ -49,14 +214,14 @@ class GraphRecorder(Recorder):
         aliases = [x.grad_fn for x in inputs]
         time = t.view_as(t) if isinstance(t, Tensor) else t
         states = foreign_generators() if is_early else None
-        with self._effects.watching(is_first_call=True) if is_early else nullcontext():
+        with self.effects.watching(is_first_call=True) if is_early else nullcontext():
             slope = self._field(time, inputs, transform)
         nodes = self._find_tensors(slope, [*inputs, time], first_node, is_early)
         if is_early:
             self._draws_elsewhere |= states != foreign_generators()
-            self.is_replayable &= not self._captured.uses_up_values()
+            self.is_replayable &= not self.captured.uses_up_values()
             self._calls += 1
-            self._effects.buffers.after_first_call()
+            self.effects.buffers.after_first_call()
             self._scan()
         slope = safe_to_walk(slope)
         if self.kept is not None:
@@ -65,22 +230,37 @@ class GraphRecorder(Recorder):
         return slope
 
     def may_not_replay(self) -> bool:
+        """Whether the calls so far show that a replay may fail, where that is no error."""
         return self._used.uses_hidden_graph or not self.is_replayable
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         # Autocast's cached copy of a weight would also sum its gradient in half precision.
-        with uncached_casts():
+        with self._dropping_graphs_on_error(), uncached_casts():
             yield
 
     def finish(self) -> Recording:
         self._scan()
-        keeps_values = self._keeps_values or bool(self._effects.buffers.with_graphs())
-        self._effects.close({}, has_graph=True)
-        final: list[int | None] = [None] * len(self.used())  # `Check` sees any change that matters
-        recording = self._recording(self.used(), final, keeps_values)
-        steps = self.kept.finish(is_usable=not recording.keeps_values) if self.kept else 0
-        return replace(recording, draws_elsewhere=self._draws_elsewhere, kept_steps=steps)
+        stashes_values = (
+            self._keeps_values
+            or bool(self.effects.buffers.with_graphs())
+            or self.probe.shares_graphs
+        )
+        self.effects.close({})
+        if self.kept is not None:
+            self.kept.finish(is_usable=not stashes_values)
+        tensors = self.used()
+        versions: list[int | None] = [None] * len(tensors)  # `Check` sees any change that matters
+        return replace(
+            self._recording(tensors, versions, late=None),
+            # The caller's graph outlives every replay.
+            stashes_values=True,
+            needs_retaining=True,
+            stages_share_graphs=stashes_values,
+            written_leaves=[],
+            allows_stand_ins=self.kept is None or not self.kept.steps,
+            draws_elsewhere=self._draws_elsewhere,
+        )
 
     def _find_tensors(
         self, slope: State, inputs: list[Any], first_node: int, is_early: bool
@@ -89,7 +269,7 @@ class GraphRecorder(Recorder):
         own = {edge_of(x): x for x in inputs if isinstance(x, Tensor) and x.grad_fn is not None}
         found = survey(slope, {**self._used.non_leaves, **own}, first_node)
         if is_early or self._used.unseen:
-            self._precision.read_graph(found)
+            self.precision.read_graph(found)
         self._used.uses_hidden_graph |= found.meets_older_graph
         self.is_replayable &= not is_sharded_by_fsdp(found.tensors, found.nodes)
         given = set(map(id, inputs))
@@ -104,9 +284,128 @@ class GraphRecorder(Recorder):
 
     def _scan(self) -> None:
         """A value that has a graph is not put back for a replay. The field computes it again."""
-        bindings = self._effects.bindings
+        bindings = self.effects.bindings
         for change in bindings.scan():
             if any(x.requires_grad for x in tensors_in(change.new)):
                 bindings.treat_as_scratch(change.slot)
                 self._keeps_values = True
         self._keeps_values |= bool(bindings.logs)
+
+
+# Measuring the steps while the forward pass's own graph is pulled back.
+#
+# That graph is differentiated in one inner pass, with hooks at each stage. The caller's backward
+# pass gets the gradients only once the steps have passed, since it could not take a wrong one back.
+
+
+def _own_graph(
+    problem: Problem,
+    results: State,
+    recording: Recording,
+    evaluations: KeptGraphs[EvaluationNodes] | None,
+    refinement: Refinement | None,
+) -> OwnGraph | None:
+    """None if only a replay of every step can check the gradient."""
+    stepper = problem.stepper
+    if refinement is None or refinement.control.consensus or stepper.null_rules is None:
+        return None
+    if evaluations is None or not evaluations.steps:
+        return None
+    if stepper.carried_states or saved_tensor_hooks_active():
+        return None
+    # An inner pass must stop at its inputs, and not run on from one to another.
+    inputs = [x for x in [*problem.z0, *recording.tensors] if x.requires_grad]
+    if may_lead_to(inputs, inputs, _HISTORY_PER_STEP * evaluations.steps):
+        return None
+    # Edges keep the graph, but not the values, which the caller may write into.
+    edges = [get_gradient_edge(x) if x.requires_grad else None for x in results]
+    return OwnGraph(edges, problem.z0, recording, evaluations, stepper, refinement.estimators)
+
+
+class Measured(NamedTuple):
+    """By step number."""
+
+    estimators: dict[int, Estimator]
+    """For the steps all of whose stages were seen."""
+    cotangents: dict[int, Cotangents]
+    """Of each step's input."""
+
+
+@dataclass(frozen=True)
+class OwnGraph:
+    """The graph of a solve that begins at z0 and the field's known tensors, and nowhere else."""
+
+    results: list[GradientEdge | None]
+    z0: State
+    recording: Recording
+    evaluations: KeptGraphs[EvaluationNodes]
+    stepper: Stepper
+    estimators: EstimatorFactory
+
+    def pull(
+        self, checkpoints: Checkpoints, is_wanted: Sequence[bool], cotangents: Cotangents
+    ) -> tuple[Cotangents, Measured | None]:
+        """The gradients of z0 and of the field's tensors, as backpropagation gives them."""
+        tensors, create_graph = [*self.z0, *self.recording.tensors], torch.is_grad_enabled()
+        wanted = [i for i, x in enumerate(tensors) if is_wanted[i] and x.requires_grad]
+        pairs = zip(self.results, cotangents, strict=True)
+        given = [(edge, x) for edge, x in pairs if edge is not None and x is not None]
+        gradients, measured = Cotangents([None] * len(tensors)), None
+        if not (given and wanted):
+            return gradients, None
+        with ExitStack() as scope:
+            # One thread runs the nodes strictly from the last to the first.
+            scope.enter_context(torch.autograd.set_multithreading_enabled(False))
+            scope.enter_context(hooks_muted(self.recording.tensors))
+            scope.enter_context(left_as_they_are(self.recording, self.recording.tensors))
+            if not (create_graph or any_batched(cotangents)):
+                of_field = {i - len(self.z0): tensors[i] for i in wanted if i >= len(self.z0)}
+                measured = self._watch(checkpoints, of_field, scope)
+            edges, weights = zip(*given, strict=True)
+            inputs = [tensors[i] for i in wanted]
+            found = torch.autograd.grad(
+                edges, inputs, weights, True, create_graph, allow_unused=True
+            )
+        for i, gradient in zip(wanted, found, strict=True):
+            gradients[i] = gradient
+        return gradients, measured
+
+    def _watch(
+        self, checkpoints: Checkpoints, tensors: dict[int, Tensor], scope: ExitStack
+    ) -> Measured:
+        """Put hooks on the graph, until `scope` ends. The result is complete only then."""
+        watched, steps = self.estimators.watched(tensors), max(checkpoints)
+        measured, open_steps = Measured({}, {}), list[tuple[int, NullRuleEstimator]]()
+
+        def measure_after(n: int) -> None:
+            """The pass has left these steps, so their stages' cotangents can go."""
+            while open_steps and open_steps[-1][0] > n:
+                step, estimator = open_steps.pop()
+                estimator.measure(checkpoints[step].z, measured.cotangents[step])
+                measured.estimators[step] = estimator
+
+        def note(n: int, member: int, cotangent: Tensor | None) -> None:
+            measured.cotangents[n][member] = cotangent
+            measure_after(n)
+
+        def remove_later(*handles: Any) -> None:
+            for handle in handles:
+                scope.callback(handle.remove)
+
+        scope.callback(measure_after, -1)
+        for n in range(steps + 1):
+            z, stages = checkpoints[n].z, self.evaluations.of_step(n)
+            measured.cotangents[n] = [None] * len(z)
+            for member, x in enumerate(z):
+                if x.requires_grad:
+                    remove_later(x.register_hook(partial(note, n, member)))
+            # A stage whose input requires no grad shows no cotangent, as the first may not.
+            seen = [x for x in stages if x is not None]
+            kinds = {tuple(node is not None for node in x.inputs) for x in seen}
+            if len(seen) == len(stages) and len(kinds) == 1 and any(*kinds):
+                estimator = NullRuleEstimator(self.stepper, 0, watched)
+                estimator.skips_unused = True
+                for inputs, own in seen:
+                    remove_later(*estimator.watch_stage(inputs), *estimator.watch_shares(own))
+                open_steps.append((n, estimator))
+        return measured

@@ -1,10 +1,18 @@
-"""A pullback that reads a step's evaluations from the graphs that the forward pass has kept."""
+"""The graphs of evaluations that the forward pass keeps, so that a replay need not make them again.
+
+Where not all fit, the latest are kept. The backward pass frees those before it recomputes any, so
+the same memory serves both. If it has to recompute sooner, the oldest graphs give way.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from itertools import chain
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -13,7 +21,8 @@ from aca._adjoint.cotangents import add
 from aca._adjoint.scalar_tape import ScalarTape, StepCotangents
 from aca._adjoint.sweep import Measuring, whole_step
 from aca._adjoint.tape import StepInput, Tape
-from aca._field.kept_graphs import KeptGraph, KeptGraphs
+from aca._field.field import without_graph
+from aca._field.recorder import Mark, Recorder, Recording
 from aca._field.replayer import Cotangents, Pulled
 from aca._field.side_effects import Snapshot
 from aca._torch.autograd import graph_is_retained
@@ -23,6 +32,145 @@ from aca.solvers.runge_kutta import RungeKutta
 from aca.solvers.stepper import Transform
 
 T = TypeVar("T")
+
+
+class KeptGraph(NamedTuple):
+    """An evaluation whose inputs are leaves, so that its graph is tied to no other."""
+
+    t: Scalar
+    z: State
+    slope: State
+    leaves: list[Tensor]
+    """The tensors at which the graph begins."""
+    effects: Snapshot
+    """The field's side effects after the evaluation."""
+
+
+class KeptGraphs(Generic[T]):
+    """Holds evaluations by their serial numbers. `room(n)` of them fit while step n is taken.
+
+    Splitting a step takes the memory of `lent` of them.
+    """
+
+    def __init__(self, room: Callable[[int], int], lent: int = 0) -> None:
+        self.room, self.capacity, self.lent = room, room(0), lent
+        self._graphs: dict[int, T] = {}
+        self._oldest: deque[int] = deque()
+        self._pending: list[int] = []
+        """Those that belong to no accepted step so far."""
+        self._steps: dict[int, list[int]] = {}
+        """The evaluations that a replay of each step makes, in order."""
+
+    def make_room(self) -> bool:
+        """Whether the next evaluation can be kept."""
+        self.set_aside(1)
+        return self.capacity > 0
+
+    def set_aside(self, count: int) -> None:
+        """Drop the oldest graphs, until there is memory for this many others."""
+        self._shrink(max(self.capacity - count, 0))
+
+    def add(self, serial: int, graph: T) -> None:
+        self._graphs[serial] = graph
+        self._oldest.append(serial)
+        self._pending.append(serial)
+
+    def drop_pending(self, after: int = 0, until: float = float("inf")) -> None:
+        """Let go of the evaluations between these serial numbers, which no replay will make."""
+        for serial in self._pending:
+            if after < serial <= until:
+                self._graphs.pop(serial, None)
+        self._pending = [serial for serial in self._pending if serial in self._graphs]
+
+    def assign(self, n: int, serials: Iterable[int], last: int) -> None:
+        """Note the evaluations of step n. Any after `last` may still serve the next step."""
+        self._steps[n] = list(serials)
+        self._pending = [serial for serial in self._pending if serial not in self._steps[n]]
+        self.drop_pending(until=last)
+        self.capacity = self.room(n + 1)
+        self._shrink(self.capacity)
+
+    @property
+    def steps(self) -> int:
+        """After the forward pass, the number of steps that have graphs."""
+        return len(self._steps)
+
+    def finish(self, is_usable: bool) -> None:
+        """End the forward pass."""
+        self.drop_pending()
+        self._shrink(self.capacity if is_usable else 0)
+        del self.room  # which holds the whole problem
+        self._steps = {
+            n: x for n, x in self._steps.items() if not self._graphs.keys().isdisjoint(x)
+        }
+
+    def of_step(self, n: int) -> list[T | None]:
+        return [self._graphs.get(serial) for serial in self._steps.get(n, ())]
+
+    def take(self, n: int) -> list[T | None]:
+        """Hand over the evaluations of step n, and let go of those of any later step."""
+        taken: list[T | None] = []
+        while self._steps and (latest := next(reversed(self._steps))) >= n:
+            graphs = [self._graphs.pop(serial, None) for serial in self._steps.pop(latest)]
+            taken = graphs if latest == n else []
+        return taken
+
+    def _shrink(self, count: int) -> None:
+        while len(self._graphs) > count:
+            self._graphs.pop(self._oldest.popleft(), None)
+
+
+class KeepingRecorder(Recorder, Generic[T]):
+    """A recorder that owns `KeptGraphs`, and tells them which evaluations each step is made of."""
+
+    kept: KeptGraphs[T] | None = None
+
+    def note_step(self, n: int, replayed: list[tuple[Mark, Mark]], end: Mark) -> None:
+        if self.kept is not None:
+            spans = (range(before.serial + 1, after.serial + 1) for before, after in replayed)
+            self.kept.assign(n, chain.from_iterable(spans), last=end.serial)
+
+    def note_rejection(self, start: Mark) -> None:
+        if self.kept is not None:
+            self.kept.drop_pending(after=start.serial)
+
+    @contextmanager
+    def _dropping_graphs_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.kept = None  # a traceback would keep them alive
+            raise
+
+
+class BudgetRecorder(KeepingRecorder[KeptGraph]):
+    """Keeps the graph of each evaluation that there is room for, once it has been given `kept`."""
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        with self._dropping_graphs_on_error(), super().recording():
+            yield
+
+    def finish(self) -> Recording:
+        if self.kept is None:
+            return super().finish()
+        self.probe.follow_late_values()
+        self.kept.finish(is_usable=self.probe.may_keep_graphs)
+        return replace(super().finish(), allows_stand_ins=not self.kept.steps)
+
+    def _later_call(self, t: Scalar, inputs: State, transform: Transform | None) -> State:
+        kept = self.kept
+        may_keep = transform is None and self.probe.may_keep_graphs
+        if kept is None or not (may_keep and kept.make_room()):
+            return super()._later_call(t, inputs, transform)
+        t = self.probed_time(t)
+        slope, leaves = self.probe.evaluate_and_keep(self._field, t, inputs)
+        if self.probe.may_keep_graphs:
+            kept.add(self.serial, KeptGraph(t, inputs, slope, leaves, self.mark().snapshot))
+        return without_graph(slope)
+
+
+# A pullback that reads a step's evaluations from those graphs.
 
 
 @runtime_checkable

@@ -33,9 +33,9 @@ class ScalarTape(Tape):
 
     def __init__(self, log: ScalarLog, inputs: TapeInputs) -> None:
         super().__init__(log, inputs)
-        cotangents, readings, *_ = inputs
+        cotangents = inputs.cotangents
         members = len(self.checkpoints[0].z)
-        outputs = OutputCotangents(log, cotangents[:members], cotangents[members:], readings)
+        outputs = OutputCotangents(log, cotangents[:members], cotangents[members:], inputs.readings)
         self.outputs, self.last_cotangent = outputs, outputs.of_last_state
         self.stepper, self.timeline = log.stepper, log.timeline
         if self.timeline.shift is not None:

@@ -26,6 +26,14 @@ class Store(ABC):
         self._lent: list[tuple[int, int, int, Snapshot]] = []
         self._checkpoint_bytes = self._peak_bytes = 0
 
+    def __enter__(self) -> Store:
+        """The forward pass runs inside this context."""
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type is not None:
+            self.held.clear()  # a traceback would keep the checkpoints alive
+
     @abstractmethod
     def add(self, n: int, checkpoint: Checkpoint) -> None:
         """Take note of the input of step n."""
@@ -66,7 +74,7 @@ class Store(ABC):
         self._stats.checkpoint_bytes = self._peak_bytes
 
 
-class KeepAll(Store):
+class StoreAll(Store):
     """Stores the input of every step."""
 
     def add(self, n: int, checkpoint: Checkpoint) -> None:
@@ -80,7 +88,7 @@ class KeepAll(Store):
             yield n, tape.checkpoints.pop(n), 1.0
 
 
-class KeepSome(Store):
+class StoreSome(Store):
     """Stores at most `slots` step inputs, besides that of the step being worked on."""
 
     def __init__(self, stats: Stats, slots: int, steps: int | None) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from aca._adjoint.cotangents import any_given
-from aca._adjoint.tape import Checkpoint, StepInput, Tape
+from aca._adjoint.tape import Checkpoint, StepInput, Tape, TapeInputs
 from aca._field.field import without_graph
 from aca._field.replayer import (
     Cotangents,
@@ -44,6 +44,14 @@ Pullback = Callable[[Any, StepInput, Cotangents, Measuring | None], Cotangents]
 
 If it is given an estimator, it also leaves its measurements there.
 """
+
+Sweep = Callable[[TapeInputs], Cotangents | None]
+"""Returns the cotangent of z0, and leaves the other gradients in the replayer's totals.
+
+One that only checks a gradient, as that of the checked graph does, returns None if all is well.
+"""
+
+SweepWrapper = Callable[[Sweep, TapeInputs], Cotangents | None]
 
 
 def sweep(tape: Tape, pullback: Pullback, skips: bool = True) -> Cotangents:

@@ -119,12 +119,17 @@ class TapeInputs(NamedTuple):
 
     cotangents: Cotangents
     """Of the solve's results."""
-    readings: list[Reading]
     checkpoints: Checkpoints
     rewind: Callable[[Any], Rewinding]
     """The `rewind` of the store that the checkpoints come from."""
     replayer: Replayer
-    show_progress: Callable[[float], None]
+    readings: list[Reading] = []  # noqa: RUF012 (it is never written into)
+    """Where dense output was read."""
+    show_progress: Callable[[float], None] | None = None
+
+    def for_trial(self) -> TapeInputs:
+        """Inputs for a pass that comes before the real one, and leaves it its checkpoints."""
+        return self._replace(checkpoints=dict(self.checkpoints), show_progress=None)
 
 
 class Tape(ABC):
@@ -140,8 +145,13 @@ class Tape(ABC):
     """Those that get gradients, as replayed graphs hold them, by their places in the totals."""
 
     def __init__(self, log: StepLog, inputs: TapeInputs) -> None:
-        self.log, self.steps, self.times = log, log.steps, log.times
-        _, _, self.checkpoints, self._rewind, self.replayer, self._show_progress = inputs
+        self.log = log
+        self.steps = log.steps
+        self.times = log.times
+        self.checkpoints = inputs.checkpoints
+        self.replayer = inputs.replayer
+        self._rewind = inputs.rewind
+        self._show_progress = inputs.show_progress
         recording, targets = self.replayer.recording, self.replayer.targets
         self.check = Check(recording.precision, log.times)
         count = len(recording.field_tensors)
@@ -201,7 +211,8 @@ class Tape(ABC):
         for n, checkpoint, slack in self._rewind(self):
             yield StepInput(n, checkpoint, end, slack)
             end = checkpoint.z
-            self._show_progress(self.times[n])
+            if self._show_progress is not None:
+                self._show_progress(self.times[n])
 
     def replay(
         self, field: VectorField, step_input: StepInput, state: State, stepper: Stepping | None
@@ -222,3 +233,7 @@ class Tape(ABC):
 
     def finish(self) -> None:
         self.check.finish()
+
+
+OpenTape = Callable[[TapeInputs], Tape]
+"""Opens a solve's log for one backward pass."""

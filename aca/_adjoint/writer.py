@@ -53,10 +53,8 @@ class TapeWriter:
         if choices is not None:
             log.choices[n] = choices
         log.times.append(t1)
-        if (kept := self._recorder.kept) is not None:
-            parts = (self._before_start, self._after_start), (self._before_step, self._after_step)
-            serials = [i + 1 for a, b in parts for i in range(a.serial, b.serial)]
-            kept.assign(n, serials if replays_alike else [], last=self._after_step.serial)
+        replayed = [(self._before_start, self._after_start), (self._before_step, self._after_step)]
+        self._recorder.note_step(n, replayed if replays_alike else [], self._after_step)
         return n
 
 
@@ -116,8 +114,7 @@ class ScalarWriter(TapeWriter, Observer, Stepping):
 
     def after_attempt(self, attempt: Attempt) -> None:
         if not attempt.is_accepted:
-            if self._recorder.kept is not None:
-                self._recorder.kept.drop_pending(after=self._after_start.serial)
+            self._recorder.note_rejection(self._after_start)
             return
         n = self._record(attempt.t1, attempt.step.choices)
         self.log.errors.append(attempt.error)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aca._adjoint.function import Targets
+from aca._adjoint.backward import Targets
 from aca._errors import Interrupted, SolveError, StepLimitError
 from aca._field.field import Field
 from aca._field.recorder import Recording
@@ -158,7 +158,8 @@ class AdjointParams(Targets):
                 return True
             return not ids.isdisjoint(map(id, leaves_of([tensor])))
 
-        return [tensor if leads_to_listed(tensor) else None for tensor in recording.tensors]
+        of_field = [x if leads_to_listed(x) else None for x in recording.field_tensors]
+        return of_field + recording.tensors[len(of_field) :]  # learned times need no listing
 
 
 def onto_zero(

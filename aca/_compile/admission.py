@@ -21,7 +21,7 @@ from aca._compile.inductor.program import UNSTEADY, Program
 from aca._compile.signature import WRITES, Signature, evaluate_and_record, record
 from aca._errors import OptionError, warn
 from aca._field.reach import Slot
-from aca._field.recorder import Recorder, Watcher
+from aca._field.recorder import Inspector, Recorder
 from aca._field.trial import TrialEvaluator
 from aca._problem.problem import Problem
 from aca.solvers.algebra import Scalar, State
@@ -35,7 +35,7 @@ _SETS_ATTRIBUTE = "it sets an attribute or a variable at every call"
 _WARNED: WeakSet[Any] = WeakSet()
 
 
-class SignatureWatcher(Watcher):
+class SignatureInspector(Inspector):
     """Records the signature of the solve's first evaluation."""
 
     signature: Signature
@@ -86,7 +86,7 @@ def _admit(
         raise NotCompilable("Newton's method has no compiled form")
     if first.writes:
         raise NotCompilable(WRITES)
-    _refuse(recorder.obstacle(counted=set(first.counters)))
+    _refuse(_obstacle(recorder, first))
     signature, counters = first, Counters(tensors=list(first.counters.values()))
     # A first call that formed a Jacobian gave the field other inputs than later ones do.
     if recorder.has_side_effects or carry.linearization is not None:
@@ -94,15 +94,28 @@ def _admit(
     _refuse(signature.obstacle)
     if signature is not first and _lacks_some(recorder, signature):
         recorder(t, problem.z0)  # which finds the differentiable values that the first call kept
-        _refuse(recorder.obstacle(counted=set(first.counters)))
+        _refuse(_obstacle(recorder, first))
     return Program(problem, recorder, signature, counters, t)
+
+
+def _obstacle(recorder: Recorder, first: Signature) -> str | None:
+    """Why the field cannot be compiled, as far as the recorder has seen."""
+    recorder.mark()
+    used = recorder.probe.used
+    if recorder.effects.buffers.advancing.difference(first.counters):
+        return "it updates a buffer, as BatchNorm does in training"
+    if recorder.captured.uses_up_values():
+        return "it holds an iterator or empties a list, whose later values a graph would miss"
+    if used.uses_hidden_graph or used.has_unreached:
+        return "it uses a computed tensor that is out of reach"
+    return None
 
 
 def _second_look(
     problem: Problem, recorder: Recorder, counters: Counters, t: Scalar, slope: State
 ) -> Signature:
     """Evaluate again, undo that, and put what the call counted into `counters`."""
-    rising = list({slot.address(): slot for slot in recorder.rising_slots()}.values())
+    rising = list({slot.address(): slot for slot in recorder.effects.bindings.counters()}.values())
     look = partial(_look, problem, counters, t, rising)
     again, signature = look(watched=rising) or _look_closer(look, counters)
     if signature.obstacle:

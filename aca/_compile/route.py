@@ -1,28 +1,65 @@
-"""The choice between the two compiled back ends."""
+"""The compiled route, and the choice between its two back ends.
+
+Native code makes both passes by itself. Inductor gives the checkpoint adjoint another stepper and
+another tape. A field that neither can serve is solved by the default route.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from aca._adjoint.function import Targets
+import torch
+
+from aca._adjoint.backward import BackwardPass, Sweeper, Targets, is_higher_order
+from aca._adjoint.drivers import Driver
+from aca._adjoint.plan import MemoryPlan
+from aca._adjoint.route import (
+    Parts,
+    choose_plan,
+    continue_by_checkpoints,
+    make_first_call,
+    needs_gradient,
+)
+from aca._adjoint.sweep import Pullback
+from aca._adjoint.tape import OpenTape, TapeInputs
+from aca._compile.admission import SignatureInspector, compile_or_warn
 from aca._compile.cache import NotCompilable
 from aca._compile.counters import Counters
+from aca._compile.inductor.batched import compile_batched
 from aca._compile.inductor.program import Program
+from aca._compile.inductor.scalar import compile_steps
 from aca._compile.native.library import BuildFailed
 from aca._compile.native.recheck import recall, remember
 from aca._compile.native.solve import NativeSolve
 from aca._errors import warn
-from aca._plan.driver import Compiled, Driver
-from aca._problem.problem import Problem
+from aca._field.recorder import claim_field
+from aca._field.replayer import Cotangents
+from aca._problem.problem import BatchedProblem, Problem, ScalarProblem
 from aca._solution import Solution
 from aca._stats import Stats
 from aca.solvers.stepper import Carry
 
 SolveEagerly = Callable[..., Solution]
+"""Solves `(func, z0, options)`. The native engine falls back on it in some backward passes."""
 
+_MEMORY_FACTOR = 1.25  # of a compiled step, over that of an eager one
 _reported_failures: set[str] = set()
+
+
+class Inductor(Protocol):
+    """A solve's steps as graphs that Inductor has compiled."""
+
+    @property
+    def program(self) -> Program: ...
+
+    def take_over(self, driver: Any) -> None:
+        """Make the driver of this loop take its steps by these graphs."""
+
+    def replay(self, log: Any) -> tuple[OpenTape, Pullback]:
+        """The tape and the pullback that take the steps of this loop's log again."""
 
 
 class Native(NamedTuple):
@@ -30,34 +67,133 @@ class Native(NamedTuple):
     counters: Counters
 
     def run(self, problem: Problem, stats: Stats, solve_eagerly: SolveEagerly) -> Solution:
-        real_calls, solution = problem.field.count, self.solve.run(stats, solve_eagerly)
+        real_calls = problem.field.count
+        solution = self.solve.run(stats, solve_eagerly)
         self.counters.add(problem.field.count - real_calls, is_replay=False)
         return solution
 
 
-def choose_backend(
+def solve_compiled(
+    solve_eagerly: SolveEagerly, problem: Problem, driver: Driver, parts: Parts
+) -> Solution:
+    if (known := _known_native_solve(problem, parts)) is not None:
+        return known.run(parts.stats, solve_eagerly)
+
+    with claim_field(problem.field) as captured:
+        inspector = SignatureInspector()
+        eager_plan = choose_plan(problem, captured, parts.stats, inspector)
+        recorder = eager_plan.recorder
+        problem, carry = make_first_call(problem, driver, parts, recorder)
+        differentiates = torch.is_grad_enabled() and needs_gradient(
+            problem, recorder, parts.targets
+        )
+
+        compiled = None
+        plan = eager_plan.for_whole_steps(problem, _MEMORY_FACTOR)
+        if plan is not None and not problem.is_empty_batch:
+            build = partial(_choose_backend, problem, parts, carry, differentiates)
+            with recorder.recording():
+                compiled = compile_or_warn(problem, recorder, inspector.signature, carry, build)
+
+        if isinstance(compiled, Native):
+            return compiled.run(problem, parts.stats, solve_eagerly)
+        if compiled is not None and plan is not None:
+            parts.stats.backend = "inductor"
+            compiled.take_over(driver)
+            if differentiates:
+                return _by_inductor(problem, driver, parts, plan, carry, compiled)
+            with torch.no_grad():
+                outcome = driver.run(problem, carry)
+                _require_unchanged(driver, compiled)
+            return outcome.solution()
+        if not differentiates:
+            return driver.run(problem, carry).solution()
+        return continue_by_checkpoints(problem, driver, parts, eager_plan, carry)
+
+
+def _by_inductor(
     problem: Problem,
-    driver: Driver[Any],
+    driver: Driver,
+    parts: Parts,
+    plan: MemoryPlan,
     carry: Carry,
-    records: bool,
-    targets: Targets,
-    program: Program,
-) -> Compiled | Native:
+    compiled: Inductor,
+) -> Solution:
+    """`continue_by_checkpoints`, with a backward pass that uses the compiled graphs if it can."""
+    recorder = plan.recorder
+    with plan.open_store(problem) as store, recorder.recording():
+        forward = driver.record(problem, carry, recorder, store)
+        _require_unchanged(driver, compiled)
+    if not forward.log.steps:
+        return forward.solution()
+    plan.close_store(problem, forward.log)
+    # The graphs compute each stage afresh, whatever the field has cached.
+    recording = replace(forward.finish_recording(recorder), stages_share_graphs=False)
+
+    eager = plan.make_sweeper(problem, forward, recording)
+    open_tape, pullback = compiled.replay(forward.log)
+    by_graphs = replace(eager, open_tape=open_tape, pullback=pullback)
+    sweep = partial(_sweep, by_graphs, eager)
+    return BackwardPass.of(forward, recording, sweep).attach(forward, parts.targets)
+
+
+def _sweep(by_graphs: Sweeper, eager: Sweeper, inputs: TapeInputs) -> Cotangents:
+    """Compiled graphs take plain tensors, and cannot be differentiated again."""
+    sweeper = eager if is_higher_order(inputs.cotangents) else by_graphs
+    return sweeper(inputs)
+
+
+def _require_unchanged(driver: Driver, compiled: Inductor) -> None:
+    if driver.calls_hooks:
+        compiled.program.require_unchanged()
+
+
+def _known_native_solve(problem: Problem, parts: Parts) -> NativeSolve | None:
+    """The short way, for a field that has been solved natively before, and has not changed."""
+    field = problem.field
+    if problem.options.compile == "inductor" or not _allow_native(parts):
+        return None
+    field.admitted = field.admitted or recall(field)
+    if field.admitted is None:
+        return None
+    try:
+        return NativeSolve(problem)
+    except NotCompilable:
+        field.admitted = None
+        field.watches_next_call = True
+        remember(field)
+        return None
+
+
+def _choose_backend(
+    problem: Problem, parts: Parts, carry: Carry, differentiates: bool, program: Program
+) -> Inductor | Native:
     """The native back end where it serves, and else Inductor."""
-    by_inductor = partial(driver.compile, problem, carry, records, program)
+    by_inductor = partial(_compile_steps, problem, carry, differentiates, program)
     if problem.options.compile == "inductor":
         return by_inductor()
     try:
-        return _native(problem, driver, targets, program.tensors.counters)
+        return _native(problem, parts, program.tensors.counters)
     except NotCompilable as reason:
         if problem.options.compile == "native":
             raise
         failure = str(reason) if isinstance(reason, BuildFailed) else None
-    return by_inductor() if failure is None else _after_failed_build(failure, by_inductor)
+    if failure is None:
+        return by_inductor()
+    return _after_failed_build(failure, by_inductor)
 
 
-def _native(problem: Problem, driver: Driver[Any], targets: Targets, counters: Counters) -> Native:
-    if not _allow_native(driver, targets):
+def _compile_steps(
+    problem: Problem, carry: Carry, differentiates: bool, program: Program
+) -> Inductor:
+    if isinstance(problem, BatchedProblem):
+        return compile_batched(problem, carry, differentiates, program)
+    assert isinstance(problem, ScalarProblem)
+    return compile_steps(problem, differentiates, program)
+
+
+def _native(problem: Problem, parts: Parts, counters: Counters) -> Native:
+    if not _allow_native(parts):
         raise NotCompilable("it has adjoint_params, max_num_steps or callback methods")
     with counters.paused():
         solve = NativeSolve(problem)
@@ -68,7 +204,7 @@ def _native(problem: Problem, driver: Driver[Any], targets: Targets, counters: C
     return Native(solve, counters)
 
 
-def _after_failed_build(failure: str, by_inductor: Callable[[], Compiled]) -> Compiled:
+def _after_failed_build(failure: str, by_inductor: Callable[[], Inductor]) -> Inductor:
     """The user can mend the build, and so hears of it in one warning, whatever Inductor does."""
     try:
         compiled = by_inductor()
@@ -80,28 +216,5 @@ def _after_failed_build(failure: str, by_inductor: Callable[[], Compiled]) -> Co
     return compiled
 
 
-def solve_if_admitted(
-    problem: Problem,
-    driver: Driver[Any],
-    targets: Targets,
-    stats: Stats,
-    solve_eagerly: SolveEagerly,
-) -> Solution | None:
-    """The short way, for a field that has been solved natively before, and has not changed."""
-    field, backend = problem.field, problem.options.compile
-    if not backend or backend == "inductor" or not _allow_native(driver, targets):
-        return None
-    if (admitted := field.admitted or recall(field)) is None:
-        return None
-    try:
-        field.admitted = admitted
-        solve = NativeSolve(problem)
-    except NotCompilable:
-        field.admitted, field.watches_next_call = None, True
-        remember(field)
-        return None
-    return solve.run(stats, solve_eagerly)
-
-
-def _allow_native(driver: Driver[Any], targets: Targets) -> bool:
-    return not driver.obstacle and type(targets) is Targets
+def _allow_native(parts: Parts) -> bool:
+    return not parts.observers and type(parts.targets) is Targets

@@ -17,7 +17,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from aca._errors import ReplayError
 from aca._field.field import Field, OtherFunction, without_graph
 from aca._field.first_call import coarsest_eps, tf32_eps
-from aca._field.kept_graphs import KeptGraph, KeptGraphs
 from aca._field.probe import LateValues, Probe
 from aca._field.reach import Captured
 from aca._field.side_effects import SideEffects, Snapshot, claim
@@ -158,14 +157,14 @@ def _attention_backends() -> list[SDPBackend]:
 # Learning from a solve's first evaluation.
 
 
-class Watcher:
+class Inspector:
     """This one only passes the evaluation on to the `inner` one, if there is any.
 
-    With a watcher, every member of z requires grad in that evaluation, so that its graph is as
+    With an inspector, every member of z requires grad in that evaluation, so that its graph is as
     large as a replay's.
     """
 
-    inner: Watcher | None = None
+    inner: Inspector | None = None
 
     def watch(self, invoke: Invoke, transform: Transform | None, t: Tensor, z: State) -> State:
         if self.inner is not None:
@@ -197,27 +196,26 @@ class Recording:
     """The ids of the captured tensors that required no grad."""
     shares_graphs: bool
     """Whether an evaluation may use a graph that is not its own, such as a cached value's."""
-    keeps_values: bool
-    """Whether the field is known to keep differentiable values, or to cache them."""
-    has_graph: bool
-    """Whether the forward pass kept its graph, so that a replay only checks the steps."""
+    stashes_values: bool
+    """Whether a differentiable value, such as a logged one, may outlive the call that made it."""
+    needs_retaining: bool
+    """Whether a replay may run into a graph that the caller can still differentiate."""
+    stages_share_graphs: bool
+    """Whether the stages of a replayed step may share a value that the field has cached."""
+    written_leaves: list[Tensor]
+    """The leaves among `tensors` that the field writes into. A replay puts their values back."""
     context: Context
     """With `default_device`, what the thread of a backward pass would otherwise lack."""
     default_device: torch.device
     parametrizations: Any = None
     """The cache of `parametrize.cached()`, if the forward pass ran inside that."""
     late: LateValues | None = None
-    kept_steps: int = 0
-    """How many steps have `KeptGraphs`, which hold the field's tensors themselves."""
+    allows_stand_ins: bool = True
+    """False if the forward pass has kept graphs, since those hold the field's own tensors."""
     draws_elsewhere: bool = False
     """Whether it has been seen to draw from Python's or NumPy's global generator."""
     has_shift: bool = False
     """Whether the last of `tensors` is not the field's, but carries the gradients of the times."""
-
-    @property
-    def may_reuse_graphs(self) -> bool:
-        """Whether the stages of a replayed step may share a value that the field has cached."""
-        return self.shares_graphs or self.late is not None or (self.has_graph and self.keeps_values)
 
     @property
     def field_tensors(self) -> list[Tensor]:
@@ -236,41 +234,51 @@ class Mark(NamedTuple):
     snapshot: Snapshot
 
 
-class Recorder:
-    """The field of the forward pass, and all that the rest of the package sees of its workings."""
+@contextmanager
+def claim_field(field: Field) -> Iterator[Captured]:
+    """Find all that the field can reach. Meanwhile no other thread's replay may change that."""
+    walks: list[Captured] = []
 
-    _captured: Captured
-    is_replayable = True
-    keeps_graph = False
-    kept: KeptGraphs[Any] | None = None
-    """Set this, and it is given the evaluations' graphs."""
+    def walk() -> tuple[set[int], set[int]]:
+        walks.append(Captured(field.call))
+        return walks[-1].owners(), set()
+
+    with claim(walk):
+        yield walks[-1]
+
+
+class Recorder:
+    """The field of the forward pass: it evaluates without a graph, and notes what a replay needs.
+
+    Args:
+        field: The field to evaluate.
+        captured: What that can reach, from `claim_field`.
+        z0: The start. The first call's inputs require grad where this does.
+        learned_times: Which functions get a `t` that has a gradient, at their first call. None is
+            for func.
+        inspector: Is shown the first call.
+    """
 
     def __init__(
         self,
         field: Field,
+        captured: Captured,
         z0: State,
         learned_times: set[str | None],
-        scope: ExitStack,
-        watcher: Watcher | None,
+        inspector: Inspector | None = None,
     ) -> None:
-        self._field = field
-        self._watcher, self._given_learned_times = watcher, learned_times
-
-        def walk() -> tuple[set[int], set[int]]:
-            self._captured = Captured(field.call)
-            return self._captured.owners(), set()
-
-        scope.enter_context(claim(walk))
-        self._constants = {i for i, t in self._captured.tensors.items() if not t.requires_grad}
-        self._effects = SideEffects(self._captured, field.layout.device)
-        self._precision = Precision(field.layout)
-        self._probe = Probe(self._captured, self._effects)
-        self._first_flags = [bool(watcher) or member.requires_grad for member in z0]
-        self._is_watching = True
-        self.used, self.autocast = self._probe.used.all, self._precision.autocast
-        self.swapped = self._effects.bindings.swapped
-        self.rising_slots = self._effects.bindings.counters
+        self.captured = captured
+        self.effects = SideEffects(captured, field.layout.device)
+        self.precision = Precision(field.layout)
+        self.probe = Probe(captured, self.effects)
         self.serial = 0
+        """The number of the latest evaluation. See `Mark.serial`."""
+        self._field = field
+        self._inspector = inspector
+        self._learned_times = learned_times
+        self._constants = {i for i, x in captured.tensors.items() if not x.requires_grad}
+        self._first_flags = [bool(inspector) or member.requires_grad for member in z0]
+        self._is_watching = True
 
     def __call__(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
         if torch.is_grad_enabled():  # the result has no graph, so its derivatives would be zeros
@@ -285,60 +293,62 @@ class Recorder:
         # flows call `requires_grad_` on them.
         inputs = [member.detach().requires_grad_() for member in z]
         if type(transform) is OtherFunction:
-            read_graph = self._read_other_graph if self._probe.is_new(transform.name) else None
+            read_graph = self._read_other_graph if self.probe.is_new(transform.name) else None
             t = self.probed_time(t, transform.name)
-            return self._probe.evaluate(self._field, t, inputs, transform, read_graph)
-        kept = self.kept if transform is None and self._probe.may_keep_graphs else None
-        if kept is not None and kept.make_room():
-            t = self.probed_time(t)
-            slope, leaves = self._probe.evaluate_and_keep(self._field, t, inputs)
-            if self._probe.may_keep_graphs:
-                kept.add(self.serial, KeptGraph(t, inputs, slope, leaves, self.mark().snapshot))
-            return without_graph(slope)
-        if self._probe.is_needed:
-            return self._probe.evaluate(self._field, self.probed_time(t), inputs, transform)
+            return self.probe.evaluate(self._field, t, inputs, transform, read_graph)
+        return self._later_call(t, inputs, transform)
+
+    def _later_call(self, t: Scalar, inputs: State, transform: Transform | None) -> State:
+        if self.probe.is_needed:
+            return self.probe.evaluate(self._field, self.probed_time(t), inputs, transform)
         return without_graph(self._field.evaluate(t, inputs, transform))
 
     def probed_time(self, t: Scalar, function: str | None = None) -> Scalar:
         """A learned time becomes a leaf, so that the graph shows what is kept of it."""
         if not isinstance(t, Tensor):
             return t
-        return t.detach().requires_grad_(function in self._given_learned_times)
+        return t.detach().requires_grad_(function in self._learned_times)
 
     def _first_call(self, t: Scalar, z: State, transform: Transform | None) -> State:
-        watcher = self._watcher or Watcher()
-        self.first_mark = self._mark = Mark(0, self._effects.snapshot(field_ran=False))
+        inspector = self._inspector or Inspector()
+        self.first_mark = self._mark = Mark(0, self.effects.snapshot(field_ran=False))
         self.serial = 1
 
         def watched(invoke: Invoke, t: Tensor, z: State) -> State:
-            return watcher.watch(invoke, transform, t, z)
+            return inspector.watch(invoke, transform, t, z)
 
         def read_graph(found: Survey) -> None:
-            self._precision.read_graph(found)
-            watcher.read_graph(found, self._captured.tensors.values())
+            self.precision.read_graph(found)
+            inspector.read_graph(found, self.captured.tensors.values())
 
         inputs = [
             x.detach().requires_grad_(flag) for x, flag in zip(z, self._first_flags, strict=True)
         ]
-        return self._probe.evaluate(self._field, self.probed_time(t), inputs, watched, read_graph)
+        return self.probe.evaluate(self._field, self.probed_time(t), inputs, watched, read_graph)
 
     def _read_other_graph(self, found: Survey) -> None:
-        self._precision.read_graph(found)
-        if self._watcher:
-            self._watcher.read_other_graph(found, self._captured.tensors.values())
+        self.precision.read_graph(found)
+        if self._inspector:
+            self._inspector.read_other_graph(found, self.captured.tensors.values())
 
     @property
     def expects_gradients(self) -> bool:
-        return self._probe.used.expects_gradients
+        return self.probe.used.expects_gradients
 
-    def may_not_replay(self) -> bool:
-        """Whether the calls so far show that a replay may fail, where that is no error."""
-        return False
+    def used(self) -> list[Tensor]:
+        """The tensors that require grad, and that the field has used so far."""
+        return self.probe.used.all()
+
+    def note_step(self, n: int, replayed: list[tuple[Mark, Mark]], end: Mark) -> None:
+        """Step n was accepted at `end`. A replay repeats the evaluations within each pair."""
+
+    def note_rejection(self, start: Mark) -> None:
+        """An attempt was rejected, so no replay repeats the evaluations since `start`."""
 
     def mark(self) -> Mark:
         if self._is_watching:
             field_ran = self._mark.serial != self.serial
-            snapshot = self._effects.snapshot(field_ran=field_ran)
+            snapshot = self.effects.snapshot(field_ran=field_ran)
             if not field_ran and snapshot is not self._mark.snapshot:
                 self.serial += 1
             self._mark = Mark(self.serial, snapshot)
@@ -347,26 +357,15 @@ class Recorder:
     def snapshot_bytes(self) -> int:
         """The memory of each snapshot of the side effects that the field has shown so far."""
         self.mark()
-        return self._effects.snapshot_bytes
+        return self.effects.snapshot_bytes
 
     def copied_bytes(self) -> int:
-        return self._effects.buffers.copied_bytes
+        return self.effects.buffers.copied_bytes
 
     @property
     def has_side_effects(self) -> bool:
         self.mark()
-        return not self._effects.is_static
-
-    def obstacle(self, counted: set[int]) -> str | None:
-        """Why the field cannot be compiled, given the ids of the tensors that it only counts in."""
-        self.mark()
-        if self._effects.buffers.advancing - counted:
-            return "it updates a buffer, as BatchNorm does in training"
-        if self._captured.uses_up_values():
-            return "it holds an iterator or empties a list, whose later values a graph would miss"
-        if self._probe.used.uses_hidden_graph or self._probe.used.has_unreached:
-            return "it uses a computed tensor that is out of reach"
-        return None
+        return not self.effects.is_static
 
     def keep_first_effects(self) -> None:
         """Let replays start with what the first call has cached. Graphs cannot fill a cache."""
@@ -374,7 +373,7 @@ class Recorder:
 
     def stop_watching(self) -> None:
         """Look for no more tensors or side effects. Only for a field that is known to be pure."""
-        self._is_watching = self._probe.is_needed = False
+        self._is_watching = self.probe.is_needed = False
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -391,35 +390,31 @@ class Recorder:
             try:
                 yield
             except BaseException:
-                self._effects.buffers.detach()
+                self.effects.buffers.detach()
                 raise
 
     def finish(self) -> Recording:
-        probe, tensors = self._probe, self.used()
+        probe, tensors = self.probe, self.used()
         self._refuse_unfrozen(tensors)
-        captured, late = set(self._captured.tensors), None
+        captured, late = set(self.captured.tensors), None
         if not probe.is_needed:
-            late = LateValues(self._effects, captured, probe.written_buffers) or None
-        kept_steps = 0
-        if self.kept is not None:
-            probe.follow_late_values()
-            kept_steps = self.kept.finish(is_usable=probe.may_keep_graphs)
+            late = LateValues(self.effects, captured, probe.written_buffers) or None
         # An unused non-leaf may be the last solve's result, and holding it would chain all solves
         # together. Its replacement is a clone, since the field may not write into a leaf.
         unused = probe.used.unused_non_leaves()
+        self.effects.buffers.detach()
         with torch.enable_grad():
-            self._effects.close({id(x): x.detach().requires_grad_().clone() for x in unused})
+            self.effects.close({id(x): x.detach().requires_grad_().clone() for x in unused})
         probe.kept.seal_all(may_be_caches=probe.shares_graphs or bool(probe.used.unseen))
         final = [
             None if probe.used.is_written_by_field(tensor) else version
             for tensor, version in zip(tensors, versions(tensors), strict=True)
         ]
-        recording = self._recording(tensors, final, probe.kept.exist)
-        return replace(recording, late=late, kept_steps=kept_steps)
+        return self._recording(tensors, final, late)
 
     def _refuse_unfrozen(self, used: list[Tensor]) -> None:
         for identity in self._constants.difference(map(id, used)):
-            x = self._captured.tensors.get(identity)
+            x = self.captured.tensors.get(identity)
             if (
                 type(x) in (Tensor, torch.nn.Parameter)
                 and x is not None
@@ -432,23 +427,28 @@ class Recorder:
                 )
 
     def _recording(
-        self, tensors: list[Tensor], final: list[int | None], keeps_values: bool
+        self, tensors: list[Tensor], final: list[int | None], late: LateValues | None
     ) -> Recording:
-        self._captured.release()
+        self.captured.release()
         self._field.finish()
+        shares_graphs = self.probe.shares_graphs
+        pairs = zip(tensors, final, strict=True)
         return Recording(
-            self._field,
-            self._effects,
-            self._precision,
-            tensors,
-            final,
-            self._constants,
-            self._probe.shares_graphs,
-            keeps_values or self._probe.shares_graphs,
-            self.keeps_graph,
-            copy_context(),
-            torch.get_default_device(),
-            parametrization_cache(),
+            field=self._field,
+            effects=self.effects,
+            precision=self.precision,
+            tensors=tensors,
+            versions=final,
+            constants=self._constants,
+            shares_graphs=shares_graphs,
+            stashes_values=shares_graphs or self.probe.kept.exist,
+            needs_retaining=shares_graphs,
+            stages_share_graphs=shares_graphs or late is not None,
+            written_leaves=[x for x, version in pairs if version is None and x.is_leaf],
+            context=copy_context(),
+            default_device=torch.get_default_device(),
+            parametrizations=parametrization_cache(),
+            late=late,
         )
 
 

@@ -61,8 +61,7 @@ class Replayer:
         self._known = recording.constants | set(map(id, [*self.targets, *recording.tensors]))
         self._unknown_leaves: list[tuple[int, ref[Tensor]]] = []
         self._past_inputs: list[tuple[int, ref[Tensor]]] = []
-        # A replay must not free any part of a graph that the caller may still differentiate.
-        self._retains = recording.shares_graphs or recording.has_graph
+        self._retains = recording.needs_retaining
         self._takes_rows = history is None and not self._entangled
         self._recasts = recording.precision.autocast_differs()
 
@@ -151,7 +150,7 @@ class Replayer:
             return Pulled([None] * len(inputs), gradients)
         reached = leaves or inputs_of(results, self._stops)
         self.note_leaves(reached, inputs, step)
-        if not (self.recording.keeps_values or self.recording.has_graph):
+        if not self.recording.stashes_values:
             self._past_inputs = [*_alive(self._past_inputs), *((step, ref(x)) for x in inputs)]
         # A field may have a tensor for each step, so ask only for those that this step has used.
         used = self._wanted if self._entangled else dict.fromkeys(map(id, reached))
@@ -299,7 +298,7 @@ def choose_targets(recording: Recording, history: State | None) -> State:
         return [_alias(x) if id(x) in swapped else x for x in tensors]
     others = [x for x in tensors if id(x) not in swapped and x.requires_grad]
     swapped.update(id(x) for x in entangled(others) if id(x) in captured.slots)
-    if recording.kept_steps:
+    if not recording.allows_stand_ins:
         swapped = set(map(id, shift))
     return [x.detach().requires_grad_() if id(x) in swapped else x for x in tensors]
 
@@ -331,12 +330,7 @@ def take_back_double_counts(
 def left_as_they_are(recording: Recording, real: State) -> Iterator[None]:
     """Undo what a replay adds to a retained gradient, and what it writes into a parameter."""
     retaining = [(x, x.grad) for x in real if x.retains_grad]
-    pairs = zip(recording.field_tensors, recording.versions, strict=False)
-    written = [
-        (x, x.detach().clone())
-        for x, version in pairs
-        if version is None and x.is_leaf and not recording.has_graph
-    ]
+    written = [(x, x.detach().clone()) for x in recording.written_leaves]
     try:
         yield
     finally:

@@ -482,13 +482,11 @@ class SideEffects:
             self._latest = Snapshot(*parts)
         return self._latest
 
-    def close(self, retired: dict[int, Tensor], has_graph: bool = False) -> None:
+    def close(self, retired: dict[int, Tensor]) -> None:
         """End the forward pass."""
         self.snapshot()
         self.generators.close()
         self.bindings.close(retired)
-        if not has_graph:
-            self.buffers.detach()
         self.buffers.close()
         self._arrays.close()
         self._latest = None

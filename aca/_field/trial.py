@@ -16,6 +16,7 @@ from aca._field.buffers import differ
 from aca._field.field import Field, without_graph
 from aca._field.inference import saveable
 from aca._field.reach import MISSING, Captured, Slot, differing
+from aca._field.recorder import Recording
 from aca._torch.autograd import LightDispatchMode, saved_tensor_hooks_suspended
 from aca._torch.transforms import outside_transforms, transforms_active
 from aca.solvers.algebra import Scalar, State
@@ -98,6 +99,14 @@ class TrialEvaluator:
     ) -> AbstractContextManager[Callable[[], bool]]:
         """Undo the draws from every generator in reach. Yields a test of whether there were any."""
         return _generators_preserved(self._captured, self._field.layout.device, also_global)
+
+
+@contextmanager
+def leaving_no_trace(recording: Recording) -> Iterator[None]:
+    """Put back the counters, logs and generators that a replay would leave advanced."""
+    trial = TrialEvaluator(recording.field, recording.effects.bindings.written_owners())
+    with trial.generators_preserved(recording.draws_elsewhere), trial.bindings_preserved():
+        yield
 
 
 class _OnClones(LightDispatchMode):

@@ -26,7 +26,6 @@ from aca._options import (
     stepper_for,
 )
 from aca._problem.problem import BatchedProblem, Problem, ScalarProblem, build_gradient_control
-from aca._problem.time_checks import has_doubtful_times
 from aca._problem.time_reader import has_too_many, is_one_time
 from aca._problem.timelines import build_batched_timeline, build_scalar_timeline
 from aca._problem.tolerances import batched_norm, build_tolerance, typical_rtol
@@ -136,7 +135,7 @@ def _build(
     else:
         timeline = build_scalar_timeline(options, layout, adaptive=adaptive)
         problem = ScalarProblem(*parts, timeline, has_default_rtol=options.rtol is None)
-    field.watches_next_call = adaptive or bool(options.switches) or has_doubtful_times(problem)
+    field.watches_next_call = adaptive or bool(options.switches) or _has_doubtful_times(problem)
     if math.isfinite(problem.extent.end) or options.event is not None:
         return problem
     if not adaptive:
@@ -148,6 +147,12 @@ def _build(
         if isinstance(problem, ScalarProblem)
         else problem
     )
+
+
+def _has_doubtful_times(problem: Problem) -> bool:
+    """Whether the times are safe only if the field does not read `t`, or reads it with care."""
+    is_traced = torch.compiler.is_exporting() or torch.jit.is_tracing()
+    return not is_traced and (problem.steps_have_grad or problem.has_coarse_time)
 
 
 def _packed(member: Tensor) -> Tensor:

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from aca._problem.distributed import SharedNorm
 from aca._problem.problem import Problem
-from aca._problem.time_checks import refuse_coarse_time
 from aca._problem.tolerances import ATOL_PER_RTOL, RTOL, tolerance_tensors
 from aca.solvers.algebra import State, spread
 from aca.solvers.control import IdleLimit
@@ -27,7 +26,6 @@ _IDLE_STEPS, _MOST_IDLE_STEPS = 50, 1024
 
 def fit_to_field(problem: P, slope: State) -> P:
     """The problem as the field's first call, which gave `slope`, shows it to be."""
-    refuse_coarse_time(problem, steps=100)  # at once, if any number of steps is likely to show it
     if problem.tolerance is None or problem.is_fitted:
         return problem
     options, (reads_time, eps, *_) = problem.options, problem.field.traits

@@ -65,6 +65,7 @@ def build_gradient_control(options: Options, layout: Layout) -> GradientControl 
     return GradientControl(step_limit, int(options.neval_max), consensus)
 
 
+FINE_ROUNDING = 0.01  # a rounding of time below this, or below this share of a step, is harmless
 _BRIEF_SOLVE = 1000  # evaluations; a shorter solve runs into its limit, and shows how far it got
 _MOST_STEPS = 999_000_000  # whatever `neval_max` is: `stats.step_times` alone would fill 32 GB
 
@@ -98,8 +99,6 @@ class Problem(ABC):
     idle: IdleLimit | None = None
     is_fitted: bool = False
     """Whether `fit_to_field` has settled the defaults."""
-    is_rewritten: bool = False
-    """Whether the field's signals and switches have been looked for."""
     knots: tuple[Knots, ...] = ()
     constraints: Any = None
     """The `Constraints` of a singular mass."""
@@ -140,10 +139,23 @@ class Problem(ABC):
     @property
     def steps_have_grad(self) -> bool:
         """Whether a step may begin or end at a time that requires grad."""
+        if self.timeline.shift is None:
+            return False
         options = self.options
         end = options.t_eval if options.t1 is None else options.t1
         times = [options.t0, end, options.h, options.grid, options.step_t, options.jump_t]
         return torch.is_grad_enabled() and _any_requires_grad(times)
+
+    @property
+    def time_rounding(self) -> float:
+        """The rounding of the field's time, if a start nearer to 0 would make it much finer."""
+        start, end, *_ = self.timeline.extent
+        is_offset = math.isinf(end) or abs(start) > 10 * abs(end - start)
+        return abs(start) * torch.finfo(self.field.layout.time_dtype).eps if is_offset else 0.0
+
+    @property
+    def has_coarse_time(self) -> bool:
+        return self.time_rounding > FINE_ROUNDING
 
     @property
     def drops_checkpoints(self) -> bool:
@@ -153,6 +165,8 @@ class Problem(ABC):
     def given_learned_times(self) -> set[str | None]:
         """Which functions get a `t` that has a gradient, at their first call. None is for func."""
         options = self.options
+        if self.timeline.shift is None and options.on_event is None:
+            return set()
         learned = {
             None: _any_requires_grad([options.t0, flatten(options.grid)[:1]]) or self.has_switches,
             "on_jump": _any_requires_grad(options.jump_t),

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 
 from aca._errors import Interrupted, NonFiniteError, SolveError, StepLimitError, StepSizeError
+from aca._problem.problem import Problem
+from aca._stats import Stats
 from aca.solvers.algebra import Mask, Number, maximum
 from aca.solvers.control import StepLimits, is_at_min_step
 
@@ -55,3 +57,39 @@ def returned_nan() -> Interrupted:
 
 def never_happens() -> Interrupted:
     return Interrupted(StepLimitError, "the event has not happened", "It probably never will.")
+
+
+def explain(cause: Interrupted, problem: Problem, stats: Stats) -> SolveError:
+    """The error for the user: where the forward pass stopped, why, and what may help."""
+    t = stats.step_times[-1] if cause.t is None else cause.t
+    start, end = cause.ends or problem.extent[:2]
+    whose = f" of sample {cause.samples[0]}" if cause.samples else ""
+    message = (
+        f"The solve{whose} from {start:.6g} to {end:.6g} stopped at t={t:.9g}, after "
+        f"{stats.accepted} steps and with h={cause.h:.3g}: {cause.reason}. {cause.advice}"
+    )
+    if cause.kind is StepLimitError and problem.options.event is not None:
+        message += " Check that event can reach zero in this direction of time."
+    if cause.kind in (StepLimitError, StepSizeError) and problem.field.count:
+        message = f"{message} {problem.stepper.advice}".rstrip()
+        message += _FRESH_NOISE if problem.tolerance else ""
+    if cause.samples and problem.options.on_failure == "raise" and stats.accepted:
+        message += ' on_failure="stop" gives up on such a sample, and finishes the others.'
+    elif _may_be_a_batch(problem) and cause.kind is not SolveError and problem.field.count:
+        message += _TRY_PER_SAMPLE
+    return cause.kind(message, t, cause.h, stats)
+
+
+def _may_be_a_batch(problem: Problem) -> bool:
+    sizes = {shape[0] if shape else 0 for shape in problem.field.layout.shapes}
+    return len(sizes) == 1 and min(sizes) > 1 and not problem.options.per_sample
+
+
+_FRESH_NOISE = (
+    " If func draws fresh noise or a dropout mask at every call, error control shrinks the steps "
+    "to follow that: draw it once before the solve, or use a fixed-step method."
+)
+_TRY_PER_SAMPLE = (
+    " If the first axis is a batch of independent problems, per_sample=True gives each its own "
+    "steps, and names the one that fails."
+)

@@ -10,13 +10,8 @@ from tqdm.auto import tqdm
 
 
 @contextmanager
-def time_bar(
-    label: str, start: float, end: float, shown: bool
-) -> Iterator[Callable[[float], None]]:
+def time_bar(label: str, start: float, end: float) -> Iterator[Callable[[float], None]]:
     """Yields a function to call with the time reached."""
-    if not shown:
-        yield _ignore
-        return
     span = abs(end - start)
     bounded = math.isfinite(span)
     form = (
@@ -32,7 +27,3 @@ def time_bar(
             bar.update(0)
 
         yield show
-
-
-def _ignore(t: float) -> None:
-    pass

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -264,7 +265,8 @@ def integrate(loop: ScalarLoop, event: Event | None, stats: Stats) -> Trajectory
     interpolants: list[State] = []
     knots: list[float] = []
     crossing, z = None, problem.z0
-    with time_bar("forward", timeline.start, timeline.end, problem.options.progress) as show:
+    has_bar = problem.options.progress
+    with time_bar("forward", timeline.start, timeline.end) if has_bar else nullcontext() as show:
         for attempt in loop.steps(stats):
             z, ends = attempt.step.z1, (attempt.t0, attempt.t1)
             crossing = None if event is None else _search(event, loop, attempt)
@@ -274,7 +276,8 @@ def integrate(loop: ScalarLoop, event: Event | None, stats: Stats) -> Trajectory
                 )
                 knots[-1:] = ends
             outputs.read(attempt.step, ends, crossing.reached if crossing else attempt.t1)
-            show(attempt.t1)
+            if show is not None:
+                show(attempt.t1)
             if crossing:
                 break
             del attempt  # or its stages would stay alive through the next step

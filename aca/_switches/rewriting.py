@@ -47,26 +47,20 @@ class Rewritten(Exception):
 
 
 def rewrite_if_needed(
-    problem: Problem, slope: State, differentiates: bool, obstacle: str | None
+    problem: Problem, slope: State, differentiates: bool, has_observers: bool
 ) -> None:
-    """Raise `Rewritten` if the field has switches or signals. `slope` is from its first call.
-
-    `obstacle` names an option of the caller's that the batched loop cannot serve.
-    """
-    options, is_adaptive = problem.options, problem.tolerance is not None
-    if problem.is_rewritten or not (
-        problem.field.traits.may_jump and (is_adaptive or options.switches)
-    ):
-        return
+    """Raise `Rewritten` if the field has switches or signals. `slope` is from its first call."""
+    options = problem.options
+    is_adaptive = problem.tolerance is not None
     if torch.compiler.is_exporting() or problem.is_empty_batch or problem.z0[0].is_meta:
         return
     findings = detect(problem, slope, differentiates)
-    problem, switched = replace(problem, is_rewritten=True), None
+    switched = None
     if has_knots := bool(findings.signals and is_adaptive):
         problem = _with_knots(problem, findings.signals, differentiates)
     if findings.switches:
         is_required = bool(options.switches) or (differentiates and findings.have_gradient_terms)
-        if reason := findings.obstacle or obstacle or _obstacle(problem, findings):
+        if reason := findings.obstacle or _obstacle(problem, findings, has_observers):
             if is_required:
                 raise OptionError(
                     f"func jumps, at {next(iter(findings.switches))}, and the gradient has a term "
@@ -86,7 +80,9 @@ def rewrite_if_needed(
         raise Rewritten(problem, switched)
 
 
-def _obstacle(problem: Problem, findings: Findings) -> str | None:
+def _obstacle(problem: Problem, findings: Findings, has_observers: bool) -> str | None:
+    if has_observers:
+        return "max_num_steps and func's callback methods need steps without resets"
     batch = problem.z0[0].shape[: int(problem.options.per_sample)]
     if batch and any(batch[0] not in site.shape for site in findings.switches):
         return "with per_sample each sample must have its own"

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache, partial
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,15 +23,13 @@ from aca._adjoint.refine.control import (
     RandomCotangent,
 )
 from aca._adjoint.refine.estimators import Estimator, EstimatorFactory
-from aca._adjoint.refine.own_graph import Measured
-from aca._adjoint.refine.substeps import Substeps, Weighted
+from aca._adjoint.refine.substeps import OpenSubsteps, Substeps, Weighted
 from aca._adjoint.sweep import Pullback, SplitStep, sweep
 from aca._adjoint.tape import StepInput, Tape
 from aca._errors import Interrupted, SolveError, StepLimitError, StepSizeError, warn
 from aca._field.replayer import Cotangents, Pulled, filled
 from aca._problem.problem import GradientControl, Problem
 from aca._stats import Stats
-from aca._stepping.dense import Readings
 from aca.solvers.algebra import State, spread
 from aca.solvers.control import AdaptiveController, Stalled
 from aca.solvers.order import Array
@@ -46,24 +44,43 @@ class Refinement:
     control: GradientControl
     rtol: float
     estimators: EstimatorFactory
-    open_step: Callable[..., Substeps]
-    """Takes a tape and one of its steps. The keyword `by_stages` overrides the solve's choice."""
+    open_step: OpenSubsteps
     always_refined: Container[int]
     """Steps of which an estimator can tell nothing. They are always refined."""
-    readings: Readings = field(default_factory=Readings)
+    stats: Stats
 
     @classmethod
     def of(
         cls,
         problem: Problem,
-        open_step: Any,
+        stats: Stats,
+        open_step: OpenSubsteps,
         reuses_graphs: bool,
         always_refined: Container[int],
     ) -> Refinement | None:
-        control, estimators = problem.gradient_control, EstimatorFactory.of(problem, reuses_graphs)
+        control = problem.gradient_control
+        estimators = EstimatorFactory.of(problem, reuses_graphs)
         if control is None or estimators is None:
             return None
-        return cls(control, problem.aimed_rtol, estimators, open_step, always_refined)
+        return cls(control, problem.aimed_rtol, estimators, open_step, always_refined, stats)
+
+
+Splits = dict[int, list[float]]
+"""For each step that must be refined, the fractions of it at which its substeps begin and end."""
+
+
+class Accepted(NamedTuple):
+    """The verdict on a step whose pullback is good enough."""
+
+    cotangent: Cotangents
+    """Of the step's input."""
+
+
+class Rejected(NamedTuple):
+    """The verdict on a step that must be refined."""
+
+    open: Callable[[], tuple[Substeps, State, Pulled]]
+    """Returns its substeps, and what their `open` returns. That takes work, so it is done late."""
 
 
 Recheck = Callable[[bool], Estimate]
@@ -73,8 +90,10 @@ Recheck = Callable[[bool], Estimate]
 class Refiner:
     """Serves one backward pass."""
 
-    def __init__(self, refinement: Refinement, tape: Tape, stats: Stats) -> None:
-        self._refinement, self._tape, self._stats = refinement, tape, stats
+    def __init__(self, refinement: Refinement, tape: Tape) -> None:
+        self._refinement = refinement
+        self._tape = tape
+        self._stats = refinement.stats
         self._control, eps = refinement.control, tape.replayer.recording.precision.low_eps
         self._errors = ErrorControl(self._control.step_limit, refinement.rtol, tape.steps, eps)
         self._watched = refinement.estimators.watched(tape.field_tensors)
@@ -97,23 +116,7 @@ class Refiner:
                 warn(not_finite(self._singular_time))
         return of_z0
 
-    def passes_all(self, measured: Measured, pullback: Pullback) -> bool:
-        """Whether no step needs refining. Only those in doubt are taken again."""
-        tape = self._tape
-        with self._reporting():
-            for step_input in tape.rewind():
-                n = step_input.n
-                if (estimator := measured.estimators.get(n)) is not None:
-                    found, error = self._estimate_error(estimator, tape.is_read(n), None, True)
-                    if error <= 1:
-                        self._errors.accept(found)
-                        continue
-                if callable(self._pull_whole(pullback, step_input, measured.cotangents[n + 1])):
-                    return False
-        tape.finish()
-        return True
-
-    def find_substeps(self) -> dict[int, list[float]]:
+    def find_splits(self) -> Splits:
         """For each step that some cotangent would need split, the fractions at which to split it.
 
         This is for a pass that cannot look at its own cotangents. A random one stands in for them.
@@ -134,8 +137,8 @@ class Refiner:
         self._stats.refined = len(found)
         return found
 
-    def split_steps(self, fractions: dict[int, list[float]]) -> dict[int, SplitStep]:
-        """The means to take the steps that `find_substeps` has found."""
+    def split_steps(self, fractions: Splits) -> dict[int, SplitStep]:
+        """The means to take the steps that `find_splits` has found."""
 
         def take(step_input: StepInput, state: State) -> tuple[State, Weighted]:
             # Stages that are pulled back one by one could be differentiated only once.
@@ -149,15 +152,16 @@ class Refiner:
     def _pull_step(
         self, pullback: Pullback, tape: Tape, step_input: StepInput, cotangent: Cotangents, _: Any
     ) -> Cotangents:
-        result = self._pull_whole(pullback, step_input, cotangent)
-        if not callable(result):
-            return result
-        return self._refine(step_input.n, *result()) + [None] * len(step_input.checkpoint.carried)
+        verdict = self._pull_whole(pullback, step_input, cotangent)
+        if isinstance(verdict, Accepted):
+            return verdict.cotangent
+        of_z = self._refine(step_input.n, *verdict.open())
+        return of_z + [None] * len(step_input.checkpoint.carried)
 
     def _pull_whole(
         self, pullback: Pullback, step_input: StepInput, cotangent: Cotangents
-    ) -> Cotangents | Callable[[], tuple[Substeps, State, Pulled]]:
-        """The cotangent of the step's input, or if the step fails, the means to split it."""
+    ) -> Accepted | Rejected:
+        """Pull back through the step as it is. If that fails its check, the totals are put back."""
         n, tape = step_input.n, self._tape
 
         @cache
@@ -177,9 +181,9 @@ class Refiner:
             if self._accepts(
                 estimator, tape.is_read(n), None if tape.stepper.carried_states else recheck
             ):
-                return pulled
+                return Accepted(pulled)
             tape.replayer.roll_back()
-        return opened
+        return Rejected(opened)
 
     def _refine(self, n: int, substeps: Substeps, of_end: State, beside: Pulled) -> Cotangents:
         replayer, members, total, count = self._tape.replayer, len(of_end), beside.cotangent, 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import pairwise
@@ -109,6 +109,10 @@ class Substeps(ABC):
         return (self._field if torch.is_grad_enabled() else self._replayer.values)(t, z, transform)
 
 
+OpenSubsteps = Callable[..., Substeps]
+"""Takes a tape and one of its steps, and the keyword `by_stages` unless that is bound already."""
+
+
 def substep_method(stepper: Stepper) -> Stepper:
     """A leapfrog step is refined by a method that has no parasitic mode."""
     return named_stepper("dopri5") if stepper.carried_states else stepper
@@ -119,8 +123,6 @@ def substep_method(stepper: Stepper) -> Stepper:
 
 def idle_leapfrog_steps(problem: ScalarProblem, log: ScalarLog) -> set[int]:
     """The long leapfrog steps that the state did not hold back. One stage cannot show a forcing."""
-    if not problem.stepper.carried_states:
-        return set()
     least, most = IDLE_LENGTH * abs(log.times[-1] - log.times[0]), IDLE_ERROR / problem.rtol
     steps = enumerate(zip(log.errors, pairwise(log.times), strict=True))
     return {n for n, (error, (t0, t1)) in steps if error < most and abs(t1 - t0) >= least}

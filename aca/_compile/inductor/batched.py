@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from aca._adjoint.backward import TapeAndPullback
 from aca._adjoint.batched_tape import BatchedTape
 from aca._adjoint.cotangents import add
+from aca._adjoint.drivers import BatchedDriver
 from aca._adjoint.refine.estimators import EstimatorFactory
-from aca._adjoint.sweep import Measuring
-from aca._adjoint.tape import BatchedLog, StepInput, TapeInputs
+from aca._adjoint.sweep import Measuring, Pullback
+from aca._adjoint.tape import BatchedLog, OpenTape, StepInput, TapeInputs
 from aca._compile.cache import Graph, NotCompilable
 from aca._compile.inductor.program import Program, TracedPull, take
 from aca._compile.inductor.tensors import Tensors, Totals, dense, zero_totals
@@ -230,22 +230,24 @@ class CompiledBatch(NamedTuple):
     program: Program
     """For the forward pass alone, since it holds the recorder and z0."""
 
-    def replay(self, log: BatchedLog) -> TapeAndPullback:
-        return TapeAndPullback(
-            partial(CompiledBatchedTape, self.graphs, log), CompiledBatchedTape.pull_step
-        )
+    def take_over(self, driver: BatchedDriver) -> None:
+        driver.make_attempter = partial(CompiledAttempter, self.graphs, self.program)
+
+    def replay(self, log: BatchedLog) -> tuple[OpenTape, Pullback]:
+        return (partial(CompiledBatchedTape, self.graphs, log), CompiledBatchedTape.pull_step)
 
 
 class CompiledAttempter(Attempter):
     def __init__(
         self,
+        graphs: BatchedGraphs,
+        program: Program,
         problem: BatchedProblem,
         field: VectorField,
         listener: Listener,
-        graphs: BatchedGraphs,
-        program: Program,
+        carry: Carry,
     ) -> None:
-        super().__init__(problem, field, listener, None)
+        super().__init__(problem, field, listener, None)  # each graph evaluates its first stage
         self._graphs, self._program, self._run = graphs, program, graphs.attempt.run
 
     def attempt(self, clock: Clock, state: State, fallback: State) -> tuple[Attempt, Steps]:

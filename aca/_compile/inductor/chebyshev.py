@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from aca._adjoint.backward import TapeAndPullback
 from aca._adjoint.cotangents import add
+from aca._adjoint.drivers import ScalarDriver
 from aca._adjoint.refine.estimators import TrapezoidEstimator
 from aca._adjoint.scalar_tape import ScalarTape, StepCotangents
-from aca._adjoint.sweep import Measuring
-from aca._adjoint.tape import Checkpoint, ScalarLog, StepInput, TapeInputs
+from aca._adjoint.sweep import Measuring, Pullback
+from aca._adjoint.tape import Checkpoint, OpenTape, ScalarLog, StepInput, TapeInputs
 from aca._compile.cache import Graph, NotCompilable
 from aca._compile.inductor.program import Program, added, gradients_of, take
 from aca._compile.inductor.tensors import Tensors, Totals, dense, zero_totals
@@ -118,10 +118,11 @@ class CompiledChebyshev(Stepping):
     def next_carry(self, step: Step) -> Carry | None:
         return self._stepper.next_carry(step)
 
-    def replay(self, log: ScalarLog) -> TapeAndPullback:
-        return TapeAndPullback(
-            partial(_ChebyshevTape, self._backward, log), _ChebyshevTape.pull_step
-        )
+    def take_over(self, driver: ScalarDriver) -> None:
+        driver.stepper = self
+
+    def replay(self, log: ScalarLog) -> tuple[OpenTape, Pullback]:
+        return (partial(_ChebyshevTape, self._backward, log), _ChebyshevTape.pull_step)
 
 
 class _Fused(FusedStages):

@@ -104,7 +104,7 @@ class Program:
                     _, again = evaluate_and_record(self._field, self._start, self._z0)
                 if not self._matches(again, tensors):
                     raise NotCompilable(again.obstacle or UNSTEADY)
-            field = _TracedField(self._field, counters, self._recorder.autocast)
+            field = _TracedField(self._field, counters, self._recorder.precision.autocast)
             return _trace(function, field, [*inputs, *tensors])
 
     @contextmanager
@@ -112,7 +112,7 @@ class Program:
         """Non-leaves become leaves, as in a replay, so that no gradient is traced through them."""
         real = self.tensors.values
         swaps = {id(x): fresh_leaves([x])[0] for x in real if x.grad_fn is not None}
-        with self._recorder.swapped(swaps), hooks_muted(real):
+        with self._recorder.effects.bindings.swapped(swaps), hooks_muted(real):
             yield [swaps.get(id(x), x) for x in real]
 
 

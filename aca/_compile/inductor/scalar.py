@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aca._adjoint.backward import TapeAndPullback
 from aca._adjoint.cotangents import add
+from aca._adjoint.drivers import ScalarDriver
 from aca._adjoint.refine.estimators import EstimatorFactory
 from aca._adjoint.scalar_tape import ScalarTape, StepCotangents
-from aca._adjoint.sweep import Measuring
-from aca._adjoint.tape import Checkpoint, ScalarLog, StepInput, TapeInputs
+from aca._adjoint.sweep import Measuring, Pullback
+from aca._adjoint.tape import Checkpoint, OpenTape, ScalarLog, StepInput, TapeInputs
 from aca._compile.cache import Graph, NotCompilable
 from aca._compile.inductor.chebyshev import CompiledChebyshev
 from aca._compile.inductor.program import Program, TracedPull, take
@@ -176,8 +176,11 @@ class CompiledSolve(Stepping):
         """The carry is empty if the graph evaluates its own first stage."""
         return Carry(step.stages[self._end_stage]) if self._reuses_stage else Carry()
 
-    def replay(self, log: ScalarLog) -> TapeAndPullback:
-        return TapeAndPullback(partial(CompiledTape, self._backward, log), CompiledTape.pull_step)
+    def take_over(self, driver: ScalarDriver) -> None:
+        driver.stepper = self
+
+    def replay(self, log: ScalarLog) -> tuple[OpenTape, Pullback]:
+        return (partial(CompiledTape, self._backward, log), CompiledTape.pull_step)
 
 
 def compile_steps(

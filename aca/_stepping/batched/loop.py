@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -70,10 +71,12 @@ class BatchedLoop:
     def run(self) -> Results:
         problem, extent = self._problem, self._problem.extent
         is_running = self._start()
-        with time_bar("forward", extent.start, extent.end, problem.options.progress) as show:
+        has_bar = problem.options.progress
+        with time_bar("forward", extent.start, extent.end) if has_bar else nullcontext() as show:
             while is_running:
                 is_running = self._attempt_or_stop()
-                show(self._stats.step_times[-1])
+                if show is not None:
+                    show(self._stats.step_times[-1])
         return self.collector.results(self.state, self.events.count if self.events else None)
 
     def _start(self) -> bool:

@@ -35,10 +35,8 @@ _MOST_ENTRIES = 2**27  # of a batch's Jacobians; a step holds some ten times tha
 
 
 def fit_stepper(problem: P) -> P:
-    """The problem with a stepper that knows what it needs to of it. Most need nothing."""
+    """The problem with a stiff stepper that knows what it needs to of it."""
     stepper, field, z0, options = problem.stepper, problem.field, problem.z0, problem.options
-    if not (stepper.system_states or isinstance(stepper, Chebyshev)):
-        return problem
     field.second_call_context = partial(_refusing_draws, options.method, field.layout.device)
     if isinstance(stepper, Chebyshev):
         span = abs(problem.extent.end - problem.extent.start)
