@@ -29,12 +29,17 @@ from aca._errors import OptionError
 from aca._field.reach import Captured
 from aca._field.recorder import Inspector, Recorder, Recording
 from aca._field.state import flatten
+from aca._field.watchers import (
+    Arguments,
+    DispatchWatcher,
+    Keywords,
+)
 from aca._options import budget_bytes
 from aca._problem.problem import Problem
 from aca._stats import Stats
 from aca._torch.autograd import (
+    Operator,
     StorageWeakRef,
-    TorchDispatchMode,
     result_types,
     saved_by,
     saved_tensor_hooks_active,
@@ -279,8 +284,9 @@ class Footprint(Inspector):
         """The most that it holds at once, with or without a graph."""
 
     def watch(self, invoke: Invoke, transform: Transform | None, t: Tensor, z: State) -> State:
+        allocations = _Allocations(self, t.device)
         # A fused TorchScript graph would hide the tensors that it saves.
-        with torch.jit.optimized_execution(False), _Allocations(self, t.device) as allocations:
+        with torch.jit.optimized_execution(False), DispatchWatcher(allocations):
             slope = super().watch(invoke, transform, t, z)
         self._inputs, self._made = dict(map(_storage, z)), allocations.alive()
         self.result = sum(self._new(slope).values())
@@ -308,9 +314,10 @@ class Footprint(Inspector):
         return {address: size for address, size in saved.items() if address not in existing}
 
 
-class _Allocations(TorchDispatchMode):
+class _Allocations:
+    """Follows the memory that operators take, and tells the footprint."""
+
     def __init__(self, footprint: Footprint, device: torch.device) -> None:
-        super().__init__()
         self._footprint, self._device = footprint, device
         self._live: list[tuple[StorageWeakRef, int, int]] = []
         """For each storage that an operation has made, also its address and its size."""
@@ -318,9 +325,9 @@ class _Allocations(TorchDispatchMode):
     def alive(self) -> set[int]:
         return {address for storage, address, _ in self._live if not storage.expired()}
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __call__(self, op: Operator, args: Arguments, kwargs: Keywords) -> object:
         before = _allocated_so_far(self._device)
-        result = op(*args, **(kwargs or {}))
+        result = op(*args, **kwargs)
         total = _allocated_so_far(self._device) - before
         given = {_storage(x)[0] for x in flatten([args, kwargs]) if isinstance(x, Tensor)}
         made = [x for x in flatten(result) if _is_plain(x) and _storage(x)[0] not in given]

@@ -38,6 +38,9 @@ from aca._field.recorder import Mark, Recording, claim_field, uncached_casts
 from aca._field.replayer import Cotangents, left_as_they_are
 from aca._field.side_effects import foreign_generators
 from aca._field.trial import leaving_no_trace
+from aca._field.watchers import (
+    FunctionWatcher,
+)
 from aca._problem.problem import Problem, ScalarProblem
 from aca._solution import Solution
 from aca._torch.autograd import (
@@ -214,7 +217,8 @@ class GraphRecorder(KeepingRecorder[EvaluationNodes]):
         aliases = [x.grad_fn for x in inputs]
         time = t.view_as(t) if isinstance(t, Tensor) else t
         states = foreign_generators() if is_early else None
-        with self.effects.watching(is_first_call=True) if is_early else nullcontext():
+        handler = partial(self.effects.run_watched, is_first_call=True)
+        with FunctionWatcher(handler, sees_compiled=False) if is_early else nullcontext():
             slope = self._field(time, inputs, transform)
         nodes = self._find_tensors(slope, [*inputs, time], first_node, is_early)
         if is_early:

@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from functools import partial
+from typing import NoReturn
 
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from aca._field.reach import Slot
+from aca._field.watchers import (
+    FunctionWatcher,
+    TorchCall,
+)
 
 Skipped = dict[int, float]
 """Amounts, by the id of the tensor that they were meant for."""
@@ -33,28 +37,24 @@ class Counters:
     @contextmanager
     def paused(self) -> Iterator[Skipped]:
         """For calls of the field that must not count. Yields what they would add to tensors."""
-        skipping = _SkipAdding({id(x) for x, _ in self.tensors})
+        skipped: Skipped = {}
+        handler = partial(_skip_adding, {id(x) for x, _ in self.tensors}, skipped)
         before = {slot: slot.place.get(slot.key) for slot in self.slots}
         try:
-            with skipping if self.tensors else nullcontext():
-                yield skipping.skipped
+            with FunctionWatcher(handler) if self.tensors else nullcontext():
+                yield skipped
         finally:
             for (place, key), value in before.items():
                 place.write(key, value)
 
 
-class _SkipAdding(TorchFunctionMode):
-    def __init__(self, counters: set[int]) -> None:
-        super().__init__()
-        self._counters = counters
-        self.skipped: Skipped = {}
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        adds = getattr(func, "__name__", "") in ("add_", "__iadd__") and not kwargs
-        if adds and id(args[0]) in self._counters and type(args[-1]) in (int, float):
-            self.skipped[id(args[0])] = self.skipped.get(id(args[0]), 0) + args[-1]
-            return args[0]
-        return func(*args, **(kwargs or {}))
+def _skip_adding(counters: set[int], skipped: Skipped, call: TorchCall) -> object:
+    adds = call.facts.name in ("add_", "__iadd__") and not call.kwargs
+    if not (adds and id(call.args[0]) in counters and type(call.args[-1]) in (int, float)):
+        return call.run()
+    counter, amount = call.args
+    skipped[id(counter)] = skipped.get(id(counter), 0) + amount
+    return counter
 
 
 class WatchedCount:

@@ -9,8 +9,8 @@ Python, so every record also watches for that, whether or not its graphs are in 
 
 from __future__ import annotations
 
-import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,14 +18,21 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
-from torch.overrides import TorchFunctionMode
 
+from aca._errors import users_frame
 from aca._field.field import Field, without_graph
 from aca._field.replayer import fresh_leaves
 from aca._field.side_effects import foreign_generators
-from aca._field.state import flatten
+from aca._field.watchers import (
+    Arguments,
+    DispatchWatcher,
+    FunctionWatcher,
+    Keywords,
+    TorchCall,
+    writes_in_place,
+)
 from aca._torch.autograd import (
-    TorchDispatchMode,
+    Operator,
     base_of,
     has_hooks,
     hooks_muted,
@@ -41,12 +48,6 @@ WRITES = "it writes into a tensor that it keeps"
 LITERAL = torch.ops.aten.lift_fresh.default  # how `torch.tensor(...)` enters a computation
 _ADDS = (torch.ops.aten.add_.Tensor, torch.ops.aten.add_.Scalar)
 _INDEXING = (torch.ops.aten.index.Tensor, torch.ops.aten.index_put.default)
-CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
-_EXPORTS = {
-    *(Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.__repr__),
-    # These dispatch an operation as a rule, but not inside a constructor such as `Tensor([t])`.
-    *(Tensor.item, Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__complex__),
-}
 
 
 @dataclass
@@ -88,7 +89,7 @@ def record(
     with unwatched():  # or the watchers around this call would take its reads for the field's
         log, first_node = OperationLog([t, *z], is_trial, with_lines), next_node_number()
     signature, before = log.signature, foreign_generators()
-    with log, log.exports:
+    with log.watching():
         slope = invoke(t, z)
     with unwatched():
         signature.arguments.append(log.describe(slope))
@@ -117,9 +118,9 @@ def _record_backward(log: OperationLog, slope: State, inputs: State) -> None:
     results = [part for part in slope if part.requires_grad]
     if not (results and inputs):
         return
-    # Given tensors, `grad` would itself go through `log.exports`, which is then off inside it.
+    # Given tensors, `grad` would itself go through the function watcher, which is off inside it.
     ends, starts = ([get_gradient_edge(x) for x in tensors] for tensors in (results, inputs))
-    with hooks_muted(log.signature.tensors), log, log.exports:
+    with hooks_muted(log.signature.tensors), log.watching():
         weights = [x.detach() for x in results]
         torch.autograd.grad(ends, starts, weights, retain_graph=True, allow_unused=True)
 
@@ -128,38 +129,36 @@ def _bytes(literal: Tensor) -> bytes:
     return literal.numpy(force=True).tobytes()
 
 
-class _Exports(TorchFunctionMode):
-    """Notes calls that read a tensor's memory without dispatching, which a trace would freeze."""
-
-    seen = False
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in CONSTRUCTORS:
-            lists = [x for x in (*args, *kwargs.values()) if isinstance(x, list | tuple)]
-            self.seen |= any(isinstance(x, Tensor) for x in flatten(lists))
-        elif func in _EXPORTS:
-            self.seen = True
-        return func(*args, **kwargs)
-
-
-class OperationLog(TorchDispatchMode):
+class OperationLog:
     """Writes each dispatched operation into a `Signature`, with tensors replaced by numbers."""
 
     def __init__(self, inputs: Sequence[Tensor], is_trial: bool, with_lines: bool) -> None:
-        super().__init__()
         self._is_trial, self._with_lines = is_trial, with_lines
         self.signature = Signature(layouts=[(x.shape, x.dtype, x.device) for x in inputs])
         self._first_versions: list[int] = []
-        self.exports = _Exports()
+        self.reads_into_python = False
+        """Whether a tensor's values have passed through Python. A trace would freeze them."""
         self._borrowed: list[tuple[Tensor, bytes]] = []
         """The literals that share their memory with a NumPy array, and their contents then."""
         self._alive = list(inputs)  # kept alive, so that Python cannot reuse a tensor's id
         self.signature.values = self._alive if is_trial else []
         self._numbers = {id(tensor): number for number, tensor in enumerate(inputs)}
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        signature, kwargs = self.signature, kwargs or {}
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with DispatchWatcher(self._on_operator), FunctionWatcher(self._on_call):
+            yield
+
+    def _on_call(self, call: TorchCall) -> object:
+        """Not every read of a tensor's values dispatches an operator."""
+        self.reads_into_python |= call.reads_into_python
+        return call.run()
+
+    def _on_operator(self, op: Operator, args: Arguments, kwargs: Keywords) -> object:
+        signature = self.signature
+        if not hasattr(op, "tags"):
+            signature.obstacle = f"it calls the higher-order operator {op.__name__}"
+            return op(*args, **kwargs)
         if op in _ADDS and self._is_counter(*args, **kwargs):
             _, earlier = signature.counters.get(id(args[0]), (None, 0))
             signature.counters[id(args[0])] = args[0], earlier + args[1]
@@ -197,7 +196,7 @@ class OperationLog(TorchDispatchMode):
             signature.writes, signature.obstacle = True, WRITES
         if any(_bytes(tensor) != contents for tensor, contents in self._borrowed):
             signature.obstacle = "it writes into a NumPy array that it uses as a tensor"
-        if self.exports.seen and not signature.obstacle:
+        if self.reads_into_python and not signature.obstacle:
             signature.obstacle = "it reads the values of a tensor into Python or NumPy"
 
     def made_hooked_tensor(self) -> bool:
@@ -222,11 +221,11 @@ class OperationLog(TorchDispatchMode):
         return is_kept and type(amount) in (int, float) and not (more or named)
 
     def _note_literal(self, literal: Tensor) -> None:
-        seen = self.exports.seen
+        seen = self.reads_into_python
         self.signature.arguments.append((literal.dtype, literal.shape, literal.tolist()))
         if not literal.untyped_storage().resizable():
             self._borrowed.append((literal, _bytes(literal)))
-        self.exports.seen = seen  # these reads are not the field's
+        self.reads_into_python = seen  # these reads are not the field's
 
     def _number(self, tensor: Tensor) -> None:
         self._numbers[id(tensor)] = len(self._alive)
@@ -245,14 +244,8 @@ class OperationLog(TorchDispatchMode):
 
 def users_line() -> str:
     """The innermost line of the running code that is neither torch's nor ours."""
-    for frame, line in traceback.walk_stack(None):
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("aca", "torch"):
-            return f"{frame.f_code.co_filename}:{line}"
-    return ""
-
-
-def writes_in_place(op: Any) -> bool:
-    return op.__name__.partition(".")[0].endswith("_") and torch.Tag.inplace_view not in op.tags
+    frame, _ = users_frame()
+    return "" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 def _obstacle(op: Any, args: Any) -> str | None:

@@ -156,10 +156,6 @@ class Buffers:
     def snapshot_bytes(self) -> int:
         return sum(self._real[identity].nbytes for identity in self.advancing)
 
-    @property
-    def has_uncopied(self) -> bool:
-        return len(self._initial) < len(self._real)
-
     def copy_before_write(self, operands: list[object]) -> None:
         """Copy a large tensor after all, since the field may be about to write into it."""
         for identity in (self._real.keys() - self._initial.keys()).intersection(map(id, operands)):

@@ -8,16 +8,18 @@ from typing import Any
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
-from torch.overrides import TorchFunctionMode
 
 from aca._field.field import without_graph
-from aca._field.state import flatten
+from aca._field.watchers import (
+    FunctionWatcher,
+    TorchCall,
+)
 
 
 def saveable(tensors: Iterable[Tensor]) -> Callable[[], AbstractContextManager[object]]:
     """A context in which autograd can record a field that has these tensors. Most need none."""
     is_needed = any(not is_lazy(x) and x.is_inference() for x in tensors)
-    return CopyingInferenceTensors if is_needed else nullcontext
+    return copying_inference_tensors if is_needed else nullcontext
 
 
 def ordinary(value: Any) -> Any:
@@ -31,10 +33,13 @@ def ordinary(value: Any) -> Any:
     return value
 
 
-class CopyingInferenceTensors(TorchFunctionMode):
-    """Gives `ordinary` arguments to each operation that autograd would record."""
+def copying_inference_tensors() -> FunctionWatcher:
+    """A context that gives `ordinary` arguments to each operation that autograd would record."""
+    return FunctionWatcher(_run_on_ordinary)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(isinstance(x, Tensor) and x.requires_grad for x in flatten([args, kwargs])):
-            args, kwargs = ordinary((args, kwargs))
-        return func(*args, **(kwargs or {}))
+
+def _run_on_ordinary(call: TorchCall) -> object:
+    if any(isinstance(x, Tensor) and x.requires_grad for x in call.operands):
+        call.args = ordinary(call.args)
+        call.kwargs = ordinary(call.kwargs)
+    return call.run()

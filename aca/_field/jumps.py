@@ -276,7 +276,7 @@ def _threshold(x: Tensor, threshold: float, value: float, inplace: bool = False)
     return None if inplace else Comparison(x, threshold, True, lambda c: torch.where(c, x, value))
 
 
-_READERS: dict[str, Callable[..., Operation | None]] = {
+_READERS_BY_FAMILY: dict[str, Callable[..., Operation | None]] = {
     "gt greater": lambda x, other: Comparison(x, other, True),
     "ge greater_equal": lambda x, other: Comparison(x, other, False),
     "lt less": lambda x, other: Comparison(other, x, True),
@@ -313,18 +313,14 @@ _READERS: dict[str, Callable[..., Operation | None]] = {
 }
 """By the names of the functions. A reader takes the function's arguments."""
 
-_BY_NAME = {
+READERS = {
     spelling: reader
-    for names, reader in _READERS.items()
+    for names, reader in _READERS_BY_FAMILY.items()
     for name in names.split()
     for spelling in (name, f"{name}_", f"__{name}__", f"__i{name}__")
     if spelling != "__int__"  # a Python number, which cannot be held
 }
-
-
-def may_jump(name: str, kwargs: Any) -> bool:
-    """A quick test of a function's name and keywords."""
-    return name in _BY_NAME and (_BY_NAME[name] is not _divided or bool(kwargs))
+"""The same, by every spelling of those names."""
 
 
 def read_operation(name: str, args: Any, kwargs: Any) -> Operation | None:
@@ -335,7 +331,7 @@ def read_operation(name: str, args: Any, kwargs: Any) -> Operation | None:
     if not any(x.is_floating_point() for x in tensors) or any(x.is_complex() for x in tensors):
         return None
     try:
-        operation = _BY_NAME[name](*args, **kwargs)
+        operation = READERS[name](*args, **kwargs)
     except TypeError:
         return None
     return operation if operation and operation.operands and operation.shape.numel() else None

@@ -1,82 +1,100 @@
-"""Watching the torch operations of one evaluation."""
+"""What the package knows of torch's operations, by their names. There is no other such list.
+
+`OPERATIONS[name]` has the facts about any name. The operations that jump are in `jumps`, since each
+needs its own way to be held fixed.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
-from weakref import WeakValueDictionary
+from typing import NamedTuple
 
-import torch
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from aca._field.jumps import READERS
 
-from aca._field.state import flatten
-from aca._torch.autograd import node_number
-from aca.solvers.algebra import State
+_READS_INTO_PYTHON = {
+    *("item", "tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__format__"),
+    *("__bool__", "__int__", "__index__", "__float__", "__complex__"),
+}
+_CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor"}
+_READS_ONLY_SHAPE = {
+    *("zeros_like", "ones_like", "full_like", "empty_like"),
+    *("rand_like", "randn_like", "randint_like"),
+    *("new_zeros", "new_ones", "new_full", "new_empty", "new_empty_strided", "new_tensor"),
+}
+_DETACHES = {"detach", "data"}
+_KEEPS_VALUES = {
+    *("to", "type_as", "float", "double", "clone", "contiguous", "detach", "__getitem__"),
+    *("view", "reshape", "expand", "expand_as", "repeat", "unsqueeze", "squeeze", "flatten"),
+}
+_SELECTS = {"__getitem__", "masked_select"}
+_NOT_IN_PLACE = {"__index__", "__int__", "__invert__", "__iter__"}
+
+# These are the beginnings of names.
+_CLAMPS = ("relu", "clamp", "clip", "hardtanh", "maximum", "minimum", "max", "min")
+_LAYERS = ("linear", "conv")
+_PRODUCTS = ("matmul", "__matmul__", "mm", "addmm")
 
 # Only a shortcut. A draw that it misses is found later, at the cost of one evaluation.
 _MAY_DRAW = re.compile(r"rand|drop|normal(?!ize)|uniform|bernoulli|multinomial|gumbel")
 
 
-class Operations(TorchFunctionMode):
-    """Notes which of the `watched` tensors an evaluation reads, and which tensors it makes.
+class Facts(NamedTuple):
+    """What is known of one operation, or of getting or setting one attribute of a tensor."""
 
-    `before_write` is given the operands of each operation that might write into one. Those that
-    might draw random numbers run in the context `around_draw()`.
-    """
-
-    def __init__(
-        self,
-        watched: Iterable[int],
-        before_write: Callable[[Any], None] | None,
-        around_draw: Callable[[], AbstractContextManager[Any]],
-        first_node: int,
-    ) -> None:
-        super().__init__()
-        self.unread = set(watched)
-        self.made: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
-        self.older: State = []
-        """The operands whose nodes are numbered below `first_node`."""
-        self._first_node = first_node
-        self._before_write, self._around_draw = before_write, around_draw
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_compiling():  # a compiled field must not trace the bookkeeping
-            return func(*args, **(kwargs or {}))
-        name = operation_name(func)
-        if self._first_node:
-            # A device's own thread numbers its nodes apart, so leave out what this call has made.
-            operands = (x for x in flatten([args, kwargs]) if id(x) not in self.made)
-            self.older += [
-                x
-                for x in operands
-                if isinstance(x, Tensor) and x.grad_fn and node_number(x.grad_fn) < self._first_node
-            ]
-        if self.unread:
-            self.unread.difference_update(map(id, flatten([args, kwargs])))
-        if self._before_write and (is_in_place(name) or name == "data" or "norm" in name):
-            self._before_write(flatten([args, kwargs]))
-        with self._around_draw() if may_draw(name) else nullcontext():
-            result = func(*args, **(kwargs or {}))
-        for x in result if isinstance(result, tuple | list) else (result,):
-            if isinstance(x, Tensor):
-                self.made[id(x)] = x
-        return result
+    name: str
+    reads_into_python: bool
+    """It hands a tensor's values to Python or NumPy, where autograd and tracers cannot follow."""
+    is_constructor: bool
+    """It makes a tensor from Python data. It reads any tensor in that data into Python."""
+    reads_only_shape: bool
+    """It takes only the shape, the dtype and the device of its first operand."""
+    detaches: bool
+    keeps_values: bool
+    """Its result has only values of its first operand, perhaps in another shape or dtype."""
+    selects: bool
+    """Given a mask, it picks elements."""
+    is_in_place: bool
+    may_write: bool
+    """It is in place, gives an alias that hides writes, or may update a norm's statistics."""
+    may_draw: bool
+    may_jump: bool
+    clamps: bool
+    """Its result may stay exactly at a bound, as a ReLU's does at zero."""
+    is_layer: bool
+    """It is a layer of a network."""
+    mixes: bool
+    """Each element of its result is a weighted sum of many."""
 
 
-def operation_name(func: Any) -> str:
-    """The name of an operation, or of the attribute that it gets or sets."""
-    name = getattr(func, "__name__", "")
-    return getattr(func.__self__, "__name__", "") if name in ("__get__", "__set__") else name
+class _Table(dict[str, Facts]):
+    def __missing__(self, name: str) -> Facts:
+        is_in_place = _is_in_place(name)
+        self[name] = Facts(
+            name=name,
+            reads_into_python=name in _READS_INTO_PYTHON,
+            is_constructor=name in _CONSTRUCTORS,
+            reads_only_shape=name in _READS_ONLY_SHAPE,
+            detaches=name in _DETACHES,
+            keeps_values=name in _KEEPS_VALUES,
+            selects=name in _SELECTS,
+            is_in_place=is_in_place,
+            may_write=is_in_place or name == "data" or "norm" in name,
+            may_draw=bool(_MAY_DRAW.search(name)),
+            may_jump=name in READERS,
+            clamps=name.startswith(_CLAMPS),
+            is_layer=name.startswith(_LAYERS),
+            mixes=name.startswith(_LAYERS + _PRODUCTS),
+        )
+        return self[name]
 
 
-def is_in_place(name: str) -> bool:
-    if name in ("__index__", "__int__", "__invert__", "__iter__"):
+OPERATIONS = _Table()
+
+DIVISIONS = frozenset(name for name in READERS if name.strip("_") in ("div", "idiv", "divide"))
+"""These jump only if they are given a rounding mode."""
+
+
+def _is_in_place(name: str) -> bool:
+    if name in _NOT_IN_PLACE:
         return False
     return name.startswith(("__i", "__set")) or (name.endswith("_") and not name.endswith("__"))
-
-
-def may_draw(name: str) -> bool:
-    return bool(_MAY_DRAW.search(name))

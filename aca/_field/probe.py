@@ -19,7 +19,16 @@ from aca._field.reach import Captured, Slot, tensors_in
 from aca._field.sealed import any_uses_sealed, seal
 from aca._field.side_effects import Bindings, Change, SideEffects
 from aca._field.state import flatten, is_too_deep
-from aca._torch.autograd import is_sharded_by_fsdp, next_node_number, node_number, versions
+from aca._field.watchers import (
+    FunctionWatcher,
+    TorchCall,
+)
+from aca._torch.autograd import (
+    is_sharded_by_fsdp,
+    next_node_number,
+    node_number,
+    versions,
+)
 from aca._torch.graphs import Survey, edge_of, survey
 from aca.solvers.algebra import Scalar, State
 from aca.solvers.stepper import Invoke, Transform
@@ -339,11 +348,11 @@ class Probe:
         name = transform.name if isinstance(transform, OtherFunction) else None
         is_second_call = name is None and self._calls[None] == 1
         constants = self.caches.first_constants if is_second_call else ()
-        operations = self._effects.watching(self.is_new(name), constants, self._first_node)
+        operations = _Operations(self._effects, self.is_new(name), constants, self._first_node)
 
         def watched(invoke: Invoke, t: Tensor, z: State) -> State:
             operations.made.update({id(x): x for x in [t, *z]})
-            with operations:
+            with FunctionWatcher(operations, sees_compiled=False):
                 return transform(invoke, t, z) if transform else invoke(t, z)
 
         with torch.enable_grad():
@@ -427,6 +436,37 @@ class Probe:
         for change in self._effects.bindings.scan(is_func) if is_due else ():
             self.kept.follow(tensors_in(change.new), first_node)  # if made by compiled code
             self.caches.follow(change, unread, is_first_call=self._calls[None] == 1)
+
+
+class _Operations:
+    """Notes which of the `watched` tensors one evaluation reads, and which tensors it makes.
+
+    `first_node` is the number of the solve's first node.
+    """
+
+    def __init__(
+        self, effects: SideEffects, is_first_call: bool, watched: Iterable[int], first_node: int
+    ) -> None:
+        self.unread = set(watched)
+        self.made: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        self.older: State = []
+        """The operands that were computed before the solve."""
+        self._effects = effects
+        self._is_first_call = is_first_call
+        self._first_node = first_node
+
+    def __call__(self, call: TorchCall) -> object:
+        for x in call.operands:
+            # A device's own thread numbers its nodes apart, so leave out what this call has made.
+            has_history = isinstance(x, Tensor) and id(x) not in self.made and x.grad_fn
+            if has_history and node_number(x.grad_fn) < self._first_node:
+                self.older.append(x)
+        self.unread.difference_update(map(id, call.operands))
+        result = self._effects.run_watched(call, self._is_first_call)
+        for x in result if isinstance(result, tuple | list) else (result,):
+            if isinstance(x, Tensor):
+                self.made[id(x)] = x
+        return result
 
 
 def _refuse_sharding(found: Survey) -> None:

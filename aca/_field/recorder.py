@@ -15,8 +15,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from aca._errors import ReplayError
-from aca._field.field import Field, OtherFunction, without_graph
-from aca._field.first_call import coarsest_eps, tf32_eps
+from aca._field.field import Field, OtherFunction, coarsest_eps, tf32_eps, without_graph
 from aca._field.probe import LateValues, Probe
 from aca._field.reach import Captured
 from aca._field.side_effects import SideEffects, Snapshot, claim

@@ -13,12 +13,14 @@ import torch
 from torch import Tensor
 
 from aca._errors import ReplayError
-from aca._field.operations import is_in_place, operation_name
 from aca._field.state import flatten, rebuild_sequence
+from aca._field.watchers import (
+    TorchCall,
+)
 from aca._torch.autograd import base_of, remove_hooks
 
 _USES_SEALED = "aca: uses a sealed value"
-_CUTS = ("detach", "data", "grad", "__reduce_ex__", "__deepcopy__")
+_WITHOUT_GRAPH = ("grad", "__reduce_ex__", "__deepcopy__")  # a gradient, and copies of the tensor
 _BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 
@@ -33,18 +35,18 @@ class Sealed(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _BACKWARDS:
             _refuse([True])
-        name, plain_args = operation_name(func), _unsealed(args)
-        result = func(*plain_args, **_unsealed(kwargs or {}))
-        reads_shape = name.endswith("like") or name.startswith("new_")
-        is_template = name.split("_")[-1] in ("as", "to") and not isinstance(args[0], Sealed)
-        if name in _CUTS or reads_shape or is_template or not torch.is_grad_enabled():
+        call = TorchCall(func, args, kwargs)
+        facts = call.facts
+        result = func(*_unsealed(args), **_unsealed(call.kwargs))
+        needs_no_graph = facts.detaches or facts.reads_only_shape or facts.name in _WITHOUT_GRAPH
+        is_template = facts.name.split("_")[-1] in ("as", "to") and not isinstance(args[0], Sealed)
+        if needs_no_graph or is_template or not torch.is_grad_enabled():
             return result
-        if is_in_place(name) and args:
+        if facts.is_in_place and args:
             changed = flatten([args[0], result])
             changed += [base_of(x) for x in changed if type(x) is Tensor]
         else:
-            operands = flatten([args, kwargs])
-            changed = [x for x in flatten(result) if not any(x is given for given in operands)]
+            changed = [x for x in flatten(result) if not any(x is given for given in call.operands)]
         for x in changed:
             if isinstance(x, Tensor) and x.grad_fn is not None:
                 node: Any = x.grad_fn

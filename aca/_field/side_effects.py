@@ -17,7 +17,6 @@ from torch import Tensor
 
 from aca._errors import ReplayError
 from aca._field.buffers import Arrays, Buffers, Copies
-from aca._field.operations import Operations
 from aca._field.reach import (
     MISSING,
     Captured,
@@ -28,13 +27,34 @@ from aca._field.reach import (
     substitute,
     tensors_in,
 )
-from aca._torch.autograd import AroundDraws
+from aca._field.watchers import (
+    DispatchWatcher,
+    Draw,
+    TorchCall,
+    watching_draws,
+)
 from aca._torch.transforms import transforms_active
 from aca.solvers.algebra import State
 
 # The random number generators that a field may draw from.
 
 States = list[Tensor]
+
+
+Accessors = tuple[Callable[[], Any], Callable[[Any], object]]
+"""The functions that get and set a generator's state."""
+
+
+def torch_accessors(device: torch.device, own: Iterable[torch.Generator] = ()) -> list[Accessors]:
+    """For the default generators of the CPU and of `device`, and for the field's `own`."""
+    accessors: list[Accessors] = []
+    for generator in dict.fromkeys([torch.default_generator, *own]):
+        accessors.append((generator.get_state, generator.set_state))
+    if device.type not in ("cpu", "meta"):
+        backend = torch.get_device_module(device)
+        get_state = partial(backend.get_rng_state, device=device)
+        accessors.append((get_state, partial(backend.set_rng_state, device=device)))
+    return accessors
 
 
 class Generators:
@@ -45,15 +65,7 @@ class Generators:
     """
 
     def __init__(self, device: torch.device, own: Iterable[torch.Generator]) -> None:
-        self._getters: list[Callable[[], Tensor]] = []
-        self._setters: list[Callable[[Tensor], Any]] = []
-        for generator in dict.fromkeys([torch.default_generator, *own]):
-            self._getters.append(generator.get_state)
-            self._setters.append(generator.set_state)
-        if device.type not in ("cpu", "meta"):
-            backend = torch.get_device_module(device)
-            self._getters.append(partial(backend.get_rng_state, device=device))
-            self._setters.append(partial(backend.set_rng_state, device=device))
+        self._accessors = torch_accessors(device, own)
         self._states = self._read()
         self._contents = _contents(self._states)
         self.any_drawn = False
@@ -95,17 +107,17 @@ class Generators:
             self._write(self._present)
         self._is_closed, self._present = True, None
 
-    def noting(self) -> AroundDraws:
+    def noting(self) -> DispatchWatcher:
         """A context that notes the field's draws."""
 
-        def note(draw: Callable[[], Any], args: Any) -> Any:
+        def note(draw: Draw) -> object:
             before, result = _contents(self._read()), draw()
             self.field_draws |= (is_drawn := before != _contents(after := self._read()))
-            if is_drawn and args and isinstance(args[0], torch.nn.Parameter):
+            if is_drawn and draw.args and isinstance(draw.args[0], torch.nn.Parameter):
                 self.initialisations[before] = after
             return result
 
-        return AroundDraws(note)
+        return watching_draws(note)
 
     def unless_it_draws(self, evaluate: Callable[[], State]) -> State | None:
         """The result of an evaluation. If that draws, its draws are taken back, and it is None."""
@@ -116,21 +128,21 @@ class Generators:
             self._write(before)
         return None if self.field_draws else result
 
-    def skipping_initialisations(self) -> AroundDraws:
+    def skipping_initialisations(self) -> DispatchWatcher:
         """A context for replays, in which lazy parameters are not filled again."""
 
-        def skip(draw: Callable[[], Any], args: Any) -> Any:
+        def skip(draw: Draw) -> object:
             while after := self.initialisations.get(_contents(self._read())):
                 self._write(after)
             return draw()
 
-        return AroundDraws(skip)
+        return watching_draws(skip)
 
     def _read(self) -> States:
-        return [get() for get in self._getters]
+        return [get() for get, _ in self._accessors]
 
     def _write(self, states: States) -> None:
-        for set_state, state in zip(self._setters, states, strict=True):
+        for (_, set_state), state in zip(self._accessors, states, strict=True):
             set_state(state)
 
 
@@ -460,16 +472,14 @@ class SideEffects:
         drawn = self.generators.snapshot_bytes if self.generators.any_drawn else 0
         return drawn + self.buffers.snapshot_bytes + self.bindings.snapshot_bytes
 
-    def watching(
-        self, is_first_call: bool, tensors: Iterable[int] = (), first_node: int = 0
-    ) -> Operations:
-        """A context for one evaluation, which notes its draws and saves what it overwrites.
-
-        The other arguments are those of `Operations`.
-        """
-        saves = is_first_call and self.buffers.has_uncopied
-        before_write = self.buffers.copy_before_write if saves else None
-        return Operations(tensors, before_write, self.generators.noting, first_node)
+    def run_watched(self, call: TorchCall, is_first_call: bool) -> object:
+        """A `FunctionWatcher`'s handler, which notes draws and saves what is overwritten."""
+        if is_first_call and call.facts.may_write:
+            self.buffers.copy_before_write(call.operands)
+        if not call.facts.may_draw:
+            return call.run()
+        with self.generators.noting():
+            return call.run()
 
     def snapshot(self, *, field_ran: bool = True) -> Snapshot:
         """The present state. If nothing has changed, the previous Snapshot object is returned."""

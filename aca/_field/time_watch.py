@@ -2,46 +2,43 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from aca._field.state import flatten
-
-_EXPORTS = ("__float__", "__array__", "item", "tolist", "numpy", "tensor")
-_BLANKS = ("zeros", "ones", "new_zeros")  # these read only the shape of their operand
+from aca._field.watchers import TorchCall
 
 
-class TimeWatch(TorchFunctionMode):
-    """Follows the values that are computed from `t`, which must require grad."""
+class TimeFollower:
+    """A `FunctionWatcher`'s handler that follows the values computed from `t`.
+
+    `t` must require grad.
+    """
 
     def __init__(self, t: Tensor) -> None:
-        super().__init__()
-        self.is_exported = False
-        """Whether such a value has become a Python number or an array."""
         self.is_hidden = False
-        """Whether such a value has lost its graph, in that way or by `detach`."""
+        """Whether such a value has lost its graph, by `detach` or in any other way."""
+        self.is_exported = False
+        """Whether it has lost it by passing through Python or NumPy."""
         self._from_time = {id(t): t}
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        operands = [x for x in flatten([args, kwargs]) if id(x) in self._from_time]
+    def __call__(self, call: TorchCall) -> object:
+        operands = [self._from_time[id(x)] for x in call.value_operands if id(x) in self._from_time]
         if not operands:
-            return func(*args, **(kwargs or {}))
-        name = getattr(func, "__name__", "")
-        if name in _EXPORTS:
-            self.is_exported = True
-            args = (args[0].detach(), *args[1:]) if isinstance(args[0], Tensor) else args
-        result = func(*args, **(kwargs or {}))
+            return call.run()
+        if call.facts.reads_into_python:  # NumPy refuses a tensor that requires grad
+            call.args = (call.args[0].detach(), *call.args[1:])
+        result = call.run()
         made = flatten(result)
         self._from_time.update({id(x): x for x in made if isinstance(x, Tensor)})
-        if any(x.requires_grad for x in operands) and not name.startswith(_BLANKS):
-            self.is_hidden |= any(map(_lacks_graph, made))
+        if any(map(_lacks_graph, made)):
+            self.is_hidden |= any(x.requires_grad for x in operands)
+            self.is_exported |= call.facts.reads_into_python or call.facts.is_constructor
         return result
 
 
-def _lacks_graph(value: Any) -> bool:
+def _lacks_graph(value: object) -> bool:
+    """A bool or an integer has no derivative to lose."""
     if isinstance(value, Tensor):
         return value.is_floating_point() and not value.requires_grad
-    return isinstance(value, float | np.ndarray)
+    return isinstance(value, float | complex | np.ndarray)

@@ -17,7 +17,13 @@ from aca._field.field import Field, without_graph
 from aca._field.inference import saveable
 from aca._field.reach import MISSING, Captured, Slot, differing
 from aca._field.recorder import Recording
-from aca._torch.autograd import LightDispatchMode, saved_tensor_hooks_suspended
+from aca._field.side_effects import Accessors, torch_accessors
+from aca._field.watchers import (
+    Arguments,
+    DispatchWatcher,
+    Keywords,
+)
+from aca._torch.autograd import Operator, saved_tensor_hooks_suspended
 from aca._torch.transforms import outside_transforms, transforms_active
 from aca.solvers.algebra import Scalar, State
 from aca.solvers.stepper import Invoke
@@ -64,7 +70,10 @@ class TrialEvaluator:
             for identity, x in captured.tensors.items()
             if not x.requires_grad and (identity in captured.buffers or x.numel() <= _LARGEST_CLONE)
         }
-        with self.bindings_preserved(), _OnClones(cloned) if cloned else nullcontext():
+        with (
+            self.bindings_preserved(),
+            DispatchWatcher(_OnClones(cloned)) if cloned else nullcontext(),
+        ):
             yield
 
     @contextmanager
@@ -109,17 +118,16 @@ def leaving_no_trace(recording: Recording) -> Iterator[None]:
         yield
 
 
-class _OnClones(LightDispatchMode):
+class _OnClones:
     """Gives this thread's operations a clone in place of each tensor whose id is listed."""
 
     def __init__(self, cloned: set[int]) -> None:
-        super().__init__()
         self._cloned, self._clones = cloned, dict[int, torch.Tensor]()
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __call__(self, op: Operator, args: Arguments, kwargs: Keywords) -> object:
         if op is torch.ops.aten.index.Tensor and id(args[0]) not in self._clones:
             return op(args[0], self._swapped(args[1]))  # reading a few rows needs no clone of all
-        named = {name: self._swapped(x) for name, x in (kwargs or {}).items()}
+        named = {name: self._swapped(x) for name, x in kwargs.items()}
         return op(*map(self._swapped, args), **named)
 
     def _swapped(self, value: Any) -> Any:
@@ -138,12 +146,9 @@ def _generators_preserved(
     held = [value for place in captured.places for value in place.initial.values()]
     shared = [torch.default_generator, random, np.random]
     owners = [x for x in [*captured.generators, *held] if not any(x is y for y in shared)]
-    owners += shared if also_global else []
+    owners += [random, np.random] if also_global else []
     accessors = [pair for owner in owners if (pair := _accessors(owner))]
-    if also_global and device.type not in ("cpu", "meta"):
-        backend = torch.get_device_module(device)
-        get, put = backend.get_rng_state, backend.set_rng_state
-        accessors.append((partial(get, device=device), partial(put, device=device)))
+    accessors += torch_accessors(device) if also_global else []
     with outside_transforms():  # which would wrap the states, so that they cannot be read or set
         states = [get() for get, _ in accessors]
 
@@ -163,8 +168,8 @@ def _generators_preserved(
                 undo()
 
 
-def _accessors(owner: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] | None:
-    """The functions that get and set a generator's state. None for anything else."""
+def _accessors(owner: Any) -> Accessors | None:
+    """None for anything but a generator."""
     if owner is np.random or isinstance(owner, torch.Generator | np.random.RandomState):
         return owner.get_state, owner.set_state
     if owner is random or type(owner) is random.Random:

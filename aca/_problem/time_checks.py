@@ -11,8 +11,11 @@ from torch import Tensor
 
 from aca._errors import OptionError
 from aca._field.state import flatten
-from aca._field.time_watch import TimeWatch
+from aca._field.time_watch import TimeFollower
 from aca._field.trial import TrialEvaluator
+from aca._field.watchers import (
+    FunctionWatcher,
+)
 from aca._problem.problem import FINE_ROUNDING, Problem
 from aca._solution import Solution
 from aca._torch.transforms import transforms_active
@@ -70,9 +73,10 @@ def _misses(problem: Problem, trial: TrialEvaluator, t: float, span: float, z: S
         return torch.stack(parts).sum()
 
     time, eps = field.time(t).requires_grad_(), field.traits.eps
-    with TimeWatch(time) as watch:
+    follower = TimeFollower(time)
+    with FunctionWatcher(follower):
         here = value(time)
-    if not watch.is_exported:
+    if not follower.is_exported:
         return False
     seen = torch.autograd.grad(here, time, materialize_grads=True)[0] if here.requires_grad else 0
     delta = span * eps**0.25 / 100

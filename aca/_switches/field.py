@@ -7,7 +7,9 @@ mixture of the two sides that keeps the switch's margin constant (Filippov, 1960
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -17,8 +19,11 @@ from aca._field.field import Call
 from aca._field.inference import saveable
 from aca._field.jumps import Operation
 from aca._field.reach import Captured
+from aca._field.watchers import (
+    FunctionWatcher,
+)
 from aca._problem.problem import Problem
-from aca._switches.holding import Holding, Site
+from aca._switches.holding import Site, run_held
 from aca._switches.tracing import Seen
 from aca._torch.graphs import derivatives, differentiable_copies, leads_beyond
 from aca._torch.host import is_any
@@ -224,7 +229,7 @@ class HeldField:
             return part
 
         inputs = self.users_field.copy_inputs(z)
-        with Holding(choose):
+        with FunctionWatcher(partial(run_held, Counter(), choose)):
             slope = self.users_field.invoke(t.clone(), inputs)
         held = self.layout.joined(settled, held, of_margins=False) if settled else held
         return Evaluation(slope, held, operations)

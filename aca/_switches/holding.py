@@ -5,15 +5,16 @@ from __future__ import annotations
 import sys
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from aca._errors import users_frame
-from aca._field.jumps import Operation, may_jump, read_operation
-from aca._field.operations import is_in_place
+from aca._field.jumps import Operation, read_operation
+from aca._field.watchers import (
+    TorchCall,
+)
 
 
 class Site(NamedTuple):
@@ -37,27 +38,30 @@ Choose = Callable[[Site, Operation], Tensor | None]
 """Gives the values to hold an operation at, or None to leave it alone."""
 
 
-class Holding(TorchFunctionMode):
-    """Serves one evaluation. It sits above autograd, so the margins are differentiable."""
+def run_held(counts: Counter[Site], choose: Choose, call: TorchCall) -> object:
+    """A `FunctionWatcher`'s handler. That sits above autograd, so the margins are differentiable.
 
-    def __init__(self, choose: Choose) -> None:
-        super().__init__()
-        self._choose, self._calls = choose, Counter[Site]()
+    `counts` serves one evaluation, and starts empty.
+    """
+    if not call.may_jump:
+        return call.run()
+    name = call.facts.name
+    args = call.args
+    if call.facts.is_in_place:
+        # The margins are computed later, so keep the operand from before it is overwritten.
+        args = (args[0].clone(), *args[1:])
+    operation = read_operation(name, args, call.kwargs)
+    if operation is None:
+        return call.run()
+    held = choose(_next_site(counts, name, operation), operation)
+    if held is None:
+        return call.run()
+    result = operation.result(held)
+    return call.args[0].copy_(result) if call.facts.is_in_place else result
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        if may_jump(name, kwargs):
-            # The margins are computed later, so keep the operand from before it is overwritten.
-            operands = (args[0].clone(), *args[1:]) if is_in_place(name) else args
-            if operation := read_operation(name, operands, kwargs):
-                held = self._choose(self._site(name, operation), operation)
-                if held is not None:
-                    result = operation.result(held)
-                    return args[0].copy_(result) if is_in_place(name) else result
-        return func(*args, **(kwargs or {}))
 
-    def _site(self, name: str, operation: Operation) -> Site:
-        frame = users_frame()[0] or sys._getframe()
-        first = Site(frame.f_code.co_filename, frame.f_lineno, name, operation.shape)
-        self._calls[first] += 1
-        return first._replace(repeat=self._calls[first] - 1)
+def _next_site(counts: Counter[Site], name: str, operation: Operation) -> Site:
+    frame = users_frame()[0] or sys._getframe()
+    first = Site(frame.f_code.co_filename, frame.f_lineno, name, operation.shape)
+    counts[first] += 1
+    return first._replace(repeat=counts[first] - 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -12,26 +13,20 @@ import torch
 from torch import Tensor
 
 from aca._field.jumps import Operation
-from aca._field.operations import is_in_place, may_draw, operation_name
 from aca._field.state import flatten
 from aca._field.trial import TrialEvaluator
+from aca._field.watchers import (
+    FunctionWatcher,
+    TorchCall,
+)
 from aca._problem.defaults import units
 from aca._problem.problem import Problem
 from aca._signal import Signal
-from aca._switches.holding import Holding, Site
+from aca._switches.holding import Site, run_held
 from aca._torch.autograd import base_of
 from aca._torch.host import is_vmapped
 from aca._torch.transforms import has_graph, transforms_active
 from aca.solvers.algebra import Number, State, noise_like
-
-_SAME_VALUES = {
-    *("to", "type_as", "float", "double", "clone", "contiguous", "detach", "__getitem__"),
-    *("view", "reshape", "expand", "expand_as", "repeat", "unsqueeze", "squeeze", "flatten"),
-}
-_CLAMPS = ("relu", "clamp", "clip", "hardtanh", "maximum", "minimum", "max", "min")
-_MIXES = ("linear", "conv", "matmul", "__matmul__", "mm", "addmm")  # these leave no exact plateau
-_BRANCHES = ("__bool__", "__int__", "__index__", "__float__", "item", "tolist")
-_READS_SHAPE = ("like", "new_zeros", "new_ones", "new_full", "new_empty", "new_tensor")
 
 
 class Origin(NamedTuple):
@@ -71,11 +66,10 @@ class Seen(NamedTuple):
     is_selected: bool
 
 
-class Tracer(Holding):
+class Tracer:
     """Follows one evaluation, which must run with grad. It holds only the `forced` sites."""
 
     def __init__(self, t: Tensor, z: State, forced: Mapping[Site, Tensor]) -> None:
-        super().__init__(self._note)
         self.seen: dict[Site, Seen] = {}
         self.signals: dict[Signal, bool] = {}
         """Those that are read at `t`, and whether what is read jumps at their knots."""
@@ -86,12 +80,9 @@ class Tracer(Holding):
         self._origins[id(t)] = Origin(-1, on_time=True, is_time=True)
         # Python reuses the id of a tensor that has died, so an origin counts only while it lives.
         self._alive = WeakValueDictionary({id(x): x for x in [t, *z]})
+        self._counts: Counter[Site] = Counter()
         self._latest: Site | None = None
         self._written: dict[int, Tensor] = {}
-
-    def __exit__(self, *exception: Any) -> None:
-        super().__exit__(*exception)
-        self._choose = lambda site, operation: None  # a cycle would keep the operands alive
 
     def origin(self, value: Any) -> Origin:
         if isinstance(value, Tensor):
@@ -102,20 +93,22 @@ class Tracer(Holding):
             return Origin(hash(value.tobytes()))
         return Origin(hash(repr(value)) if isinstance(value, int | float | str | slice) else 0)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = operation_name(func)
-        origin = self._combined(name, flatten([args, kwargs]))
-        if name in _BRANCHES:
+    def __call__(self, call: TorchCall) -> object:
+        facts = call.facts
+        args = call.args
+        origin = self._combined(call)
+        if call.reads_into_python:
             self.branches.append(origin.sites)
-        self._call, self._latest = (name, args, origin), None
-        result = super().__torch_function__(func, types, args, kwargs)
+        self._call = facts.name, args, origin
+        self._latest = None
+        result = run_held(self._counts, self._note, call)
         if (site := self._latest) is not None:
             origin = origin._replace(sites=origin.sites | {site})
             if self.seen[site].operation.is_constant:
                 origin = origin.constant()
-        if name.startswith(_CLAMPS):
+        if facts.clamps:
             origin = origin._replace(is_clamped=True)
-        written = [args[0], base_of(args[0])] if is_in_place(name) and _is_tensor(args) else []
+        written = [args[0], base_of(args[0])] if facts.is_in_place and _is_tensor(args) else []
         self._written.update({id(x): x for x in written if x is not None})
         for x in [*flatten(result), *written]:
             if isinstance(x, Tensor):
@@ -124,19 +117,22 @@ class Tracer(Holding):
                 self._alive[id(x)] = x
         return result
 
-    def _combined(self, name: str, operands: list[Any]) -> Origin:
+    def _combined(self, call: TorchCall) -> Origin:
+        facts = call.facts
+        name = facts.name
+        operands = call.operands
         origins = list(map(self.origin, operands))
         formula = hash((name, *(x.formula for x in origins)))
-        is_random = any(x.is_random for x in origins) or _draws(name, operands)
-        if name.endswith(_READS_SHAPE):
-            return Origin(formula, is_random=is_random)
+        is_random = any(x.is_random for x in origins) or _draws(call)
+        if facts.reads_only_shape:
+            origins = origins[1:]
         on_state, on_time = any(x.on_state for x in origins), any(x.on_time for x in origins)
-        is_time = name in _SAME_VALUES and origins[0].is_time
+        is_time = facts.keeps_values and origins[0].is_time
         is_detached = any(x.is_detached for x in origins)
-        if name in ("detach", "data"):
+        if facts.detaches:
             is_detached, on_state, on_time = is_detached or on_state, False, False
-        is_clamped = any(x.is_clamped for x in origins) and not name.startswith(_MIXES)
-        has_mask = name in ("__getitem__", "masked_select") and any(
+        is_clamped = any(x.is_clamped for x in origins) and not facts.mixes  # no exact plateau
+        has_mask = facts.selects and any(
             origin.sites and x.dtype == torch.bool
             for x, origin in zip(operands[1:], origins[1:], strict=True)
         )
@@ -187,9 +183,11 @@ class Tracer(Holding):
         return self._forced.get(site)
 
 
-def _draws(name: str, operands: list[Any]) -> bool:
+def _draws(call: TorchCall) -> bool:
     """Dropout is told whether it is in training mode, by the only flag that is true."""
-    return may_draw(name) and ("drop" not in name or any(x is True for x in operands))
+    return call.facts.may_draw and (
+        "drop" not in call.facts.name or any(x is True for x in call.operands)
+    )
 
 
 def _is_tensor(args: Any) -> bool:
@@ -247,7 +245,7 @@ class Tracing:
 
         def invoke(t: Tensor, z: State) -> State:
             tracers.append(Tracer(t, z, forced))
-            with tracers[0]:
+            with FunctionWatcher(tracers[0]):
                 slope = self._field.invoke(t, z)
             origins.extend(map(tracers[0].origin, slope))
             values = {slot: slot.place.get(slot.key) for slot in self._trial.changed_slots()}

@@ -22,6 +22,9 @@ with torch.inference_mode(False):
 TorchDispatchMode: Any = private_class("torch.utils._python_dispatch.TorchDispatchMode")
 """Sees every operation, those of TorchScript and of a backward pass included."""
 
+Operator = Any
+"""What a dispatch mode is given: an overload of an operator, or a higher-order operator."""
+
 StorageWeakRef: Any = private_class("torch.multiprocessing.reductions.StorageWeakRef")
 """Tells when a tensor's memory is freed, without keeping that memory alive. Undocumented."""
 
@@ -334,33 +337,23 @@ def hooks_muted(leaves: Iterable[Tensor]) -> Iterator[None]:
 
 
 class LightDispatchMode(TorchDispatchMode):
-    """A mode that lets every operator through, and does without the compiler."""
+    """A mode that lets every operator through, and does without the compiler.
+
+    With `sees_compiled`, code under `torch.compile` runs eagerly, and so is seen too.
+    """
 
     supports_higher_order_operators = True
+
+    def __init__(self, sees_compiled: bool = True) -> None:
+        super().__init__()
+        self._sees_compiled = sees_compiled
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first use would import the compiler, which takes seconds
 
-
-class AroundDraws(LightDispatchMode):
-    """Has `around(run, args)` run each operation that may draw random numbers."""
-
-    def __init__(self, around: Callable[[Callable[[], Any], Any], Any]) -> None:
-        super().__init__()
-        self._around = around
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True  # or a compiled field would run eagerly, and draw other numbers
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        run = partial(op, *args, **(kwargs or {}))
-        # Only torch's own operations say whether they draw.
-        is_safe = (
-            op.namespace in ("aten", "prim") and torch.Tag.nondeterministic_seeded not in op.tags
-        )
-        return run() if is_safe else self._around(run, args)
+    def ignore_compile_internals(self) -> bool:
+        return not self._sees_compiled
 
 
 def script_attribute_names(module: Any) -> list[str]:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from aca._compile.export.transcript import map_operands
-from aca._compile.signature import CONSTRUCTORS
 from aca._errors import OptionError, warn
 from aca._field.state import flatten
+from aca._field.watchers import (
+    FunctionWatcher,
+    TorchCall,
+)
 from aca._torch.autograd import versions
 from aca._torch.compiler import while_loop
 
@@ -28,12 +31,14 @@ def graph_loop(
     Differentiating the results with respect to those tensors, or to `inputs`, is an error.
     """
     count, first = len(first), _owned(first)
-    with _Captures(first) as trial:
+    trial = _Captures(first)
+    with FunctionWatcher(trial):
         body(*first)
     _check_writes(trial)
 
     def lifted(*flat: Tensor) -> tuple[Tensor, ...]:
-        with _Substitution(dict(zip(trial.captured, flat[count:], strict=True)), trial.literals):
+        own = dict(zip(trial.captured, flat[count:], strict=True))
+        with FunctionWatcher(partial(_substitute, own, iter(trial.literals))):
             return tuple(_owned(body(*flat[:count])))
 
     # A loop's inputs may not share memory, and nothing in it is differentiated.
@@ -75,18 +80,16 @@ def _owned(tensors: list[Tensor]) -> list[Tensor]:
     return [x.detach().clone(memory_format=torch.contiguous_format) for x in tensors]
 
 
-def _is_literal(func: Any, args: Any) -> bool:
+def _is_literal(call: TorchCall) -> bool:
     """Whether this call makes a tensor from Python data. A loop's body cannot hold such a one."""
-    is_constructor = func in CONSTRUCTORS
-    data = args[func is Tensor.new_tensor :]
-    return is_constructor and not any(isinstance(x, Tensor) for x in flatten(data))
+    has_tensors = any(isinstance(x, Tensor) for x in call.value_operands)
+    return call.facts.is_constructor and not has_tensors
 
 
-class _Captures(TorchFunctionMode):
+class _Captures:
     """Finds the tensors that code uses although they are neither its inputs nor its own results."""
 
     def __init__(self, inputs: list[Tensor]) -> None:
-        super().__init__()
         self._own = {id(x): x for x in inputs}
         self.captured: dict[int, Tensor] = {}
         self.literals: list[int] = []
@@ -95,16 +98,16 @@ class _Captures(TorchFunctionMode):
         self.read: set[int] = set()
         """The ids of those that it used for more than to update them in place."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        operands = (x for x in flatten([args, kwargs]) if isinstance(x, Tensor))
+    def __call__(self, call: TorchCall) -> object:
+        operands = (x for x in call.operands if isinstance(x, Tensor))
         foreign = [x for x in operands if id(x) not in self._own]
         for x, version in zip(foreign, versions(foreign), strict=True):
             if id(x) not in self.captured:
                 self.captured[id(x)], self.first_versions[id(x)] = x, version
-        result = func(*args, **(kwargs or {}))
+        result = call.run()
         if any(isinstance(x, Tensor) for x in flatten(result)):
             self.read.update(id(x) for x in foreign if x is not result)
-        if _is_literal(func, args):
+        if _is_literal(call):
             self.captured[id(result)] = result
             self.literals.append(id(result))
         else:
@@ -113,19 +116,13 @@ class _Captures(TorchFunctionMode):
         return result
 
 
-class _Substitution(TorchFunctionMode):
-    """Gives each operation the loop's own inputs in place of the captured tensors."""
-
-    def __init__(self, inputs: dict[int, Tensor], literals: list[int]) -> None:
-        super().__init__()
-        self._inputs, self._literals = inputs, iter(literals)
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _is_literal(func, args):
-            return self._inputs[next(self._literals)].clone()
-        reads_table = func is Tensor.__getitem__ and id(args[0]) in self._inputs
-        args, kwargs = map_operands(lambda x: self._inputs.get(id(x), x), (args, kwargs or {}))
-        return _look_up(*args) if reads_table else func(*args, **kwargs)
+def _substitute(inputs: dict[int, Tensor], literals: Iterator[int], call: TorchCall) -> object:
+    """Give an operation the loop's own inputs in place of the captured tensors."""
+    if _is_literal(call):
+        return inputs[next(literals)].clone()
+    reads_table = call.function is Tensor.__getitem__ and id(call.args[0]) in inputs
+    args, kwargs = map_operands(lambda x: inputs.get(id(x), x), (call.args, call.kwargs))
+    return _look_up(*args) if reads_table else call.function(*args, **kwargs)
 
 
 def _look_up(table: Tensor, index: Any) -> Tensor:

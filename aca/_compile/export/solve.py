@@ -17,9 +17,7 @@ from torch import Tensor
 from aca._compile.export.graph_loop import graph_loop
 from aca._compile.export.transcript import RealField, Transcript, map_operands, transcribe
 from aca._errors import OptionError
-from aca._field.first_call import watch_call
-from aca._field.jumps import may_jump
-from aca._field.operations import operation_name
+from aca._field.field import watch_call
 from aca._field.samples import is_observed
 from aca._field.state import flatten
 from aca._field.trial import TrialEvaluator
@@ -71,7 +69,7 @@ def settle_for_export(problem: BatchedProblem) -> tuple[BatchedProblem, State]:
 def _signals(transcript: Transcript) -> dict[Signal, bool]:
     """The signals that the field reads, and whether what is read jumps at their knots."""
     signals: dict[Signal, bool] = {}
-    for call in transcript.calls:
+    for call, *_ in transcript.lines:
         if call.function is knots_until:
             _, _, signal, jumps = call.args
             signals[signal] = signals.get(signal, False) or jumps
@@ -88,7 +86,7 @@ def _padded_knots(signal: Signal, per_sample: bool) -> Tensor:
 
 
 def _refuse_switches(transcript: Transcript, options: Options) -> None:
-    if not any(may_jump(operation_name(call.function), call.kwargs) for call in transcript.calls):
+    if not any(line.call.may_jump for line in transcript.lines):
         return
     try:
         switches = outside_export(lambda: _find_switches(transcript, options))

@@ -15,25 +15,25 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from aca._errors import users_frame
-from aca._field.operations import is_in_place, operation_name
 from aca._field.state import flatten, rebuild_sequence
+from aca._field.watchers import (
+    FunctionWatcher,
+    TorchCall,
+)
 from aca._torch.compiler import example_number, example_tensor
 from aca.solvers.algebra import State
 from aca.solvers.stepper import Invoke
 
 
-class TorchCall(NamedTuple):
+class Line(NamedTuple):
     """One call of a torch function, and the line of the user's that made it."""
 
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    call: TorchCall
     results: list[Any]
     file: str
-    line: int
+    number: int
 
 
 @dataclass(frozen=True)
@@ -42,31 +42,26 @@ class Transcript:
 
     t: Tensor
     z: State
-    calls: list[TorchCall]
+    lines: list[Line]
     slope: State
 
 
 def transcribe(invoke: Invoke, t: Tensor, z: State) -> tuple[State, Transcript]:
-    with _Transcriber() as transcriber:
-        slope = invoke(t, z)
-    return slope, Transcript(t, z, transcriber.calls, slope)
+    lines: list[Line] = []
 
-
-class _Transcriber(TorchFunctionMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.calls: list[TorchCall] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+    def write_down(call: TorchCall) -> object:
+        result = call.run()
         results = flatten(result)
-        if is_in_place(operation_name(func)) or any(isinstance(x, Tensor) for x in results):
+        if call.facts.is_in_place or any(isinstance(x, Tensor) for x in results):
             frame = users_frame()[0] or sys._getframe()
             # The field may go on to change a list that it has passed, so copy the containers.
-            args, kwargs = map_operands(lambda x: x, (args, kwargs or {}))
-            call = TorchCall(func, args, kwargs, results, frame.f_code.co_filename, frame.f_lineno)
-            self.calls.append(call)
+            call.args, call.kwargs = map_operands(lambda x: x, (call.args, call.kwargs))
+            lines.append(Line(call, results, frame.f_code.co_filename, frame.f_lineno))
         return result
+
+    with FunctionWatcher(write_down):
+        slope = invoke(t, z)
+    return slope, Transcript(t, z, lines, slope)
 
 
 class RealField:
@@ -94,10 +89,10 @@ class RealField:
                 return operand
             return made[id(operand)] if id(operand) in made else self.stand_in(operand)
 
-        for call in transcript.calls:
+        for call, blanks, file, number in transcript.lines:
             args, kwargs = map_operands(real, (call.args, call.kwargs))
-            results = flatten(_caller_at(call.file, call.line)(call.function, args, kwargs))
-            made.update(zip(map(id, call.results), results, strict=True))
+            results = flatten(_caller_at(file, number)(call.function, args, kwargs))
+            made.update(zip(map(id, blanks), results, strict=True))
         return list(map(real, transcript.slope))
 
     def stand_in(self, tensor: Tensor) -> Tensor:

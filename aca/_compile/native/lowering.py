@@ -19,15 +19,18 @@ from aca._compile.cache import NotCompilable
 from aca._compile.native.elements import ROOT, Builder, Elements, Instruction
 from aca._compile.native.rules import (
     ELEMENTWISE,
-    FACTORIES,
     INDICES,
     MOVES,
     NUMBERS,
     OF_MASKS,
     RULES,
 )
-from aca._compile.signature import LITERAL, Signature, writes_in_place
+from aca._compile.signature import LITERAL, Signature
+from aca._field.operations import OPERATIONS
 from aca._field.state import flatten
+from aca._field.watchers import (
+    writes_in_place,
+)
 from aca._torch.autograd import storage_id, versions
 from aca.solvers.algebra import State
 
@@ -166,11 +169,11 @@ class _Lowering:
         name = rule_name(op)
         codes = [self._codes_of(x[0]) for x in described([args, kwargs])]
         real = tensors_of(op(*fill_in(args, self._real.get), **fill_in(kwargs, self._real.get)))
-        is_variable = name not in FACTORIES and any(bool((x > 0).any()) for x in codes)
+        is_variable = not _is_factory(name) and any(bool((x > 0).any()) for x in codes)
         # A cast of a constant may round it, and torch knows what no_grad does to one.
         is_move = name in MOVES and (is_variable or (has_grad and name != "to_copy"))
         is_move = is_move and not (name == "index_put" and args[3:] == [True])
-        is_fixed = name in FACTORIES or all(bool(((x <= 0) & (x > -ROOT)).all()) for x in codes)
+        is_fixed = _is_factory(name) or all(bool(((x <= 0) & (x > -ROOT)).all()) for x in codes)
         if name == "detach" and is_fixed:  # torch's factories end with this
             name, is_move = "alias", True
         call = Call(
@@ -199,7 +202,7 @@ class _Lowering:
             self._detached.update(storage_id(x.untyped_storage()) for x in read)
         elif any(number in self._with_grad and not flag for number, flag in operands):
             raise NotCompilable("it detaches a tensor in place")
-        elif call.has_grad and name not in FACTORIES and any(flag for _, flag in operands):
+        elif call.has_grad and not _is_factory(name) and any(flag for _, flag in operands):
             self._with_grad.update(call.results[:1] if real and real[0].is_floating_point() else ())
 
     def _add_variable(
@@ -332,3 +335,8 @@ class _Lowering:
                 roots.append(number)
                 places[is_its], count = count + offsets[is_its], count + real.numel()
         return roots, places
+
+
+def _is_factory(name: str) -> bool:
+    """Whether the operation gives constants, in the shape of its operand."""
+    return OPERATIONS[name].reads_only_shape and not OPERATIONS[name].may_draw

@@ -16,10 +16,14 @@ import torch
 from aca._compile.cache import NotCompilable
 from aca._compile.signature import OperationLog, Signature
 from aca._field.field import Field, without_graph
-from aca._field.inference import CopyingInferenceTensors
+from aca._field.inference import copying_inference_tensors
 from aca._field.side_effects import foreign_generators
+from aca._field.watchers import (
+    Arguments,
+    Keywords,
+)
 from aca._problem.problem import Problem
-from aca._torch.autograd import saved_tensor_hooks_suspended
+from aca._torch.autograd import Operator, saved_tensor_hooks_suspended
 from aca.solvers.algebra import Scalar, State
 from aca.solvers.runge_kutta import RungeKutta
 
@@ -43,24 +47,21 @@ class _BareLog(OperationLog):
         super().__init__(inputs, is_trial=True, with_lines=False)
         self._expected = zip(expected.operations, expected.arguments, strict=False)
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # that wrapper costs as much as the operation
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._note(op, args, kwargs or {})
+    def _on_operator(self, op: Operator, args: Arguments, kwargs: Keywords) -> object:
+        self._note(op, args, kwargs)
         if next(self._expected, None) != (op, self.signature.arguments[-1]):
             raise NotCompilable(CHANGED)
-        return self._run(op, args, kwargs or {})
+        return self._run(op, args, kwargs)
 
 
 def record_again(expected: Outline, field: Field, t: Scalar, z: State) -> tuple[State, Signature]:
     with torch.enable_grad():
         time, inputs = field.time(t), [x.detach().requires_grad_().clone() for x in z]
         generators = foreign_generators()
-        with _BareLog([time, *inputs], expected) as log, log.exports:
+        log = _BareLog([time, *inputs], expected)
+        with log.watching():
             slope = field.invoke(time, inputs)
-    if log.exports.seen or foreign_generators() != generators:
+    if log.reads_into_python or foreign_generators() != generators:
         raise NotCompilable(CHANGED)
     log.signature.has_custom_backward = log.made_hooked_tensor()
     log.signature.arguments.append(log.describe(slope))
@@ -122,7 +123,7 @@ def plain_autograd() -> Iterator[None]:
             yield
             return
         try:
-            with torch.inference_mode(False), torch.no_grad(), CopyingInferenceTensors():
+            with torch.inference_mode(False), torch.no_grad(), copying_inference_tensors():
                 yield
         except RuntimeError as error:
             raise NotCompilable(f"it runs only in inference mode ({error})") from error

@@ -33,12 +33,6 @@ INDICES = {"index": 1, "index_put": 1, "index_select": 2, "gather": 2}
 NUMBERS = {"constant_pad_nd": 2, "fill": 1}
 """Which argument of a move is a number to put in."""
 
-FACTORIES = {
-    *("zeros_like", "ones_like", "full_like", "empty_like"),
-    *("new_zeros", "new_ones", "new_full", "new_empty"),
-}
-"""These read only the shape of their operand."""
-
 _LARGEST_POWER = 8  # a whole exponent up to this is a few products
 
 Operand = Elements | float

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -14,12 +13,17 @@ from torch import Tensor
 
 from aca._errors import OptionError, bad_value
 from aca._field.field import Field
+from aca._field.side_effects import torch_accessors
+from aca._field.watchers import (
+    DispatchWatcher,
+    Draw,
+    watching_draws,
+)
 from aca._options import method_name
 from aca._problem.problem import Problem
 from aca._stepping.stiff.constraints import Constraints, no_root
 from aca._stepping.stiff.jacobian import Linearizer
 from aca._stepping.stiff.spectrum import PowerIteration
-from aca._torch.autograd import AroundDraws
 from aca._torch.host import is_any, to_host
 from aca._torch.transforms import vmap_active
 from aca.solvers.algebra import State, real_size, to_vector
@@ -65,16 +69,13 @@ def fit_stepper(problem: P) -> P:
     return replace(problem, stepper=fitted, constraints=constraints)
 
 
-def _refusing_draws(method: object, device: torch.device) -> AroundDraws:
-    def states(own: torch.Generator | None) -> list[Tensor]:
-        if own is not None or device.type in ("cpu", "meta"):
-            return [(own or torch.default_generator).get_state()]
-        return [torch.get_rng_state(), torch.get_device_module(device).get_rng_state(device)]
-
-    def refuse(draw: Callable[[], Any], args: Any) -> Any:
-        own = getattr(draw, "keywords", {}).get("generator")
-        before, result = states(own), draw()
-        if not all(map(torch.equal, before, states(own))):
+def _refusing_draws(method: object, device: torch.device) -> DispatchWatcher:
+    def refuse(draw: Draw) -> object:
+        own = draw.keywords.get("generator")
+        getters = [own.get_state] if own else [get for get, _ in torch_accessors(device)]
+        before = [get() for get in getters]
+        result = draw()
+        if not all(map(torch.equal, before, (get() for get in getters))):
             raise OptionError(
                 f"method={method!r} needs derivatives of func, but func draws random numbers at "
                 "every call. Draw them once before the solve, put dropout in eval mode, or use a "
@@ -82,7 +83,7 @@ def _refusing_draws(method: object, device: torch.device) -> AroundDraws:
             )
         return result
 
-    return AroundDraws(refuse)
+    return watching_draws(refuse)
 
 
 def with_constant_member(stepper: Stepper, field: Field) -> Stepper:

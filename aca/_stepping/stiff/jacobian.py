@@ -12,8 +12,11 @@ from torch import Tensor
 
 from aca._errors import OptionError
 from aca._field.field import Call, without_graph
-from aca._field.inference import CopyingInferenceTensors
-from aca._field.time_watch import TimeWatch
+from aca._field.inference import copying_inference_tensors
+from aca._field.time_watch import TimeFollower
+from aca._field.watchers import (
+    FunctionWatcher,
+)
 from aca._torch.autograd import is_undifferentiable_node, next_node_number, pull_back
 from aca._torch.graphs import (
     derivatives,
@@ -52,7 +55,7 @@ class Linearizer:
 
     def _by_autograd(self, invoke: Invoke, t: Tensor, z: State) -> State:
         may_keep_graph, dims = torch.is_grad_enabled(), self._batch_dims
-        saveable = CopyingInferenceTensors if torch.is_inference_mode_enabled() else nullcontext
+        saveable = copying_inference_tensors if torch.is_inference_mode_enabled() else nullcontext
         with (
             torch.inference_mode(False),  # which turns a device's own thread on again
             torch.autograd.set_multithreading_enabled(False),
@@ -96,9 +99,11 @@ class Linearizer:
         """The first call finds out whether autograd can follow what the field does with t."""
         if self._is_first:
             try:
-                with TimeWatch(seen := time.clone()) as watch:
+                seen = time.clone()
+                follower = TimeFollower(seen)
+                with FunctionWatcher(follower):
                     slope = invoke(seen, [x.clone() for x in z])
-                self._hides_time = watch.is_hidden
+                self._hides_time = follower.is_hidden
                 return slope
             except TypeError:  # `torch.full` takes t as a number only if it requires no grad
                 self._hides_time = True
