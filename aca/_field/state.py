@@ -12,6 +12,9 @@ from aca._errors import OptionError
 from aca.solvers.algebra import State
 from aca.solvers.transfer import has_float64
 
+Nest = Any
+"""A state as the user has it: a tensor, or tuples, lists and dicts of them, to any depth."""
+
 MOST_LEVELS = 256
 """Nests are walked by recursion, which takes up to three of Python's 1000 frames per level."""
 
