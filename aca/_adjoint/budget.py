@@ -309,7 +309,7 @@ class Footprint(Inspector):
         existing = {
             _storage(tensor)[0] for tensor in [*filter(_is_plain, captured), *found.tensors]
         }
-        results = (result for node in found.nodes for result in result_types(node))
+        results = result_types(found.nodes)
         self.largest = max([self.largest, *(d.itemsize * math.prod(shape) for d, shape in results)])
         return {address: size for address, size in saved.items() if address not in existing}
 

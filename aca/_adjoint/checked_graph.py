@@ -32,11 +32,10 @@ from aca._adjoint.sweep import Pullback
 from aca._adjoint.tape import Checkpoints, TapeInputs
 from aca._errors import ReplayError, SolveError
 from aca._field.field import OtherFunction
-from aca._field.probe import WATCHED_CALLS
 from aca._field.reach import Captured, tensors_in
 from aca._field.recorder import Mark, Recording, claim_field, uncached_casts
 from aca._field.replayer import Cotangents, left_as_they_are
-from aca._field.side_effects import foreign_generators
+from aca._field.side_effects import WATCHED_CALLS, foreign_generators
 from aca._field.trial import leaving_no_trace
 from aca._field.watchers import (
     FunctionWatcher,

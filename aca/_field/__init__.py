@@ -1,28 +1,24 @@
-"""Calling the user's function again, later, exactly as it was called the first time.
+"""The user's function: calling it, watching what it does, and calling it again as it was.
 
-recorder       the field of the forward pass
-graph_recorder the same, for a forward pass that keeps its graph
-watcher        learning from the first evaluation
-kept_graphs    the evaluations whose graphs `memory_budget` has room for
-recording      what a recorder has learned about the field
-replayer       the field of the backward pass
-targets        what stands for the field's tensors there
-check          whether a replayed step ended where it did before
-captured       the walk that finds the values that a field can reach
-places         the mutable containers that hold those values
-bindings       what each attribute or variable held, and putting that back
-buffers        the same for tensors that are written in place
-generators     the same for random number generators
-arrays         NumPy arrays and large tensors that change between the passes
-effects        those four together: a field's side effects
-probe          evaluating with grad, to learn the next three
-used_tensors   which tensors need gradients
-kept_values    which differentiable values outlive an evaluation
-caches         which stored values later calls read
-operations     watching the torch operations of one evaluation
-stored_values  making it an error to differentiate a kept value
-late_values    the values that the field keeps only after its first calls
+state          nested states, flattened once
+field          the function on flat states, and what its first call shows
+
+recorder       the field of the forward pass, and the `Recording` that it leaves
+replayer       the field of the backward pass, which sums the gradients
+probe          evaluating with grad, to find the tensors that need gradients
 trial          evaluating for a diagnosis, with the side effects undone
-sharing        keeping threads that share a field apart
-precision      autocast, and how closely a replay can be expected to match
+
+operations     the table of what is known about torch's operations
+jumps          the operations whose results jump, and how each is held fixed
+watchers       seeing the operations of one evaluation, as functions or as kernels
+reach          the walk that finds all that a field can reach
+time_watch     whether a field hides `t` from autograd
+
+side_effects   random draws and rebound attributes: snapshots, and putting them back
+buffers        the same for tensors and arrays that are written in place
+sealed         making it an error to differentiate a value that the field has stashed
+inference      differentiating a field whose tensors were made in inference mode
+
+samples        checking and interpolating the samples of a `Signal`
+row_gradients  sparse gradients for a few rows of a long table
 """

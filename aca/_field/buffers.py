@@ -1,6 +1,11 @@
-"""Tensors that a field writes in place, such as BatchNorm's statistics, and their past values.
+"""Data that is written in place: by the field, or by other code between the two passes.
 
-A replay works on clones, so the real tensors are never written.
+A field writes into tensors such as BatchNorm's statistics. A replay works on clones of those, so
+the real tensors are never written.
+
+Other code may refill a tensor or a NumPy array after the forward pass. `Check` compares only
+values, so it would miss a change in front of a weight of zero. A replay therefore gets a copy
+of the old data. Where there is none, reading the new data is an error.
 """
 
 from __future__ import annotations
@@ -19,16 +24,17 @@ from aca._field.reach import Captured
 from aca._field.sealed import unseal
 from aca._torch.autograd import base_of, versions
 
-# Data that other code changes between the two passes, such as a NumPy buffer that is refilled.
-#
-# `Check` compares only values, so it would miss a change in front of a weight of zero. A replay
-# therefore gets a copy of the old data. Where there is none, reading the new data is an error.
-
 LARGEST_COPY = 256 * 1024
 """Bytes. A larger array or tensor may be a data set, and is not copied."""
 MOST_COPIED = 1024 * 1024
 MOST_WATCHED = 64
 _SAMPLES = 256  # elements of an array that is not copied; a refill changes some of them
+
+Copies = dict[int, Tensor]
+"""Copies of tensors, keyed by the id of the user's real tensor."""
+
+ACCUMULATORS: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+"""Sealed tensors that a field writes in place. A solve that finds one unseals and watches it."""
 
 
 class Arrays:
@@ -109,15 +115,8 @@ def _changed(which: str) -> ReplayError:
     )
 
 
-Copies = dict[int, Tensor]
-"""Copies of tensors, keyed by the id of the user's real tensor."""
-
-ACCUMULATORS: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
-"""Sealed tensors that a field writes in place. A solve that finds one unseals and watches it."""
-
-
 class Buffers:
-    """Watches the captured tensors that require no grad, and keeps their past values.
+    """Watches the captured tensors that require no grad, and remembers their past values.
 
     A tensor that the field writes in place is called advancing, and snapshots hold its value.
     Writes are detected by version counters, and after the first call also by comparing values.
@@ -130,6 +129,7 @@ class Buffers:
     def __init__(self, captured: Captured) -> None:
         self._real = _watched(captured)
         self._live = dict(self._real)
+        """What the field writes into in this pass: the real tensors, or a replay's clones."""
         self._initial = _copies(self._real, captured.buffers)
         self._versions = versions(list(self._live.values()))
         self._lazy = {
@@ -138,7 +138,9 @@ class Buffers:
             if i in captured.buffers and is_lazy(tensor)
         }
         self.advancing: set[int] = set()
+        """The ids of the tensors that the field writes."""
         self._unversioned: set[int] = set()
+        """Those of them whose writes leave the version counter as it was."""
         self._slots = captured.slots
         self._uncopied: dict[int, object] = {}
         """After the forward pass, the `_stamp` of each tensor that has no copy."""
@@ -165,7 +167,8 @@ class Buffers:
         """Find the tensors that the call wrote. BatchNorm's writes leave the version as it was."""
         by_version = self._moved()
         self._unversioned |= set(self._differing()).difference(by_version, self.advancing)
-        if born := {i: tensor for i, tensor in self._lazy.items() if not is_lazy(tensor)}:
+        born = {i: tensor for i, tensor in self._lazy.items() if not is_lazy(tensor)}
+        if born:
             # A lazy module's buffers had no value to compare with, so assume that they change.
             self._lazy = {i: tensor for i, tensor in self._lazy.items() if i not in born}
             self._real.update(born)
@@ -188,7 +191,8 @@ class Buffers:
         return [x for x in self._real.values() if x.grad_fn is not None and base_of(x) is None]
 
     def detach(self) -> list[Tensor]:
-        return [tensor.detach_() for tensor in self.with_graphs()]
+        """Drop the graphs that the tensors have gained. Returns those tensors."""
+        return list(map(Tensor.detach_, self.with_graphs()))
 
     def snapshot(self, field_ran: bool) -> Copies:
         """The advancing tensors' values. If none has changed, the previous dict is returned."""
@@ -227,13 +231,15 @@ class Buffers:
         if not self.advancing:
             return {}
         clones = {i: values.get(i, self._initial[i]).clone() for i in self.advancing}
-        self._live, self._values = clones, values
+        self._live = clones
+        self._values = values
         self._versions = versions(list(clones.values()))
         return clones
 
     def finish(self) -> None:
         """End a forward or backward pass. Later, only the clones from `restore` are watched."""
-        self._live, self._values = {}, {}
+        self._live = {}
+        self._values = {}
 
     def _moved(self) -> list[int]:
         now = versions(list(self._live.values()))
@@ -242,13 +248,17 @@ class Buffers:
         return [i for i, a, b in zip(self._live, now, self._versions, strict=True) if a != b]
 
     def _differing(self) -> list[int]:
-        pairs = {i: (self._real[i], copy) for i, copy in self._initial.items()}
-        verdicts = {i: differ(*pair) for i, pair in pairs.items()}
-        pending = {i: verdict for i, verdict in verdicts.items() if isinstance(verdict, Tensor)}
-        if pending:  # wait for the accelerator once, not once per tensor
-            device = next(iter(pending.values())).device
-            flags = torch.stack([verdict.to(device) for verdict in pending.values()]).tolist()
-            verdicts.update(zip(pending, flags, strict=True))
+        """The ids of the tensors whose values differ from their initial copies."""
+        verdicts: dict[int, bool | Tensor] = {}
+        on_device: dict[int, Tensor] = {}
+        for identity, copy in self._initial.items():
+            verdicts[identity] = verdict = differ(self._real[identity], copy)
+            if isinstance(verdict, Tensor):
+                on_device[identity] = verdict
+        if on_device:  # wait for the accelerator once, not once per tensor
+            device = next(iter(on_device.values())).device
+            flags = torch.stack([verdict.to(device) for verdict in on_device.values()]).tolist()
+            verdicts.update(zip(on_device, flags, strict=True))
         return [identity for identity, differs in verdicts.items() if differs]
 
 
@@ -285,11 +295,13 @@ def _copies(watched: Copies, registered: set[int]) -> Copies:
     for identity, tensor in watched.items():
         cost = 0 if identity in registered else tensor.nbytes
         if tensor.nbytes <= LARGEST_COPY and cost <= room:
-            copies[identity], room = tensor.clone(), room - cost
+            copies[identity] = tensor.clone()
+            room -= cost
     return copies
 
 
 def differ(a: Tensor, b: Tensor) -> bool | Tensor:
+    """On an accelerator the answer stays there, as a tensor."""
     if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
         return True
     if a.is_cpu and torch.equal(a, b):

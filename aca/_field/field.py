@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from aca._errors import Interrupted, OptionError, SolveError, StepLimitError
-from aca._field.state import Layout, describe, flatten
+from aca._field.state import Layout, Nest, describe, flatten
 from aca._field.watchers import (
     FunctionWatcher,
     TorchCall,
@@ -80,10 +80,12 @@ class Field:
         self.admitted: Any = None
         """What a native solve has found of the function. With it, the next one skips its checks."""
         self._copies = True
+        """Whether the function is called on copies, and its results are copied."""
         self._guarded_calls = _GUARDED_CALLS
         self._misbehaves = False
         self._first_results: list[Tensor] = []
         self._borrowed: State | None = []
+        """The slopes in use that are the function's own tensors. None after the forward pass."""
         self._borrowed_versions: list[int] = []
         self._most_borrowed = _MOST_BORROWED * len(layout.shapes)
 
@@ -155,7 +157,8 @@ class Field:
             self.watches_next_call = False
             slope, self.traits = watch_call(self.invoke, t, z)
             return slope
-        layout, call = self.layout, self.call
+        layout = self.layout
+        call = self.call
         result = call_user("func", call.func, t, layout.nest(z), *call.args)
         if (
             layout.is_tensor
@@ -166,7 +169,7 @@ class Field:
             return [result]
         return conform(self.split(result), result, layout)
 
-    def split(self, result: Any) -> list[Any] | None:
+    def split(self, result: Nest) -> list[Any] | None:
         """The members of the function's result, or None if it is not nested like the state."""
         return self.layout.align(result)
 
@@ -187,7 +190,7 @@ class Field:
         reused = not set(map(_memory, self._first_results)).isdisjoint(map(_memory, slope))
         self._misbehaves |= wrote_input or reused
         self._guarded_calls -= 1
-        # Kept alive, or the allocator could hand out their memory again, which looks like reuse.
+        # Held, or the allocator could hand out their memory again, which looks like reuse.
         self._first_results = without_graph(slope) if self._guarded_calls else []
         self._copies = self._misbehaves or self._guarded_calls > 0
 
@@ -201,7 +204,7 @@ def _memory(x: Tensor) -> int:
     return id(x) if has_no_memory else x.data_ptr()
 
 
-def conform(parts: list[Any] | None, result: Any, layout: Layout, name: str = "func") -> State:
+def conform(parts: list[Any] | None, result: object, layout: Layout, name: str = "func") -> State:
     """The `parts` of a function's result, checked against the state and in its working dtypes."""
     if parts is None or [getattr(part, "shape", None) for part in parts] != layout.shapes:
         raise _wrong_result(layout, result, name)
@@ -215,14 +218,14 @@ def conform(parts: list[Any] | None, result: Any, layout: Layout, name: str = "f
     return slope
 
 
-def _wrong_result(layout: Layout, result: Any, name: str) -> OptionError:
+def _wrong_result(layout: Layout, result: object, name: str) -> OptionError:
     return OptionError(
         f"{name} must return {'dz/dt' if name == 'func' else 'a state'} with the nesting and "
         f"shapes of z0: expected {layout}, but got {describe(result)}."
     )
 
 
-def call_user(name: str, function: Callable[..., Any], *args: Any) -> Any:
+def call_user(name: str, function: Callable[..., object], *args: object) -> Any:
     """Call func, event or a reset, and explain the errors that the way of calling it can cause."""
     try:
         return function(*args)
@@ -240,7 +243,7 @@ def call_user(name: str, function: Callable[..., Any], *args: Any) -> Any:
         raise
 
 
-def _accepts(function: Callable[..., Any], args: tuple[Any, ...]) -> bool:
+def _accepts(function: Callable[..., object], args: tuple[object, ...]) -> bool:
     try:
         signature = inspect.signature(getattr(function, "forward", function))
     except Exception:  # it is built in, or Python 3.14 has evaluated an annotation that fails
@@ -283,8 +286,12 @@ def watch_call(invoke: Invoke, t: Tensor, z: State) -> tuple[State, FieldTraits]
 
 
 def coarsest_eps(dtypes: Iterable[torch.dtype | None]) -> float:
-    inexact = (d for d in dtypes if d is not None and (d.is_floating_point or d.is_complex))
-    return max((torch.finfo(dtype).eps for dtype in inexact), default=0.0)
+    """The precision of the coarsest inexact dtype among these, or 0 if there is none."""
+    eps = 0.0
+    for dtype in dtypes:
+        if dtype is not None and (dtype.is_floating_point or dtype.is_complex):
+            eps = max(eps, torch.finfo(dtype).eps)
+    return eps
 
 
 def tf32_eps(operations: Iterable[str], device: torch.device) -> float:

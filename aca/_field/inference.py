@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from aca._field.field import without_graph
+from aca._field.state import Nest
 from aca._field.watchers import (
     FunctionWatcher,
     TorchCall,
@@ -22,7 +22,7 @@ def saveable(tensors: Iterable[Tensor]) -> Callable[[], AbstractContextManager[o
     return copying_inference_tensors if is_needed else nullcontext
 
 
-def ordinary(value: Any) -> Any:
+def ordinary(value: Nest) -> Nest:
     """Arguments with copies in place of their inference tensors. Call it outside inference mode."""
     if type(value) in (list, tuple):
         return type(value)(map(ordinary, value))

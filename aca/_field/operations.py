@@ -22,7 +22,7 @@ _READS_ONLY_SHAPE = {
     *("new_zeros", "new_ones", "new_full", "new_empty", "new_empty_strided", "new_tensor"),
 }
 _DETACHES = {"detach", "data"}
-_KEEPS_VALUES = {
+_SAME_VALUES = {
     *("to", "type_as", "float", "double", "clone", "contiguous", "detach", "__getitem__"),
     *("view", "reshape", "expand", "expand_as", "repeat", "unsqueeze", "squeeze", "flatten"),
 }
@@ -49,7 +49,7 @@ class Facts(NamedTuple):
     reads_only_shape: bool
     """It takes only the shape, the dtype and the device of its first operand."""
     detaches: bool
-    keeps_values: bool
+    has_same_values: bool
     """Its result has only values of its first operand, perhaps in another shape or dtype."""
     selects: bool
     """Given a mask, it picks elements."""
@@ -75,7 +75,7 @@ class _Table(dict[str, Facts]):
             is_constructor=name in _CONSTRUCTORS,
             reads_only_shape=name in _READS_ONLY_SHAPE,
             detaches=name in _DETACHES,
-            keeps_values=name in _KEEPS_VALUES,
+            has_same_values=name in _SAME_VALUES,
             selects=name in _SELECTS,
             is_in_place=is_in_place,
             may_write=is_in_place or name == "data" or "norm" in name,

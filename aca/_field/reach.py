@@ -1,7 +1,8 @@
-"""The objects that a field captures: a breadth-first walk from its function and arguments.
+"""All that a field can reach: a breadth-first walk from its function and arguments.
 
-The walk is bounded, and need not be complete. A missed tensor that requires grad is still found in
-the graph of an evaluation. If a missed value changes a replayed step, `Check` raises an error.
+The walk finds tensors, generators and *places*, the mutable containers that hold them. It is
+bounded, and need not be complete. A missed tensor that requires grad is still found in the graph of
+an evaluation. If a missed value changes a replayed step, `Check` raises an error.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from io import IOBase
 from itertools import islice
 from operator import is_
 from types import (
+    CellType,
     CodeType,
     FunctionType,
     MemberDescriptorType,
@@ -40,14 +42,26 @@ from aca._torch.autograd import (
     script_attribute_names,
 )
 
-# The mutable containers in which a field keeps its values, behind one interface.
+Key = Any
+"""Of a dict, an index or the name of an attribute, as the kind of place has it."""
+Contents = dict[Key, Any]
 
-MISSING: Any = object()
+MISSING = object()
 """The value of a key that is absent. Writing it deletes the key."""
 
 PLAIN_TYPES = frozenset({bool, int, float, complex, str, bytes, type(None)})
 _LONGEST_CONTAINER = 256
 _LONGEST_DIFFERENTIABLE_CONTAINER = 4096
+
+# A field may hold a whole data set. Modules and their parameters have a bound of their own, so
+# that data cannot crowd them out.
+_MOST_VALUES = 1000
+_MOST_OTHER_PLACES = 128
+
+# Objects from these packages hold the state of the process, not of a field, and are not restored.
+_LIBRARIES = sys.stdlib_module_names | {"aca", "torch", "numpy", "tqdm", "_pytest", "hypothesis"}
+_LRU_CACHE = type(lru_cache(len))
+_MODULE_BOOKKEEPING = frozenset(vars(nn.Module()))
 
 
 class Place:
@@ -56,23 +70,36 @@ class Place:
     This class wraps a dict, such as an object's `__dict__`. Subclasses adapt other containers.
     """
 
-    __slots__ = ("initial", "owner")
+    __slots__ = ("identities", "initial", "owner")
     is_python = True
     """Whether the container is read by Python code, whose use of tensors can be watched."""
 
     def __init__(self, owner: Any) -> None:
         self.owner = owner
+        self.identities: tuple[int, ...] = (id(owner),)
+        """The ids of the containers, by which two threads find that they share a place."""
         self.initial = self.read()
         """The container's contents when the solve began."""
 
-    def read(self) -> dict[Any, Any]:
+    def read(self) -> Contents:
         return dict(self.owner)
 
-    def get(self, key: Any) -> Any:
+    def changed_keys(self, before: Contents) -> list[Key]:
+        """The keys whose values differ from those in `before`."""
+        now = self.owner if type(self) is Place else self.read()
+        if (
+            len(now) == len(before)
+            and all(map(is_, now.values(), before.values()))
+            and now.keys() == before.keys()
+        ):
+            return []
+        return differing(now, before)
+
+    def get(self, key: Key) -> Any:
         """One value. For a plain dict this does not copy the rest, which may be a long log."""
         return (self.owner if type(self) is Place else self.read()).get(key, MISSING)
 
-    def last(self) -> Any:
+    def last(self) -> object:
         """The latest entry of a list, deque or dict."""
         is_log = self.is_sequence or isinstance(self.owner, dict)
         values = self.owner if is_log else self.read()
@@ -82,10 +109,7 @@ class Place:
     def is_sequence(self) -> bool:
         return isinstance(self.owner, list | deque)
 
-    def identities(self) -> Iterable[int]:
-        return (id(self.owner),)
-
-    def write(self, key: Any, value: Any) -> None:
+    def write(self, key: Key, value: object) -> None:
         if value is MISSING:
             self.owner.pop(key, None)
         else:
@@ -96,12 +120,14 @@ class Slot(NamedTuple):
     """One entry of a place, such as an attribute, a list item or a closure variable."""
 
     place: Place
-    key: Any
+    key: Key
 
-    def address(self) -> tuple[int, Any]:
+    def address(self) -> tuple[int, Key]:
         """The same for all slots of one variable, whichever function or walk led to them."""
         owner = self.place.owner
-        return (id(owner[self.key]), None) if type(self.place) is Cells else (id(owner), self.key)
+        if type(self.place) is Cells:
+            return id(owner[self.key]), None
+        return id(owner), self.key
 
 
 class Hooks(Place):
@@ -109,7 +135,7 @@ class Hooks(Place):
 
     __slots__ = ()
 
-    def write(self, key: Any, value: Any) -> None:
+    def write(self, key: Key, value: object) -> None:
         super().write(key, value)
         order = list(self.initial)
         for later in order[order.index(key) + 1 :] if key in order else ():
@@ -118,32 +144,25 @@ class Hooks(Place):
 
 
 class Items(Place):
-    """A list. Write in ascending order: deleting an item also deletes all later items."""
+    """A list or a deque. Write in ascending order: deleting an item deletes all later ones."""
 
     __slots__ = ()
 
-    def read(self) -> dict[Any, Any]:
+    def read(self) -> Contents:
         return dict(enumerate(self.owner))
 
-    def write(self, key: Any, value: Any) -> None:
-        if value is MISSING:
-            del self.owner[key:]
-        else:
-            self.owner[key : key + 1] = [value]
+    def write(self, key: Key, value: object) -> None:
+        _write_item(self.owner, key, value)
 
 
-class Queue(Items):
-    """A deque."""
-
-    __slots__ = ()
-
-    def write(self, key: Any, value: Any) -> None:
-        while value is MISSING and len(self.owner) > key:
-            self.owner.pop()
-        if value is not MISSING and key < len(self.owner):
-            self.owner[key] = value
-        elif value is not MISSING:
-            self.owner.append(value)
+def _write_item(items: list[object] | deque[object], index: int, value: object) -> None:
+    if value is MISSING:
+        while len(items) > index:
+            items.pop()
+    elif index < len(items):
+        items[index] = value
+    else:
+        items.append(value)
 
 
 class Additions(Place):
@@ -159,14 +178,18 @@ class Additions(Place):
     def has_shrunk(self) -> bool:
         return len(self.owner) < self._length
 
-    def read(self) -> dict[Any, Any]:
-        owner, count = self.owner, max(len(self.owner) - self._length, 0)
+    def read(self) -> Contents:
+        owner = self.owner
+        count = max(len(owner) - self._length, 0)
         if isinstance(owner, dict):
             return dict(reversed(list(islice(reversed(owner.items()), count))))
         return {i: owner[i] for i in range(self._length, len(owner))}
 
-    def write(self, key: Any, value: Any) -> None:
-        (Place if isinstance(self.owner, dict) else Queue).write(self, key, value)  # type: ignore[arg-type]
+    def write(self, key: Key, value: object) -> None:
+        if isinstance(self.owner, dict):
+            super().write(key, value)
+        else:
+            _write_item(self.owner, key, value)
 
 
 class Names(Place):
@@ -178,7 +201,7 @@ class Names(Place):
         self.names = tuple(names)
         super().__init__(owner)
 
-    def read(self) -> dict[Any, Any]:
+    def read(self) -> Contents:
         return {name: self.owner[name] for name in self.names if name in self.owner}
 
 
@@ -187,10 +210,10 @@ class Attributes(Names):
 
     __slots__ = ()
 
-    def read(self) -> dict[Any, Any]:
+    def read(self) -> Contents:
         return {name: getattr(self.owner, name, MISSING) for name in self.names}
 
-    def write(self, key: Any, value: Any) -> None:
+    def write(self, key: Key, value: object) -> None:
         # Bypass the owner's own __setattr__, which raises in a frozen dataclass.
         base: Any = type if isinstance(self.owner, type) else object
         if value is not MISSING:
@@ -205,7 +228,7 @@ class ScriptAttributes(Attributes):
     __slots__ = ()
     is_python = False
 
-    def write(self, key: Any, value: Any) -> None:
+    def write(self, key: Key, value: object) -> None:
         setattr(self.owner, key, value)
 
 
@@ -214,17 +237,19 @@ class Cells(Place):
 
     __slots__ = ()
 
-    def identities(self) -> Iterable[int]:
-        return map(id, self.owner)  # functions share cells, but not the tuples that hold them
+    def __init__(self, owner: tuple[CellType, ...]) -> None:
+        super().__init__(owner)
+        # Functions share cells, but not the tuples that hold them.
+        self.identities = tuple(map(id, owner))
 
-    def read(self) -> dict[Any, Any]:
+    def read(self) -> Contents:
         contents = {}
         for index, cell in enumerate(self.owner):
             with suppress(ValueError):  # not assigned yet
                 contents[index] = cell.cell_contents
         return contents
 
-    def write(self, key: Any, value: Any) -> None:
+    def write(self, key: Key, value: object) -> None:
         if value is MISSING:
             del self.owner[key].cell_contents
         else:
@@ -236,10 +261,10 @@ class BoundArguments(Place):
 
     __slots__ = ()
 
-    def read(self) -> dict[Any, Any]:
+    def read(self) -> Contents:
         return {"args": self.owner.args}
 
-    def write(self, key: Any, value: Any) -> None:
+    def write(self, key: Key, value: object) -> None:
         bound: partial[Any] = self.owner
         bound.__setstate__((bound.func, value, bound.keywords, vars(bound)))  # type: ignore[attr-defined]
 
@@ -256,18 +281,18 @@ def is_worth_entering(container: Any) -> bool:
     return is_differentiable and len(container) <= _LONGEST_DIFFERENTIABLE_CONTAINER
 
 
-def same(a: Any, b: Any) -> bool:
+def same(a: object, b: object) -> bool:
     return a is b or (type(a) is type(b) and type(a) in PLAIN_TYPES and a == b)
 
 
-def tensors_in(value: Any) -> list[Tensor]:
+def tensors_in(value: object) -> list[Tensor]:
     """The tensors in a slot's value. Tuples are searched, since their items are not slots."""
     if isinstance(value, tuple) and is_worth_entering(value):
         return [tensor for item in value for tensor in tensors_in(item)]
     return [value] if isinstance(value, Tensor) else []
 
 
-def substitute(value: Any, swaps: dict[int, Tensor]) -> Any:
+def substitute(value: object, swaps: dict[int, Tensor]) -> object:
     """The value with each tensor whose id is in `swaps` replaced. Tuples are rebuilt as needed."""
     if not isinstance(value, tuple) or not is_worth_entering(value):
         return swaps.get(id(value), value)
@@ -276,22 +301,9 @@ def substitute(value: Any, swaps: dict[int, Tensor]) -> Any:
     return value if unchanged else rebuild_sequence(value, items)
 
 
-def differing(a: dict[Any, Any], b: dict[Any, Any]) -> list[Any]:
-    """The keys whose values differ between the two dicts."""
-    if len(a) == len(b) and all(map(is_, a.values(), b.values())) and a.keys() == b.keys():
-        return []
+def differing(a: Contents, b: Contents) -> list[Key]:
+    """The keys whose values differ between the two."""
     return [key for key in {**a, **b} if not same(a.get(key, MISSING), b.get(key, MISSING))]
-
-
-# A field may hold a whole data set. Modules and their parameters have a bound of their own, so
-# that data cannot crowd them out.
-_MOST_VALUES = 1000
-_MOST_OTHER_PLACES = 128
-
-# Objects from these packages hold the state of the process, not of a field, and are not restored.
-_LIBRARIES = sys.stdlib_module_names | {"aca", "torch", "numpy", "tqdm", "_pytest", "hypothesis"}
-_LRU_CACHE = type(lru_cache(len))
-_MODULE_BOOKKEEPING = frozenset(vars(nn.Module()))
 
 
 class Captured:
@@ -301,8 +313,11 @@ class Captured:
     that a function's code names. Each mutable container becomes a `Place`.
     """
 
-    def __init__(self, root: Any) -> None:
-        self.places: list[Place] = []
+    def __init__(self, root: object) -> None:
+        self._places: list[Place] = []
+        self._empty_hook_tables: list[Contents] = []
+        """Most tables of hooks stay empty. One becomes a place only when it gets a hook."""
+        self._owners: set[int] = set()
         self.tensors: dict[int, Tensor] = {}
         """The tensors by id, those nearest to the root first."""
         self.arrays: dict[int, np.ndarray] = {}
@@ -315,33 +330,42 @@ class Captured:
         self.has_hidden_caches = parametrizations_cached()
         """Whether the field may fill a cache that the walk cannot see into, such as `lru_cache`."""
         self._has_iterators = False
-        self._seen: set[Any] = set()
-        self._queue: deque[Any] = deque()
+        self._seen: set[int] = set()
+        self._seen_globals: set[tuple[int, str]] = set()
+        """Each as the id of its namespace, and its name."""
+        self._queue: deque[object] = deque()
         self._values_left = _MOST_VALUES
         self._places_left = _MOST_OTHER_PLACES
         self._add(Place(vars(root)))
-        for table in global_module_hooks():
-            self._add_free(Hooks(table))
+        self._add_hook_tables(global_module_hooks())
         self._walk()
 
-    def extend(self, value: Any, slot: Slot) -> None:
+    def places(self) -> list[Place]:
+        if any(self._empty_hook_tables):
+            for table in filter(None, self._empty_hook_tables):
+                self._places.append(Hooks(table))
+                self._places[-1].initial = {}
+            self._empty_hook_tables = [table for table in self._empty_hook_tables if not table]
+        return self._places
+
+    def extend(self, value: object, slot: Slot) -> None:
         """Continue the walk from a new value that the field has put in a slot."""
         self._note(value, slot.place, slot.key)
         self._walk()
 
     def owners(self) -> set[int]:
         """The ids of the containers behind the places."""
-        return {identity for place in self.places for identity in place.identities()}
+        return self._owners.union(map(id, self._empty_hook_tables))
 
     def uses_up_values(self) -> bool:
         """Whether the field holds an iterator, or has taken an item from a long container."""
         return self._has_iterators or any(
-            type(p) is Additions and p.has_shrunk for p in self.places
+            type(place) is Additions and place.has_shrunk for place in self._places
         )
 
     def is_only_in_root(self, tensor: Tensor) -> bool:
         """Whether the root alone holds the tensor, as it does those in `args`."""
-        return all(slot.place is self.places[0] for slot in self.slots[id(tensor)])
+        return all(slot.place is self._places[0] for slot in self.slots[id(tensor)])
 
     def forget(self, tensor: Tensor) -> None:
         self.tensors.pop(id(tensor), None)
@@ -367,15 +391,26 @@ class Captured:
         self._add_free(place)
 
     def _add_free(self, place: Place, skipped: frozenset[str] = frozenset()) -> None:
-        self.places.append(place)
+        """Add a place that does not count against the bounds."""
+        self._places.append(place)
+        self._owners.update(place.identities)
         for key, value in place.initial.items():
             if key not in skipped and type(value) not in PLAIN_TYPES:
                 self._note(value, place, key)
 
-    def _note(self, value: Any, place: Place, key: Any) -> None:
+    def _add_hook_tables(self, tables: Iterable[Contents]) -> None:
+        for table in tables:
+            if table:
+                self._add_free(Hooks(table))
+            else:
+                self._empty_hook_tables.append(table)
+
+    def _note(self, value: object, place: Place, key: Key) -> None:
         if isinstance(value, Tensor | np.ndarray):
-            table: dict[int, Any] = self.tensors if isinstance(value, Tensor) else self.arrays
-            table[id(value)] = value
+            if isinstance(value, Tensor):
+                self.tensors[id(value)] = value
+            else:
+                self.arrays[id(value)] = value
             self.slots.setdefault(id(value), []).append(Slot(place, key))
         elif not isinstance(value, tuple):
             self._visit(value)
@@ -384,20 +419,15 @@ class Captured:
             for item in value:
                 self._note(item, place, key)
 
-    def _visit(self, value: Any) -> None:
-        if type(value) not in PLAIN_TYPES and self._is_new(id(value)):
+    def _visit(self, value: object) -> None:
+        if type(value) not in PLAIN_TYPES and id(value) not in self._seen:
+            self._seen.add(id(value))
             self._queue.append(value)
 
-    def _is_new(self, identity: Any) -> bool:
-        is_new = identity not in self._seen
-        self._seen.add(identity)
-        return is_new
-
-    def _enter(self, value: Any) -> None:
+    def _enter(self, value: object) -> None:
         self._has_iterators |= isinstance(value, Iterator) and not isinstance(value, IOBase)
         if isinstance(value, dict | list | deque):
-            kind = Place if isinstance(value, dict) else Items if isinstance(value, list) else Queue
-            self._add(kind(value) if is_worth_entering(value) else Additions(value))
+            self._add(_place_for(value))
         elif isinstance(value, FunctionType):
             self._enter_function(value)
         elif isinstance(value, MethodType):
@@ -424,11 +454,10 @@ class Captured:
         for name in MODULE_CONTENTS:
             if attributes[name]:
                 self._add_free(Place(attributes[name]))
-        for name in MODULE_HOOKS:
-            if attributes[name] or name.endswith("hooks"):  # hooks may be added after the solve
-                self._add_free(Hooks(attributes[name]))
-        # A buffer may be registered as None, as BatchNorm's are when it keeps no statistics.
-        self.buffers.update(id(x) for x in attributes[MODULE_BUFFERS].values() if x is not None)
+        self._add_hook_tables(map(attributes.__getitem__, MODULE_HOOKS))
+        for buffer in attributes[MODULE_BUFFERS].values():
+            if buffer is not None:  # as BatchNorm's are when it tracks no statistics
+                self.buffers.add(id(buffer))
         self._visit(type(module))
 
     def _enter_script_module(self, module: torch.jit.ScriptModule) -> None:
@@ -440,11 +469,12 @@ class Captured:
         for child in module.children():
             self._visit(child)
 
-    def _enter_object(self, value: Any) -> None:
+    def _enter_object(self, value: object) -> None:
         attributes = getattr(value, "__dict__", None)
         if isinstance(attributes, dict):
             self._visit(attributes)
-        if hasattr(type(value), "__slots__") and (names := _slot_names(type(value))):
+        names = _slot_names(type(value)) if hasattr(type(value), "__slots__") else []
+        if names:
             self._add(Attributes(value, names))
         self._visit(type(value))
 
@@ -487,11 +517,24 @@ class Captured:
             if isinstance(value, FunctionType | MethodType | partial | nn.Module):
                 self._visit(value)
 
-    def _enter_globals(self, namespace: dict[str, Any], names: tuple[str, ...]) -> list[Any]:
-        present = [name for name in names if name in namespace]
-        if fresh := [name for name in present if self._is_new((id(namespace), name))]:
+    def _enter_globals(self, namespace: Contents, names: tuple[str, ...]) -> list[object]:
+        """Add those of the named globals that are new. Returns the values of all that exist."""
+        values = []
+        fresh = []
+        for name in filter(namespace.__contains__, names):
+            values.append(namespace[name])
+            if (id(namespace), name) not in self._seen_globals:
+                self._seen_globals.add((id(namespace), name))
+                fresh.append(name)
+        if fresh:
             self._add(Names(namespace, fresh))
-        return [namespace[name] for name in present]
+        return values
+
+
+def _place_for(container: Contents | list[object] | deque[object]) -> Place:
+    if not is_worth_entering(container):
+        return Additions(container)
+    return Place(container) if isinstance(container, dict) else Items(container)
 
 
 def _is_library(module_name: str | None) -> bool:

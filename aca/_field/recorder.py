@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import Context, copy_context
 from dataclasses import dataclass, replace
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import torch
@@ -24,13 +25,10 @@ from aca._torch.autograd import (
     parametrization_cache,
     result_types,
     saved_tensor_hooks_active,
-    versions,
 )
 from aca._torch.graphs import Survey
 from aca.solvers.algebra import Scalar, State
 from aca.solvers.stepper import Invoke, Transform
-
-# The numerical settings of the forward pass, which a replay must use too.
 
 _BACKENDS: Any = torch.backends
 _FLAGS = [
@@ -39,190 +37,6 @@ _FLAGS = [
     (_BACKENDS.cuda.matmul, "fp32_precision"),
     (_BACKENDS.mkldnn, "enabled"),
 ]
-
-
-class Precision:
-    """Remembers the forward pass's autocast and kernel settings, and its coarsest dtype.
-
-    A replay runs under the same settings. The dtypes tell `Check` how much rounding to allow.
-    """
-
-    def __init__(self, layout: Layout) -> None:
-        self._device_types = [
-            kind for kind in {"cpu", layout.device.type} if torch.amp.is_autocast_available(kind)
-        ]
-        self._autocast = self._autocast_now()
-        self._attention, self._flags, self._device = _attention_backends(), _flags(), layout.device
-        self.eps = coarsest_eps(layout.working_dtypes)
-        """The precision of the solver's own arithmetic."""
-        self.low_eps = coarsest_eps([*layout.dtypes, *self._autocast.values()])
-        """The coarsest precision in use."""
-
-    @property
-    def allowance(self) -> float:
-        """How far a replayed step may end from the recorded one, relative to the change in z."""
-        return max(math.sqrt(self.eps), 2 * self.low_eps)
-
-    def read_graph(self, found: Survey) -> None:
-        """Update `low_eps` from the dtypes in a graph, since the field may cast down by itself."""
-        dtypes = {dtype for node in found.nodes for dtype, _ in result_types(node)}
-        names = (node.name() for node in found.nodes) if torch.float32 in dtypes else ()
-        self.low_eps = max(self.low_eps, coarsest_eps(dtypes), tf32_eps(names, self._device))
-
-    @contextmanager
-    def kernels(self) -> Iterator[None]:
-        """Enable the forward pass's kernels. Some of the others have no second derivative."""
-        with ExitStack() as stack:
-            if _attention_backends() != self._attention:
-                stack.enter_context(sdpa_kernel(self._attention))
-            if (flags := _flags()) != self._flags:
-                stack.callback(_set_flags, flags)
-                _set_flags(self._flags)
-            yield
-
-    def autocast_differs(self) -> bool:
-        return self._autocast_now() != self._autocast
-
-    @contextmanager
-    def autocast(self) -> Iterator[None]:
-        """Autocast as it was in the forward pass."""
-        with ExitStack() as stack:
-            for kind in self._device_types:
-                dtype = self._autocast.get(kind)
-                if dtype is not None or torch.is_autocast_enabled(kind):
-                    stack.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None))
-            yield
-
-    def _autocast_now(self) -> dict[str, torch.dtype]:
-        enabled = filter(torch.is_autocast_enabled, self._device_types)
-        return {kind: torch.get_autocast_dtype(kind) for kind in enabled}
-
-
-@contextmanager
-def uncached_casts() -> Iterator[None]:
-    """Disable autocast's cache, which would reuse casts made without grad when grad is on."""
-    was_enabled = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
-    try:
-        yield
-    finally:
-        torch.set_autocast_cache_enabled(was_enabled)
-
-
-class _FastPath:
-    """The flag is process-wide, so the first user clears it and the last one restores it."""
-
-    lock, users, was_enabled = threading.Lock(), 0, True
-
-
-@contextmanager
-def without_inference_kernels() -> Iterator[None]:
-    """Disable attention's fast path, which runs without grad and treats padding differently."""
-    with _FastPath.lock:
-        if not _FastPath.users:
-            _FastPath.was_enabled = torch.backends.mha.get_fastpath_enabled()
-        _FastPath.users += 1
-        torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        with _FastPath.lock:
-            _FastPath.users -= 1
-            if not _FastPath.users:
-                torch.backends.mha.set_fastpath_enabled(_FastPath.was_enabled)
-
-
-def _flags() -> list[Any]:
-    return [getattr(owner, name) for owner, name in _FLAGS]
-
-
-def _set_flags(values: list[Any]) -> None:
-    for (owner, name), value, now in zip(_FLAGS, values, _flags(), strict=True):
-        if value != now:
-            setattr(owner, name, value)
-
-
-def _attention_backends() -> list[SDPBackend]:
-    flags = torch.backends.cuda  # they hold for the CPU too
-    enabled = {
-        SDPBackend.MATH: flags.math_sdp_enabled(),
-        SDPBackend.FLASH_ATTENTION: flags.flash_sdp_enabled(),
-        SDPBackend.EFFICIENT_ATTENTION: flags.mem_efficient_sdp_enabled(),
-        SDPBackend.CUDNN_ATTENTION: flags.cudnn_sdp_enabled(),
-    }
-    return [backend for backend, is_enabled in enabled.items() if is_enabled]
-
-
-# Learning from a solve's first evaluation.
-
-
-class Inspector:
-    """This one only passes the evaluation on to the `inner` one, if there is any.
-
-    With an inspector, every member of z requires grad in that evaluation, so that its graph is as
-    large as a replay's.
-    """
-
-    inner: Inspector | None = None
-
-    def watch(self, invoke: Invoke, transform: Transform | None, t: Tensor, z: State) -> State:
-        if self.inner is not None:
-            return self.inner.watch(invoke, transform, t, z)
-        return transform(invoke, t, z) if transform else invoke(t, z)
-
-    def read_graph(self, found: Survey, captured: Iterable[Tensor]) -> None:
-        pass
-
-    def read_other_graph(self, found: Survey, captured: Iterable[Tensor]) -> None:
-        """The same for the first call of each `OtherFunction`."""
-
-
-# What the forward pass has learned about a field.
-
-
-@dataclass(frozen=True)
-class Recording:
-    """All that it takes to call a field again."""
-
-    field: Field
-    effects: SideEffects
-    precision: Precision
-    tensors: list[Tensor]
-    """The tensors that the field used and that require grad."""
-    versions: list[int | None]
-    """Their version counters after the forward pass; None for those that the field writes."""
-    constants: set[int]
-    """The ids of the captured tensors that required no grad."""
-    shares_graphs: bool
-    """Whether an evaluation may use a graph that is not its own, such as a cached value's."""
-    stashes_values: bool
-    """Whether a differentiable value, such as a logged one, may outlive the call that made it."""
-    needs_retaining: bool
-    """Whether a replay may run into a graph that the caller can still differentiate."""
-    stages_share_graphs: bool
-    """Whether the stages of a replayed step may share a value that the field has cached."""
-    written_leaves: list[Tensor]
-    """The leaves among `tensors` that the field writes into. A replay puts their values back."""
-    context: Context
-    """With `default_device`, what the thread of a backward pass would otherwise lack."""
-    default_device: torch.device
-    parametrizations: Any = None
-    """The cache of `parametrize.cached()`, if the forward pass ran inside that."""
-    late: LateValues | None = None
-    allows_stand_ins: bool = True
-    """False if the forward pass has kept graphs, since those hold the field's own tensors."""
-    draws_elsewhere: bool = False
-    """Whether it has been seen to draw from Python's or NumPy's global generator."""
-    has_shift: bool = False
-    """Whether the last of `tensors` is not the field's, but carries the gradients of the times."""
-
-    @property
-    def field_tensors(self) -> list[Tensor]:
-        return self.tensors[:-1] if self.has_shift else self.tensors
-
-    def with_shift(self, shift: Tensor) -> Recording:
-        tensors, versions = [*self.tensors, shift], [*self.versions, None]
-        return replace(self, tensors=tensors, versions=versions, has_shift=True)
 
 
 class Mark(NamedTuple):
@@ -303,14 +117,15 @@ class Recorder:
         return without_graph(self._field.evaluate(t, inputs, transform))
 
     def probed_time(self, t: Scalar, function: str | None = None) -> Scalar:
-        """A learned time becomes a leaf, so that the graph shows what is kept of it."""
+        """A learned time becomes a leaf, so that the graph shows what is stashed of it."""
         if not isinstance(t, Tensor):
             return t
         return t.detach().requires_grad_(function in self._learned_times)
 
     def _first_call(self, t: Scalar, z: State, transform: Transform | None) -> State:
         inspector = self._inspector or Inspector()
-        self.first_mark = self._mark = Mark(0, self.effects.snapshot(field_ran=False))
+        self.first_mark = Mark(0, self.effects.snapshot(field_ran=False))
+        self._mark = self.first_mark
         self.serial = 1
 
         def watched(invoke: Invoke, t: Tensor, z: State) -> State:
@@ -345,6 +160,7 @@ class Recorder:
         """An attempt was rejected, so no replay repeats the evaluations since `start`."""
 
     def mark(self) -> Mark:
+        """The side effects as they are now."""
         if self._is_watching:
             field_ran = self._mark.serial != self.serial
             snapshot = self.effects.snapshot(field_ran=field_ran)
@@ -372,10 +188,12 @@ class Recorder:
 
     def stop_watching(self) -> None:
         """Look for no more tensors or side effects. Only for a field that is known to be pure."""
-        self._is_watching = self.probe.is_needed = False
+        self._is_watching = False
+        self.probe.is_needed = False
 
     @contextmanager
     def recording(self) -> Iterator[None]:
+        """The context of the forward pass's evaluations: no graph, but the kernels of one."""
         with ExitStack() as stack:
             stack.enter_context(torch.no_grad())
             # Graph nodes are numbered per thread, so a field's own backward passes must stay here.
@@ -393,10 +211,13 @@ class Recorder:
                 raise
 
     def finish(self) -> Recording:
-        probe, tensors = self.probe, self.used()
+        """End the forward pass."""
+        probe = self.probe
+        tensors = self.used()
         self._refuse_unfrozen(tensors)
-        captured, late = set(self.captured.tensors), None
+        late = None
         if not probe.is_needed:
+            captured = set(self.captured.tensors)
             late = LateValues(self.effects, captured, probe.written_buffers) or None
         # An unused non-leaf may be the last solve's result, and holding it would chain all solves
         # together. Its replacement is a clone, since the field may not write into a leaf.
@@ -404,22 +225,15 @@ class Recorder:
         self.effects.buffers.detach()
         with torch.enable_grad():
             self.effects.close({id(x): x.detach().requires_grad_().clone() for x in unused})
-        probe.kept.seal_all(may_be_caches=probe.shares_graphs or bool(probe.used.unseen))
-        final = [
-            None if probe.used.is_written_by_field(tensor) else version
-            for tensor, version in zip(tensors, versions(tensors), strict=True)
-        ]
-        return self._recording(tensors, final, late)
+        probe.stashes.seal_all(may_be_caches=probe.shares_graphs or bool(probe.used.unseen))
+        return self._recording(tensors, probe.used.final_versions(tensors), late)
 
     def _refuse_unfrozen(self, used: list[Tensor]) -> None:
         for identity in self._constants.difference(map(id, used)):
             x = self.captured.tensors.get(identity)
-            if (
-                type(x) in (Tensor, torch.nn.Parameter)
-                and x is not None
-                and x.requires_grad
-                and x.is_leaf
-            ):
+            if x is None or type(x) not in (Tensor, torch.nn.Parameter):
+                continue
+            if x.requires_grad and x.is_leaf:
                 raise ReplayError(
                     f"A tensor of shape {list(x.shape)} began to require grad in the middle of "
                     "the solve, so its gradient would be lost. Turn that on before the solve."
@@ -440,7 +254,7 @@ class Recorder:
             versions=final,
             constants=self._constants,
             shares_graphs=shares_graphs,
-            stashes_values=shares_graphs or self.probe.kept.exist,
+            stashes_values=shares_graphs or self.probe.stashes.exist,
             needs_retaining=shares_graphs,
             stages_share_graphs=shares_graphs or late is not None,
             written_leaves=[x for x, version in pairs if version is None and x.is_leaf],
@@ -453,3 +267,186 @@ class Recorder:
 
 def _same(tensor: Tensor) -> Tensor:
     return tensor
+
+
+class Inspector:
+    """Is shown a solve's first evaluation. This one only passes it on to any `inner` one.
+
+    With an inspector, every member of z requires grad in that evaluation, so that its graph is as
+    large as a replay's.
+    """
+
+    inner: Inspector | None = None
+
+    def watch(self, invoke: Invoke, transform: Transform | None, t: Tensor, z: State) -> State:
+        if self.inner is not None:
+            return self.inner.watch(invoke, transform, t, z)
+        return transform(invoke, t, z) if transform else invoke(t, z)
+
+    def read_graph(self, found: Survey, captured: Iterable[Tensor]) -> None:
+        pass
+
+    def read_other_graph(self, found: Survey, captured: Iterable[Tensor]) -> None:
+        """The same for the first call of each `OtherFunction`."""
+
+
+@dataclass(frozen=True)
+class Recording:
+    """All that it takes to call a field again."""
+
+    field: Field
+    effects: SideEffects
+    precision: Precision
+    tensors: list[Tensor]
+    """The tensors that the field used and that require grad."""
+    versions: list[int | None]
+    """Their version counters after the forward pass; None for those that the field writes."""
+    constants: set[int]
+    """The ids of the captured tensors that required no grad."""
+    shares_graphs: bool
+    """Whether an evaluation may use a graph that is not its own, such as a cached value's."""
+    stashes_values: bool
+    """Whether a differentiable value, such as a logged one, may outlive the call that made it."""
+    needs_retaining: bool
+    """Whether a replay may run into a graph that the caller can still differentiate."""
+    stages_share_graphs: bool
+    """Whether the stages of a replayed step may share a value that the field has cached."""
+    written_leaves: list[Tensor]
+    """The leaves among `tensors` that the field writes into. A replay puts their values back."""
+    context: Context
+    """With `default_device`, what the thread of a backward pass would otherwise lack."""
+    default_device: torch.device
+    parametrizations: object = None
+    """The cache of `parametrize.cached()`, if the forward pass ran inside that."""
+    late: LateValues | None = None
+    allows_stand_ins: bool = True
+    """False if the forward pass has kept graphs, since those hold the field's own tensors."""
+    draws_elsewhere: bool = False
+    """Whether it has been seen to draw from Python's or NumPy's global generator."""
+    has_shift: bool = False
+    """Whether the last of `tensors` is not the field's, but carries the gradients of the times."""
+
+    @property
+    def field_tensors(self) -> list[Tensor]:
+        return self.tensors[:-1] if self.has_shift else self.tensors
+
+    def with_shift(self, shift: Tensor) -> Recording:
+        tensors, versions = [*self.tensors, shift], [*self.versions, None]
+        return replace(self, tensors=tensors, versions=versions, has_shift=True)
+
+
+class Precision:
+    """Remembers the forward pass's autocast and kernel settings, and its coarsest dtype.
+
+    A replay runs under the same settings. The dtypes tell `Check` how much rounding to allow.
+    """
+
+    def __init__(self, layout: Layout) -> None:
+        self._device_types = [
+            kind for kind in {"cpu", layout.device.type} if torch.amp.is_autocast_available(kind)
+        ]
+        self._autocast = self._autocast_now()
+        self._attention = _attention_backends()
+        self._flags = _flags()
+        self._device = layout.device
+        self.eps = coarsest_eps(layout.working_dtypes)
+        """The precision of the solver's own arithmetic."""
+        self.low_eps = coarsest_eps([*layout.dtypes, *self._autocast.values()])
+        """The coarsest precision in use."""
+
+    @property
+    def allowance(self) -> float:
+        """How far a replayed step may end from the recorded one, relative to the change in z."""
+        return max(math.sqrt(self.eps), 2 * self.low_eps)
+
+    def read_graph(self, found: Survey) -> None:
+        """Update `low_eps` from the dtypes in a graph, since the field may cast down by itself."""
+        dtypes = {dtype for dtype, _ in result_types(found.nodes)}
+        names = (node.name() for node in found.nodes) if torch.float32 in dtypes else ()
+        self.low_eps = max(self.low_eps, coarsest_eps(dtypes), tf32_eps(names, self._device))
+
+    @contextmanager
+    def kernels(self) -> Iterator[None]:
+        """Enable the forward pass's kernels. Some of the others have no second derivative."""
+        with ExitStack() as stack:
+            if _attention_backends() != self._attention:
+                stack.enter_context(sdpa_kernel(self._attention))
+            flags = _flags()
+            if flags != self._flags:
+                stack.callback(_set_flags, flags)
+                _set_flags(self._flags)
+            yield
+
+    def autocast_differs(self) -> bool:
+        return self._autocast_now() != self._autocast
+
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        """Autocast as it was in the forward pass."""
+        with ExitStack() as stack:
+            for kind in self._device_types:
+                dtype = self._autocast.get(kind)
+                if dtype is not None or torch.is_autocast_enabled(kind):
+                    stack.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None))
+            yield
+
+    def _autocast_now(self) -> dict[str, torch.dtype]:
+        enabled = filter(torch.is_autocast_enabled, self._device_types)
+        return {kind: torch.get_autocast_dtype(kind) for kind in enabled}
+
+
+@contextmanager
+def uncached_casts() -> Iterator[None]:
+    """Disable autocast's cache, which would reuse casts made without grad when grad is on."""
+    was_enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)
+
+
+class _FastPath:
+    """The flag is process-wide, so the first user clears it and the last one restores it."""
+
+    lock = threading.Lock()
+    users = 0
+    was_enabled = True
+
+
+@contextmanager
+def without_inference_kernels() -> Iterator[None]:
+    """Disable attention's fast path, which runs without grad and treats padding differently."""
+    with _FastPath.lock:
+        if not _FastPath.users:
+            _FastPath.was_enabled = torch.backends.mha.get_fastpath_enabled()
+        _FastPath.users += 1
+        torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        with _FastPath.lock:
+            _FastPath.users -= 1
+            if not _FastPath.users:
+                torch.backends.mha.set_fastpath_enabled(_FastPath.was_enabled)
+
+
+def _flags() -> list[object]:
+    return list(starmap(getattr, _FLAGS))
+
+
+def _set_flags(values: list[object]) -> None:
+    for (owner, name), value, now in zip(_FLAGS, values, _flags(), strict=True):
+        if value != now:
+            setattr(owner, name, value)
+
+
+def _attention_backends() -> list[SDPBackend]:
+    flags = torch.backends.cuda  # they hold for the CPU too
+    enabled = {
+        SDPBackend.MATH: flags.math_sdp_enabled(),
+        SDPBackend.FLASH_ATTENTION: flags.flash_sdp_enabled(),
+        SDPBackend.EFFICIENT_ATTENTION: flags.mem_efficient_sdp_enabled(),
+        SDPBackend.CUDNN_ATTENTION: flags.cudnn_sdp_enabled(),
+    }
+    return [backend for backend, is_enabled in enabled.items() if is_enabled]

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from itertools import repeat
 from typing import NamedTuple
 from weakref import ref
 
@@ -16,7 +17,7 @@ from torch.linalg import vector_norm
 from aca._errors import ReplayError
 from aca._field.field import without_graph
 from aca._field.recorder import Precision, Recording, uncached_casts, without_inference_kernels
-from aca._field.row_gradients import sparse_gradients
+from aca._field.row_gradients import LONG_TABLE, sparse_gradients
 from aca._torch.autograd import hooks_muted, node_number, parametrizations_from, pull_back, versions
 from aca._torch.graphs import edge_of, edges_behind, inputs_of, leaves_of, place_of
 from aca._torch.messages import is_freed_graph_error
@@ -39,8 +40,10 @@ class Pulled(NamedTuple):
 class Replayer:
     """The field of one backward pass, for use inside `replaying`.
 
-    `targets` says how the field's non-leaf tensors are kept apart from their history. Under
-    `create_graph`, `history` is z0, which keeps its graph.
+    Args:
+        recording: What the forward pass has learned of the field.
+        wanted: For each of `recording.tensors`, whether it gets a gradient.
+        history: Under `create_graph`, z0 with its graph. Otherwise None.
     """
 
     def __init__(self, recording: Recording, wanted: Sequence[bool], history: State | None) -> None:
@@ -50,17 +53,20 @@ class Replayer:
         self.targets = choose_targets(recording, history)
         """What the replayed graphs hold in place of each of `recording.tensors`."""
         self.totals: Cotangents = [None] * len(self.targets)
+        """The gradient of each target so far."""
         self._saved_totals: Cotangents | None = None
         self._tables: set[int] = set()
         """The places of the long tables whose gradients come as a few rows at a time."""
         self._pending_rows: list[tuple[int, Tensor]] = []
         self.wanted = [i for i, x in enumerate(self.targets) if wanted[i] and x.requires_grad]
+        """The places of the targets that get gradients."""
         self._wanted = {id(self.targets[i]): i for i in self.wanted}
         self._stops = {edge_of(x): x for x in self.targets if x.grad_fn is not None}
         self._entangled = entangled([self.targets[i] for i in self.wanted])
         self._known = recording.constants | set(map(id, [*self.targets, *recording.tensors]))
         self._unknown_leaves: list[tuple[int, ref[Tensor]]] = []
         self._past_inputs: list[tuple[int, ref[Tensor]]] = []
+        """These two have tensors that must have died by the end, each with its step."""
         self._retains = recording.needs_retaining
         self._takes_rows = history is None and not self._entangled
         self._recasts = recording.precision.autocast_differs()
@@ -82,13 +88,19 @@ class Replayer:
             parametrizations_from(recording.parametrizations),
             hooks_muted(real),
             left_as_they_are(recording, real),
-            sparse_gradients(self._wanted if self._takes_rows else {}, self._tables),
+            self._taking_rows(),
             uncached_casts(),
             without_inference_kernels(),
         ):
             yield
         self._add_pending_rows()
         self._refuse_survivors()
+
+    def _taking_rows(self) -> AbstractContextManager[None]:
+        """Meanwhile a read of a few rows of a long table has a sparse gradient."""
+        if max(map(Tensor.numel, self.targets), default=0) <= LONG_TABLE:
+            return nullcontext()
+        return sparse_gradients(self._wanted if self._takes_rows else {}, self._tables)
 
     def __call__(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
         """Evaluate in the grad mode of the caller, on members that require grad."""
@@ -142,7 +154,8 @@ class Replayer:
     ) -> Pulled:
         """Like `pull`, but return the field's gradients too, and leave `totals` alone.
 
-        `leaves` are the tensors at which the results' graph begins, if those are known.
+        This frees the results' graph, unless `retain` is set. `step` is for messages. `leaves` are
+        the tensors at which that graph begins, if those are known.
         """
         results, weights = with_weights(results, cotangents)
         gradients: Cotangents = [None] * len(self.targets)
@@ -151,15 +164,15 @@ class Replayer:
         reached = leaves or inputs_of(results, self._stops)
         self.note_leaves(reached, inputs, step)
         if not self.recording.stashes_values:
-            self._past_inputs = [*_alive(self._past_inputs), *((step, ref(x)) for x in inputs)]
+            self._past_inputs = _alive(self._past_inputs)
+            self._past_inputs += zip(repeat(step), map(ref, inputs))
         # A field may have a tensor for each step, so ask only for those that this step has used.
         used = self._wanted if self._entangled else dict.fromkeys(map(id, reached))
         wanted = [self._wanted[i] for i in used if i in self._wanted]
-        targets = [*inputs, *(self.targets[i] for i in wanted)]
+        own = list(map(self.targets.__getitem__, wanted))
+        retains = retain or self._retains or bool(self._entangled)
         try:
-            found = pull_back(
-                results, weights, targets, retain or self._retains or bool(self._entangled)
-            )
+            found = pull_back(results, weights, [*inputs, *own], retains)
         except RuntimeError as error:
             if not is_freed_graph_error(error):
                 raise
@@ -168,7 +181,6 @@ class Replayer:
                 "deep in a large container or a cache, and not used by func's first calls. Pass it "
                 'in args, or pass gradient="backprop".'
             ) from error
-        own = targets[len(inputs) :]
         by_id = dict(zip(map(id, own), found[len(inputs) :], strict=True))
         take_back_double_counts(by_id, own, self._entangled, create_graph=False)
         for i in wanted:
@@ -177,12 +189,15 @@ class Replayer:
 
     def add(self, gradients: Cotangents) -> None:
         saved = self._saved_totals
-        for i, part in [(i, x) for i, x in enumerate(gradients) if x is not None]:
+        for i, part in enumerate(gradients):
+            if part is None:
+                continue
             if i in self._tables and part.is_sparse:
                 self._pending_rows.append((i, part))
             else:
                 total = self.totals[i]
-                self.totals[i] = _accumulate(total, part, saved is None or total is not saved[i])
+                is_saved = saved is not None and total is saved[i]
+                self.totals[i] = _accumulate(total, part, in_place=not is_saved)
         if saved is None:
             self._add_pending_rows()
 
@@ -200,14 +215,16 @@ class Replayer:
     def _add_pending_rows(self) -> None:
         """They wait until no roll back can come, which saves copying the whole total first."""
         for i, rows in self._pending_rows:
-            if (total := self.totals[i]) is None:
-                total = _accumulate(None, torch.zeros_like(self.targets[i]), False)
-            self.totals[i] = _accumulate(total, rows, True)
+            total = self.totals[i]
+            if total is None:
+                total = _accumulate(None, torch.zeros_like(self.targets[i]), in_place=False)
+            self.totals[i] = _accumulate(total, rows, in_place=True)
         self._pending_rows.clear()
 
     def note_leaves(self, leaves: list[Tensor], inputs: State, step: int) -> None:
         """Remember the leaves that are not inputs, and that the forward pass did not see."""
-        if unknown := set(map(id, leaves)).difference(self._known, map(id, inputs)):
+        unknown = set(map(id, leaves)).difference(self._known, map(id, inputs))
+        if unknown:
             self._unknown_leaves = _alive(self._unknown_leaves)
             owed = [leaf for leaf in leaves if id(leaf) in unknown and leaf.requires_grad]
             self._unknown_leaves += [(step, ref(leaf)) for leaf in owed]
@@ -215,8 +232,9 @@ class Replayer:
     def _refuse_survivors(self) -> None:
         """The steps' inputs, and any leaf that a call made for itself, have died by now."""
         for generation in range(3):  # unless a cycle holds one; the youngest are quick to collect
-            if _alive(self._unknown_leaves + self._past_inputs):
-                gc.collect(generation)
+            if not _alive(self._unknown_leaves + self._past_inputs):
+                return
+            gc.collect(generation)
         for step, _ in _alive(self._past_inputs):
             raise ReplayError(
                 f"In step {step}, func kept a differentiable value where the forward pass could "
@@ -246,12 +264,13 @@ def filled(cotangent: Sequence[Tensor | None], like: State) -> State:
 
 def with_weights(results: State, cotangents: Cotangents) -> tuple[State, State]:
     """Those results that have both a graph and a cotangent, and their cotangents."""
-    pairs = [
-        (result, weight)
-        for result, weight in zip(results, cotangents, strict=True)
-        if weight is not None and result.requires_grad
-    ]
-    return [result for result, _ in pairs], [weight for _, weight in pairs]
+    used = []
+    weights = []
+    for result, weight in zip(results, cotangents, strict=True):
+        if weight is not None and result.requires_grad:
+            used.append(result)
+            weights.append(weight)
+    return used, weights
 
 
 def _accumulate(total: Tensor | None, part: Tensor, in_place: bool) -> Tensor:
@@ -288,7 +307,8 @@ def _check_versions(recording: Recording) -> None:
 
 def choose_targets(recording: Recording, history: State | None) -> State:
     """Under `create_graph`, stand-ins stay attached, and leaves behind z0 get one too."""
-    tensors, captured = recording.tensors, recording.effects.captured
+    tensors = recording.tensors
+    captured = recording.effects.captured
     shift = tensors[len(recording.field_tensors) :]
     computed = [x for x in tensors if x.grad_fn is not None]
     held = [x for x in computed if id(x) in captured.slots]
@@ -305,9 +325,11 @@ def choose_targets(recording: Recording, history: State | None) -> State:
 
 def entangled(tensors: State) -> State:
     """Those that were computed from another of them, the latest first."""
-    if not (computed := [x for x in tensors if x.grad_fn is not None]):
+    computed = [x for x in tensors if x.grad_fn is not None]
+    if not computed:
         return []
-    if not (behind := edges_behind(computed).intersection(map(place_of, tensors))):
+    behind = edges_behind(computed).intersection(map(place_of, tensors))
+    if not behind:
         return []
     found = [x for x in computed if not behind.isdisjoint(edges_behind([x]))]
     return sorted(found, key=lambda x: -node_number(x.grad_fn))  # type: ignore[arg-type]
@@ -318,12 +340,15 @@ def take_back_double_counts(
 ) -> None:
     """Take from the `tensors`' gradients, by id, what has come through one of the `entangled`."""
     for x in entangled:
-        if (gradient := gradients.get(id(x))) is not None:
-            others = [other for other in tensors if other is not x]
-            parts = torch.autograd.grad(x, others, gradient, True, create_graph, allow_unused=True)
-            for other, part in zip(others, parts, strict=True):
-                if part is not None and (total := gradients.get(id(other))) is not None:
-                    gradients[id(other)] = total - part
+        gradient = gradients.get(id(x))
+        if gradient is None:
+            continue
+        others = [other for other in tensors if other is not x]
+        parts = torch.autograd.grad(x, others, gradient, True, create_graph, allow_unused=True)
+        for other, part in zip(others, parts, strict=True):
+            total = gradients.get(id(other))
+            if part is not None and total is not None:
+                gradients[id(other)] = total - part
 
 
 @contextmanager
@@ -343,9 +368,6 @@ def left_as_they_are(recording: Recording, real: State) -> Iterator[None]:
 
 def _alias(x: Tensor) -> Tensor:
     return x.view_as(x) if x.layout == torch.strided else x.clone()
-
-
-# Whether a replayed step arrived where the forward pass did.
 
 
 class Check:
@@ -374,7 +396,8 @@ class Check:
 
     def finish(self) -> None:
         verdict = self._failed_step
-        if verdict is not None and not verdict.is_meta and (step := int(verdict)) >= 0:
+        step = -1 if verdict is None or verdict.is_meta else int(verdict)
+        if step >= 0:
             raise self._error(step)
 
     @torch.no_grad()

@@ -33,7 +33,8 @@ _replay = _Replay()
 def sparse_gradients(targets: Mapping[int, int], tables: set[int]) -> Iterator[None]:
     """Meanwhile `read_rows` gives these sparse gradients, and adds their places to `tables`."""
     before = dict(vars(_replay))
-    _replay.targets, _replay.tables = targets, tables
+    _replay.targets = targets
+    _replay.tables = tables
     try:
         yield
     finally:
@@ -56,7 +57,8 @@ def read_rows(table: Tensor, index: tuple[Tensor, ...]) -> Tensor:
 class _Take(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, table: Tensor, index: Tensor) -> Tensor:
-        ctx.index, ctx.shape = index, table.shape
+        ctx.index = index
+        ctx.shape = table.shape
         return table[index.unbind()]
 
     @staticmethod

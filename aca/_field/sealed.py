@@ -1,4 +1,4 @@
-"""Values that a field keeps for other code, such as a regulariser in an attribute.
+"""Values that a field stashes for other code, such as a regulariser in an attribute.
 
 The forward pass keeps no graph, so such a value would silently add nothing to a gradient. It is
 therefore sealed: it still serves for logging, but differentiating a loss that uses it is an error.
@@ -7,14 +7,17 @@ therefore sealed: it still serves for logging, but differentiating a loss that u
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from aca._errors import ReplayError
-from aca._field.state import flatten, rebuild_sequence
+from aca._field.state import Nest, flatten, rebuild_sequence
 from aca._field.watchers import (
+    Arguments,
+    Keywords,
     TorchCall,
 )
 from aca._torch.autograd import base_of, remove_hooks
@@ -32,7 +35,9 @@ class Sealed(Tensor):
     """
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Any, types: object, args: Arguments = (), kwargs: Keywords | None = None
+    ) -> object:
         if func in _BACKWARDS:
             _refuse([True])
         call = TorchCall(func, args, kwargs)
@@ -49,9 +54,8 @@ class Sealed(Tensor):
             changed = [x for x in flatten(result) if not any(x is given for given in call.operands)]
         for x in changed:
             if isinstance(x, Tensor) and x.grad_fn is not None:
-                node: Any = x.grad_fn
-                node.register_prehook(_refuse)
-                node.metadata[_USES_SEALED] = True
+                x.grad_fn.register_prehook(_refuse)
+                _metadata(x.grad_fn)[_USES_SEALED] = True
             elif isinstance(x, Tensor):
                 seal(x)
         return result
@@ -71,11 +75,11 @@ def unseal(tensor: Tensor) -> None:
     remove_hooks(tensor.requires_grad_(False))
 
 
-def any_uses_sealed(nodes: Iterable[Any]) -> bool:
-    return any(_USES_SEALED in node.metadata for node in nodes)
+def any_uses_sealed(nodes: Iterable[Node]) -> bool:
+    return any(_USES_SEALED in _metadata(node) for node in nodes)
 
 
-def _unsealed(value: Any) -> Any:
+def _unsealed(value: Nest) -> Nest:
     if isinstance(value, Sealed):
         return Tensor.__torch_function__(Tensor.detach, (), (value,))
     if isinstance(value, dict):
@@ -95,3 +99,8 @@ def _refuse(gradients: Iterable[object]) -> None:
             "graph is kept, so that part of the gradient would be lost. Compute it after the "
             'solve, make it a member of the state, or pass gradient="backprop".'
         )
+
+
+def _metadata(node: Node) -> dict[str, bool]:
+    """Torch declares this attribute as a method."""
+    return cast("dict[str, bool]", node.metadata)

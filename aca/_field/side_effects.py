@@ -1,4 +1,8 @@
-"""A field's side effects: random draws, rebound attributes, and buffers written in place."""
+"""A field's side effects: random draws, rebound attributes, and buffers written in place.
+
+The forward pass takes snapshots of them, and a replay puts them back. `SideEffects` does that for
+all kinds together. It has a part for each: `Generators`, `Bindings`, and those of `buffers`.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from operator import is_
+from itertools import filterfalse
+from operator import attrgetter, is_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +25,7 @@ from aca._field.buffers import Arrays, Buffers, Copies
 from aca._field.reach import (
     MISSING,
     Captured,
+    Contents,
     Hooks,
     Place,
     Slot,
@@ -36,399 +42,19 @@ from aca._field.watchers import (
 from aca._torch.transforms import transforms_active
 from aca.solvers.algebra import State
 
-# The random number generators that a field may draw from.
-
 States = list[Tensor]
-
 
 Accessors = tuple[Callable[[], Any], Callable[[Any], object]]
 """The functions that get and set a generator's state."""
 
+Values = dict[Slot, object]
 
-def torch_accessors(device: torch.device, own: Iterable[torch.Generator] = ()) -> list[Accessors]:
-    """For the default generators of the CPU and of `device`, and for the field's `own`."""
-    accessors: list[Accessors] = []
-    for generator in dict.fromkeys([torch.default_generator, *own]):
-        accessors.append((generator.get_state, generator.set_state))
-    if device.type not in ("cpu", "meta"):
-        backend = torch.get_device_module(device)
-        get_state = partial(backend.get_rng_state, device=device)
-        accessors.append((get_state, partial(backend.set_rng_state, device=device)))
-    return accessors
-
-
-class Generators:
-    """Saves and restores generator states, so that a replay draws the same random numbers.
-
-    It covers the default generators of the CPU and of `device`, and the field's `own`. Another
-    thread may have moved them. So a replay touches them only once the field has been seen to draw.
-    """
-
-    def __init__(self, device: torch.device, own: Iterable[torch.Generator]) -> None:
-        self._accessors = torch_accessors(device, own)
-        self._states = self._read()
-        self._contents = _contents(self._states)
-        self.any_drawn = False
-        """Whether a generator moved while the field ran."""
-        self.field_draws = False
-        """Whether the field has been seen to draw."""
-        self._is_closed = False
-        self._present: States | None = None
-        self.initialisations: dict[bytes, States] = {}
-        """The states after each draw that filled a lazy parameter, by the states before it."""
-
-    @property
-    def snapshot_bytes(self) -> int:
-        return sum(state.nbytes for state in self._states)
-
-    @property
-    def are_replayed(self) -> bool:
-        return self._present is not None
-
-    def snapshot(self, field_ran: bool) -> States:
-        """The generators' states. If nothing was drawn, the previous list is returned."""
-        if not self._is_closed or self.are_replayed:
-            states = self._read()
-            if (contents := _contents(states)) != self._contents:
-                self._states, self._contents = states, contents
-                self.any_drawn |= field_ran
-        return self._states
-
-    def restore(self, states: States) -> None:
-        if self.field_draws and self.any_drawn:
-            self._present = self._present or self._read()
-            self._write(states)
-            self._contents = _contents(states)
-        self._states = states
-
-    def close(self) -> None:
-        """End a pass. After a backward pass, the generators return to where it found them."""
-        if self._present is not None:
-            self._write(self._present)
-        self._is_closed, self._present = True, None
-
-    def noting(self) -> DispatchWatcher:
-        """A context that notes the field's draws."""
-
-        def note(draw: Draw) -> object:
-            before, result = _contents(self._read()), draw()
-            self.field_draws |= (is_drawn := before != _contents(after := self._read()))
-            if is_drawn and draw.args and isinstance(draw.args[0], torch.nn.Parameter):
-                self.initialisations[before] = after
-            return result
-
-        return watching_draws(note)
-
-    def unless_it_draws(self, evaluate: Callable[[], State]) -> State | None:
-        """The result of an evaluation. If that draws, its draws are taken back, and it is None."""
-        before = self._read()
-        with self.noting():
-            result = evaluate()
-        if self.field_draws:
-            self._write(before)
-        return None if self.field_draws else result
-
-    def skipping_initialisations(self) -> DispatchWatcher:
-        """A context for replays, in which lazy parameters are not filled again."""
-
-        def skip(draw: Draw) -> object:
-            while after := self.initialisations.get(_contents(self._read())):
-                self._write(after)
-            return draw()
-
-        return watching_draws(skip)
-
-    def _read(self) -> States:
-        return [get() for get, _ in self._accessors]
-
-    def _write(self, states: States) -> None:
-        for (_, set_state), state in zip(self._accessors, states, strict=True):
-            set_state(state)
-
-
-def foreign_generators() -> tuple[Any, ...]:
-    """The states of Python's and NumPy's global generators."""
-    numpy_state: Any = np.random.get_state()
-    return random.getstate(), numpy_state[1].tobytes(), *numpy_state[2:]
-
-
-def saved_draws(device: torch.device) -> Callable[[], None]:
-    """A function that takes back all later draws from the default generators."""
-    if transforms_active():  # which wrap the generators' states, so that they cannot be set
-        return lambda: None
-    generators = Generators(device, ())
-    return partial(generators._write, generators._states)
-
-
-def _contents(states: States) -> bytes:
-    """Bytes compare several times faster than tensors do."""
-    return b"".join([state.numpy().tobytes() for state in states])
-
-
-Values = dict[Slot, Any]
-
-
-class Change(NamedTuple):
-    """A slot that was rebound between two scans. `MISSING` stands for an absent value."""
-
-    slot: Slot
-    old: Any
-    new: Any
-
-
-class Bindings:
-    """Tracks the values in a field's slots, so that a replay sees those of the forward pass.
-
-    Most slots never change during a solve, and just get their initial values back before a replay.
-    The slots that the field rebinds are of three kinds:
-
-    - An integer that rises at each call is a counter, and a list that keeps growing is a log.
-      Neither is restored, so both keep growing in the backward pass.
-    - A slot that a `scan` finds changed is state: snapshots hold its value.
-    - Any other slot that the field writes starts each replayed step at its initial value, so that
-      the field computes the value again, this time with a graph.
-    """
-
-    def __init__(self, captured: Captured) -> None:
-        self._captured = captured
-        self._latest: dict[Place, dict[Any, Any]] = {}
-        self._scans = 0
-        self._rises: Counter[Slot] = Counter()
-        self.logs: set[Place] = set()
-        self._written: dict[Slot, None] = {}
-        self._state: dict[Slot, None] = {}
-        self._values: Values = {}
-        self._swaps: dict[int, Tensor] = {}
-
-    @property
-    def any_written(self) -> bool:
-        return bool(self._written or self.logs)
-
-    @property
-    def has_state(self) -> bool:
-        return bool(self._state)
-
-    @property
-    def snapshot_bytes(self) -> int:
-        return sum(t.nbytes for value in self._values.values() for t in tensors_in(value))
-
-    def scan(self, after_func: bool = True) -> list[Change]:
-        """Find the slots that were rebound since the last scan, and track them.
-
-        Only func can have counters. What a reset counts may decide its result, and so is state.
-        """
-        changes = self._changes()
-        for slot, old, new in changes:
-            if slot not in self._written:
-                self._state[slot] = None
-                self._captured.extend(new, slot)
-            self._written[slot] = None
-            if after_func and self._scans < 2 and _has_risen(old, new):
-                self._rises[slot] += 1
-        if after_func:
-            self._scans += 1
-        if self._scans == 2:
-            self._state = {slot: None for slot in self._state if not self._is_counter(slot)}
-        return changes
-
-    def treat_as_scratch(self, slot: Slot) -> None:
-        """Leave out of snapshots a slot that the field fills afresh at each call."""
-        self._state.pop(slot, None)
-
-    def unscanned(self) -> list[tuple[Slot, Any]]:
-        """The slots that have changed although no scan has found so, with their values."""
-        contents = ((place, place.read()) for place in self._places())
-        return [
-            (Slot(place, key), now[key])
-            for place, now in contents
-            for key in differing(now, self._latest.get(place, place.initial))
-            if key in now and Slot(place, key) not in self._written
-        ]
-
-    def written_owners(self) -> set[int]:
-        """After `close`, the ids of the containers that the forward pass has changed."""
-        return {identity for p in self._written_places | self.logs for identity in p.identities()}
-
-    def close(self, retired: dict[int, Tensor]) -> None:
-        """End the forward pass. `retired` maps the ids of tensors to let go of to replacements."""
-        self._written.update({change.slot: None for change in self._changes()})
-        self._written_places = {slot.place for slot in self._written} - self.logs
-        self._latest.clear()
-        for place, key in self._slots_of(retired):
-            if key in place.initial:
-                place.initial[key] = substitute(place.initial[key], retired)
-        for identity in retired:
-            self._captured.slots.pop(identity, None)
-
-    def snapshot(self) -> Values:
-        """The values of the state slots. If none has changed, the previous dict is returned."""
-        if self._state:
-            values = {slot: slot.place.get(slot.key) for slot in self._state}
-            if differing(values, self._values):
-                self._values = values
-        return self._values
-
-    @contextmanager
-    def rewound(self, swaps: dict[int, Tensor]) -> Iterator[None]:
-        """Give each slot its initial value, and its present value back on exit.
-
-        `swaps` replaces tensors meanwhile, as in `swap`.
-        """
-        present = self._present_values()
-        self._swaps = {}
-        try:
-            self._reset(present, {})
-            self.swap(swaps)
-            yield
-        finally:
-            self._reset_to(present)
-            self._swaps, self._values = {}, {}
-
-    @contextmanager
-    def swapped(self, swaps: dict[int, Tensor]) -> Iterator[None]:
-        """Replace tensors meanwhile, and leave all else as it is now."""
-        present = {slot: slot.place.get(slot.key) for slot in self._slots_of(swaps)}
-        try:
-            for (place, key), value in present.items():
-                place.write(key, substitute(value, swaps))
-            yield
-        finally:
-            for (place, key), value in present.items():
-                place.write(key, value)
-
-    def counters(self) -> list[Slot]:
-        """The slots that have held a higher integer after each of the first calls."""
-        return list(filter(self._is_counter, self._rises))
-
-    def to_write(self, swapped: Iterable[int]) -> set[int]:
-        """The ids of the containers that a replay will write, if it swaps these tensors."""
-        slots = [*self._present_values(), *self._slots_of(swapped)]
-        return {
-            identity for place in {slot.place for slot in slots} for identity in place.identities()
-        }
-
-    def swap(self, swaps: dict[int, Tensor]) -> None:
-        """Replace tensors in every slot that holds them. `swaps` maps ids to replacements."""
-        self._swaps.update(swaps)
-        self._reset(self._slots_of(swaps), {})
-
-    def restore(self, values: Values) -> None:
-        """Give state slots their values from a snapshot, and other written slots initial ones."""
-        # Only what differs is written. A dict that logs every call has a slot for each of them.
-        stale = {
-            Slot(p, key): None
-            for p in self._written_places
-            for key in differing(p.read(), p.initial)
-        }
-        self._reset(
-            {slot: None for slot in [*stale, *self._state] if slot in self._written}, values
-        )
-        self._values = values
-
-    def _places(self) -> list[Place]:
-        """Those that may have changed. Most places are hook tables that stay empty."""
-        places = self._captured.places
-        return [
-            p
-            for p in places
-            if (type(p) is not Hooks or p.owner or p.initial) and p not in self.logs
-        ]
-
-    def _changes(self) -> list[Change]:
-        changes = []
-        for place in self._places():
-            before, now = self._latest.get(place, place.initial), place.read()
-            if not (keys := differing(now, before)):
-                continue
-            if isinstance(place, Hooks):
-                place.initial = now
-            elif place.is_sequence and len(now) != len(before) and self._scans:
-                self.logs.add(place)
-                self._state = {slot: None for slot in self._state if slot.place is not place}
-            else:
-                self._latest[place] = now
-                changes += [
-                    Change(Slot(place, key), before.get(key, MISSING), now.get(key, MISSING))
-                    for key in keys
-                ]
-        return changes
-
-    def _present_values(self) -> Values:
-        """The present value of every slot that a replay may write."""
-        contents = {place: place.read() for place in self._places()}
-        moved = [Slot(p, key) for p, now in contents.items() for key in differing(now, p.initial)]
-        return {
-            slot: contents[slot.place].get(slot.key, MISSING)
-            for slot in [*moved, *self._written]
-            if self._is_rewound(slot)
-        }
-
-    def _reset(self, slots: Values | dict[Slot, None], values: Values) -> None:
-        for slot in slots:
-            if self._is_rewound(slot):
-                place, key = slot
-                value = values[slot] if slot in values else place.initial.get(key, MISSING)
-                place.write(key, substitute(value, self._swaps))
-
-    def _reset_to(self, present: Values) -> None:
-        swapped, self._swaps = self._swaps, {}
-        self._reset({**self._slots_of(swapped), **present}, present)
-
-    def _slots_of(self, tensors: Iterable[int]) -> dict[Slot, None]:
-        return {
-            slot: None for identity in tensors for slot in self._captured.slots.get(identity, ())
-        }
-
-    def _is_rewound(self, slot: Slot) -> bool:
-        return slot.place not in self.logs and not self._is_counter(slot)
-
-    def _is_counter(self, slot: Slot) -> bool:
-        return slot in self._rises and self._rises[slot] == min(self._scans, 2)
-
-
-def _has_risen(old: Any, new: Any) -> bool:
-    return type(new) is int and (old is MISSING or (type(old) is int and old < new))
-
-
-# Keeping solves in different threads apart while a replay changes a field that they share.
+WATCHED_CALLS = 2
+"""The first calls, which are always looked into. The second shows what is reused from the first."""
 
 _LONGEST_WAIT = 120.0  # seconds
 _CHANGED = threading.Condition()
-_CLAIMS: list[tuple[int, set[int], set[int]]] = []
-
-
-@contextmanager
-def claim(find: Callable[[], tuple[set[int], set[int]]]) -> Iterator[None]:
-    """Wait until no other thread's solve writes what this one reads, or reads what it writes.
-
-    `find` returns the ids of the containers to read and of those to write. It is called again after
-    each wait, since it may have seen another thread's temporary values.
-    """
-    me = threading.get_ident()
-
-    def is_free() -> bool:
-        _, reads, writes = found[0] = (me, *find())
-        return not any(thread != me and (reads & w or writes & r) for thread, r, w in _CLAIMS)
-
-    found: dict[int, tuple[int, set[int], set[int]]] = {}
-    with _CHANGED:
-        # A thread that waits while it holds a claim could be what the other thread waits for.
-        is_nested = any(thread == me for thread, _, _ in _CLAIMS)
-        if not _CHANGED.wait_for(is_free, 0 if is_nested else _LONGEST_WAIT):
-            raise ReplayError(
-                "Another thread is solving with the same func, and a backward pass has to change "
-                "func's attributes or buffers for a while. Give each thread its own copy of func."
-            )
-        _CLAIMS.append(found[0])
-    try:
-        yield
-    finally:
-        with _CHANGED:
-            _CLAIMS.remove(found[0])
-            _CHANGED.notify_all()
-
-
-# A field's side effects: generator states, buffers written in place, and rebound attributes.
+_CLAIMS: list[_Claim] = []
 
 
 class Snapshot(NamedTuple):
@@ -462,7 +88,7 @@ class SideEffects:
         )
 
     @property
-    def keeps_values(self) -> bool:
+    def stashes_values(self) -> bool:
         """Whether one call of the field may leave a value for the next."""
         return self.buffers.any_written or self.bindings.has_state
 
@@ -509,14 +135,16 @@ class SideEffects:
         to the tensors that replace them meanwhile.
         """
         swaps: dict[int, Tensor] = {}
+        present: Values = {}
 
         def containers() -> tuple[set[int], set[int]]:
-            swaps.update(
-                {**stand_ins, **self.buffers.begin_replay(), **self._arrays.begin_replay()}
-            )
-            return self.captured.owners(), self.bindings.to_write([*swaps, *self.buffers.advancing])
+            nonlocal present
+            swaps.update(stand_ins | self.buffers.begin_replay() | self._arrays.begin_replay())
+            present = self.bindings.present_values()
+            written = self.bindings.to_write(present, [*swaps, *self.buffers.advancing])
+            return self.captured.owners(), written
 
-        with claim(containers), self.bindings.rewound(swaps):
+        with claim(containers), self.bindings.rewound(present, swaps):
             try:
                 yield
             finally:
@@ -530,3 +158,407 @@ class SideEffects:
         self.generators.restore(snapshot.generators)
         self.bindings.swap(self.buffers.restore(snapshot.buffers))
         self.bindings.restore(snapshot.bindings)
+
+
+# The random number generators that a field may draw from.
+
+
+def torch_accessors(device: torch.device, own: Iterable[torch.Generator] = ()) -> list[Accessors]:
+    """For the default generators of the CPU and of `device`, and for the field's `own`."""
+    accessors: list[Accessors] = []
+    for generator in dict.fromkeys([torch.default_generator, *own]):
+        accessors.append((generator.get_state, generator.set_state))
+    if device.type not in ("cpu", "meta"):
+        backend = torch.get_device_module(device)
+        get_state = partial(backend.get_rng_state, device=device)
+        accessors.append((get_state, partial(backend.set_rng_state, device=device)))
+    return accessors
+
+
+class Generators:
+    """Saves and restores generator states, so that a replay draws the same random numbers.
+
+    It covers the default generators of the CPU and of `device`, and the field's `own`. Another
+    thread may have moved them. So a replay touches them only once the field has been seen to draw.
+    """
+
+    def __init__(self, device: torch.device, own: Iterable[torch.Generator]) -> None:
+        self._accessors = torch_accessors(device, own)
+        self._states = self._read()
+        self._contents = _contents(self._states)
+        self.any_drawn = False
+        """Whether a generator moved while the field ran."""
+        self.field_draws = False
+        """Whether the field has been seen to draw."""
+        self._is_closed = False
+        self._present: States | None = None
+        """During a replay that draws, the states to go back to afterwards."""
+        self.initialisations: dict[bytes, States] = {}
+        """The states after each draw that filled a lazy parameter, by the states before it."""
+
+    @property
+    def snapshot_bytes(self) -> int:
+        return sum(state.nbytes for state in self._states)
+
+    @property
+    def are_replayed(self) -> bool:
+        return self._present is not None
+
+    def snapshot(self, field_ran: bool) -> States:
+        """The generators' states. If nothing was drawn, the previous list is returned."""
+        if not self._is_closed or self._present is not None:
+            states = self._read()
+            contents = _contents(states)
+            if contents != self._contents:
+                self._states = states
+                self._contents = contents
+                self.any_drawn |= field_ran
+        return self._states
+
+    def restore(self, states: States) -> None:
+        if self.field_draws and self.any_drawn:
+            self._present = self._present or self._read()
+            self._write(states)
+            self._contents = _contents(states)
+        self._states = states
+
+    def close(self) -> None:
+        """End a pass. After a backward pass, the generators return to where it found them."""
+        if self._present is not None:
+            self._write(self._present)
+        self._is_closed = True
+        self._present = None
+
+    def noting(self) -> DispatchWatcher:
+        """A context that notes the field's draws."""
+
+        def note(draw: Draw) -> object:
+            before = _contents(self._read())
+            result = draw()
+            after = self._read()
+            is_drawn = before != _contents(after)
+            self.field_draws |= is_drawn
+            if is_drawn and draw.args and isinstance(draw.args[0], torch.nn.Parameter):
+                self.initialisations[before] = after
+            return result
+
+        return watching_draws(note)
+
+    def unless_it_draws(self, evaluate: Callable[[], State]) -> State | None:
+        """The result of an evaluation. If that draws, its draws are taken back, and it is None."""
+        before = self._read()
+        with self.noting():
+            result = evaluate()
+        if self.field_draws:
+            self._write(before)
+        return None if self.field_draws else result
+
+    def skipping_initialisations(self) -> DispatchWatcher:
+        """A context for replays, in which lazy parameters are not filled again."""
+
+        def skip(draw: Draw) -> object:
+            while after := self.initialisations.get(_contents(self._read())):
+                self._write(after)
+            return draw()
+
+        return watching_draws(skip)
+
+    def _read(self) -> States:
+        return [get() for get, _ in self._accessors]
+
+    def _write(self, states: States) -> None:
+        for (_, set_state), state in zip(self._accessors, states, strict=True):
+            set_state(state)
+
+
+def foreign_generators() -> tuple[object, ...]:
+    """The states of Python's and NumPy's global generators."""
+    numpy_state: Any = np.random.get_state()
+    return random.getstate(), numpy_state[1].tobytes(), *numpy_state[2:]
+
+
+def saved_draws(device: torch.device) -> Callable[[], None]:
+    """A function that takes back all later draws from the default generators."""
+    if transforms_active():  # which wrap the generators' states, so that they cannot be set
+        return lambda: None
+    generators = Generators(device, ())
+    return partial(generators._write, generators._states)
+
+
+def _contents(states: States) -> bytes:
+    """Bytes compare several times faster than tensors do."""
+    return b"".join([state.numpy().tobytes() for state in states])
+
+
+class Change(NamedTuple):
+    """A slot that was rebound between two scans. `MISSING` stands for an absent value."""
+
+    slot: Slot
+    old: object
+    new: object
+
+
+class Bindings:
+    """Tracks the values in a field's slots, so that a replay sees those of the forward pass.
+
+    Most slots never change during a solve, and just get their initial values back before a replay.
+    The slots that the field rebinds are of three kinds:
+
+    - An integer that rises at each call is a counter, and a list that keeps growing is a log.
+      Neither is restored, so both keep growing in the backward pass.
+    - A slot that a `scan` finds changed is state: snapshots hold its value.
+    - Any other slot that the field writes starts each replayed step at its initial value, so that
+      the field computes the value again, this time with a graph.
+    """
+
+    def __init__(self, captured: Captured) -> None:
+        self._captured = captured
+        self._latest: dict[Place, Contents] = {}
+        """The contents of each place that a scan has found changed."""
+        self._scans = 0
+        self._rises: Counter[Slot] = Counter()
+        """After how many of the first calls each slot held a higher integer."""
+        self.logs: set[Place] = set()
+        self._written: dict[Slot, None] = {}
+        """An ordered set, as `_state` is too."""
+        self._written_places: set[Place] = set()
+        self._state: dict[Slot, None] = {}
+        self._values: Values = {}
+        self._swaps: dict[int, Tensor] = {}
+
+    @property
+    def any_written(self) -> bool:
+        return bool(self._written or self.logs)
+
+    @property
+    def has_state(self) -> bool:
+        return bool(self._state)
+
+    @property
+    def snapshot_bytes(self) -> int:
+        return sum(t.nbytes for value in self._values.values() for t in tensors_in(value))
+
+    def scan(self, after_func: bool = True) -> list[Change]:
+        """Find the slots that were rebound since the last scan, and track them.
+
+        Only func can have counters. What a reset counts may decide its result, and so is state.
+        """
+        changes = self._changes()
+        for slot, old, new in changes:
+            if slot not in self._written:
+                self._state[slot] = None
+                self._captured.extend(new, slot)
+            self._written[slot] = None
+            if after_func and self._scans < WATCHED_CALLS and _has_risen(old, new):
+                self._rises[slot] += 1
+        if after_func:
+            self._scans += 1
+        if self._scans == WATCHED_CALLS:
+            self._state = {slot: None for slot in self._state if not self._is_counter(slot)}
+        return changes
+
+    def treat_as_scratch(self, slot: Slot) -> None:
+        """Leave out of snapshots a slot that the field fills afresh at each call."""
+        self._state.pop(slot, None)
+
+    def unscanned(self) -> list[tuple[Slot, object]]:
+        """The slots that have changed although no scan has found so, with their values."""
+        found = []
+        for place in self._places():
+            keys = place.changed_keys(self._latest.get(place, place.initial))
+            now = place.read() if keys else {}
+            for key in keys:
+                if key in now and Slot(place, key) not in self._written:
+                    found.append((Slot(place, key), now[key]))
+        return found
+
+    def written_owners(self) -> set[int]:
+        """After `close`, the ids of the containers that the forward pass has changed."""
+        return {identity for p in self._written_places | self.logs for identity in p.identities}
+
+    def close(self, retired: dict[int, Tensor]) -> None:
+        """End the forward pass. `retired` maps the ids of tensors to let go of to replacements."""
+        for change in self._changes():
+            self._written[change.slot] = None
+        self._written_places = {slot.place for slot in self._written} - self.logs
+        self._latest.clear()
+        for place, key in self._slots_of(retired):
+            if key in place.initial:
+                place.initial[key] = substitute(place.initial[key], retired)
+        for identity in retired:
+            self._captured.slots.pop(identity, None)
+
+    def snapshot(self) -> Values:
+        """The values of the state slots. If none has changed, the previous dict is returned."""
+        if self._state:
+            values = {slot: slot.place.get(slot.key) for slot in self._state}
+            if differing(values, self._values):
+                self._values = values
+        return self._values
+
+    @contextmanager
+    def rewound(self, present: Values, swaps: dict[int, Tensor]) -> Iterator[None]:
+        """Give each slot its initial value, and its `present` value back on exit.
+
+        `swaps` replaces tensors meanwhile, as in `swap`.
+        """
+        self._swaps = {}
+        try:
+            self._reset(present, {})
+            self.swap(swaps)
+            yield
+        finally:
+            self._reset_to(present)
+            self._swaps = {}
+            self._values = {}
+
+    @contextmanager
+    def swapped(self, swaps: dict[int, Tensor]) -> Iterator[None]:
+        """Replace tensors meanwhile, and leave all else as it is now."""
+        present = {slot: slot.place.get(slot.key) for slot in self._slots_of(swaps)}
+        try:
+            for (place, key), value in present.items():
+                place.write(key, substitute(value, swaps))
+            yield
+        finally:
+            for (place, key), value in present.items():
+                place.write(key, value)
+
+    def counters(self) -> list[Slot]:
+        """The slots that have held a higher integer after each of the first calls."""
+        return list(filter(self._is_counter, self._rises))
+
+    def present_values(self) -> Values:
+        """The present value of every slot that a replay may write."""
+        slots = []
+        for place in self._places():
+            for key in place.changed_keys(place.initial):
+                slots.append(Slot(place, key))
+        slots += self._written
+        # One read for each place, since a read of most kinds copies all the contents.
+        contents = {place: place.read() for place in {slot.place for slot in slots}}
+        rewound = filter(self._is_rewound, slots)
+        return {slot: contents[slot.place].get(slot.key, MISSING) for slot in rewound}
+
+    def to_write(self, present: Values, swapped: Iterable[int]) -> set[int]:
+        """The ids of the containers that a replay will write, if it swaps these tensors."""
+        identities: set[int] = set()
+        for slot in [*present, *self._slots_of(swapped)]:
+            identities.update(slot.place.identities)
+        return identities
+
+    def swap(self, swaps: dict[int, Tensor]) -> None:
+        """Replace tensors in every slot that holds them. `swaps` maps ids to replacements."""
+        self._swaps.update(swaps)
+        self._reset(self._slots_of(swaps), {})
+
+    def restore(self, values: Values) -> None:
+        """Give state slots their values from a snapshot, and other written slots initial ones."""
+        # Only what differs is written. A dict that logs every call has a slot for each of them.
+        stale = {
+            Slot(p, key): None for p in self._written_places for key in p.changed_keys(p.initial)
+        }
+        self._reset(
+            {slot: None for slot in [*stale, *self._state] if slot in self._written}, values
+        )
+        self._values = values
+
+    def _places(self) -> Iterator[Place]:
+        return filterfalse(self.logs.__contains__, self._captured.places())
+
+    def _changes(self) -> list[Change]:
+        """The slots that were rebound since the last look. This also finds the logs."""
+        changes = []
+        for place in self._places():
+            before = self._latest.get(place, place.initial)
+            keys = place.changed_keys(before)
+            if not keys:
+                continue
+            now = place.read()
+            if isinstance(place, Hooks):
+                place.initial = now
+            elif place.is_sequence and len(now) != len(before) and self._scans:
+                self.logs.add(place)
+                self._state = {slot: None for slot in self._state if slot.place is not place}
+            else:
+                self._latest[place] = now
+                changes += [
+                    Change(Slot(place, key), before.get(key, MISSING), now.get(key, MISSING))
+                    for key in keys
+                ]
+        return changes
+
+    def _reset(self, slots: Values | dict[Slot, None], values: Values) -> None:
+        for slot in slots:
+            if self._is_rewound(slot):
+                place, key = slot
+                value = values[slot] if slot in values else place.initial.get(key, MISSING)
+                place.write(key, substitute(value, self._swaps))
+
+    def _reset_to(self, present: Values) -> None:
+        swapped_slots = self._slots_of(self._swaps)
+        self._swaps = {}
+        self._reset({**swapped_slots, **present}, present)
+
+    def _slots_of(self, tensors: Iterable[int]) -> dict[Slot, None]:
+        slots: dict[Slot, None] = {}
+        for identity in tensors:
+            slots.update(dict.fromkeys(self._captured.slots.get(identity, ())))
+        return slots
+
+    def _is_rewound(self, slot: Slot) -> bool:
+        return slot.place not in self.logs and not self._is_counter(slot)
+
+    def _is_counter(self, slot: Slot) -> bool:
+        return slot in self._rises and self._rises[slot] == min(self._scans, WATCHED_CALLS)
+
+
+def _has_risen(old: object, new: object) -> bool:
+    return type(new) is int and (old is MISSING or (type(old) is int and old < new))
+
+
+# Keeping solves in different threads apart while a replay changes a field that they share.
+
+
+class _Claim(NamedTuple):
+    """The ids of the containers that one thread's pass reads and writes."""
+
+    thread: int
+    reads: set[int]
+    writes: set[int]
+
+    def conflicts_with(self, other: _Claim) -> bool:
+        overlaps = bool(self.reads & other.writes or self.writes & other.reads)
+        return overlaps and self.thread != other.thread
+
+
+@contextmanager
+def claim(find: Callable[[], tuple[set[int], set[int]]]) -> Iterator[None]:
+    """Wait until no other thread's solve writes what this one reads, or reads what it writes.
+
+    `find` returns the ids of the containers to read and of those to write. It is called again after
+    each wait, since it may have seen another thread's temporary values.
+    """
+    me = threading.get_ident()
+    mine = _Claim(me, set(), set())
+
+    def is_free() -> bool:
+        nonlocal mine
+        mine = _Claim(me, *find())
+        return not any(map(mine.conflicts_with, _CLAIMS))
+
+    with _CHANGED:
+        # A thread that waits while it holds a claim could be what the other thread waits for.
+        is_nested = me in map(attrgetter("thread"), _CLAIMS)
+        if not _CHANGED.wait_for(is_free, 0 if is_nested else _LONGEST_WAIT):
+            raise ReplayError(
+                "Another thread is solving with the same func, and a backward pass has to change "
+                "func's attributes or buffers for a while. Give each thread its own copy of func."
+            )
+        _CLAIMS.append(mine)
+    try:
+        yield
+    finally:
+        with _CHANGED:
+            _CLAIMS.remove(mine)
+            _CHANGED.notify_all()

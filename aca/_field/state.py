@@ -15,6 +15,7 @@ from aca.solvers.transfer import has_float64
 Nest = Any
 """A state as the user has it: a tensor, or tuples, lists and dicts of them, to any depth."""
 
+_NESTS = (tuple, list, dict)
 MOST_LEVELS = 256
 """Nests are walked by recursion, which takes up to three of Python's 1000 frames per level."""
 
@@ -22,26 +23,30 @@ MOST_LEVELS = 256
 class Layout:
     """The nesting, shapes and dtypes of a state. It holds none of the tensors."""
 
-    def __init__(self, z0: Any) -> None:
+    def __init__(self, z0: Nest) -> None:
         if is_too_deep(z0):
             raise OptionError(f"z0 must be a finite nest of tensors, but is {describe(z0)}.")
         members = flatten(z0)
         _check_members(members)
         self.is_tensor = isinstance(z0, Tensor)
-        self.shapes = [member.shape for member in members]
-        self.dtypes = [member.dtype for member in members]
-        self.working_dtypes = [torch.promote_types(dtype, torch.float32) for dtype in self.dtypes]
+        self.shapes: list[torch.Size] = []
+        self.dtypes: list[torch.dtype] = []
+        self.working_dtypes: list[torch.dtype] = []
         """Half precision would swallow small steps, so the solver works in float32."""
+        for member in members:
+            self.shapes.append(member.shape)
+            self.dtypes.append(member.dtype)
+            self.working_dtypes.append(torch.promote_types(member.dtype, torch.float32))
         self.is_promoted = self.dtypes != self.working_dtypes
         self.device = members[0].device
-        double = any(dtype.to_real() == torch.float64 for dtype in self.dtypes)
-        self.time_dtype = torch.float64 if double else torch.float32
+        is_double = torch.float64 in self.dtypes or torch.complex128 in self.dtypes
+        self.time_dtype = torch.float64 if is_double else torch.float32
         self._skeleton = _fill(z0, iter(self.shapes))
 
-    def nest(self, members: Sequence[Any]) -> Any:
+    def nest(self, members: Sequence[object]) -> Nest:
         return members[0] if self.is_tensor else _fill(self._skeleton, iter(members))
 
-    def example(self) -> Any:
+    def example(self) -> Nest:
         """A state of this layout that takes next to no memory."""
         zeros = (torch.zeros((), dtype=dtype, device=self.device) for dtype in self.dtypes)
         return self.nest([x.expand(shape) for x, shape in zip(zeros, self.shapes, strict=True)])
@@ -54,15 +59,15 @@ class Layout:
         """Members in the user's dtypes."""
         return _cast(members, self.dtypes) if self.is_promoted else members
 
-    def present(self, members: State) -> Any:
+    def present(self, members: State) -> Nest:
         """The members nested like z0, in its dtypes."""
         return self.nest(self.demote(members))
 
-    def present_copy(self, members: State) -> Any:
+    def present_copy(self, members: State) -> Nest:
         """A copy for a callback or an event function, which may write into it."""
         return self.present([member.clone() for member in members])
 
-    def align(self, value: Any) -> list[Any] | None:
+    def align(self, value: Nest) -> list[Any] | None:
         """The parts of `value` in member order, or None if it is nested differently."""
         parts: list[Any] = []
         return parts if _align(self._skeleton, value, parts) else None
@@ -71,32 +76,39 @@ class Layout:
         return describe(self._skeleton)
 
 
-def flatten(value: Any) -> list[Any]:
-    if not _is_nest(value):
+def flatten(value: Nest) -> list[Any]:
+    """The leaves of a nest, in order. They need not be tensors."""
+    if not isinstance(value, _NESTS) or isinstance(value, torch.Size):
         return [value]
-    children = value.values() if isinstance(value, Mapping) else value
-    return [member for child in children for member in flatten(child)]
+    leaves = []
+    for child in value.values() if isinstance(value, dict) else value:
+        leaves += flatten(child) if isinstance(child, _NESTS) else [child]
+    return leaves
 
 
-def is_too_deep(value: Any) -> bool:
+def is_too_deep(value: object) -> bool:
     """Whether a nest has more than `MOST_LEVELS` levels, as one that contains itself does."""
-    level = [value]
+    if not isinstance(value, _NESTS):
+        return False
+    level: list[Nest] = [value]
     for _ in range(MOST_LEVELS + 1):
         nests = {id(x): x for x in level if _is_nest(x)}.values()
         if not nests:
             return False
-        level = [child for x in nests for child in (x.values() if isinstance(x, dict) else x)]
+        level = [
+            child for nest in nests for child in (nest.values() if isinstance(nest, dict) else nest)
+        ]
     return True
 
 
-def describe(value: Any) -> str:
+def describe(value: object) -> str:
     """The nesting and shapes of a value, for a message."""
     if is_too_deep(value):
         return f"a {type(value).__name__} that contains itself or is over {MOST_LEVELS} levels deep"
     return _describe(value)
 
 
-def _describe(value: Any) -> str:
+def _describe(value: Nest) -> str:
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{key!r}: {_describe(item)}" for key, item in value.items()) + "}"
     if _is_nest(value):
@@ -111,15 +123,15 @@ def broadcasts(shape: torch.Size, to: torch.Size) -> bool:
     return len(shape) <= len(to) and all(own in (1, full) for own, full in sizes)
 
 
-def rebuild_sequence(like: Any, items: list[Any]) -> Any:
+def rebuild_sequence(like: Nest, items: list[object]) -> Nest:
     return like._make(items) if hasattr(like, "_make") else type(like)(items)
 
 
-def _is_nest(value: Any) -> bool:
-    return isinstance(value, tuple | list | dict) and not isinstance(value, torch.Size)
+def _is_nest(value: object) -> bool:
+    return isinstance(value, _NESTS) and not isinstance(value, torch.Size)
 
 
-def _fill(skeleton: Any, members: Iterator[Any]) -> Any:
+def _fill(skeleton: Nest, members: Iterator[object]) -> Nest:
     if not _is_nest(skeleton):
         return next(members)
     if isinstance(skeleton, dict):
@@ -129,7 +141,7 @@ def _fill(skeleton: Any, members: Iterator[Any]) -> Any:
     return rebuild_sequence(skeleton, [_fill(child, members) for child in skeleton])
 
 
-def _align(skeleton: Any, value: Any, parts: list[Any]) -> bool:
+def _align(skeleton: Nest, value: Nest, parts: list[Any]) -> bool:
     if not _is_nest(skeleton):
         parts.append(value)
         return True
@@ -162,4 +174,5 @@ def _check_members(members: list[Any]) -> None:
 
 
 def precise_dtype(device: torch.device) -> torch.dtype:
+    """The finest real dtype that the device has. Times are computed in it."""
     return torch.float64 if has_float64(device) else torch.float32

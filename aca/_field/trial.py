@@ -15,7 +15,7 @@ from torch.nn.parameter import is_lazy
 from aca._field.buffers import differ
 from aca._field.field import Field, without_graph
 from aca._field.inference import saveable
-from aca._field.reach import MISSING, Captured, Slot, differing
+from aca._field.reach import MISSING, Captured, Slot
 from aca._field.recorder import Recording
 from aca._field.side_effects import Accessors, torch_accessors
 from aca._field.watchers import (
@@ -39,13 +39,10 @@ class TrialEvaluator:
 
         Changes to the others are then left alone, since another thread has made them.
         """
-        self._field, self._captured = field, Captured(field.call)
+        self._field = field
+        self._captured = Captured(field.call)
         self._saveable = saveable(self._captured.tensors.values())
-        self._places = [
-            place
-            for place in self._captured.places
-            if written is None or not written.isdisjoint(place.identities())
-        ]
+        self._written = written
 
     def evaluate(self, t: Scalar, z: State, invoke: Invoke | None = None) -> State:
         field = self._field
@@ -98,10 +95,10 @@ class TrialEvaluator:
                     buffer.detach().copy_(value)
 
     def changed_slots(self) -> list[Slot]:
-        contents = ((place, place.read()) for place in self._places)
-        return [
-            Slot(place, key) for place, now in contents for key in differing(place.initial, now)
-        ]
+        places = self._captured.places()
+        if self._written is not None:
+            places = [place for place in places if not self._written.isdisjoint(place.identities)]
+        return [Slot(place, key) for place in places for key in place.changed_keys(place.initial)]
 
     def generators_preserved(
         self, also_global: bool = True
@@ -122,7 +119,8 @@ class _OnClones:
     """Gives this thread's operations a clone in place of each tensor whose id is listed."""
 
     def __init__(self, cloned: set[int]) -> None:
-        self._cloned, self._clones = cloned, dict[int, torch.Tensor]()
+        self._cloned = cloned
+        self._clones: dict[int, torch.Tensor] = {}
 
     def __call__(self, op: Operator, args: Arguments, kwargs: Keywords) -> object:
         if op is torch.ops.aten.index.Tensor and id(args[0]) not in self._clones:
@@ -130,7 +128,7 @@ class _OnClones:
         named = {name: self._swapped(x) for name, x in kwargs.items()}
         return op(*map(self._swapped, args), **named)
 
-    def _swapped(self, value: Any) -> Any:
+    def _swapped(self, value: Any) -> object:
         if type(value) is list:
             return list(map(self._swapped, value))
         if id(value) in self._cloned and id(value) not in self._clones:
@@ -143,11 +141,11 @@ class _OnClones:
 def _generators_preserved(
     captured: Captured, device: torch.device, also_global: bool
 ) -> Iterator[Callable[[], bool]]:
-    held = [value for place in captured.places for value in place.initial.values()]
+    held = [value for place in captured.places() for value in place.initial.values()]
     shared = [torch.default_generator, random, np.random]
     owners = [x for x in [*captured.generators, *held] if not any(x is y for y in shared)]
     owners += [random, np.random] if also_global else []
-    accessors = [pair for owner in owners if (pair := _accessors(owner))]
+    accessors = list(filter(None, map(_accessors, owners)))
     accessors += torch_accessors(device) if also_global else []
     with outside_transforms():  # which would wrap the states, so that they cannot be read or set
         states = [get() for get, _ in accessors]
@@ -180,7 +178,12 @@ def _accessors(owner: Any) -> Accessors | None:
     return None
 
 
-def _comparable(state: Any) -> Any:
-    if isinstance(state, dict) or (isinstance(state, tuple) and not isinstance(state[0], int)):
-        return list(map(_comparable, state.values() if isinstance(state, dict) else state))
-    return np.asarray(state).tobytes() if isinstance(state, torch.Tensor | np.ndarray) else state
+def _comparable(state: object) -> object:
+    """A generator's state, with bytes in place of its arrays."""
+    if isinstance(state, dict):
+        return list(map(_comparable, state.values()))
+    if isinstance(state, tuple) and not isinstance(state[0], int):
+        return list(map(_comparable, state))
+    if isinstance(state, torch.Tensor | np.ndarray):
+        return np.asarray(state).tobytes()
+    return state

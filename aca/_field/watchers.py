@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from aca._field.operations import DIVISIONS, OPERATIONS
 from aca._field.state import flatten
 from aca._torch.autograd import LightDispatchMode, Operator
+from aca._torch.transforms import untraced_for_free
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -93,6 +94,7 @@ class DispatchWatcher(LightDispatchMode):
         super().__init__(sees_compiled)
         self._handler = handler
 
+    @untraced_for_free  # or Dynamo would compile the handler, in a field that it has given up on
     def __torch_dispatch__(
         self, op: Operator, types: object, args: Arguments = (), kwargs: Keywords | None = None
     ) -> object:

@@ -127,7 +127,7 @@ class Tracer:
         if facts.reads_only_shape:
             origins = origins[1:]
         on_state, on_time = any(x.on_state for x in origins), any(x.on_time for x in origins)
-        is_time = facts.keeps_values and origins[0].is_time
+        is_time = facts.has_same_values and origins[0].is_time
         is_detached = any(x.is_detached for x in origins)
         if facts.detaches:
             is_detached, on_state, on_time = is_detached or on_state, False, False

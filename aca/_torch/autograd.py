@@ -6,6 +6,8 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -44,11 +46,13 @@ MODULE_HOOKS = (
 )
 """Hooks can change a module's result or its gradient, and there is no public way to list them."""
 
+_version_of = attrgetter("_version")
 
-def global_module_hooks() -> list[dict[int, Any]]:
+
+def global_module_hooks() -> list[dict[int, object]]:
     """The tables of the hooks that apply to every module."""
-    tables = (vars(torch.nn.modules.module).get(f"_global{name}") for name in MODULE_HOOKS)
-    return [table for table in tables if table is not None]
+    namespace = vars(torch.nn.modules.module)
+    return [namespace[f"_global{name}"] for name in MODULE_HOOKS if f"_global{name}" in namespace]
 
 
 @needs(*MODULE_CONTENTS, *MODULE_HOOKS, owner=torch.nn.Module())
@@ -61,7 +65,7 @@ def module_attributes(module: torch.nn.Module) -> dict[str, Any]:
 def versions(tensors: Sequence[Tensor]) -> list[int]:
     """How often each tensor was written in place. Inference tensors do not count, and give 0."""
     try:
-        return [tensor._version for tensor in tensors]
+        return list(map(_version_of, tensors))
     except RuntimeError:
         return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
@@ -151,21 +155,22 @@ def parametrizations_cached() -> bool:
 
 
 @needs("torch.nn.utils.parametrize._cache")
-def parametrization_cache() -> Any:
+def parametrization_cache() -> object:
     """The cache of the `parametrize.cached()` around the caller, or None. It outlives its block."""
     return torch.nn.utils.parametrize._cache if parametrizations_cached() else None
 
 
 @needs("torch.nn.utils.parametrize._cache")
 @contextmanager
-def parametrizations_from(cache: Any) -> Iterator[None]:
+def parametrizations_from(cache: object) -> Iterator[None]:
     """Go on with the cache of a `parametrize.cached()` that has ended."""
     parametrize: Any = torch.nn.utils.parametrize
     if cache is None or cache is parametrize._cache:
         yield
         return
     with parametrize.cached():
-        present, parametrize._cache = parametrize._cache, cache
+        present = parametrize._cache
+        parametrize._cache = cache
         try:
             yield
         finally:
@@ -258,9 +263,10 @@ def node_number(node: Node) -> int:
 
 
 @needs("_input_metadata", owner=AccumulateGrad)
-def result_types(node: Any) -> list[tuple[torch.dtype, Sequence[int]]]:
-    """The dtypes and shapes that the node's operation produced; the values may be long gone."""
-    return [(m.dtype, m.shape) for m in node._input_metadata if not m.is_nested_tensor]
+def result_types(nodes: Iterable[Node]) -> list[tuple[torch.dtype, Sequence[int]]]:
+    """The dtypes and shapes that the nodes' operations produced; the values may be long gone."""
+    results = chain.from_iterable(map(attrgetter("_input_metadata"), nodes))
+    return [(x.dtype, x.shape) for x in results if not x.is_nested_tensor]
 
 
 @needs("_input_metadata", owner=AccumulateGrad)
@@ -279,7 +285,7 @@ def call_node(node: Any, cotangents: dict[int, Tensor]) -> list[tuple[tuple[Any,
     return passed
 
 
-def has_node_hooks(node: Any) -> bool:
+def has_node_hooks(node: Node) -> bool:
     """Whether Python has put a hook on the node. Only a hook's handle leads to the others."""
     for register in (node.register_prehook, node.register_hook):
         with register(lambda *gradients: None) as handle:
@@ -288,8 +294,8 @@ def has_node_hooks(node: Any) -> bool:
     return False
 
 
-def saved_by(node: Any) -> list[Tensor]:
-    """The tensors that a node keeps for its backward. Saved-tensor hooks would break `jacrev`."""
+def saved_by(node: Node) -> list[Tensor]:
+    """The tensors that a node has saved. Saved-tensor hooks would break `jacrev`."""
     names = [name for name in dir(node) if name.startswith("_saved_") or name == "saved_tensors"]
     values = list(getattr(node, "__dict__", {}).values())
     for name in names:
@@ -306,11 +312,11 @@ class _Muted:
 
     lock = threading.Lock()
 
-    def __init__(self, hook: Callable[[Tensor], Any]) -> None:
+    def __init__(self, hook: Callable[[Tensor], Tensor | None]) -> None:
         self.hook = hook
         self.threads: list[int] = []
 
-    def __call__(self, gradient: Tensor) -> Any:
+    def __call__(self, gradient: Tensor) -> Tensor | None:
         return None if threading.get_ident() in self.threads else self.hook(gradient)
 
 
@@ -318,12 +324,15 @@ class _Muted:
 @contextmanager
 def hooks_muted(leaves: Iterable[Tensor]) -> Iterator[None]:
     """Keep `register_hook` hooks from firing in this thread; `autograd.grad` would run them."""
-    tables: list[Any] = [leaf._backward_hooks for leaf in leaves if has_hooks(leaf)]
-    muted, me = [], threading.get_ident()
+    tables = list(filter(None, map(attrgetter("_backward_hooks"), leaves)))
+    muted = []
+    me = threading.get_ident()
     with _Muted.lock:
         for table in tables:
             for key, hook in list(table.items()):
-                table[key] = hook = hook if isinstance(hook, _Muted) else _Muted(hook)
+                if not isinstance(hook, _Muted):
+                    hook = _Muted(hook)
+                    table[key] = hook
                 hook.threads.append(me)
                 muted.append((table, key, hook))
     try:
@@ -356,7 +365,7 @@ class LightDispatchMode(TorchDispatchMode):
         return not self._sees_compiled
 
 
-def script_attribute_names(module: Any) -> list[str]:
+def script_attribute_names(module: torch.jit.ScriptModule) -> list[str]:
     """A TorchScript module keeps its attributes in C++, out of `vars` and `dir`."""
     names = lookup("_concrete_type.get_attributes", module)()
     return list(filter(lookup("_c.hasattr", module), names))

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from aca._torch.autograd import base_of
+from aca._torch.autograd import Operator, base_of
 from aca._torch.support import lookup
 from aca.solvers.transfer import tracing
 
@@ -31,7 +31,8 @@ extern "C" void kernel(float* x) { at::vec::Vectorized<float>(0).store(x); }"""
 
 def depends_on_traced_input(tensor: Tensor) -> bool:
     """Under `torch.jit.trace`, whether the tensor's values were computed from an input."""
-    nodes, seen = [lookup("torch._C._get_value_trace")(tensor).node()], set()
+    nodes = [lookup("torch._C._get_value_trace")(tensor).node()]
+    seen = set()
     for node in nodes:  # the loop appends to this list
         if node.kind() == "prim::Param":
             return True
@@ -109,7 +110,7 @@ def materialized(tensor: Tensor) -> Tensor:
 def trace_graph(
     function: Callable[..., list[Tensor]],
     inputs: list[Tensor],
-    rewrites: Mapping[Any, Callable[..., Any]],
+    rewrites: Mapping[Operator, Callable[..., object]],
 ) -> torch.fx.GraphModule:
     """The operations that `function` dispatches, its calls of autograd included."""
     make_fx = lookup("torch.fx.experimental.proxy_tensor.make_fx")
@@ -139,10 +140,12 @@ def compile_graph(
     FakeTensorMode = lookup("torch._subclasses.FakeTensorMode")
     ShapeEnv = lookup("torch.fx.experimental.symbolic_shapes.ShapeEnv")
 
-    compiled: list[Any] = []
+    compiled: list[object] = []
     has_constants = any(node.op == "get_attr" for node in graph.graph.nodes)
 
-    def keep(functional: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    def compile_and_note(
+        functional: torch.fx.GraphModule, *args: object, **kwargs: object
+    ) -> object:
         functional.graph = fx_graph_cse(functional.graph)  # each stage repeats the weights' views
         compiled.append(compile_fx_inner(functional, *args, **kwargs))
         return compiled[-1]
@@ -161,7 +164,7 @@ def compile_graph(
         torch.no_grad(),
         patch_autograd_config(enable_autograd_cache=False),
     ):
-        wrapped: Any = compile_fx(graph, fakes, inner_compile=keep, config_patches=settings)
+        wrapped = compile_fx(graph, fakes, inner_compile=compile_and_note, config_patches=settings)
     if has_constants:  # they have become inputs, which only the wrappers supply
         return torch.no_grad()(lambda tensors: wrapped(*tensors))
     return lookup("current_callable", compiled[0])

@@ -117,7 +117,8 @@ def survey(results: list[Tensor], known: Mapping[Edge, Tensor], first_node: int)
 def nodes_since(first_node: int, results: list[Tensor]) -> list[Any]:
     """The nodes behind the results that were made from the number `first_node` on."""
     nodes: list[Any] = [result.grad_fn for result in results]
-    own, seen = [], {None}
+    own = []
+    seen = {None}
     for node in nodes:  # the loop appends to this list
         if (
             node not in seen
@@ -156,7 +157,8 @@ def differentiable_copies(tensors: list[Tensor]) -> list[Tensor]:
     To reach a fresh leaf, autograd would search the whole history of the other copies, and a solve
     would take quadratic time. So a tensor without a graph is tied to one that has one, by a zero.
     """
-    if (tracked := next((x for x in tensors if x.requires_grad), None)) is None:
+    tracked = next((x for x in tensors if x.requires_grad), None)
+    if tracked is None:
         return [x.clone().requires_grad_() for x in tensors]
     zero = tracked.flatten()[:0].sum().real
     return [x.clone() if x.requires_grad else x + zero.to(x.real.dtype) for x in tensors]

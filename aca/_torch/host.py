@@ -61,15 +61,17 @@ class _Read(torch.autograd.Function):
         reader.matrix = _as_matrix(tensor)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+    def setup_context(ctx: object, inputs: object, output: object) -> None:
         pass
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> None:
+    def jvp(ctx: object, *tangents: object) -> None:
         return None
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, tensor: Tensor, reader: _Reader) -> tuple[None, None]:
+    def vmap(
+        info: object, in_dims: tuple[int, None], tensor: Tensor, reader: _Reader
+    ) -> tuple[None, None]:
         reader.was_batched = True
         return _Read.apply(tensor.movedim(in_dims[0], 1), reader), None
 
@@ -85,15 +87,15 @@ class _OnTangents(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(read: Any, count: int, *tensors: Tensor) -> Tensor:
+    def forward(read: object, count: int, *tensors: Tensor) -> Tensor:
         return tensors[-1].clone()
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
         ctx.read, ctx.count = inputs[:2]
         ctx.save_for_forward(*inputs[2 + ctx.count :])
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Tensor:
+    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
         ctx.read(list(tangents[2 : 2 + ctx.count]), list(ctx.saved_tensors))
         return tangents[-1]

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, wraps
 from types import FrameType
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -45,8 +45,13 @@ def holding_signals(function: Callable[P, R]) -> Callable[P, R]:
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         if _held.is_holding or not is_given_signals():
             return function(*args, **kwargs)
-        own = {number: x for number in _SIGNALS if callable(x := signal.getsignal(number))}
-        holders = {number: partial(_hold, handler) for number, handler in own.items()}
+        own = {}
+        holders = {}
+        for number in _SIGNALS:
+            handler = signal.getsignal(number)
+            if callable(handler):
+                own[number] = handler
+                holders[number] = partial(_hold, handler)
         try:
             _held.is_holding = True
             for number, holder in holders.items():
@@ -75,14 +80,17 @@ def release_signal() -> None:
 def interruptible() -> Iterator[None]:
     """For long work in a library, such as compiling."""
     release_signal()
-    was_holding, _held.is_holding = _held.is_holding, False
+    was_holding = _held.is_holding
+    _held.is_holding = False
     try:
         yield
     finally:
         _held.is_holding = was_holding
 
 
-def _hold(handler: Any, number: int, frame: FrameType | None) -> None:
+def _hold(
+    handler: Callable[[int, FrameType | None], object], number: int, frame: FrameType | None
+) -> None:
     package = frame.f_globals.get("__name__", "").partition(".")[0] if frame else "aca"
     if _held.is_holding and _held.handler is None and package in _LIBRARIES:
         _held.handler = partial(handler, number, None)

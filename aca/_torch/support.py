@@ -13,9 +13,10 @@ from typing import Any, TypeVar
 
 import torch
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 
-_OLDEST, _NEWEST = (2, 11), (2, 14)
+_OLDEST = (2, 11)
+_NEWEST = (2, 14)
 IS_TESTED = _OLDEST <= tuple(map(int, torch.__version__.split(".")[:2])) <= _NEWEST
 
 
@@ -23,7 +24,7 @@ class UnsupportedTorchError(RuntimeError):
     """The running torch lacks a private name for which there is no fallback."""
 
 
-def lookup(name: str, owner: Any = None) -> Any:
+def lookup(name: str, owner: object = None) -> Any:
     """The object with this dotted name: an attribute of `owner`, or else imported from torch."""
     try:
         return resolve_name(name) if owner is None else attrgetter(name)(owner)
@@ -38,7 +39,7 @@ def lookup(name: str, owner: Any = None) -> Any:
         ) from error
 
 
-def needs(*names: str, owner: Any = None, fallback: Any = None) -> Callable[[F], F]:
+def needs(*names: str, owner: object = None, fallback: Any = None) -> Callable[[F], F]:
     """Declare the private names that a function uses, as `lookup` takes them.
 
     They are checked once, at import. If all exist the function is left as it is, so calls cost
@@ -63,7 +64,7 @@ def private_class(name: str) -> Any:
 
 def _stand_in(message: str) -> Any:
     class Missing:
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
+        def __init__(self, *args: object, **kwargs: object) -> None:
             raise UnsupportedTorchError(message)
 
     return Missing

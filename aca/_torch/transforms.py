@@ -101,6 +101,15 @@ def untraced(function: Callable[P, R]) -> Callable[P, R]:
     return call
 
 
+@needs("torch._C._dynamo.eval_frame.set_code_exec_strategy", fallback=untraced)
+def untraced_for_free(function: Callable[P, R]) -> Callable[P, R]:
+    """`untraced` without a wrapper, for a function that torch calls, and traced code does not."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP  # for its own frame, and for all that it calls
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 def grad_mode(is_enabled: bool) -> AbstractContextManager[object]:
     """`torch.set_grad_enabled`, which under `torch.export` does nothing.
 

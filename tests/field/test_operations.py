@@ -86,6 +86,20 @@ def test_only_the_dispatch_watcher_sees_torchscript():
     assert seen == ["sin", torch.ops.aten.exp.default, torch.ops.aten.sin.default]
 
 
+def test_dynamo_leaves_a_dispatch_handler_alone():
+    is_traced = []
+
+    def on_operator(op, args, kwargs):
+        is_traced.append(torch.compiler.is_dynamo_compiling())
+        return op(*args, **kwargs)
+
+    compiled = torch.compile(lambda x: x.exp(), backend="eager")
+    x = torch.ones(1)
+    with DispatchWatcher(on_operator):
+        compiled(x)
+    assert is_traced == [False]
+
+
 def test_only_draws_are_given_to_a_watcher_of_draws():
     with watching_draws(lambda draw: torch.zeros_like(draw())):
         assert torch.rand(3).exp().tolist() == [1, 1, 1]

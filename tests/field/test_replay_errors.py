@@ -216,7 +216,7 @@ def test_walk_is_bounded_and_finds_the_parameters_first(make):
     func = Net()
     func.data = make()
     reach = Captured(types.SimpleNamespace(func=func))
-    assert sum(len(place.initial) for place in reach.places) < 1500
+    assert sum(len(place.initial) for place in reach.places()) < 1500
     assert set(reach.tensors) == set(map(id, func.parameters()))
 
 

@@ -337,7 +337,7 @@ def test_nodes():
     older, mark, newer = x.exp(), _torch.next_node_number(), x.double().sin()
     assert _torch.node_number(older.grad_fn) < mark <= _torch.node_number(newer.grad_fn)
     assert type(older.grad_fn.next_functions[0][0]) is _torch.AccumulateGrad
-    assert _torch.result_types(newer.grad_fn) == [(torch.float64, [2])]
+    assert _torch.result_types([newer.grad_fn]) == [(torch.float64, [2])]
     assert [saved.data_ptr() for saved in _torch.saved_by(older.grad_fn)] == [older.data_ptr()]
 
 

@@ -233,7 +233,7 @@ class ScalarSubsteps(Substeps):
         """Put the field's side effects back, for evaluations that begin at `s`."""
         replayer = self._replayer
         replayer.effects.restore(self._effects)
-        if s and replayer.effects.keeps_values:
+        if s and replayer.effects.stashes_values:
             # A value that the field caches at the step's first evaluation must come from there.
             with torch.no_grad():
                 replayer.values(self._tape.log.timeline.interval(*self._ends).first, self.z)
