@@ -124,6 +124,18 @@ def test_options_saved_in_format_1_still_open():
     assert torch.equal(*states)
 
 
+@pytest.mark.parametrize("name", ["options-format-2", "block-format-2", "prepared-format-1"])
+def test_solve_that_the_third_release_saved_still_runs(name):
+    found = torch.load(SAVED / f"{name}.pt", weights_only=False)
+    z0 = torch.ones(2)
+    solve = {
+        aca.Options: lambda: aca.solve(Decay(), z0, found).z,
+        aca.ODEBlock: lambda: found(z0),
+        aca.Prepared: lambda: found(z0).z,
+    }[type(found)]
+    assert torch.equal(solve(), aca.solve(Decay(), z0, method=RALSTON, t1=2.0, rtol=1e-5).z)
+
+
 def test_solution_saved_in_format_1_still_opens():
     solution = torch.load(SAVED / "solution-format-1.pt", weights_only=False)
     assert solution.z.tolist() == [2.25, 2.25]
@@ -190,7 +202,7 @@ def solution_of(kind):
 
 
 @pytest.mark.parametrize("kind", ["plain", "dense", "event", "per_sample"])
-@pytest.mark.parametrize("old_format", [None, 2, 3])
+@pytest.mark.parametrize("old_format", [None, 2, 3, 4])
 def test_solution_opens_whole_with_the_defaults_of_torch_load(kind, old_format):
     expected = solution = solution_of(kind)
     if old_format:
