@@ -1,4 +1,9 @@
-"""Arithmetic that every method shares: on numbers, on flat states, and sample by sample."""
+"""Arithmetic that every method shares: on numbers, on flat states, and sample by sample.
+
+The scalar loop has its times in floats, which is fastest. The batched loop has them in tensors,
+with an entry per sample. A rule that is written with `where`, `minimum` and the like serves both.
+It must not branch on a value, and it computes both sides of a `where`, so neither side may raise.
+"""
 
 from __future__ import annotations
 
@@ -13,17 +18,25 @@ from torch.linalg import vector_norm
 
 from aca.solvers.transfer import upload
 
-# Elementwise operations on Python numbers and on tensors alike.
-#
-# The scalar loop keeps its times in floats, which is fastest. The batched loop keeps them in
-# tensors, with an entry per sample. A rule that is written with these functions serves both. It
-# must not branch on a value, and it computes both sides of a `where`, so neither side may raise.
+State = list[Tensor]
+"""The members of a state, with their nesting removed."""
+
+Scalar = float | Tensor
+"""A time or a step size: a float, or a 0-d tensor where it must be part of a graph."""
+
+Terms = tuple[tuple[int, float], ...]
+"""The non-zero weights of a row of a tableau, as (stage, weight) pairs."""
 
 Number = Any
-"""A float, or a tensor with an entry per sample."""
+"""A float, or a tensor that is 0-d or has an entry per sample."""
 
 Mask = Any
 """A bool, or a tensor of them. `&` and `|` work on both."""
+
+_DOUBLE = torch.finfo(torch.float64)
+
+
+# Elementwise operations on Python numbers and on tensors alike.
 
 
 def where(condition: Mask, chosen: Number, other: Number) -> Number:
@@ -55,11 +68,17 @@ def floor(x: Number) -> Number:
 
 
 def sign(x: Number) -> Number:
-    return x.sign() if isinstance(x, Tensor) else math.copysign(x != 0, x)
+    if isinstance(x, Tensor):
+        return x.sign()
+    return math.copysign(1.0 if x != 0 else 0.0, x)
 
 
 def detached(x: Number) -> Number:
     return x.detach() if isinstance(x, Tensor) else x
+
+
+def as_float(time: float | Tensor) -> float:
+    return float(time.detach() if isinstance(time, Tensor) else time)
 
 
 def cast_like(x: Number, like: Number) -> Number:
@@ -72,19 +91,7 @@ def resolution(t: Number) -> Number:
     return abs(t) * (3 * precision.eps) + precision.tiny / precision.eps
 
 
-_DOUBLE = torch.finfo(torch.float64)
-
-
-# Flat states, and the linear combinations that every explicit method is made of.
-
-State = list[Tensor]
-"""The members of a state, with their nesting removed."""
-
-Scalar = float | Tensor
-"""A time or a step size: a float, or a 0-d tensor where it must be part of a graph."""
-
-Terms = tuple[tuple[int, float], ...]
-"""The non-zero weights of a row of a tableau, as (stage, weight) pairs."""
+# The linear combinations of states that every explicit method is made of.
 
 
 def nonzero_terms(weights: Sequence[float]) -> Terms:
@@ -156,7 +163,10 @@ def _would_round(x: Tensor) -> bool:
 def spread(per_sample: Tensor, member: Tensor) -> Tensor:
     """Append axes, so that the value broadcasts along the member's leading axes, not its last."""
     missing = member.dim() - per_sample.dim()
-    return per_sample[(..., *[None] * missing)] if missing and per_sample.dim() else per_sample
+    if not missing or not per_sample.dim():
+        return per_sample
+    new_axes = [None] * missing
+    return per_sample[(..., *new_axes)]
 
 
 def select(mask: Tensor, chosen: State, others: State) -> State:
@@ -178,20 +188,22 @@ def sample_size(member: Tensor, batch_dims: int) -> int:
 
 def sample_norms(members: State, batch_dims: int) -> Tensor:
     """The Euclidean norm of each sample, over all members."""
-    norms = [
-        vector_norm(x, dim=tuple(range(batch_dims, x.dim()))) if x.dim() > batch_dims else x.abs()
-        for x in members
-    ]
+    norms = []
+    for x in members:
+        own_axes = tuple(range(batch_dims, x.dim()))
+        norms.append(vector_norm(x, dim=own_axes) if own_axes else x.abs())
     return norms[0] if len(norms) == 1 else vector_norm(torch.stack(norms), dim=0)
 
 
 def own_rows(rows: Tensor) -> tuple[Tensor, ...]:
-    """The index of the rows that each sample has named, along a leading axis."""
-    return (rows, torch.arange(rows.shape[1], device=rows.device)) if rows.dim() == 2 else (rows,)
+    """The index into a table of shape (row, *batch, ...) that `named_rows` uses."""
+    if rows.dim() == 2:
+        return rows, torch.arange(rows.shape[1], device=rows.device)
+    return (rows,)
 
 
 def named_rows(table: Tensor, rows: Tensor) -> Tensor:
-    """The rows of a table that each sample has named. `rows` has a leading axis of its own."""
+    """Each sample's own rows of a table: result[i, sample] = table[rows[i, sample], sample]."""
     return table[own_rows(rows)]
 
 
@@ -200,26 +212,37 @@ def named_rows(table: Tensor, rows: Tensor) -> Tensor:
 
 def to_vector(members: State, batch_dims: int = 0) -> Tensor:
     """Each sample's members joined, in their widest dtype. A complex element takes two entries."""
-    # The pullback of `view_as_real` would fail at an odd offset, as after a real member.
-    reals = (torch.stack([x.real, x.imag], -1) if x.is_complex() else x for x in members)
-    parts = [x.flatten(batch_dims) if x.dim() > batch_dims else x.unsqueeze(-1) for x in reals]
+    parts = []
+    for x in members:
+        if x.is_complex():
+            # The pullback of `view_as_real` would fail at an odd offset, as after a real member.
+            x = torch.stack([x.real, x.imag], -1)
+        parts.append(x.flatten(batch_dims) if x.dim() > batch_dims else x.unsqueeze(-1))
     return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
 
 def from_vector(vector: Tensor, like: State) -> State:
     """The inverse of `to_vector`."""
-    dims = vector.dim() - 1
-    parts = [vector] if len(like) == 1 else vector.split([real_size(x, dims) for x in like], -1)
+    batch_dims = vector.dim() - 1
+    parts: Sequence[Tensor] = [vector]
+    if len(like) != 1:
+        parts = vector.split([real_size(x, batch_dims) for x in like], -1)
     members = []
-    for part, x in zip(parts, like, strict=True):
-        value = torch.complex(part[..., ::2], part[..., 1::2]) if x.is_complex() else part
-        value = value if value.shape == x.shape else value.reshape(x.shape)
-        members.append(value if value.dtype == x.dtype else value.to(x.dtype))
+    for value, x in zip(parts, like, strict=True):
+        if x.is_complex():
+            value = torch.complex(value[..., ::2], value[..., 1::2])
+        if value.shape != x.shape:
+            value = value.reshape(x.shape)
+        if value.dtype != x.dtype:
+            value = value.to(x.dtype)
+        members.append(value)
     return members
 
 
 def real_size(member: Tensor, batch_dims: int = 0) -> int:
-    return sample_size(member, batch_dims) * (1 + member.is_complex())
+    """How many real numbers one sample of the member has."""
+    size = sample_size(member, batch_dims)
+    return 2 * size if member.is_complex() else size
 
 
 def noise_like(members: State) -> State:
@@ -227,7 +250,3 @@ def noise_like(members: State) -> State:
     generator = np.random.default_rng(0)
     values = (generator.standard_normal(x.shape, np.float32) for x in members)
     return [upload(v, x.dtype, x.device) for v, x in zip(values, members, strict=True)]
-
-
-def as_float(time: float | Tensor) -> float:
-    return float(time.detach() if isinstance(time, Tensor) else time)

@@ -12,54 +12,63 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from aca.solvers.algebra import Scalar, State, weighted_sum
+from aca.solvers.algebra import Number, Scalar, State, weighted_sum
 from aca.solvers.interpolation import BY_ENDS
 from aca.solvers.stepper import Carry, ContinuousExtension, Interval, Step, Stepper, VectorField
 
-MEAN_SLOPE, END_SLOPE = 1, 2
+MEAN_SLOPE = 1  # the index of the stage (z1 - z0) / h
+END_SLOPE = 2  # and that of f(t1, z1)
 _HERMITE = BY_ENDS["cubic"].weights
 
 
 class Row(NamedTuple):
-    """D_j = μ·D_(j-1) + ν·D_(j-2) + h·(of_slope·f_(j-1) + of_first·f_0), where D_j = Y_j - z0."""
+    """D_j = μ·D_(j-1) + ν·D_(j-2) + h·(of_slope·f_(j-1) + of_first·f_0), where D_j = Y_j - z0.
 
-    mu: Any
-    nu: Any
-    of_slope: Any
-    of_first: Any
-    time: Any
-    """Of f_(j-1). In `_recurrence` it is a fraction of the step."""
+    The entries are floats, or 0-d tensors in a compiled graph.
+    """
+
+    mu: Number
+    nu: Number
+    of_slope: Number
+    of_first: Number
+    time: Number
+    """The time of f_(j-1). In `_recurrence` it is a fraction of the step."""
 
 
 @lru_cache(maxsize=64)
 def _recurrence(stages: int) -> list[Row]:
+    """The rows for D_1 to D_s, in the paper's symbols."""
     w0 = 1 + 2 / (13 * stages**2)
-    value, first, second = [1.0, w0], [0.0, 1.0], [0.0, 0.0]  # Chebyshev's T_j at w0, T' and T''
+    # Chebyshev's polynomials T_j at w0, and their first and second derivatives.
+    value = [1.0, w0]
+    first = [0.0, 1.0]
+    second = [0.0, 0.0]
     for _ in range(2, stages + 1):
         second.append(2 * w0 * second[-1] - second[-2] + 4 * first[-1])
         first.append(2 * w0 * first[-1] - first[-2] + 2 * value[-1])
         value.append(2 * w0 * value[-1] - value[-2])
     w1 = first[-1] / second[-1]
     b = [second[max(j, 2)] / first[max(j, 2)] ** 2 for j in range(stages + 1)]
-    found = [Row(0.0, 0.0, 0.0, b[1] * w1, 0.0)]
+    found = [Row(mu=0.0, nu=0.0, of_slope=0.0, of_first=b[1] * w1, time=0.0)]
     for j in range(2, stages + 1):
         of_slope = 2 * w1 * b[j] / b[j - 1]
         of_first = (b[j - 1] * value[j - 1] - 1) * of_slope
         time = w1 * b[j - 1] * first[j - 1]
         nu = -b[j] / b[j - 2] if j > 2 else 0.0  # D_0 is 0
-        found.append(Row(of_slope * w0 / w1, nu, of_slope, of_first, time))
+        mu = of_slope * w0 / w1
+        found.append(Row(mu, nu, of_slope, of_first, time))
     return found
 
 
 def next_change(
     field: VectorField, h: Scalar, row: Row, z: State, first: State, change: State, before: State
 ) -> State:
-    """D_j, from `change` and `before`, which are the two that precede it."""
+    """D_j by the formula of `Row`. `first` is f_0, `change` is D_(j-1), and `before` is D_(j-2)."""
     slope = field(row.time, [a + b for a, b in zip(z, change, strict=True)])
     if isinstance(row.mu, Tensor):  # in a compiled graph, which serves every row
         weights = torch.stack([h * row.of_slope, h * row.of_first, row.mu, row.nu])
@@ -86,18 +95,24 @@ class FusedStages(ABC):
 
 def step_rows(interval: Interval, stages: int) -> list[Row]:
     """The recurrence of a step, with the times that the field sees."""
-    return [Row(*row[:-1], interval.time(row.time)) for row in _recurrence(stages)]
+    return [
+        Row(mu, nu, of_slope, of_first, interval.time(fraction))
+        for mu, nu, of_slope, of_first, fraction in _recurrence(stages)
+    ]
 
 
 def changes(
     field: VectorField, h: Scalar, rows: list[Row], z: State, slope: State
 ) -> Iterator[State]:
     """D_1, D_2 and so on. Working on differences from z keeps the rounding of many stages small."""
-    change = before = weighted_sum(h, ((0, rows[0].of_first),), [slope])
+    change = weighted_sum(h, ((0, rows[0].of_first),), [slope])
+    before = change  # in place of D_0, whose weight is 0
     yield change
     recur = field.next_change if isinstance(field, FusedStages) else partial(next_change, field)
     for row in rows[1:]:
-        change, before = recur(h, row, z, slope, change, before), change
+        following = recur(h, row, z, slope, change, before)
+        before = change
+        change = following
         yield change
 
 
@@ -108,7 +123,7 @@ class SpectralRadius(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Chebyshev(Stepper):
-    """The stepper for RKC. A step keeps three stages: f(t0, z0), (z1 - z0) / h and f(t1, z1)."""
+    """The stepper for RKC. A step holds three stages: f(t0, z0), (z1 - z0) / h and f(t1, z1)."""
 
     radius: SpectralRadius | None = None
 
@@ -118,8 +133,10 @@ class Chebyshev(Stepper):
     advice = "'rkc' suits diffusion. Try 'rodas5p' for a small stiff system, or else 'dopri5'."
 
     def choose(self, field: VectorField, interval: Interval, z: State, carry: Carry) -> int:
+        """The number of stages that makes the step stable."""
         assert self.radius is not None
-        return 1 + max(1, int(math.sqrt(1 + 1.54 * self.radius(field, interval, z, carry.slope))))
+        stiffness = self.radius(field, interval, z, carry.slope)
+        return 1 + max(1, int(math.sqrt(1 + 1.54 * stiffness)))
 
     def step(
         self,
@@ -129,18 +146,20 @@ class Chebyshev(Stepper):
         carry: Carry,
         choices: int | None = None,
     ) -> Step:
-        rows = step_rows(interval, choices or self.choose(field, interval, z, carry))
+        stages = choices or self.choose(field, interval, z, carry)
+        rows = step_rows(interval, stages)
+        # Only the last change is needed. Each of the others is freed as the recurrence moves on.
         (change,) = deque(changes(field, interval.h, rows, z, carry.slope), maxlen=1)
         z1 = [a + b for a, b in zip(z, change, strict=True)]
         mean_slope = weighted_sum(1 / interval.h, ((0, 1.0),), [change])
-        return Step(interval, z, z1, [carry.slope, mean_slope], len(rows))
+        return Step(interval, z, z1, [carry.slope, mean_slope], choices=len(rows))
 
     def errors(self, field: VectorField, step: Step) -> list[State]:
         self.stage(field, step, END_SLOPE)
         return [weighted_sum(step.interval.h, ((0, 0.4), (1, -0.8), (2, 0.4)), step.stages)]
 
     def stage(self, field: VectorField, step: Step, index: int) -> State:
-        if index == len(step.stages) == END_SLOPE:
+        if index == END_SLOPE and len(step.stages) == END_SLOPE:
             step.stages.append(field(step.interval.last, step.z1))
         return step.stages[index]
 

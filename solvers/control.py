@@ -1,7 +1,8 @@
 """Step size control (Hairer, Nørsett and Wanner, section II.4).
 
 Each rule is a pure function of floats, or of tensors with an entry per sample; see `algebra`. Time
-always increases here. A solve that runs backwards passes its times negated.
+always increases in the rules, so a solve that runs backwards passes its times negated. The
+controllers at the end apply the rules to one trajectory, whose times are floats and may decrease.
 """
 
 from __future__ import annotations
@@ -14,7 +15,6 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from aca.solvers import control
 from aca.solvers.algebra import (
     Mask,
     Number,
@@ -30,13 +30,16 @@ from aca.solvers.algebra import (
 )
 from aca.solvers.tolerance import Tolerance
 
-CAUTIOUS_STEP = 1e-6
+# The native engine reads the public constants by name; see `_compile.native.source`.
+CAUTIOUS_STEP = 1e-6  # the first step, if the start tells nothing of its size
 MOST_NON_FINITE_TRIALS = 30  # the step has shrunk by 1e-21 by then
 STRETCH = 1.01  # a step may grow by this much to reach a stop, rather than leave a sliver
 LEAST_SHRINKAGE = 0.95  # after a rejection, whatever the safety factor is
-GRID_ROUNDINGS, MOST_GRID_SLACK = 4, 0.01  # a grid point this near to a stop is that stop
+GRID_ROUNDINGS = 4  # a grid point within so many roundings of a stop is that stop
+MOST_GRID_SLACK = 0.01  # but never one that is farther away than this share of a step
 TRIAL_SHARE = 0.01  # by which the trial for the first step changes the state
-LEAST_SIZE, LEAST_RATE = 1e-5, 1e-15  # in units of the tolerance; less tells nothing of the step
+LEAST_SIZE = 1e-5  # of a state or slope, in units of the tolerance; less tells nothing of the step
+LEAST_RATE = 1e-15  # likewise; below this the solution is at rest
 SHARE_AT_REST = 1e-3  # of the trial step
 _TINY = 1e-300  # in place of a zero, by which a float cannot be divided
 
@@ -65,8 +68,12 @@ class ControllerState(NamedTuple):
     def starting_at(cls, h: Number, limits: StepLimits) -> ControllerState:
         h = clamp(h, limits.min_step, limits.max_step)
         if not isinstance(h, Tensor):
-            return cls(h, False, 0)
-        return cls(h, torch.zeros_like(h, dtype=torch.bool), torch.zeros_like(h, dtype=torch.long))
+            return cls(h, was_rejected=False, non_finite_trials=0)
+        return cls(
+            h,
+            was_rejected=torch.zeros_like(h, dtype=torch.bool),
+            non_finite_trials=torch.zeros_like(h, dtype=torch.long),
+        )
 
     def limited(self, longest: Number, limits: StepLimits) -> ControllerState:
         """The state whose next attempt is at most this long."""
@@ -82,6 +89,7 @@ class Proposal(NamedTuple):
 
 
 def propose(t: Number, stop: Number, state: ControllerState, limits: StepLimits) -> Proposal:
+    """The end of the next attempt from `t`: after `state.h`, or at `stop` if it is near."""
     least = resolution(t)
     h = maximum(state.h, least)
     longest = where(state.was_rejected, h, minimum(STRETCH * h, limits.max_step))
@@ -114,10 +122,12 @@ def accept_or_reject(
 ) -> tuple[Mask, Mask, ControllerState]:
     """Whether the attempt is accepted, whether it leaves no shorter one to try, and the new state.
 
-    `error` is in units of the tolerance.
+    `error` is in units of the tolerance, and at most 1 is accepted. The next step is this one times
+    safety·error^(-1 / error_order), within the `limits`.
     """
     h = proposal.end - t
-    is_accepted, is_finite = error <= 1, error < math.inf
+    is_accepted = error <= 1
+    is_finite = error < math.inf
     trials = where(is_finite, 0, state.non_finite_trials + 1)
     cannot_shrink = (trials >= MOST_NON_FINITE_TRIALS) | (h <= 3 * resolution(t))
     if limits.min_step > 0:
@@ -176,24 +186,31 @@ def initial_step(
     """A first step size. `slope_after(h)` is the slope at the end of an Euler step of length h.
 
     `room` is the distance to the first stop, beyond which the field is not evaluated.
+
+    In units of the tolerance, let d0 be the size of the state, d1 that of its slope, and d2 that of
+    the slope's rate of change over a trial step h0 = 0.01·d0 / d1. The result is the h for which
+    max(d1, d2)·h^error_order is `first_error`, but at most 100·h0.
     """
-    z0, slope = [x.detach() for x in z0], [x.detach() for x in slope]
+    z0 = [x.detach() for x in z0]
+    slope = [x.detach() for x in slope]
     scale = tolerance.scale(z0, z0)
-    d0, d1 = (cast_like(tolerance.size(x, scale), room) for x in (z0, slope))
+    d0 = cast_like(tolerance.size(z0, scale), room)
+    d1 = cast_like(tolerance.size(slope, scale), room)
     informative = (d0 > LEAST_SIZE) & (d1 > LEAST_SIZE) & (d0 + d1 < math.inf)
-    h0 = minimum(where(informative, TRIAL_SHARE * d0 / maximum(d1, _TINY), CAUTIOUS_STEP), room / 2)
+    h0 = where(informative, TRIAL_SHARE * d0 / maximum(d1, _TINY), CAUTIOUS_STEP)
+    h0 = minimum(h0, room / 2)
 
     ahead = slope_after(h0)
     change = tolerance.size([b.detach() - a for a, b in zip(slope, ahead, strict=True)], scale)
     rate = maximum(d1, change / maximum(h0, _TINY))
-    h = minimum(
-        1 / TRIAL_SHARE * h0, (first_error(error_order) / maximum(rate, _TINY)) ** (1 / error_order)
-    )
+    longest = 1 / TRIAL_SHARE * h0
+    ideal = (first_error(error_order) / maximum(rate, _TINY)) ** (1 / error_order)
+    h = minimum(longest, ideal)
     h = where(rate <= LEAST_RATE, maximum(SHARE_AT_REST * h0, CAUTIOUS_STEP), h)
     return where((d1 + change < math.inf) & (h0 > 0), h, h0)
 
 
-# The rules of `control` for one trajectory, whose times are floats and may decrease.
+# The controllers of the scalar loop.
 
 
 class Controller(Protocol):
@@ -230,11 +247,12 @@ class GridController(Controller):
 def uniform_grid(t0: float, h: float, stops: Sequence[float], eps: float) -> Iterator[float]:
     """The points t0 + n·h after t0, merged with `stops`, the last of which is the end."""
     direction = math.copysign(1, h)
-    t = start = direction * t0
+    start = direction * t0
+    t = start
     for stop in stops:
         lands = False
         while not lands:
-            t, lands = control.propose_on_grid(t, direction * stop, start, abs(h), eps)
+            t, lands = propose_on_grid(t, direction * stop, start, abs(h), eps)
             yield stop if lands else direction * t
 
 
@@ -242,19 +260,20 @@ class AdaptiveController(Controller):
     """Chooses each step by the error of the last, and lands on each of `stops`."""
 
     def __init__(self, h: float, error_order: int, stops: Sequence[float], limits: StepLimits):
-        self._error_order, self._limits = error_order, limits
-        self._stops = list(reversed(stops))
+        self._error_order = error_order
+        self._limits = limits
+        self._stops = list(reversed(stops))  # the next stop is the last
         self._state = ControllerState.starting_at(h, limits)
 
     def propose(self, t: float) -> float:
         stop = self._stops[-1]
         direction = math.copysign(1, stop - t)
         self._t = direction * t
-        self._proposal = control.propose(self._t, direction * stop, self._state, self._limits)
+        self._proposal = propose(self._t, direction * stop, self._state, self._limits)
         return direction * self._proposal.end
 
     def accept(self, error: float) -> bool:
-        is_accepted, has_stalled, self._state = control.accept_or_reject(
+        is_accepted, has_stalled, self._state = accept_or_reject(
             self._t, self._proposal, error, self._state, self._error_order, self._limits
         )
         if has_stalled:

@@ -82,8 +82,10 @@ def _full(row: dict[int, float]) -> Array:
 
 def _dense_weights(b: Array) -> Array:
     """Expand the book's nested form θ(r0 + (1-θ)(r1 + θ(r2 + ...))) into powers of θ."""
-    start, end = _full({0: 1}), _full({_END: 1})
-    nested = [b, start - b, 2 * b - start - end, *map(_full, _DENSE_CORRECTIONS)]
+    start = _full({0: 1})
+    end = _full({_END: 1})
+    nested = [b, start - b, 2 * b - start - end]
+    nested += [_full(row) for row in _DENSE_CORRECTIONS]
     weights = np.zeros((len(nested), _STAGES))
     basis = Polynomial([1])
     for depth, row in enumerate(nested):
@@ -103,11 +105,13 @@ def _refined(b: Array, dense: Array) -> tuple[Array, Array]:
     slopes = [powers * theta ** (powers - 1) for theta in (0.0, 1.0, *_REFINING_TIMES)]
     unit = np.eye(len(b) + len(rows))
     values = [_padded(b), unit[0], unit[_END], *unit[len(b) :]]
-    return rows, np.linalg.solve(np.array([np.ones(len(dense)), *slopes]), np.array(values))
+    conditions = np.array([np.ones(len(dense)), *slopes])
+    return rows, np.linalg.solve(conditions, np.array(values))
 
 
 def _padded(row: Array) -> list[float]:
-    return [*row.tolist(), *[0.0] * len(_REFINING_TIMES)]
+    """The row, with a weight of zero for each stage that `_refined` adds."""
+    return row.tolist() + [0.0] * len(_REFINING_TIMES)
 
 
 _B = _full(_A[_END])

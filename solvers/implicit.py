@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -29,16 +28,18 @@ from aca.solvers.order import Array, order_of
 from aca.solvers.stepper import (
     Carry,
     ContinuousExtension,
+    GivenTolerances,
     Interval,
     Invoke,
     Jacobian,
     Step,
     Stepper,
+    Transform,
     VectorField,
 )
 from aca.solvers.transfer import upload
 
-_OWN_STAGES = 2  # the index of k_1, after the stages of `ends`
+_OWN_STAGES = 2  # the index of k_1, after the two stages that `BY_ENDS` reads
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +74,7 @@ class ImplicitRungeKutta(Stepper):
         return replace(self, jacobian=jacobian)
 
     def like_torchdiffeq(
-        self, interp: str, tolerances: Any, take: Callable[[str, Any], Any]
+        self, interp: str, tolerances: GivenTolerances, take: Callable[[str, int], int]
     ) -> ImplicitRungeKutta:
         return replace(self, interp=interp, max_iters=take("max_iters", MOST_ITERATIONS))
 
@@ -85,9 +86,9 @@ class ImplicitRungeKutta(Stepper):
         start = equations.start
         guess = torch.cat([start.detach()] * len(self.b), -1)
         root = newton(equations.linearize, guess, self.jacobian.is_any, self.max_iters)
-        has_failed, unit = ~root.is_found, equations.unit
-        matrix = torch.where(has_failed[..., None, None], unit, root.jacobian)
-        # Without grad too, since a tape finds the field's tensors in plain evaluations.
+        has_failed = ~root.is_found
+        matrix = torch.where(has_failed[..., None, None], equations.unit, root.jacobian)
+        # This runs without grad too, since a tape finds the field's tensors in plain evaluations.
         x = with_implicit_gradient(
             torch.where(has_failed[..., None], guess, root.point),
             lambda x: linear_solve(matrix, equations.residual(x)),
@@ -103,7 +104,8 @@ class ImplicitRungeKutta(Stepper):
         return stage_of(field, step, index)
 
     def stages_held(self, interpolated: bool, choices: None = None) -> int:
-        return EXACT_DERIVATIVES * len(self.b) + 1 + interpolated
+        stages = EXACT_DERIVATIVES * len(self.b) + 1
+        return stages + 1 if interpolated else stages
 
     def extra_states(self, size: int) -> int:
         # Newton's matrix at two points, its inverse and factors, and the temporaries of each.
@@ -116,9 +118,13 @@ class _StageEquations:
     def __init__(
         self, a: Array, jacobian: Jacobian, field: VectorField, interval: Interval, z: State
     ) -> None:
-        self._jacobian, self._field, self._z, self._h = jacobian, field, z, interval.h
+        self._jacobian = jacobian
+        self._field = field
+        self._z = z
+        self._h = interval.h
         self._times = [interval.time(round(c, 15)) for c in a.sum(1).tolist()]
-        self.start = start = to_vector(z, jacobian.batch_dims)
+        start = to_vector(z, jacobian.batch_dims)
+        self.start = start
         self._a = upload(a, start.dtype, start.device)
         self.unit = torch.eye(len(a) * start.shape[-1], dtype=start.dtype, device=start.device)
 
@@ -130,10 +136,11 @@ class _StageEquations:
         return self._residual(x, self._evaluate(x, None))
 
     def linearize(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        found, size = self._evaluate(x, self._linearize), self.unit.shape
+        """The residual, and Newton's matrix, whose block (i, j) is δ_ij·I - h·a_ij·J_i."""
+        found = self._evaluate(x, self._linearize)
         jacobians = torch.stack([stage[len(self._z)] for stage in found], -3)
         blocks = jacobians[..., :, :, None, :] * self._a[:, None, :, None]
-        matrix = self.unit - detached(self._h) * blocks.reshape(*x.shape[:-1], *size)
+        matrix = self.unit - detached(self._h) * blocks.reshape(*x.shape[:-1], *self.unit.shape)
         return self._residual(x, found).detach(), matrix.detach()
 
     @torch.no_grad()
@@ -141,7 +148,8 @@ class _StageEquations:
         """No gradient flows through Newton's matrix, so the field needs no second derivative."""
         return self._jacobian.linearize(invoke, t, z)
 
-    def _evaluate(self, x: Tensor, transform: Any) -> list[State]:
+    def _evaluate(self, x: Tensor, transform: Transform | None) -> list[State]:
+        """The field, or its `transform`, at the input of each stage."""
         changes = self.changes(x).mT
         return [
             self._field(t, from_vector(self.start + times(changes, row), self._z), transform)
@@ -155,8 +163,10 @@ class _StageEquations:
 
 def collocation(*nodes: float) -> ImplicitRungeKutta:
     """The method whose polynomial has the field's slope at these fractions of the step."""
-    ends, powers = np.array([*nodes, 1.0]), np.arange(1, len(nodes) + 1)
-    rows = ends[:, None] ** powers / powers @ np.linalg.inv(np.vander(nodes, increasing=True))
+    ends = np.array([*nodes, 1.0])
+    powers = np.arange(1, len(nodes) + 1)
+    integrals = ends[:, None] ** powers / powers  # of 1, θ, θ² and so on, from 0 to each end
+    rows = integrals @ np.linalg.inv(np.vander(nodes, increasing=True))
     return ImplicitRungeKutta(rows[:-1], rows[-1])
 
 

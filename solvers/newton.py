@@ -1,6 +1,6 @@
 """Newton's method, damped, for one system or for a batch of them (Deuflhard, 2004, section 3.3).
 
-It keeps no graph. `with_implicit_gradient` differentiates a root, by the implicit function theorem.
+It builds no graph. `with_implicit_gradient` differentiates a root by the implicit function theorem.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ EXACT_DERIVATIVES = 3
 """The order up to which the derivatives of a root are exact."""
 
 MOST_ITERATIONS = 800  # on exp(x), each gains only 1, and x may be 709
-_STALLED = 1e-3  # a damping
+_STALLED = 1e-3  # below this damping, a looser test accepts the root
 _LEAST_DAMPING = 1e-8
 
 Linearize = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -27,7 +27,7 @@ class Root(NamedTuple):
     jacobian: Tensor
     """That of the residual, within rounding of the point."""
     is_found: Tensor
-    """For each system."""
+    """A mask, with an entry for each system."""
 
 
 @torch.no_grad()
@@ -37,9 +37,14 @@ def newton(
     is_any: Callable[[Tensor], bool],
     iterations: int = MOST_ITERATIONS,
 ) -> Root:
-    """`is_any` tells the host whether a mask has any element set."""
-    x, (residual, jacobian) = guess, linearize(guess)
-    step, damping = linear_solve(jacobian, residual), torch.ones_like(guess[..., :1])
+    """A root of the residual, by the steps x -= damping·J⁻¹·residual from `guess`.
+
+    `guess` is (*batch, unknowns). `is_any` tells the host whether a mask has any element set.
+    """
+    x = guess
+    residual, jacobian = linearize(guess)
+    step = linear_solve(jacobian, residual)
+    damping = torch.ones_like(guess[..., :1])
     eps = torch.finfo(x.dtype).eps
     for _ in range(iterations + 1):
         # The last step squares the error. An element also has the rounding of those it depends on.
@@ -51,24 +56,27 @@ def newton(
         goes_on = ~is_found & _length(step).isfinite() & (damping > _LEAST_DAMPING)
         if not is_any(goes_on):
             break
+
         trial = torch.where(goes_on, x - damping * step, x)
         residual, at_trial = linearize(trial)
-        # This test does not depend on how the equations are scaled.
         next_step = linear_solve(at_trial, residual)
+        # This test does not depend on how the equations are scaled.
         is_nearer = _length(linear_solve(jacobian, residual)) < _length(step)
         improves = goes_on & is_nearer & _length(next_step).isfinite()
-        x, step = torch.where(improves, trial, x), torch.where(improves, next_step, step)
+        x = torch.where(improves, trial, x)
+        step = torch.where(improves, next_step, step)
         jacobian = torch.where(improves[..., None], at_trial, jacobian)
         damping = torch.where(improves, (2 * damping).clamp(max=1), damping / 4)
     return Root(torch.where(is_found, x - step, x), jacobian, is_found[..., 0])
 
 
 def times(matrix: Tensor, vector: Tensor) -> Tensor:
-    return (matrix * vector.unsqueeze(-2)).sum(-1)  # not `@`, which autocast would round
+    """The product of each matrix and its vector. It avoids `@`, which autocast would round."""
+    return (matrix * vector.unsqueeze(-2)).sum(-1)
 
 
 def linear_solve(matrix: Tensor, vector: Tensor) -> Tensor:
-    """A singular matrix gives values that are not finite."""
+    """matrix⁻¹·vector. A singular matrix gives values that are not finite."""
     return torch.linalg.solve_ex(matrix, vector[..., None])[0][..., 0]
 
 

@@ -17,8 +17,10 @@ Array = NDArray[np.float64]
 Tree = tuple["Tree", ...]
 """A rooted tree is the sorted tuple of the subtrees under its root."""
 
+COEFFICIENT_ROUNDING = 1e-9
+"""Coefficients of a tableau, and sums of them, count as equal if they differ by no more."""
+
 _HIGHEST_ORDER = 10
-_RESIDUAL = 1e-9
 
 
 @cache
@@ -41,10 +43,12 @@ def _size(tree: Tree) -> int:
 
 
 def _density(tree: Tree) -> int:
+    """The book's γ(tree). The order condition of a tree is b·Φ(tree) = 1 / γ(tree)."""
     return _size(tree) * math.prod(map(_density, tree))
 
 
 def _elementary_weights(a: Array, tree: Tree) -> Array:
+    """The book's Φ(tree), with an entry per stage."""
     weights = np.ones(len(a))
     for child in tree:
         weights = weights * (a @ _elementary_weights(a, child))
@@ -61,7 +65,7 @@ def order_of(a: Array, b: Array) -> int:
     """The order of the method with stage matrix `a` and weights `b`."""
     for order in range(1, _HIGHEST_ORDER + 1):
         matrix, exact = _conditions(a, order)
-        if np.abs(matrix @ b - exact).max() > _RESIDUAL:
+        if np.abs(matrix @ b - exact).max() > COEFFICIENT_ROUNDING:
             return order - 1
     return _HIGHEST_ORDER
 
@@ -73,7 +77,8 @@ def continuous_extension(a: Array, b: Array, order: int) -> Array:
     """
     for degree in range(order, 1, -1):
         middle = [_power_weights(a, power, degree) for power in range(2, degree)]
-        rows = [np.eye(len(a))[0], *(row for row in middle if row is not None)]
+        rows = [np.eye(len(a))[0]]
+        rows += [row for row in middle if row is not None]
         if len(rows) == degree - 1:
             return np.array([*rows, b - np.sum(rows, axis=0)])
     return b[None]
@@ -81,8 +86,13 @@ def continuous_extension(a: Array, b: Array, order: int) -> Array:
 
 def _power_weights(a: Array, power: int, order: int) -> Array | None:
     """The coefficients of θ^power in an extension of this order, if there are any."""
-    systems = {size: _conditions(a, size) for size in range(1, order + 1)}
-    matrix = np.vstack([rows for rows, _ in systems.values()])
-    target = np.concatenate([exact * (size == power) for size, (_, exact) in systems.items()])
-    weights = np.linalg.lstsq(matrix, target, rcond=1e-12)[0]
-    return weights if np.abs(matrix @ weights - target).max() < _RESIDUAL else None
+    matrices = []
+    targets = []
+    for size in range(1, order + 1):
+        rows, exact = _conditions(a, size)
+        matrices.append(rows)
+        targets.append(exact if size == power else np.zeros_like(exact))
+    matrix = np.vstack(matrices)
+    target = np.concatenate(targets)
+    weights = np.linalg.lstsq(matrix, target, rcond=1e-12)[0].astype(float)
+    return weights if np.abs(matrix @ weights - target).max() < COEFFICIENT_ROUNDING else None

@@ -7,8 +7,8 @@ operations, which replays exactly. Gradients flow through the Jacobian too.
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,10 +52,11 @@ _CHANGE = [*rodas5p.A[-1], 1.0]
 DENSE_ROWS = np.array([_CHANGE, *rodas5p.H])
 # The interpolant is z0 + θ·(z1 - z0) + (θ - θ²)·K_1 + (θ² - θ³)·K_2 + (θ³ - θ⁴)·K_3.
 _DENSE_WEIGHTS = np.array([[1, 1, 0, 0], [0, -1, 1, 0], [0, 0, -1, 1], [0, 0, 0, -1]], float)
-_LARGEST_INVERSE = 16
+_LARGEST_INVERSE = 16  # unknowns; a batch of systems up to this size is inverted
 ROUNDINGS = 32  # that a step's large coefficients leave in its error estimate; 21 have been seen
 PARALLEL = 1e-4  # the squared sine of an angle that is too small to show a rotation
 _POWERS = np.arange(1, 5)
+# The weights of the u_i in the interpolant's change at θ = 1/2, and in its derivative by θ there.
 MIDDLE = nonzero_terms((0.5**_POWERS @ _DENSE_WEIGHTS @ DENSE_ROWS).tolist())
 MIDDLE_RATE = nonzero_terms((_POWERS * 0.5 ** (_POWERS - 1) @ _DENSE_WEIGHTS @ DENSE_ROWS).tolist())
 
@@ -90,65 +91,6 @@ class Linearization(NamedTuple):
         return Linearization(jacobian, self.time_derivative * (h * h), self.mass)
 
 
-class _System:
-    """M - h·γ·J, factorised. If it is singular the solutions are not finite, so the step fails."""
-
-    def __init__(self, linearization: Linearization, h: Scalar, inverts: bool) -> None:
-        self.linearization = linearization
-        matrix = linearization.mass_matrix() - rodas5p.GAMMA * h * linearization.jacobian
-        # The `_ex` forms do not wait for the device. For many small systems, a product with the
-        # inverse is several times faster than substitution, above all in the backward pass.
-        self._inverts = inverts or (matrix.dim() == 3 and matrix.shape[-1] <= _LARGEST_INVERSE)
-        factorise: Any = torch.linalg.inv_ex if self._inverts else torch.linalg.lu_factor_ex
-        # The derivative of a factorisation costs many times the factorisation, and is not needed.
-        self._matrix = (
-            matrix if matrix.requires_grad and not self._inverts and is_plain(matrix) else None
-        )
-        self._factors = factorise(matrix if self._matrix is None else matrix.detach())[:-1]
-
-    def solve(self, vector: Tensor, adjoint: bool = False) -> Tensor:
-        column = vector.unsqueeze(-1)
-        if self._inverts:
-            return product(self._factors[0].mT if adjoint else self._factors[0], column).squeeze(-1)
-        if self._matrix is not None and torch.is_grad_enabled():
-            return _Solve.apply(self._matrix, vector, self._factors, adjoint)
-        return torch.linalg.lu_solve(*self._factors, column, adjoint=adjoint).squeeze(-1)
-
-
-class _Solve(torch.autograd.Function):
-    """A⁻¹·b from the LU factors of A. Its pullback is a transposed solve and an outer product."""
-
-    @staticmethod
-    def forward(ctx: Any, matrix: Tensor, vector: Tensor, factors: Any, adjoint: bool) -> Tensor:
-        solution = torch.linalg.lu_solve(*factors, vector[..., None], adjoint=adjoint)[
-            ..., 0
-        ].clone()
-        ctx.save_for_backward(matrix, solution, *factors)
-        ctx.adjoint = adjoint
-        return solution
-
-    @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        matrix, solution, *factors = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            of_vector = torch.linalg.solve(
-                matrix if ctx.adjoint else matrix.mT, cotangent.unsqueeze(-1)
-            )
-        else:
-            of_vector = torch.linalg.lu_solve(
-                *factors, cotangent.unsqueeze(-1), adjoint=not ctx.adjoint
-            )
-        of_matrix = -of_vector * solution.unsqueeze(-2)
-        return of_matrix.mT if ctx.adjoint else of_matrix, of_vector.squeeze(-1), None, None
-
-
-@dataclass(slots=True)
-class _RosenbrockStep(Step):
-    """Its stages are the vectors u_i."""
-
-    system: Any = None
-
-
 @dataclass(frozen=True, eq=False)
 class Rosenbrock(Stepper):
     """The stepper for Rodas5P."""
@@ -164,7 +106,9 @@ class Rosenbrock(Stepper):
     settles: bool = False
     """Whether it solves for a steady state, near which the slopes are nothing but rounding."""
 
-    error_order, system_states, takes_mass = 5, 1, True
+    error_order = 5
+    system_states = 1
+    takes_mass = True
     extension = ContinuousExtension([0, 1, 2, 3], _DENSE_WEIGHTS)
     advice = "If the problem is not stiff, 'dopri5' is cheaper."
 
@@ -182,12 +126,17 @@ class Rosenbrock(Stepper):
 
     def start(self, field: VectorField, t: Scalar, z: State) -> Carry:
         found = field(t, z, self.linearize)
-        return Carry(found[: len(z)], linearization=Linearization(*found[len(z) :]))
+        slope = found[: len(z)]
+        linearization = Linearization(*found[len(z) :])
+        return Carry(slope, linearization=linearization)
 
     def step(
         self, field: VectorField, interval: Interval, z: State, carry: Carry, choices: None = None
     ) -> Step:
-        h, start, slope = interval.h, [self._vector(z)], self._vector(carry.slope)
+        """Solve for each stage u_i in turn. The module `rodas5p` has the formulas."""
+        h = interval.h
+        start = [self._vector(z)]
+        slope = self._vector(carry.slope)
         system = _System(carry.linearization, h, self.inverts)
         drift = self._time_derivative(field, interval, z, carry)
         increments: list[State] = []
@@ -205,9 +154,11 @@ class Rosenbrock(Stepper):
                 )
             increments.append([system.solve(right)])
         z1 = self._state(point[0] + increments[-1][0], z)
-        return _RosenbrockStep(interval, z, z1, increments, None, system)
+        return _RosenbrockStep(interval, z, z1, increments, system=system)
 
-    def in_unit_time(self, field: VectorField, interval: Interval, z: State, carry: Carry) -> Any:
+    def in_unit_time(
+        self, field: VectorField, interval: Interval, z: State, carry: Carry
+    ) -> Linearization:
         drift = self._time_derivative(field, interval, z, carry)
         return carry.linearization._replace(time_derivative=drift).in_unit_time(interval.h)
 
@@ -225,12 +176,16 @@ class Rosenbrock(Stepper):
         A stiff mode is exact at the end of a step of any length, and so the end alone would allow
         steps that cannot be interpolated. The residual in the middle shows that.
         """
-        system, h, z = step.system, step.interval.h, step.z0  # type: ignore[attr-defined]
+        assert isinstance(step, _RosenbrockStep)
+        system = step.system
+        h = step.interval.h
+        z = step.z0
         (middle,) = combine([self._vector(z)], 1.0, MIDDLE, step.stages)
         slope = self._vector(field(step.interval.time(0.5), self._state(middle, z)))
         rate = system.linearization.times_mass(weighted_sum(1.0, MIDDLE_RATE, step.stages)[0])
         miss = system.solve(rodas5p.GAMMA * (h * slope - rate))
         error = torch.maximum(step.stages[-1][0].abs(), miss.abs())
+
         # An error that is the rounding of the step's own change does not shrink with the step.
         rounded = (self._vector(step.z1) - self._vector(z)).abs()
         if self.settles:
@@ -239,11 +194,10 @@ class Rosenbrock(Stepper):
             of_slope = times(system.linearization.jacobian.abs(), sizes)
             of_state = system.solve(rodas5p.GAMMA * h * of_slope).abs()
             rounded = rounded.maximum(of_state.minimum(sizes.amax(-1, keepdim=True)))
+        tolerated = tolerance.scale(z, step.z1)
         scale = [
             allowed.maximum(ROUNDINGS * torch.finfo(x.dtype).eps * x.abs())
-            for allowed, x in zip(
-                tolerance.scale(z, step.z1), self._change(rounded, z), strict=True
-            )
+            for allowed, x in zip(tolerated, self._change(rounded, z), strict=True)
         ]
         return detached(tolerance.size(self._change(error, z), scale))
 
@@ -253,25 +207,34 @@ class Rosenbrock(Stepper):
 
     @torch.no_grad()
     def damp(self, step: Step, cotangent: State) -> tuple[State, State]:
-        system = step.system  # type: ignore[attr-defined]
-        of_z = solved = system.solve(self._vector(cotangent), adjoint=True)
-        if (mass := system.linearization.mass) is not None:
-            of_z = system.linearization._replace(mass=mass.t()).times_mass(solved)
+        assert isinstance(step, _RosenbrockStep)
+        linearization = step.system.linearization
+        solved = step.system.solve(self._vector(cotangent), adjoint=True)
+        of_z = solved
+        if linearization.mass is not None:
+            transposed = linearization._replace(mass=linearization.mass.t())
+            of_z = transposed.times_mass(solved)
         of_slope = rodas5p.GAMMA * step.interval.h * solved
         return self._change(of_z, cotangent), self._change(of_slope, cotangent)
 
     def has_mass(self, step: Step) -> bool:
-        return step.system.linearization.mass is not None  # type: ignore[attr-defined]
+        assert isinstance(step, _RosenbrockStep)
+        return step.system.linearization.mass is not None
 
     def survival(self, cotangent: State, once: State, twice: State) -> Tensor:
         # Fit twice = a·once + b·cotangent. The roots of μ² = a·μ + b are 1 / (1 - γ·h·ρ).
         u, v, w = map(self._vector, (cotangent, once, twice))
         u, v, w = (x / u.norm(dim=-1, keepdim=True) for x in (u, v, w))
-        uv, uw, vv, vw = ((x * y).sum(-1) for x, y in ((u, v), (u, w), (v, v), (v, w)))
+        uv = (u * v).sum(-1)
+        uw = (u * w).sum(-1)
+        vv = (v * v).sum(-1)
+        vw = (v * w).sum(-1)
         spread = vv - uv * uv
-        a, b = (vw - uv * uw) / spread, (uw * vv - uv * vw) / spread
+        a = (vw - uv * uw) / spread
+        b = (uw * vv - uv * vw) / spread
         oscillates = (spread > PARALLEL * vv) & (a * a + 4 * b < 0)
-        return torch.where(oscillates, ((1 + a / (2 * b)) / rodas5p.GAMMA).clamp(max=0).exp(), 0.0)
+        growth = (1 + a / (2 * b)) / rodas5p.GAMMA  # the real part of h·ρ
+        return torch.where(oscillates, growth.clamp(max=0).exp(), 0.0)
 
     def stages_held(self, interpolated: bool, choices: None = None) -> int:
         return len(_INPUTS) + 1
@@ -287,7 +250,9 @@ class Rosenbrock(Stepper):
         known = carry.linearization.time_derivative
         if known.shape == carry.linearization.jacobian.shape[:-1]:
             return known
-        slope, t, h = self._vector(carry.slope), detached(interval.start), detached(interval.h)
+        slope = self._vector(carry.slope)
+        t = detached(interval.start)
+        h = detached(interval.h)
         delta = math.sqrt(torch.finfo(slope.dtype).eps) * maximum(abs(t), abs(h))
         delta = minimum(delta, abs(h) / 2) * sign(h)
         change = self._vector(field(interval.first + delta, z)) - slope
@@ -295,7 +260,9 @@ class Rosenbrock(Stepper):
         return change / (delta[..., None] if self.batch_dims else delta)
 
     def _vector(self, members: State) -> Tensor:
-        return to_vector(members[: len(members) - self.constant_members], self.batch_dims)
+        """The members that are not constant, as one vector for each system."""
+        moving = len(members) - self.constant_members
+        return to_vector(members[:moving], self.batch_dims)
 
     def _state(self, vector: Tensor, z: State) -> State:
         """The inverse of `_vector`, with the constant members of `z`."""
@@ -303,6 +270,73 @@ class Rosenbrock(Stepper):
         return from_vector(vector, z[:moving]) + z[moving:]
 
     def _change(self, vector: Tensor, like: State) -> State:
-        """The same, with zeros for the constant members."""
+        """The inverse of `_vector`, with zeros for the constant members."""
         moving = len(like) - self.constant_members
         return from_vector(vector, like[:moving]) + list(map(torch.zeros_like, like[moving:]))
+
+
+class _System:
+    """M - h·γ·J, factorised. If it is singular the solutions are not finite, so the step fails."""
+
+    def __init__(self, linearization: Linearization, h: Scalar, inverts: bool) -> None:
+        self.linearization = linearization
+        matrix = linearization.mass_matrix() - rodas5p.GAMMA * h * linearization.jacobian
+        # The `_ex` forms do not wait for the device. For many small systems, a product with the
+        # inverse is several times faster than substitution, above all in the backward pass.
+        self._inverts = inverts or (matrix.dim() == 3 and matrix.shape[-1] <= _LARGEST_INVERSE)
+        self._matrix: Tensor | None = None
+        """The matrix, if `_Solve` gives it its gradient."""
+        if self._inverts:
+            self._factors = torch.linalg.inv_ex(matrix)[:-1]
+            return
+        if matrix.requires_grad and is_plain(matrix):
+            # The derivative of a factorisation costs many times as much, and is not needed.
+            self._matrix = matrix
+            matrix = matrix.detach()
+        self._factors = torch.linalg.lu_factor_ex(matrix)[:-1]
+
+    def solve(self, vector: Tensor, adjoint: bool = False) -> Tensor:
+        """The system's solution for this right side; with `adjoint`, that of its transpose."""
+        column = vector.unsqueeze(-1)
+        if self._inverts:
+            (inverse,) = self._factors
+            return product(inverse.mT if adjoint else inverse, column).squeeze(-1)
+        if self._matrix is not None and torch.is_grad_enabled():
+            return _Solve.apply(self._matrix, vector, self._factors, adjoint)
+        return torch.linalg.lu_solve(*self._factors, column, adjoint=adjoint).squeeze(-1)
+
+
+class _Solve(torch.autograd.Function):
+    """A⁻¹·b from the LU factors of A. Its pullback is a transposed solve and an outer product."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, matrix: Tensor, vector: Tensor, factors: Sequence[Tensor], adjoint: bool
+    ) -> Tensor:
+        column = torch.linalg.lu_solve(*factors, vector[..., None], adjoint=adjoint)
+        solution = column[..., 0].clone()
+        ctx.save_for_backward(matrix, solution, *factors)
+        ctx.adjoint = adjoint
+        return solution
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        matrix, solution, *factors = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            transposed = matrix if ctx.adjoint else matrix.mT
+            of_vector = torch.linalg.solve(transposed, cotangent.unsqueeze(-1))
+        else:
+            of_vector = torch.linalg.lu_solve(
+                *factors, cotangent.unsqueeze(-1), adjoint=not ctx.adjoint
+            )
+        of_matrix = -of_vector * solution.unsqueeze(-2)
+        if ctx.adjoint:
+            of_matrix = of_matrix.mT
+        return of_matrix, of_vector.squeeze(-1), None, None
+
+
+@dataclass(slots=True)
+class _RosenbrockStep(Step):
+    """Its stages are the vectors u_i."""
+
+    system: _System = field(kw_only=True)

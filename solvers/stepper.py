@@ -5,7 +5,7 @@ A new method is a new file with a `Stepper` in it, and an entry in `methods.STEP
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -21,6 +21,15 @@ Invoke = Callable[[Tensor, State], State]
 
 Transform = Callable[[Invoke, Tensor, State], list[Tensor]]
 """Computes tensors from the user's function at (t, z), such as its value and its Jacobian."""
+
+Choices = Any
+"""Decisions of a step that its replay must be told, such as a number of stages; or None.
+
+Each method has its own type for them, and only that method looks inside. They hold no tensor.
+"""
+
+GivenTolerances = Sequence[Any]
+"""The user's `rtol` and `atol` for `odeint`. Each is one value, or a list with one per member."""
 
 
 class VectorField(Protocol):
@@ -47,9 +56,12 @@ class Interval(NamedTuple):
     """The time that the field sees at the end."""
 
     def time(self, fraction: float) -> Scalar:
+        """The time that the field sees at this fraction of the step."""
         if fraction == 1:
             return self.last
-        return self.start + fraction * self.h if fraction else self.first
+        if fraction == 0:
+            return self.first
+        return self.start + fraction * self.h
 
 
 class Carry(NamedTuple):
@@ -63,7 +75,7 @@ class Carry(NamedTuple):
     Those that `Stepper.start` returns are not stored, since a replay calls it again.
     """
     linearization: Any = None
-    """The field's Jacobian, if `start` forms it."""
+    """The field's Jacobian, if `start` forms it. Each method has its own type for it."""
 
 
 @dataclass(slots=True)
@@ -75,8 +87,7 @@ class Step:
     z1: State
     stages: list[State]
     """The slopes evaluated so far. Those that only an error or an output needs come on demand."""
-    choices: Any = None
-    """Decisions that a replay must be told, such as a number of stages. It holds no tensor."""
+    choices: Choices = None
     has_failed: Tensor | None = field(default=None, kw_only=True)
     """For each sample, whether the step's equations were left unsolved. None if it has none."""
 
@@ -112,7 +123,7 @@ class Stepping(Protocol):
         """The carry at a point where no earlier step has handed one on."""
         return Carry(field(t, z))
 
-    def choose(self, field: VectorField, interval: Interval, z: State, carry: Carry) -> Any:
+    def choose(self, field: VectorField, interval: Interval, z: State, carry: Carry) -> Choices:
         """The `choices` that `step` would make, if making them takes evaluations of the field.
 
         A tape asks for them first, so that the step itself evaluates only what a replay will.
@@ -120,7 +131,12 @@ class Stepping(Protocol):
         return None
 
     def step(
-        self, field: VectorField, interval: Interval, z: State, carry: Carry, choices: Any = None
+        self,
+        field: VectorField,
+        interval: Interval,
+        z: State,
+        carry: Carry,
+        choices: Choices = None,
     ) -> Step:
         """Take a step. In a replay, `choices` are those that the step made the first time."""
 
@@ -171,9 +187,12 @@ class Stepper(Stepping, Protocol):
         return self
 
     def like_torchdiffeq(
-        self, interp: str, tolerances: Any, take: Callable[[str, Any], Any]
+        self, interp: str, tolerances: GivenTolerances, take: Callable[[str, int], int]
     ) -> Stepper:
-        """The fixed-step method as `odeint` sets it up. `take(name, default)` reads an option."""
+        """The fixed-step method as `odeint` sets it up.
+
+        `interp` is "linear" or "cubic". `take(name, default)` reads one of the method's options.
+        """
         return self
 
     def errors(self, field: VectorField, step: Step) -> list[State]:
@@ -192,15 +211,18 @@ class Stepper(Stepping, Protocol):
         jacobian = carry.linearization
         return jacobian * spread(cast_like(interval.h, jacobian), jacobian)
 
-    def graph_key(self, carry: Carry) -> Any:
-        """What tells this method's compiled steps from any other's, given a solve's first carry."""
+    def graph_key(self, carry: Carry) -> object:
+        """A key that tells this method's compiled steps from others, given the first carry."""
         return self
 
-    def stages_held(self, interpolated: bool, choices: Any = None) -> int:
-        """The most stages that a replayed step holds, for `memory_budget`."""
+    def stages_held(self, interpolated: bool, choices: Choices = None) -> int:
+        """The most stages that a replayed step holds, for `memory_budget`.
+
+        `interpolated` says whether outputs are read from inside the step.
+        """
 
     def extra_states(self, size: int) -> int:
-        """What it holds besides, in states, if a state has `size` real numbers."""
+        """The memory that such a step holds besides, in states of `size` real numbers each."""
         return 0
 
 
@@ -214,7 +236,7 @@ class Damping(Protocol):
         """Whether the step solved M·z' = f, and so may have wiped out a cotangent altogether."""
 
     def survival(self, cotangent: State, once: State, twice: State) -> Tensor:
-        """For each sample, what the equation itself leaves in one step of an oscillation.
+        """For each sample, the share of an oscillation that the true solution has after one step.
 
         `damp` wipes out a fast oscillation as it does a fast decay. The cotangent, damped once and
         twice, shows whether it is one. If it is not, the result is 0.

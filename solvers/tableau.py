@@ -6,13 +6,10 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from aca.solvers.order import Array, continuous_extension, order_of
-
-_ROUNDING = 1e-9
+from aca.solvers.order import COEFFICIENT_ROUNDING, Array, continuous_extension, order_of
 
 
 @dataclass(frozen=True)
@@ -50,16 +47,22 @@ class ButcherTableau:
     b_dense: Sequence[Sequence[float]] | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
+        # Every sequence becomes a tuple of floats, so that the tableau can be hashed.
         a = tuple(_below_diagonal(i, row) for i, row in enumerate(self.a))
         times = self.c if len(self.c) else [_snap_to_one(math.fsum(row)) for row in a]
-        rows = {"b": self.b, "c": times, "b_error": self.b_error}
-        rows["b_error_coarse"] = self.b_error_coarse
-        values: dict[str, Any] = {
-            name: _numbers(name, row, len(a)) for name, row in rows.items() if row is not None
+        rows = {
+            "b": self.b,
+            "c": times,
+            "b_error": self.b_error,
+            "b_error_coarse": self.b_error_coarse,
         }
+        values: dict[str, object] = {"a": a}
+        for name, row in rows.items():
+            if row is not None:
+                values[name] = _numbers(name, row, len(a))
         if self.b_dense is not None:
             values["b_dense"] = tuple(_numbers("b_dense", row, len(a)) for row in self.b_dense)
-        for name, value in {"a": a, **values}.items():
+        for name, value in values.items():
             object.__setattr__(self, name, value)
         self._check_consistency()
 
@@ -75,33 +78,37 @@ class ButcherTableau:
         _require(not self.b_error_coarse or bool(self.b_error), "b_error_coarse needs b_error")
         if self.b_dense is not None:
             at_end = np.sum(self.b_dense, axis=0)
-            _require(np.allclose(at_end, self.b, 0, _ROUNDING), "the rows of b_dense must sum to b")
+            ends_at_b = np.allclose(at_end, self.b, rtol=0, atol=COEFFICIENT_ROUNDING)
+            _require(ends_at_b, "the rows of b_dense must sum to b")
 
     @cached_property
     def order(self) -> int:
         """The order of the solution, from the order conditions."""
         return order_of(stage_matrix(self), np.array(self.b))
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {"format": 1, **{name: getattr(self, name) for name in self.__dataclass_fields__}}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         _require(state["format"] == 1, f"saved format {state['format']} needs a newer aca")
         vars(self).update({name: value for name, value in state.items() if name != "format"})
 
 
 def stage_matrix(tableau: ButcherTableau) -> Array:
+    """`a` as a square matrix."""
     size = len(tableau.b)
-    return np.array([[*row, *[0.0] * (size - len(row))] for row in tableau.a])
+    return np.array([list(row) + [0.0] * (size - len(row)) for row in tableau.a])
 
 
 def error_order(tableau: ButcherTableau) -> int:
     """The power of h by which the error estimate shrinks."""
-    a, b = stage_matrix(tableau), np.array(tableau.b)
+    a = stage_matrix(tableau)
+    b = np.array(tableau.b)
     fine = min(order_of(a, b - np.array(tableau.b_error)), tableau.order) + 1
     if tableau.b_error_coarse is None:
         return fine
-    return 2 * fine - (order_of(a, b - np.array(tableau.b_error_coarse)) + 1)
+    coarse = order_of(a, b - np.array(tableau.b_error_coarse)) + 1
+    return 2 * fine - coarse  # `tolerance.blend` gives about fine² / coarse
 
 
 def solution_stages(tableau: ButcherTableau) -> int:
@@ -112,7 +119,9 @@ def solution_stages(tableau: ButcherTableau) -> int:
 def has_end_stage(tableau: ButcherTableau) -> bool:
     """Whether the stage after those of the solution is f(t1, z1), the next step's first."""
     end = solution_stages(tableau)
-    return end < len(tableau.b) and np.allclose(tableau.a[end], tableau.b[:end], 0, 1e-15)
+    if end == len(tableau.b):
+        return False
+    return np.allclose(tableau.a[end], tableau.b[:end], rtol=0, atol=1e-15)
 
 
 def with_interpolant(tableau: ButcherTableau) -> ButcherTableau:
@@ -121,9 +130,8 @@ def with_interpolant(tableau: ButcherTableau) -> ButcherTableau:
         return tableau
     # An interpolant errs once, not once per step, so one order less keeps up with the method.
     for candidate in (tableau, _with_end_stage(tableau)):
-        weights = continuous_extension(
-            stage_matrix(candidate), np.array(candidate.b), tableau.order
-        )
+        a = stage_matrix(candidate)
+        weights = continuous_extension(a, np.array(candidate.b), tableau.order)
         if len(weights) >= tableau.order - 1:
             break
     return replace(candidate, b_dense=weights.tolist())
@@ -136,21 +144,25 @@ def with_linear_interpolant(tableau: ButcherTableau) -> ButcherTableau:
 def with_hermite_interpolant(tableau: ButcherTableau) -> ButcherTableau:
     """The cubic through both ends of the step and the slopes there."""
     tableau = _with_end_stage(tableau)
-    b, unit = np.array(tableau.b), np.eye(len(tableau.b))
-    start, end = unit[0], unit[solution_stages(tableau) if has_end_stage(tableau) else -1]
+    b = np.array(tableau.b)
+    unit = np.eye(len(tableau.b))
+    end_stage = solution_stages(tableau) if has_end_stage(tableau) else -1
+    start = unit[0]
+    end = unit[end_stage]
     rows = np.array([start, 3 * b - 2 * start - end, start + end - 2 * b])
     return replace(tableau, b_dense=rows.tolist())
 
 
 def _with_end_stage(tableau: ButcherTableau) -> ButcherTableau:
+    """The same method, with f(t1, z1) among its stages."""
     if has_end_stage(tableau):
         return tableau
     return ButcherTableau(
         a=[*tableau.a, tableau.b],
         b=[*tableau.b, 0],
         c=[*tableau.c, 1],
-        b_error=tableau.b_error and [*tableau.b_error, 0],
-        b_error_coarse=tableau.b_error_coarse and [*tableau.b_error_coarse, 0],
+        b_error=[*tableau.b_error, 0] if tableau.b_error else None,
+        b_error_coarse=[*tableau.b_error_coarse, 0] if tableau.b_error_coarse else None,
     )
 
 
@@ -160,11 +172,11 @@ def _require(holds: bool, rule: str) -> None:
 
 
 def _sums_to(weights: Sequence[float], total: float) -> bool:
-    return abs(math.fsum(weights) - total) <= _ROUNDING
+    return abs(math.fsum(weights) - total) <= COEFFICIENT_ROUNDING
 
 
 def _snap_to_one(time: float) -> float:
-    return 1.0 if abs(time - 1) <= _ROUNDING else time
+    return 1.0 if abs(time - 1) <= COEFFICIENT_ROUNDING else time
 
 
 def _numbers(name: str, values: Iterable[float], length: int) -> tuple[float, ...]:

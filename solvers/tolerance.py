@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from aca.solvers.algebra import Number, State, detached, sample_norms, sample_size, where
 
-Norm = Callable[[State], Any]
+Norm = Callable[[State], Number]
 """From a scaled error to its size: a float, or a tensor with an entry per sample."""
 
 COARSE_WEIGHT = 0.01
@@ -27,7 +26,8 @@ def sample_rms(scaled: State, batch_dims: int = 0) -> Tensor:
 
 
 def _rms(x: Tensor, batch_dims: int) -> Tensor:
-    if isinstance(size := sample_size(x, batch_dims), int):
+    size = sample_size(x, batch_dims)
+    if isinstance(size, int):
         return sample_norms([x], batch_dims) / math.sqrt(max(size, 1))
     return x.abs().square().mean(tuple(range(batch_dims, x.dim()))).sqrt()  # its size is symbolic
 
@@ -40,14 +40,20 @@ def default_norm(scaled: State) -> float:
 
 def peak(scaled: State, batch_dims: int = 0) -> Tensor:
     """For each sample, the size that its worst element alone has in a state of `DILUTING`."""
-    dims = (tuple(range(batch_dims, x.dim())) for x in scaled)
-    sizes = [x.abs().amax(dim) for x, dim in zip(scaled, dims, strict=True) if dim and x.numel()]
+    sizes = []
+    for x in scaled:
+        own_axes = tuple(range(batch_dims, x.dim()))
+        if own_axes and x.numel():
+            sizes.append(x.abs().amax(own_axes))
     none = scaled[0].real.new_zeros(scaled[0].shape[:batch_dims])
     return torch.stack([none, *sizes]).amax(0) / math.sqrt(DILUTING)
 
 
 def blend(sizes: Sequence[Number]) -> Number:
-    """One size from a method's error estimates (Hairer, Nørsett and Wanner, section II.10)."""
+    """One size from a method's error estimates (Hairer, Nørsett and Wanner, section II.10).
+
+    Two estimates give fine² / sqrt(fine² + 0.01·coarse²).
+    """
     if len(sizes) == 1:
         return sizes[0]
     fine, coarse = sizes
@@ -66,7 +72,7 @@ class Tolerance:
     norm: Norm = default_norm
 
     def scale(self, z0: State, z1: State) -> State:
-        """The error allowed in each element, on a step from `z0` to `z1`."""
+        """The error allowed in each element, on a step: atol + rtol·max(|z0|, |z1|)."""
         scale = [
             torch.addcmul(atol, torch.maximum(start.abs(), end.abs()), rtol)
             for start, end, rtol, atol in zip(z0, z1, self.rtol, self.atol, strict=True)
@@ -76,7 +82,8 @@ class Tolerance:
         # ONNX's optimiser drops the addition of a constant below 1e-8, which would leave 0 / 0.
         return [torch.maximum(x, atol) for x, atol in zip(scale, self.atol, strict=True)]
 
-    def size(self, x: State, scale: State) -> Any:
+    def size(self, x: State, scale: State) -> Number:
+        """The norm of x / scale."""
         return self.norm([part / unit for part, unit in zip(x, scale, strict=True)])
 
     def error_norm(self, errors: Sequence[State], z0: State, z1: State) -> Number:

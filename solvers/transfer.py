@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+HostData = float | Sequence[object] | np.ndarray
+"""A number, a sequence of numbers to any depth, or an array."""
+
+
+class _Tracer(threading.local):
+    is_on = False
+
+
+_tracer = _Tracer()
 
 
 @cache
@@ -38,8 +47,8 @@ def pins_memory(device: torch.device) -> bool:
         return False
 
 
-def upload(data: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Numbers, an array or a tensor, as a tensor on `device`. A tensor keeps its graph.
+def upload(data: HostData | Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Numbers, an array or a tensor, as a tensor on `device`. Gradients flow back to a tensor.
 
     Use this in place of `new_tensor` and `to`, whose copies wait until the device is idle. The copy
     may happen later, so do not write into `data` afterwards.
@@ -60,18 +69,11 @@ def upload(data: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=True)
 
 
-def _constant(data: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A graph keeps this on the device. It would keep an array on the host, to copy each time."""
+def _constant(data: HostData, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A traced graph holds this on the device. It would copy an array from the host each time."""
     if isinstance(data, np.ndarray):
         return torch.tensor(data.tolist(), dtype=dtype, device=device).reshape(data.shape)
     return torch.tensor(data, dtype=dtype, device=device)
-
-
-class _Tracer(threading.local):
-    is_on = False
-
-
-_tracer = _Tracer()
 
 
 @contextmanager
