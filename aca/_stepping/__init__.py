@@ -1,17 +1,15 @@
 """The forward loops, which are the same for every gradient mode.
 
-scalar/         the loop whose times are floats
+scalar          the default loop, whose times are floats. Start here
+scalar_events   the event that ends a solve of that loop
 batched/        the loop whose times are tensors, with an entry per sample
 
-Both use the rules of `solvers.control`, and these:
+Both loops take their steps with `solvers`, and share these:
 
-interpolant     one step's interpolant, read at fractions of the step
-dense           the interpolants of many steps, and `Solution.evaluate`
-readings        where those were read, for the backward pass
-event_function  the `event` option, with its result checked
-crossings       where in a step an event first crosses zero
-event_time      narrowing that down to a time, and differentiating it
+dense           the solution between step times, and `Solution.evaluate`
+events          calling the event function, and finding where in a step it crosses zero
 leaps           looking beside the jumps of an event function
 failures        why a solve cannot go on
 progress        a progress bar over time
+stiff/          what the stiff methods need to know of a problem
 """

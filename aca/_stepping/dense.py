@@ -1,17 +1,22 @@
-"""The solution between step times. It is plain PyTorch code, which autograd differentiates."""
+"""The solution between step times. It is plain PyTorch code, which autograd differentiates.
+
+`Interpolant` covers one step, and `DenseOutput` a run of steps. `Evaluator` puts the checks of
+`Solution.evaluate` in front of that. `Readings` tells the backward pass where it was read.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from aca._errors import OptionError, ReplayError
-from aca._field.state import Layout
+from aca._field.state import Layout, Nest
+from aca._options import Time, Times
 from aca._problem.span import Ends
 from aca._problem.time_reader import DeviceReader, is_one_time
 from aca._torch.autograd import backward_pass_id
@@ -22,12 +27,13 @@ from aca.solvers.interpolation import interpolate, stage_weights
 from aca.solvers.order import Array
 from aca.solvers.transfer import upload
 
-# One step's interpolant, read at fractions θ of the step. Each sample may have its own.
-
 
 @dataclass
 class Interpolant:
-    """z(θ) = z0 + Σ b_i(θ)·k_i. Either the stages k_i or the b_i include the factor h."""
+    """One step's solution at fractions θ of the step. Each sample may have its own θ.
+
+    z(θ) = z0 + Σ b_i(θ)·k_i, where either the stages k_i or the b_i include the factor h.
+    """
 
     z0: State
     z1: State
@@ -37,9 +43,9 @@ class Interpolant:
     """As in `ContinuousExtension.weights`."""
 
     def at(self, theta: Tensor, samples: Tensor | None = None) -> State:
-        """The states at `theta`. Its first axis, which the result gets too, lists the fractions.
+        """The states at `theta`, which is (fractions, *batch). A member is (fractions, *shape).
 
-        With `samples`, its columns are for those samples.
+        With `samples`, the columns of `theta` are for those samples alone.
         """
         return self._combined(self.weights(theta), samples)
 
@@ -47,9 +53,10 @@ class Interpolant:
         return [member[0] for member in self.at(theta[None])]
 
     def along_tangent(self, theta: Tensor) -> State:
-        """Where each sample would be at its `theta`, if it kept its slope at the start."""
+        """Where each sample would be at its `theta`, if its slope stayed as at the start."""
         first = upload(self.coefficients[0], theta.dtype, theta.device)
-        return [member[0] for member in self._combined(theta[None, ..., None] * first)]
+        weights = theta[None, ..., None] * first
+        return [member[0] for member in self._combined(weights)]
 
     def weights(self, theta: Tensor) -> Tensor:
         """b_i(θ), along a new last axis."""
@@ -57,92 +64,35 @@ class Interpolant:
         return flat.reshape(*theta.shape, flat.shape[1])
 
     def detached(self) -> Interpolant:
-        z0, z1, *stages = ([x.detach() for x in z] for z in (self.z0, self.z1, *self.stages))
+        z0 = [x.detach() for x in self.z0]
+        z1 = [x.detach() for x in self.z1]
+        stages = [[x.detach() for x in stage] for stage in self.stages]
         return Interpolant(z0, z1, stages, self.coefficients)
 
     def _combined(self, weights: Tensor, samples: Tensor | None = None) -> State:
-        count, batch_dims = len(weights), weights.dim() - 2
+        """z0 + Σ weight_i·k_i, for `weights` of shape (fractions, *batch, stages)."""
+        count = len(weights)
+        batch_dims = weights.dim() - 2
         if not self.stages:
             return [member.expand(count, *member.shape) for member in self.z0]
         members = []
         for m, member in enumerate(self.z0):
             stages = torch.stack([stage[m] for stage in self.stages], batch_dims)
             if samples is not None:
-                member, stages = member.index_select(0, samples), stages.index_select(0, samples)
+                member = member.index_select(0, samples)
+                stages = stages.index_select(0, samples)
             rows = stages.reshape(*stages.shape[: batch_dims + 1], sample_size(member, batch_dims))
             change = product(weights.to(member.dtype).transpose(0, batch_dims), rows)
             members.append(change.transpose(0, batch_dims).reshape(count, *member.shape) + member)
         return members
 
 
-# Telling the backward pass where dense output was read, so that it can refine those steps.
-#
-# The cotangent of a step's interpolant does not show the times at which it was read. They are noted
-# here when their own cotangents come, which is earlier in the same backward pass.
-
-
-class Reading(NamedTuple):
-    """One member's cotangent at the times of one call of `DenseOutput.at`."""
-
-    times: Tensor
-    """Signed, and with a column for each sample."""
-    theta: Tensor
-    """The same as fractions of their steps."""
-    steps: Tensor
-    """The number of the step that each time falls in."""
-    member: int
-    cotangent: Tensor
-
-
-class Readings:
-    """The readings of one solve, for the backward pass that is running."""
-
-    def __init__(self) -> None:
-        self._by_pass: dict[int, list[Reading]] = {}
-
-    def watch(self, members: State, times: Tensor, theta: Tensor, steps: Tensor) -> None:
-        """Note the cotangents of these results when they come."""
-        for m, member in enumerate(members):
-            if member.grad_fn is not None:
-                member.grad_fn.register_prehook(partial(self._note, times, theta, steps, m))
-
-    def take(self) -> list[Reading]:
-        found, self._by_pass = self._by_pass, {}
-        return found.get(backward_pass_id(), [])
-
-    def _note(
-        self, times: Tensor, theta: Tensor, steps: Tensor, member: int, cotangents: Any
-    ) -> None:
-        if (cotangent := cotangents[0]) is None:
-            return
-        if torch.is_grad_enabled() and (times.requires_grad or theta.requires_grad):
-            # Substeps are read at constant times, so their second derivatives would lack a term.
-            zero = (times + theta).sum() * 0
-            zero.register_hook(_refuse_mixed_derivative)
-            cotangent = cotangent + zero.to(cotangent.dtype)
-        # Drop the notes of passes that never reached the adjoint, such as one for the times.
-        self._by_pass = {(key := backward_pass_id()): self._by_pass.get(key, [])}
-        reading = Reading(times.detach(), theta.detach(), steps, member, cotangent)
-        self._by_pass[key].append(reading)
-
-
-def _refuse_mixed_derivative(gradient: Tensor | None) -> None:
-    if gradient is not None:
-        raise ReplayError(
-            "A step that does not resolve the gradient was read at an event or at a time that "
-            "requires grad, and such a step has no second derivative. Pass a max_step that is "
-            "short for every mode."
-        )
-
-
-def never(like: Tensor) -> Tensor:
-    """The start of the interpolant of a sample that has none: later than any time."""
-    return torch.full_like(like, torch.finfo(like.dtype).max)
-
-
 @dataclass(frozen=True)
 class DenseOutput:
-    """The interpolants of consecutive steps. Its times are signed, as in `_problem.span`."""
+    """The interpolants of consecutive steps. Its times are signed, as in `_problem.span`.
+
+    Users' files have the fields of this class and of `Evaluator` by name; see `_compat.stored`.
+    """
 
     interpolants: State
     """Per member: (step, *batch, the step's input and then its stages, *shape)."""
@@ -155,37 +105,64 @@ class DenseOutput:
     in_unit_time: bool
     """Whether the stages include the factor h, as those of the batched loop do."""
     direction: Tensor
+    """1 or -1. A signed time is the true time multiplied by this."""
     readings: Readings | None = None
     step_numbers: Tensor | None = None
     """(step, *batch): each step's number in the solve, unless they are all the steps."""
 
     @classmethod
     def of_steps(
-        cls, times: Tensor, direction: float, interpolants: State, weights: Array, **more: Any
+        cls,
+        times: Tensor,
+        direction: float,
+        interpolants: State,
+        weights: Array,
+        *,
+        readings: Readings | None = None,
+        step_numbers: Tensor | None = None,
     ) -> DenseOutput:
         """From the scalar loop's interpolants, and the true `times` at which they meet."""
         signed = direction * times
         spans = torch.stack([signed[:-1], signed[1:]], -1)
         sign = torch.full((), direction, dtype=times.dtype, device=times.device)
-        return cls(interpolants, spans, signed[1:].detach(), weights, False, sign, **more)
+        return cls(
+            interpolants,
+            spans,
+            valid_until=signed[1:].detach(),
+            weights=weights,
+            in_unit_time=False,
+            direction=sign,
+            readings=readings,
+            step_numbers=step_numbers,
+        )
 
     @classmethod
     def only_at(cls, z: State, times: Tensor, direction: Tensor) -> DenseOutput:
         """A step of length zero for each sample."""
         members = [torch.stack([x, torch.zeros_like(x)], times.dim())[None] for x in z]
         spans = torch.stack([times, times], -1)[None]
-        return cls(members, spans, times[..., None], np.ones((1, 1)), True, direction)
+        return cls(
+            members,
+            spans,
+            valid_until=times[..., None],
+            weights=np.ones((1, 1)),
+            in_unit_time=True,
+            direction=direction,
+        )
 
     def at(self, times: Tensor) -> State:
-        """The states at a table of signed times. Where two steps meet, the earlier one counts."""
+        """The states at signed times, shaped (times, *batch). At a knot the earlier step counts."""
         rows = self._rows(times.detach())
         start, end = named_rows(self.spans, rows).unbind(-1)
         theta = (times - start) / torch.where(end == start, 1.0, end - start)
         h = 1.0 if self.in_unit_time else (self.direction * (end - start)).reshape(-1, 1)
-        weights, members = stage_weights(self.weights, theta.flatten(), h), []
+        weights = stage_weights(self.weights, theta.flatten(), h)
+        members = []
         for table in self.interpolants:
-            is_shared = len(table) == 1 and times.dim() == 1
-            packed = table if is_shared else named_rows(table, rows).flatten(0, times.dim() - 1)
+            if len(table) == 1 and times.dim() == 1:  # all times share the only step
+                packed = table
+            else:
+                packed = named_rows(table, rows).flatten(0, times.dim() - 1)
             z0, *stages = packed.unbind(1)
             members.append(interpolate(z0, stages, weights).unflatten(0, times.shape))
         if self.readings is not None:
@@ -199,12 +176,19 @@ class DenseOutput:
         return [member[0] for member in self.at(time[None])]
 
     def _rows(self, times: Tensor) -> Tensor:
-        keys, ends = times.movedim(0, -1), self.valid_until
+        """For each time, the index of the interpolant that covers it."""
+        keys = times.movedim(0, -1)
+        ends = self.valid_until
         if vmap_active():  # under which searchsorted warns
             rows = (ends[..., None, :] < keys[..., None]).sum(-1)
         else:
             rows = torch.searchsorted(ends, keys.contiguous())
         return rows.clamp(max=ends.shape[-1] - 1).movedim(-1, 0)
+
+
+def never(like: Tensor) -> Tensor:
+    """The start of the interpolant of a sample that has none: later than any time."""
+    return torch.full_like(like, torch.finfo(like.dtype).max)
 
 
 @dataclass(frozen=True)
@@ -226,37 +210,48 @@ class Evaluator:
     event_t: Tensor | None = None
     """`Solution.event_t`."""
 
-    def __call__(self, t: Any) -> Any:
+    def __call__(self, t: Time | Times) -> Nest:
         if t is not None and (t is self.last_time or t is self.event_t):
             return self.layout.present([member.clone() for member in self.last])
-        is_row = self._equals_event_t(t)
+
+        table = t
+        is_row = False  # whether `t` has one time for each sample
+        if isinstance(t, Tensor) and self._equals_event_t(t):
+            table = t[None]
+            is_row = True
         reader = DeviceReader(self.end.shape, self.layout.device)
-        values, sources = reader.many("t", t[None] if is_row else t)
+        values, sources = reader.many("t", table)
         if not self.last:
             reader.refuse(values.isnan().any(0), "t", t, "finite")
         times = self._checked(reader, self.dense.direction * values)
         if (shift := reader.shift()) is not None:
             times = times + self.dense.direction * shift[sources]
+
         found = self.dense.at(times)
-        if self.last:  # which stands for a sample that has no event, and pads a table
+        if self.last:
+            # NaN gives the last state. It stands for a sample that has no event, or pads a table.
             last = self.last if is_row else [member.detach() for member in self.last]
             found = select(~values.isnan(), found, last)
-        return self.layout.present([x[0] for x in found] if is_row or is_one_time(t) else found)
+        if is_row or is_one_time(t):
+            found = [member[0] for member in found]
+        return self.layout.present(found)
 
-    def _equals_event_t(self, t: Any) -> bool:
+    def _equals_event_t(self, t: Tensor) -> bool:
         """A copy of `event_t` means one time per sample. All samples share any other vector."""
         own = self.event_t
-        if own is None or not isinstance(t, Tensor) or not t.dim() or t.shape != own.shape:
+        if own is None or not t.dim() or t.shape != own.shape:
             return False
         t = t.to(own)
         return not is_any((t != own) & ~(t.isnan() & own.isnan()))
 
     def _checked(self, reader: DeviceReader, times: Tensor) -> Tensor:
         """The times, with those that rounding has put just outside the solve moved into it."""
-        start, end = self.dense.spans[0, ..., 0].detach(), self.end
+        start = self.dense.spans[0, ..., 0].detach()
+        end = self.end
         reader.eps = max(reader.eps, self.eps, 4 * torch.finfo(self.layout.time_dtype).eps)
         nearest = times.minimum(end).maximum(start)
-        ends = Ends(start, self.dense.spans[-1, ..., 1].detach().maximum(end), reader)
+        end_of_steps = self.dense.spans[-1, ..., 1].detach().maximum(end)
+        ends = Ends(start, end_of_steps, reader)
         is_outside = (times - nearest).abs() > ends.rounding(nearest)
         is_outside = is_outside | ((start > end) & ~times.isnan())
         (any_outside,) = reader.to_host(is_outside.any(0))
@@ -265,13 +260,82 @@ class Evaluator:
         return torch.where(times.isnan(), start, nearest)
 
     def _outside(self, is_outside: Tensor, times: Tensor, start: Tensor) -> OptionError:
-        true = [(self.dense.direction * x).expand_as(times) for x in (times, start, self.end)]
-        rows = to_host([is_outside, *true])
-        _, t, *ends = rows[:, (column := int(rows[0].argmax()))].tolist()
+        """The error for the first of the times that lie outside the solve."""
+        true_times = [(self.dense.direction * x).expand_as(times) for x in (times, start, self.end)]
+        rows = to_host([is_outside, *true_times])
+        column = int(rows[0].argmax())
+        t, t0, t1 = rows[1:, column].tolist()
         whose = f" in sample {column % len(self.end)}" if self.end.dim() else ""
-        if abs(ends[0]) == torch.finfo(start.dtype).max:  # see `never`
+        if abs(t0) == torch.finfo(start.dtype).max:  # see `never`
             return OptionError(
                 f"t is {t}{whose}, which no event has ended. Pass dense_output=True."
             )
         hint = "" if self.is_whole else " For earlier times, pass dense_output=True."
-        return OptionError(f"t must be within {sorted(ends)}{whose}, but is {t}.{hint}")
+        return OptionError(f"t must be within {sorted([t0, t1])}{whose}, but is {t}.{hint}")
+
+
+class Reading(NamedTuple):
+    """One member's cotangent at the times of one call of `DenseOutput.at`."""
+
+    times: Tensor
+    """Signed, and with a column for each sample."""
+    theta: Tensor
+    """The same as fractions of their steps."""
+    steps: Tensor
+    """The number of the step that each time falls in."""
+    member: int
+    cotangent: Tensor
+
+
+class Readings:
+    """Tells the backward pass where dense output was read, so that it can refine those steps.
+
+    The cotangent of a step's interpolant does not show the times at which it was read. Those times
+    are noted here when the values read get their cotangents, earlier in the same backward pass.
+    """
+
+    def __init__(self) -> None:
+        self._by_pass: dict[int, list[Reading]] = {}
+
+    def watch(self, members: State, times: Tensor, theta: Tensor, steps: Tensor) -> None:
+        """Note the cotangents of these results when they come."""
+        for m, member in enumerate(members):
+            if member.grad_fn is not None:
+                member.grad_fn.register_prehook(partial(self._note, times, theta, steps, m))
+
+    def take(self) -> list[Reading]:
+        """The readings of the backward pass that is running. All readings are then forgotten."""
+        found = self._by_pass
+        self._by_pass = {}
+        return found.get(backward_pass_id(), [])
+
+    def _note(
+        self,
+        times: Tensor,
+        theta: Tensor,
+        steps: Tensor,
+        member: int,
+        cotangents: tuple[Tensor | None, ...],
+    ) -> None:
+        cotangent = cotangents[0]
+        if cotangent is None:
+            return
+        if torch.is_grad_enabled() and (times.requires_grad or theta.requires_grad):
+            # Substeps are read at constant times, so their second derivatives would lack a term.
+            zero = (times + theta).sum() * 0
+            zero.register_hook(_refuse_mixed_derivative)
+            cotangent = cotangent + zero.to(cotangent.dtype)
+        # Drop the notes of passes that never reached the adjoint, such as one for the times.
+        key = backward_pass_id()
+        self._by_pass = {key: self._by_pass.get(key, [])}
+        reading = Reading(times.detach(), theta.detach(), steps, member, cotangent)
+        self._by_pass[key].append(reading)
+
+
+def _refuse_mixed_derivative(gradient: Tensor | None) -> None:
+    if gradient is not None:
+        raise ReplayError(
+            "A step that does not resolve the gradient was read at an event or at a time that "
+            "requires grad, and such a step has no second derivative. Pass a max_step that is "
+            "short for every mode."
+        )

@@ -1,11 +1,19 @@
-"""Events: calling the user's function, finding where it crosses zero, and that time's gradient."""
+"""Events: calling the user's function, and finding where in a step it first crosses zero.
+
+`Scan` evaluates the function at nine evenly spaced nodes of the step's interpolant. The polynomial
+through those values shows where it may dip across zero between two nodes, and it is evaluated there
+too. If the function changes too fast for those nodes, the step gets more, and the next step is
+shorter. The scan gives a `Bracket` around the first crossing, which `narrow` shrinks to rounding.
+
+Every tensor here has one entry per sample, and the function's components along a last axis.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
 from itertools import count
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -31,11 +39,37 @@ from aca.solvers.algebra import (
 )
 from aca.solvers.transfer import upload
 
-# The `event` option as the solver calls it: on flat states, with its result checked.
+EventValues = Callable[[Tensor, State], Tensor]
+"""The event function, given the fraction of the step in place of the time."""
+
+_INTERVALS = 8  # between the nine nodes of a block
+_FINE = 8  # points of the fine grid in each interval
+_NODES = np.linspace(0, 1, _INTERVALS + 1)
+_FINE_POWERS = np.vander(np.linspace(-1, 1, _INTERVALS * _FINE + 1), len(_NODES))
+_TO_FINE_GRID = _FINE_POWERS @ np.linalg.inv(np.vander(2 * _NODES - 1))
+"""From the values at the nodes to those of their polynomial on the fine grid."""
+
+_MOST_BEND = 0.25  # a difference over the one of an order less; some ten nodes a period give this
+_FAINT = 1e-4  # of a component's largest value; smaller ripples are taken for rounding
+_STAIRS = 32  # roundings; with these beside it, the staircase of rounding does not look rough
+_OFF_NODE = 0.618  # of the way from the first node to the second
+_LONGER_LOOKS = (0.03, *(30.0**n for n in range(9)))  # along a tangent, in steps
+_MOST_BLOCKS = 100
+_MOST_STEPS = 1000  # that the event function may ask for. Beyond that, a step gets more nodes
+_SMALL_STATE = 1024  # elements; a larger state is interpolated at one node at a time
+_PATIENT_ROUNDS = 12  # after these, every other round bisects, which bounds the work for any event
+
+FLAT_EVENT = (
+    "event does not change where it fires, so that time has no gradient. Write it as a continuous "
+    "function that crosses zero, such as z - level in place of a comparison."
+)
 
 
 class EventFunction:
-    """Returns the components along a last axis, which follows the batch axis if there is one."""
+    """The `event` option as the solver calls it: on flat states, and with its result checked.
+
+    It returns the components along a last axis, which follows the batch axis if there is one.
+    """
 
     shape: torch.Size
     """The shape of the function's first result."""
@@ -44,17 +78,22 @@ class EventFunction:
 
     def __init__(self, options: Options, field: Field) -> None:
         assert options.event is not None
-        self._function, self._field = options.event, field
+        self._function = options.event
+        self._field = field
         self._direction = options.event_direction
-        self._batch = field.layout.shapes[0][: int(options.per_sample)]
+        batch_dims = 1 if options.per_sample else 0
+        self._batch = field.layout.shapes[0][:batch_dims]
 
     def __call__(self, t: Scalar, z: State) -> Tensor:
-        return self.invoke(self._field.time(t), self._field.layout.demote([x.clone() for x in z]))
+        time = self._field.time(t)
+        copies = self._field.layout.demote([x.clone() for x in z])
+        return self.invoke(time, copies)
 
     def invoke(self, t: Tensor, z: State) -> Tensor:
         """The same for a time and members that the function may write into, in its own dtypes."""
         values = call_user("event", self._function, t, self._field.layout.nest(z))
-        if getattr(values, "shape", None) != getattr(self, "shape", ...):
+        is_first_call = not hasattr(self, "shape")
+        if is_first_call or getattr(values, "shape", None) != self.shape:
             self._check(values)
         return values.reshape(*self._batch, len(self.directions)).to(self.directions.dtype)
 
@@ -62,11 +101,12 @@ class EventFunction:
         """Which components fire where the solve begins. Those with a direction never do."""
         return (values == 0) & (self.directions == 0)
 
-    def _check(self, values: Any) -> None:
-        has_values = isinstance(values, Tensor) and 0 not in values.shape[len(self._batch) :]
-        if not (has_values and values.is_floating_point()):
-            came = values.dtype if has_values else describe(values)
-            raise OptionError(f"event must return a real floating tensor, but returned {came}.")
+    def _check(self, values: object) -> None:
+        """Check a result of a new shape. The first one sets `shape` and `directions`."""
+        if not isinstance(values, Tensor) or 0 in values.shape[len(self._batch) :]:
+            raise _not_real(describe(values))
+        if not values.is_floating_point():
+            raise _not_real(values.dtype)
         if values.shape[: len(self._batch)] != self._batch:
             raise OptionError(
                 f"With per_sample, event must return shape [{self._batch[0]}] or "
@@ -86,40 +126,24 @@ class EventFunction:
                 f"event_direction must be one value, or one for each of event's {count} "
                 f"components, but has {len(directions)}."
             )
-        self.shape, self.directions = values.shape, directions.expand(count)
+        self.shape = values.shape
+        self.directions = directions.expand(count)
 
 
-# Finding the first place in a step where a component of the event function crosses zero.
-#
-# The function is evaluated at nine evenly spaced nodes of the interpolant. The polynomial through
-# those values shows where it may dip across zero between two nodes, and it is evaluated there too.
-# If the function changes too fast for those nodes, the step gets more, and the next step is
-# shorter. Everything here has one entry per sample, and the components along a last axis.
+def _not_real(returned: object) -> OptionError:
+    return OptionError(f"event must return a real floating tensor, but returned {returned}.")
 
-EventValues = Callable[[Tensor, State], Tensor]
-"""The event function, given the fraction of the step in place of the time."""
 
-_INTERVALS, _FINE = 8, 8
-_NODES = np.linspace(0, 1, _INTERVALS + 1)
-_TO_FINE_GRID = np.vander(np.linspace(-1, 1, _INTERVALS * _FINE + 1), len(_NODES)) @ np.linalg.inv(
-    np.vander(2 * _NODES - 1)
-)
-_MOST_BEND = 0.25  # a difference over the one of an order less; some ten nodes a period give this
-_FAINT = 1e-4  # of a component's largest value; smaller ripples are taken for rounding
-_STAIRS = 32  # roundings; with these beside it, the staircase of rounding does not look rough
-_OFF_NODE = 0.618  # of the way from the first node to the second
-_MOST_BLOCKS = 100
-_MOST_STEPS = 1000  # that the event function may ask for. Beyond that, a step gets more nodes
-_SMALL_STATE = 1024  # elements; a larger state is interpolated at one node at a time
+# Scanning a step for its first crossing.
 
 
 class NearZero(NamedTuple):
     """The components that have fired and may still be within rounding of zero.
 
-    The sign of such a value means nothing, so its side is kept here. Say that a ball's height was
-    1e-16 just before its zero and -2e-16 just after. Its `rounding` is then 3e-16, and its `band`
-    some tens of times that. After the bounce its slope is positive, and so is its `side`. While it
-    stays in the band, it fires again only by going below zero by more than its rounding.
+    The sign of such a value means nothing, so its side is remembered here. Say that a ball's height
+    was 1e-16 just before its zero and -2e-16 just after. Its `rounding` is then 3e-16, and its
+    `band` some tens of times that. After the bounce its slope is positive, and so is its `side`.
+    While it stays in the band, it fires again only by going below zero by more than its rounding.
     """
 
     band: Tensor
@@ -127,13 +151,14 @@ class NearZero(NamedTuple):
     rounding: Tensor
     """By how much its value changed between the last time before its zero and the first after."""
     side: Tensor
+    """1 or -1 for the side of zero on which it counts as being; 0 if that is not known."""
     is_undecided: Tensor
     """Whether its slope has yet to confirm or change that side."""
 
     @classmethod
     def none(cls, values: Tensor) -> NearZero:
         zeros = torch.zeros_like(values)
-        return cls(zeros - 1, zeros, zeros, zeros != 0)
+        return cls(band=zeros - 1, rounding=zeros, side=zeros, is_undecided=zeros != 0)
 
 
 class Bracket(NamedTuple):
@@ -141,8 +166,11 @@ class Bracket(NamedTuple):
 
     is_found: Tensor
     inside: Tensor
+    """The fraction before the crossing."""
     outside: Tensor
+    """The fraction at or past the crossing."""
     at_inside: Tensor
+    """The event function's values at `inside`; likewise `at_outside`."""
     at_outside: Tensor
     side: Tensor
     """The side that each crossing component comes from; 0 for the others."""
@@ -157,13 +185,20 @@ class Bracket(NamedTuple):
 
 
 def longest_step(h: Number, roughness: Number, elapsed: Number, span: Number) -> Number:
-    """The limit on the step after one of length `h`, so that it resolves the event function."""
+    """The limit on the step after one of length `h`, so that it resolves the event function.
+
+    `roughness` is that step's `Scan.roughness`. The limit is never below a small share of the
+    solve's `span`, or of the time `elapsed` if the span is infinite.
+    """
     least = where(span < math.inf, span, elapsed) / _MOST_STEPS
     return maximum(h / maximum(roughness, 1e-10), least)
 
 
 class Scan:
-    """The event function's values along one step. `like` has an entry per sample.
+    """The event function's values along one step.
+
+    `nodes` holds fractions of the step. It is shaped (nodes, *batch), with the batch shape, dtype
+    and device of `like`. `values` is shaped (nodes, *batch, components).
 
     `rounding` is that of an earlier scan. It is measured if it is None.
     """
@@ -171,7 +206,9 @@ class Scan:
     def __init__(
         self, event: EventValues, interpolant: Interpolant, like: Tensor, rounding: Tensor | None
     ) -> None:
-        self._event, self._interpolant, self._like = event, interpolant, like
+        self._event = event
+        self._interpolant = interpolant
+        self._like = like
         self._evaluate(blocks=1)
         self._added: list[tuple[Tensor, Tensor]] = []
         self.is_first = rounding is None
@@ -192,18 +229,24 @@ class Scan:
             x - x * noise.abs().clamp(min=1) * torch.finfo(x.dtype).eps
             for x, noise in zip(z, noise_like(z), strict=True)
         ]
-        return (self._event(self.nodes[0], rounded) - self.values[0]).abs().nan_to_num(0, 0)
+        change = self._event(self.nodes[0], rounded) - self.values[0]
+        return change.abs().nan_to_num(0, 0)
 
     def _evaluate(self, blocks: int) -> None:
-        event, interpolant, like = self._event, self._interpolant, self._like
+        """Set `nodes` and `values`, for a step that is cut into so many blocks of nine nodes."""
+        event = self._event
+        interpolant = self._interpolant
+        like = self._like
         nodes = upload(np.linspace(0, 1, blocks * _INTERVALS + 1), like.dtype, like.device)
-        self.nodes = nodes.reshape(-1, *[1] * like.dim()).expand(-1, *like.shape)
+        batch_axes = [1] * like.dim()
+        self.nodes = nodes.reshape(-1, *batch_axes).expand(-1, *like.shape)
         is_small = sum(x.numel() for x in interpolant.z0) <= _SMALL_STATE
         values = [event(self.nodes[0], interpolant.z0)]
         for block in self.nodes[1:-1].split(_INTERVALS if is_small else 1):
             states = zip(*(member.unbind() for member in interpolant.at(block)), strict=True)
             values += [event(theta, list(z)) for theta, z in zip(block, states, strict=True)]
-        self.values = torch.stack([*values, event(self.nodes[-1], interpolant.z1)])
+        values.append(event(self.nodes[-1], interpolant.z1))
+        self.values = torch.stack(values)
 
         # A period that fits the nodes hides from them, but not from a point between two of them.
         theta = _OFF_NODE * self.nodes[1]
@@ -211,6 +254,7 @@ class Scan:
         self._bend = self.values.diff(n=2, dim=0).abs().amax(0)
 
     def _is_aliased(self) -> Tensor:
+        """Whether a value between two nodes is farther from their line than the bend explains."""
         noise = _FAINT * self.values.abs().amax(0) + 2 * self.rounding
         return self._miss > 0.7 * self._bend + noise
 
@@ -221,7 +265,8 @@ class Scan:
         and shorter steps would not help, so the largest ones are left out.
         """
         blocks = self._blocks(self.values)
-        second, third = (blocks.diff(n=n).abs().sort(descending=True)[0] for n in (2, 3))
+        second = blocks.diff(n=2).abs().sort(descending=True).values
+        third = blocks.diff(n=3).abs().sort(descending=True).values
         noise = _FAINT * largest + _STAIRS * self.rounding + torch.finfo(blocks.dtype).tiny
         of_shape = third[..., 3] / (second[..., 0] + noise) / _MOST_BEND
         of_size = (second[..., 2] / (blocks.abs().amax(-1) + noise) / _MOST_BEND).sqrt()
@@ -231,9 +276,10 @@ class Scan:
     def resolve(self, largest: Tensor) -> None:
         """Take more nodes, if those so far may be missing a crossing."""
         blocks = 1
-        while blocks < _MOST_BLOCKS and is_any(
-            self.may_cross() & (self.roughness(largest) > 2 * blocks)
-        ):
+        while blocks < _MOST_BLOCKS:
+            needs_more = self.may_cross() & (self.roughness(largest) > 2 * blocks)
+            if not is_any(needs_more):
+                break
             blocks = 3 * blocks + 2  # so that a period that fitted the old nodes does not fit these
             self._evaluate(blocks)
 
@@ -249,10 +295,16 @@ class Scan:
         return ~(is_clear & ~self._is_aliased()).all(-1)
 
     def bracket(self, near: NearZero, directions: Tensor, reach: Tensor | None = None) -> Bracket:
-        """`reach` is how many steps ahead a slope may be followed; 0 in a step of length zero."""
+        """The two nodes around each sample's first crossing in one of the wanted `directions`.
+
+        `near` is as of the step's start. `reach` is how many steps ahead a slope may be followed;
+        it is 0 in a step of length zero.
+        """
         reach = self.nodes[-1] if reach is None else reach
         is_near, near = self._decide_sides(near, reach)
         nodes, values = self._with_dip()
+
+        # A component near zero stays on its side until it leaves the band, or uses up its slack.
         deficit = (-values[0] * near.side).clamp(min=0)
         slack = deficit + 2 * near.rounding + torch.finfo(values.dtype).tiny
         stays = (values.abs() <= torch.maximum(near.band, slack)) & (values * near.side + slack > 0)
@@ -260,41 +312,48 @@ class Scan:
         sides = torch.where(is_near, near.side, values.sign())
         sides = torch.where(directions * sides > 0, 0.0, sides)  # its next crossing does not count
         slacks = torch.where(is_near, slack, 0.0)
+
         crosses = (sides[:-1] != 0) & (values[1:] * sides[:-1] + slacks[:-1] <= 0)
         is_before = crosses.any(-1).cumsum(0) == 0
-        first, is_found = is_before.sum(0), ~is_before[-1]
+        first = is_before.sum(0)
+        is_found = ~is_before[-1]
         inside = first.clamp(max=len(crosses) - 1)
         return Bracket(
-            is_found,
-            pick(nodes, inside),
-            pick(nodes, inside + 1),
-            pick(values, inside),
-            pick(values, inside + 1),
-            pick(sides[:-1] * crosses, inside),
-            pick(slacks, inside),
-            near._replace(band=torch.where(pick(is_near, first), near.band, -1.0)),
+            is_found=is_found,
+            inside=pick(nodes, inside),
+            outside=pick(nodes, inside + 1),
+            at_inside=pick(values, inside),
+            at_outside=pick(values, inside + 1),
+            side=pick(sides[:-1] * crosses, inside),
+            slack=pick(slacks, inside),
+            near=near._replace(band=torch.where(pick(is_near, first), near.band, -1.0)),
         )
 
     def _decide_sides(self, near: NearZero, reach: Tensor) -> tuple[Tensor, NearZero]:
-        """Give each component that starts at zero the side that it is heading for."""
+        """Give each component that starts at zero the side that it is heading for.
+
+        Returns a mask of the components that start near zero, and `near` with their sides.
+        """
         start = self.values[0]
         was_near = start.abs() <= near.band
         is_zero = (start == 0) & ~was_near
-        band, rounding, side = (
-            torch.where(was_near, x, 0.0) for x in (near.band, near.rounding, near.side)
-        )
+        band = torch.where(was_near, near.band, 0.0)
+        rounding = torch.where(was_near, near.rounding, 0.0)
+        side = torch.where(was_near, near.side, 0.0)
         is_undecided = is_zero | (was_near & near.is_undecided)
         # The tangent, unlike the interpolant, cannot come back to zero. The shortest look is best,
         # but a slow component needs a longer one to move by more than its rounding.
         theta = self.nodes[0]
-        for fraction in (torch.finfo(start.dtype).eps ** 0.5, 0.03, *(30.0**n for n in range(9))):
+        shortest_look = torch.finfo(start.dtype).eps ** 0.5
+        for fraction in (shortest_look, *_LONGER_LOOKS):
             if not is_any(is_undecided & (theta < reach)[..., None]):
                 break
             theta = reach.clamp(max=fraction)
             change = self._event(theta, self._interpolant.along_tangent(theta)) - start
             shows = is_undecided & (change.abs() > 2 * rounding)
-            side, is_undecided = torch.where(shows, change.sign(), side), is_undecided & ~shows
-        # One that shows no slope keeps its side. A later slope is then a fall through zero.
+            side = torch.where(shows, change.sign(), side)
+            is_undecided = is_undecided & ~shows
+        # A component that shows no slope stays on its side. A later slope is a fall through zero.
         is_undecided = is_undecided & ((side == 0) | (reach == 0)[..., None])
         return was_near | is_zero, NearZero(band, rounding, side, is_undecided)
 
@@ -303,7 +362,8 @@ class Scan:
         sizes = self.values.abs()
         before = sizes[:1] + (sizes[2:3] - sizes[1:2]).abs()
         after = sizes[-1:] + (sizes[-3:-2] - sizes[-2:-1]).abs()
-        left, right = torch.cat([before, sizes[:-1]]), torch.cat([sizes[1:], after])
+        left = torch.cat([before, sizes[:-1]])
+        right = torch.cat([sizes[1:], after])
         slope = left.maximum(right) - sizes
         offset = (left - right) / (2 * slope)
         position = self.nodes[..., None] + offset / (len(sizes) - 1)
@@ -318,16 +378,24 @@ class Scan:
         to_fine = upload(_TO_FINE_GRID, nodes.dtype, nodes.device)
         fine = (self._blocks(values).to(nodes.dtype) @ to_fine.t()).movedim(-1, 1)
         fine = torch.cat([fine[:, :-1].flatten(0, 1), fine[-1:, -1]])
+
         # Fit a parabola to each three neighbours, and take its vertex if that lies among them.
-        fall, bend = fine[:-2] - fine[2:], fine.diff(n=2, dim=0)
+        fall = fine[:-2] - fine[2:]
+        bend = fine.diff(n=2, dim=0)
         offset = fall / (2 * bend)
         vertex = fine[1:-1] - fall * offset / 4
         middle = torch.arange(1, len(fine) - 1, device=nodes.device)
         side = values[middle // _FINE].sign()
         dips = (offset.abs() <= 1) & (side * bend > 0) & (side * vertex <= 0)
-        position = (middle.reshape(-1, *[1] * (offset.dim() - 1)) + offset) / (len(fine) - 1)
-        pairs = zip((dips, position, side), self._sharp_dips(), strict=True)
-        dips, position, side = (torch.cat(pair) for pair in pairs)
+        other_axes = [1] * (offset.dim() - 1)
+        position = (middle.reshape(-1, *other_axes) + offset) / (len(fine) - 1)
+
+        sharp_dips, sharp_position, sharp_side = self._sharp_dips()
+        dips = torch.cat([dips, sharp_dips])
+        position = torch.cat([position, sharp_position])
+        side = torch.cat([side, sharp_side])
+
+        # Evaluate the dips from the earliest on, until one really reaches zero.
         while is_any(dips):
             theta = torch.where(dips, position, 1.0).amin((0, -1))
             value = self.at(theta)
@@ -341,20 +409,13 @@ class Scan:
 
 
 def _inserted(nodes: Tensor, values: Tensor, theta: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    """The nodes and their values, with the node `theta` and its `value` sorted in."""
     nodes, order = torch.cat([nodes, theta[None]]).sort(dim=0, stable=True)
     values = torch.cat([values, value[None]])
     return nodes, values.gather(0, order[..., None].expand_as(values))
 
 
-# The time of an event: narrowing a bracket to rounding, and differentiating the result.
-
-_PATIENT_ROUNDS = 12  # after these, every other round bisects, which bounds the work for any event
-
-
-FLAT_EVENT = (
-    "event does not change where it fires, so that time has no gradient. Write it as a continuous "
-    "function that crosses zero, such as z - level in place of a comparison."
-)
+# Narrowing a bracket to a time, and differentiating that time.
 
 
 def narrow(
@@ -362,38 +423,49 @@ def narrow(
 ) -> Bracket:
     """Narrow each bracket in the step from `t0` to `t1`, by regula falsi with the Illinois rule."""
     eps = max(torch.finfo(x.dtype).eps for x in interpolant.z0)
-    least = resolution(torch.lerp(t0, t1, bracket.outside)) / (abs(t1 - t0))
-    _, inside, outside, at_inside, at_outside, *_ = bracket
-    above, below = (bracket.margins(x).amin(-1).to(inside.dtype) for x in (at_inside, at_outside))
+    least = resolution(torch.lerp(t0, t1, bracket.outside)) / abs(t1 - t0)
+    inside = bracket.inside
+    outside = bracket.outside
+    at_inside = bracket.at_inside
+    at_outside = bracket.at_outside
+    # The least margin at each end: above zero inside, and at or below zero outside.
+    above = bracket.margins(at_inside).amin(-1).to(inside.dtype)
+    below = bracket.margins(at_outside).amin(-1).to(inside.dtype)
     # A component that starts at zero first moves away from it, so its secant is of no use.
-    from_zero, start = ((bracket.slack > 0) & (bracket.side != 0)).any(-1), inside
+    from_zero = ((bracket.slack > 0) & (bracket.side != 0)).any(-1)
     reach = torch.ones_like(inside)
-    moved_inside = moved_outside = torch.zeros_like(bracket.is_found)
+    moved_inside = torch.zeros_like(bracket.is_found)
+    moved_outside = moved_inside
+
     for rounds in count():
-        width, fine = outside - inside, torch.maximum(least / 2, eps / 2 * outside + eps**2)
+        width = outside - inside
+        fine = torch.maximum(least / 2, eps / 2 * outside + eps**2)
         is_open = bracket.is_found & (width > 2 * fine)
         if not is_any(is_open):
             break
+
+        # The next point lies at this share of the width: on the secant, or else in the middle.
         share = (above / (above - below)).nan_to_num(0.5)
         bisects = rounds > _PATIENT_ROUNDS and rounds % 2 == 0
-        share = torch.where((from_zero & (inside == start)) | bisects, 0.5, share)
-        # Keep away from the ends. Rounding makes the function flat there, so go ever farther.
-        margin = (fine * reach / width).clamp(max=0.5)
-        kept = share.clamp(margin, 1 - margin)
-        reach = torch.where(kept == share, reach, 4 * reach)
-        theta = torch.where(is_open, inside + kept * width, inside)
+        share = torch.where((from_zero & (inside == bracket.inside)) | bisects, 0.5, share)
+        # Stay away from the ends. Rounding makes the function flat there, so go ever farther.
+        clearance = (fine * reach / width).clamp(max=0.5)
+        clamped = share.clamp(clearance, 1 - clearance)
+        reach = torch.where(clamped == share, reach, 4 * reach)
+        theta = torch.where(is_open, inside + clamped * width, inside)
+
         values = event(theta, interpolant.at_one(theta))
-        size = bracket.margins(values).amin(-1).to(inside.dtype)
-        is_inside, is_outside = is_open & (size > 0), is_open & ~(size > 0)
+        margin = bracket.margins(values).amin(-1).to(inside.dtype)
+        is_inside = is_open & (margin > 0)
+        is_outside = is_open & ~(margin > 0)
+        # The Illinois rule: when the same end moves twice in a row, halve the other's margin.
         above = torch.where(is_outside & moved_outside, above / 2, above)
         below = torch.where(is_inside & moved_inside, below / 2, below)
-        inside, above, at_inside = select(
-            is_inside, [theta, size, values], [inside, above, at_inside]
-        )
-        outside, below, at_outside = select(
-            is_outside, [theta, size, values], [outside, below, at_outside]
-        )
-        moved_inside, moved_outside = is_inside, is_outside
+        point = [theta, margin, values]
+        inside, above, at_inside = select(is_inside, point, [inside, above, at_inside])
+        outside, below, at_outside = select(is_outside, point, [outside, below, at_outside])
+        moved_inside = is_inside
+        moved_outside = is_outside
     return bracket._replace(
         inside=inside, outside=outside, at_inside=at_inside, at_outside=at_outside
     )

@@ -13,15 +13,24 @@ from aca.solvers.control import StepLimits, is_at_min_step
 HORIZON = 1e15
 """In a wait for an event, steps that grow without bound get this far before anything overflows."""
 
+_FRESH_NOISE = (
+    " If func draws fresh noise or a dropout mask at every call, error control shrinks the steps "
+    "to follow that: draw it once before the solve, or use a fixed-step method."
+)
+_TRY_PER_SAMPLE = (
+    " If the first axis is a batch of independent problems, per_sample=True gives each its own "
+    "steps, and names the one that fails."
+)
+
 
 def why_stalled(t: float, h: float, error: float, limits: StepLimits) -> Interrupted:
     """The controller has rejected an attempt of length `h` from `t`, and has no shorter one."""
     is_finite = math.isfinite(error)
     if is_at_min_step(t, h, limits):
+        outcome = "misses the tolerance" if is_finite else "gives NaN or inf"
         return Interrupted(
             StepSizeError if is_finite else NonFiniteError,
-            f"a step of min_step={limits.min_step} "
-            + ("misses the tolerance" if is_finite else "gives NaN or inf"),
+            f"a step of min_step={limits.min_step} {outcome}",
             "Lower min_step, or loosen rtol and atol.",
         )
     if not is_finite:
@@ -62,7 +71,7 @@ def never_happens() -> Interrupted:
 def explain(cause: Interrupted, problem: Problem, stats: Stats) -> SolveError:
     """The error for the user: where the forward pass stopped, why, and what may help."""
     t = stats.step_times[-1] if cause.t is None else cause.t
-    start, end = cause.ends or problem.extent[:2]
+    start, end = cause.ends or (problem.extent.start, problem.extent.end)
     whose = f" of sample {cause.samples[0]}" if cause.samples else ""
     message = (
         f"The solve{whose} from {start:.6g} to {end:.6g} stopped at t={t:.9g}, after "
@@ -72,7 +81,8 @@ def explain(cause: Interrupted, problem: Problem, stats: Stats) -> SolveError:
         message += " Check that event can reach zero in this direction of time."
     if cause.kind in (StepLimitError, StepSizeError) and problem.field.count:
         message = f"{message} {problem.stepper.advice}".rstrip()
-        message += _FRESH_NOISE if problem.tolerance else ""
+        if problem.tolerance:
+            message += _FRESH_NOISE
     if cause.samples and problem.options.on_failure == "raise" and stats.accepted:
         message += ' on_failure="stop" gives up on such a sample, and finishes the others.'
     elif _may_be_a_batch(problem) and cause.kind is not SolveError and problem.field.count:
@@ -81,15 +91,6 @@ def explain(cause: Interrupted, problem: Problem, stats: Stats) -> SolveError:
 
 
 def _may_be_a_batch(problem: Problem) -> bool:
+    """Whether all members share a first axis, which `per_sample` could take for the batch."""
     sizes = {shape[0] if shape else 0 for shape in problem.field.layout.shapes}
     return len(sizes) == 1 and min(sizes) > 1 and not problem.options.per_sample
-
-
-_FRESH_NOISE = (
-    " If func draws fresh noise or a dropout mask at every call, error control shrinks the steps "
-    "to follow that: draw it once before the solve, or use a fixed-step method."
-)
-_TRY_PER_SAMPLE = (
-    " If the first axis is a batch of independent problems, per_sample=True gives each its own "
-    "steps, and names the one that fails."
-)

@@ -18,10 +18,12 @@ from aca.solvers.algebra import pick, select
 
 _HALVINGS = 50  # which take an interval down to the rounding of float64
 _TOUCHES = 1e-4  # of the usual change between two nodes; a value below this is zero
-_ROUNDINGS = 8
+_ROUNDINGS = 8  # a value within so many roundings of zero is zero too
 
 
 class _Point(NamedTuple):
+    """For each sample, a fraction of the step and one component's value there."""
+
     theta: Tensor
     value: Tensor
 
@@ -45,6 +47,7 @@ def look_beside_leaps(scan: Scan, own: slice, t0: Tensor, t1: Tensor) -> Tensor:
     rounding = torch.finfo(values.dtype).eps * (changes.amax(0) + per_time * t1.abs()[..., None])
     zero = _TOUCHES * usual + _ROUNDINGS * (rounding + scan.rounding[..., own])
 
+    # Each round looks into one suspect interval of one component, for each sample.
     pending = is_suspect.movedim(0, -2).flatten(-2)
     while is_any(pending):
         index = pending.long().argmax(-1, keepdim=True)
@@ -52,16 +55,17 @@ def look_beside_leaps(scan: Scan, own: slice, t0: Tensor, t1: Tensor) -> Tensor:
         pending = pending & (pending.cumsum(-1) > 1)
         row = index[..., 0] // values.shape[-1]
         component = index % values.shape[-1]
-        ends = [
-            _Point(pick(scan.nodes, i), _chosen(pick(values, i), component)) for i in (row, row + 1)
-        ]
-        if (found := _narrowed(scan, own, component, is_due, *ends)) is None:
+        left = _Point(pick(scan.nodes, row), _chosen(pick(values, row), component))
+        next_row = row + 1
+        right = _Point(pick(scan.nodes, next_row), _chosen(pick(values, next_row), component))
+        found = _narrowed(scan, own, component, is_due, low=left, high=right)
+        if found is None:
             continue
         leaps, low, high = found
         scan.add_node(torch.where(leaps, low.theta, 1.0))
         scan.add_node(torch.where(leaps, high.theta, 1.0))
         # A constant, or a leap just after a start, is a guard against firing there.
-        is_guard = (low.value == ends[0].value) & (low.value.abs() > high.value.abs())
+        is_guard = (low.value == left.value) & (low.value.abs() > high.value.abs())
         is_guard = is_guard | ((row == 0) & scan.is_first)
         touches = low.value.abs().minimum(high.value.abs()) <= _chosen(zero, component)
         touches = touches & leaps & ~is_guard & (low.value * high.value >= 0)
@@ -72,14 +76,18 @@ def look_beside_leaps(scan: Scan, own: slice, t0: Tensor, t1: Tensor) -> Tensor:
 def _narrowed(
     scan: Scan, own: slice, component: Tensor, is_due: Tensor, low: _Point, high: _Point
 ) -> tuple[Tensor, _Point, _Point] | None:
-    """Halve towards the larger change. Returns which samples keep a third of it, if any does."""
+    """Bisect from `low` to `high`, always into the half in which the component changes more.
+
+    A sample has a leap if a third of the whole change is still there at the end. Returns a mask of
+    those samples and the two sides of their leaps, or None if no sample that `is_due` has one.
+    """
     whole = (high.value - low.value).abs()
     for _ in range(_HALVINGS):
         theta = (low.theta + high.theta) / 2
         middle = _Point(theta, _chosen(scan.at(theta)[..., own], component))
         is_early = (middle.value - low.value).abs() > (high.value - middle.value).abs()
-        low = _Point(*select(is_early, [*low], [*middle]))
-        high = _Point(*select(is_early, [*middle], [*high]))
+        low = _Point(*select(is_early, list(low), list(middle)))
+        high = _Point(*select(is_early, list(middle), list(high)))
         leaps = is_due & ((high.value - low.value).abs() > whole / 3)
         if not is_any(leaps):
             return None

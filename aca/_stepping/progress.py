@@ -13,13 +13,13 @@ from tqdm.auto import tqdm
 def time_bar(label: str, start: float, end: float) -> Iterator[Callable[[float], None]]:
     """Yields a function to call with the time reached."""
     span = abs(end - start)
-    bounded = math.isfinite(span)
-    form = (
-        "{l_bar}{bar}| [{elapsed}<{remaining}{postfix}]"
-        if bounded
-        else "{desc} [{elapsed}{postfix}]"
-    )
-    with tqdm(desc=label, total=span if bounded else None, bar_format=form) as bar:
+    if math.isfinite(span):
+        total = span
+        bar_format = "{l_bar}{bar}| [{elapsed}<{remaining}{postfix}]"
+    else:
+        total = None
+        bar_format = "{desc} [{elapsed}{postfix}]"
+    with tqdm(desc=label, total=total, bar_format=bar_format) as bar:
 
         def show(t: float) -> None:
             bar.set_postfix_str(f"t={t:.6g}", refresh=False)
