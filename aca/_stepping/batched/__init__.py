@@ -14,17 +14,14 @@ The host reads the `Decisions` once per attempt, and the tape stores them. Given
 and the `Finisher` are plain differentiable code, and the backward pass replays just those two. The
 time is the last member of a checkpoint. Start reading at `loop`.
 
-loop       attempts steps until no sample is running
-step       one step for every sample, by the usual steppers
-clock      where each step ends, and whether it is accepted
-attempt    those two together, and what the host is told of them
-decisions  what was decided for each sample, on the device and on the host
-events     finding each sample's event within its step
-outputs    reading the outputs that fall in the steps
-finish     those, moving back to an event, and the resets
-ties       whether a reset at which several components fire has a derivative
-failures   which samples failed, and why
-results    collecting what the steps give
-solution   from those results to a `Solution`
-coupling   the check that the samples are independent
+loop      attempts steps until no sample is running
+step      one step for every sample, by the usual steppers, and the decisions about it
+clock     where each step ends, and whether it is accepted
+attempt   the step and the clock together, and their report to the host
+events    finding each sample's event within its step
+finish    reading the outputs, moving back to an event, and the resets
+failures  which samples failed, and why
+results   collecting the outputs, the event times and the interpolants of the steps
+solution  from those results to a `Solution`, and whether tied events have a derivative
+coupling  the check that the samples are independent
 """

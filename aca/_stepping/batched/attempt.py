@@ -35,7 +35,7 @@ from aca.solvers.stepper import Carry, Interval, VectorField
 
 
 class Steps(Protocol):
-    """Steps that have been taken: a `UnitStep`, or what a compiled graph returned."""
+    """Steps that have been taken: a `UnitStep`, or the results of a compiled graph."""
 
     def interpolant(self, moved: Tensor | None, reads: Tensor | None) -> BatchedInterpolant: ...
 
@@ -43,7 +43,7 @@ class Steps(Protocol):
 
 
 class Attempt(NamedTuple):
-    """Everything as it stands if no sample has an event."""
+    """The outcome of one attempt. Until `conclude` is given the hits, it assumes no events."""
 
     proposal: Proposal
     verdict: Verdict
@@ -51,7 +51,7 @@ class Attempt(NamedTuple):
     clock: Clock
     """After the step."""
     facts: Tensor
-    """For `Report.read`."""
+    """The rows that `Report.read` copies to the host, stacked."""
 
 
 class Report(NamedTuple):
@@ -69,13 +69,17 @@ class Report(NamedTuple):
     failure: np.ndarray
     error: np.ndarray
     may_cross: np.ndarray | None = None
+    """Whether the step may hold an event. None unless `read` was given the result of a scan."""
 
     @classmethod
     def read(cls, facts: Tensor, may_cross: Tensor | None = None) -> Report:
+        """`facts` has a row for each of the `Decisions`, and then the fields from `t` on."""
         rows = to_host(facts if may_cross is None else [*facts, may_cross])
-        decisions = Decisions(*map(np.ndarray.astype, rows, HOST_DTYPES))
-        t, *others = rows[len(decisions) :]
-        return cls(decisions, (decisions.end - t) * decisions.accepted, t, *others)
+        typed_rows = map(np.ndarray.astype, rows, HOST_DTYPES)
+        decisions = Decisions(*typed_rows)
+        t, *later_fields = rows[len(decisions) :]
+        h = (decisions.end - t) * decisions.accepted
+        return cls(decisions, h, t, *later_fields)
 
     def has_rejections(self) -> bool:
         return bool((self.was_running > self.decisions.accepted).any())
@@ -118,32 +122,41 @@ class Attempter:
     def __init__(
         self, problem: BatchedProblem, field: VectorField, listener: Listener, carry: Carry | None
     ) -> None:
-        self._problem, self._field, self._listener = problem, field, listener
-        self._next_carry = self._carry = carry
+        self._problem = problem
+        self._field = field
+        self._listener = listener
+        self._carry = carry
+        self._next_carry = carry
+        """Only the first attempt has one. Each later attempt calls `stepper.start`."""
         self.starts = 0
-        """How often it has called `stepper.start`."""
+        """How often `stepper.start` has been called here."""
 
     def attempt(self, clock: Clock, state: State, fallback: State) -> tuple[Attempt, Steps]:
-        """`state` has the signed time as its last member."""
-        problem, proposal = self._problem, propose(self._problem, clock)
-        self._carry, self._next_carry = self._next_carry, None
-        unit = self.step(clock, proposal, state, needs_field(problem, clock, proposal), fallback)
+        """`state` has the signed time as its last member. `fallback` is as in `UnitStep`."""
+        problem = self._problem
+        proposal = propose(problem, clock)
+        self._carry = self._next_carry
+        self._next_carry = None
+        active = needs_field(problem, clock, proposal)
+        unit = self.step(clock, proposal, state, active, fallback)
         verdict = assess(problem, clock, proposal, unit)
         return conclude(problem, clock, proposal, verdict), unit
 
     def step(
         self, clock: Clock, proposal: Proposal, state: State, active: Tensor, fallback: State
     ) -> UnitStep:
-        problem, listener, (*z, t) = self._problem, self._listener, state
+        """Take the proposed step for the `active` samples."""
+        problem = self._problem
+        listener = self._listener
+        *z, t = state
         if self._carry is None:
             listener.before_start()
             self.starts += 1
         end = proposal.end
         if torch.is_grad_enabled() or transforms_active():
             end = problem.timeline.with_grad(end, stop_row(clock, proposal))
-        unit = UnitStep(problem, self._field, t, end, z, active, fallback).take(
-            listener.choose, self._carry
-        )
+        unit = UnitStep(problem, self._field, t, end, z, active, fallback)
+        unit.take(listener.choose, self._carry)
         listener.after_step()
         return unit
 
@@ -158,7 +171,17 @@ def conclude(
     verdict: Verdict,
     hits: EventHits | None = None,
 ) -> Attempt:
+    """Advance the clock, and stack the facts that the host will read."""
     decisions, after = advance(problem, clock, proposal, verdict, hits)
-    times = (clock.t, clock.running, after.t, after.running, problem.timeline.direction)
-    facts = torch.stack([*decisions, *times, verdict.failure, verdict.error])
+    rows = [  # in the order of the fields of `Report`
+        *decisions,
+        clock.t,
+        clock.running,
+        after.t,
+        after.running,
+        problem.timeline.direction,
+        verdict.failure,
+        verdict.error,
+    ]
+    facts = torch.stack(rows)
     return Attempt(proposal, verdict, decisions, after, facts)

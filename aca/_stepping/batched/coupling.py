@@ -39,28 +39,35 @@ def hinting_at_shapes() -> Iterator[None]:
 
 
 def require_independent(problem: BatchedProblem, state: State, event: EventFunction | None) -> None:
-    """`state` holds the members and the signed times that the samples have reached."""
+    """Raise if one of the user's functions couples the samples.
+
+    `state` holds the members and the signed times that the samples have reached.
+    """
     timeline = problem.timeline
     if not timeline.batch_dims or len(timeline.start) < 2 or transforms_active():
         return
     *z, t = (x.detach() for x in state)
-    start = [*(x.detach() for x in problem.z0), timeline.direction * timeline.start]
+    z0 = [x.detach() for x in problem.z0]
+    start = [*z0, timeline.direction * timeline.start]
     later = [*z, timeline.direction * torch.lerp(timeline.start, t, _GOLDEN)]
-    functions: dict[str, Invoke | None] = {"func": None}
+
+    functions: dict[str, Invoke | None] = {"func": None}  # None stands for the field itself
     if event is not None:
         functions["event"] = lambda t, z: [event.invoke(t, z)]
     index = torch.zeros_like(t, dtype=torch.long)
     if problem.options.on_jump is not None:
         functions["on_jump"] = reset_call(problem, "on_jump", index)
     if problem.options.on_event is not None and event is not None:
-        functions["on_event"] = reset_call(
-            problem, "on_event", t.new_ones(event.shape, dtype=torch.bool)
-        )
-    trial, coupled = TrialEvaluator(problem.field), None
+        all_fired = t.new_ones(event.shape, dtype=torch.bool)
+        functions["on_event"] = reset_call(problem, "on_event", all_fired)
+
+    trial = TrialEvaluator(problem.field)
+    coupled = None
     with torch.no_grad(), suppress(Exception):  # the function may refuse such a mix of inputs
-        coupled = next(
-            (k for k, f in functions.items() if _is_coupled(trial, f, start, later)), None
-        )
+        for name, function in functions.items():
+            if _is_coupled(trial, function, start, later):
+                coupled = name
+                break
     if coupled is not None:
         raise OptionError(
             f"per_sample needs independent samples, but {coupled}'s result for one sample depends "
@@ -70,26 +77,36 @@ def require_independent(problem: BatchedProblem, state: State, event: EventFunct
 
 
 def _is_coupled(trial: TrialEvaluator, invoke: Invoke | None, start: State, later: State) -> bool:
+    """`start` and `later` are two inputs of the function, each with the true time last."""
+
     def evaluate(inputs: State) -> State:
         with trial.generators_preserved():
             return trial.evaluate(inputs[-1], inputs[:-1], invoke)
 
-    at_start, at_later = evaluate(start), evaluate(later)
+    at_start = evaluate(start)
+    at_later = evaluate(later)
     # Unless the inputs are cast down, only a kernel that sums in no fixed order rounds differently.
     eps = max(torch.finfo(x.dtype).eps for x in at_start)
     rounding = 0.02 if is_autocast(start[0]) else eps**0.6
-    misses = [
-        _differs(evaluate(select(cut, later, start)), select(cut, at_later, at_start), rounding)
-        for cut in _cuts(start[-1])
-    ]
+
+    def mix_differs(cut: Tensor) -> Tensor:
+        found = evaluate(select(cut, later, start))
+        expected = select(cut, at_later, at_start)
+        return _differs(found, expected, rounding)
+
+    misses = [mix_differs(cut) for cut in _cuts(start[-1])]
+    if not torch.stack(misses).any():
+        return False
     # Noise from a generator that is out of reach is not a coupling.
-    return bool(torch.stack(misses).any()) and not _differs(evaluate(start), at_start, rounding)
+    return not _differs(evaluate(start), at_start, rounding)
 
 
-def _cuts(clock: Tensor) -> list[Tensor]:
+def _cuts(t: Tensor) -> list[Tensor]:
     """Ways to split the samples in two. A coupling shows if it crosses one of them."""
-    index = torch.arange(len(clock), device=clock.device)
-    return [index % 2 == 0, 2 * index < len(clock), index % 4 < 2][: len(clock) - 1]
+    count = len(t)
+    index = torch.arange(count, device=t.device)
+    cuts = [index % 2 == 0, 2 * index < count, index % 4 < 2]
+    return cuts[: count - 1]
 
 
 def _differs(found: State, expected: State, rounding: float) -> Tensor:

@@ -60,15 +60,22 @@ def blame(
 ) -> Interrupted:
     """Tell `cause` which samples failed, in attempts between the signed times `t` and `end`."""
     timeline = problem.timeline
-    true_t, *span = (timeline.direction * x for x in (t, timeline.start, timeline.end))
-    rows = to_host([fails, true_t, end - t, *span])
+    true_t = timeline.direction * t
+    true_start = timeline.direction * timeline.start
+    true_end = timeline.direction * timeline.end
+    rows = to_host([fails, true_t, end - t, true_start, true_end])
     columns = np.flatnonzero(rows[0])
-    _, cause.t, cause.h, *ends = rows[:, columns[0]].tolist()
-    cause.ends = ends[0], ends[1]
+
+    # The message gives the times of the first sample that failed.
+    _, cause.t, cause.h, own_start, own_end = rows[:, columns[0]].tolist()
+    cause.ends = (own_start, own_end)
     if problem.options.per_sample:
-        cause.samples = list(dict.fromkeys((columns % len(problem.timeline.start)).tolist()))
-        if others := cause.samples[1:]:
+        samples = columns % len(timeline.start)  # under vmap, each call has its own columns
+        cause.samples = list(dict.fromkeys(samples.tolist()))
+        others = cause.samples[1:]
+        if others:
             named = ", ".join(map(str, others[:_MOST_NAMED]))
-            named += ", ..." if len(others) > _MOST_NAMED else ""
+            if len(others) > _MOST_NAMED:
+                named += ", ..."
             cause.advice += f" Others stopped too: sample {named}."
     return cause

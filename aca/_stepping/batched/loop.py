@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
-from typing import Any
 
 import numpy as np
 import torch
@@ -48,8 +47,12 @@ class BatchedLoop:
         attempter: Attempter,
         stats: Stats,
     ) -> None:
-        self._problem, self._field, self._listener, self._stats = problem, field, listener, stats
-        self._attempter, self._slope = attempter, carry.slope
+        self._problem = problem
+        self._field = field
+        self._listener = listener
+        self._stats = stats
+        self._attempter = attempter
+        self._slope = carry.slope
         self._forms_jacobians = carry.linearization is not None
         self._has_graph = torch.is_grad_enabled() or transforms_active()
         self.state = [*problem.z0, problem.timeline.start_with_grad()]
@@ -58,30 +61,37 @@ class BatchedLoop:
         """Each sample's input to its first step, which follows any resets at the start."""
         self.failed = torch.zeros_like(problem.timeline.start, dtype=torch.bool)
         self.collector = Collector(problem)
-        event = (
-            None if problem.options.event is None else EventFunction(problem.options, problem.field)
-        )
-        differentiates = self._has_graph or listener.records
-        self.events = EventWatch(problem, event, differentiates) if event else None
-        self.finisher = Finisher(problem, event, EXACT_DERIVATIVES if self._has_graph else 1)
+        event = None
+        self.events: EventWatch | None = None
+        if problem.options.event is not None:
+            event = EventFunction(problem.options, problem.field)
+            differentiates = self._has_graph or listener.records
+            self.events = EventWatch(problem, event, differentiates)
+        exact_derivatives = EXACT_DERIVATIVES if self._has_graph else 1
+        self.finisher = Finisher(problem, event, exact_derivatives)
         self._steady = SteadyWatch(problem, field) if problem.settles else None
         self.no_gradient: str | None = None
         """Why the results cannot be differentiated, if they cannot."""
 
     def run(self) -> Results:
-        problem, extent = self._problem, self._problem.extent
+        extent = self._problem.extent
         is_running = self._start()
-        has_bar = problem.options.progress
-        with time_bar("forward", extent.start, extent.end) if has_bar else nullcontext() as show:
+        has_bar = self._problem.options.progress
+        bar = time_bar("forward", extent.start, extent.end) if has_bar else nullcontext()
+        with bar as show:
             while is_running:
                 is_running = self._attempt_or_stop()
                 if show is not None:
                     show(self._stats.step_times[-1])
-        return self.collector.results(self.state, self.events.count if self.events else None)
+        event_counts = None if self.events is None else self.events.count
+        return self.collector.results(self.state, event_counts)
 
     def _start(self) -> bool:
-        problem, start = self._problem, self._problem.timeline.start
-        slope, self._slope = self._slope, []
+        """Check the start, and set the clock. Returns whether there is any sample."""
+        problem = self._problem
+        start = problem.timeline.start
+        slope = self._slope
+        self._slope = []  # so that it does not outlive the first step
         if problem.tolerance is not None or problem.options.on_failure == "stop":
             is_bad = ~is_finite([*problem.z0, *slope], start.dim())
             if is_any(is_bad):
@@ -93,7 +103,9 @@ class BatchedLoop:
         return start.numel() > 0
 
     def _attempt_or_stop(self) -> bool:
-        clock, problem = self.clock, self._problem
+        """`_attempt`, with the handling of an interruption that names no sample."""
+        problem = self._problem
+        clock = self.clock
         try:
             return self._attempt(clock)
         except Interrupted as cause:
@@ -103,9 +115,8 @@ class BatchedLoop:
             if cause.kind is StepLimitError and problem.options.on_failure == "stop":
                 self.failed = self.failed | clock.running
                 return False
-            raise failures.blame(
-                problem, cause, clock.running, clock.t, propose(problem, clock).end
-            ) from None
+            end = propose(problem, clock).end
+            raise failures.blame(problem, cause, clock.running, clock.t, end) from None
         finally:
             if self._forms_jacobians:
                 self._stats.jacobians = 1 + self._attempter.starts
@@ -122,20 +133,21 @@ class BatchedLoop:
         if not any_set(report.decisions.accepted):
             self._note(clock, attempt, report)
             return any_set(report.is_running)
-        if take_back_draws and _holds_rejected(steps, report):
+
+        if take_back_draws is not None and _holds_rejected(steps, report):
+            # Free that graph, and take the step again for the accepted samples alone.
             del steps
             take_back_draws()
-            steps = unit = self._attempter.step(
+            steps = self._attempter.step(
                 clock, attempt.proposal, self.state, attempt.decisions.active, self.fallback
             )
             if problem.tolerance is not None:  # so that the same numbers have been drawn
-                problem.stepper.errors(unit, unit.step)
-            del unit
-        summary = Summary.of(
-            report.decisions, report.t, problem.options.per_sample and not transforms_active()
-        )
+                problem.stepper.errors(steps, steps.step)
+
+        lists_samples = problem.options.per_sample and not transforms_active()
+        summary = Summary.of(report.decisions, report.t, lists_samples)
         interpolant = steps.interpolant_for(attempt.decisions, summary)
-        del steps
+        del steps  # frees the stages that the interpolant does not need
         self._note(clock, attempt, report)
         before = self.state
         self._finish(interpolant, attempt.decisions, summary, hits, report)
@@ -152,42 +164,50 @@ class BatchedLoop:
         hits: EventHits | None,
     ) -> bool:
         """End the samples that have settled. Returns whether any is still running."""
-        problem, timeline, after = self._problem, self._problem.timeline, self.clock
+        problem = self._problem
+        timeline = problem.timeline
+        after = self.clock
+
+        # A sample is free to settle if it has moved, and no stop, output or event lies ahead.
         is_free = decisions.accepted & (clock.stop == timeline.last_stop) & timeline.end.isinf()
         if timeline.outputs is not None:
             is_free = is_free & (after.outputs == timeline.outputs.isfinite().sum(0))
         if self.events is not None:
             is_free = is_free & ~self.events.approaches
-        is_free = is_free if hits is None else is_free & ~hits.fires
-        has_settled, fails, longest = steady.after_step(is_free, before, self.state)
-        self.failed = self.failed | (fails := fails & after.running & ~has_settled)
+        if hits is not None:
+            is_free = is_free & ~hits.fires
+
+        has_settled, never_will, longest = steady.after_step(is_free, before, self.state)
+        fails = never_will & after.running & ~has_settled
+        self.failed = self.failed | fails
         if problem.options.on_failure == "raise" and is_any(fails):
             raise failures.blame(problem, never_settles(), fails, clock.t, after.t)
         controller = after.controller.limited(longest, problem.limits)
-        self.clock = after._replace(
-            running=after.running & ~has_settled & ~fails, controller=controller
-        )
-        return is_any(self.clock.running)
+        running = after.running & ~has_settled & ~fails
+        self.clock = after._replace(running=running, controller=controller)
+        return is_any(running)
 
     def _look_for_events(
         self, clock: Clock, attempt: Attempt, steps: Steps
     ) -> tuple[Attempt, EventHits | None, Report]:
-        if (events := self.events) is None:
+        """The attempt as any events have cut it short, those events, and the host's report."""
+        problem = self._problem
+        events = self.events
+        if events is None:
             return attempt, None, Report.read(attempt.facts)
-        proposal, decisions, hits = attempt.proposal, attempt.decisions, None
+        decisions = attempt.decisions
         interpolant = steps.interpolant(decisions.active, decisions.active)
-        report = Report.read(
-            attempt.facts,
-            events.scan(clock.t, decisions.end, interpolant, decisions.accepted, self.fallback),
+        may_cross = events.scan(
+            clock.t, decisions.end, interpolant, decisions.accepted, self.fallback
         )
+        report = Report.read(attempt.facts, may_cross)
+        hits = None
         if np.any(report.may_cross):
             verdict, hits = events.locate(attempt.verdict)
-            attempt = conclude(self._problem, clock, proposal, verdict, hits)
+            attempt = conclude(problem, clock, attempt.proposal, verdict, hits)
             report = Report.read(attempt.facts)
-        if self._problem.tolerance is not None:
-            controller = attempt.clock.controller.limited(
-                events.longest_step(), self._problem.limits
-            )
+        if problem.tolerance is not None:
+            controller = attempt.clock.controller.limited(events.longest_step(), problem.limits)
             attempt = attempt._replace(clock=attempt.clock._replace(controller=controller))
         events.release()
         return attempt, hits, report
@@ -202,7 +222,13 @@ class BatchedLoop:
     ) -> None:
         self._listener.before_finish()
         finished = self.finisher(
-            self._field, self.state[-1], interpolant, decisions, summary, hits, self.fallback
+            field=self._field,
+            t=self.state[-1],
+            interpolant=interpolant,
+            decisions=decisions,
+            summary=summary,
+            hits=hits,
+            fallback=self.fallback,
         )
         self._listener.after_finish(finished, report, summary, hits)
         self.collector.add(finished, decisions, hits)
@@ -211,34 +237,46 @@ class BatchedLoop:
             self._after_resets(hits)
 
     def _fail(self, clock: Clock, attempt: Attempt) -> None:
-        problem, verdict, end = self._problem, attempt.verdict, attempt.proposal.end
-        self.failed = self.failed | (verdict.failure != 0)
+        """Mark the samples that have failed, and raise unless the user has asked to go on."""
+        problem = self._problem
+        verdict = attempt.verdict
+        fails = verdict.failure != 0
+        self.failed = self.failed | fails
         if problem.options.on_failure == "raise":
+            end = attempt.proposal.end
             true_t = problem.timeline.direction * clock.t
             rows = to_host([verdict.failure, true_t, end - clock.t, verdict.error])
-            cause = failures.explain(problem, *rows[:, np.flatnonzero(rows[0])[0]].tolist())
-            raise failures.blame(problem, cause, verdict.failure != 0, clock.t, end)
+            first = np.flatnonzero(rows[0])[0]
+            failure, t, h, error = rows[:, first].tolist()
+            cause = failures.explain(problem, failure, t, h, error)
+            raise failures.blame(problem, cause, fails, clock.t, end)
 
     def _note(self, clock: Clock, attempt: Attempt, report: Report) -> None:
-        """Move the clock on, and tell the counts and the user's callback."""
-        problem, stats, accepted = self._problem, self._stats, report.decisions.accepted
+        """Move the clock on, count the attempt, and tell the user's callback."""
+        problem = self._problem
+        stats = self._stats
         self.clock = attempt.clock
-        if any_set(accepted):
+        if any_set(report.decisions.accepted):
             stats.accepted += 1
             stats.step_times.append(report.slowest_time())
         else:
             stats.rejected += 1
-        if (callback := problem.options.callback) is not None:
-            t, end, direction = clock.t, attempt.proposal.end, problem.timeline.direction
-            facts: list[Any] = [
-                direction * t,
-                direction * (end - t),
-                attempt.decisions.accepted.clone(),
-            ]
-            t, h, is_accepted = facts if is_batch(problem, facts) else (x.item() for x in facts)
-            callback(t, h, problem.field.layout.present_copy(self.state[:-1]), is_accepted)
+
+        callback = problem.options.callback
+        if callback is None:
+            return
+        direction = problem.timeline.direction
+        t = direction * clock.t
+        h = direction * (attempt.proposal.end - clock.t)
+        is_accepted = attempt.decisions.accepted.clone()
+        z = problem.field.layout.present_copy(self.state[:-1])
+        if is_batch(problem, [t, h, is_accepted]):
+            callback(t, h, z, is_accepted)
+        else:
+            callback(t.item(), h.item(), z, is_accepted.item())
 
     def _after_resets(self, hits: EventHits | None) -> None:
+        """Follow up a step that ended in an event or a reset."""
         self._attempter.after_resets()
         if self.events is not None:
             self.events.after_resets()
@@ -247,7 +285,8 @@ class BatchedLoop:
         may_differentiate = self._listener.records or is_differentiated(self.state[-1:])
         if hits is None or not may_differentiate:
             return
-        is_flat, is_tied = to_host([~has_slope(hits) & ~hits.is_switch, hits.is_tied])
+        lacks_slope = ~has_slope(hits) & ~hits.is_switch
+        is_flat, is_tied = to_host([lacks_slope, hits.is_tied])
         if is_flat.any():
             self.no_gradient = FLAT_EVENT
         if is_tied.any():

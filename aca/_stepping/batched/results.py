@@ -1,9 +1,8 @@
-"""Collecting what the steps give."""
+"""Collecting the outputs, the event times and the interpolants of the batched steps."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -19,54 +18,66 @@ from aca._torch.transforms import transforms_active
 from aca.solvers.algebra import State, own_rows, select, spread
 
 Block = tuple[Index, State]
-"""What one step writes into the tables, and where."""
+"""Where one step writes into some tables, and the values for each table."""
+
+Part = list[Any]
+"""Tensors, in a solve's results. In their cotangents, an entry is None where it would be zero."""
 
 
 class Results(NamedTuple):
     """The differentiable results of a solve, or their cotangents. A part may be empty."""
 
-    state: list[Any]
+    state: Part
     """The last members, and the last signed time."""
-    outputs: list[Any]
+    outputs: Part
     """Each has a spare last row, to which the samples that have no output in a step write."""
-    event_times: list[Any]
+    event_times: Part
     """One table of signed times, with such a row too."""
-    interpolants: list[Any]
+    interpolants: Part
     """`FinishedStep.packed`, with a leading axis for the steps."""
 
-    def flat(self) -> list[Any]:
+    def flat(self) -> Part:
         return [tensor for part in self for tensor in part]
 
     @classmethod
-    def from_flat(cls, flat: list[Any], lengths: list[int]) -> Results:
-        items: Iterator[Any] = iter(flat)
-        return cls(*(list(islice(items, length)) for length in lengths))
+    def from_flat(cls, flat: Part, lengths: list[int]) -> Results:
+        items = iter(flat)
+        parts = [list(islice(items, length)) for length in lengths]
+        return cls(*parts)
 
 
 def give_up(
     failed: Tensor,
     lengths: list[int],
     samples: list[int],
-    cotangents: list[Any],
+    cotangents: list[Tensor | None],
     readings: list[Reading],
-) -> tuple[list[Any], list[Reading]]:
-    """A `GiveUp`, given `Solution.failed` and the lengths of the parts of `Results`."""
+) -> tuple[list[Tensor | None], list[Reading]]:
+    """Mark the `samples` as failed, and zero the cotangents of all that have failed.
+
+    Given `Solution.failed` and the lengths of the parts of `Results`, this is a `GiveUp`.
+    """
     failed[samples] = True
 
-    def without(x: Any, axis: int) -> Any:
-        return x if x is None else x.masked_fill(spread(failed[(None,) * axis], x), 0)
+    def without_failed(x: Tensor, batch_axis: int) -> Tensor:
+        mask = failed if batch_axis == 0 else failed[None]
+        return x.masked_fill(spread(mask, x), 0)
 
-    parts = [without(x, int(i >= lengths[0])) for i, x in enumerate(cotangents)]
-    return parts, [x._replace(cotangent=without(x.cotangent, 1)) for x in readings]
+    masked: list[Tensor | None] = []
+    for i, cotangent in enumerate(cotangents):
+        batch_axis = 0 if i < lengths[0] else 1  # the parts after the state are tables
+        masked.append(None if cotangent is None else without_failed(cotangent, batch_axis))
+    return masked, [x._replace(cotangent=without_failed(x.cotangent, 1)) for x in readings]
 
 
 class Collector:
     """The results so far. Without a graph, outputs go straight into their final place."""
 
     def __init__(self, problem: BatchedProblem) -> None:
-        self._problem, times = problem, problem.timeline.outputs
-        rows = 0 if times is None else len(times) + 1
-        self._outputs = [x.new_zeros(rows, *x.shape) for x in problem.z0] if rows else []
+        self._problem = problem
+        self._outputs: State = []
+        if (times := problem.timeline.outputs) is not None:
+            self._outputs = [x.new_zeros(len(times) + 1, *x.shape) for x in problem.z0]
         self._in_place = not (torch.is_grad_enabled() or transforms_active())
         self._blocks: list[Block] = []
         self._events: list[Block] = []
@@ -93,7 +104,7 @@ class Collector:
             end = finished.z1[-1].detach()
             self.interpolant_ends.append(torch.where(decisions.accepted, end, -math.inf))
         elif finished.packed and hits is not None:
-            self._keep_last_step(finished.packed, hits.ends_solve)
+            self._add_last_step(finished.packed, hits.ends_solve)
         self._steps += 1
 
     def add_tie(self, hits: EventHits) -> None:
@@ -106,12 +117,13 @@ class Collector:
         (is_tied,) = _written([torch.zeros_like(times, dtype=torch.bool)], self._ties)
         return torch.where(is_tied, times, 0.0)
 
-    def _keep_last_step(self, packed: State, has_ended: Tensor) -> None:
+    def _add_last_step(self, packed: State, has_ended: Tensor) -> None:
         """Without dense output there is one interpolant, to which each sample writes as it ends."""
         if self.step_numbers is None:
             self.step_numbers = torch.full_like(has_ended, -1, dtype=torch.long)[None]
             *members, span = packed
-            self._interpolants = [[*map(torch.zeros_like, members), never(span)]]
+            zeros = [torch.zeros_like(member) for member in members]
+            self._interpolants = [[*zeros, never(span)]]
             self.interpolant_ends = [never(span[..., 0])]
         self._interpolants = [select(has_ended, packed, self._interpolants[0])]
         self.step_numbers = torch.where(has_ended, self._steps, self.step_numbers)
@@ -119,9 +131,12 @@ class Collector:
     def split_events(self, times: Tensor) -> list[Tensor]:
         """The times of the user's events and those of the switches, from a table of both."""
         blank = times.new_zeros((len(times) + 1, *times.shape[1:]), dtype=torch.bool)
-        is_switch, tables = _written([blank], self._switches)[0][:-1], []
-        for mask in (~is_switch & ~times.isnan(), is_switch):
-            order = (~mask).long().sort(dim=0, stable=True)[1]
+        (with_spare_row,) = _written([blank], self._switches)
+        is_switch = with_spare_row[:-1]
+        is_own = ~is_switch & ~times.isnan()
+        tables = []
+        for mask in (is_own, is_switch):
+            order = (~mask).long().sort(dim=0, stable=True).indices  # the masked rows come first
             most = int(to_host([mask.sum(0)]).max(initial=0))
             tables.append(torch.where(mask, times, math.nan).gather(0, order)[:most])
         return tables
@@ -133,7 +148,8 @@ class Collector:
             blank = state[-1].new_full((most + 1, *state[-1].shape), math.nan)
             event_times = _written([blank], self._events)
         interpolants = [torch.stack(part) for part in zip(*self._interpolants, strict=True)]
-        return Results(state, _written(self._outputs, self._blocks), event_times, interpolants)
+        outputs = _written(self._outputs, self._blocks)
+        return Results(state, outputs, event_times, interpolants)
 
 
 def is_batch(problem: BatchedProblem, tensors: State) -> bool:
@@ -142,7 +158,7 @@ def is_batch(problem: BatchedProblem, tensors: State) -> bool:
 
 
 def event_rows(hits: EventHits) -> Tensor:
-    """The row of `Results.event_times` that each sample writes to."""
+    """The row of `Results.event_times` that each sample writes to. -1 is the spare row."""
     return torch.where(hits.fires, hits.number, -1)[None]
 
 
@@ -150,11 +166,17 @@ def _written(tables: State, blocks: list[Block]) -> State:
     """The tables with all blocks in place."""
     if not blocks:
         return tables
-    dims = len(blocks[0][0])
-    flat = [
-        [x.flatten(0, dims - 1) for x in (*torch.broadcast_tensors(*index), *parts)]
-        for index, parts in blocks
-    ]
-    rows, *joined = (torch.cat(column) for column in zip(*flat, strict=True))
-    index = (rows % len(tables[0]), *joined[: dims - 1])
-    return [x.index_put(index, part) for x, part in zip(tables, joined[dims - 1 :], strict=True)]
+    first_index, _ = blocks[0]
+    dims = len(first_index)
+
+    # Give each block one axis for its entries, and join the blocks along that axis.
+    flat_blocks = []
+    for index, parts in blocks:
+        columns = [*torch.broadcast_tensors(*index), *parts]
+        flat_blocks.append([x.flatten(0, dims - 1) for x in columns])
+    joined = [torch.cat(column) for column in zip(*flat_blocks, strict=True)]
+
+    rows, *samples = joined[:dims]
+    index = (rows % len(tables[0]), *samples)
+    values = joined[dims:]
+    return [table.index_put(index, x) for table, x in zip(tables, values, strict=True)]

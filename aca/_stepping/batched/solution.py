@@ -1,4 +1,9 @@
-"""From the results of the batched loop to a `Solution`."""
+"""From the results of the batched loop to a `Solution`.
+
+Several components of the event may fire together at a reset. An input that moves the time of such
+a tie could set them apart. There would then be two resets in place of one, and the solve has no
+derivative by that input. So the gradient is refused, unless nothing learned moves that time.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +29,13 @@ from aca._torch.host import is_any
 from aca._torch.transforms import transforms_active
 from aca.solvers.algebra import State, named_rows, noise_like, select, spread
 
+MOVED_TIE = (
+    "Several components of event fire at the same time, and a tensor that requires grad moves that "
+    "time, so the gradient would be wrong if it set them apart. If they belong to independent "
+    "systems, use per_sample=True. If they always fire together, keep only one of them."
+)
+_ROUNDINGS = 16  # the derivatives by the ends of the event's step cancel only to rounding
+
 
 def assemble(
     problem: BatchedProblem,
@@ -34,29 +46,48 @@ def assemble(
     first_node: int,
 ) -> Solution:
     """The graph of the solve, or of its results, begins at the node numbered `first_node`."""
-    layout, options, direction = problem.field.layout, problem.options, problem.timeline.direction
+    layout = problem.field.layout
+    options = problem.options
+    timeline = problem.timeline
+    direction = timeline.direction
     dtype = reported_dtype(options, layout)
-    if reason := loop.no_gradient or _moved_tie(problem, loop, results, stats, first_node):
-        refuse_gradient(results.flat(), reason)
+    if loop.no_gradient is not None:
+        refuse_gradient(results.flat(), loop.no_gradient)
+    elif _has_moved_tie(problem, loop, results, stats, first_node):
+        refuse_gradient(results.flat(), MOVED_TIE)
     *last, end = results.state
     pads = is_batch(problem, results.state)
-    if problem.timeline.outputs is not None:
-        t, z, reached = output_table(problem, results.outputs, loop.clock.outputs)
-        count: Any = loop.clock.outputs
-        if problem.settles and (is_steady := problem.timeline.is_at_infinity) is not None:
-            t, is_steady = t.masked_fill(is_steady, math.inf), is_steady & ~loop.failed
-            z, reached = select(is_steady, [x[None] for x in last], z), reached | is_steady
-            count = count + is_steady.sum(0)
+
+    # The outputs, or else the last state.
+    if timeline.outputs is not None:
+        counts = loop.clock.outputs
+        t, z, reached = output_table(problem, results.outputs, counts)
+        if problem.settles and (is_at_infinity := timeline.is_at_infinity) is not None:
+            t = t.masked_fill(is_at_infinity, math.inf)
+            is_steady = is_at_infinity & ~loop.failed
+            z = select(is_steady, [x[None] for x in last], z)
+            reached = reached | is_steady
+            counts = counts + is_steady.sum(0)
         if not pads:
-            count = int(count)
-            t, z, reached = t[:count], [member[:count] for member in z], reached[:count]
+            count = int(counts)
+            t = t[:count]
+            z = [member[:count] for member in z]
+            reached = reached[:count]
     else:
-        t, z, reached = end, last, ~loop.failed
+        t = end
+        z = last
+        reached = ~loop.failed
         if problem.settles:
-            t = t.masked_fill(problem.timeline.end.isinf() & reached, math.inf)
+            t = t.masked_fill(timeline.end.isinf() & reached, math.inf)
         if options.on_failure == "stop":
-            t, *z = select(reached, [t, *z], [x.detach() for x in (t, *problem.z0)])
-    t, event_t, event_times, switch_times = (direction * t).to(dtype), None, None, None
+            if_failed = [x.detach() for x in (t, *problem.z0)]
+            t, *z = select(reached, [t, *z], if_failed)
+    t = (direction * t).to(dtype)
+
+    # The events.
+    event_t = None
+    event_times = None
+    switch_times = None
     if loop.events is not None:
         event_times = (direction * results.event_times[0][:-1]).to(dtype)
         if problem.has_switches:
@@ -64,44 +95,49 @@ def assemble(
         has_ended = loop.events.has_ended & ~loop.failed
         if pads or has_ended:
             event_t = torch.where(has_ended, direction * end, math.nan).to(dtype)
+
+    # The dense output.
     evaluator = None
     if results.interpolants or event_t is not None:
         evaluator = _evaluator(problem, loop.collector, results, readings)
         if pads:
             last_time = t if options.t_eval is None else None
             evaluator = replace(evaluator, last=last, last_time=last_time, event_t=event_t)
-    failed = loop.failed if options.per_sample else None
+
     return Solution(
-        t, layout.present(z), stats, event_t, evaluator, event_times, reached, failed, switch_times
+        t=t,
+        z=layout.present(z),
+        stats=stats,
+        event_t=event_t,
+        _evaluate=evaluator,
+        event_times=event_times,
+        reached=reached,
+        failed=loop.failed if options.per_sample else None,
+        switch_times=switch_times,
     )
-
-
-def _moved_tie(
-    problem: BatchedProblem, loop: BatchedLoop, results: Results, stats: Stats, first_node: int
-) -> str | None:
-    if loop.events is None or (tied := loop.collector.tied_times(results.event_times[0])) is None:
-        return None
-    shift = problem.timeline.shift
-    all_times = results.event_times if shift is None else [*results.event_times, shift]
-    eps = torch.finfo(problem.field.layout.time_dtype).eps
-    return MOVED_TIE if are_moved(tied, all_times, first_node, eps, stats) else None
 
 
 def _evaluator(
     problem: BatchedProblem, collector: Collector, results: Results, readings: Readings | None
 ) -> Evaluator:
-    timeline, (*last, end) = problem.timeline, results.state
+    timeline = problem.timeline
+    *last, end = results.state
     if results.interpolants:
         *members, spans = results.interpolants
-        ends = torch.stack(collector.interpolant_ends, -1).cummax(-1).values
-        weights, numbers = problem.stepper.extension.weights, collector.step_numbers
         dense = DenseOutput(
-            members, spans, ends, weights, True, timeline.direction, readings, numbers
+            interpolants=members,
+            spans=spans,
+            valid_until=torch.stack(collector.interpolant_ends, -1).cummax(-1).values,
+            weights=problem.stepper.extension.weights,
+            in_unit_time=True,
+            direction=timeline.direction,
+            readings=readings,
+            step_numbers=collector.step_numbers,
         )
     else:
         dense = DenseOutput.only_at(last, never(end), timeline.direction)
-    end, is_whole = end.detach(), problem.options.dense_output
-    return Evaluator(dense, problem.field.layout, end, timeline.eps, is_whole)
+    is_whole = problem.options.dense_output
+    return Evaluator(dense, problem.field.layout, end.detach(), timeline.eps, is_whole)
 
 
 def output_table(
@@ -109,6 +145,7 @@ def output_table(
 ) -> tuple[Tensor, State, Tensor]:
     """The signed output times, the states there, and which of them were reached.
 
+    `tables` is `Results.outputs`, and `counts` says how many outputs each sample has reached.
     A sample's outputs that were not reached repeat its last one that was, without a gradient.
     """
     timeline = problem.timeline
@@ -116,27 +153,33 @@ def output_table(
     rows = spread(torch.arange(len(timeline.outputs), device=counts.device), counts[None])
     reached = rows < counts
     t = timeline.outputs_with_grad()
-    t, z = torch.where(timeline.outputs < math.inf, t, math.nan), [table[:-1] for table in tables]
+    t = torch.where(timeline.outputs < math.inf, t, math.nan)
+    z = [table[:-1] for table in tables]
     if not torch.compiler.is_exporting() and not counts.numel():
         # An empty batch takes no step, but a loss still expects a graph.
         return t, [x.expand(len(t), *x.shape).clone() for x in problem.z0], reached
     if torch.compiler.is_exporting() or is_any(~reached):
         last = [named_rows(table, (counts - 1)[None])[0].detach() for table in tables]
-        z = select(reached, z, select(counts > 0, last, [x.detach() for x in problem.z0]))
+        padding = select(counts > 0, last, [x.detach() for x in problem.z0])
+        z = select(reached, z, padding)
     return t, z, reached
 
 
-# Resets at which several components of the event fire together.
-#
-# An input that moves their time could set them apart. There would then be two resets in place of
-# one, and the solve has no derivative by that input. If nothing learned moves the time, it has.
+# Ties: resets at which several components of the event fire together.
 
-MOVED_TIE = (
-    "Several components of event fire at the same time, and a tensor that requires grad moves that "
-    "time, so the gradient would be wrong if it set them apart. If they belong to independent "
-    "systems, use per_sample=True. If they always fire together, keep only one of them."
-)
-_ROUNDINGS = 16  # the derivatives by the ends of the event's step cancel only to rounding
+
+def _has_moved_tie(
+    problem: BatchedProblem, loop: BatchedLoop, results: Results, stats: Stats, first_node: int
+) -> bool:
+    if loop.events is None:
+        return False
+    tied = loop.collector.tied_times(results.event_times[0])
+    if tied is None:
+        return False
+    shift = problem.timeline.shift
+    all_times = results.event_times if shift is None else [*results.event_times, shift]
+    eps = torch.finfo(problem.field.layout.time_dtype).eps
+    return are_moved(tied, all_times, first_node, eps, stats)
 
 
 def are_moved(tied: Tensor, all_times: State, first_node: int, eps: float, stats: Stats) -> bool:
@@ -158,18 +201,21 @@ def are_moved(tied: Tensor, all_times: State, first_node: int, eps: float, stats
     except (ReplayError, SolveError):
         return True
     finally:
-        stats.nfe_backward = stats.refined = 0
+        # This backward pass is not the user's, and so does not count.
+        stats.nfe_backward = 0
+        stats.refined = 0
     return any((a > _ROUNDINGS * eps * b).any() for a, b in zip(of_tied, of_all, strict=True))
 
 
 def _mixed(times: State) -> Tensor:
     """A sum with uneven weights, so that no two derivatives cancel."""
     pairs = zip(times, noise_like(times), strict=True)
-    return torch.stack([(x.nan_to_num(0) * (1 + noise.abs())).sum() for x, noise in pairs]).sum()
+    sums = [(x.nan_to_num(0) * (1 + noise.abs())).sum() for x, noise in pairs]
+    return torch.stack(sums).sum()
 
 
 def _derivatives(times: State, inputs: list[GradientEdge]) -> State:
-    """Their sizes. An unused input has a 0-d zero."""
+    """The sizes of the mixed times' derivatives. An unused input has a 0-d zero."""
     nodes: list[Any] = [x.node for x in inputs]
     total = _mixed(times)
     with hooks_muted(x.variable for x in nodes if type(x) is AccumulateGrad):
@@ -178,7 +224,8 @@ def _derivatives(times: State, inputs: list[GradientEdge]) -> State:
 
 
 def _inputs_of(result: Tensor, first_node: int) -> list[GradientEdge]:
+    """The edges by which the result's graph leaves the nodes from `first_node` on, each once."""
     own = nodes_since(first_node, [result])
     inner = {None, *own}
-    edges = {edge: None for node in own for edge in node.next_functions if edge[0] not in inner}
-    return [GradientEdge(*edge) for edge in edges]
+    edges = dict.fromkeys(edge for node in own for edge in node.next_functions)
+    return [GradientEdge(node, output) for node, output in edges if node not in inner]
