@@ -32,13 +32,20 @@ _HIGHER_INDEX = (
 
 
 class Constraints:
-    """Holds no graph, and no tensor of the state."""
+    """The constraints of one solve. It holds no graph, and no tensor of the state.
+
+    For a state of n real numbers, `rows` is K + C, of shape (n, n), and `is_constraint` marks the
+    rows of C. `inverse` is the pseudo-inverse of the mass.
+    """
 
     def __init__(
         self, call: Call, rows: Tensor, is_constraint: Tensor, inverse: Tensor, batch_dims: int
     ) -> None:
-        self._call, self._batch_dims, self._inverse = call, batch_dims, inverse
-        self._k, self._c = rows * ~is_constraint[:, None], rows * is_constraint[:, None]
+        self._call = call
+        self._batch_dims = batch_dims
+        self._inverse = inverse
+        self._k = rows * ~is_constraint[:, None]
+        self._c = rows * is_constraint[:, None]
         self._linearize = Linearizer(call, batch_dims)
 
     @classmethod
@@ -50,48 +57,58 @@ class Constraints:
         size = mass.abs() if mass.dim() == 1 else mass.abs().amax(1)
         scale = 1 / torch.where(size > 0, size, 1.0)
         if mass.dim() == 1:
-            rows, is_constraint = scale.diag(), mass == 0
+            rows = scale.diag()
+            is_constraint = mass == 0
             inverse = torch.where(is_constraint, 0.0, 1 / mass).diag()
         else:
             rounding = 4 * len(mass) * torch.finfo(mass.dtype).eps
             left, sizes, right = torch.linalg.svd(scale[:, None] * mass)
-            rows, is_constraint = left.t() * scale, sizes <= rounding * sizes[0]
+            rows = left.t() * scale
+            is_constraint = sizes <= rounding * sizes[0]
             # The pseudo-inverse. `pinv` would put its tolerance on the device in float64.
             inverse = product(right.t() * torch.where(is_constraint, 0.0, 1 / sizes), rows)
-        return (
-            cls(call, rows, is_constraint, inverse, batch_dims) if is_any(is_constraint) else None
-        )
+        if not is_any(is_constraint):
+            return None
+        return cls(call, rows, is_constraint, inverse, batch_dims)
 
     def transform(self, members: int, orders: int, due: Tensor | None = None) -> Transform:
-        """From a state to the consistent one, whose derivatives are exact up to that order.
+        """From a state to the consistent one, whose first `orders` derivatives are exact.
 
         Only the first `members` move, and only the samples that are `due`; None means all. One
         that has no consistent state gets NaN.
         """
 
         def consistent(invoke: Invoke, t: Tensor, z: State) -> State:
-            moving, constant = z[:members], z[members:]
-            found = self._solve(
-                lambda t, x: invoke(t, [*x, *constant])[:members], t, moving, orders, due
-            )
+            constant = z[members:]
+
+            def invoke_moving(t: Tensor, moving: State) -> State:
+                return invoke(t, [*moving, *constant])[:members]
+
+            found = self._solve(invoke_moving, t, z[:members], orders, due)
             return [*found, *constant]
 
         return consistent
 
     def _solve(self, invoke: Invoke, t: Tensor, z: State, orders: int, due: Tensor | None) -> State:
+        """The root x of K·M·(x - z) + C·f(t, x). For a sample that is not `due`, that of x - z."""
         assert self._call.mass is not None
-        mass, dims = self._call.mass, self._batch_dims
-        mass, given = mass if mass.dim() == 2 else mass.diag(), to_vector(z, dims)
+        dims = self._batch_dims
+        mass = self._call.mass
+        if mass.dim() != 2:
+            mass = mass.diag()
+        given = to_vector(z, dims)
         c = self._c if due is None else self._c * due[..., None, None]
         unit = torch.eye(len(mass), dtype=mass.dtype, device=mass.device)
-        kept = product(self._k, mass)
-        kept = kept if due is None else torch.where(due[..., None, None], kept, unit)
+        k_mass = product(self._k, mass)
+        if due is not None:
+            k_mass = torch.where(due[..., None, None], k_mass, unit)
 
         def linearize(x: Tensor) -> tuple[Tensor, Tensor]:
             found = self._linearize(invoke, t.detach(), from_vector(x, z))
-            slope, jacobian = to_vector(found[: len(z)], dims), found[len(z)]
-            residual = times(kept, x - given) + times(c, slope)
-            return residual.detach(), (kept + c @ jacobian).detach()
+            slope = to_vector(found[: len(z)], dims)
+            jacobian = found[len(z)]
+            residual = times(k_mass, x - given) + times(c, slope)
+            return residual.detach(), (k_mass + c @ jacobian).detach()
 
         root = self._root(linearize, given.detach(), mass.detach())
         matrix = torch.where(root.is_found[..., None, None], root.jacobian, unit)
@@ -100,7 +117,8 @@ class Constraints:
             slope = to_vector(invoke(t.clone(), [y.clone() for y in from_vector(x, z)]), dims)
             # This term is zero, but tells how a learned mass turns the constraints.
             slope = slope - times(mass, times(self._inverse, slope.detach()))
-            return linear_solve(matrix, times(kept, x - given) + times(c, slope))
+            residual = times(k_mass, x - given) + times(c, slope)
+            return linear_solve(matrix, residual)
 
         x = root.point
         if torch.is_grad_enabled() or transforms_active():
@@ -108,17 +126,23 @@ class Constraints:
         return from_vector(x.masked_fill(~root.is_found[..., None], math.nan), z)
 
     def _root(self, linearize: Linearize, guess: Tensor, mass: Tensor) -> Root:
+        """Newton's method, with a second try from elsewhere. Raises if the index is not 1."""
         root = newton(linearize, guess, is_any)
-        if is_any(is_bad := ~root.is_found | _is_singular(root.jacobian)):
-            # The guess may lie where a constraint is flat, as 0 does for y³ = 1.
-            away = 0.3 * (1 + guess.abs()) * (1 + 0.1 * noise_like([guess])[0])
-            away = away - times(self._inverse, times(mass, away))
-            retry = torch.where(is_bad[..., None], guess + away, root.point)
-            root, is_singular = newton(linearize, retry, is_any), _is_singular(linearize(retry)[1])
-            if is_any(is_singular := is_singular & _is_singular(root.jacobian)):
-                sample = to_host([is_singular])[0].argmax() % len(guess)
-                where = f" in sample {sample}" if self._batch_dims else ""
-                raise OptionError(_HIGHER_INDEX.format(where=where))
+        is_bad = ~root.is_found | _is_singular(root.jacobian)
+        if not is_any(is_bad):
+            return root
+
+        # The guess may lie where a constraint is flat, as 0 does for y³ = 1.
+        away = 0.3 * (1 + guess.abs()) * (1 + 0.1 * noise_like([guess])[0])
+        away = away - times(self._inverse, times(mass, away))  # so that M·z stays as it is
+        retry = torch.where(is_bad[..., None], guess + away, root.point)
+        root = newton(linearize, retry, is_any)
+        _, jacobian_at_retry = linearize(retry)
+        is_singular = _is_singular(jacobian_at_retry) & _is_singular(root.jacobian)
+        if is_any(is_singular):
+            sample = to_host([is_singular])[0].argmax() % len(guess)
+            where = f" in sample {sample}" if self._batch_dims else ""
+            raise OptionError(_HIGHER_INDEX.format(where=where))
         return root
 
 
@@ -132,6 +156,7 @@ def no_root() -> Interrupted:
 
 
 def _is_singular(matrix: Tensor) -> Tensor:
+    """Whether a pivot is within rounding of zero, once the rows and columns have size one."""
     for axis in (-1, -2):
         size = matrix.abs().amax(axis, keepdim=True)
         matrix = matrix / torch.where(size > 0, size, 1.0)

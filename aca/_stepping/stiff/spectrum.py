@@ -15,7 +15,8 @@ from aca.solvers.stepper import Interval, VectorField
 
 _SAFETY = 1.2
 _SETTLED = 0.01  # the relative change of the estimate at which the iteration ends
-_LEAST_FIRST_ROUNDS, _MOST_ROUNDS = 5, 30
+_LEAST_FIRST_ROUNDS = 5
+_MOST_ROUNDS = 30
 _FRESH_SHARE = 0.01  # of a vector with every mode, in case another mode has become the fastest
 _HARMLESS_RATE = 0.3  # |h|·ρ, so far inside the fewest stages' range that an old estimate will do
 _OLDEST = 20  # steps
@@ -30,14 +31,22 @@ class PowerIteration:
     """Noise that holds every mode. A little of it is mixed into each later estimate."""
 
     def __init__(self, span: float, is_adaptive: bool) -> None:
-        self._span, self._is_adaptive = span, is_adaptive
+        self._span = span
+        self._is_adaptive = is_adaptive
         self._vector: Tensor | None = None
-        self._radius = self._frequency = 0.0
-        self._time, self._age = math.nan, 0
+        self._radius = 0.0
+        self._frequency = 0.0
+        """The imaginary part of the fastest eigenvalue, if that is an oscillation's."""
+        self._time = math.nan
+        """Where the last attempt began."""
+        self._age = 0
+        """How many attempts ago the estimate was made."""
 
     @torch.no_grad()
     def __call__(self, field: VectorField, interval: Interval, z: State, slope: State) -> float:
-        t, h = as_float(interval.start), abs(as_float(interval.h))
+        """|h|·ρ for the step from `z`, where ρ is the spectral radius, with a margin of safety."""
+        t = as_float(interval.start)
+        h = abs(as_float(interval.h))
         # After a rejected attempt, look harder: the estimate may have been too low.
         least_rounds = _LEAST_FIRST_ROUNDS if self._vector is None or t == self._time else 1
         self._time = t
@@ -49,11 +58,11 @@ class PowerIteration:
             self._iterate(field, as_float(interval.first), point, to_vector(slope), least_rounds)
             self._age = 0
         # Error control copes with a slow oscillation, by short steps. Fixed steps cannot.
-        if (
-            self._frequency * self._span > _MOST_TURNING
-            if self._is_adaptive
-            else self._frequency * h > 1
-        ):
+        if self._is_adaptive:
+            oscillates = self._frequency * self._span > _MOST_TURNING
+        else:
+            oscillates = self._frequency * h > 1
+        if oscillates:
             raise Interrupted(
                 SolveError,
                 f"func oscillates at {self._frequency:.3g} radians per unit of time, and 'rkc' is "
@@ -72,6 +81,7 @@ class PowerIteration:
     def _iterate(
         self, field: VectorField, t: float, z: State, slope: Tensor, least_rounds: int
     ) -> None:
+        """Update the estimate, by repeating v ← (f(z + ε·v) - f(z)) / ε and normalising v."""
         point = to_vector(z)
         if not len(point):
             return
@@ -85,18 +95,24 @@ class PowerIteration:
             self._modes = vector.bfloat16()
         else:
             vector = self._vector.add(self._modes, alpha=_FRESH_SHARE * least_rounds**2)
-        trail, gains = [vector / vector_norm(vector)], [self._radius]
+
+        trail = [vector / vector_norm(vector)]  # the last three unit vectors
+        gains = [self._radius]  # the last two factors by which they grew
         for rounds in range(1, _MOST_ROUNDS + 1):
             nudged = from_vector(torch.addcmul(point, trail[-1], nudge), z)
             image = (to_vector(field(t, nudged)) - slope) / nudge
-            if not 0 < (gain := float(vector_norm(image))) < math.inf:
-                return  # a constant field, or a nudge out of its domain: keep the last estimate
+            gain = float(vector_norm(image))
+            if not 0 < gain < math.inf:
+                return  # a constant field, or a nudge out of its domain: the last estimate stays
             # For an oscillation the gain alternates between two values.
             is_settled = any(abs(gain - earlier) <= _SETTLED * gain for earlier in gains)
-            trail, gains = [*trail[-2:], image / gain], [*gains[-1:], gain]
+            trail = [*trail[-2:], image / gain]
+            gains = [gains[-1], gain]
             if rounds >= least_rounds and is_settled:
                 break
-        self._vector, self._radius = trail[-1], max(gains[rounds == 1 :])
+        self._vector = trail[-1]
+        # After one round, the earlier gain is still the old estimate.
+        self._radius = gains[-1] if rounds == 1 else max(gains)
         if len(trail) == 3:
             self._read_oscillation(trail, gains)
 
@@ -111,4 +127,5 @@ class PowerIteration:
         root = np.roots([1, -a * gains[1], -b * gains[0] * gains[1]])[0]
         fits = b * c02 + a * c12 > 0.99
         if fits and abs(root.imag) > 0.5 * abs(root):
-            self._frequency, self._radius = abs(root.imag), abs(root)
+            self._frequency = abs(root.imag)
+            self._radius = abs(root)

@@ -34,11 +34,14 @@ class SteadyWatch:
     """Follows the accepted steps of one solve. Everything has an entry per sample."""
 
     def __init__(self, problem: BatchedProblem, field: VectorField) -> None:
-        stepper, start = problem.stepper, problem.timeline.start
+        stepper = problem.stepper
         assert isinstance(stepper, Rosenbrock)
-        self._problem, self._field, self._stepper = problem, field, stepper
+        self._problem = problem
+        self._field = field
+        self._stepper = stepper
         self._members = len(problem.z0) - stepper.constant_members
-        self._decays = torch.zeros_like(start)
+        self._decays = torch.zeros_like(problem.timeline.start)
+        """For how many time constants of its slowest mode the state has stood still."""
         self._windows: list[_Window] = []
 
     @torch.no_grad()
@@ -50,12 +53,15 @@ class SteadyWatch:
         `is_free` marks those that have moved, and have only the infinite end ahead of them. The
         states have the signed time last.
         """
-        (*z0, t0), (*z1, t1) = ([x.detach() for x in state] for state in (before, after))
-        tolerance, h = self._problem.tolerance, t1 - t0
+        *z0, t0 = (x.detach() for x in before)
+        *z1, t1 = (x.detach() for x in after)
+        h = t1 - t0
+        tolerance = self._problem.tolerance
         assert tolerance is not None
         change = tolerance.error_norm([[b - a for a, b in zip(z0, z1, strict=True)]], z0, z1)
         is_still = is_free & (change <= _STILL) & (h > 0)
-        rate, drifts = torch.zeros_like(h), is_still
+        rate = torch.zeros_like(h)
+        drifts = is_still
         if is_any(is_still):
             rate, drifts = self._look_at_modes(t1, z1, torch.where(is_still, h, 1.0))
             rate = torch.where(is_still, rate, 0.0)
@@ -72,21 +78,23 @@ class SteadyWatch:
 
         The rate is at most 0 if this is no steady state.
         """
-        timeline, tolerance = self._problem.timeline, self._problem.tolerance
+        timeline = self._problem.timeline
+        tolerance = self._problem.tolerance
         assert tolerance is not None
         carry = self._stepper.start(self._field, timeline.direction * t, z)
-        jacobian, mass = carry.linearization.jacobian, carry.linearization.mass_matrix()
+        jacobian = carry.linearization.jacobian
+        mass = carry.linearization.mass_matrix()
         rates, conserves = _decay_rates(jacobian, mass, timeline.direction * h)
-        slope, state, scale = (
-            to_vector(x[: self._members], h.dim()).abs()
-            for x in (
-                carry.slope,
-                z,
-                [x.to(y) for x, y in zip(tolerance.scale(z, z), z, strict=True)],
-            )
-        )
+
+        # The state drifts if its slope is larger than a small distance from rest would explain.
+        scales = [x.to(y) for x, y in zip(tolerance.scale(z, z), z, strict=True)]
+        slope = to_vector(carry.slope[: self._members], h.dim()).abs()
+        state = to_vector(z[: self._members], h.dim()).abs()
+        scale = to_vector(scales[: self._members], h.dim()).abs()
         distance = _LEFT * scale + 10 * _CONSERVED * torch.finfo(state.dtype).eps * state
-        drifts = conserves & (slope > (jacobian.abs() * distance[..., None, :]).sum(-1)).any(-1)
+        explained = (jacobian.abs() * distance[..., None, :]).sum(-1)
+        drifts = conserves & (slope > explained).any(-1)
+
         if self._problem.field.traits.reads_time:  # the field may change later
             later = self._field(timeline.direction * (t + _FAR * (t - timeline.start)), z)
             duration = (1 / rates).clamp(min=0).maximum(h)
@@ -99,17 +107,20 @@ class SteadyWatch:
 
     def _oscillates(self, is_free: Tensor, z0: State, z1: State, h: Tensor) -> Tensor:
         """Whether the state has gone to and fro as widely as in the window of steps before."""
-        start, end = (to_vector(z[: self._members], h.dim()) for z in (z0, z1))
+        start = to_vector(z0[: self._members], h.dim())
+        end = to_vector(z1[: self._members], h.dim())
         if not self._windows:
             self._windows = [_Window(_FIRST_WINDOW, start)]
-        window, never = self._windows[-1], torch.zeros_like(is_free)
-        if not window.add(is_free, start, end, h):
-            return never
-        *earlier, _ = self._windows
+        *earlier, window = self._windows
+        no_sample = torch.zeros_like(is_free)
+        is_full = window.add(is_free, start, end, h)
+        if not is_full:
+            return no_sample
         self._windows = [window, _Window(2 * window.length, end)]
         if not earlier:
-            return never
-        width, before = window.high - window.low, earlier[0]
+            return no_sample
+        (before,) = earlier
+        width = window.high - window.low
         is_undamped = (width >= 0.98 * (before.high - before.low)) & (window.path > 3 * width)
         is_undamped &= width > 1e-3 * window.high.abs().maximum(window.low.abs())
         takes_as_long = window.time < 4 * before.time
@@ -123,7 +134,8 @@ def _decay_rates(jacobian: Tensor, mass: Tensor, h: Tensor) -> tuple[Tensor, Ten
     constraint. A mode counts as conserved if rounding the Jacobian's entries could explain its
     share. That does not depend on the units of the variables or of the equations.
     """
-    eps, like = torch.finfo(jacobian.dtype).eps, h
+    eps = torch.finfo(jacobian.dtype).eps
+    like = h
     jacobian, mass, h = (x.cpu().double() for x in (jacobian, mass, h))
     scaled = (jacobian * h[..., None, None]).nan_to_num(0, 0, 0)
     inverse = torch.linalg.inv_ex(mass - scaled)[0].nan_to_num(0, 0, 0)
@@ -147,15 +159,20 @@ class _Window:
     """The range of the state over a run of steps, and the length of its path."""
 
     def __init__(self, length: int, start: Tensor) -> None:
-        self.length, self._steps = length, 0
-        self.low = self.high = start
-        self.path, self.time = torch.zeros_like(start), torch.zeros_like(start[..., 0])
+        self.length = length
+        self._steps = 0
+        self.low = start
+        self.high = start
+        self.path = torch.zeros_like(start)
+        self.time = torch.zeros_like(start[..., 0])
 
     def add(self, is_free: Tensor, start: Tensor, end: Tensor, h: Tensor) -> bool:
-        """Returns whether the window is full."""
-        self.low, self.high = self.low.minimum(end), self.high.maximum(end)
+        """Add the step from the state `start` to `end`. Returns whether the window is full."""
+        self.low = self.low.minimum(end)
+        self.high = self.high.maximum(end)
         self.path = self.path + (end - start).abs() * is_free[..., None]
-        self.time, self._steps = self.time + h * is_free, self._steps + 1
+        self.time = self.time + h * is_free
+        self._steps += 1
         return self._steps == self.length
 
 
