@@ -4,12 +4,10 @@ The gradient of such a solve has a term from the time of each jump, which backpr
 each comparison is held fixed during a step, and the difference of its two sides is an event, as in
 Modelica. The held values are one more member of the state, and the event's reset changes them.
 
-holding     running the field with the operations of `_jumps` held
-tracing     what each value of one evaluation depends on
-detection   which of those operations make the field jump, and which signals it reads
-continuity  telling a jump from a kink
-layout      where each held value and each margin lies in a flat vector
-field       the field and the event function of the rewritten problem, with sliding
-resets      what happens at a switch
-rewriting   the problem that has all this, and its solution in the user's terms
+holding    running the field with the operations of `aca._field.jumps` held
+tracing    what each value of one evaluation depends on
+detection  which of those operations are jumps and not kinks, and which signals the field reads
+field      the rewritten field and its event function, with sliding, and the held values' layout
+resets     how the held values change at a switch
+rewriting  the problem that has all this, and its solution in the user's terms
 """

@@ -1,4 +1,4 @@
-"""Which of a field's operations make it jump, and which signals it reads."""
+"""Which of a field's operations make it jump, and not just bend, and which signals it reads."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from enum import IntEnum
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,9 +29,29 @@ _MOST_SITES = 200
 _TESTED_SITES = 32  # later ones are taken to be like the last that was tested in their line of code
 _FINE = 4  # levels that are passed when the state changes by a tenth
 
+MOST_TESTED = 4
+"""The elements of one site that are tested. They are taken from different channels."""
+
+_SECANT_STEPS = 8
+_FAR = 0.1  # a distance along the line of `Tracing`
+_SHRINKS = 0.3  # what is left of a square root's apparent jump at a hundredth of the distance
+
+
+class Shape(IntEnum):
+    """How the field behaves where a site changes. Among a site's elements, the largest counts."""
+
+    UNKNOWN = 0
+    """The branches do not differ here, or there is no such point nearby."""
+    KINK = 1
+    JUMP = 2
+    UNDEFINED = 3
+    """It jumps, and a branch gives NaN past the jump, so that branch cannot be held."""
+
 
 @dataclass
 class Findings:
+    """The result of `detect`."""
+
     switches: dict[Site, Seen] = field(default_factory=dict)
     signals: dict[Signal, bool] = field(default_factory=dict)
     """As in `Tracer`."""
@@ -47,51 +67,71 @@ class Findings:
 
 
 class _Found(NamedTuple):
+    """A site, as it was first seen."""
+
     seen: Seen
     path: dict[Site, Tensor]
     """The held values that make the field come to the site."""
     trace: Trace
 
 
+class _Branch(NamedTuple):
+    """An evaluation in which a Python branch goes another way."""
+
+    path: dict[Site, Tensor]
+    """The held values that make it go that way."""
+    trace: Trace
+
+
 def detect(problem: Problem, slope: State, differentiates: bool) -> Findings:
-    """Trial evaluations show this. `slope` is the result of the field's first call."""
-    tracing, findings = Tracing(problem, slope), Findings()
-    if (first := _first_trace(tracing, differentiates)) is None:
+    """Find the switches and signals by trial evaluations. `slope` is from func's first call."""
+    tracing = Tracing(problem, slope)
+    findings = Findings()
+    first = _first_trace(tracing, differentiates)
+    if first is None:
         return findings
     findings.signals.update(first.tracer.signals)
     if problem.options.switches is not None and not problem.options.switches:
         return findings
     if first.is_detached:  # as a straight-through estimator is
         return findings
+
     batch_size = len(problem.z0[0]) if problem.options.per_sample else 1
-    queue = {site: _Found(seen, {}, first) for site, seen in first.tracer.seen.items()}
-    sites, shapes = list(queue), dict[Site, Shape]()
+    known = {site: _Found(seen, {}, first) for site, seen in first.tracer.seen.items()}
+    sites = list(known)
+    shapes: dict[Site, Shape] = {}
     for count, site in enumerate(sites):  # the loop appends to this list
-        found = queue[site]
+        found = known[site]
         others = _other_branches(tracing, site, found)
-        for path, trace in others:
-            findings.signals.update(trace.tracer.signals)
-            for new, seen in trace.tracer.seen.items():
-                if new not in queue:
-                    queue[new] = _Found(seen, path, trace)
+        for branch in others:
+            findings.signals.update(branch.trace.tracer.signals)
+            for new, seen in branch.trace.tracer.seen.items():
+                if new not in known:
+                    known[new] = _Found(seen, branch.path, branch.trace)
                     sites.append(new)
         if not _has_effect(site, found, others):
             continue
+
         # Testing takes some twenty evaluations, so one layer of a large network stands for all.
-        is_large, line = site.shape.numel() > MOST_SWITCHES * batch_size, site._replace(repeat=0)
-        if line not in shapes or not (is_large or count >= _TESTED_SITES):
+        is_large = site.shape.numel() > MOST_SWITCHES * batch_size
+        line = site._replace(repeat=0)
+        may_skip_test = is_large or count >= _TESTED_SITES
+        if line not in shapes or not may_skip_test:
             shapes[line] = _shape(tracing, site, found, is_large)
-        if shapes[line] is not Shape.KINK and (shapes[line] is not Shape.UNKNOWN or not is_large):
+        shape = shapes[line]
+        counts_as_kink = shape is Shape.KINK or (shape is Shape.UNKNOWN and is_large)
+        if not counts_as_kink:
             findings.switches[site] = found.seen
-            findings.obstacle = findings.obstacle or _why_not_held(
-                site, shapes[line], found, others
-            )
+            if findings.obstacle is None:
+                findings.obstacle = _why_not_held(site, shape, found, others)
             if not differentiates and _is_fine(tracing, site, found):
                 findings.obstacle = "it is a fine quantisation, which the steps average out"
         if len(findings.switches) > _MOST_SITES or len(sites) > 2 * MOST_SWITCHES:
             findings.obstacle = f"it has more than {_MOST_SITES} of them"
             break
-    if (size := sum(x.shape.numel() for x in findings.switches) // batch_size) > MOST_SWITCHES:
+
+    size = sum(site.shape.numel() for site in findings.switches) // batch_size
+    if size > MOST_SWITCHES:
         findings.obstacle = (
             f"it has {size:,} of them, and at most {MOST_SWITCHES:,} can be followed (if they are "
             "those of a batch, pass per_sample=True)"
@@ -107,8 +147,11 @@ def _count_located_knots(problem: Problem, tracing: Tracing, findings: Findings)
     if not sites:
         return 0
     with suppress(Exception):  # func may refuse the end, or read other signals there
-        first, last = (tracing.at_time(t).tracer.seen for t in problem.extent[:2])
-        return max(int(abs(to_host([last[x].held - first[x].held])).min()) for x in sites)
+        first = tracing.at_time(problem.extent.start).tracer.seen
+        last = tracing.at_time(problem.extent.end).tracer.seen
+        # A signal's held value is the number of its knots that lie behind.
+        passed = [abs(to_host([last[x].held - first[x].held])) for x in sites]
+        return max(int(counts.min()) for counts in passed)
     return 0
 
 
@@ -121,63 +164,60 @@ def _first_trace(tracing: Tracing, differentiates: bool) -> Trace | None:
     return None
 
 
-def _other_branches(
-    tracing: Tracing, site: Site, found: _Found
-) -> list[tuple[dict[Site, Tensor], Trace]]:
+def _other_branches(tracing: Tracing, site: Site, found: _Found) -> list[_Branch]:
     """The evaluations that take a Python branch on this site the other way, unless that raises."""
     if not any(site in sites for sites in found.trace.tracer.branches):
         return []
-    operation, held, traces = found.seen.operation, found.seen.held, []
+    operation = found.seen.operation
+    held = found.seen.held
     fired = torch.eye(operation.sides, dtype=torch.bool, device=held.device)
     choices = [operation.crossed(held, side.expand(*held.shape, -1)) for side in fired]
     if isinstance(operation, Comparison) and held.numel() > 1:  # for `any` and `all`
         choices = [torch.zeros_like(held), torch.ones_like(held)]
+    branches = []
     for choice in choices:
         with suppress(Exception):
             path = {**found.path, site: choice}
-            traces.append((path, tracing.at(0.0, path)))
-    return traces
+            branches.append(_Branch(path, tracing.at(0.0, path)))
+    return branches
 
 
-def _has_effect(site: Site, found: _Found, others: list[tuple[Any, Trace]]) -> bool:
+def _has_effect(site: Site, found: _Found, others: list[_Branch]) -> bool:
     """False for a comparison that only guards an error, or decides what is logged."""
     trace = found.trace
     if site in trace.sites:
         return True
     if any(site in sites and len(sites) > 1 for sites in trace.tracer.branches):
         return bool(others)  # the other sites in the condition may hide its effect
-    return any(
-        other.formula != trace.formula or other.tracer.seen.keys() != trace.tracer.seen.keys()
-        for _, other in others
-    )
+    if any(other.trace.formula != trace.formula for other in others):
+        return True
+    return any(other.trace.tracer.seen.keys() != trace.tracer.seen.keys() for other in others)
 
 
 def _shape(tracing: Tracing, site: Site, found: _Found, is_large: bool) -> Shape:
     if found.seen.of_signal:  # whose knots all need a step
         return Shape.JUMP
     with suppress(Exception):  # the search may leave the field's domain, or the site's branch
-        shape = SiteTest(tracing, site, found.seen, found.path).shape(
-            1 if is_large else MOST_TESTED
-        )
+        test = SiteTest(tracing, site, found.seen, found.path)
+        shape = test.shape(tested=1 if is_large else MOST_TESTED)
         # The search may end anywhere on a plateau, and not at its edge.
         is_doubtful = found.seen.is_clamped and not is_large and shape is Shape.KINK
         return Shape.UNKNOWN if is_doubtful else shape
     return Shape.UNKNOWN
 
 
-def _why_not_held(
-    site: Site, shape: Shape, found: _Found, others: list[tuple[Any, Trace]]
-) -> str | None:
+def _why_not_held(site: Site, shape: Shape, found: _Found, others: list[_Branch]) -> str | None:
     if shape is Shape.UNDEFINED:
         return f"a branch of {site} gives NaN past it (clamp its argument)"
     if found.seen.is_selected:
         return f"{site} works on elements that a mask has selected (use torch.where on all of them)"
-    if any(other.flags != found.trace.flags for _, other in others):
+    if any(other.trace.flags != found.trace.flags for other in others):
         return f"a branch of {site} sets a variable (keep that in the state, and use on_event)"
     return None
 
 
 def _is_fine(tracing: Tracing, site: Site, found: _Found) -> bool:
+    """Whether the site quantises the state so finely that a small change passes many levels."""
     if found.seen.on_state and isinstance(found.seen.operation, Level):
         with suppress(Exception):
             later = tracing.at(1.0, found.path).tracer.seen[site]
@@ -197,14 +237,15 @@ def _are_declared(problem: Problem, tracing: Tracing, findings: Findings) -> boo
 
 
 def _is_steady(tracing: Tracing, start: float, end: float) -> bool:
-    first, *later = (
-        tracing.at_time(start + share * (end - start)).tracer.seen
-        for share in (1e-4, 0.5, 1 - 1e-4)
-    )
-    return all(
-        seen.keys() == first.keys() and all(torch.equal(seen[x].held, first[x].held) for x in seen)
-        for seen in later
-    )
+    """Whether the held values are the same just after `start`, halfway, and just before `end`."""
+    times = [start + share * (end - start) for share in (1e-4, 0.5, 1 - 1e-4)]
+    first, *later = (tracing.at_time(t).tracer.seen for t in times)
+    for seen in later:
+        if seen.keys() != first.keys():
+            return False
+        if not all(torch.equal(seen[site].held, first[site].held) for site in seen):
+            return False
+    return True
 
 
 # Telling a jump from a kink.
@@ -212,62 +253,53 @@ def _is_steady(tracing: Tracing, start: float, end: float) -> bool:
 # A leaky ReLU may be written with `where`, and the field is then continuous. So find a point where
 # one element's margin is zero, and compare the field's limits from both sides of it.
 
-MOST_TESTED = 4
-"""The elements of one site that are tested. They are taken from different channels."""
-
-_SECANT_STEPS = 8
-_FAR = 0.1  # a distance along the line of `Tracing`
-_SHRINKS = 0.3  # what is left of a square root's apparent jump at a hundredth of the distance
-
-
-class Shape(IntEnum):
-    """In order of precedence among the elements of a site."""
-
-    UNKNOWN = 0
-    """The branches do not differ here, or there is no such point nearby."""
-    KINK = 1
-    JUMP = 2
-    UNDEFINED = 3
-    """It jumps, and a branch gives NaN past the jump, so that branch cannot be held."""
-
 
 class SiteTest:
-    """`path` has the held values that make the field come to the site."""
+    """Finds the `Shape` of one site. `path` has the held values that make the field come to it.
+
+    A position `s` or `root` is one on the line of `Tracing`. An `element` is the index of one of
+    the site's margins, as a tensor of shape (1,).
+    """
 
     def __init__(
         self, tracing: Tracing, site: Site, seen: Seen, path: Mapping[Site, Tensor]
     ) -> None:
-        self._tracing, self._site, self._seen, self._path = tracing, site, seen, path
+        self._tracing = tracing
+        self._site = site
+        self._seen = seen
+        self._path = path
         self._near = max(1e-5, 300 * torch.finfo(seen.operation.magnitude().dtype).eps)
 
     def shape(self, tested: int) -> Shape:
+        """Test the margin that is nearest to its zero, in each of `tested` channels."""
         seen = self._seen
-        here, ahead = seen.operation.margins(seen.held).detach().flatten(), self._margins(_FAR)
-        distance = (
-            (here / (here - ahead)).abs().nan_to_num(math.inf).masked_fill(here == 0, math.inf)
-        )
+        here = seen.operation.margins(seen.held).detach().flatten()
+        ahead = self._margins(_FAR)
+        distance = (here / (here - ahead)).abs().nan_to_num(math.inf)
+        distance = distance.masked_fill(here == 0, math.inf)
         number = torch.arange(len(here), device=here.device) // seen.operation.sides
         shapes = []
         for channel in range(min(tested, seen.held.numel())):
-            element = distance.masked_fill(number % tested != channel, math.inf).argmin(0, True)
+            in_channel = distance.masked_fill(number % tested != channel, math.inf)
+            element = in_channel.argmin(0, keepdim=True)
             root = self._root(element, here, ahead)
-            shapes.append(Shape.UNKNOWN if root is None else self._shape_at(root, element))
-            if shapes[-1] >= Shape.JUMP:
-                return shapes[-1]
+            shape = Shape.UNKNOWN if root is None else self._shape_at(root, element)
+            if shape >= Shape.JUMP:
+                return shape
+            shapes.append(shape)
         if min(shapes) is Shape.UNKNOWN and len(shapes) == seen.held.numel():
             return Shape.UNKNOWN
-        # If it matters elsewhere but never at its own zero, as sign(x) does where |x| > 1, it is a
-        # kink.
+        if Shape.KINK in shapes:
+            return Shape.KINK
+        # A site that matters elsewhere but never at its own zero, as sign(x) does where |x| > 1, is
+        # a kink.
         all_fired = torch.ones(len(here), dtype=torch.bool, device=here.device)
-        return (
-            Shape.KINK if max(shapes) or is_any(self._effect(0.0, all_fired) > 0) else Shape.UNKNOWN
-        )
+        matters = is_any(self._effect(0.0, all_fired) > 0)
+        return Shape.KINK if matters else Shape.UNKNOWN
 
     def _shape_at(self, root: Tensor, element: Tensor) -> Shape:
-        fired = (
-            torch.arange(self._seen.held.numel() * self._seen.operation.sides, device=root.device)
-            == element
-        )
+        margin_count = self._seen.held.numel() * self._seen.operation.sides
+        fired = torch.arange(margin_count, device=root.device) == element
         distance = self._beyond_rounding(root, element)
         near = self._jump(root, distance)
         if is_any(near > 0) and is_any(near > _SHRINKS * self._jump(root, 100 * distance)):
@@ -279,9 +311,8 @@ class SiteTest:
         """A distance at which the margin has both its signs. In c + 273.15, rounding hides less."""
         distance = self._near
         while distance < _FAR:
-            before, after = (
-                self._margins(root + s).gather(0, element) for s in (-distance, distance)
-            )
+            before = self._margins(root - distance).gather(0, element)
+            after = self._margins(root + distance).gather(0, element)
             if not is_any(before.sign() * after.sign() >= 0):
                 return distance
             distance *= 10
@@ -292,38 +323,41 @@ class SiteTest:
         a, b, c, d = (self._slope(root + k * distance, self._path) for k in (-3, -1, 1, 3))
         miss = (c - b - (b - a + d - c) / 2).abs().nan_to_num(0)
         rounding = 16 * self._tracing.eps * c.abs().nan_to_num(0).max()
-        return (
-            (miss - rounding - 0.3 * ((b - a).abs() + (d - c).abs()).nan_to_num(0))
-            .max()
-            .clamp(min=0)
-        )
+        smooth_change = ((b - a).abs() + (d - c).abs()).nan_to_num(0)
+        excess = miss - rounding - 0.3 * smooth_change
+        return excess.max().clamp(min=0)
 
     def _effect(self, s: Number, fired: Tensor) -> Tensor:
         """The most that the slope changes if these margins fire. NaN if a branch is undefined."""
-        operation, held = self._seen.operation, self._seen.held
+        operation = self._seen.operation
+        held = self._seen.held
         other = operation.crossed(held, fired.view(*held.shape, operation.sides))
-        a, b = (self._slope(s, {**self._path, self._site: x}) for x in (held, other))
+        a = self._slope(s, {**self._path, self._site: held})
+        b = self._slope(s, {**self._path, self._site: other})
         return (a - b).abs().masked_fill(a.isnan() & b.isnan(), 0).max()
 
     def _slope(self, s: Number, forced: Mapping[Site, Tensor]) -> Tensor:
         return to_vector(self._tracing.at(s, forced).slope)
 
     def _margins(self, s: Number) -> Tensor:
-        found = self._tracing.at(s, {**self._path, self._site: self._seen.held}).tracer.seen[
-            self._site
-        ]
+        forced = {**self._path, self._site: self._seen.held}
+        found = self._tracing.at(s, forced).tracer.seen[self._site]
         return found.operation.margins(found.held).detach().flatten()
 
     def _root(self, element: Tensor, here: Tensor, ahead: Tensor) -> Tensor | None:
-        """Of one margin, by the secant method, from the margins at 0 and at `_FAR`."""
-        g0, g1 = (x.gather(0, element)[0] for x in (here, ahead))
-        s0, s1 = torch.zeros_like(g0), torch.full_like(g0, _FAR)
+        """The zero of one margin, by the secant method, from the margins at 0 and at `_FAR`."""
+        g0 = here.gather(0, element)[0]
+        g1 = ahead.gather(0, element)[0]
+        s0 = torch.zeros_like(g0)
+        s1 = torch.full_like(g0, _FAR)
         for _ in range(_SECANT_STEPS):
             step = torch.where(g1 == 0, 0.0, g1 * (s1 - s0) / (g0 - g1))
             if is_any(~step.isfinite()):
                 return None
             if not is_any(step.abs() > 0.3 * self._near * (1 + s1.abs())):
                 return s1 + step
-            s0, g0, s1 = s1, g1, s1 + step
+            s0 = s1
+            g0 = g1
+            s1 = s1 + step
             g1 = self._margins(s1).gather(0, element)[0]
         return None

@@ -12,9 +12,7 @@ from torch import Tensor
 
 from aca._errors import users_frame
 from aca._field.jumps import Operation, read_operation
-from aca._field.watchers import (
-    TorchCall,
-)
+from aca._field.watchers import TorchCall
 
 
 class Site(NamedTuple):
@@ -39,16 +37,17 @@ Choose = Callable[[Site, Operation], Tensor | None]
 
 
 def run_held(counts: Counter[Site], choose: Choose, call: TorchCall) -> object:
-    """A `FunctionWatcher`'s handler. That sits above autograd, so the margins are differentiable.
+    """Run one torch call. If it may jump, `choose` says at which values it is held.
 
-    `counts` serves one evaluation, and starts empty.
+    This is a `FunctionWatcher`'s handler. That watcher sits above autograd, so the margins are
+    differentiable. `counts` serves one evaluation, and starts empty.
     """
     if not call.may_jump:
         return call.run()
     name = call.facts.name
     args = call.args
     if call.facts.is_in_place:
-        # The margins are computed later, so keep the operand from before it is overwritten.
+        # The margins are computed later, so copy the operand before it is overwritten.
         args = (args[0].clone(), *args[1:])
     operation = read_operation(name, args, call.kwargs)
     if operation is None:
@@ -61,7 +60,9 @@ def run_held(counts: Counter[Site], choose: Choose, call: TorchCall) -> object:
 
 
 def _next_site(counts: Counter[Site], name: str, operation: Operation) -> Site:
-    frame = users_frame()[0] or sys._getframe()
+    frame, _ = users_frame()
+    if frame is None:
+        frame = sys._getframe()
     first = Site(frame.f_code.co_filename, frame.f_lineno, name, operation.shape)
     counts[first] += 1
     return first._replace(repeat=counts[first] - 1)

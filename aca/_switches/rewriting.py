@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from aca._errors import OptionError
 from aca._field.field import Call, Field, call_user, conform
-from aca._field.state import Layout
+from aca._field.state import Layout, Nest
 from aca._field.trial import TrialEvaluator
 from aca._options import changed, refuse_for_batched_loop
 from aca._problem.problem import BatchedProblem, Problem
@@ -40,7 +39,7 @@ from aca.solvers.tolerance import Tolerance
 class Rewritten(Exception):
     """The field's first call has shown that another problem must be solved in place of this one."""
 
-    def __init__(self, problem: Any, switched: SwitchedProblem | None) -> None:
+    def __init__(self, problem: Problem, switched: SwitchedProblem | None) -> None:
         self.problem = problem
         """The user's problem, with the knots of its signals."""
         self.switched = switched
@@ -56,53 +55,63 @@ def rewrite_if_needed(
         return
     findings = detect(problem, slope, differentiates)
     switched = None
-    if has_knots := bool(findings.signals and is_adaptive):
+    has_knots = bool(findings.signals) and is_adaptive
+    if has_knots:
         problem = _with_knots(problem, findings.signals, differentiates)
     if findings.switches:
         is_required = bool(options.switches) or (differentiates and findings.have_gradient_terms)
-        if reason := findings.obstacle or _obstacle(problem, findings, has_observers):
+        first_site = next(iter(findings.switches))
+        reason = findings.obstacle or _obstacle(problem, findings, has_observers)
+        if reason:
             if is_required:
                 raise OptionError(
-                    f"func jumps, at {next(iter(findings.switches))}, and the gradient has a term "
+                    f"func jumps, at {first_site}, and the gradient has a term "
                     f"from the time of each such switch. They cannot be located, because {reason}. "
                     "Pass switches=False for the gradient without those terms, or smooth the jump."
                 )
         elif options.compile == "native":  # whose steps could pass over a pulse
             raise OptionError(
-                f"func jumps, at {next(iter(findings.switches))}, and compile='native' has no "
+                f"func jumps, at {first_site}, and compile='native' has no "
                 "switches. Pass compile=True, which locates them. Or list the times of the jumps "
                 "in jump_t, and pass switches=False."
             )
         else:
             problem.refuse_too_many_steps(findings.located_knots)
             switched = SwitchedProblem(problem, findings, is_required)
-    if has_knots or switched:
+    if has_knots or switched is not None:
         raise Rewritten(problem, switched)
 
 
 def _obstacle(problem: Problem, findings: Findings, has_observers: bool) -> str | None:
+    """Why the options do not allow the switches to be located, if they do not."""
     if has_observers:
         return "max_num_steps and func's callback methods need steps without resets"
-    batch = problem.z0[0].shape[: int(problem.options.per_sample)]
+    batch = _batch_shape(problem)
     if batch and any(batch[0] not in site.shape for site in findings.switches):
         return "with per_sample each sample must have its own"
+    feature = "vmap" if vmap_active() else "switches"
     try:
-        refuse_for_batched_loop(
-            problem.options, problem.stepper, "vmap" if vmap_active() else "switches"
-        )
+        refuse_for_batched_loop(problem.options, problem.stepper, feature)
     except OptionError as error:
         return str(error).rstrip(".")
     return None
 
 
-def _with_knots(problem: Any, signals: Mapping[Signal, bool], differentiates: bool) -> Any:
-    options, layout = problem.options, problem.field.layout
+def _batch_shape(problem: Problem) -> torch.Size:
+    return problem.z0[0].shape[:1] if problem.options.per_sample else torch.Size()
+
+
+def _with_knots(problem: Problem, signals: Mapping[Signal, bool], differentiates: bool) -> Problem:
+    """The problem with a stop at each knot of the signals. `signals` is as in `Tracer`."""
+    options = problem.options
+    layout = problem.field.layout
     ends = _ends(problem.timeline)
-    tables = [
-        (changing_knots(x, ends, bool(options.per_sample), differentiates), jumps)
-        for x, jumps in signals.items()
-    ]
-    knots = tuple(Knots(*table) for table in tables if len(table[0]))
+    of_signals = []
+    for signal, jumps in signals.items():
+        times = changing_knots(signal, ends, bool(options.per_sample), differentiates)
+        if len(times):
+            of_signals.append(Knots(times, jumps))
+    knots = tuple(of_signals)
     build = build_batched_timeline if isinstance(problem, BatchedProblem) else build_scalar_timeline
     with torch.set_grad_enabled(problem.timeline.shift is not None):
         timeline = build(options, layout, adaptive=True, knots=knots)
@@ -126,36 +135,38 @@ class SwitchedProblem:
     def __init__(self, problem: Problem, findings: Findings, is_required: bool) -> None:
         self.is_required = is_required
         """False if the user's problem as it is would give right results too, only less surely."""
-        self._own, options = problem, problem.options
-        batch = problem.z0[0].shape[: int(options.per_sample)]
-        self._layout = SwitchLayout(findings.switches, batch)
+        self._own = problem
+        self._layout = SwitchLayout(findings.switches, _batch_shape(problem))
         self._reads_time = any(seen.on_time for seen in findings.switches.values())
 
     def problem(self) -> BatchedProblem:
-        own, options = self._own, self._own.options
+        own = self._own
         functions = _Functions(own, HeldField(own, self._layout, self._reads_time))
         with TrialEvaluator(own.field).undoing_effects():
-            z0 = [*own.z0, functions.first_mode(own.field.time(own.timeline.first_time()), own.z0)]
+            start = own.field.time(own.timeline.first_time())
+            packed_mode = functions.first_mode(start, own.z0)
+
+        # There is always an `on_event` now, so say so if the user's first event ends the solve.
+        ends_at_event = own.options.event is not None and own.options.on_event is None
         options = replace(
-            options,
+            own.options,
             args=(),
             event=functions.event,
             on_event=functions.on_event,
-            on_jump=options.on_jump and functions.on_jump,
-            callback=options.callback and functions.callback,
+            on_jump=None if own.options.on_jump is None else functions.on_jump,
+            callback=None if own.options.callback is None else functions.callback,
             event_direction=functions.directions,
-            max_events=1 if options.event and not options.on_event else options.max_events,
+            max_events=1 if ends_at_event else own.options.max_events,
         )
-        layout = Layout([*own.field.layout.demote(own.z0), z0[-1]])
+
+        layout = Layout([*own.field.layout.demote(own.z0), packed_mode])
         field = Field(Call(functions.field, ()), layout, own.field.limit)
-        field.call.mass, field.traits, field.count = (
-            own.field.call.mass,
-            own.field.traits,
-            own.field.count,
-        )
-        field.call.others = {
-            x: getattr(options, x) for x in changed(options, "event", "on_jump", "on_event")
-        }
+        field.call.mass = own.field.call.mass
+        field.traits = own.field.traits
+        field.count = own.field.count
+        given = changed(options, "event", "on_jump", "on_event")
+        field.call.others = {name: getattr(options, name) for name in given}
+
         timeline = build_batched_timeline(
             replace(own.options, on_jump=options.on_jump),
             layout,
@@ -163,14 +174,18 @@ class SwitchedProblem:
             knots=own.knots,
         )
         parts = {x.name: getattr(own, x.name) for x in fields(Problem)}
-        parts |= {"field": field, "z0": z0, "options": options, "timeline": timeline}
-        parts |= {
-            "tolerance": self._tolerance(z0[-1]),
-            "stepper": with_constant_member(own.stepper, field),
-        }
+        parts.update(
+            field=field,
+            z0=[*own.z0, packed_mode],
+            options=options,
+            timeline=timeline,
+            tolerance=self._tolerance(packed_mode),
+            stepper=with_constant_member(own.stepper, field),
+        )
         return BatchedProblem(**parts, switch_margins=self._layout.event_count)
 
     def _tolerance(self, packed: Tensor) -> Tolerance | None:
+        """The user's tolerance, with a norm that ignores the packed mode."""
         if (own := self._own.tolerance) is None:
             return None
         norm = batched_norm(self._own.options, self._own.field.layout)
@@ -179,7 +194,8 @@ class SwitchedProblem:
 
     def solution(self, found: Solution) -> Solution:
         """The solution of `problem()`, without the last member."""
-        layout, evaluator = self._own.field.layout, evaluator_of(found)
+        layout = self._own.field.layout
+        evaluator = evaluator_of(found)
         if evaluator is not None:
             dense = replace(evaluator.dense, interpolants=evaluator.dense.interpolants[:-1])
             evaluator = replace(evaluator, dense=dense, layout=layout, last=evaluator.last[:-1])
@@ -193,19 +209,21 @@ class _Functions:
     """The options of the rewritten problem. The user's own functions see only the user's state."""
 
     def __init__(self, problem: Problem, field: HeldField) -> None:
-        options, self.field = problem.options, field
-        self._changer, self._layout = ModeChanger(field, problem), problem.field.layout
-        self._on_jump, self._on_event, self._callback = (
-            options.on_jump,
-            options.on_event,
-            options.callback,
-        )
-        self._event, self.directions = None, [-1] * field.layout.event_count
+        options = problem.options
+        self.field = field
+        self._changer = ModeChanger(field, problem)
+        self._layout = problem.field.layout
+        self._on_jump = options.on_jump
+        self._on_event = options.on_event
+        self._callback = options.callback
+        self._event: EventFunction | None = None
+        self.directions = [-1] * field.layout.event_count
+        """Of the event's components: first the user's, and then the margins."""
         if options.event is not None:
             self._event = EventFunction(options, field.users_field)
             with torch.no_grad():
                 self._event(problem.timeline.first_time(), problem.z0)
-            self.directions[:0] = self._event.directions.tolist()
+            self.directions = [*self._event.directions.tolist(), *self.directions]
 
     def first_mode(self, t: Tensor, z: State) -> Tensor:
         return self._changer.first_mode(t.detach(), [x.detach() for x in z]).packed()
@@ -214,11 +232,13 @@ class _Functions:
         margins = self.field.event(t, state)
         if self._event is None:
             return margins
-        return torch.cat([self._event.invoke(t, state[:-1]).to(margins.dtype), margins], -1)
+        own = self._event.invoke(t, state[:-1]).to(margins.dtype)
+        return torch.cat([own, margins], -1)
 
     def on_event(self, t: Tensor, state: State, fired: Tensor) -> State:
         count = self.field.layout.event_count
-        own, mode = fired[..., :-count], self.field.layout.unpack(state[-1])
+        own = fired[..., :-count]
+        mode = self.field.layout.unpack(state[-1])
         z = [x.detach() for x in state[:-1]]
         mode = self._changer.after_switch(t.detach(), z, mode, fired[..., -count:])
         state = [*state[:-1], mode.packed()]
@@ -227,15 +247,23 @@ class _Functions:
         reset = self._reset("on_event", self._on_event, t, state, own.reshape(self._event.shape))
         return select(own.any(-1), reset, state)
 
-    def on_jump(self, t: Tensor, state: State, index: Any) -> State:
+    def on_jump(self, t: Tensor, state: State, index: Tensor | int) -> State:
+        assert self._on_jump is not None
         return self._reset("on_jump", self._on_jump, t, state, index)
 
-    def callback(self, t: Any, h: Any, state: State, accepted: Any) -> None:
+    def callback(
+        self, t: Tensor | float, h: Tensor | float, state: State, accepted: Tensor | bool
+    ) -> None:
         assert self._callback is not None
         self._callback(t, h, self._layout.nest(state[:-1]), accepted)
 
-    def _reset(self, name: str, function: Any, t: Tensor, state: State, which: Any) -> State:
-        layout, mode = self._layout, self.field.layout.unpack(state[-1])
+    def _reset(
+        self, name: str, function: Callable[..., Nest], t: Tensor, state: State, which: Tensor | int
+    ) -> State:
+        """Apply the user's reset, and settle the mode for the new state."""
+        layout = self._layout
+        mode = self.field.layout.unpack(state[-1])
         result = call_user(name, function, t.clone(), layout.present_copy(state[:-1]), which)
         z = conform(layout.align(result), result, layout, name)
-        return [*z, self._changer.settled(t.detach(), [x.detach() for x in z], mode).packed()]
+        mode = self._changer.settled(t.detach(), [x.detach() for x in z], mode)
+        return [*z, mode.packed()]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -13,12 +13,10 @@ import torch
 from torch import Tensor
 
 from aca._field.jumps import Operation
+from aca._field.reach import Slot
 from aca._field.state import flatten
 from aca._field.trial import TrialEvaluator
-from aca._field.watchers import (
-    FunctionWatcher,
-    TorchCall,
-)
+from aca._field.watchers import FunctionWatcher, TorchCall
 from aca._problem.defaults import units
 from aca._problem.problem import Problem
 from aca._signal import Signal
@@ -48,7 +46,7 @@ class Origin(NamedTuple):
     sites: frozenset[Site] = frozenset()
 
     def constant(self) -> Origin:
-        """That of a value which stays the same between its jumps, as an index does."""
+        """The origin of a value that stays the same between its jumps, as an index does."""
         return self._replace(on_time=False, on_state=False, is_time=False, is_clamped=False)
 
 
@@ -66,142 +64,16 @@ class Seen(NamedTuple):
     is_selected: bool
 
 
-class Tracer:
-    """Follows one evaluation, which must run with grad. It holds only the `forced` sites."""
-
-    def __init__(self, t: Tensor, z: State, forced: Mapping[Site, Tensor]) -> None:
-        self.seen: dict[Site, Seen] = {}
-        self.signals: dict[Signal, bool] = {}
-        """Those that are read at `t`, and whether what is read jumps at their knots."""
-        self.branches: list[frozenset[Site]] = []
-        """For each Python branch on a tensor, the sites that have a say in it."""
-        self._forced, self._dtype = forced, t.dtype
-        self._origins = {id(x): Origin(i, on_state=True) for i, x in enumerate(z)}
-        self._origins[id(t)] = Origin(-1, on_time=True, is_time=True)
-        # Python reuses the id of a tensor that has died, so an origin counts only while it lives.
-        self._alive = WeakValueDictionary({id(x): x for x in [t, *z]})
-        self._counts: Counter[Site] = Counter()
-        self._latest: Site | None = None
-        self._written: dict[int, Tensor] = {}
-
-    def origin(self, value: Any) -> Origin:
-        if isinstance(value, Tensor):
-            # A write into a tensor changes its views too.
-            identity = id(base) if id(base := base_of(value)) in self._written else id(value)
-            return self._origins[identity] if identity in self._alive else Origin(identity)
-        if isinstance(value, np.ndarray):
-            return Origin(hash(value.tobytes()))
-        return Origin(hash(repr(value)) if isinstance(value, int | float | str | slice) else 0)
-
-    def __call__(self, call: TorchCall) -> object:
-        facts = call.facts
-        args = call.args
-        origin = self._combined(call)
-        if call.reads_into_python:
-            self.branches.append(origin.sites)
-        self._call = facts.name, args, origin
-        self._latest = None
-        result = run_held(self._counts, self._note, call)
-        if (site := self._latest) is not None:
-            origin = origin._replace(sites=origin.sites | {site})
-            if self.seen[site].operation.is_constant:
-                origin = origin.constant()
-        if facts.clamps:
-            origin = origin._replace(is_clamped=True)
-        written = [args[0], base_of(args[0])] if facts.is_in_place and _is_tensor(args) else []
-        self._written.update({id(x): x for x in written if x is not None})
-        for x in [*flatten(result), *written]:
-            if isinstance(x, Tensor):
-                is_discrete = not (x.is_floating_point() or x.is_complex())
-                self._origins[id(x)] = origin.constant() if is_discrete else origin
-                self._alive[id(x)] = x
-        return result
-
-    def _combined(self, call: TorchCall) -> Origin:
-        facts = call.facts
-        name = facts.name
-        operands = call.operands
-        origins = list(map(self.origin, operands))
-        formula = hash((name, *(x.formula for x in origins)))
-        is_random = any(x.is_random for x in origins) or _draws(call)
-        if facts.reads_only_shape:
-            origins = origins[1:]
-        on_state, on_time = any(x.on_state for x in origins), any(x.on_time for x in origins)
-        is_time = facts.has_same_values and origins[0].is_time
-        is_detached = any(x.is_detached for x in origins)
-        if facts.detaches:
-            is_detached, on_state, on_time = is_detached or on_state, False, False
-        is_clamped = any(x.is_clamped for x in origins) and not facts.mixes  # no exact plateau
-        has_mask = facts.selects and any(
-            origin.sites and x.dtype == torch.bool
-            for x, origin in zip(operands[1:], origins[1:], strict=True)
-        )
-        is_selected = has_mask or (name != "__setitem__" and any(x.is_selected for x in origins))
-        sites = frozenset().union(*(x.sites for x in origins))
-        return Origin(
-            formula,
-            on_time,
-            on_state,
-            is_time,
-            is_detached,
-            is_random,
-            is_clamped,
-            is_selected,
-            sites,
-        )
-
-    def _note(self, site: Site, operation: Operation) -> Tensor | None:
-        name, args, origin = self._call
-        is_learned = origin.on_state or transforms_active()
-        is_learned |= any(x.requires_grad for x in operation.operands)
-        if of_signal := name == "knots_until":
-            times, t, signal, jumps = args
-            moves = is_vmapped(times) or (jumps and has_graph(times))
-            jumps |= has_graph(times)  # then the gradient's integrand does
-            if self.origin(t).is_time and not moves:
-                self.signals[signal] = self.signals.get(signal, False) or jumps
-                return None
-        elif operation.is_lookup and not is_learned:
-            return None
-        # Inside a custom Function or `no_grad`, the user has taken the gradient over.
-        if not ((origin.on_state or origin.on_time) and torch.is_grad_enabled()):
-            return None
-        if origin.is_random:  # there is no one time at which it changes
-            return None
-        held = self._forced.get(site, operation.natural().to(self._dtype))
-        self.seen[site] = Seen(
-            operation,
-            held,
-            origin.on_time,
-            origin.on_state,
-            is_learned,
-            of_signal,
-            origin.is_clamped,
-            origin.is_selected,
-        )
-        self._latest = site
-        return self._forced.get(site)
-
-
-def _draws(call: TorchCall) -> bool:
-    """Dropout is told whether it is in training mode, by the only flag that is true."""
-    return call.facts.may_draw and (
-        "drop" not in call.facts.name or any(x is True for x in call.operands)
-    )
-
-
-def _is_tensor(args: Any) -> bool:
-    return bool(args) and isinstance(args[0], Tensor)
-
-
 class Trace(NamedTuple):
+    """One trial evaluation, and the origin of its slope."""
+
     slope: State
     formula: int
     is_detached: bool
     """Whether the slope has a part that the user has cut off from the state's gradient."""
     sites: frozenset[Site]
-    """Those whose results enter the slope."""
-    flags: dict[Any, Any]
+    """The sites whose results enter the slope."""
+    flags: dict[Slot, bool | int | str]
     """The bools, integers and strings that the call has put into the field's variables."""
     tracer: Tracer
 
@@ -213,19 +85,23 @@ class Tracing:
     """
 
     def __init__(self, problem: Problem, slope: State) -> None:
-        self._field, self._trial = problem.field, TrialEvaluator(problem.field)
+        self._field = problem.field
+        self._trial = TrialEvaluator(problem.field)
         self.eps = problem.field.traits.eps
         start = self._field.time(problem.timeline.first_time()).detach()
         span = start.new_ones(()) * problem.span()
         span = torch.where(span.isfinite(), span, 1.0) * problem.timeline.direction
         self._start = [*(x.detach() for x in problem.z0), start]
+
+        # The line goes through `_point`, along `_way`. Like `_start`, they have the time last.
         sizes = [
             torch.where(x == 0, 0.1 * unit.nan_to_num(1, 1), x.abs())
             for x, unit in zip(self._start, units(problem, slope), strict=False)
         ]
         noise = noise_like([*sizes, *sizes])
         offsets = [0.1 * size * x.abs() for size, x in zip(sizes, noise, strict=False)]
-        self._point = [x + y for x, y in zip(self._start, [*offsets, 0.382 * span], strict=True)]
+        offsets.append(0.382 * span)
+        self._point = [x + y for x, y in zip(self._start, offsets, strict=True)]
         self._way = [0.1 * size * x for size, x in zip(sizes, noise[len(sizes) :], strict=True)]
         self._way.append(0.1 * span)
 
@@ -241,19 +117,23 @@ class Tracing:
         self._point = self._start
 
     def evaluate(self, t: Tensor, z: State, forced: Mapping[Site, Tensor]) -> Trace:
+        """Trace one call of the field, with the `forced` sites held at the given values."""
+        # `invoke` fills these, before the trial undoes the call's effects.
         tracers: list[Tracer] = []
+        origins: list[Origin] = []
+        flags: dict[Slot, bool | int | str] = {}
 
         def invoke(t: Tensor, z: State) -> State:
             tracers.append(Tracer(t, z, forced))
             with FunctionWatcher(tracers[0]):
                 slope = self._field.invoke(t, z)
             origins.extend(map(tracers[0].origin, slope))
-            values = {slot: slot.place.get(slot.key) for slot in self._trial.changed_slots()}
-            flags.update({k: x for k, x in values.items() if isinstance(x, bool | int | str)})
+            for slot in self._trial.changed_slots():
+                value = slot.place.get(slot.key)
+                if isinstance(value, bool | int | str):
+                    flags[slot] = value
             return slope
 
-        origins: list[Origin] = []
-        flags: dict[Any, Any] = {}
         with (
             self._trial.generators_preserved(),
             torch.inference_mode(False),
@@ -262,6 +142,155 @@ class Tracing:
         ):
             warnings.simplefilter("ignore")
             slope = self._trial.evaluate(t.clone(), [x.clone() for x in z], invoke)
-        formula = hash(tuple(x.formula for x in origins))
+        return Trace(
+            slope=slope,
+            formula=hash(tuple(x.formula for x in origins)),
+            is_detached=any(x.is_detached for x in origins),
+            sites=frozenset().union(*(x.sites for x in origins)),
+            flags=flags,
+            tracer=tracers[0],
+        )
+
+
+class Tracer:
+    """Follows one evaluation, which must run with grad. It holds only the `forced` sites."""
+
+    def __init__(self, t: Tensor, z: State, forced: Mapping[Site, Tensor]) -> None:
+        self.seen: dict[Site, Seen] = {}
+        self.signals: dict[Signal, bool] = {}
+        """The signals that are read at `t`, and whether the value read jumps at their knots."""
+        self.branches: list[frozenset[Site]] = []
+        """For each Python branch on a tensor, the sites that have a say in it."""
+        self._forced = forced
+        self._dtype = t.dtype
+        self._origins = {id(x): Origin(i, on_state=True) for i, x in enumerate(z)}
+        self._origins[id(t)] = Origin(-1, on_time=True, is_time=True)
+        # Python reuses the id of a tensor that has died, so an origin counts only while it lives.
+        self._alive = WeakValueDictionary({id(x): x for x in [t, *z]})
+        self._counts: Counter[Site] = Counter()
+        self._latest: Site | None = None
+        """The site that the current call has added to `seen`, if any."""
+        self._written: dict[int, Tensor] = {}
+
+    def origin(self, value: object) -> Origin:
+        if isinstance(value, Tensor):
+            # A write into a tensor changes its views too.
+            base = base_of(value)
+            identity = id(base) if id(base) in self._written else id(value)
+            if identity in self._alive:
+                return self._origins[identity]
+            return Origin(identity)
+        if isinstance(value, np.ndarray):
+            return Origin(hash(value.tobytes()))
+        if isinstance(value, int | float | str | slice):
+            return Origin(hash(repr(value)))
+        return Origin(0)
+
+    def __call__(self, call: TorchCall) -> object:
+        facts = call.facts
+        args = call.args
+        origin = self._combined(call)
+        if call.reads_into_python:
+            self.branches.append(origin.sites)
+        self._call = (facts.name, args, origin)  # for `_note`
+        self._latest = None
+        result = run_held(self._counts, self._note, call)
+        if (site := self._latest) is not None:
+            origin = origin._replace(sites=origin.sites | {site})
+            if self.seen[site].operation.is_constant:
+                origin = origin.constant()
+        if facts.clamps:
+            origin = origin._replace(is_clamped=True)
+
+        # The results get that origin, and so does a tensor that the call has written into.
+        written = []
+        if facts.is_in_place and args and isinstance(args[0], Tensor):
+            written = [args[0], base_of(args[0])]
+        self._written.update({id(x): x for x in written if x is not None})
+        for x in [*flatten(result), *written]:
+            if isinstance(x, Tensor):
+                is_discrete = not (x.is_floating_point() or x.is_complex())
+                self._origins[id(x)] = origin.constant() if is_discrete else origin
+                self._alive[id(x)] = x
+        return result
+
+    def _combined(self, call: TorchCall) -> Origin:
+        """The origin of the call's result, from those of its operands."""
+        facts = call.facts
+        name = facts.name
+        operands = call.operands
+        origins = list(map(self.origin, operands))
+        formula = hash((name, *(x.formula for x in origins)))
+        is_random = any(x.is_random for x in origins) or _draws(call)
+        if facts.reads_only_shape:
+            origins = origins[1:]
+        on_state = any(x.on_state for x in origins)
+        on_time = any(x.on_time for x in origins)
+        is_time = facts.has_same_values and origins[0].is_time
+        is_detached = any(x.is_detached for x in origins)
+        if facts.detaches:
+            is_detached = is_detached or on_state
+            on_state = False
+            on_time = False
+        is_clamped = any(x.is_clamped for x in origins) and not facts.mixes  # no exact plateau
+        has_mask = facts.selects and any(
+            origin.sites and x.dtype == torch.bool
+            for x, origin in zip(operands[1:], origins[1:], strict=True)
+        )
+        is_selected = has_mask or (name != "__setitem__" and any(x.is_selected for x in origins))
         sites = frozenset().union(*(x.sites for x in origins))
-        return Trace(slope, formula, any(x.is_detached for x in origins), sites, flags, tracers[0])
+        return Origin(
+            formula=formula,
+            on_time=on_time,
+            on_state=on_state,
+            is_time=is_time,
+            is_detached=is_detached,
+            is_random=is_random,
+            is_clamped=is_clamped,
+            is_selected=is_selected,
+            sites=sites,
+        )
+
+    def _note(self, site: Site, operation: Operation) -> Tensor | None:
+        """A `Choose`. It adds the operation to `seen` if its branch may change during the solve."""
+        name, args, origin = self._call
+        is_learned = origin.on_state or transforms_active()
+        is_learned |= any(x.requires_grad for x in operation.operands)
+        of_signal = name == "knots_until"
+        if of_signal:
+            times, t, signal, jumps = args
+            moves = is_vmapped(times) or (jumps and has_graph(times))
+            jumps |= has_graph(times)  # with learned knots, the gradient's integrand jumps
+            if self.origin(t).is_time and not moves:
+                self.signals[signal] = self.signals.get(signal, False) or jumps
+                return None
+        elif operation.is_lookup and not is_learned:
+            return None
+        # Inside a custom Function or `no_grad`, the user has taken the gradient over.
+        if not ((origin.on_state or origin.on_time) and torch.is_grad_enabled()):
+            return None
+        if origin.is_random:  # there is no one time at which it changes
+            return None
+        held = self._forced.get(site, operation.natural().to(self._dtype))
+        self.seen[site] = Seen(
+            operation=operation,
+            held=held,
+            on_time=origin.on_time,
+            on_state=origin.on_state,
+            is_learned=is_learned,
+            of_signal=of_signal,
+            is_clamped=origin.is_clamped,
+            is_selected=origin.is_selected,
+        )
+        self._latest = site
+        return self._forced.get(site)
+
+
+def _draws(call: TorchCall) -> bool:
+    """Whether the call draws random numbers."""
+    if not call.facts.may_draw:
+        return False
+    if "drop" in call.facts.name:
+        # Dropout is told whether it is in training mode, by the only flag that is true.
+        return any(x is True for x in call.operands)
+    return True
