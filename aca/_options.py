@@ -1,4 +1,4 @@
-"""The options of a solve, and the checks that need no state."""
+"""`Options`: merging a call's keywords into them, and the checks that need no state."""
 
 from __future__ import annotations
 
@@ -8,120 +8,32 @@ import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Literal, TypedDict, get_args
+from typing import Any, Literal, TypedDict, TypeGuard, get_args
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from aca._errors import OptionError, bad_value, suggestion
+from aca._field.state import Nest
 from aca._torch.host import is_vmapped
+from aca.solvers.algebra import Mask, Number
 from aca.solvers.methods import NAMES, named_stepper, tableau_stepper
 from aca.solvers.stepper import Invertible, Stepper
 from aca.solvers.tableau import ButcherTableau
 
-# Which values each option allows, taken by itself.
+Time = float | Tensor
+Times = Sequence[Time] | Tensor | np.ndarray
+Gradient = Literal["aca", "backprop", "stagewise", "reversible"]
 
-_LARGEST: Any = sys.float_info.max
+FORMAT_1_TOLERANCES = {"rtol": 1e-3, "atol": 1e-6}
+"""The defaults when `Options` and blocks were stored in format 1."""
 
+TIME_OPTIONS = ("t0", "t1", "t_eval", "h", "grid", "step_t", "jump_t")
 
-def budget_bytes(budget: Any) -> int | None:
-    """The number of bytes that a `memory_budget` stands for, or None if it is malformed."""
-    if not isinstance(budget, str):
-        return int(budget) if is_real(budget) and 0 < budget < math.inf else None
-    match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmg])(i?)b|b)?\s*", budget.lower())
-    if not match:
-        return None
-    number, prefix, binary = match.groups()
-    unit = (1024 if binary else 1000) ** " kmg".index(prefix or " ")
-    size = float(number) * unit
-    return (round(size) or None) if size < math.inf else None
+_LARGEST: Any = sys.float_info.max  # mypy would not compare a float with a `numbers.Rational`
 
-
-def overflows(value: Any) -> bool:
-    """Whether this is an exact number, such as 10**400, that no float can hold."""
-    return isinstance(value, numbers.Rational) and not -_LARGEST <= value <= _LARGEST
-
-
-def batch_hint(times: Any, dims: int) -> str:
-    """A sentence for times that have one axis more than the `dims` that are allowed."""
-    shape: Any = getattr(times, "shape", ())
-    while isinstance(times, list | tuple) and times and len(shape) <= dims + 1:
-        shape, times = (*shape, len(times)), times[0]
-        shape += getattr(times, "shape", ())
-    if len(shape) != dims + 1 or math.prod(shape) == 1:
-        return ""
-    return " For times that differ between the samples of a batch, pass per_sample=True."
-
-
-def _is_direction(value: Any) -> bool:
-    try:
-        signs = np.asarray(value.detach().cpu() if isinstance(value, Tensor) else value)
-    except (ValueError, TypeError):
-        return False
-    is_numeric = signs.dtype.kind in "iuf" and signs.size > 0
-    return is_numeric and bool(np.isin(signs, (-1, 0, 1)).all())
-
-
-def _is_float(value: Any) -> bool:
-    return is_real(value) and not overflows(value)
-
-
-def is_real(value: Any) -> bool:
-    if isinstance(value, Tensor):
-        return value.numel() == 1 and not value.is_complex()
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)
-
-
-def is_count(value: Any) -> bool:
-    return is_real(value) and 1 <= value < math.inf and value == int(value)
-
-
-def _is_group(value: Any) -> bool:
-    return torch.distributed.is_available() and isinstance(value, torch.distributed.ProcessGroup)
-
-
-_FLAG = (lambda x: isinstance(x, int | np.bool_) and x in (0, 1), "True or False")
-RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
-    "h": (lambda x: _is_float(x) and 0 < abs(x) < math.inf, "a finite number other than 0"),
-    "safety": (lambda x: is_real(x) and 0 < x <= 1, "a number above 0 and at most 1"),
-    "min_step": (lambda x: _is_float(x) and 0 <= x < math.inf, "a finite number, at least 0"),
-    "max_step": (lambda x: _is_float(x) and x > 0, "a number above 0, or math.inf"),
-    "gradient_rtol": (lambda x: _is_float(x) and x > 0, "a number above 0, or math.inf"),
-    "neval_max": (is_count, "a whole number, at least 1"),
-    "checkpoints": (is_count, "a whole number, at least 1"),
-    "memory_budget": (
-        lambda x: budget_bytes(x) is not None,
-        'a positive number of bytes, or text such as "500MB" in KB, MB, GB, KiB, MiB or GiB',
-    ),
-    "args": (lambda x: isinstance(x, tuple | list), "a tuple, such as (x,)"),
-    "norm": (callable, "callable"),
-    "event": (callable, "callable"),
-    "callback": (callable, "callable"),
-    "process_group": (_is_group, "a torch.distributed.ProcessGroup that this rank is in"),
-    "dense_output": _FLAG,
-    "compile": (
-        lambda x: x in ("native", "inductor") if isinstance(x, str) else _FLAG[0](x),
-        'True, False, "native" or "inductor"',
-    ),
-    "progress": _FLAG,
-    "print_neval": _FLAG,
-    "per_sample": _FLAG,
-    "switches": _FLAG,
-    "on_failure": (lambda x: isinstance(x, str) and x in ("raise", "stop"), '"raise" or "stop"'),
-    "on_jump": (callable, "callable"),
-    "on_event": (callable, "callable"),
-    "event_direction": (_is_direction, "-1, 0 or 1, or one of these per component of event"),
-    "max_events": (is_count, "a whole number, at least 1"),
-}
-"""By option: a test of its value, and the words for what passes it."""
-
-
-# The options that cannot go together, and those that need another.
-
-OptionValues = Any
-"""An `aca.Options`. That class calls these checks while it is being made."""
-
+# The options that cannot go together, and those that need another. Each comes with the reason.
 _EXCLUSIVE = {
     ("h", "grid"): "each sets the steps",
     ("memory_budget", "gradient"): "the budget chooses the gradient mode",
@@ -143,75 +55,29 @@ _NEEDS = {
     "max_events": ("on_event", "without it the first event ends the solve"),
 }
 
+# Keys of torch_ACA and TorchDiffEqPack that cannot change a correct result.
+_WITHOUT_EFFECT = {
+    "print_direction",
+    "print_time",
+    "step_dif_ratio",
+    "regenerate_graph",
+    "delete_graph",
+    "interpolation_method",
+}
 
-def check_combinations(options: OptionValues, stepper: Stepper, given: list[str]) -> None:
-    """`given` names the options that are not at their defaults."""
-    gradient = options.gradient
-    for name, (needed, reason) in _NEEDS.items():
-        if name in given and needed not in given:
-            raise OptionError(f"{name} needs {needed}: {reason}.")
-    for name in ("per_sample", "on_jump", "on_event"):
-        if name in given:
-            refuse_for_batched_loop(options, stepper, name)
-    for (first, second), reason in _EXCLUSIVE.items():
-        if first in given and second in given:
-            raise OptionError(f"{first} and {second} cannot be combined: {reason}.")
-    for (mode, name), reason in _EXCLUDED_BY_GRADIENT.items():
-        if gradient == mode and name in given:
-            raise OptionError(f"gradient={mode!r} and {name} cannot be combined: {reason}.")
-    if gradient == "reversible" and not isinstance(stepper, Invertible):
-        allowed = "'alf' or 'alf_fixed' with gradient='reversible', which inverts each step"
-        raise bad_value("method", options.method, allowed)
-    if options.mass is not None and not stepper.takes_mass:
-        raise OptionError(
-            f"mass and method={options.method!r:.40} cannot be combined: use 'rodas5p'."
-        )
-    if options.process_group is not None and stepper.has_many_stages:
-        raise OptionError(
-            "process_group and method='rkc' cannot be combined: the ranks' steps would have "
-            "different numbers of stages."
-        )
-    if options.gradient_rtol is not None and options.gradient_rtol < math.inf:
-        _check_refinable(options, stepper)
-    if options.min_step > options.max_step:
-        raise OptionError(f"min_step={options.min_step} is above max_step={options.max_step}.")
-
-
-def method_name(options: OptionValues) -> str:
-    """For a message. A tableau is too long to show."""
-    return f"method={options.method!r}" if isinstance(options.method, str) else "this method"
-
-
-def _check_refinable(options: OptionValues, stepper: Stepper) -> None:
-    method = method_name(options)
-    if options.gradient == "backprop":
-        other, reason = "gradient='backprop'", "that mode differentiates the steps as they are"
-    elif options.grid is not None or stepper.error_order is None:
-        other, reason = method if options.grid is None else "grid", "fixed steps are never refined"
-    else:
-        return
-    raise OptionError(f"gradient_rtol and {other} cannot be combined: {reason}.")
-
-
-def refuse_for_batched_loop(options: OptionValues, stepper: Stepper, name: str) -> None:
-    """Raise if the batched loop, which `name` calls for, cannot serve these options."""
-    if options.process_group is not None:
-        other, reason = "process_group", "the ranks could not agree on their steps"
-    elif options.gradient == "reversible":
-        other, reason = "gradient='reversible'", "such steps cannot be inverted"
-    elif stepper.carried_states:
-        other = f"method={options.method!r}"
-        reason = "a method that carries a history needs one clock and no resets"
-    elif stepper.has_many_stages and name in ("per_sample", "vmap"):
-        other, reason = "method='rkc'", "each sample would need its own number of stages"
-    else:
-        return
-    raise OptionError(f"{name} and {other} cannot be combined: {reason}.")
-
-
-Time = float | Tensor
-Times = Sequence[Time] | Tensor | np.ndarray
-Gradient = Literal["aca", "backprop", "stagewise", "reversible"]
+# What other solvers call our options. The nearest spelling would often be the wrong option.
+_OTHER_NAMES = {
+    **dict.fromkeys(("step_size", "stepsize", "step", "dt", "dt0", "first_step", "h0"), "h"),
+    **dict.fromkeys(("max_steps", "max_num_steps", "maxiters", "mxstep", "max_nfe"), "neval_max"),
+    **dict.fromkeys(("dtmax", "dt_max", "hmax"), "max_step"),
+    **dict.fromkeys(("dtmin", "dt_min", "hmin"), "min_step"),
+    **dict.fromkeys(("t", "ts", "saveat"), "t_eval"),
+    "solver": "method",
+    "reltol": "rtol",
+    "abstol": "atol",
+    "tstops": "step_t",
+    "grid_constructor": "grid",
+}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -279,7 +145,7 @@ class Options:
             steps as the rest has room for. Not with either of those, or `process_group`.
         event: The solve stops where a component of `event(t, z)`, a scalar or a vector, first
             reaches zero.
-        dense_output: Whether to keep each step's input and stages, for `Solution.evaluate`.
+        dense_output: Whether to store each step's input and stages, for `Solution.evaluate`.
         callback: Called as `callback(t, h, z, accepted)` after each attempt to step by the signed
             `h` from state `z` at time `t`. `z` is a copy for logging; a loss should use `t_eval`.
         compile: Whether to compile the solve and its backward pass. True takes the faster back end
@@ -331,7 +197,7 @@ class Options:
     grid: Times | None = None
     rtol: Any = None
     atol: Any = None
-    norm: Callable[[Any], Tensor | float] | None = None
+    norm: Callable[[Nest], Tensor | float] | None = None
     safety: float = 0.9
     min_step: float = 0.0
     max_step: float = math.inf
@@ -344,17 +210,17 @@ class Options:
     gradient_rtol: float | None = None
     checkpoints: int | None = None
     memory_budget: int | str | None = None
-    event: Callable[[Tensor, Any], Tensor] | None = None
+    event: Callable[[Tensor, Nest], Tensor] | None = None
     dense_output: bool = False
-    callback: Callable[[Any, Any, Any, Any], object] | None = None
+    callback: Callable[[Number, Number, Nest, Mask], object] | None = None
     compile: bool | Literal["native", "inductor"] = False
     process_group: Any = None
     progress: bool = False
     print_neval: bool = False
     per_sample: bool = False
     on_failure: Literal["raise", "stop"] = "raise"
-    on_jump: Callable[[Tensor, Any, Any], Any] | None = None
-    on_event: Callable[[Tensor, Any, Tensor], Any] | None = None
+    on_jump: Callable[[Tensor, Nest, Any], Nest] | None = None
+    on_event: Callable[[Tensor, Nest, Tensor], Nest] | None = None
     event_direction: Any = 0
     max_events: int | None = None
     switches: bool | None = None
@@ -371,19 +237,22 @@ class Options:
                 if not (_is_read_later(self, name) or is_allowed(values[name])):
                     hint = batch_hint(values[name], 0) if name == "h" else ""
                     raise bad_value(name, values[name], allowed, hint)
-        stepper, gradient, modes = stepper_for(self.method), self.gradient, get_args(Gradient)
+        stepper = stepper_for(self.method)
+        gradient = self.gradient
+        modes = get_args(Gradient)
         if gradient is not None and gradient not in modes:
             raise bad_value("gradient", gradient, f"one of {modes}", suggestion(gradient, modes))
         check_combinations(self, stepper, changed(self, *DEFAULTS))
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "format": 2}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         # An older file lacks the options that were added since. Format 1 always has tolerances.
         values = {**DEFAULTS, **state}
-        if (saved := values.pop("format", 1)) not in (1, 2):
-            raise ValueError(f"These Options have format {saved}; they need a newer aca.")
+        saved_format = values.pop("format", 1)
+        if saved_format not in (1, 2):
+            raise ValueError(f"These Options have format {saved_format}; they need a newer aca.")
         vars(self).update(values)
 
 
@@ -398,7 +267,7 @@ class Overrides(TypedDict, total=False):
     grid: Times | None
     rtol: Any
     atol: Any
-    norm: Callable[[Any], Tensor | float] | None
+    norm: Callable[[Nest], Tensor | float] | None
     safety: float | None
     min_step: float | None
     max_step: float | None
@@ -411,17 +280,17 @@ class Overrides(TypedDict, total=False):
     gradient_rtol: float | None
     checkpoints: int | None
     memory_budget: int | str | None
-    event: Callable[[Tensor, Any], Tensor] | None
+    event: Callable[[Tensor, Nest], Tensor] | None
     dense_output: bool | None
-    callback: Callable[[Any, Any, Any, Any], object] | None
+    callback: Callable[[Number, Number, Nest, Mask], object] | None
     compile: bool | Literal["native", "inductor"] | None
     process_group: Any
     progress: bool | None
     print_neval: bool | None
     per_sample: bool | None
     on_failure: Literal["raise", "stop"] | None
-    on_jump: Callable[[Tensor, Any, Any], Any] | None
-    on_event: Callable[[Tensor, Any, Tensor], Any] | None
+    on_jump: Callable[[Tensor, Nest, Any], Nest] | None
+    on_event: Callable[[Tensor, Nest, Tensor], Nest] | None
     event_direction: Any
     max_events: int | None
     switches: bool | None
@@ -431,21 +300,57 @@ OptionsLike = Options | Mapping[str, Any] | None
 
 DEFAULTS = {field.name: field.default for field in fields(Options)}
 
-FORMAT_1_TOLERANCES = {"rtol": 1e-3, "atol": 1e-6}
-"""The defaults when `Options` and blocks were stored in format 1."""
 
-TIME_OPTIONS = ("t0", "t1", "t_eval", "h", "grid", "step_t", "jump_t")
+def merge(
+    options: OptionsLike,
+    overrides: Mapping[str, object],
+    defaults: Mapping[str, object] | None = None,
+) -> Options:
+    """A call's options. `overrides` beat `options`, which beat the function's own `defaults`."""
+    if isinstance(options, Options):
+        if not overrides and not defaults:
+            return options
+        options = {name: getattr(options, name) for name in changed(options, *DEFAULTS)}
+    elif not isinstance(options, Mapping | None):
+        hint = " Pass output times as t_eval=..." if isinstance(options, Tensor | list) else ""
+        raise bad_value("options", options, "a mapping or an aca.Options", hint)
+    given = {**(options or {}), **overrides}
+    for name, value in list(given.items()):
+        if value is None and name in DEFAULTS:  # None means the default
+            del given[name]
+    for name in given.keys() - DEFAULTS.keys():
+        _check_foreign_key(name, given.pop(name))
+    if defaults:
+        given = {**defaults, **given}
+    return Options(**given)
+
+
+def _check_foreign_key(name: str, value: object) -> None:
+    """Raise for a key that is no option, unless it is another solver's and can be ignored."""
+    if name == "return_solver":
+        if value:
+            raise OptionError(
+                "return_solver is not supported. Call sol = aca.solve(func, z0, options, "
+                "dense_output=True), then read sol.z, sol.stats and sol.evaluate(t)."
+            )
+    elif name not in _WITHOUT_EFFECT:
+        hint = suggestion(_OTHER_NAMES.get(name, name), DEFAULTS)
+        raise OptionError(f"Unknown option {name!r}.{hint} The options are {', '.join(DEFAULTS)}.")
 
 
 def changed(options: Options, *names: str) -> list[str]:
     """Those of the named options that are not at their defaults."""
     values = vars(options)
-    return [
-        name
-        for name in names
-        if values[name] is not DEFAULTS[name]
-        and not (isinstance(values[name], int | float | str) and values[name] == DEFAULTS[name])
-    ]
+    found = []
+    for name in names:
+        value = values[name]
+        default = DEFAULTS[name]
+        if value is default:
+            continue
+        if isinstance(value, int | float | str) and value == default:  # a tensor is never compared
+            continue
+        found.append(name)
+    return found
 
 
 def is_adaptive(options: Options) -> bool:
@@ -461,6 +366,82 @@ def stepper_for(method: str | ButcherTableau) -> Stepper:
     raise bad_value("method", method, allowed, suggestion(method, NAMES))
 
 
+# Which options can go together.
+
+
+def check_combinations(options: Options, stepper: Stepper, given: list[str]) -> None:
+    """`given` names the options that are not at their defaults."""
+    gradient = options.gradient
+    for name, (needed, reason) in _NEEDS.items():
+        if name in given and needed not in given:
+            raise OptionError(f"{name} needs {needed}: {reason}.")
+    for name in ("per_sample", "on_jump", "on_event"):
+        if name in given:
+            refuse_for_batched_loop(options, stepper, name)
+    for (first, second), reason in _EXCLUSIVE.items():
+        if first in given and second in given:
+            raise OptionError(f"{first} and {second} cannot be combined: {reason}.")
+    for (mode, name), reason in _EXCLUDED_BY_GRADIENT.items():
+        if gradient == mode and name in given:
+            raise OptionError(f"gradient={mode!r} and {name} cannot be combined: {reason}.")
+    if gradient == "reversible" and not isinstance(stepper, Invertible):
+        allowed = "'alf' or 'alf_fixed' with gradient='reversible', which inverts each step"
+        raise bad_value("method", options.method, allowed)
+    if options.mass is not None and not stepper.takes_mass:
+        raise OptionError(
+            f"mass and method={options.method!r:.40} cannot be combined: use 'rodas5p'."
+        )
+    if options.process_group is not None and stepper.has_many_stages:
+        raise OptionError(
+            "process_group and method='rkc' cannot be combined: the ranks' steps would have "
+            "different numbers of stages."
+        )
+    if options.gradient_rtol is not None and options.gradient_rtol < math.inf:
+        _check_refinable(options, stepper)
+    if options.min_step > options.max_step:
+        raise OptionError(f"min_step={options.min_step} is above max_step={options.max_step}.")
+
+
+def method_name(options: Options) -> str:
+    """For a message. A tableau is too long to show."""
+    return f"method={options.method!r}" if isinstance(options.method, str) else "this method"
+
+
+def _check_refinable(options: Options, stepper: Stepper) -> None:
+    """Raise if `gradient_rtol` is set for a solve whose backward pass refines no steps."""
+    if options.gradient == "backprop":
+        other = "gradient='backprop'"
+        reason = "that mode differentiates the steps as they are"
+    elif options.grid is not None or stepper.error_order is None:
+        other = method_name(options) if options.grid is None else "grid"
+        reason = "fixed steps are never refined"
+    else:
+        return
+    raise OptionError(f"gradient_rtol and {other} cannot be combined: {reason}.")
+
+
+def refuse_for_batched_loop(options: Options, stepper: Stepper, name: str) -> None:
+    """Raise if the batched loop, which `name` calls for, cannot serve these options."""
+    if options.process_group is not None:
+        other = "process_group"
+        reason = "the ranks could not agree on their steps"
+    elif options.gradient == "reversible":
+        other = "gradient='reversible'"
+        reason = "such steps cannot be inverted"
+    elif stepper.carried_states:
+        other = f"method={options.method!r}"
+        reason = "a method that carries a history needs one clock and no resets"
+    elif stepper.has_many_stages and name in ("per_sample", "vmap"):
+        other = "method='rkc'"
+        reason = "each sample would need its own number of stages"
+    else:
+        return
+    raise OptionError(f"{name} and {other} cannot be combined: {reason}.")
+
+
+# Which values each option allows, taken by itself.
+
+
 def _is_read_later(options: Options, name: str) -> bool:
     """Whether this is an `h` that is not one number. The solve checks it with the other times."""
     if name != "h":
@@ -470,60 +451,108 @@ def _is_read_later(options: Options, name: str) -> bool:
     return bool(options.per_sample) or is_unreadable
 
 
-# From a call's mapping and keywords to `Options`, with hints for other solvers' keys.
+def budget_bytes(budget: object) -> int | None:
+    """The number of bytes that a `memory_budget` stands for, or None if it is malformed."""
+    if not isinstance(budget, str):
+        if is_real(budget) and 0 < budget < math.inf:
+            return int(budget)
+        return None
+    match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmg])(i?)b|b)?\s*", budget.lower())
+    if not match:
+        return None
+    number, prefix, binary = match.groups()
+    base = 1024 if binary else 1000
+    power = {None: 0, "k": 1, "m": 2, "g": 3}[prefix]
+    size = float(number) * base**power
+    if size == math.inf or round(size) == 0:
+        return None
+    return round(size)
 
-# Keys of torch_ACA and TorchDiffEqPack that cannot change a correct result.
-_WITHOUT_EFFECT = {
-    "print_direction",
-    "print_time",
-    "step_dif_ratio",
-    "regenerate_graph",
-    "delete_graph",
-    "interpolation_method",
+
+def overflows(value: object) -> bool:
+    """Whether this is an exact number, such as 10**400, that no float can hold."""
+    return isinstance(value, numbers.Rational) and not -_LARGEST <= value <= _LARGEST
+
+
+def batch_hint(times: object, dims: int) -> str:
+    """A sentence for times that have one axis more than the `dims` that are allowed."""
+    shape = getattr(times, "shape", ())
+    # The shape of nested lists is read along their first items.
+    while isinstance(times, list | tuple) and times and len(shape) <= dims + 1:
+        first = times[0]
+        shape = (*shape, len(times), *getattr(first, "shape", ()))
+        times = first
+    if len(shape) != dims + 1 or math.prod(shape) == 1:
+        return ""
+    return " For times that differ between the samples of a batch, pass per_sample=True."
+
+
+def _is_direction(value: object) -> bool:
+    try:
+        signs = np.asarray(value.detach().cpu() if isinstance(value, Tensor) else value)
+    except (ValueError, TypeError):
+        return False
+    is_numeric = signs.dtype.kind in "iuf" and signs.size > 0
+    return is_numeric and bool(np.isin(signs, (-1, 0, 1)).all())
+
+
+def _is_float(value: object) -> bool:
+    return is_real(value) and not overflows(value)
+
+
+def is_real(value: object) -> TypeGuard[float | Tensor]:
+    """Whether this is one real number of any kind but bool, or a tensor of one real element."""
+    if isinstance(value, Tensor):
+        return value.numel() == 1 and not value.is_complex()
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def is_count(value: object) -> bool:
+    return is_real(value) and bool(1 <= value < math.inf and value == int(value))
+
+
+def _is_group(value: object) -> bool:
+    return torch.distributed.is_available() and isinstance(value, torch.distributed.ProcessGroup)
+
+
+def _is_flag(value: object) -> bool:
+    return isinstance(value, int | np.bool_) and value in (0, 1)
+
+
+def _is_compile_setting(value: object) -> bool:
+    if isinstance(value, str):
+        return value in ("native", "inductor")
+    return _is_flag(value)
+
+
+_FLAG = (_is_flag, "True or False")
+RULES: dict[str, tuple[Callable[[Any], object], str]] = {
+    "h": (lambda x: _is_float(x) and 0 < abs(x) < math.inf, "a finite number other than 0"),
+    "safety": (lambda x: is_real(x) and 0 < x <= 1, "a number above 0 and at most 1"),
+    "min_step": (lambda x: _is_float(x) and 0 <= x < math.inf, "a finite number, at least 0"),
+    "max_step": (lambda x: _is_float(x) and x > 0, "a number above 0, or math.inf"),
+    "gradient_rtol": (lambda x: _is_float(x) and x > 0, "a number above 0, or math.inf"),
+    "neval_max": (is_count, "a whole number, at least 1"),
+    "checkpoints": (is_count, "a whole number, at least 1"),
+    "memory_budget": (
+        lambda x: budget_bytes(x) is not None,
+        'a positive number of bytes, or text such as "500MB" in KB, MB, GB, KiB, MiB or GiB',
+    ),
+    "args": (lambda x: isinstance(x, tuple | list), "a tuple, such as (x,)"),
+    "norm": (callable, "callable"),
+    "event": (callable, "callable"),
+    "callback": (callable, "callable"),
+    "process_group": (_is_group, "a torch.distributed.ProcessGroup that this rank is in"),
+    "dense_output": _FLAG,
+    "compile": (_is_compile_setting, 'True, False, "native" or "inductor"'),
+    "progress": _FLAG,
+    "print_neval": _FLAG,
+    "per_sample": _FLAG,
+    "switches": _FLAG,
+    "on_failure": (lambda x: isinstance(x, str) and x in ("raise", "stop"), '"raise" or "stop"'),
+    "on_jump": (callable, "callable"),
+    "on_event": (callable, "callable"),
+    "event_direction": (_is_direction, "-1, 0 or 1, or one of these per component of event"),
+    "max_events": (is_count, "a whole number, at least 1"),
 }
-
-# What other solvers call our options. The nearest spelling would often be the wrong option.
-_OTHER_NAMES = {
-    **dict.fromkeys(("step_size", "stepsize", "step", "dt", "dt0", "first_step", "h0"), "h"),
-    **dict.fromkeys(("max_steps", "max_num_steps", "maxiters", "mxstep", "max_nfe"), "neval_max"),
-    **dict.fromkeys(("dtmax", "dt_max", "hmax"), "max_step"),
-    **dict.fromkeys(("dtmin", "dt_min", "hmin"), "min_step"),
-    **dict.fromkeys(("t", "ts", "saveat"), "t_eval"),
-    "solver": "method",
-    "reltol": "rtol",
-    "abstol": "atol",
-    "tstops": "step_t",
-    "grid_constructor": "grid",
-}
-
-
-def merge(
-    options: OptionsLike, overrides: Mapping[str, Any], defaults: Mapping[str, Any] | None = None
-) -> Options:
-    if isinstance(options, Options):
-        if not overrides and not defaults:
-            return options
-        options = {name: getattr(options, name) for name in changed(options, *DEFAULTS)}
-    elif not isinstance(options, Mapping | None):
-        hint = " Pass output times as t_eval=..." if isinstance(options, Tensor | list) else ""
-        raise bad_value("options", options, "a mapping or an aca.Options", hint)
-    given = {
-        name: x
-        for name, x in {**(options or {}), **overrides}.items()
-        if x is not None or name not in DEFAULTS
-    }
-    for name in given.keys() - DEFAULTS.keys():
-        _check_foreign_key(name, given.pop(name))
-    return Options(**{**(defaults or {}), **given})
-
-
-def _check_foreign_key(name: str, value: Any) -> None:
-    if name == "return_solver":
-        if value:
-            raise OptionError(
-                "return_solver is not supported. Call sol = aca.solve(func, z0, options, "
-                "dense_output=True), then read sol.z, sol.stats and sol.evaluate(t)."
-            )
-    elif name not in _WITHOUT_EFFECT:
-        hint = suggestion(_OTHER_NAMES.get(name, name), DEFAULTS)
-        raise OptionError(f"Unknown option {name!r}.{hint} The options are {', '.join(DEFAULTS)}.")
+"""By option: a test of its value, and the words for what passes it."""

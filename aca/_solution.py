@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from aca._errors import OptionError
-from aca._field.state import Layout, precise_dtype
+from aca._field.state import Layout, Nest, precise_dtype
 from aca._options import Options, Time, Times
 from aca._stats import Stats
 from aca._torch.transforms import untraced
@@ -46,10 +46,10 @@ class Solution:
     """
 
     t: Tensor
-    z: Any
+    z: Nest
     stats: Stats
     event_t: Tensor | None = None
-    _evaluate: Callable[[Any], Any] | None = field(default=None, repr=False)
+    _evaluate: Callable[[Time | Times], Nest] | None = field(default=None, repr=False)
     event_times: Tensor | None = None
     reached: Tensor = None  # type: ignore[assignment]
     failed: Tensor | None = None
@@ -60,7 +60,7 @@ class Solution:
             vars(self)["reached"] = torch.ones(self.t.shape, dtype=torch.bool, device=self.t.device)
 
     @untraced
-    def evaluate(self, t: Time | Times) -> Any:
+    def evaluate(self, t: Time | Times) -> Nest:
         """Interpolate the state, differentiably, at times within the solve.
 
         This needs `dense_output=True`, except in the step where an event happened:
@@ -92,11 +92,13 @@ class Solution:
 
 
 def evaluator_of(solution: Solution) -> Any:
+    """The solution's `Evaluator`, or None. That class lies in `_stepping`, a higher layer."""
     return solution._evaluate
 
 
 def reported_dtype(options: Options, layout: Layout) -> torch.dtype:
     """Times come back in the field's dtype, or in float64 if they were given so as tensors."""
-    given = (options.t0, options.t1, options.t_eval)
-    double = any(isinstance(t, Tensor) and t.dtype == torch.float64 for t in given)
-    return precise_dtype(layout.device) if double else layout.time_dtype
+    for t in (options.t0, options.t1, options.t_eval):
+        if isinstance(t, Tensor) and t.dtype == torch.float64:
+            return precise_dtype(layout.device)
+    return layout.time_dtype

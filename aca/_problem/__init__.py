@@ -1,28 +1,13 @@
 """From a call to a checked `Problem`.
 
-options           the options
-keywords          merging them from keywords and mappings
-values            which values each of them allows
-combinations      the options that cannot go together
-state             nested states, flattened once
-field             the user's function on flat states
-inference         differentiating that, if its tensors were made in inference mode
-times             small facts about the times that a user gives
-time_reader       reading those times, and keeping their gradients apart
-readers           that, into NumPy arrays or into tensors
-span              the rules for the time options
-ends              those for the start and the end
-stops             merging the times that steps must land on
-scalar_timeline   the checked times as floats
-batched_timeline  the same as tensors, with an entry per sample
-time_checks       the times that are safe only if the field does not read `t`
-time_watch        whether the field hides `t` from autograd
-tolerances        building the tolerance from the options
-first_call        what the field's first call shows
-defaults          the settings that depend on that, and on the start
-gradient_control  the settings of the gradient's own error control
-distributed       one error norm for several processes
-problem           all of these together
-tracing           what can be exported or traced
-build             making one from a call
+problem      what a solve is given: the field, the start, the method, the times and the tolerance
+build        making a problem from a call, for the scalar loop or the batched one
+time_reader  reading the user's times into arrays, and gathering their gradients
+span         the rules for the time options: the ends, the stops and the outputs
+timelines    the checked times, as floats or as tensors with an entry per sample
+time_checks  refusing times that the field would round, or hide from autograd
+tolerances   building the tolerance from the options
+defaults     the settings that depend on the start, and on the field's first call
+distributed  one error norm for several processes
+tracing      which solves can be exported or traced
 """

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from aca._errors import OptionError, StepLimitError, bad_value, warn
 from aca._field.field import Call, Field
-from aca._field.state import Layout, flatten
+from aca._field.state import Layout, Nest, flatten
 from aca._options import (
     FORMAT_1_TOLERANCES,
     TIME_OPTIONS,
@@ -47,8 +47,9 @@ _STEP_CONTROL = ("rtol", "atol", "norm", "safety", "min_step", "max_step")
 
 
 def build_problem(
-    func: Callable[..., Any], z0: Any, options: Options, default_gradient: Gradient = "aca"
+    func: Callable[..., Nest], z0: Nest, options: Options, default_gradient: Gradient = "aca"
 ) -> ScalarProblem | BatchedProblem:
+    """Check the call, and choose between the scalar loop and the batched one."""
     if not callable(func):
         raise bad_value("func", func, "callable as func(t, z)")
     problem_for = partial(_build, func, z0, options, default_gradient)
@@ -56,97 +57,144 @@ def build_problem(
         refuse_unfaithful_trace(options)
     if torch.compiler.is_exporting():
         refuse_unexportable(options)
-        warn_of_onnx_precision(layout := Layout(z0))
-        if is_batched_loop := needs_loop_in_graph(options):
+        layout = Layout(z0)
+        warn_of_onnx_precision(layout)
+        is_batched_loop = needs_loop_in_graph(options)
+        if is_batched_loop:
             refuse_bad_constant_times(options, layout)
         return problem_for(is_batched_loop=is_batched_loop)
     if changed(options, "per_sample", "on_jump", "on_event"):
         return problem_for(is_batched_loop=True)
-    if not vmap_active():
+    if vmap_active():
+        # The scalar loop serves if all calls of `vmap` take the same steps.
+        step_settings = [getattr(options, name) for name in (*TIME_OPTIONS, "rtol", "atol")]
+        if not _any_vmapped(step_settings):
+            problem = problem_for(is_batched_loop=False)
+            if not _steps_may_differ(problem):
+                return problem
+        refuse_for_batched_loop(options, stepper_for(options.method), "vmap")
+        return problem_for(is_batched_loop=True)
+    if options.compile and not options.process_group:
         # Only the batched loop has a compiled form of "rodas5p".
-        is_rosenbrock = isinstance(stepper_for(options.method), Rosenbrock)
-        return problem_for(
-            is_batched_loop=is_rosenbrock and bool(options.compile) and not options.process_group
-        )
-    # The scalar loop serves if all calls of `vmap` take the same steps.
-    if not _any_vmapped([getattr(options, name) for name in (*TIME_OPTIONS, "rtol", "atol")]):
-        problem = problem_for(is_batched_loop=False)
-        if not _steps_may_differ(problem):
-            return problem
-    refuse_for_batched_loop(options, stepper_for(options.method), "vmap")
-    return problem_for(is_batched_loop=True)
-
-
-def _steps_may_differ(problem: ScalarProblem) -> bool:
-    """This costs an evaluation, since `func` may capture what `vmap` maps over."""
-    field, options = problem.field, problem.options
-    if problem.tolerance is None and options.event is None:
-        return False
-    if _any_vmapped([problem.z0, options.mass]):
-        return True
-    calls: list[Any] = [(field.call.func, field.call.args)]
-    if options.event is not None:
-        calls.append((options.event, ()))
-    if (norm := options.norm) is not None and problem.tolerance is not None:
-        calls.append((lambda _, z: norm(z), ()))
-    t = problem.timeline.first_time()
-    return any(
-        _any_vmapped(function(field.time(t), field.layout.present_copy(problem.z0), *args))
-        for function, args in calls
-    )
-
-
-def _any_vmapped(nest: Any) -> bool:
-    return any(isinstance(x, Tensor) and is_vmapped(x) for x in flatten(nest))
+        return problem_for(is_batched_loop=isinstance(stepper_for(options.method), Rosenbrock))
+    return problem_for(is_batched_loop=False)
 
 
 def _build(
-    func: Callable[..., Any],
-    z0: Any,
+    func: Callable[..., Nest],
+    z0: Nest,
     options: Options,
     default_gradient: Gradient,
     is_batched_loop: bool,
-) -> Any:
-    layout, stepper = Layout(z0), stepper_for(options.method)
+) -> ScalarProblem | BatchedProblem:
+    layout = Layout(z0)
+    stepper = stepper_for(options.method)
     if options.per_sample:
         _check_batch(layout)
     _refuse_too_many_stops(options)
     field = Field(Call(func, tuple(options.args)), layout, int(options.neval_max))
     members = layout.promote(list(map(_packed, flatten(z0))))
+
     adaptive = is_adaptive(options)
-    tolerance = build_tolerance(options, layout, is_batched=is_batched_loop) if adaptive else None
-    if not adaptive:
+    tolerance = None
+    control = None
+    if adaptive:
+        tolerance = build_tolerance(options, layout, is_batched=is_batched_loop)
+        if not torch.compiler.is_exporting():
+            control = build_gradient_control(options, layout)
+    else:
         _check_fixed_steps(options, layout)
-    is_controlled = adaptive and not torch.compiler.is_exporting()
-    control = build_gradient_control(options, layout) if is_controlled else None
-    needs_adjoint = changed(options, "checkpoints", "memory_budget")
-    gradient = options.gradient or ("aca" if needs_adjoint else default_gradient)
+
+    if options.checkpoints is not None or options.memory_budget is not None:
+        default_gradient = "aca"
+    gradient = options.gradient or default_gradient
     if gradient == "backprop" and control is not None and torch.is_grad_enabled():
         members = [x.clone() for x in members]  # the caller may write into z0, as in `x += ...`
+
     limits = StepLimits(float(options.safety), float(options.min_step), float(options.max_step))
-    rtol = typical_rtol(options, layout) if adaptive else 0.0
-    parts = field, members, stepper, tolerance, limits, gradient, control, options, rtol
+    settings: dict[str, Any] = {
+        "field": field,
+        "z0": members,
+        "stepper": stepper,
+        "tolerance": tolerance,
+        "limits": limits,
+        "gradient": gradient,
+        "gradient_control": control,
+        "options": options,
+        "rtol": typical_rtol(options, layout) if adaptive else 0.0,
+        "has_default_rtol": options.rtol is None,
+    }
     problem: ScalarProblem | BatchedProblem
     if is_batched_loop:
         others = changed(options, "event", "on_jump", "on_event")
         field.call.others = {name: getattr(options, name) for name in others}
-        times = build_batched_timeline(options, layout, adaptive=adaptive)
-        problem = BatchedProblem(*parts, times, has_default_rtol=options.rtol is None)
+        batched_timeline = build_batched_timeline(options, layout, adaptive=adaptive)
+        problem = BatchedProblem(timeline=batched_timeline, **settings)
     else:
-        timeline = build_scalar_timeline(options, layout, adaptive=adaptive)
-        problem = ScalarProblem(*parts, timeline, has_default_rtol=options.rtol is None)
+        scalar_timeline = build_scalar_timeline(options, layout, adaptive=adaptive)
+        problem = ScalarProblem(timeline=scalar_timeline, **settings)
+
     field.watches_next_call = adaptive or bool(options.switches) or _has_doubtful_times(problem)
-    if math.isfinite(problem.extent.end) or options.event is not None:
+    if math.isfinite(problem.timeline.extent.end) or options.event is not None:
         return problem
-    if not adaptive:
+    return _for_steady_state(problem)
+
+
+def _for_steady_state(problem: ScalarProblem | BatchedProblem) -> BatchedProblem:
+    """Without an event, an end at infinity asks for the steady state."""
+    if problem.tolerance is None:
         raise OptionError("A steady state needs adaptive steps, so leave out grid.")
-    assert isinstance(stepper, Rosenbrock)  # the times have checked this
-    problem = replace(problem, settles=True, stepper=replace(stepper, settles=True))
-    return (
-        for_batched_loop(problem, "a steady state")
-        if isinstance(problem, ScalarProblem)
-        else problem
+    assert isinstance(problem.stepper, Rosenbrock)  # `read_span` has refused the other methods
+    problem = replace(problem, settles=True, stepper=replace(problem.stepper, settles=True))
+    if isinstance(problem, ScalarProblem):
+        return for_batched_loop(problem, "a steady state")
+    return problem
+
+
+def for_batched_loop(problem: ScalarProblem, cause: str) -> BatchedProblem:
+    """The same problem, for the batched loop. `cause` names the feature that needs that loop."""
+    options = problem.options
+    layout = problem.field.layout
+    tolerance = problem.tolerance
+    refuse_for_batched_loop(options, problem.stepper, cause)
+    settings = {x.name: getattr(problem, x.name) for x in fields(Problem)}
+    settings["timeline"] = build_batched_timeline(
+        options, layout, adaptive=tolerance is not None, knots=problem.knots
     )
+    if tolerance is not None:
+        settings["tolerance"] = replace(tolerance, norm=batched_norm(options, layout))
+    problem.field.call.others = {} if options.event is None else {"event": options.event}
+    return BatchedProblem(**settings)
+
+
+def _steps_may_differ(problem: Problem) -> bool:
+    """Whether the calls of a `vmap` may need different steps.
+
+    This costs an evaluation, since `func`, `event` or `norm` may capture a mapped tensor.
+    """
+    field = problem.field
+    options = problem.options
+    if problem.tolerance is None and options.event is None:
+        return False
+    if _any_vmapped([problem.z0, options.mass]):
+        return True
+    t = problem.timeline.first_time()
+
+    def gives_mapped(function: Callable[..., object], *args: object) -> bool:
+        return _any_vmapped(function(field.time(t), field.layout.present_copy(problem.z0), *args))
+
+    if gives_mapped(field.call.func, *field.call.args):
+        return True
+    if options.event is not None and gives_mapped(options.event):
+        return True
+    norm = options.norm
+    if norm is None or problem.tolerance is None:
+        return False
+    return gives_mapped(lambda _, z: norm(z))
+
+
+def _any_vmapped(nest: Nest) -> bool:
+    return any(isinstance(x, Tensor) and is_vmapped(x) for x in flatten(nest))
 
 
 def _has_doubtful_times(problem: Problem) -> bool:
@@ -159,7 +207,9 @@ def _packed(member: Tensor) -> Tensor:
     """A slice gets the strides of the later states, so that every call of the field sees those."""
     if transforms_active() or torch.compiler.is_exporting() or member.is_contiguous():
         return member
-    return member if member.is_contiguous(memory_format=torch.channels_last) else member.clone()
+    if member.is_contiguous(memory_format=torch.channels_last):
+        return member
+    return member.clone()
 
 
 def _check_batch(layout: Layout) -> None:
@@ -176,7 +226,9 @@ def _refuse_too_many_stops(options: Options) -> None:
         return
     for name in changed(options, "grid", "step_t", "jump_t"):
         times = getattr(options, name)
-        count = 1 if has_too_many(times) or is_one_time(times) else len(times)
+        if has_too_many(times) or is_one_time(times):
+            continue  # `TimeReader` refuses too many times, with a message of its own
+        count = len(times)
         if count > max(options.neval_max, _MOST_TIMES_READ_UNCHECKED):
             message = (
                 f"{name} has {count:,} times, which need more than neval_max={options.neval_max} "
@@ -186,27 +238,18 @@ def _refuse_too_many_stops(options: Options) -> None:
 
 
 def _check_fixed_steps(options: Options, layout: Layout) -> None:
-    method = method_name(options)
+    """Raise if nothing sets the steps, and warn of options that only adaptive steps use."""
     if options.h is None and options.grid is None:
-        raise OptionError(f"{method} takes fixed steps, so it needs h or grid.")
-    # Dictionaries written for torch_ACA, and files of format 1, hold these whatever the method.
-    usual = [
-        k for k, x in vars(options).items() if type(x) is float and x == FORMAT_1_TOLERANCES.get(k)
-    ]
-    if unused := [name for name in changed(options, *_STEP_CONTROL) if name not in usual]:
+        raise OptionError(f"{method_name(options)} takes fixed steps, so it needs h or grid.")
+    # Dictionaries written for torch_ACA, and files of format 1, hold the old default tolerances
+    # whatever the method. Those get no warning.
+    unused = []
+    for name in changed(options, *_STEP_CONTROL):
+        value = getattr(options, name)
+        is_old_default = type(value) is float and value == FORMAT_1_TOLERANCES.get(name)
+        if not is_old_default:
+            unused.append(name)
+    if unused:
         build_tolerance(replace(options, process_group=None), layout)  # bad values are still errors
-        cause = method if options.grid is None else "grid"
+        cause = method_name(options) if options.grid is None else "grid"
         warn(f"Steps are fixed with {cause}, so these have no effect: {', '.join(unused)}.")
-
-
-def for_batched_loop(problem: ScalarProblem, cause: str) -> BatchedProblem:
-    """The same problem, for the other loop. `cause` names what needs that."""
-    options, layout, tolerance = problem.options, problem.field.layout, problem.tolerance
-    refuse_for_batched_loop(options, problem.stepper, cause)
-    parts = {x.name: getattr(problem, x.name) for x in fields(Problem)}
-    parts["timeline"] = build_batched_timeline(
-        options, layout, adaptive=tolerance is not None, knots=problem.knots
-    )
-    parts["tolerance"] = tolerance and replace(tolerance, norm=batched_norm(options, layout))
-    problem.field.call.others = {} if options.event is None else {"event": options.event}
-    return BatchedProblem(**parts)

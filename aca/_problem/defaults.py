@@ -20,21 +20,29 @@ P = TypeVar("P", bound=Problem)
 _RTOL_PER_EPS = 1 / 8  # the error estimate averages the rounding of several stages
 _LEAST_DRIFT = 1e-15  # a slope that moves the state less than this is the tail of a later input
 _LEAST_SINGLE_UNIT = 1e-15  # below this, no step could follow the rounding of a float32 field
-_IDLE_ERROR, _IDLE_SHARE = 1e-13, 1e-5  # an estimate vanishes below these of z and of the tolerance
-_IDLE_STEPS, _MOST_IDLE_STEPS = 50, 1024
+# An error estimate counts as vanished if it is below both of these:
+_IDLE_ERROR = 1e-13  # relative to z
+_IDLE_SHARE = 1e-5  # relative to the tolerance
+# While the estimate vanishes, the span is still cut into at least this many steps:
+_IDLE_STEPS = 50
+_MOST_IDLE_STEPS = 1024  # with many outputs
 
 
 def fit_to_field(problem: P, slope: State) -> P:
-    """The problem as the field's first call, which gave `slope`, shows it to be."""
+    """Adapt the default tolerances to the field's precision, and to the size of the start.
+
+    `slope` is the result of the field's first call.
+    """
     if problem.tolerance is None or problem.is_fitted:
         return problem
-    options, (reads_time, eps, *_) = problem.options, problem.field.traits
-    tolerance, rtol = problem.tolerance, problem.rtol
+    traits = problem.field.traits
+    tolerance = problem.tolerance
+    rtol = problem.rtol
     # A default atol suits a start of this size or more, and shrinks for a smaller one.
-    suited_size = 1.0 if options.atol is None else problem.small_state
+    suited_size = 1.0 if problem.options.atol is None else problem.small_state
     # A tighter tolerance would spend the steps on following the rounding. On the way to a steady
-    # state that of the fast modes adds up, over steps as long as the slowest mode.
-    tightest = max(_RTOL_PER_EPS * eps, RTOL if problem.settles else 0.0)
+    # state, the rounding of the fast modes adds up, over steps as long as the slowest mode.
+    tightest = max(_RTOL_PER_EPS * traits.eps, RTOL if problem.settles else 0.0)
     if problem.has_default_rtol and tightest > rtol:
         rtol = tightest
         layout = problem.field.layout
@@ -43,12 +51,14 @@ def fit_to_field(problem: P, slope: State) -> P:
             tolerance = replace(tolerance, atol=tolerance_tensors(ATOL_PER_RTOL * rtol, layout))
             suited_size = 1.0
     if suited_size is not None:
-        least = _LEAST_SINGLE_UNIT if eps > 1e-10 else 0.0
-        factors = [(x / suited_size).clamp(least, 1) for x in units(problem, slope)]
-        pairs = zip(tolerance.atol, factors, strict=True)
-        atol = [(x * unit.to(x.dtype)).clamp(min=torch.finfo(x.dtype).tiny) for x, unit in pairs]
+        least = _LEAST_SINGLE_UNIT if traits.eps > 1e-10 else 0.0
+        factors = [(unit / suited_size).clamp(least, 1) for unit in units(problem, slope)]
+        atol = []
+        for unscaled, factor in zip(tolerance.atol, factors, strict=True):
+            scaled = unscaled * factor.to(unscaled.dtype)
+            atol.append(scaled.clamp(min=torch.finfo(unscaled.dtype).tiny))
         tolerance = replace(tolerance, atol=atol)
-    idle = _idle_limit(problem, rtol) if reads_time else None
+    idle = _idle_limit(problem, rtol) if traits.reads_time else None
     return replace(problem, tolerance=tolerance, rtol=rtol, idle=idle, is_fitted=True)
 
 
@@ -63,11 +73,14 @@ def units(problem: Problem, slope: State) -> State:
     That is the start's largest entry. A member that starts at zero takes the size of the others.
     If all do, the size is how far the first slope would carry them.
     """
-    dims, span = int(problem.options.per_sample), problem.span()
-    sizes = [_largest(x, dims) for x in problem.z0]
-    drift = torch.stack([_largest(x, dims) for x in slope]).amax(0) * span
-    if isinstance(norm := problem.tolerance and problem.tolerance.norm, SharedNorm):
-        drift, *sizes = (x.new_tensor(norm.largest(x)) for x in (drift, *sizes))
+    batch_dims = int(problem.options.per_sample)
+    span = problem.span()
+    sizes = [_largest(x, batch_dims) for x in problem.z0]
+    drift = torch.stack([_largest(x, batch_dims) for x in slope]).amax(0) * span
+    norm = None if problem.tolerance is None else problem.tolerance.norm
+    if isinstance(norm, SharedNorm):
+        drift = drift.new_tensor(norm.largest(drift))
+        sizes = [x.new_tensor(norm.largest(x)) for x in sizes]
     size = torch.stack(sizes).amax(0)
     unit = torch.where(size > 0, size, torch.where(drift > _LEAST_DRIFT, drift, 1.0))
     return [
@@ -77,17 +90,23 @@ def units(problem: Problem, slope: State) -> State:
 
 
 def _largest(member: Tensor, batch_dims: int) -> Tensor:
+    """The largest magnitude in each sample, or 0 if the member is empty."""
     sizes = member.detach().abs()
-    if isinstance(count := sizes.numel(), int) and not count:
+    count = sizes.numel()
+    if isinstance(count, int) and not count:  # under export the count may be a symbol
         return sizes.new_zeros(sizes.shape[:batch_dims])
-    return sizes.amax(tuple(range(batch_dims, sizes.dim()))) if sizes.dim() > batch_dims else sizes
+    if sizes.dim() <= batch_dims:
+        return sizes
+    return sizes.amax(tuple(range(batch_dims, sizes.dim())))
 
 
 def _idle_limit(problem: Problem, rtol: float) -> IdleLimit:
+    """A limit on steps that show no error, lest they pass over a later input of the field."""
     steps = _IDLE_STEPS
     if problem.output_count > steps:
         steps = min(power_of_four(problem.output_count), _MOST_IDLE_STEPS)
-    typical = 10 ** (4 * math.ceil(math.log10(rtol) / 4) - 2)  # 1e-2, 1e-6 and so on: few graphs
+    # rtol is rounded to 1e-2, 1e-6 and so on, so that few values need their own compiled graph.
+    typical = 10 ** (4 * math.ceil(math.log10(rtol) / 4) - 2)
     return IdleLimit(min(_IDLE_ERROR / typical, _IDLE_SHARE), steps)
 
 

@@ -6,7 +6,6 @@ import itertools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -24,8 +23,10 @@ class _Channel:
     the others find out at their next message and do not wait for ever.
     """
 
-    def __init__(self, group: Any, device: torch.device, length: int) -> None:
-        self._group, self._device, self._length = group, device, length
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, length: int) -> None:
+        self._group = group
+        self._device = device
+        self._length = length
         self._peer_failed = False
 
     @contextmanager
@@ -54,12 +55,19 @@ class _Channel:
 
 
 class SharedNorm(_Channel):
-    """The default norm of the ranks' states joined, or the largest of their own `norm`s."""
+    """The default norm of the ranks' states joined, or the largest of their own `norm`s.
 
-    def __init__(self, group: Any, layout: Layout, norm: Norm | None, minds_peaks: bool) -> None:
+    A message has one entry for each rank's own size. After those come two for each member of the
+    state: its sum of squares, and its number of elements.
+    """
+
+    def __init__(
+        self, group: dist.ProcessGroup, layout: Layout, norm: Norm | None, minds_peaks: bool
+    ) -> None:
         self._ranks = dist.get_world_size(group)
         super().__init__(group, layout.device, self._ranks + 2 * len(layout.shapes))
-        self._norm, self._minds_peaks = norm, minds_peaks
+        self._norm = norm
+        self._minds_peaks = minds_peaks
 
     def __call__(self, scaled: State) -> float:
         if self._norm is not None:
@@ -69,15 +77,17 @@ class SharedNorm(_Channel):
             message[i] = torch.linalg.vector_norm(member).to(message.dtype).square()
             message[i + 1] = member.numel()
         totals = self._exchange(message)
-        pairs = zip(totals[self._ranks :: 2], totals[self._ranks + 1 :: 2], strict=True)
-        means = [math.sqrt(squares / max(count, 1)) for squares, count in pairs]
-        return _largest([*totals[: self._ranks], *means])
+        peaks = totals[: self._ranks]
+        squares = totals[self._ranks :: 2]
+        counts = totals[self._ranks + 1 :: 2]
+        rms = [math.sqrt(x / max(count, 1)) for x, count in zip(squares, counts, strict=True)]
+        return _largest([*peaks, *rms])
 
-    def largest(self, size: Any) -> float:
+    def largest(self, size: float | torch.Tensor) -> float:
         """The largest of the ranks' sizes."""
         return _largest(self._exchange(self._with_own(size)))
 
-    def _with_own(self, size: Any) -> torch.Tensor:
+    def _with_own(self, size: float | torch.Tensor) -> torch.Tensor:
         message = self._blank()
         message[dist.get_rank(self._group)] = size
         return message
@@ -88,11 +98,13 @@ class Consensus(_Channel):
 
     _MOST_VALUES = 4
 
-    def __init__(self, group: Any, device: torch.device) -> None:
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         super().__init__(group, device, self._MOST_VALUES * dist.get_world_size(group))
 
     def largest(self, values: list[float]) -> list[float]:
-        message, first = self._blank(), self._MOST_VALUES * dist.get_rank(self._group)
+        """The largest of each value among the ranks."""
+        message = self._blank()
+        first = self._MOST_VALUES * dist.get_rank(self._group)
         message[first : first + len(values)] = message.new_tensor(values)
         totals = self._exchange(message)
         return [max(totals[i :: self._MOST_VALUES]) for i in range(len(values))]

@@ -1,4 +1,4 @@
-"""A call, checked and flattened."""
+"""`Problem`: a call, checked and flattened, in one form for each of the two loops."""
 
 from __future__ import annotations
 
@@ -34,45 +34,14 @@ from aca.solvers.runge_kutta import RungeKutta
 from aca.solvers.stepper import Step, Stepper, VectorField
 from aca.solvers.tolerance import Tolerance
 
-# The settings of the gradient's error control.
-
-
-@dataclass(frozen=True)
-class GradientControl:
-    """How closely the backward pass of an adaptive solve watches the gradient's error."""
-
-    step_limit: float | None
-    """The relative error that a step may add, if the user has set it."""
-    neval_max: int
-    consensus: Consensus | None
-
-    def agree(self, *values: float) -> list[float]:
-        """The largest of each value among the ranks, if there are several. NaN counts as inf."""
-        local = [math.inf if math.isnan(value) else value for value in values]
-        return self.consensus.largest(local) if self.consensus else local
-
-    def together(self) -> AbstractContextManager[None]:
-        return self.consensus.failing_together() if self.consensus else nullcontext()
-
-
-def build_gradient_control(options: Options, layout: Layout) -> GradientControl | None:
-    """None if the user has asked for the gradient of the steps as they are."""
-    step_limit = None if options.gradient_rtol is None else float(options.gradient_rtol)
-    if step_limit == math.inf or options.gradient == "backprop":
-        return None
-    group = options.process_group
-    consensus = None if group is None else Consensus(group, layout.device)
-    return GradientControl(step_limit, int(options.neval_max), consensus)
-
-
 FINE_ROUNDING = 0.01  # a rounding of time below this, or below this share of a step, is harmless
 _BRIEF_SOLVE = 1000  # evaluations; a shorter solve runs into its limit, and shows how far it got
 _MOST_STEPS = 999_000_000  # whatever `neval_max` is: `stats.step_times` alone would fill 32 GB
 
 Retake = Callable[[State], tuple[VectorField, Step]]
 """Takes an attempt again from another tensor for z0. Returns the stepper's field, and the step."""
-DerivativeError = Callable[[VectorField, Step, Any, Retake], Any]
-"""The error of an attempt's derivatives, in units of their limit, given also its length."""
+DerivativeError = Callable[[VectorField, Step, Number, Retake], Number]
+"""From (field, step, h, retake) to the error of the step's derivatives, in units of their limit."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +70,7 @@ class Problem(ABC):
     """Whether `fit_to_field` has settled the defaults."""
     knots: tuple[Knots, ...] = ()
     constraints: Any = None
-    """The `Constraints` of a singular mass."""
+    """The `Constraints` of a singular mass. That class lies in `_stepping`, a higher layer."""
     settles: bool = False
     """Whether an end at infinity stands for the steady state."""
     derivative_error: DerivativeError | None = None
@@ -116,12 +85,15 @@ class Problem(ABC):
         self, error: Number, h: Number, field: VectorField, step: Step, retake: Retake
     ) -> Number:
         """The larger of an attempt's error and that of its derivatives, if those are controlled."""
-        if self.derivative_error is None or (isinstance(error, float) and not error <= 1):
+        if self.derivative_error is None:
             return error
-        return maximum(error, self.derivative_error(field, step, where(error <= 1, h, 0.0), retake))
+        if isinstance(error, float) and not error <= 1:  # the attempt is rejected anyway
+            return error
+        accepted_h = where(error <= 1, h, 0.0)
+        return maximum(error, self.derivative_error(field, step, accepted_h, retake))
 
     @abstractmethod
-    def span(self) -> Any:
+    def span(self) -> Number:
         """The length of the solve: a float, or a tensor with an entry per sample."""
 
     @property
@@ -149,9 +121,11 @@ class Problem(ABC):
     @property
     def time_rounding(self) -> float:
         """The rounding of the field's time, if a start nearer to 0 would make it much finer."""
-        start, end, *_ = self.timeline.extent
-        is_offset = math.isinf(end) or abs(start) > 10 * abs(end - start)
-        return abs(start) * torch.finfo(self.field.layout.time_dtype).eps if is_offset else 0.0
+        start = self.timeline.extent.start
+        end = self.timeline.extent.end
+        if math.isinf(end) or abs(start) > 10 * abs(end - start):
+            return abs(start) * torch.finfo(self.field.layout.time_dtype).eps
+        return 0.0
 
     @property
     def has_coarse_time(self) -> bool:
@@ -167,12 +141,15 @@ class Problem(ABC):
         options = self.options
         if self.timeline.shift is None and options.on_event is None:
             return set()
-        learned = {
-            None: _any_requires_grad([options.t0, flatten(options.grid)[:1]]) or self.has_switches,
-            "on_jump": _any_requires_grad(options.jump_t),
-            "on_event": True,
-        }
-        return {name for name in learned if learned[name] and torch.is_grad_enabled()}
+        if not torch.is_grad_enabled():
+            return set()
+        learned: set[str | None] = {"on_event"}
+        first_of_grid = flatten(options.grid)[:1]
+        if _any_requires_grad([options.t0, first_of_grid]) or self.has_switches:
+            learned.add(None)
+        if _any_requires_grad(options.jump_t):
+            learned.add("on_jump")
+        return learned
 
     @property
     @abstractmethod
@@ -202,22 +179,25 @@ class Problem(ABC):
 
         `located_knots` counts the samples of a signal that are found as switches, and are no stops.
         """
-        (start, end, spacing, stops), options, stepper = self.extent, self.options, self.stepper
+        start, end, spacing, stops = self.timeline.extent
+        options = self.options
         if options.event is not None or start == end or math.isinf(end):
             return
         stops = max(stops, located_knots)
         h = self.limits.max_step if self.tolerance else spacing
         longest = h + 8 * math.ulp(max(abs(start), abs(end)))
         steps = max(stops, abs(end / longest - start / longest) - 1)
-        cost = 1
-        if isinstance(stepper, RungeKutta):
-            cost = stepper.stage_count - stepper.carried_states
+        evaluations_per_step = 1
+        if isinstance(self.stepper, RungeKutta):
+            evaluations_per_step = self.stepper.stage_count - self.stepper.carried_states
+        evaluations = steps * evaluations_per_step
         # A callback may end the solve early, by raising.
-        if steps * cost > max(self.field.limit, _BRIEF_SOLVE) and options.callback is None:
+        if evaluations > max(self.field.limit, _BRIEF_SOLVE) and options.callback is None:
             reason = self.field.over_limit().reason
             advice = "Take longer steps, or raise neval_max."
         elif steps > _MOST_STEPS:
-            reason, advice = "it needs more memory than a solve may take", "Take longer steps."
+            reason = "it needs more memory than a solve may take"
+            advice = "Take longer steps."
         else:
             return
         source = "the step size" if spacing < math.inf else "max_step"
@@ -267,15 +247,18 @@ class ScalarProblem(Problem):
 
     def controller(self, field: VectorField, slope: State) -> Controller:
         """A controller for one solve. Guessing the first step costs one evaluation of `field`."""
-        timeline, order = self.timeline, self.stepper.error_order
+        timeline = self.timeline
+        order = self.stepper.error_order
         if self.tolerance is None or order is None:
             return GridController(timeline.fixed_steps())
         if self.options.h is not None:
             h = abs(as_float(self.options.h))
         else:
-            t0, room = as_float(timeline.first_time()), timeline.stops[0] - timeline.start
+            t0 = as_float(timeline.first_time())
+            room = timeline.stops[0] - timeline.start
 
             def slope_after(h: float) -> State:
+                """The slope after an Euler step of this size."""
                 h = timeline.direction * h
                 return field(t0 + h, combine(self.z0, h, ((0, 1.0),), [slope]))
 
@@ -305,7 +288,9 @@ class BatchedProblem(Problem):
 
     def step_start(self, t: Tensor) -> Tensor:
         """The samples' time for a step, without the graph that an ended sample's event gave it."""
-        return t if self.times_have_grad or not t.requires_grad else t.detach()
+        if self.times_have_grad or not t.requires_grad:
+            return t
+        return t.detach()
 
     @property
     def interpolates(self) -> bool:
@@ -322,6 +307,34 @@ class BatchedProblem(Problem):
 
     def count_steps(self) -> None:
         return None
+
+
+@dataclass(frozen=True)
+class GradientControl:
+    """How closely the backward pass of an adaptive solve watches the gradient's error."""
+
+    step_limit: float | None
+    """The relative error that a step may add, if the user has set it."""
+    neval_max: int
+    consensus: Consensus | None
+
+    def agree(self, *values: float) -> list[float]:
+        """The largest of each value among the ranks, if there are several. NaN counts as inf."""
+        local = [math.inf if math.isnan(value) else value for value in values]
+        return self.consensus.largest(local) if self.consensus else local
+
+    def together(self) -> AbstractContextManager[None]:
+        return self.consensus.failing_together() if self.consensus else nullcontext()
+
+
+def build_gradient_control(options: Options, layout: Layout) -> GradientControl | None:
+    """None if the user has asked for the gradient of the steps as they are."""
+    step_limit = None if options.gradient_rtol is None else float(options.gradient_rtol)
+    if step_limit == math.inf or options.gradient == "backprop":
+        return None
+    group = options.process_group
+    consensus = None if group is None else Consensus(group, layout.device)
+    return GradientControl(step_limit, int(options.neval_max), consensus)
 
 
 def _any_requires_grad(times: object) -> bool:

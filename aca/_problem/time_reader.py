@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
 import torch
@@ -22,52 +24,42 @@ from aca._torch.host import is_vmapped, to_host
 from aca._torch.transforms import transforms_active
 from aca.solvers.transfer import upload
 
-# Small facts about the times that a user gives.
+ReaderArray = Any
+"""A NumPy array from a `HostReader`, or a tensor from a `DeviceReader`. See `TimeReader.xp`."""
 
 CONSTANT = 0
 """The source of every time that needs no gradient."""
 
 SINGLE_EPS = torch.finfo(torch.float32).eps
 TOO_MANY_TIMES = 10**8  # reading this many would take minutes, and more than 10 GB
-
-
-def is_one_time(t: Any) -> bool:
-    """Whether this is a number or a 0-d tensor, and so its result has no time axis."""
-    return not isinstance(t, list | tuple | range) and getattr(t, "ndim", 0) == 0
-
-
-def has_too_many(times: Any) -> bool:
-    """A range or a broadcast array can stand for more times than memory holds."""
-    if isinstance(times, range):
-        return bool(times[TOO_MANY_TIMES - 1 :])  # `len` overflows on a long range
-    count = math.prod(times.shape) if isinstance(times, Tensor | np.ndarray) else 0
-    return isinstance(count, int) and count >= TOO_MANY_TIMES  # a dynamic size gets no bound
+_ONE_DIMENSION = "real numbers, in at most one dimension"
 
 
 class TimeTable(NamedTuple):
     """Two arrays of one shape. Any axis of time comes first, and any batch axis last."""
 
-    values: Any
-    sources: Any
+    values: ReaderArray
+    sources: ReaderArray
 
 
 class TimeReader(ABC):
     """Reads and checks the times of one call. `batch` is (B,) with `per_sample`, or else empty."""
 
-    xp: Any
+    xp: ModuleType
     """The module whose arrays it makes: NumPy or torch."""
 
     def __init__(self, batch: tuple[int, ...], device: torch.device) -> None:
         self.eps = torch.finfo(precise_dtype(device)).eps
         """The precision of the coarsest time read so far."""
-        self._batch, self._device = batch, device
+        self._batch = batch
+        self._device = device
         self._differentiable: list[Tensor] = []
-        self._sources = CONSTANT + 1
+        self._next_source = CONSTANT + 1
 
     def one(
-        self, name: str, value: Any, *, finite: bool = True, absolute: bool = False
+        self, name: str, value: object, *, finite: bool = True, absolute: bool = False
     ) -> TimeTable:
-        """One time for each sample."""
+        """Read the option `name` as one time for each sample. `absolute` drops its sign."""
         time = self._read(name, value, absolute)
         if math.prod(time.values.shape) == 1:
             time = self._reshaped(time, (), self._batch)
@@ -82,23 +74,28 @@ class TimeReader(ABC):
         self.refuse(is_bad, name, value, "finite")
         return time
 
-    def many(self, name: str, value: Any, *, finite: bool = True) -> TimeTable:
-        """A column of times for each sample. In a batch, NaN stands for no time."""
-        times, xp = self._read(name, value, False), self.xp
-        shape = stored = times.values.shape
-        may_pad = len(shape) == 2 and bool(self._batch)
-        may_pad |= isinstance(times.values, Tensor) and is_vmapped(times.values)
+    def many(self, name: str, value: object, *, finite: bool = True) -> TimeTable:
+        """Read the option `name` as a table of shape (T, *batch). In a batch, NaN pads a column."""
+        xp = self.xp
+        times = self._read(name, value, absolute=False)
+        shape = times.values.shape
+        is_table = len(shape) == 2 and bool(self._batch)
+        is_mapped = isinstance(times.values, Tensor) and is_vmapped(times.values)
+        may_pad = is_table or is_mapped
+        table_shape = shape
         if len(shape) <= 1 or math.prod(shape) == 1:
-            stored = (math.prod(shape), *[1] * len(self._batch))
+            table_shape = (math.prod(shape), *[1] * len(self._batch))
         elif not self._batch:
             raise bad_value(name, value, _ONE_DIMENSION, batch_hint(value, 1))
         elif len(shape) > 2 or shape[1] not in (1, *self._batch):
-            swapped = f" Its axes are swapped: time comes first, so pass {name}.T."
+            hint = ""
+            if shape[:-1] == self._batch:
+                hint = f" Its axes are swapped: time comes first, so pass {name}.T."
             raise OptionError(
                 f"With per_sample, {name} must have shape [T] or [T, {self._batch[0]}], but has "
-                f"shape {list(shape)}.{swapped if shape[:-1] == self._batch else ''}"
+                f"shape {list(shape)}.{hint}"
             )
-        times = self._reshaped(times, stored, (stored[0], *self._batch))
+        times = self._reshaped(times, table_shape, (table_shape[0], *self._batch))
         if finite:
             self.refuse(xp.isinf(times.values).any(0), name, value, "finite")
         if not may_pad:
@@ -109,8 +106,8 @@ class TimeReader(ABC):
         """A column, or one for each sample, that has been checked and gets no gradient."""
         table = self._constant(self._values(times))
         rows = times.shape[0]  # `len` would make a dynamic size of an export static
-        stored = times.shape if times.dim() > 1 else (rows, *[1] * len(self._batch))
-        return self._reshaped(table, stored, (rows, *self._batch))
+        shape = times.shape if times.dim() > 1 else (rows, *[1] * len(self._batch))
+        return self._reshaped(table, shape, (rows, *self._batch))
 
     @property
     def has_gradients(self) -> bool:
@@ -126,56 +123,67 @@ class TimeReader(ABC):
         return joined - joined.detach()
 
     @abstractmethod
-    def refuse(self, is_bad: Any, name: str, value: Any, allowed: str) -> None:
+    def refuse(self, is_bad: ReaderArray, name: str, value: object, allowed: str) -> None:
         """Raise if `is_bad` is set for any sample: now, or at the latest in `to_host`."""
 
     @abstractmethod
-    def to_host(self, *rows: Any) -> np.ndarray:
-        """Values with an entry per sample, as the rows of a matrix."""
+    def to_host(self, *rows: ReaderArray) -> np.ndarray:
+        """Arrays with an entry per sample, as the rows of one NumPy matrix."""
 
     @abstractmethod
-    def take(self, table: Any, rows: Any) -> Any:
-        """For each sample, the rows of its column that it names."""
+    def take(self, table: ReaderArray, rows: ReaderArray) -> ReaderArray:
+        """`table[rows[i, b], b]`: each sample takes its own rows, from its own column."""
 
     @abstractmethod
-    def sorting_order(self, table: Any) -> Any:
+    def sorting_order(self, table: ReaderArray) -> ReaderArray:
         """The rows that put each column in order. Equal values keep theirs."""
 
     @abstractmethod
-    def _values(self, data: Tensor | np.ndarray) -> Any:
+    def _values(self, data: Tensor | np.ndarray) -> ReaderArray:
         """An array of this reader's kind, in full precision and without a graph."""
 
     @abstractmethod
-    def _range(self, start: int, stop: int) -> Any:
+    def _range(self, start: int, stop: int) -> ReaderArray:
         pass
 
-    def row_numbers(self, table: Any) -> Any:
+    def row_numbers(self, table: ReaderArray) -> ReaderArray:
         rows = self._range(0, table.shape[0]).reshape(-1, *[1] * len(self._batch))
         return self.xp.broadcast_to(rows, table.shape)
 
-    def _read(self, name: str, value: Any, absolute: bool) -> TimeTable:
+    def _read(self, name: str, value: object, absolute: bool) -> TimeTable:
         if has_too_many(value):
             raise bad_value(name, value, f"fewer than {TOO_MANY_TIMES:,} times")
-        if is_too_deep(value) or (times := self._convert(value, absolute)) is None:
+        if isinstance(value, list | tuple) and is_too_deep(value):
+            times = None
+        else:
+            times = self._convert(value, absolute)
+        if times is None:
             allowed = "real numbers, padded with NaN to one length"
             raise bad_value(name, value, allowed if self._batch else _ONE_DIMENSION)
         return times
 
-    def _convert(self, value: Any, absolute: bool) -> TimeTable | None:
+    def _convert(self, value: object, absolute: bool) -> TimeTable | None:
         """None if these are no real numbers, or do not form an array."""
         if isinstance(value, Tensor):
             return None if value.is_complex() else self._from_tensor(value, absolute)
-        if is_real(value):
-            value = value if isinstance(value, np.generic) else np.float64(_as_float(value))
+        array: np.ndarray | np.generic
+        if isinstance(value, np.ndarray | np.generic):
+            array = value
+        elif isinstance(value, float):
+            array = np.float64(value)
+        elif is_real(value):
+            array = np.float64(_as_float(value))
         elif isinstance(value, list | tuple | range) and not has_too_many(value):
             if not all(type(item) in (int, float) for item in value):
                 return self._stacked([self._convert(item, absolute) for item in value])
-            value = np.array(list(map(_as_float, value)))
-        if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind not in "fiu":
+            array = np.array(list(map(_as_float, value)))
+        else:
             return None
-        if value.dtype.kind == "f" and value.itemsize < 8:
+        if array.dtype.kind not in "fiu":
+            return None
+        if array.dtype.kind == "f" and array.itemsize < 8:
             self.eps = SINGLE_EPS
-        values = np.array(value, dtype=float)
+        values = np.array(array, dtype=float)
         return self._constant(self._values(np.abs(values) if absolute else values))
 
     def _from_tensor(self, times: Tensor, absolute: bool) -> TimeTable:
@@ -185,13 +193,14 @@ class TimeReader(ABC):
         has_gradient = transforms_active() or (times.requires_grad and torch.is_grad_enabled())
         if not has_gradient or torch.compiler.is_exporting():
             return self._constant(self._values(times))
-        first, self._sources = self._sources, self._sources + int(times.numel())
+        first_source = self._next_source
+        self._next_source += int(times.numel())
         self._differentiable.append(times.reshape(-1))
-        return TimeTable(
-            self._values(times), self._range(first, self._sources).reshape(times.shape)
-        )
+        values = self._values(times)
+        sources = self._range(first_source, self._next_source).reshape(times.shape)
+        return TimeTable(values, sources)
 
-    def _constant(self, values: Any) -> TimeTable:
+    def _constant(self, values: ReaderArray) -> TimeTable:
         return TimeTable(values, self.xp.zeros_like(values, dtype=self.xp.int64))
 
     def _stacked(self, items: list[TimeTable | None]) -> TimeTable | None:
@@ -206,23 +215,19 @@ class TimeReader(ABC):
             self._reshaped(row, (), shape) if size == 1 else row
             for row, size in zip(rows, sizes, strict=True)
         ]
-        return TimeTable(*map(self.xp.stack, zip(*rows, strict=True)))
+        values = self.xp.stack([row.values for row in rows])
+        sources = self.xp.stack([row.sources for row in rows])
+        return TimeTable(values, sources)
 
-    def _reshaped(self, times: TimeTable, shape: Any, expanded: Any) -> TimeTable:
-        parts = (x.reshape(shape) for x in times)
+    def _reshaped(
+        self, times: TimeTable, shape: Sequence[int], expanded: Sequence[int]
+    ) -> TimeTable:
+        """Reshape both arrays to `shape`, and then broadcast them to `expanded`."""
         if shape == expanded:
-            return TimeTable(*parts)
-        return TimeTable(*(self.xp.broadcast_to(x, expanded) for x in parts))
-
-
-_ONE_DIMENSION = "real numbers, in at most one dimension"
-
-
-def _as_float(value: Any) -> float:
-    return math.nan if overflows(value) else float(value)
-
-
-# The two kinds of `TimeReader`.
+            return TimeTable(times.values.reshape(shape), times.sources.reshape(shape))
+        values = self.xp.broadcast_to(times.values.reshape(shape), expanded)
+        sources = self.xp.broadcast_to(times.sources.reshape(shape), expanded)
+        return TimeTable(values, sources)
 
 
 class HostReader(TimeReader):
@@ -234,28 +239,37 @@ class HostReader(TimeReader):
         super().__init__((), device)
         self.eps = math.ulp(1.0)
 
-    def refuse(self, is_bad: Any, name: str, value: Any, allowed: str) -> None:
+    def refuse(self, is_bad: np.ndarray, name: str, value: object, allowed: str) -> None:
         if is_bad:
             raise bad_value(name, value, allowed)
 
-    def to_host(self, *rows: Any) -> np.ndarray:
+    def to_host(self, *rows: np.ndarray) -> np.ndarray:
         return np.array(rows, dtype=float)[:, None]
 
-    def take(self, table: Any, rows: Any) -> Any:
+    def take(self, table: np.ndarray, rows: np.ndarray) -> np.ndarray:
         return table[rows]
 
-    def sorting_order(self, table: Any) -> Any:
+    def sorting_order(self, table: np.ndarray) -> np.ndarray:
         return table.argsort(kind="stable")
 
-    def _values(self, data: Tensor | np.ndarray) -> Any:
+    def _values(self, data: Tensor | np.ndarray) -> np.ndarray:
         if not isinstance(data, Tensor):
             return data
         flat = data.detach().reshape(-1)
         values = list(map(float, flat)) if transforms_active() else flat.tolist()
         return np.array(values, dtype=float).reshape(tuple(map(int, data.shape)))
 
-    def _range(self, start: int, stop: int) -> Any:
+    def _range(self, start: int, stop: int) -> np.ndarray:
         return np.arange(start, stop)
+
+
+class _Check(NamedTuple):
+    """A rule for an option, whose outcome is still on the device."""
+
+    is_bad: Tensor
+    name: str
+    value: object
+    allowed: str
 
 
 class DeviceReader(TimeReader):
@@ -265,27 +279,31 @@ class DeviceReader(TimeReader):
 
     def __init__(self, batch: tuple[int, ...], device: torch.device) -> None:
         super().__init__(batch, device)
-        self._faults: list[tuple[Tensor, str, Any, str]] = []
+        self._checks: list[_Check] = []
 
-    def refuse(self, is_bad: Tensor, name: str, value: Any, allowed: str) -> None:
-        self._faults.append((is_bad.expand(self._batch), name, value, allowed))
+    def refuse(self, is_bad: Tensor, name: str, value: object, allowed: str) -> None:
+        self._checks.append(_Check(is_bad.expand(self._batch), name, value, allowed))
 
     def faulty_samples(self) -> Tensor:
-        return torch.stack([fault[0] for fault in self._faults]).any(0)
+        return torch.stack([check.is_bad for check in self._checks]).any(0)
 
     def to_host(self, *rows: Tensor) -> np.ndarray:
-        found = to_host([*rows, *(fault[0] for fault in self._faults)])
-        for is_bad, (_, name, value, allowed) in zip(found[len(rows) :], self._faults, strict=True):
-            if is_bad.any() and not self._batch:
-                raise bad_value(name, value, allowed)
+        found = to_host([*rows, *(check.is_bad for check in self._checks)])
+        for is_bad, check in zip(found[len(rows) :], self._checks, strict=True):
             if is_bad.any():
-                is_square = tuple(getattr(value, "shape", ())) == self._batch * 2
-                hint = " Its axes may be swapped: time comes first, and the batch second."
-                raise OptionError(
-                    f"{name} must be {allowed}, but is not in sample "
-                    f"{is_bad.argmax() % self._batch[0]}.{hint if is_square else ''}"
-                )
+                raise self._error(check, is_bad)
         return found[: len(rows)]
+
+    def _error(self, check: _Check, is_bad: np.ndarray) -> OptionError:
+        if not self._batch:
+            return bad_value(check.name, check.value, check.allowed)
+        sample = is_bad.argmax() % self._batch[0]
+        hint = ""
+        if tuple(getattr(check.value, "shape", ())) == (*self._batch, *self._batch):
+            hint = " Its axes may be swapped: time comes first, and the batch second."
+        return OptionError(
+            f"{check.name} must be {check.allowed}, but is not in sample {sample}.{hint}"
+        )
 
     def take(self, table: Tensor, rows: Tensor) -> Tensor:
         return table.gather(0, rows)
@@ -302,3 +320,20 @@ class DeviceReader(TimeReader):
 
     def _range(self, start: int, stop: int) -> Tensor:
         return torch.arange(start, stop, device=self._device)
+
+
+def is_one_time(t: object) -> bool:
+    """Whether this is a number or a 0-d tensor, and so its result has no time axis."""
+    return not isinstance(t, list | tuple | range) and getattr(t, "ndim", 0) == 0
+
+
+def has_too_many(times: object) -> bool:
+    """A range or a broadcast array can stand for more times than memory holds."""
+    if isinstance(times, range):
+        return bool(times[TOO_MANY_TIMES - 1 :])  # `len` overflows on a long range
+    count = math.prod(times.shape) if isinstance(times, Tensor | np.ndarray) else 0
+    return isinstance(count, int) and count >= TOO_MANY_TIMES  # a dynamic size gets no bound
+
+
+def _as_float(value: SupportsFloat) -> float:
+    return math.nan if overflows(value) else float(value)

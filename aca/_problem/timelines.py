@@ -6,7 +6,8 @@ import bisect
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from types import EllipsisType
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +22,14 @@ from aca.solvers.algebra import Scalar, pick
 from aca.solvers.control import uniform_grid
 from aca.solvers.stepper import Interval
 from aca.solvers.transfer import take_rows, upload
+
+NO_STOP = -1
+"""In place of a row of `BatchedTimeline.stops`, for a step that ends elsewhere."""
+
+# The rows of `BatchedTimeline.shift`.
+_START = 0
+_SPACING = 1
+_FIRST_STOP = 2
 
 
 class GivenTime(NamedTuple):
@@ -65,7 +74,7 @@ class ScalarTimeline:
 
     @property
     def direction(self) -> float:
-        return math.copysign(1.0, self.end - self.start)
+        return math.copysign(1.0, self.stops[-1] - self.start)
 
     def fixed_steps(self) -> Iterator[float]:
         """The end of each step of a solve without error control."""
@@ -83,13 +92,15 @@ class ScalarTimeline:
     def interval(self, t0: float, t1: float) -> Interval:
         if self.shift is None and not self.has_jumps:
             return Interval(t0, t1 - t0, t0, t1)
-        start, end = self.with_grad(t0), self.with_grad(t1)
-        first, last = start + self._nudge(t0, 1), end + self._nudge(t1, -1)
+        start = self.with_grad(t0)
+        end = self.with_grad(t1)
+        first = start + self._nudge_for_float(t0, 1)
+        last = end + self._nudge_for_float(t1, -1)
         return Interval(start, end - start, first, last)
 
     def first_time(self) -> Scalar:
         """The time that the field sees first."""
-        return self.with_grad(self.start) + self._nudge(self.start, 1)
+        return self.with_grad(self.start) + self._nudge_for_float(self.start, 1)
 
     def with_grad(self, t: float) -> Scalar:
         """A step time, as a tensor if it depends on a differentiable time."""
@@ -100,6 +111,7 @@ class ScalarTimeline:
         return time
 
     def given_with_grad(self, times: list[GivenTime]) -> Tensor | np.ndarray:
+        """The times as a vector, which is a tensor only if one of them is differentiable."""
         values = [time.value for time in times]
         sources = [time.source for time in times]
         if self.shift is None or not any(sources):
@@ -122,7 +134,7 @@ class ScalarTimeline:
         return self._dependence(t) == own
 
     def _dependence(self, t: float) -> list[tuple[int, float]]:
-        """The derivatives of a step time with respect to the entries of `shift`."""
+        """The derivatives of a step time by the entries of `shift`, as (source, derivative)."""
         if t in self.sources:
             terms = [(self.sources[t], 1.0)]
         elif self.spacing is not None:
@@ -132,12 +144,16 @@ class ScalarTimeline:
             return []
         return [term for term in terms if term[0] != CONSTANT]
 
-    def _nudge(self, t: float, side: int) -> float:
-        """The offset that puts the field's time, in its own dtype, on one side of a jump."""
+    def _nudge_for_float(self, t: float, side: int) -> float:
+        """The offset from `t` to the next time in the field's dtype, if `t` is a jump, or else 0.
+
+        `side` is 1 for the time after the jump, and -1 for the one before it.
+        """
         if not self.jumps_at(t):
             return 0.0
         kind = np.float64 if self.time_dtype == torch.float64 else np.float32
-        return float(np.nextafter(kind(t), kind(side * self.direction * math.inf))) - t
+        beside = np.nextafter(kind(t), kind(side * self.direction * math.inf))
+        return float(beside) - t
 
 
 def build_scalar_timeline(
@@ -147,20 +163,27 @@ def build_scalar_timeline(
     span = read_span(reader, options, layout, adaptive=adaptive, knots=knots)
 
     def given(times: TimeTable) -> list[GivenTime]:
+        """From signed times to true ones."""
         values = np.ravel(span.direction * times.values).tolist()
         return list(map(GivenTime, values, np.ravel(times.sources).tolist()))
 
-    (start,), stops = given(span.start), given(span.stops)[: span.last_stop + 1]
-    jumps = [] if span.jumps is None else (span.direction * span.jumps).tolist()
-    low, high = sorted((start.value, stops[-1].value))
+    (start,) = given(span.start)
+    stops = given(span.stops)[: span.last_stop + 1]
+    jumps: frozenset[float] = frozenset()
+    if span.jumps is not None:
+        low, high = sorted((start.value, stops[-1].value))
+        jumps = frozenset(t for t in (span.direction * span.jumps).tolist() if low <= t <= high)
+    spacing = None
+    if span.spacing is not None:
+        spacing = GivenTime(float(span.spacing.values), int(span.spacing.sources))
     return ScalarTimeline(
         start=start.value,
         stops=[stop.value for stop in stops],
         sources=dict([*stops, start]),
         end_source=stops[-1].source,
         outputs=None if span.outputs is None else given(span.outputs),
-        spacing=span.spacing and GivenTime(float(span.spacing.values), int(span.spacing.sources)),
-        jumps=frozenset(t for t in jumps if low <= t <= high),
+        spacing=spacing,
+        jumps=jumps,
         shift=reader.shift(),
         eps=reader.eps,
         time_dtype=layout.time_dtype,
@@ -173,12 +196,6 @@ def time_tensor(times: Sequence[Scalar], device: torch.device) -> Tensor:
     if not any(isinstance(t, Tensor) for t in times):
         return upload(times, dtype, device)
     return torch.stack([upload(t, dtype, device) for t in times])
-
-
-# The times of a solve as tensors, with one entry per sample.
-
-NO_STOP = -1
-_START, _SPACING, _FIRST_STOP = 0, 1, 2  # rows of `shift`
 
 
 @dataclass(frozen=True)
@@ -199,7 +216,7 @@ class BatchedTimeline:
     last_stop: Tensor
     """The row of `stops` that holds the end."""
     resets: Tensor | None
-    """For each stop, the index in `jump_t` that `on_jump` is called with there, or -1."""
+    """For each stop, the index in `jump_t` that `on_jump` is called with there, or `NO_RESET`."""
     first_step: Tensor | None
     """The size of an adaptive solve's first step, if the user gave it."""
     jumps: Tensor | None
@@ -237,7 +254,7 @@ class BatchedTimeline:
         return self.interval(start, start).first
 
     def with_grad(self, t: Tensor, stop: Tensor) -> Tensor:
-        """The end of a step, which is the stop of that row or else a time of the controller's."""
+        """The end `t` of a step, with its gradient. `stop` is its row in `stops`, or `NO_STOP`."""
         if self.shift is None:
             return t
         of_grid: Tensor | float = 0.0
@@ -248,68 +265,68 @@ class BatchedTimeline:
         of_stop = self.shift.gather(0, rows, sparse_grad=self.has_sparse_gradient)[0]
         return t + torch.where(stop == NO_STOP, of_grid, of_stop)
 
-    def outputs_with_grad(self, index: Any = ...) -> Tensor:
+    def outputs_with_grad(self, index: tuple[Tensor, ...] | Tensor | EllipsisType = ...) -> Tensor:
         assert self.outputs is not None
         if self.shift is None:
             return self.outputs[index]
-        return self.outputs[index] + self.shift[_FIRST_STOP + len(self.stops) :][index]
+        first_output = _FIRST_STOP + len(self.stops)
+        return self.outputs[index] + self.shift[first_output:][index]
 
     def outputs_until(self, t: Tensor) -> Tensor:
         """How many outputs have been read once a step has reached `t`."""
         assert self.output_keys is not None
-        return count_until(self.output_keys, t)
+        return _count_keys_until(self.output_keys, t)
 
     def jumps_at(self, t: Tensor) -> Tensor:
         assert self.jumps is not None
-        return (
-            self.jumps.gather(-1, (count_until(self.jumps, t) - 1).clamp(min=0)[..., None])[..., 0]
-            == t
-        )
+        latest = (_count_keys_until(self.jumps, t) - 1).clamp(min=0)
+        return self.jumps.gather(-1, latest[..., None])[..., 0] == t
 
     def interval(self, t0: Tensor, t1: Tensor) -> Interval:
         """The step between two signed times, in true time."""
-        start, end = self.direction * t0, self.direction * t1
+        start = self.direction * t0
+        end = self.direction * t1
+        h = end - start
         if self.jumps is None:
-            return Interval(start, end - start, start, end)
-        return Interval(start, end - start, start + self._nudge(t0, 1), end + self._nudge(t1, -1))
+            return Interval(start, h, start, end)
+        first = start + self._nudge_per_sample(t0, 1)
+        last = end + self._nudge_per_sample(t1, -1)
+        return Interval(start, h, first, last)
 
-    def _nudge(self, t: Tensor, side: int) -> Tensor:
-        """The offset that puts the field's time, in its own dtype, on one side of a jump."""
-        true = self.direction * t.detach()
-        towards, rounded = (x.to(self.time_dtype) for x in (side * self.direction, true))
+    def _nudge_per_sample(self, t: Tensor, side: int) -> Tensor:
+        """As `ScalarTimeline._nudge_for_float`, but from signed times, and without a branch."""
+        true_time = self.direction * t.detach()
+        towards = (side * self.direction).to(self.time_dtype)
+        rounded = true_time.to(self.time_dtype)
         if torch.compiler.is_exporting():  # ONNX has no nextafter, and only float32 constants
             gap = rounded.abs() * torch.finfo(self.time_dtype).eps
             beside = rounded + towards * gap.clamp(min=torch.finfo(torch.float32).tiny)
         else:
             beside = torch.nextafter(rounded, towards * math.inf)
-        return torch.where(self.jumps_at(t.detach()), beside - true, 0.0)
-
-
-def count_until(keys: Tensor, t: Tensor) -> Tensor:
-    """How many of each sample's keys, which are in order along the last axis, are at most `t`."""
-    if torch.compiler.is_exporting() or vmap_active():  # ONNX has no search, and vmap's warns
-        return (keys <= t[..., None]).sum(-1)
-    return torch.searchsorted(keys, t[..., None], right=True)[..., 0]
+        return torch.where(self.jumps_at(t.detach()), beside - true_time, 0.0)
 
 
 def build_batched_timeline(
     options: Options, layout: Layout, *, adaptive: bool, knots: Sequence[Knots] = ()
 ) -> BatchedTimeline:
     reader = DeviceReader(layout.shapes[0][: int(options.per_sample)], layout.device)
-    with grad_mode(False):  # where an adaptive step ends has no gradient
-        first_step = read_step(reader, options) if adaptive and options.h is not None else None
+    first_step = None
+    if adaptive and options.h is not None:
+        with grad_mode(False):  # where an adaptive step ends has no gradient
+            first_step = read_step(reader, options).values
     span = read_span(reader, options, layout, adaptive=adaptive, knots=knots)
-    outputs = keys = None if span.outputs is None else span.outputs.values
+    outputs = None if span.outputs is None else span.outputs.values
+    keys = outputs
     if outputs is not None and span.resets is not None:
         outputs, keys = _order_around_resets(reader, span, outputs)
     return BatchedTimeline(
         direction=span.direction,
         start=span.start.values,
-        spacing=span.spacing and span.spacing.values,
+        spacing=None if span.spacing is None else span.spacing.values,
         stops=span.stops.values,
         last_stop=span.last_stop,
         resets=span.resets,
-        first_step=first_step and first_step.values,
+        first_step=first_step,
         jumps=None if span.jumps is None else _as_keys(span.jumps.sort(0)[0]),
         outputs=outputs,
         output_keys=None if keys is None else _as_keys(keys),
@@ -323,10 +340,16 @@ def build_batched_timeline(
 
 
 def _signed_shift(reader: TimeReader, span: Span) -> Tensor | None:
-    if (shift := reader.shift()) is None:
+    """`BatchedTimeline.shift`. The spacing is a magnitude, so its row gets no sign."""
+    shift = reader.shift()
+    if shift is None:
         return None
-    start, spacing = (shift[x.sources[None]] for x in (span.start, span.spacing or span.start))
-    later = [span.direction * shift[x.sources] for x in (span.stops, span.outputs) if x]
+    start = shift[span.start.sources[None]]
+    # Without a grid the spacing's row is never read, and the start's fills its place.
+    spacing = shift[(span.spacing or span.start).sources[None]]
+    later = [span.direction * shift[span.stops.sources]]
+    if span.outputs is not None:
+        later.append(span.direction * shift[span.outputs.sources])
     return torch.cat([span.direction * start, spacing, *later])
 
 
@@ -336,10 +359,11 @@ def _order_around_resets(reader: TimeReader, span: Span, outputs: Tensor) -> tup
     Returns the outputs, those within rounding of a reset moved onto it, and their keys.
     """
     stops = span.stops.values
-    times = _as_keys(torch.where(span.resets != NO_RESET, stops, math.inf).sort(0)[0])
+    assert span.resets is not None
+    reset_times = _as_keys(torch.where(span.resets != NO_RESET, stops, math.inf).sort(0)[0])
     rounding = Ends(span.start.values, pick(stops, span.last_stop), reader).rounding(outputs)
-    following = torch.searchsorted(times, _as_keys(outputs - rounding))
-    nearest = times.gather(-1, following.clamp(max=len(stops) - 1)).movedim(-1, 0)
+    following = torch.searchsorted(reset_times, _as_keys(outputs - rounding))
+    nearest = reset_times.gather(-1, following.clamp(max=len(stops) - 1)).movedim(-1, 0)
     is_at_reset = (nearest - outputs).abs() <= rounding
     outputs = torch.where(is_at_reset, nearest, outputs)
     just_after = torch.nextafter(outputs, torch.full_like(outputs, math.inf))
@@ -349,3 +373,10 @@ def _order_around_resets(reader: TimeReader, span: Span, outputs: Tensor) -> tup
 def _as_keys(table: Tensor) -> Tensor:
     """With the time axis last, as `searchsorted` needs it."""
     return table.movedim(0, -1).contiguous()
+
+
+def _count_keys_until(keys: Tensor, t: Tensor) -> Tensor:
+    """How many of each sample's keys, which are in order along the last axis, are at most `t`."""
+    if torch.compiler.is_exporting() or vmap_active():  # ONNX has no search, and vmap's warns
+        return (keys <= t[..., None]).sum(-1)
+    return torch.searchsorted(keys, t[..., None], right=True)[..., 0]

@@ -55,15 +55,19 @@ def warn_of_onnx_precision(layout: Layout) -> None:
 
 
 def needs_loop_in_graph(options: Options) -> bool:
-    """Otherwise the steps are known now, and the exported graph lists them one after the other."""
+    """Whether the exported graph needs a loop. If not, it lists the steps one after the other."""
     return is_adaptive(options) or bool(options.per_sample) or bool(_tensor_times(options))
 
 
 def refuse_bad_constant_times(options: Options, layout: Layout) -> None:
     """Times that are Python numbers can be checked now. Other bad ones give NaN when it runs."""
-    ends = [getattr(options, name) for name in ("t0", "t1", "h")]
-    lists = [getattr(options, name) for name in TIME_OPTIONS if name not in ("t0", "t1", "h")]
-    times = ends + [t for x in lists for t in (x if isinstance(x, list | tuple) else [x])]
+    times: list[object] = []
+    for name in TIME_OPTIONS:
+        value = getattr(options, name)
+        if name not in ("t0", "t1", "h") and isinstance(value, list | tuple):
+            times.extend(value)
+        else:
+            times.append(value)
     if all(isinstance(t, int | float | None) for t in times):
         build_scalar_timeline(options, layout, adaptive=is_adaptive(options))
 
@@ -76,8 +80,10 @@ def refuse_unfaithful_trace(options: Options) -> None:
             "input's switches for every other. List their times in jump_t, and leave that out."
         )
     causes = changed(options, "event", "per_sample", "on_jump")
-    if is_adaptive(options) or not isinstance(stepper_for(options.method), RungeKutta):
-        causes.append("adaptive steps" if is_adaptive(options) else f"method={options.method!r}")
+    if is_adaptive(options):
+        causes.append("adaptive steps")
+    elif not isinstance(stepper_for(options.method), RungeKutta):
+        causes.append(f"method={options.method!r}")
     if any(map(depends_on_traced_input, _tensor_times(options))):
         causes.append("times that depend on an input")
     if any(time.requires_grad for time in _tensor_times(options)):
