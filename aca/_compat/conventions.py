@@ -17,17 +17,17 @@ from aca._adjoint.backward import Targets
 from aca._errors import Interrupted, SolveError, StepLimitError
 from aca._field.field import Field
 from aca._field.recorder import Recording
-from aca._field.state import Layout, broadcasts, flatten
+from aca._field.state import Layout, Nest, broadcasts, flatten
 from aca._field.trial import TrialEvaluator
 from aca._problem.problem import ScalarProblem
 from aca._problem.timelines import GivenTime, ScalarTimeline
 from aca._solution import Solution
 from aca._stepping.scalar import Attempt, Observer
 from aca._torch.graphs import edge_of, leaves_of, nodes_behind
-from aca.solvers.algebra import State
+from aca.solvers.algebra import Number, State
 from aca.solvers.transfer import upload
 
-StepCallback = Callable[[Tensor, Any, Tensor], object]
+StepCallback = Callable[[Tensor, Nest, Tensor], object]
 
 _NEAR_FLOATS = 8  # the batched loop finds an event's time to within this many
 
@@ -35,18 +35,19 @@ _NEAR_FLOATS = 8  # the batched loop finds an event's time to within this many
 class LooseField(Field):
     """A field whose result need only reshape or broadcast to the state."""
 
-    def split(self, result: Any) -> list[Any] | None:
+    def split(self, result: Nest) -> list[Any] | None:
         layout = self.layout
         is_other_iterable = isinstance(result, Iterator) or getattr(result, "ndim", 0) > 0
-        parts = layout.align(
-            tuple(result) if is_other_iterable and not layout.is_tensor else result
-        )
-        return parts and [
-            _fitted(x, shape, layout) for x, shape in zip(parts, layout.shapes, strict=True)
-        ]
+        if is_other_iterable and not layout.is_tensor:
+            result = tuple(result)
+        parts = layout.align(result)
+        if parts is None:
+            return None
+        return [_fitted(x, shape, layout) for x, shape in zip(parts, layout.shapes, strict=True)]
 
 
-def _fitted(part: Any, shape: torch.Size, layout: Layout) -> Any:
+def _fitted(part: object, shape: torch.Size, layout: Layout) -> object:
+    """One member of a result, in this shape if it can be. `Field` refuses it otherwise."""
     if isinstance(part, int | float):
         return torch.full(shape, part, dtype=layout.time_dtype, device=layout.device)
     if not isinstance(part, Tensor) or part.shape == shape:
@@ -68,25 +69,29 @@ class GridOutputs(ScalarTimeline):
         return output.value == t
 
     def with_slopes(self, field: Field, solution: Solution) -> Solution:
-        step_times, outputs = set(solution.stats.step_times), self.outputs or []
-        moving = [
-            (i, output)
-            for i, output in enumerate(outputs)
-            if output.value in step_times
-            and not super(GridOutputs, self).coincides(output, output.value)
-        ]
+        """Add (output time - step time)·slope to such outputs: zero, but with a gradient."""
+        step_times = set(solution.stats.step_times)
+        moving = {}
+        for row, output in enumerate(self.outputs or []):
+            if output.value in step_times and not super().coincides(output, output.value):
+                moving[row] = output
         if not moving:
             return solution
-        trial, members, changes = TrialEvaluator(field), flatten(solution.z), []
-        for i, output in moving:
+        trial = TrialEvaluator(field)
+        members = flatten(solution.z)
+        changes = []
+        for row, output in moving.items():
             with trial.generators_preserved(), torch.no_grad():
-                slope = trial.evaluate(output.value, [x[i] for x in members])
-            time: Any = self.given_with_grad([output])[0]
+                slope = trial.evaluate(output.value, [x[row] for x in members])
+            time: Number = self.given_with_grad([output])[0]
             lag = time - self.with_grad(output.value)
             changes.append([lag * x for x in slope])
-        rows = upload([i for i, _ in moving], torch.long, field.layout.device)
-        parts = zip(members, zip(*changes, strict=True), strict=True)
-        z = [x.index_add(0, rows, torch.stack(part).to(x.dtype)) for x, part in parts]
+        rows = upload(list(moving), torch.long, field.layout.device)
+        changes_by_member = zip(*changes, strict=True)
+        z = [
+            member.index_add(0, rows, torch.stack(change).to(member.dtype))
+            for member, change in zip(members, changes_by_member, strict=True)
+        ]
         return replace(solution, z=field.layout.nest(z))
 
 
@@ -119,7 +124,8 @@ class Callbacks(Observer):
 
     def _call(self, callback: StepCallback | None, t: float, h: float, z: State) -> None:
         if callback is not None:
-            t0, dt = (upload(value, self.time_dtype, self.layout.device) for value in (t, abs(h)))
+            t0 = upload(t, self.time_dtype, self.layout.device)
+            dt = upload(abs(h), self.time_dtype, self.layout.device)
             callback(t0, self.layout.present_copy(z), dt)
 
 
@@ -127,7 +133,8 @@ class AttemptLimit(Observer):
     """Enforces `max_num_steps`, which counts the attempts between one output time and the next."""
 
     def __init__(self, most: float, times: list[float]) -> None:
-        self._most, self._sign = most, math.copysign(1, times[-1] - times[0])
+        self._most = most
+        self._sign = math.copysign(1, times[-1] - times[0])
         self._inner_times = [self._sign * t for t in times[1:-1]]
         self._attempts: Counter[int] = Counter()
 
@@ -150,8 +157,8 @@ class AdjointParams(Targets):
         nodes = {edge_of(tensor)[0] for tensor in self.required} - {None}
         if recording.shares_graphs:
             # A listed non-leaf may be out of reach. Then the leaves behind it get the gradients.
-            held = set(map(id, recording.tensors))
-            ids.update(map(id, leaves_of(x for x in self.required if id(x) not in held)))
+            reached = set(map(id, recording.tensors))
+            ids.update(map(id, leaves_of(x for x in self.required if id(x) not in reached)))
 
         def leads_to_listed(tensor: Tensor) -> bool:
             if id(tensor) in ids or not nodes.isdisjoint(nodes_behind([tensor.grad_fn])):
@@ -163,7 +170,7 @@ class AdjointParams(Targets):
 
 
 def onto_zero(
-    event_fn: Callable[..., Tensor], layout: Layout, t: Tensor, z: Any, end: Tensor
+    event_fn: Callable[..., Tensor], layout: Layout, t: Tensor, z: Nest, end: Tensor
 ) -> Tensor:
     """Move each event time on to a float at which the function is exactly zero, if one is near.
 
@@ -171,32 +178,40 @@ def onto_zero(
     `end` is infinite, and gives the direction.
     """
     with torch.no_grad():
-        best, is_found, z = t.detach(), t.isnan(), [x.detach() for x in flatten(z)]
+        best = t.detach()
+        is_found = t.isnan()  # a sample without an event needs no search
+        members = [x.detach() for x in flatten(z)]
         time = best.to(layout.time_dtype)
         ahead = end.to(time).expand_as(time)
         for _ in range(_NEAR_FLOATS):
-            values = event_fn(time.clone(), layout.present_copy(z))
+            values = event_fn(time.clone(), layout.present_copy(members))
             is_zero = torch.as_tensor(values == 0, device=t.device).reshape(*time.shape, -1).any(-1)
             best = torch.where(is_zero & ~is_found, time.to(best), best)
-            time, is_found = torch.nextafter(time, ahead), is_found | is_zero
+            time = torch.nextafter(time, ahead)
+            is_found = is_found | is_zero
     return best + (t - t.detach())
 
 
-def joined(y: Any) -> Any:
+def joined(y: Nest) -> Nest:
     """The members, each with a zero derivative by the others, as if they were parts of one tensor.
 
     A loss that reads only one of them then gives all inputs a gradient, be it zeros.
     """
     members = flatten(y)
-    if len(members) == 1 or not (tracked := [x for x in members if x.requires_grad]):
+    if len(members) == 1:
+        return y
+    tracked = [x for x in members if x.requires_grad]
+    if not tracked:
         return y
     zero = torch.stack([x[:0].sum().real for x in tracked]).sum()
     return Layout(y).nest([x + zero for x in members])
 
 
 @cache
-def _asserting(kind: Any) -> type[SolveError]:
-    def reduce(error: SolveError) -> tuple[Any, ...]:
+def _asserting(kind: type[SolveError]) -> type[SolveError]:
+    """A subclass of `kind` and of AssertionError, which can be pickled."""
+
+    def reduce(error: SolveError) -> tuple[object, ...]:
         return as_assertion, (kind(str(error), error.t, error.h, error.stats),)
 
     return type(kind.__name__, (kind, AssertionError), {"__module__": "aca", "__reduce__": reduce})

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from aca._compat import torchdiffeq as ours
 from aca._errors import warn
@@ -76,15 +76,24 @@ def patch_torchdiffeq() -> Patch:
     return patch
 
 
+class _Replacement(NamedTuple):
+    """A global whose value was one of torchdiffeq's functions, and is now ours."""
+
+    namespace: dict[str, object]
+    key: str
+    theirs: object
+    own: object
+
+
 class _State:
     """What has been replaced in this process."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.patches: set[Patch] = set()
-        self._pairs: list[tuple[Any, Any]] = []
+        self._pairs: list[tuple[object, object]] = []
         """Each of torchdiffeq's functions, and ours."""
-        self._replaced: list[tuple[dict[str, Any], str, Any, Any]] = []
+        self._replaced: list[_Replacement] = []
         self._older_modules: set[str] = set()
 
     def apply(self, package: ModuleType) -> list[str]:
@@ -93,12 +102,13 @@ class _State:
             present = [name for name in _NAMES if hasattr(package, name)]
             self._pairs = [(getattr(package, name), getattr(ours, name)) for name in present]
             self._older_modules = set(sys.modules)
-        replacements, missed = {id(theirs): own for theirs, own in self._pairs}, []
+        replacements = {id(theirs): own for theirs, own in self._pairs}
+        missed = []
         for name, namespace in [("torchdiffeq", vars(package)), *_client_modules()]:
             for key, value in list(namespace.items()):
                 if id(value) in replacements:
                     namespace[key] = replacements[id(value)]
-                    self._replaced.append((namespace, key, value, namespace[key]))
+                    self._replaced.append(_Replacement(namespace, key, value, namespace[key]))
                 elif any(id(x) in replacements for x in _held_by(value, name)):
                     missed.append(f"{name}.{key}")
         return missed
@@ -113,22 +123,24 @@ class _State:
             keys = [key for key, value in list(namespace.items()) if id(value) in originals]
             if keys and name not in self._older_modules and not _imports_aca(namespace):
                 namespace.update({key: originals[id(namespace[key])] for key in keys})
-        self._pairs, self._replaced = [], []
+        self._pairs = []
+        self._replaced = []
 
 
 _STATE = _State()
 
 
-def _client_modules() -> Iterator[tuple[str, dict[str, Any]]]:
+def _client_modules() -> Iterator[tuple[str, dict[str, object]]]:
+    """The name and the globals of each imported module that may use torchdiffeq."""
     for name, module in list(sys.modules.items()):
         if issubclass(type(module), ModuleType) and name.partition(".")[0] not in _LEFT_ALONE:
             yield name, object.__getattribute__(module, "__dict__")  # which loads no lazy module
 
 
-def _held_by(value: Any, module: str, depth: int = 2) -> Iterator[Any]:
+def _held_by(value: Any, module: str, depth: int = 2) -> Iterator[object]:
     """What a global holds: its items, defaults, closure, or the attributes of a class or object."""
     kind = type(value)  # `isinstance` would ask a proxy for its class
-    held: list[Any] = []
+    held: list[object] = []
     if kind in (dict, list, tuple) and len(value) <= 100:
         held = list(value.values() if kind is dict else value)
     elif kind is partial:
@@ -140,9 +152,11 @@ def _held_by(value: Any, module: str, depth: int = 2) -> Iterator[Any]:
         for cell in value.__closure__ or ():
             with suppress(ValueError):  # it is empty
                 held.append(cell.cell_contents)
-    elif module == (vars(value) if issubclass(kind, type) else vars(kind)).get("__module__"):
-        with suppress(TypeError):  # it has no `__dict__`
-            held = list(vars(value).values())
+    else:
+        defining_class = value if issubclass(kind, type) else kind
+        if module == vars(defining_class).get("__module__"):
+            with suppress(TypeError):  # it has no `__dict__`
+                held = list(vars(value).values())
     for item in held:
         yield item
         if depth > 1:
@@ -150,6 +164,7 @@ def _held_by(value: Any, module: str, depth: int = 2) -> Iterator[Any]:
 
 
 def _imports_aca(namespace: dict[str, Any]) -> bool:
+    """Whether the module with these globals may have imported our functions on purpose."""
     code: CodeType | None = None
     with suppress(Exception):  # it has no loader, or its file is gone
         code = namespace["__loader__"].get_code(namespace["__name__"])

@@ -1,10 +1,16 @@
-"""What users store: pickles that outlive a move of the private modules, and their migrations."""
+"""Pickles that outlive a move of the private modules, and opening those of earlier releases.
+
+Pickle would store a class under the module that defines it. Instead, an instance of a public class
+is stored as the call `aca._blank("ODEBlock")`, followed by its state. A `Solution` is stored as
+plain data, which `aca._open_solution` reads.
+"""
 
 from __future__ import annotations
 
 import copyreg
 import math
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -17,12 +23,27 @@ from aca._solution import Solution, evaluator_of
 from aca._stats import Stats
 from aca._stepping.dense import DenseOutput, Evaluator
 
-# Pickles that name only `aca`, so that saved files outlive a move of the private modules.
-#
-# Pickle would store a class under the module that defines it. Instead, an instance of a public
-# class is stored as the call `aca._blank("ODEBlock")`, followed by its state.
+Data = dict[str, Any]
+"""Stored values, by name."""
 
-_CLASSES: dict[str, Any] = {}
+_FORMAT = 4
+_TENSORS = ("t", "z", "event_t", "event_times", "reached", "failed", "switch_times")
+_OF_DENSE = ("interpolants", "spans", "valid_until", "in_unit_time", "direction")
+_OF_EVALUATOR = ("end", "eps", "is_whole", "last", "last_time", "event_t")
+
+# The private classes that files of formats 1 and 2 name, by their modules of that time.
+_OLD_CLASSES = {
+    "aca._dense": ["Dense"],
+    "aca._state": ["Layout"],
+    "aca._problem.state": ["Layout"],
+    "aca._solution": ["Evaluator"],
+    "aca._forward.dense": ["Dense", "Readings"],
+    "aca._turns.dense": ["SampleDense", "SampleEvaluator"],
+    "aca._problem.schedule": ["Schedule"],
+}
+
+_CLASSES: dict[str, type[object]] = {}
+"""The public classes, by name."""
 
 
 def register(kind: type) -> None:
@@ -36,51 +57,54 @@ def register(kind: type) -> None:
         torch.serialization.add_safe_globals([_blank, (kind, f"aca.{kind.__name__}")])
 
 
-def register_reduction(kind: type, reduce: Any, rebuild: Any) -> None:
+def register_reduction(
+    kind: type, reduce: Callable[..., tuple[Any, ...]], rebuild: Callable[..., object]
+) -> None:
     """Save instances of this class as plain data, from which the function `rebuild` makes one."""
     copyreg.pickle(kind, reduce)
     torch.serialization.add_safe_globals([rebuild])
 
 
-def _blank(name: str, *args: Any) -> Any:
+def _blank(name: str, *args: object) -> object:
     """An instance without state. Saved files call this, so its name and arguments must stay."""
     if name not in _CLASSES:
         raise ValueError(f"This file holds an aca.{name}; it needs a newer aca.")
-    return _CLASSES[name].__new__(_CLASSES[name], *args)
+    kind = _CLASSES[name]
+    return kind.__new__(kind, *args)
 
 
 _blank.__module__ = "aca"
 
 
-def _reduce(instance: Any) -> tuple[Any, ...]:
+def _reduce(instance: object) -> tuple[Any, ...]:
     name = type(instance).__name__
     if isinstance(instance, Exception):
         return _blank, (name, *instance.args), vars(instance)
-    _, _, state, *_ = instance.__reduce_ex__(2)
+    state = instance.__reduce_ex__(2)[2]  # after the constructor and its arguments
     return _blank, (name,), state
 
 
-_FORMAT = 4
-_TENSORS = ("t", "z", "event_t", "event_times", "reached", "failed", "switch_times")
-_OF_DENSE = ("interpolants", "spans", "valid_until", "in_unit_time", "direction")
-_OF_EVALUATOR = ("end", "eps", "is_whole", "last", "last_time", "event_t")
-
-Data = dict[str, Any]
+# A `Solution` as plain data.
 
 
 def reduce_solution(solution: Solution) -> tuple[Any, ...]:
     data = {name: getattr(solution, name) for name in _TENSORS}
-    evaluator, stats = _evaluator_data(evaluator_of(solution)), dict(vars(solution.stats))
-    return _open_solution, ({**data, "format": _FORMAT, "stats": stats, "evaluator": evaluator},)
+    data["format"] = _FORMAT
+    data["stats"] = dict(vars(solution.stats))
+    data["evaluator"] = _evaluator_data(evaluator_of(solution))
+    return _open_solution, (data,)
 
 
 def _open_solution(data: Data) -> Solution:
     """Saved files call this as `aca._open_solution`, so its name and argument must stay."""
     if data["format"] > _FORMAT:
         raise ValueError(f"This Solution has format {data['format']}; it needs a newer aca.")
-    evaluator = data["evaluator"]
-    if evaluator is not None:
-        evaluator = _evaluator(evaluator) if data["format"] == _FORMAT else from_format_3(evaluator)
+    if data["evaluator"] is None:
+        evaluator = None
+    elif data["format"] == _FORMAT:
+        evaluator = _evaluator(data["evaluator"])
+    else:
+        evaluator = _from_format_3(data["evaluator"])
     tensors: Data = {name: data.get(name) for name in _TENSORS}
     return Solution(**tensors, stats=Stats(**data["stats"]), _evaluate=evaluator)
 
@@ -94,13 +118,18 @@ def _evaluator_data(evaluator: Evaluator | None) -> Data | None:
         return None
     data = {name: getattr(evaluator, name) for name in _OF_EVALUATOR}
     data |= {name: getattr(evaluator.dense, name) for name in _OF_DENSE}
-    data |= {"eps": float(evaluator.eps), "is_whole": bool(evaluator.is_whole)}
-    return data | {"like": evaluator.layout.example(), "weights": evaluator.dense.weights.tolist()}
+    data["eps"] = float(evaluator.eps)
+    data["is_whole"] = bool(evaluator.is_whole)
+    data["like"] = evaluator.layout.example()
+    data["weights"] = evaluator.dense.weights.tolist()
+    return data
 
 
 def _evaluator(data: Data) -> Evaluator:
-    dense = DenseOutput(weights=np.array(data["weights"]), **{x: data[x] for x in _OF_DENSE})
-    return Evaluator(dense, Layout(data["like"]), **{x: data[x] for x in _OF_EVALUATOR})
+    of_dense = {name: data[name] for name in _OF_DENSE}
+    of_evaluator = {name: data[name] for name in _OF_EVALUATOR}
+    dense = DenseOutput(weights=np.array(data["weights"]), **of_dense)
+    return Evaluator(dense, Layout(data["like"]), **of_evaluator)
 
 
 # Opening a `Solution` of format 1, 2 or 3.
@@ -108,37 +137,52 @@ def _evaluator(data: Data) -> Evaluator:
 # Formats 1 and 2 hold private objects as they were then. Those load as bare records, which have the
 # same facts as the plain data of format 3.
 
-_OLD_CLASSES = {
-    "aca._dense": ["Dense"],
-    "aca._state": ["Layout"],
-    "aca._problem.state": ["Layout"],
-    "aca._solution": ["Evaluator"],
-    "aca._forward.dense": ["Dense", "Readings"],
-    "aca._turns.dense": ["SampleDense", "SampleEvaluator"],
-    "aca._problem.schedule": ["Schedule"],
-}
-
 
 class _Record:
     """An object of a class that is gone. Unpickling fills in its attributes."""
 
 
-def from_format_3(data: dict[str, Any]) -> Evaluator:
-    layout, eps = Layout(data["like"]), data["eps"]
-    if "knots" in data:  # of the scalar loop
-        direction = math.copysign(1, data["knots"][-1] - data["knots"][0])
-        parts = data["pieces"], np.array(data["coefficients"])
-        dense = DenseOutput.of_steps(data["knot_tensor"], direction, *parts)
-        return Evaluator(dense, layout, dense.direction * data["end"], eps, data["is_whole"])
+def _from_format_3(data: Data) -> Evaluator:
+    if "knots" in data:
+        return _from_scalar_loop(data)
+    return _from_batched_loop(data)
+
+
+def _from_scalar_loop(data: Data) -> Evaluator:
+    direction = math.copysign(1, data["knots"][-1] - data["knots"][0])
+    weights = np.array(data["coefficients"])
+    dense = DenseOutput.of_steps(data["knot_tensor"], direction, data["pieces"], weights)
+    end = dense.direction * data["end"]
+    return Evaluator(dense, Layout(data["like"]), end, data["eps"], data["is_whole"])
+
+
+def _from_batched_loop(data: Data) -> Evaluator:
     *last, end = data["last"]
-    end, is_whole = end.detach(), "pieces" in data
+    end = end.detach()
+    is_whole = "pieces" in data
     if is_whole:
-        (*members, spans), ends, weights = data["pieces"], data["piece_ends"], data["coefficients"]
-        dense = DenseOutput(members, spans, ends, np.array(weights), True, data["direction"])
+        *interpolants, spans = data["pieces"]
+        dense = DenseOutput(
+            interpolants=interpolants,
+            spans=spans,
+            valid_until=data["piece_ends"],
+            weights=np.array(data["coefficients"]),
+            in_unit_time=True,
+            direction=data["direction"],
+        )
     else:
         dense = DenseOutput.only_at(last, end, data["direction"])
-    own_times = [*data["last_times"], None]
-    return Evaluator(dense, layout, end, eps, is_whole, last, own_times[-2:][0], own_times[0])
+    last_times = list(data["last_times"])
+    return Evaluator(
+        dense=dense,
+        layout=Layout(data["like"]),
+        end=end,
+        eps=data["eps"],
+        is_whole=is_whole,
+        last=last,
+        last_time=last_times[-1] if last_times else None,
+        event_t=last_times[0] if last_times else None,
+    )
 
 
 def _from_records(old: Any) -> Evaluator:
@@ -147,21 +191,21 @@ def _from_records(old: Any) -> Evaluator:
     data = {**vars(old), "like": layout.example()}
     if old.dense is not None:
         dense = vars(old.dense)
-        data |= dense | {"knot_tensor": dense.get("knot_tensor", dense.get("lifted"))}
+        data |= dense
+        data["knot_tensor"] = dense.get("knot_tensor", dense.get("lifted"))
         data["piece_ends"] = dense.get("ends")
     if "schedule" in data:
         data |= {"direction": old.schedule.direction, "eps": old.schedule.eps}
-    return from_format_3(data)
+    return _from_format_3(data)
 
 
-def _set_state(solution: Solution, state: dict[str, Any]) -> None:
+def _set_state(solution: Solution, state: Data) -> None:
     records = {name: _from_records(x) for name, x in state.items() if isinstance(x, _Record)}
     solution.__init__(**state | records)  # type: ignore[misc]
 
 
 Solution.__setstate__ = _set_state  # type: ignore[attr-defined]
-for _module, _names in _OLD_CLASSES.items():
-    vars(sys.modules.setdefault(_module, ModuleType(_module))).update(
-        dict.fromkeys(_names, _Record)
-    )
+for _name, _classes in _OLD_CLASSES.items():
+    _module = sys.modules.setdefault(_name, ModuleType(_name))
+    vars(_module).update(dict.fromkeys(_classes, _Record))
 vars(sys.modules["aca._problem.schedule"])["Extent"] = Extent

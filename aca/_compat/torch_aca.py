@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from typing_extensions import Unpack
 
 from aca._api import odesolve, solve_for_state
+from aca._field.state import Nest
 from aca._options import OptionsLike, Overrides, merge
 from aca._torch.transforms import untraced
 
@@ -16,8 +16,8 @@ odesolve_endtime = odesolve
 
 @untraced
 def odesolve_adjoint_sym12(
-    func: Callable[..., Any], z0: Any, options: OptionsLike = None, **overrides: Unpack[Overrides]
-) -> Any:
+    func: Callable[..., Nest], z0: Nest, options: OptionsLike = None, **overrides: Unpack[Overrides]
+) -> Nest:
     """Solve like `aca.odesolve_adjoint`, but invert the steps instead of storing their inputs.
 
     By default `gradient` is "reversible" and `method` is "alf", the asynchronous leapfrog. That

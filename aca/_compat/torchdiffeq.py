@@ -11,22 +11,23 @@ from torch import Tensor
 from aca._compat.conventions import AdjointParams
 from aca._compat.translation import Translation, as_time
 from aca._errors import OptionError, bad_value
+from aca._field.state import Nest
 from aca._torch.transforms import untraced
 from aca.solvers.tableau import ButcherTableau
 
 
 @untraced
 def odeint(
-    func: Callable[..., Any],
-    y0: Any,
+    func: Callable[..., Nest],
+    y0: Nest,
     t: Tensor,
     *,
     rtol: Any = 1e-7,
     atol: Any = 1e-9,
     method: str | ButcherTableau | None = None,
     options: Mapping[str, Any] | None = None,
-    event_fn: Callable[[Tensor, Any], Tensor] | None = None,
-) -> Any:
+    event_fn: Callable[[Tensor, Nest], Tensor] | None = None,
+) -> Nest:
     """Solve dy/dt = func(t, y) from `t[0]`, as torchdiffeq's `odeint` does.
 
     Every step's graph is kept, so `func` may be any differentiable code. The backward pass checks
@@ -66,27 +67,29 @@ def odeint(
         >>> aca.odeint(lambda t, y: -y, torch.tensor(1.0), torch.tensor([0.0, 1.0, 2.0]))
         tensor([1.0000, 0.3679, 0.1353])
     """
-    call = Translation(func, y0, rtol, atol, method, options, "backprop")
+    call = Translation(
+        func, y0, rtol=rtol, atol=atol, method=method, options=options, gradient="backprop"
+    )
     return call.integrate(t) if event_fn is None else call.until_event(t, event_fn)
 
 
 @untraced
 def odeint_adjoint(
-    func: Callable[..., Any],
-    y0: Any,
+    func: Callable[..., Nest],
+    y0: Nest,
     t: Tensor,
     *,
     rtol: Any = 1e-7,
     atol: Any = 1e-9,
     method: str | ButcherTableau | None = None,
     options: Mapping[str, Any] | None = None,
-    event_fn: Callable[[Tensor, Any], Tensor] | None = None,
-    adjoint_rtol: Any = None,
-    adjoint_atol: Any = None,
+    event_fn: Callable[[Tensor, Nest], Tensor] | None = None,
+    adjoint_rtol: object = None,
+    adjoint_atol: object = None,
     adjoint_method: str | None = None,
-    adjoint_options: Mapping[str, Any] | None = None,
+    adjoint_options: Mapping[str, object] | None = None,
     adjoint_params: Iterable[Tensor] | None = None,
-) -> Any:
+) -> Nest:
     """Solve like `aca.odeint`, with backpropagation's gradient in the memory of one step.
 
     Unlike torchdiffeq's function, this one replays the forward steps and solves no second equation.
@@ -123,35 +126,38 @@ def odeint_adjoint(
         >>> rate.grad  # exp(-1)
         tensor(0.3679)
     """
-    listed = None if adjoint_params is None else tuple(adjoint_params)
-    if not all(isinstance(tensor, Tensor) for tensor in listed or ()):
-        raise bad_value("adjoint_params", listed, "tensors")
+    targets = None
+    if adjoint_params is not None:
+        listed = tuple(adjoint_params)
+        if not all(isinstance(tensor, Tensor) for tensor in listed):
+            raise bad_value("adjoint_params", listed, "tensors")
+        targets = AdjointParams(listed)
     call = Translation(
         func,
         y0,
-        rtol,
-        atol,
-        method,
-        options,
-        "aca",
-        None if listed is None else AdjointParams(listed),
+        rtol=rtol,
+        atol=atol,
+        method=method,
+        options=options,
+        gradient="aca",
+        targets=targets,
     )
-    if listed is not None and (options or {}).get("gradient") == "backprop":
+    if targets is not None and (options or {}).get("gradient") == "backprop":
         raise OptionError("adjoint_params and gradient='backprop' cannot be combined.")
     return call.integrate(t) if event_fn is None else call.until_event(t, event_fn)
 
 
 @untraced
 def odeint_event(
-    func: Callable[..., Any],
-    y0: Any,
+    func: Callable[..., Nest],
+    y0: Nest,
     t0: Tensor,
     *,
-    event_fn: Callable[[Tensor, Any], Tensor],
+    event_fn: Callable[[Tensor, Nest], Tensor],
     reverse_time: bool = False,
-    odeint_interface: Callable[..., Any] = odeint,
+    odeint_interface: Callable[..., Nest] = odeint,
     **kwargs: Any,
-) -> tuple[Tensor, Any]:
+) -> tuple[Tensor, Nest]:
     """Solve dy/dt = func(t, y) from `t0` until an event, as torchdiffeq's `odeint_event` does.
 
     Args:
@@ -184,14 +190,15 @@ def odeint_event(
     start = as_time(t0)
     is_batch = start.numel() > 1 and (kwargs.get("options") or {}).get("per_sample")
     start = start[None] if is_batch else start.reshape(-1)
-    later = start.detach() + (-1 if reverse_time else 1) * (1 + start.detach().abs())
+    direction = -1 if reverse_time else 1
+    later = start.detach() + direction * (1 + start.detach().abs())
     return odeint_interface(func, y0, torch.cat([start, later]), event_fn=event_fn, **kwargs)
 
 
 @untraced
 def odeint_dense(
-    func: Callable[..., Any],
-    y0: Any,
+    func: Callable[..., Nest],
+    y0: Nest,
     t0: Tensor | float,
     t1: Tensor | float,
     *,
@@ -199,7 +206,7 @@ def odeint_dense(
     atol: Any = 1e-9,
     method: str | ButcherTableau | None = None,
     options: Mapping[str, Any] | None = None,
-) -> Callable[[Any], Any]:
+) -> Callable[[Any], Nest]:
     """Solve dy/dt = func(t, y) from `t0` to `t1`, and return the solution as a function of time.
 
     Args:
@@ -226,6 +233,8 @@ def odeint_dense(
         >>> y(torch.tensor([2.0, 1.0]))
         tensor([0.1353, 0.3679])
     """
-    call = Translation(func, y0, rtol, atol, method, options, "backprop")
+    call = Translation(
+        func, y0, rtol=rtol, atol=atol, method=method, options=options, gradient="backprop"
+    )
     t = torch.stack([as_time(end).cpu().reshape(()) for end in (t0, t1)])
     return call.solve(t, t1=t[1], dense_output=True).evaluate
