@@ -1,14 +1,13 @@
-"""The solve functions."""
+"""The public functions `solve`, `odesolve_adjoint` and `odesolve`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from typing_extensions import Unpack
 
-from aca._field.state import Layout, flatten
-from aca._options import Gradient, Options, OptionsLike, Overrides, merge
+from aca._field.state import Layout, Nest, flatten
+from aca._options import Gradient, Options, OptionsLike, Overrides, Times, merge
 from aca._problem.build import build_problem
 from aca._problem.time_reader import is_one_time
 from aca._solution import Solution
@@ -18,7 +17,7 @@ from aca._torch.transforms import untraced
 
 @untraced
 def solve(
-    func: Callable[..., Any], z0: Any, options: OptionsLike = None, **overrides: Unpack[Overrides]
+    func: Callable[..., Nest], z0: Nest, options: OptionsLike = None, **overrides: Unpack[Overrides]
 ) -> Solution:
     """Solve dz/dt = func(t, z, *args), with backprop's gradient in the memory of one step.
 
@@ -61,8 +60,8 @@ def solve(
 
 @untraced
 def odesolve_adjoint(
-    func: Callable[..., Any], z0: Any, options: OptionsLike = None, **overrides: Unpack[Overrides]
-) -> Any:
+    func: Callable[..., Nest], z0: Nest, options: OptionsLike = None, **overrides: Unpack[Overrides]
+) -> Nest:
     """Solve like `aca.solve`, but return only the state.
 
     Args:
@@ -93,8 +92,8 @@ def odesolve_adjoint(
 
 @untraced
 def odesolve(
-    func: Callable[..., Any], z0: Any, options: OptionsLike = None, **overrides: Unpack[Overrides]
-) -> Any:
+    func: Callable[..., Nest], z0: Nest, options: OptionsLike = None, **overrides: Unpack[Overrides]
+) -> Nest:
     """Solve like `aca.odesolve_adjoint`, but keep every step's graph for backpropagation.
 
     So `func` may be any differentiable code. The gradient of adaptive steps is checked, unless
@@ -124,13 +123,14 @@ def odesolve(
 
 
 def solve_for_state(
-    func: Callable[..., Any], z0: Any, options: Options, default_gradient: Gradient = "aca"
-) -> Any:
+    func: Callable[..., Nest], z0: Nest, options: Options, default_gradient: Gradient = "aca"
+) -> Nest:
+    """Return only the state. As in torch_ACA, a single output time gives it no time axis."""
     solution = run(build_problem(func, z0, options, default_gradient))
     if options.t_eval is None or len(solution.t) != 1 or _count(options.t_eval) != 1:
         return solution.z
     return Layout(z0).nest([member[0] for member in flatten(solution.z)])
 
 
-def _count(times: Any) -> int:
+def _count(times: Times) -> int:
     return 1 if is_one_time(times) else len(times)

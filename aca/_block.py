@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
@@ -13,7 +13,7 @@ from typing_extensions import Unpack
 
 from aca._api import solve
 from aca._errors import bad_value
-from aca._field.state import flatten, is_too_deep
+from aca._field.state import Nest, flatten, is_too_deep
 from aca._options import (
     DEFAULTS,
     FORMAT_1_TOLERANCES,
@@ -63,14 +63,14 @@ class ODEBlock(nn.Module):
     """
 
     def __init__(
-        self, func: Callable[..., Any], options: OptionsLike = None, **overrides: Unpack[Overrides]
+        self, func: Callable[..., Nest], options: OptionsLike = None, **overrides: Unpack[Overrides]
     ) -> None:
         super().__init__()
         if not callable(func):
             raise bad_value("func", func, "callable as func(t, z)")
         self.func = func
         self.stats: Stats | None = None
-        self._plain_options: dict[str, Any] = {}
+        self._plain_options: dict[str, object] = {}
         self._learned_options: list[str] = []
         _replace_options(self, merge(options, overrides))
 
@@ -111,8 +111,8 @@ class ODEBlock(nn.Module):
             raise
 
     @untraced
-    def forward(self, z0: Any, *extra: Any, **overrides: Unpack[Overrides]) -> Any:
-        """Solve from `z0`, and keep the solve's counts in `stats`.
+    def forward(self, z0: Nest, *extra: object, **overrides: Unpack[Overrides]) -> Nest:
+        """Solve from `z0`, and put the solve's counts in `stats`.
 
         Args:
             z0: The state at `t0`: a tensor, or any nest of tuples, lists and dicts of tensors.
@@ -134,9 +134,10 @@ class ODEBlock(nn.Module):
             >>> block(torch.tensor(1.0), 2.0, t_eval=[0.5, 1])
             tensor([2., 4.])
         """
-        for x in () if is_too_deep(z0) else flatten(z0):
-            if isinstance(x, Proxy):  # `torch.fx` is tracing, and cannot follow a solve
-                tracer: Any = x.tracer
+        members = [] if is_too_deep(z0) else flatten(z0)  # the solve refuses such a z0
+        for member in members:
+            if isinstance(member, Proxy):  # `torch.fx` is tracing, and cannot follow a solve
+                tracer: Any = member.tracer
                 path = tracer.path_of_module(self)
                 return tracer.create_proxy("call_module", path, (z0, *extra), overrides)
         if extra:
@@ -149,11 +150,11 @@ class ODEBlock(nn.Module):
 
     def extra_repr(self) -> str:
         simple = (int, float, str)
-        return ", ".join(
-            f"{k}={v!r}" for k, v in self._plain_options.items() if isinstance(v, simple)
-        )
+        options = self._plain_options.items()
+        shown = [f"{name}={value!r}" for name, value in options if isinstance(value, simple)]
+        return ", ".join(shown)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         # Only built-in types and public names are stored, so that later releases can read it.
         return {**super().__getstate__(), "stats": None, "format": _FORMAT}
 
@@ -174,6 +175,7 @@ class ODEBlock(nn.Module):
 
 
 def _replace_options(block: ODEBlock, options: Options) -> None:
+    """Register the options that are parameters or modules, and hold the others in a dict."""
     given = {name: getattr(options, name) for name in changed(options, *DEFAULTS)}
     if any(map(_is_learned, options.args)):
         given["args"] = _registered(options.args)
@@ -201,11 +203,12 @@ def _means_option(block: ODEBlock, name: str, caller: FrameType) -> bool:
     return not (by_own_method or name in vars(block) or hasattr(type(block), name))
 
 
-def _is_learned(value: Any) -> bool:
+def _is_learned(value: object) -> bool:
     return isinstance(value, nn.Parameter | nn.Module)
 
 
-def _registered(args: Any) -> nn.ParameterList:
+def _registered(args: Sequence[object]) -> nn.ParameterList:
+    """`args` as a module, in which their parameters and modules are registered."""
     holder = nn.ParameterList([None] * len(args))
     for index, item in enumerate(args):
         setattr(holder, str(index), item)  # indexing would turn a plain tensor into a parameter

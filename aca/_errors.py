@@ -7,7 +7,6 @@ import sys
 import warnings
 from collections.abc import Iterable
 from types import FrameType
-from typing import Any
 
 from aca._stats import Stats
 
@@ -54,7 +53,7 @@ class SolveError(RuntimeError):
         self.h = h
         self.stats = stats
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), (str(self), self.t, self.h, self.stats)
 
 
@@ -138,12 +137,14 @@ class Interrupted(Exception):
         """With `per_sample`, those that have failed."""
 
 
-def bad_value(name: str, value: Any, allowed: str, hint: str = "") -> OptionError:
+def bad_value(name: str, value: object, allowed: str, hint: str = "") -> OptionError:
+    """The error "`name` must be `allowed`, but is `value`", for the caller to raise."""
     try:
         shown = repr(value)
     except (ValueError, RecursionError):  # an int with thousands of digits, or a very deep nest
         shown = f"too large to show (type {type(value).__name__})"
-    shown = shown if len(shown) <= 120 else shown[:117] + "..."
+    if len(shown) > 120:
+        shown = shown[:117] + "..."
     return OptionError(f"{name} must be {allowed}, but is {shown}.{hint}")
 
 
@@ -158,10 +159,12 @@ def users_frame() -> tuple[FrameType | None, int]:
     frame: FrameType | None = sys._getframe(1)
     depth = 0
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("aca", "torch"):
-        frame, depth = frame.f_back, depth + 1
+        frame = frame.f_back
+        depth += 1
     return frame, depth
 
 
 def warn(message: str) -> None:
     """Warn at the user's own line, however deep in the package the cause was found."""
-    warnings.warn(message, stacklevel=users_frame()[1] + 1)
+    _, depth = users_frame()
+    warnings.warn(message, stacklevel=depth + 1)

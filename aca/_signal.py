@@ -18,7 +18,7 @@ from aca._field.samples import (
     Gaps,
     as_samples,
     check_samples,
-    count_until,
+    count_rounded_until,
     gaps_of,
     in_single_precision,
     interpolate_samples,
@@ -41,7 +41,7 @@ class Signal(ConvertingModule):
     """A sampled input, to be called at `t` inside a field.
 
     An adaptive solve finds the signals that its field reads, and lands its steps on their sample
-    times, so that no pulse is stepped over. Outside its times a signal keeps its end value.
+    times, so that no pulse is stepped over. Outside its times a signal stays at its end value.
     Gradients reach `values` and `times`, and either may be an `nn.Parameter`. They may be
     assigned, loaded or written in place later.
 
@@ -50,7 +50,7 @@ class Signal(ConvertingModule):
             with NaN after a sample's last time.
         values: Of shape (T, *S). With times of shape (T, B), S begins with B. NaN, None or a
             masked entry is a missing observation of that channel.
-        kind: How to interpolate. "hold" keeps each value until the next time. "linear" joins the
+        kind: How to interpolate. "hold" holds each value until the next time. "linear" joins the
             samples by lines, and "cubic" by Hermite cubics, with slopes from their neighbours.
 
     Raises:
@@ -68,7 +68,7 @@ class Signal(ConvertingModule):
     times: Tensor
     values: Tensor
 
-    def __init__(self, times: Any, values: Any, kind: str = "linear") -> None:
+    def __init__(self, times: object, values: object, kind: str = "linear") -> None:
         super().__init__()
         if not isinstance(kind, str) or kind not in _KINDS:
             raise bad_value("kind", kind, f"one of {_KINDS}", suggestion(kind, _KINDS))
@@ -136,7 +136,7 @@ class Signal(ConvertingModule):
             return on_device(tensor, converted.device)
         return converted
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**super().__getstate__(), "format": _FORMAT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -147,8 +147,9 @@ class Signal(ConvertingModule):
             for name in set(state[MODULE_BUFFERS]) - {"times", "values"}:
                 delattr(self, name)
 
-    def _read(self, t: Any, is_derivative: bool) -> Tensor:
-        times, values = self.times, self.values
+    def _read(self, t: Tensor | float, is_derivative: bool) -> Tensor:
+        times = self.times
+        values = self.values
         doubted = None
         if _fits_python(t, times, values):
             gaps = gaps_of(self, times, values, NO_ROWS)
@@ -160,8 +161,9 @@ class Signal(ConvertingModule):
         gaps = gaps_of(self, times, values, doubted)
         if not isinstance(t, Tensor) or not t.is_floating_point():
             t = upload(t, times.dtype, times.device)
-        jumps = self.kind == "hold" or is_derivative
-        count = knots_until(times, t, self, jumps and not (self.kind == "hold" and is_derivative))
+        # With "hold" the values jump at the samples. With the other kinds the derivative may.
+        jumps = not is_derivative if self.kind == "hold" else is_derivative
+        count = knots_until(times, t, self, jumps)
         trailing = [1] * (values.dim() - times.dim())
         t = t.expand(count.shape).reshape((*count.shape, *trailing))
         if gaps is None:
@@ -173,27 +175,30 @@ class Signal(ConvertingModule):
         return interpolate_samples(t, at_rows.unbind(), found.unbind(), is_derivative)
 
     def _read_in_python(
-        self, t: Any, knots: np.ndarray, values: Tensor, is_derivative: bool
+        self, t: Tensor | float, knots: np.ndarray, values: Tensor, is_derivative: bool
     ) -> Tensor | None:
-        """None if one of the samples around `t` is missing."""
+        """`_read`, with the times as floats. None if one of the samples around `t` is missing."""
         rounded = np.float32 if getattr(t, "dtype", None) is torch.float32 else float
-        rows = _rows_around(_count_until(knots, t := float(t), rounded), len(knots), self.kind)
+        time = float(t)
+        count = _knots_until_float(knots, time, rounded)
+        rows = _rows_around(count, len(knots), self.kind)
         is_constant = not values.requires_grad and values.dtype in _NUMPY_DTYPES
         table: Any = values.numpy() if is_constant else values
-        samples = [knots.item(row) for row in rows], [table[row] for row in rows]
-        found = interpolate_samples(t, *samples, is_derivative)
+        near_times = [knots.item(row) for row in rows]
+        near_values = [table[row] for row in rows]
+        found = interpolate_samples(time, near_times, near_values, is_derivative)
         if is_constant:
             found = torch.from_numpy(np.asarray(found, table.dtype))
         return found if torch.equal(found, found) else None  # the fastest test for NaN
 
     def _observed_around(self, count: Tensor, gaps: Gaps) -> tuple[Tensor, Tensor]:
-        """The times and the values of each channel's observations that follow and precede."""
+        """The times and the values of each channel's observations around the row `count`."""
         rows = [gaps.before(count)]
         if self.kind != "hold":
             rows.append(gaps.onward(count))
         if self.kind == "cubic":
             rows = [gaps.before(rows[0]), *rows, gaps.onward(rows[1] + 1)]
-        index = torch.stack(rows), *gaps.channels
+        index = (torch.stack(rows), *gaps.channels)
         return read_rows(self.times, index[: self.times.dim()]), read_rows(self.values, index)
 
 
@@ -223,7 +228,7 @@ def knots_until(times: Tensor, t: Tensor, signal: Signal, jumps: bool) -> Tensor
     """
     if has_torch_function((times, t)):
         return handle_torch_function(knots_until, (times, t), times, t, signal, jumps)
-    return count_until(times, t)
+    return count_rounded_until(times, t)
 
 
 def changing_knots(signal: Signal, ends: Tensor, per_sample: bool, differentiates: bool) -> Tensor:
@@ -237,7 +242,8 @@ def changing_knots(signal: Signal, ends: Tensor, per_sample: bool, differentiate
     times = signal.times.detach()[rows]
     values = signal.values.detach()[rows]
     matters = is_observed(times, values).reshape(*times.shape, -1).any(-1)
-    if not (transforms_active() or (signal.values.requires_grad and differentiates)):
+    may_be_learned = transforms_active() or (signal.values.requires_grad and differentiates)
+    if not may_be_learned:
         matters &= is_near_change(values.reshape(*times.shape, -1), signal.kind)
     times = times.masked_fill(~matters, math.nan)
     if (per_sample and times.dim() == 2) or is_vmapped(times):
@@ -246,8 +252,10 @@ def changing_knots(signal: Signal, ends: Tensor, per_sample: bool, differentiate
 
 
 def _rows_near(times: Tensor, ends: Tensor) -> slice:
+    """The rows whose times lie between the `ends`, and a few more on each side."""
     ends = upload(ends, times.dtype, times.device)
-    counts = to_host([count_until(times, ends.reshape(-1, *[1] * (times.dim() - 1)))])
+    ends = ends.reshape(-1, *[1] * (times.dim() - 1))
+    counts = to_host([count_rounded_until(times, ends)])
     return slice(max(int(counts.min()) - _MARGIN, 0), int(counts.max()) + _MARGIN)
 
 
@@ -261,7 +269,7 @@ def is_near_change(values: Tensor, kind: str) -> Tensor:
     return torch.stack([padded[2 - lag :][: len(values)] for lag in reach]).any(0)
 
 
-def _fits_python(t: Any, times: Tensor, values: Tensor) -> bool:
+def _fits_python(t: object, times: Tensor, values: Tensor) -> bool:
     """Whether the time can be handled as a float, which is several times faster."""
     if isinstance(t, Tensor) and (t.dim() or t.requires_grad or not t.is_cpu or t.itemsize < 4):
         return False
@@ -274,8 +282,10 @@ def _fits_python(t: Any, times: Tensor, values: Tensor) -> bool:
     return not (is_watched or is_long or torch.compiler.is_compiling())
 
 
-def _count_until(knots: np.ndarray, t: float, rounded: Callable[[float], Any]) -> int:
-    """`knots_until`. A knot that rounds to `t`, in the dtype of `t`, has been reached."""
+def _knots_until_float(
+    knots: np.ndarray, t: float, rounded: Callable[[float], float | np.floating]
+) -> int:
+    """`knots_until` for one float. `rounded` rounds a knot to the dtype that `t` came in."""
     count = int(knots.searchsorted(knots.dtype.type(t), "right"))
     while count < len(knots) and rounded(knots[count]) <= t:
         count += 1
@@ -284,6 +294,7 @@ def _count_until(knots: np.ndarray, t: float, rounded: Callable[[float], Any]) -
     return count
 
 
-def _rows_around(count: Number, length: int, kind: str) -> list[Any]:
+def _rows_around(count: Number, length: int, kind: str) -> list[Number]:
+    """The rows to interpolate between, for a time that `count` of the `length` times precede."""
     offsets = {"hold": (-1,), "linear": (-1, 0), "cubic": (-2, -1, 0, 1)}[kind]
     return [clamp(count + offset, 0, length - 1) for offset in offsets]

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
 
 
 @dataclass
 class Stats:
-    """The counts of one solve. It holds no tensors, so keeping it keeps no graph alive.
+    """The counts of one solve. It holds no tensors, so it keeps no graph alive.
 
     Attributes:
         nfe_forward: The number of evaluations of `func` in the forward pass.
@@ -52,6 +51,6 @@ class Stats:
     kept: int = 0
     backend: str = "eager"
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         # An older file lacks the counts that were added since.
         vars(self).update({**vars(Stats()), **state})

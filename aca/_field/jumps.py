@@ -1,26 +1,58 @@
-"""The torch operations whose results jump. `_switches` holds them fixed during a step."""
+"""The torch operations whose results jump, and how `_switches` holds each fixed during a step.
+
+A *held value* says which branch of the operation is in force, such as 0 or 1 for a comparison, or
+the integer for `floor`. Its *margins* are positive while that branch is the true one.
+
+`read_operation` turns a torch call into an `Operation`, by the table of readers at the end.
+"""
 
 from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from aca._field.samples import count_until, times_at
+from aca._field.samples import count_rounded_until, times_at
+from aca.solvers.algebra import Number
 
-# The torch operations whose results jump, and how each is held fixed.
-#
-# A *held value* says which branch of the operation is in force, such as 0 or 1 for a comparison, or
-# the integer for `floor`. Its *margins* are positive while that branch is the true one.
+Result = Callable[[Tensor], object]
+"""From the held values to the result of the operation: a tensor, or a tuple as from `topk`."""
+
+# By the way of rounding: the bounds between which a number is rounded to n.
+_BOUNDS: dict[str, Callable[[Tensor], tuple[Tensor, Tensor]]] = {
+    "floor": lambda n: (n, n + 1),
+    "ceil": lambda n: (n - 1, n),
+    "round": lambda n: (n - 0.5, n + 0.5),
+    "trunc": lambda n: (torch.where(n > 0, n, n - 1), torch.where(n < 0, n, n + 1)),
+}
+
+
+def read_operation(
+    name: str, args: Sequence[object], kwargs: Mapping[str, object] | None
+) -> Operation | None:
+    """None if the call cannot jump as real numbers change, or is in a form that is not known."""
+    kwargs = dict(kwargs or {})
+    if "input" in kwargs:
+        args = (kwargs.pop("input"), *args)
+    tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+    if not any(x.is_floating_point() for x in tensors) or any(x.is_complex() for x in tensors):
+        return None
+    try:
+        operation = READERS[name](*args, **kwargs)
+    except TypeError:
+        return None
+    if operation is None or not operation.operands or not operation.shape.numel():
+        return None
+    return operation
 
 
 class Operation(ABC):
-    """One call of such an operation. Held values are real, and have the shape of `natural()`."""
+    """One call of an operation that jumps. Its held values are real, and have its `shape`."""
 
     operands: list[Tensor]
     """The tensors that decide the branch."""
@@ -28,7 +60,7 @@ class Operation(ABC):
     sides: int
     """The number of margins of each held value."""
     result: Callable[[Tensor], Any]
-    """What the operation returns for these held values."""
+    """From the held values to the value that the torch function returns."""
     is_constant = True
     """Whether that result is constant between its jumps."""
     has_plateau = False
@@ -42,7 +74,7 @@ class Operation(ABC):
 
     @abstractmethod
     def margins(self, held: Tensor) -> Tensor:
-        """Along a new last axis."""
+        """The margins of these held values, of shape (*shape, sides)."""
 
     @abstractmethod
     def crossed(self, held: Tensor, fired: Tensor) -> Tensor:
@@ -59,17 +91,25 @@ class Operation(ABC):
 
 
 class Comparison(Operation):
-    """Holds 1 for `above > below`, and otherwise 0."""
+    """Holds 1 for `above > below`, and otherwise 0. Unless `is_strict`, equality gives 1 too.
+
+    `result` makes the operation's result from the comparison's. By default they are the same.
+    """
 
     sides = 1
 
     def __init__(
-        self, above: Any, below: Any, is_strict: bool, result: Callable[[Tensor], Any] | None = None
+        self, above: Number, below: Number, is_strict: bool, result: Result | None = None
     ) -> None:
-        self._above, self._below, self._is_strict = above, below, is_strict
+        self._above = above
+        self._below = below
+        self._is_strict = is_strict
         self.operands = [x for x in (above, below) if isinstance(x, Tensor)]
         self.shape = torch.broadcast_shapes(*(x.shape for x in self.operands))
-        self.result = lambda held: result(held > 0.5) if result else held > 0.5
+        if result is None:
+            self.result = lambda held: held > 0.5
+        else:
+            self.result = lambda held: result(held > 0.5)
         self.is_constant = result is None
 
     def natural(self) -> Tensor:
@@ -86,7 +126,11 @@ class Comparison(Operation):
 
 
 class Level(Operation):
-    """Holds an integer while `x` stays between two bounds, which depend on that integer."""
+    """Holds an integer while `x` stays between two bounds, which depend on that integer.
+
+    `level_of(x)` gives the integers, and `bounds(held)` their lower and upper bounds. By default
+    the result is the integers themselves, in the dtype of `x`.
+    """
 
     sides = 2
 
@@ -95,17 +139,20 @@ class Level(Operation):
         x: Tensor,
         level_of: Callable[[Tensor], Tensor],
         bounds: Callable[[Tensor], tuple[Tensor, Tensor]],
-        result: Callable[[Tensor], Any] | None = None,
+        result: Result | None = None,
     ) -> None:
-        self.operands, self.shape = [x], x.shape
-        self._level_of, self._bounds = level_of, bounds
+        self.operands = [x]
+        self.shape = x.shape
+        self._level_of = level_of
+        self._bounds = bounds
         self.result = result or (lambda held: held.to(x.dtype, copy=True))
 
     def natural(self) -> Tensor:
         return self._level_of(self.operands[0].detach())
 
     def margins(self, held: Tensor) -> Tensor:
-        x, (lower, upper) = self.operands[0], self._bounds(held)
+        x = self.operands[0]
+        lower, upper = self._bounds(held)
         return _finite(torch.stack([x - lower, upper - x], -1))
 
     def crossed(self, held: Tensor, fired: Tensor) -> Tensor:
@@ -134,8 +181,9 @@ class Largest(Operation):
 
     sides = 1
 
-    def __init__(self, x: Tensor, k: int, result: Callable[[Tensor], Any]) -> None:
-        self.operands, self.shape = [x], torch.Size([*x.shape[:-1], k])
+    def __init__(self, x: Tensor, k: int, result: Result) -> None:
+        self.operands = [x]
+        self.shape = torch.Size([*x.shape[:-1], k])
         self.result = lambda held: result(held.long())
 
     def natural(self) -> Tensor:
@@ -151,24 +199,20 @@ class Largest(Operation):
     def magnitude(self) -> Tensor:
         return _finite(self.operands[0].detach().abs()).amax(-1, keepdim=True).expand(self.shape)
 
-    def _runner_up(self, held: Tensor) -> Any:
+    def _runner_up(self, held: Tensor) -> torch.return_types.max:
+        """The largest value that is not among the held ones, and its position."""
         return self.operands[0].scatter(-1, held.long(), -math.inf).max(-1, keepdim=True)
 
 
 def _finite(margins: Tensor) -> Tensor:
-    """An infinite bound is never reached."""
+    """An infinite bound is never reached, so its margin may be the constant 1 or -1."""
     return torch.where(margins.isinf(), margins.detach().sign(), margins)
 
 
-_BOUNDS: dict[str, Callable[[Tensor], tuple[Tensor, Tensor]]] = {
-    "floor": lambda n: (n, n + 1),
-    "ceil": lambda n: (n - 1, n),
-    "round": lambda n: (n - 0.5, n + 0.5),
-    "trunc": lambda n: (torch.where(n > 0, n, n - 1), torch.where(n < 0, n, n + 1)),
-}
+# The readers. Each takes the arguments of a torch function, and gives its `Operation` or None.
 
 
-def _rounded(way: str, x: Tensor, result: Callable[[Tensor], Any] | None = None) -> Level:
+def _rounded(way: str, x: Tensor, result: Result | None = None) -> Level:
     return Level(x, getattr(torch, way), _BOUNDS[way], result)
 
 
@@ -176,14 +220,14 @@ def _round(x: Tensor, decimals: int = 0) -> Level:
     return _rounded("round", x * 10.0**decimals, lambda n: n.to(x.dtype) / 10.0**decimals)
 
 
-def _remainder(way: str, x: Any, other: Any = 1.0) -> Level:
+def _remainder(way: str, x: Number, other: Number = 1.0) -> Level:
     quotient = x / other
     level = _rounded(way, quotient, lambda n: x - n.to(quotient.dtype) * other)
     level.is_constant = False
     return level
 
 
-def _divided(x: Any, other: Any, rounding_mode: str | None = None) -> Level | None:
+def _divided(x: Number, other: Number, rounding_mode: str | None = None) -> Level | None:
     return None if rounding_mode is None else _rounded(rounding_mode, x / other)
 
 
@@ -193,7 +237,9 @@ def _as_index(dtype: torch.dtype, x: Tensor) -> Level:
     return level
 
 
-def _searched(knots: Tensor, x: Any, right: bool = False, side: str | None = None) -> Level | None:
+def _searched(
+    knots: Tensor, x: object, right: bool = False, side: str | None = None
+) -> Level | None:
     if not isinstance(x, Tensor) or not x.is_floating_point():
         return None
     edge = knots.new_full((*knots.shape[:-1], 1), math.inf, dtype=x.dtype)
@@ -207,13 +253,13 @@ def _searched(knots: Tensor, x: Any, right: bool = False, side: str | None = Non
         sorted_knots = knots.detach().to(x.dtype).contiguous()
         return torch.searchsorted(sorted_knots, x.contiguous(), right=right or side == "right")
 
-    level = Level(x, level_of, lambda n: (bound(n), bound(n + 1)), lambda n: n.long())
+    level = Level(x, level_of, bounds=lambda n: (bound(n), bound(n + 1)), result=lambda n: n.long())
     level.operands.append(knots)
     level.is_lookup = True
     return level
 
 
-def _signal(times: Tensor, t: Tensor, *_: Any) -> Level | None:
+def _signal(times: Tensor, t: Tensor, *_: object) -> Level | None:
     """See `aca._signal.knots_until`. Its times have the time axis first, and NaN for padding."""
     if times.dim() == 2 and t.dim() > 1:
         return None
@@ -226,9 +272,9 @@ def _signal(times: Tensor, t: Tensor, *_: Any) -> Level | None:
 
     level = Level(
         t if times.dim() == 1 else t.expand(times.shape[1]),
-        partial(count_until, times),
-        lambda count: (bound(count), bound(count + 1)),
-        lambda count: count.long(),
+        level_of=partial(count_rounded_until, times),
+        bounds=lambda count: (bound(count), bound(count + 1)),
+        result=lambda count: count.long(),
     )
     level.operands.append(times)
     level.is_lookup = True
@@ -238,7 +284,7 @@ def _signal(times: Tensor, t: Tensor, *_: Any) -> Level | None:
 def _top_k(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Largest:
     rows = x.movedim(dim, -1)
 
-    def result(held: Tensor) -> Any:
+    def result(held: Tensor) -> object:
         values, order = rows.gather(-1, held).sort(descending=largest)
         positions = held.gather(-1, order)
         return torch.return_types.topk((values.movedim(-1, dim), positions.movedim(-1, dim)))
@@ -249,48 +295,66 @@ def _top_k(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool 
 
 
 def _position(sign: int, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Largest:
+    """`argmax` with `sign` 1, and `argmin` with -1."""
     if dim is None:
-        return Largest(sign * x.flatten(), 1, lambda held: held.reshape([1] * x.dim() * keepdim))
-    return Largest(
-        sign * x.movedim(dim, -1),
-        1,
-        lambda held: held.movedim(-1, dim) if keepdim else held[..., 0],
-    )
+        shape = [1] * x.dim() if keepdim else []
+        return Largest(sign * x.flatten(), 1, lambda held: held.reshape(shape))
+    rows = sign * x.movedim(dim, -1)
+    if keepdim:
+        return Largest(rows, 1, lambda held: held.movedim(-1, dim))
+    return Largest(rows, 1, lambda held: held[..., 0])
 
 
-def _extreme(sign: int, x: Tensor, dim: Any = None, keepdim: bool = False) -> Largest | None:
+def _extreme(sign: int, x: Tensor, dim: object = None, keepdim: bool = False) -> Largest | None:
+    """`max` with `sign` 1, and `min` with -1."""
     if not isinstance(dim, int) or not x.dim():  # then it returns no position
         return None
     kind: Any = torch.return_types.max if sign > 0 else torch.return_types.min
 
-    def result(held: Tensor) -> Any:
-        found = x.gather(dim, held.movedim(-1, dim)), held.movedim(-1, dim)
-        return kind([part if keepdim else part.squeeze(dim) for part in found])
+    def result(held: Tensor) -> object:
+        values = x.gather(dim, held.movedim(-1, dim))
+        positions = held.movedim(-1, dim)
+        if keepdim:
+            return kind([values, positions])
+        return kind([values.squeeze(dim), positions.squeeze(dim)])
 
     operation = Largest(sign * x.movedim(dim, -1), 1, result)
     operation.is_constant = False
     return operation
 
 
-def _threshold(x: Tensor, threshold: float, value: float, inplace: bool = False) -> Any:
-    return None if inplace else Comparison(x, threshold, True, lambda c: torch.where(c, x, value))
+def _threshold(
+    x: Tensor, threshold: float, value: float, inplace: bool = False
+) -> Comparison | None:
+    if inplace:
+        return None
+    return Comparison(x, threshold, is_strict=True, result=lambda on: torch.where(on, x, value))
+
+
+def _heaviside(x: Tensor, values: Tensor) -> Comparison:
+    is_off_at_zero = bool((values < 0.5).all())
+    return Comparison(x, 0.0, is_strict=is_off_at_zero, result=lambda on: on.to(x))
+
+
+def _copysign(x: Tensor, other: Number) -> Comparison:
+    return Comparison(other, 0.0, is_strict=False, result=lambda on: x.abs().where(on, -x.abs()))
+
+
+def _hardshrink(x: Tensor, lambd: float = 0.5) -> Comparison:
+    return Comparison(x.abs(), lambd, is_strict=True, result=lambda on: x * on)
 
 
 _READERS_BY_FAMILY: dict[str, Callable[..., Operation | None]] = {
-    "gt greater": lambda x, other: Comparison(x, other, True),
-    "ge greater_equal": lambda x, other: Comparison(x, other, False),
-    "lt less": lambda x, other: Comparison(other, x, True),
-    "le less_equal": lambda x, other: Comparison(other, x, False),
-    "signbit": lambda x: Comparison(0.0, x, True),
+    "gt greater": lambda x, other: Comparison(x, other, is_strict=True),
+    "ge greater_equal": lambda x, other: Comparison(x, other, is_strict=False),
+    "lt less": lambda x, other: Comparison(other, x, is_strict=True),
+    "le less_equal": lambda x, other: Comparison(other, x, is_strict=False),
+    "signbit": lambda x: Comparison(0.0, x, is_strict=True),
     "sign sgn": Sign,
-    "heaviside": lambda x, values: Comparison(
-        x, 0.0, bool((values < 0.5).all()), lambda c: c.to(x)
-    ),
-    "copysign": lambda x, other: Comparison(
-        other, 0.0, False, lambda c: x.abs().where(c, -x.abs())
-    ),
+    "heaviside": _heaviside,
+    "copysign": _copysign,
     "threshold _threshold": _threshold,
-    "hardshrink": lambda x, lambd=0.5: Comparison(x.abs(), lambd, True, lambda c: x * c),
+    "hardshrink": _hardshrink,
     "floor": partial(_rounded, "floor"),
     "ceil": partial(_rounded, "ceil"),
     "trunc fix": partial(_rounded, "trunc"),
@@ -321,17 +385,3 @@ READERS = {
     if spelling != "__int__"  # a Python number, which cannot be held
 }
 """The same, by every spelling of those names."""
-
-
-def read_operation(name: str, args: Any, kwargs: Any) -> Operation | None:
-    """None if the call cannot jump as real numbers change, or is in a form that is not known."""
-    kwargs = dict(kwargs or {})
-    args = (kwargs.pop("input"), *args) if "input" in kwargs else args
-    tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
-    if not any(x.is_floating_point() for x in tensors) or any(x.is_complex() for x in tensors):
-        return None
-    try:
-        operation = READERS[name](*args, **kwargs)
-    except TypeError:
-        return None
-    return operation if operation and operation.operands and operation.shape.numel() else None

@@ -1,4 +1,7 @@
-"""The samples of a `Signal`: checking them, finding a time among them, and interpolating."""
+"""The samples of a `Signal`.
+
+They are converted and checked, searched for a time, interpolated, and surveyed for missing values.
+"""
 
 from __future__ import annotations
 
@@ -20,52 +23,11 @@ from aca._torch.transforms import outside_transforms, vmap_active
 from aca.solvers.algebra import Number, cast_like, spread, where
 from aca.solvers.transfer import has_float64
 
-# Finding a time among a signal's times, at a cost that hardly grows with their number.
+NO_ROWS = slice(0)
 
 _LONGEST_COPY = 2**15  # times; up to here, a search of a converted copy is the faster one
 _BRANCHES = 32
-
-
-def count_until(times: Tensor, t: Tensor) -> Tensor:
-    """How many of the times are at most `t`, once they are rounded to the dtype of `t`.
-
-    `times` has shape [T], or [T, B] with NaN for padding. Then the last axis of `t` is the batch.
-    """
-    t = t.detach()
-    is_long = len(times) > _LONGEST_COPY and (
-        torch.compiler.is_compiling() or len(times) > _BRANCHES * t.numel()
-    )
-    if times.dim() == 2 or is_long:
-        return _search_by_parts(times, t)
-    knots = times.detach().to(t.dtype)
-    if torch.compiler.is_compiling() or vmap_active():  # ONNX has no search, and vmap's warns
-        return (knots <= t[..., None]).sum(-1)
-    return torch.searchsorted(knots.contiguous(), t.contiguous(), right=True)
-
-
-def times_at(times: Tensor, rows: Tensor) -> Tensor:
-    """The times in these rows. Those of a batch are each sample's own, along the last axis."""
-    rows = rows.clamp(0, len(times) - 1)
-    if times.dim() == 1:
-        return times[rows[None]][0]  # a 0-d index would be read as a number
-    return times[rows, torch.arange(times.shape[1], device=rows.device)]
-
-
-def _search_by_parts(times: Tensor, t: Tensor) -> Tensor:
-    """Like a bisection, but each round cuts the range into many parts, so there are few rounds."""
-    t = t.expand(torch.broadcast_shapes(t.shape, times.shape[1:]))
-    count = torch.zeros_like(t, dtype=torch.long)
-    cuts = torch.arange(1, _BRANCHES, device=t.device).reshape(-1, *[1] * t.dim())
-    part = 1
-    while part * _BRANCHES <= len(times):
-        part *= _BRANCHES
-    while part:
-        trials = count + part * cuts
-        is_reached = times_at(times, trials - 1).to(t.dtype) <= t
-        count = count + part * (is_reached & (trials <= len(times))).sum(0)
-        part //= _BRANCHES
-    return count
-
+_MOST_COMPARED = 2**15  # elements; comparing more would cost more than the read itself
 
 _PADDED_AT_THE_END = "times may be padded with NaN only after a sample's last time"
 _NO_REPEATS = (
@@ -80,10 +42,13 @@ _TO_SECONDS = {
 }
 
 
+# Converting and checking the samples.
+
+
 def as_samples(name: str, given: object, dtype: torch.dtype) -> Tensor:
     """A floating tensor stays as it is, and a floating array keeps its precision.
 
-    Whatever marks a missing value becomes NaN. What was no tensor is put on the host.
+    Whatever marks a missing value becomes NaN. Anything but a tensor is put on the host.
     """
     if isinstance(given, Tensor):
         return given if given.is_floating_point() or given.is_complex() else given.to(dtype)
@@ -96,7 +61,8 @@ def as_samples(name: str, given: object, dtype: torch.dtype) -> Tensor:
         raise
     except (TypeError, ValueError, RuntimeError):
         raise bad_value(name, given, "a tensor or an array of numbers") from None
-    is_floating = getattr(getattr(given, "dtype", None), "kind", None) == "f"
+    given_dtype = getattr(given, "dtype", None)
+    is_floating = getattr(given_dtype, "kind", None) == "f"
     return tensor if tensor.is_complex() or is_floating else tensor.to(dtype)
 
 
@@ -172,8 +138,9 @@ def check_samples(times: Tensor, values: Tensor, rows: slice | None = None) -> N
         times = times[rows]
         values = values[rows]
     is_padding = times.isnan()
+    is_stray_nan = is_padding if times.dim() == 1 else False  # only a table may be padded
     faults = {
-        "times must be finite": times.isinf() | (is_padding if times.dim() == 1 else False),
+        "times must be finite": times.isinf() | is_stray_nan,
         _PADDED_AT_THE_END: is_padding[:-1] & ~is_padding[1:],
         _NO_REPEATS: times[1:] == times[:-1],
         "times must be sorted in increasing order": times[1:] < times[:-1],
@@ -194,29 +161,92 @@ def is_observed(times: Tensor, values: Tensor) -> Tensor:
     return ~(values.isnan() | spread(times.isnan(), values))
 
 
+# Finding a time among a signal's times, at a cost that hardly grows with their number.
+
+
+def count_rounded_until(times: Tensor, t: Tensor) -> Tensor:
+    """How many of the times are at most `t`, once they are rounded to the dtype of `t`.
+
+    `times` has shape [T], or [T, B] with NaN for padding. Then the last axis of `t` is the batch.
+    """
+    t = t.detach()
+    is_long = False
+    if len(times) > _LONGEST_COPY:
+        is_long = torch.compiler.is_compiling() or len(times) > _BRANCHES * t.numel()
+    if times.dim() == 2 or is_long:
+        return _search_by_parts(times, t)
+    knots = times.detach().to(t.dtype)
+    if torch.compiler.is_compiling() or vmap_active():  # ONNX has no search, and vmap's warns
+        return (knots <= t[..., None]).sum(-1)
+    return torch.searchsorted(knots.contiguous(), t.contiguous(), right=True)
+
+
+def times_at(times: Tensor, rows: Tensor) -> Tensor:
+    """The times in these rows. Those of a batch are each sample's own, along the last axis."""
+    rows = rows.clamp(0, len(times) - 1)
+    if times.dim() == 1:
+        return times[rows[None]][0]  # a 0-d index would be read as a number
+    return times[rows, torch.arange(times.shape[1], device=rows.device)]
+
+
+def _search_by_parts(times: Tensor, t: Tensor) -> Tensor:
+    """Like a bisection, but each round cuts the range into many parts, so there are few rounds."""
+    t = t.expand(torch.broadcast_shapes(t.shape, times.shape[1:]))
+    count = torch.zeros_like(t, dtype=torch.long)
+    cuts = torch.arange(1, _BRANCHES, device=t.device).reshape(-1, *[1] * t.dim())
+    part = 1
+    while part * _BRANCHES <= len(times):
+        part *= _BRANCHES
+    while part:
+        trials = count + part * cuts
+        is_reached = times_at(times, trials - 1).to(t.dtype) <= t
+        count = count + part * (is_reached & (trials <= len(times))).sum(0)
+        part //= _BRANCHES
+    return count
+
+
+# Interpolating.
+
+
 def interpolate_samples(
     t: Number, times: Sequence[Number], values: Sequence[Tensor], is_derivative: bool
 ) -> Tensor:
-    """From one sample, the two around `t`, or the four. Past an end, that sample is repeated."""
+    """The signal at `t`, or its derivative, from one sample, the two around `t`, or the four.
+
+    Past an end of the signal, the caller repeats the sample at that end. Let (t0, v0) and (t1, v1)
+    be the samples on either side of `t`, h = t1 - t0, s = (t - t0) / h, and chord = v1 - v0. Then
+
+        linear:  v0 + s·chord
+        cubic:   v0 + s·(chord + (1 - s)·((1 - s)·bend0 - s·bend1))
+
+    The cubic's slope at t0 is that of the parabola through three samples. bend0 is h times that
+    slope, less the chord, and bend1 is the same at t1.
+    """
     if len(values) == 1:
-        return 0 * values[0] if is_derivative else 1 * values[0]
+        return 0 * values[0] if is_derivative else 1 * values[0]  # a new tensor, with the graph
     middle = len(values) // 2
-    (t0, t1), (v0, v1) = times[middle - 1 : middle + 1], values[middle - 1 : middle + 1]
+    t0, t1 = times[middle - 1 : middle + 1]
+    v0, v1 = values[middle - 1 : middle + 1]
     h = _nonzero(t1 - t0)
     s = cast_like(where(t1 > t0, (t - t0) / h, 0.0), v0)
+    chord = v1 - v0
     if len(values) == 2:
-        return (v1 - v0) / cast_like(h, v0) if is_derivative else v0 + s * (v1 - v0)
-    # Each slope is that of the parabola through three samples, times h. It differs from the
-    # chord's by these.
-    chord, bends = v1 - v0, []
-    for gap, change in ((t0 - times[0], v0 - values[0]), (times[3] - t1, values[3] - v1)):
-        share = where((gap > 0) & (t1 > t0), h / (gap + h), 0.0)
-        bends.append(cast_like(share, v0) * (change * cast_like(h / _nonzero(gap), v0) - chord))
+        if is_derivative:
+            return chord / cast_like(h, v0)
+        return v0 + s * chord
+
+    before = (t0 - times[0], v0 - values[0])
+    after = (times[3] - t1, values[3] - v1)
+    bends = []
+    for gap, change in (before, after):
+        share = cast_like(where((gap > 0) & (t1 > t0), h / (gap + h), 0.0), v0)
+        outer_chord = change * cast_like(h / _nonzero(gap), v0)
+        bends.append(share * (outer_chord - chord))
+    bend0, bend1 = bends
     if is_derivative:
-        return (chord + (1 - s) * (1 - 3 * s) * bends[0] + s * (3 * s - 2) * bends[1]) / cast_like(
-            h, v0
-        )
-    return v0 + s * (chord + (1 - s) * ((1 - s) * bends[0] - s * bends[1]))
+        by_s = chord + (1 - s) * (1 - 3 * s) * bend0 + s * (3 * s - 2) * bend1
+        return by_s / cast_like(h, v0)
+    return v0 + s * (chord + (1 - s) * ((1 - s) * bend0 - s * bend1))
 
 
 def _nonzero(gap: Number) -> Number:
@@ -225,11 +255,8 @@ def _nonzero(gap: Number) -> Number:
 
 # Where a signal's missing values lie, so that a read finds the observations around them.
 #
-# A search for them costs as much as the whole signal, so its result is kept until the samples
+# A search for them costs as much as the whole signal, so its result is cached until the samples
 # change.
-
-NO_ROWS = slice(0)
-_MOST_COMPARED = 2**15  # elements; comparing more would cost more than the read itself
 
 
 class Gaps(Protocol):
@@ -278,7 +305,7 @@ class _Survey(NamedTuple):
     tables: _Tables | None
 
 
-# Kept outside the signals, where a solve would take a new survey for a side effect of the field.
+# Cached outside the signals. Inside, a solve would take a new survey for the field's side effect.
 _SURVEYS: WeakKeyDictionary[nn.Module, _Survey] = WeakKeyDictionary()
 
 
@@ -291,7 +318,8 @@ def _look_up(
     survey = _SURVEYS.get(signal)
     if survey and survey.fingerprint == fingerprint and _holds(survey, times, values, doubted):
         return survey.tables
-    survey = _SURVEYS[signal] = _survey(fingerprint, times, values)
+    survey = _survey(fingerprint, times, values)
+    _SURVEYS[signal] = survey
     return survey.tables
 
 
@@ -301,6 +329,7 @@ def _place(tensor: Tensor) -> tuple[object, ...]:
 
 
 def _holds(survey: _Survey, times: Tensor, values: Tensor, rows: slice | None) -> bool:
+    """Whether the survey is still right about which values are missing in these rows."""
     if rows is None or rows == NO_ROWS:
         return True
     if survey.observed is None:
@@ -318,7 +347,7 @@ def _survey(fingerprint: list[object], times: Tensor, values: Tensor) -> _Survey
 
 
 class _Tables:
-    """The answers for each row, and for one past the last."""
+    """`Gaps` that are looked up: the tables hold the answers for each row, and for one more."""
 
     def __init__(self, observed: Tensor) -> None:
         rows = spread(torch.arange(len(observed), device=observed.device), observed)
@@ -341,7 +370,7 @@ class _Tables:
 
 
 class _Search:
-    """Goes through all the rows, as a graph must if it is to be right for any values."""
+    """`Gaps` that search all the rows, as a graph must if it is to be right for any values."""
 
     def __init__(self, times: Tensor, values: Tensor) -> None:
         observed = is_observed(times, values).movedim(0, -1)
