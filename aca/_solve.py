@@ -18,7 +18,7 @@ from aca._adjoint.checked_graph import solve_by_checked_graph
 from aca._adjoint.drivers import BatchedDriver, Driver, ScalarDriver
 from aca._adjoint.plain_autograd import solve_by_autograd
 from aca._adjoint.route import Parts, solve_by_checkpoints
-from aca._compile.export.solve import settle_for_export, solve_for_export
+from aca._compile.export.solve import solve_for_export
 from aca._compile.route import solve_compiled
 from aca._errors import Interrupted, OptionError, StepLimitError
 from aca._options import Options
@@ -75,7 +75,7 @@ def _solve(problem: Problem, parts: Parts) -> Solution:
     problem.refuse_too_many_steps()
     if isinstance(problem, BatchedProblem):
         if torch.compiler.is_exporting():  # the loop itself must become part of the graph
-            return solve_for_export(*settle_for_export(problem), parts.stats)
+            return solve_for_export(problem, parts.stats)
         return choose_route(problem)(problem, BatchedDriver(problem, parts.stats), parts)
     assert isinstance(problem, ScalarProblem)
     driver = ScalarDriver(problem, parts.observers, parts.stats)

@@ -12,10 +12,7 @@ from torch import Tensor
 from aca._compile.export.transcript import map_operands
 from aca._errors import OptionError, warn
 from aca._field.state import flatten
-from aca._field.watchers import (
-    FunctionWatcher,
-    TorchCall,
-)
+from aca._field.watchers import FunctionWatcher, TorchCall
 from aca._torch.autograd import versions
 from aca._torch.compiler import while_loop
 
@@ -30,7 +27,8 @@ def graph_loop(
 
     Differentiating the results with respect to those tensors, or to `inputs`, is an error.
     """
-    count, first = len(first), _owned(first)
+    count = len(first)
+    first = _owned(first)
     trial = _Captures(first)
     with FunctionWatcher(trial):
         body(*first)
@@ -61,7 +59,7 @@ def _refusing_gradients(results: list[Tensor], inputs: list[Tensor]) -> list[Ten
 
 
 def _check_writes(trial: _Captures) -> None:
-    """The loop works on copies of the captured tensors, and need not keep what is written there."""
+    """The loop works on copies of the captured tensors, so what it writes there may be lost."""
     now = dict(zip(trial.captured, versions(list(trial.captured.values())), strict=True))
     written = {key for key, version in trial.first_versions.items() if now[key] != version}
     if written & trial.read:
@@ -93,17 +91,18 @@ class _Captures:
         self._own = {id(x): x for x in inputs}
         self.captured: dict[int, Tensor] = {}
         self.literals: list[int] = []
-        """The ids of those that it made from Python data, in order."""
+        """The ids of the captured tensors that the code made from Python data, in order."""
         self.first_versions: dict[int, int] = {}
         self.read: set[int] = set()
-        """The ids of those that it used for more than to update them in place."""
+        """The ids of the captured tensors that it used for more than to update them in place."""
 
     def __call__(self, call: TorchCall) -> object:
         operands = (x for x in call.operands if isinstance(x, Tensor))
         foreign = [x for x in operands if id(x) not in self._own]
         for x, version in zip(foreign, versions(foreign), strict=True):
             if id(x) not in self.captured:
-                self.captured[id(x)], self.first_versions[id(x)] = x, version
+                self.captured[id(x)] = x
+                self.first_versions[id(x)] = version
         result = call.run()
         if any(isinstance(x, Tensor) for x in flatten(result)):
             self.read.update(id(x) for x in foreign if x is not result)
@@ -122,11 +121,13 @@ def _substitute(inputs: dict[int, Tensor], literals: Iterator[int], call: TorchC
         return inputs[next(literals)].clone()
     reads_table = call.function is Tensor.__getitem__ and id(call.args[0]) in inputs
     args, kwargs = map_operands(lambda x: inputs.get(id(x), x), (call.args, call.kwargs))
-    return _look_up(*args) if reads_table else call.function(*args, **kwargs)
+    if reads_table:
+        return _look_up(*args)
+    return call.function(*args, **kwargs)
 
 
 def _look_up(table: Tensor, index: Any) -> Tensor:
-    """`table[index]`, with 0-d tensors in the index kept as tensors.
+    """`table[index]`, where 0-d tensors in the index stay tensors.
 
     Export would turn each into a number, with checks of its range that `torch.export.save` cannot
     write when they lie in a loop.
@@ -140,5 +141,5 @@ def _look_up(table: Tensor, index: Any) -> Tensor:
     return found.reshape_as(like)
 
 
-def _is_one_integer(index: Tensor | list[Any]) -> bool:
+def _is_one_integer(index: object) -> bool:
     return isinstance(index, Tensor) and not index.dim() and index.dtype in (torch.int, torch.long)

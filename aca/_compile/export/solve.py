@@ -2,6 +2,10 @@
 
 The program has no Python to ask, so each step does all that any step might need. It cannot raise
 either. A sample that fails, or that runs out of steps, gets NaN.
+
+The times of a signal become stops of the loop. A switch would have to be located, which the loop
+cannot do, so it is refused. Telling a switch from a kink takes values, and export has none: the
+field's first call is therefore repeated on real tensors, outside the export.
 """
 
 from __future__ import annotations
@@ -41,37 +45,157 @@ from aca.solvers.runge_kutta import RungeKutta
 from aca.solvers.stepper import Transform
 from aca.solvers.transfer import upload
 
-# Signals and switches under `torch.export`.
-#
-# The times of a signal become stops of the exported loop. A switch would have to be located, which
-# that loop cannot do, so it is refused. Telling a switch from a kink takes values, and export has
-# none: the field's first call is therefore repeated on real tensors, outside the export.
+
+def solve_for_export(problem: BatchedProblem, stats: Stats) -> Solution:
+    slope: State = []
+    if problem.tolerance is not None:  # fixed steps keep their grid, as in an eager solve
+        slope, transcript = _first_call(problem)
+        if problem.options.switches is None:
+            _refuse_switches(transcript, problem.options)
+        problem = _with_stops_at_signals(problem, transcript)
+
+    times = flatten([getattr(problem.options, name) for name in TIME_OPTIONS])
+    inputs = [*problem.z0, *(x for x in times if isinstance(x, Tensor))]
+    problem = replace(problem, z0=[member.detach() for member in problem.z0])
+    return _solution(problem, _run_loop(problem, slope, inputs), stats)
 
 
-def settle_for_export(problem: BatchedProblem) -> tuple[BatchedProblem, State]:
-    """The problem whose steps land on its signals' times, and the slope at its start."""
+def _first_call(problem: BatchedProblem) -> tuple[State, Transcript]:
+    """The slope at the start, and the calls of torch that the field made for it."""
+    t = problem.field.time(problem.timeline.first_time())
+    z = problem.field.copy_inputs([member.detach() for member in problem.z0])
+    slope, transcript = transcribe(problem.field.invoke, t, z)
+    # If the field ends in a `no_grad` block, something must use its result. See `grad_mode`.
+    return [member.clone() for member in slope], transcript
+
+
+# The loop
+
+
+class _Carried(NamedTuple):
+    """What one step hands to the next."""
+
+    attempts: Tensor
+    failed: Tensor
+    clock: Clock
+    z: State
+    outputs: State
+    """For each member of the state, a table with a row for each output time."""
+
+    @classmethod
+    def from_flat(cls, flat: tuple[Tensor, ...], members: int) -> _Carried:
+        tensors = iter(flat)
+        attempts = next(tensors)
+        failed = next(tensors)
+        clock = Clock.from_flat(tensors)
+        states = list(tensors)
+        return cls(attempts, failed, clock, z=states[:members], outputs=states[members:])
+
+
+def _run_loop(problem: BatchedProblem, slope: State, inputs: list[Tensor]) -> _Carried:
+    """Put the loop into the graph, and return what its last step hands on.
+
+    `slope` is that at the start; fixed steps need none. A gradient by `inputs` will be an error.
+    """
+    timeline = problem.timeline
+    stepper = problem.stepper
+    assert isinstance(stepper, RungeKutta)
+    assert timeline.is_invalid is not None
+    members = len(problem.z0)
+    start = timeline.start
+    outputs = timeline.outputs
+    coefficients = upload(stepper.extension.weights.tolist(), start.dtype, start.device)
+    most_attempts = problem.field.limit // stepper.error_stage_count
+    problem = fit_to_field(problem, slope)
+
+    def field(t: Scalar, z: State, transform: Transform | None = None) -> State:
+        return problem.field.invoke(problem.field.time(t), problem.field.copy_inputs(z))
+
+    def goes_on(*flat: Tensor) -> Tensor:
+        carried = _Carried.from_flat(flat, members)
+        return carried.clock.running.any() & (carried.attempts < most_attempts)
+
+    def attempt(*flat: Tensor) -> list[Tensor]:
+        attempts, failed, clock, z, tables = _Carried.from_flat(flat, members)
+        proposal = propose(problem, clock)
+        active = needs_field(problem, clock, proposal)
+        unit = UnitStep(
+            problem, field, clock.t, proposal.end, z, active, problem.z0, is_fallback_smooth=True
+        )
+        verdict = assess(problem, clock, proposal, unit.take(stepper.choose))
+        decisions, following = advance(problem, clock, proposal, verdict)
+        reads = None if outputs is None else decisions.active
+        interpolant = unit.interpolant(decisions.active, reads)
+        if outputs is not None:
+            rows = spread(torch.arange(len(outputs), device=start.device), start[None])
+            h = decisions.end - clock.t
+            is_held = (rows >= decisions.first_output) & (rows < decisions.last_output)
+            theta = torch.where(is_held & decisions.active, (outputs - clock.t) / h, 0.0)
+            values = replace(interpolant, coefficients=coefficients).at(theta)
+            values = select(theta == 1, [x[None] for x in interpolant.z1], values)
+            tables = select(is_held, values, tables)
+        attempts = attempts + 1
+        failed = failed | (verdict.failure != 0)
+        return flatten(_Carried(attempts, failed, following, interpolant.z1, tables))
+
+    clock = start_clock(problem, field, slope)
+    clock = clock._replace(running=clock.running & ~timeline.is_invalid)
+    tables = [] if outputs is None else [x.new_zeros(len(outputs), *x.shape) for x in problem.z0]
+    first = _Carried(
+        attempts=start.new_zeros((), dtype=torch.long),
+        failed=timeline.is_invalid,
+        clock=clock,
+        z=problem.z0,
+        outputs=tables,
+    )
+    last = graph_loop(goes_on, attempt, flatten(first), inputs)
+    return _Carried.from_flat(last, members)
+
+
+def _solution(problem: BatchedProblem, last: _Carried, stats: Stats) -> Solution:
+    layout = problem.field.layout
     options = problem.options
-    if problem.tolerance is None:  # fixed steps keep their grid, as in an eager solve
-        return problem, []
-    slope, transcript = first_call(problem)
-    if options.switches is None:
-        _refuse_switches(transcript, options)
+    failed = last.failed | last.clock.running
+    t = last.clock.t
+    z = last.z
+    reached = ~failed
+    if last.outputs:
+        # `output_table` drops a last row, which the eager loop's tables have to spare.
+        tables = [torch.cat([table, table[:1]]) for table in last.outputs]
+        t, z, reached = output_table(problem, tables, last.clock.outputs)
+    elif options.on_failure == "stop":
+        z = select(failed, problem.z0, z)
+    if options.on_failure == "raise":
+        gets_nan = failed[None] if last.outputs else failed
+        z = [torch.where(spread(gets_nan, x), math.nan, x) for x in z]
+    t = (problem.timeline.direction * t).to(reported_dtype(options, layout))
+    return Solution(
+        t, layout.present(z), stats, reached=reached, failed=failed if options.per_sample else None
+    )
+
+
+# Signals
+
+
+def _with_stops_at_signals(problem: BatchedProblem, transcript: Transcript) -> BatchedProblem:
+    """The problem whose steps land on the times of the signals that the field reads."""
+    options = problem.options
     knots = tuple(
         Knots(_padded_knots(signal, bool(options.per_sample)), jumps)
         for signal, jumps in _signals(transcript).items()
     )
-    if knots:
-        timeline = build_batched_timeline(options, problem.field.layout, adaptive=True, knots=knots)
-        problem = replace(problem, timeline=timeline, knots=knots)
-    return problem, slope
+    if not knots:
+        return problem
+    timeline = build_batched_timeline(options, problem.field.layout, adaptive=True, knots=knots)
+    return replace(problem, timeline=timeline, knots=knots)
 
 
 def _signals(transcript: Transcript) -> dict[Signal, bool]:
     """The signals that the field reads, and whether what is read jumps at their knots."""
     signals: dict[Signal, bool] = {}
-    for call, *_ in transcript.lines:
-        if call.function is knots_until:
-            _, _, signal, jumps = call.args
+    for line in transcript.lines:
+        if line.call.function is knots_until:
+            _, _, signal, jumps = line.call.args
             signals[signal] = signals.get(signal, False) or jumps
     return signals
 
@@ -83,6 +207,9 @@ def _padded_knots(signal: Signal, per_sample: bool) -> Tensor:
     matters = is_observed(times, channels).any(-1) & is_near_change(channels, signal.kind)
     table = times.masked_fill(~matters, math.nan)
     return table if per_sample else table.flatten()
+
+
+# Switches
 
 
 def _refuse_switches(transcript: Transcript, options: Options) -> None:
@@ -117,7 +244,7 @@ def _find_switches(transcript: Transcript, options: Options) -> list[Site]:
 
 
 def _example_problem(field: RealField, z0: State, options: Options) -> Problem:
-    """It has the times of export's example if those are known, so that `jump_t` can be checked."""
+    """A problem of real tensors. It has the example's times if known, so `jump_t` is checked."""
 
     def func(t: Tensor, z: State) -> State:
         # A solve looks into its field for tensors, and would make dynamic sizes static by reading
@@ -130,102 +257,3 @@ def _example_problem(field: RealField, z0: State, options: Options) -> Problem:
         with suppress(OptionError):  # the samples have times of their own, or these break a rule
             return build_problem(func, z0, Options(**examples))
     return build_problem(func, z0, Options())
-
-
-class _Carried(NamedTuple):
-    """What one step hands to the next."""
-
-    attempts: Tensor
-    failed: Tensor
-    clock: Clock
-    z: State
-    outputs: State
-
-    @classmethod
-    def from_flat(cls, flat: tuple[Tensor, ...], members: int) -> _Carried:
-        tensors = iter(flat)
-        attempts, failed, clock = next(tensors), next(tensors), Clock.from_flat(tensors)
-        states = list(tensors)
-        return cls(attempts, failed, clock, states[:members], states[members:])
-
-
-def first_call(problem: BatchedProblem) -> tuple[State, Transcript]:
-    """The slope at the start, and the calls of torch that the field made for it."""
-    t = problem.field.time(problem.timeline.first_time())
-    z = problem.field.copy_inputs([member.detach() for member in problem.z0])
-    slope, transcript = transcribe(problem.field.invoke, t, z)
-    # If the field ends in a `no_grad` block, something must use its result. See `grad_mode`.
-    return [member.clone() for member in slope], transcript
-
-
-def solve_for_export(problem: BatchedProblem, slope: State, stats: Stats) -> Solution:
-    """`slope` is that of `first_call`. Fixed steps need none."""
-    times = flatten([getattr(problem.options, name) for name in TIME_OPTIONS])
-    inputs = [*problem.z0, *(x for x in times if isinstance(x, Tensor))]
-    problem = replace(problem, z0=[member.detach() for member in problem.z0])
-    timeline, stepper, members = problem.timeline, problem.stepper, len(problem.z0)
-    assert isinstance(stepper, RungeKutta)
-    assert timeline.is_invalid is not None
-    start, outputs = timeline.start, timeline.outputs
-    coefficients = upload(stepper.extension.weights.tolist(), start.dtype, start.device)
-    most_attempts = problem.field.limit // stepper.error_stage_count
-
-    def field(t: Scalar, z: State, transform: Transform | None = None) -> State:
-        return problem.field.invoke(problem.field.time(t), problem.field.copy_inputs(z))
-
-    def goes_on(*flat: Tensor) -> Tensor:
-        carried = _Carried.from_flat(flat, members)
-        return carried.clock.running.any() & (carried.attempts < most_attempts)
-
-    def attempt(*flat: Tensor) -> list[Tensor]:
-        attempts, failed, clock, z, tables = _Carried.from_flat(flat, members)
-        proposal = propose(problem, clock)
-        active = needs_field(problem, clock, proposal)
-        unit = UnitStep(problem, field, clock.t, proposal.end, z, active, problem.z0, True)
-        verdict = assess(problem, clock, proposal, unit.take(stepper.choose))
-        decisions, following = advance(problem, clock, proposal, verdict)
-        interpolant = unit.interpolant(
-            decisions.active, None if outputs is None else decisions.active
-        )
-        if outputs is not None:
-            rows = spread(torch.arange(len(outputs), device=start.device), start[None])
-            h = decisions.end - clock.t
-            is_held = (rows >= decisions.first_output) & (rows < decisions.last_output)
-            theta = torch.where(is_held & decisions.active, (outputs - clock.t) / h, 0.0)
-            values = replace(interpolant, coefficients=coefficients).at(theta)
-            tables = select(
-                is_held, select(theta == 1, [x[None] for x in interpolant.z1], values), tables
-            )
-        return flatten(
-            [attempts + 1, failed | (verdict.failure != 0), following, interpolant.z1, tables]
-        )
-
-    problem = fit_to_field(problem, slope)
-    clock = start_clock(problem, field, slope)
-    clock = clock._replace(running=clock.running & ~timeline.is_invalid)
-    tables = [] if outputs is None else [x.new_zeros(len(outputs), *x.shape) for x in problem.z0]
-    first = [start.new_zeros((), dtype=torch.long), timeline.is_invalid, clock, problem.z0, tables]
-    return _solution(
-        problem,
-        _Carried.from_flat(graph_loop(goes_on, attempt, flatten(first), inputs), members),
-        stats,
-    )
-
-
-def _solution(problem: BatchedProblem, last: _Carried, stats: Stats) -> Solution:
-    layout, options = problem.field.layout, problem.options
-    failed = last.failed | last.clock.running
-    t, z, reached = last.clock.t, last.z, ~failed
-    if last.outputs:
-        tables = [torch.cat([table, table[:1]]) for table in last.outputs]
-        t, z, reached = output_table(problem, tables, last.clock.outputs)
-    elif options.on_failure == "stop":
-        z = select(failed, problem.z0, z)
-    if options.on_failure == "raise":
-        z = [
-            torch.where(spread(failed[None] if last.outputs else failed, x), math.nan, x) for x in z
-        ]
-    t = (problem.timeline.direction * t).to(reported_dtype(options, layout))
-    return Solution(
-        t, layout.present(z), stats, reached=reached, failed=failed if options.per_sample else None
-    )

@@ -18,10 +18,7 @@ from torch import Tensor
 
 from aca._errors import users_frame
 from aca._field.state import flatten, rebuild_sequence
-from aca._field.watchers import (
-    FunctionWatcher,
-    TorchCall,
-)
+from aca._field.watchers import FunctionWatcher, TorchCall
 from aca._torch.compiler import example_number, example_tensor
 from aca.solvers.algebra import State
 from aca.solvers.stepper import Invoke
@@ -31,7 +28,7 @@ class Line(NamedTuple):
     """One call of a torch function, and the line of the user's that made it."""
 
     call: TorchCall
-    results: list[Any]
+    results: list[object]
     file: str
     number: int
 
@@ -47,6 +44,7 @@ class Transcript:
 
 
 def transcribe(invoke: Invoke, t: Tensor, z: State) -> tuple[State, Transcript]:
+    """Evaluate the field once, and return the slope with the calls of torch that made it."""
     lines: list[Line] = []
 
     def write_down(call: TorchCall) -> object:
@@ -112,7 +110,7 @@ def _example_shape(tensor: Tensor) -> list[int]:
     return list(map(example_number, tensor.shape))
 
 
-def _caller_at(file: str, line: int) -> Callable[..., Any]:
+def _caller_at(file: str, line: int) -> Callable[..., object]:
     """Calls a function from this line, as the stack shows it. Switches are known by their lines."""
     code = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
     return FunctionType(code.replace(co_filename=file, co_firstlineno=line), {})
