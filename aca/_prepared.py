@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from aca._compile.native.settings import contents
 from aca._errors import OptionError, SolveError
 from aca._field.field import Call, Field
 from aca._field.reach import Captured
+from aca._field.state import Nest
 from aca._field.trial import TrialEvaluator
 from aca._options import Options, OptionsLike, Overrides, merge
 from aca._problem.build import build_problem
@@ -27,6 +28,15 @@ from aca._torch.transforms import transforms_active, untraced
 
 _TIMES = ("t0", "t1", "t_eval", "jump_t", "step_t")
 _FORMAT = 1
+
+
+class _NativeCall(NamedTuple):
+    """What a natively solved call leaves for the next one, which then need not build a problem."""
+
+    problem: Problem
+    """Without its start and its arguments, which may hold the caller's graph."""
+    contents: list[object]
+    """The `contents` of the options at that call."""
 
 
 class Prepared:
@@ -48,9 +58,10 @@ class Prepared:
     """
 
     def __init__(self, func: Callable[..., Any], options: Options) -> None:
-        self.func, self.options = func, options
-        self._latest: tuple[Problem, list[Any]] | None = None
-        """The last native solve with the options' own times, and the options' `contents` then."""
+        self.func = func
+        self.options = options
+        self._latest: _NativeCall | None = None
+        """The last native solve that had the options' own times."""
 
     @untraced
     def __call__(self, z0: Any, *args: Any, **times: Any) -> Solution:
@@ -64,57 +75,66 @@ class Prepared:
             return run(problem)
         finally:
             if problem.field.admitted is not None and not times:
-                # Without its start and its arguments, which may hold the caller's graph.
-                self._latest = (
-                    replace(problem, z0=[], field=self._field_like(problem.field, ())),
-                    now,
-                )
+                bare = replace(problem, z0=[], field=self._field_like(problem.field, args=()))
+                self._latest = _NativeCall(bare, now)
 
     def _problem(
-        self, z0: Any, args: tuple[Any, ...], times: dict[str, Any], now: list[Any]
-    ) -> Any:
-        """With what the last native solve has found, if this one's state is laid out alike."""
+        self, z0: Nest, args: tuple[object, ...], times: dict[str, Any], now: list[object]
+    ) -> Problem:
+        """This call's problem. It takes all that still holds from the last native solve.
+
+        `now` is the present `contents` of the options.
+        """
         if self._latest is None:
             return self._new_problem(z0, args, times)
         known, then = self._latest
-        members = _like(z0, known.field) if known.field.call.func is self.func else None
-        if members and known.options is self.options and then == now and not times:
+        members = None
+        if known.field.call.func is self.func:
+            members = _members_if_alike(z0, known.field)
+        if not members:
+            return self._new_problem(z0, args, times)
+        if known.options is self.options and then == now and not times:
             field = self._field_like(known.field, args or tuple(self.options.args))
             return replace(known, field=field, z0=members)
         problem = self._new_problem(z0, args, times)
-        if members:
-            problem.field.admitted, problem.field.traits = known.field.admitted, known.field.traits
+        problem.field.admitted = known.field.admitted
+        problem.field.traits = known.field.traits
         return problem
 
-    def _field_like(self, earlier: Field, args: tuple[Any, ...]) -> Field:
+    def _field_like(self, earlier: Field, args: tuple[object, ...]) -> Field:
         """A field for a new solve, which knows what an earlier one has found."""
         field = Field(Call(self.func, args), earlier.layout, int(self.options.neval_max))
-        field.admitted, field.traits = earlier.admitted, earlier.traits
+        field.admitted = earlier.admitted
+        field.traits = earlier.traits
         return field
 
-    def _new_problem(self, z0: Any, args: tuple[Any, ...], times: dict[str, Any]) -> Any:
+    def _new_problem(self, z0: Nest, args: tuple[object, ...], times: dict[str, Any]) -> Problem:
         problem = build_problem(self.func, z0, merge(self.options, times))
         problem.field.call.args = args or problem.field.call.args
         return problem
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {"format": _FORMAT, "func": self.func, "options": self.options}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["format"] != _FORMAT:
             raise ValueError(f"This Prepared has format {state['format']}; it needs a newer aca.")
-        self.func, self.options, self._latest = state["func"], state["options"], None
+        self.func = state["func"]
+        self.options = state["options"]
+        self._latest = None
 
 
-def _like(z0: Any, field: Field) -> list[Tensor] | None:
-    """The members of z0, if it is laid out as the field's state was."""
+def _members_if_alike(z0: Nest, field: Field) -> list[Tensor] | None:
+    """The members of z0, if they are plain CPU tensors, laid out as the field's state was."""
     layout = field.layout
-    members = layout.align(z0) or []
-    kinds = [
-        type(x) in (Tensor, torch.nn.Parameter) and x.is_cpu and (x.shape, x.dtype) for x in members
-    ]
-    is_alike = kinds == list(zip(layout.shapes, layout.dtypes, strict=True))
-    return [x.contiguous() for x in members] if is_alike else None
+    members = layout.align(z0)
+    if not members:
+        return None
+    for x, shape, dtype in zip(members, layout.shapes, layout.dtypes, strict=True):
+        is_plain = type(x) in (Tensor, torch.nn.Parameter) and x.is_cpu
+        if not (is_plain and x.shape == shape and x.dtype == dtype):
+            return None
+    return [x.contiguous() for x in members]
 
 
 @untraced

@@ -1,6 +1,6 @@
 """Whether a field can be compiled: after its first call, it must be a pure function of tensors.
 
-It may count its calls, and its first call may draw or compute values and keep them. A field that
+It may count its calls, and its first call may draw or compute values and cache them. A field that
 shows any such side effect is therefore called a second time, and judged by that call.
 """
 
@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 from weakref import WeakSet
 
 import torch
@@ -17,8 +17,8 @@ from torch import Tensor
 
 from aca._compile.cache import NotCompilable
 from aca._compile.counters import Counters, WatchedCount
-from aca._compile.inductor.program import UNSTEADY, Program
-from aca._compile.signature import WRITES, Signature, evaluate_and_record, record
+from aca._compile.inductor.program import Program
+from aca._compile.signature import UNSTEADY, WRITES, Signature, evaluate_and_record, record
 from aca._errors import OptionError, warn
 from aca._field.reach import Slot
 from aca._field.recorder import Inspector, Recorder
@@ -32,7 +32,7 @@ _Evaluation = tuple[State, Signature]
 
 _READS_COUNTER = "it reads its own counter, which a compiled step cannot do"
 _SETS_ATTRIBUTE = "it sets an attribute or a variable at every call"
-_WARNED: WeakSet[Any] = WeakSet()
+_WARNED: WeakSet[object] = WeakSet()
 
 
 class SignatureInspector(Inspector):
@@ -55,12 +55,17 @@ def compile_or_warn(
     carry: Carry,
     build: Callable[[Program], T],
 ) -> T | None:
-    """Call this after the first evaluation, which gave `carry`."""
+    """The result of `build`, or None if the field must run eagerly.
+
+    Call this after the first evaluation, whose signature is `first` and which gave `carry`. If the
+    user has named a back end, a field that cannot be compiled raises `OptionError` instead.
+    """
     t = problem.timeline.first_time()
     try:
         compiled = build(_admit(problem, recorder, first, recorder.probed_time(t), carry))
     except NotCompilable as reason:
-        if isinstance(name := problem.options.compile, str):
+        name = problem.options.compile
+        if isinstance(name, str):
             line = first.obstacle_line if str(reason) == first.obstacle else ""
             because = f"{reason}, at {line}" if line else reason
             raise OptionError(
@@ -87,13 +92,14 @@ def _admit(
     if first.writes:
         raise NotCompilable(WRITES)
     _refuse(_obstacle(recorder, first))
-    signature, counters = first, Counters(tensors=list(first.counters.values()))
+    signature = first
+    counters = Counters(tensors=list(first.counters.values()))
     # A first call that formed a Jacobian gave the field other inputs than later ones do.
     if recorder.has_side_effects or carry.linearization is not None:
         signature = _second_look(problem, recorder, counters, t, carry.slope)
     _refuse(signature.obstacle)
     if signature is not first and _lacks_some(recorder, signature):
-        recorder(t, problem.z0)  # which finds the differentiable values that the first call kept
+        recorder(t, problem.z0)  # which finds the differentiable values that the first call cached
         _refuse(_obstacle(recorder, first))
     return Program(problem, recorder, signature, counters, t)
 
@@ -115,7 +121,8 @@ def _second_look(
     problem: Problem, recorder: Recorder, counters: Counters, t: Scalar, slope: State
 ) -> Signature:
     """Evaluate again, undo that, and put what the call counted into `counters`."""
-    rising = list({slot.address(): slot for slot in recorder.effects.bindings.counters()}.values())
+    by_address = {slot.address(): slot for slot in recorder.effects.bindings.counters()}
+    rising = list(by_address.values())
     look = partial(_look, problem, counters, t, rising)
     again, signature = look(watched=rising) or _look_closer(look, counters)
     if signature.obstacle:
@@ -138,11 +145,13 @@ def _look_closer(look: Callable[..., _Evaluation | None], counters: Counters) ->
 def _look(
     problem: Problem, counters: Counters, t: Scalar, rising: list[Slot], watched: list[Slot]
 ) -> _Evaluation | None:
-    """None if the field reads one of the `watched` slots."""
-    trial, counts = (
-        TrialEvaluator(problem.field),
-        {slot: slot.place.get(slot.key) for slot in rising},
-    )
+    """Evaluate the field without side effects, and set `counters` to what the call would add.
+
+    `rising` are the integers that the first call increased. Returns None if the field reads one of
+    the `watched` slots.
+    """
+    trial = TrialEvaluator(problem.field)
+    counts = {slot: slot.place.get(slot.key) for slot in rising}
     with (
         counters.paused() as skipped,
         trial.generators_preserved() as has_drawn,
@@ -181,6 +190,7 @@ def _agree(a: Tensor, b: Tensor) -> bool:
 
 
 def _lacks_some(recorder: Recorder, signature: Signature) -> bool:
+    """Whether the signature has a computed tensor that the recorder has not seen in use."""
     used = set(map(id, recorder.used()))
     return any(x.grad_fn is not None and id(x) not in used for x in signature.tensors)
 
@@ -190,7 +200,7 @@ def _refuse(obstacle: str | None) -> None:
         raise NotCompilable(obstacle)
 
 
-def _warn_once(func: Any, reason: NotCompilable) -> None:
+def _warn_once(func: object, reason: NotCompilable) -> None:
     owner = getattr(func, "__self__", func)  # each look-up makes a new bound method
     with suppress(TypeError):  # not every callable can be hashed and weakly held
         if owner in _WARNED:

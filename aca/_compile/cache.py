@@ -24,7 +24,7 @@ class NotCompilable(Exception):
 
 
 class GraphCache:
-    """A thread-safe cache of compiled graphs. It drops none, since Inductor would keep their code.
+    """A thread-safe cache of compiled graphs. It drops none: their code would stay loaded.
 
     A key has two parts: the family (operations and tensor layouts) and the constants. A family may
     have only a few variants, or a Python number that keeps changing would compile at every solve.
@@ -39,12 +39,14 @@ class GraphCache:
         """The graph for this key, built if need be. A failed build is cached too, not retried."""
         key = (family, constants)
         with self._lock:
-            entry = self._entries[key] = self._entries.get(key) or self._build(family, build)
+            entry = self._entries.get(key) or self._build(family, build)
+            self._entries[key] = entry
         if isinstance(entry, str):
             raise NotCompilable(entry)
         return entry
 
     def _build(self, family: Hashable, build: Callable[[], Graph]) -> Graph | str:
+        """The graph, or the reason why it cannot be built."""
         if sum(other == family for other, _ in self._entries) >= _MOST_VARIANTS:
             raise NotCompilable(
                 f"a Python number in it has taken {_MOST_VARIANTS} values, and each needs a graph "

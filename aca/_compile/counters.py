@@ -11,10 +11,7 @@ from typing import NoReturn
 from torch import Tensor
 
 from aca._field.reach import Slot
-from aca._field.watchers import (
-    FunctionWatcher,
-    TorchCall,
-)
+from aca._field.watchers import FunctionWatcher, TorchCall
 
 Skipped = dict[int, float]
 """Amounts, by the id of the tensor that they were meant for."""
@@ -31,8 +28,9 @@ class Counters:
         """As in an eager solve, a replay counts in Python's numbers but leaves tensors alone."""
         for (place, key), increment in self.slots.items():
             place.write(key, place.get(key) + increment * evaluations)
-        for tensor, amount in () if is_replay else self.tensors:
-            tensor.add_(amount * evaluations)
+        if not is_replay:
+            for tensor, amount in self.tensors:
+                tensor.add_(amount * evaluations)
 
     @contextmanager
     def paused(self) -> Iterator[Skipped]:
@@ -40,8 +38,9 @@ class Counters:
         skipped: Skipped = {}
         handler = partial(_skip_adding, {id(x) for x, _ in self.tensors}, skipped)
         before = {slot: slot.place.get(slot.key) for slot in self.slots}
+        watcher = FunctionWatcher(handler) if self.tensors else nullcontext()
         try:
-            with FunctionWatcher(handler) if self.tensors else nullcontext():
+            with watcher:
                 yield skipped
         finally:
             for (place, key), value in before.items():
@@ -49,6 +48,7 @@ class Counters:
 
 
 def _skip_adding(counters: set[int], skipped: Skipped, call: TorchCall) -> object:
+    """Run the call, unless it adds a number to a tensor whose id is among `counters`."""
     adds = call.facts.name in ("add_", "__iadd__") and not call.kwargs
     if not (adds and id(call.args[0]) in counters and type(call.args[-1]) in (int, float)):
         return call.run()
@@ -64,7 +64,8 @@ class WatchedCount:
     """
 
     def __init__(self, slot: Slot, added: int = 0) -> None:
-        self.slot, self.added = slot, added
+        self.slot = slot
+        self.added = added
 
     def __add__(self, amount: object) -> WatchedCount:
         if not isinstance(amount, int):

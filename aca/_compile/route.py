@@ -63,6 +63,8 @@ class Inductor(Protocol):
 
 
 class Native(NamedTuple):
+    """A native solve that is ready to run, and the field's counters, which it must advance."""
+
     solve: NativeSolve
     counters: Counters
 
@@ -76,6 +78,7 @@ class Native(NamedTuple):
 def solve_compiled(
     solve_eagerly: SolveEagerly, problem: Problem, driver: Driver, parts: Parts
 ) -> Solution:
+    """Evaluate the field once, compile it if it allows that, and solve by what came of it."""
     if (known := _known_native_solve(problem, parts)) is not None:
         return known.run(parts.stats, solve_eagerly)
 
@@ -84,9 +87,8 @@ def solve_compiled(
         eager_plan = choose_plan(problem, captured, parts.stats, inspector)
         recorder = eager_plan.recorder
         problem, carry = make_first_call(problem, driver, parts, recorder)
-        differentiates = torch.is_grad_enabled() and needs_gradient(
-            problem, recorder, parts.targets
-        )
+        is_grad_enabled = torch.is_grad_enabled()
+        differentiates = is_grad_enabled and needs_gradient(problem, recorder, parts.targets)
 
         compiled = None
         plan = eager_plan.for_whole_steps(problem, _MEMORY_FACTOR)
@@ -144,6 +146,7 @@ def _sweep(by_graphs: Sweeper, eager: Sweeper, inputs: TapeInputs) -> Cotangents
 
 
 def _require_unchanged(driver: Driver, compiled: Inductor) -> None:
+    """A callback of the user's may have changed the field, and the graphs would not follow."""
     if driver.calls_hooks:
         compiled.program.require_unchanged()
 
@@ -161,7 +164,7 @@ def _known_native_solve(problem: Problem, parts: Parts) -> NativeSolve | None:
     except NotCompilable:
         field.admitted = None
         field.watches_next_call = True
-        remember(field)
+        remember(field)  # that it is no longer admitted
         return None
 
 
@@ -205,7 +208,7 @@ def _native(problem: Problem, parts: Parts, counters: Counters) -> Native:
 
 
 def _after_failed_build(failure: str, by_inductor: Callable[[], Inductor]) -> Inductor:
-    """The user can mend the build, and so hears of it in one warning, whatever Inductor does."""
+    """Fall back on Inductor. The user can mend the build, so tell of its `failure` either way."""
     try:
         compiled = by_inductor()
     except NotCompilable as reason:
@@ -217,4 +220,5 @@ def _after_failed_build(failure: str, by_inductor: Callable[[], Inductor]) -> In
 
 
 def _allow_native(parts: Parts) -> bool:
+    """The engine serves neither torchdiffeq's callbacks nor its `adjoint_params`."""
     return not parts.observers and type(parts.targets) is Targets

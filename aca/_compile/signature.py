@@ -9,7 +9,7 @@ Python, so every record also watches for that, whether or not its graphs are in 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -45,6 +45,7 @@ from aca.solvers.algebra import Scalar, State
 from aca.solvers.stepper import Invoke
 
 WRITES = "it writes into a tensor that it keeps"
+UNSTEADY = "it does not do the same thing each time that it is called"
 LITERAL = torch.ops.aten.lift_fresh.default  # how `torch.tensor(...)` enters a computation
 _ADDS = (torch.ops.aten.add_.Tensor, torch.ops.aten.add_.Scalar)
 _INDEXING = (torch.ops.aten.index.Tensor, torch.ops.aten.index_put.default)
@@ -54,19 +55,26 @@ _INDEXING = (torch.ops.aten.index.Tensor, torch.ops.aten.index_put.default)
 class Signature:
     """The operations, constants and tensors of one evaluation: the key of its compiled graphs."""
 
-    operations: list[Any] = field(default_factory=list)
+    operations: list[Operator] = field(default_factory=list)
     arguments: list[Any] = field(default_factory=list)
-    """Per operation: its constants, and which tensor went where."""
-    layouts: list[Any] = field(default_factory=list)
+    """For each operation, (args, kwargs, whether grad was enabled); and last, the slope.
+
+    Each tensor in them is replaced by (its number, whether it requires grad), and each sequence is
+    a list. The entry of a `LITERAL` is (dtype, shape, values) instead.
+    """
+    layouts: list[Hashable] = field(default_factory=list)
     """The shapes, dtypes and devices of the inputs, and then the layouts of `tensors`."""
     tensors: list[Tensor] = field(default_factory=list)
     """The field's own tensors (neither inputs nor results of operations), in order of first use."""
     obstacle: str | None = None
     """The reason why the field cannot be compiled, or None if there is none."""
     counters: dict[int, tuple[Tensor, float]] = field(default_factory=dict)
-    """By id: the tensors that it only adds a number to, and that number. They are not recorded."""
+    """By id: the tensors that the field only adds a number to, and that number.
+
+    Those additions are not among the `operations`.
+    """
     writes: bool = False
-    """Whether it writes into any other tensor that it keeps."""
+    """Whether the field writes into any other tensor of its own."""
     has_custom_backward: bool = False
     values: list[Tensor] = field(default_factory=list)
     """Only for a trial: every tensor, by the number that `arguments` has for it."""
@@ -74,7 +82,7 @@ class Signature:
     """Only if asked for: where the user's code made each operation."""
     obstacle_line: str = ""
 
-    def key(self) -> tuple[Any, ...]:
+    def key(self) -> tuple[Hashable, str]:
         family = (*map(id, self.operations), *self.layouts)  # the part that ignores constants
         return family, repr(self.arguments)  # repr tells 1 from 1.0, and NaN equals NaN
 
@@ -87,8 +95,10 @@ def record(
     A trial is no part of the solve, so its writes into the field's tensors are noted and skipped.
     """
     with unwatched():  # or the watchers around this call would take its reads for the field's
-        log, first_node = OperationLog([t, *z], is_trial, with_lines), next_node_number()
-    signature, before = log.signature, foreign_generators()
+        log = OperationLog([t, *z], is_trial, with_lines)
+        first_node = next_node_number()
+    signature = log.signature
+    generators_before = foreign_generators()
     with log.watching():
         slope = invoke(t, z)
     with unwatched():
@@ -97,11 +107,29 @@ def record(
         signature.has_custom_backward = _has_custom_backward(log, slope, inputs, first_node)
     if signature.has_custom_backward and not signature.obstacle:
         _record_backward(log, slope, inputs)
-    if foreign_generators() != before:
+    if foreign_generators() != generators_before:
         signature.obstacle = "it draws Python's or NumPy's random numbers"
     with unwatched():
         log.note_obstacles()
     return slope, signature
+
+
+def evaluate_and_record(
+    field: Field, t: Scalar, z: State, with_lines: bool = False
+) -> tuple[State, Signature]:
+    """An evaluation that the solve does not count, and its signature."""
+
+    def invoke(t: Tensor, z: State) -> State:
+        mass = field.call.mass  # which the graphs must take as an input too
+        slope = field.invoke(t, z)
+        return slope if mass is None else [*slope, mass.clone()]
+
+    with torch.enable_grad():
+        inputs = field.copy_inputs(fresh_leaves(z))
+        slope, signature = record(
+            invoke, field.time(t), inputs, is_trial=True, with_lines=with_lines
+        )
+    return without_graph(slope[: len(z)]), signature
 
 
 def _has_custom_backward(log: OperationLog, slope: State, inputs: State, first_node: int) -> bool:
@@ -119,7 +147,8 @@ def _record_backward(log: OperationLog, slope: State, inputs: State) -> None:
     if not (results and inputs):
         return
     # Given tensors, `grad` would itself go through the function watcher, which is off inside it.
-    ends, starts = ([get_gradient_edge(x) for x in tensors] for tensors in (results, inputs))
+    ends = [get_gradient_edge(x) for x in results]
+    starts = [get_gradient_edge(x) for x in inputs]
     with hooks_muted(log.signature.tensors), log.watching():
         weights = [x.detach() for x in results]
         torch.autograd.grad(ends, starts, weights, retain_graph=True, allow_unused=True)
@@ -133,14 +162,15 @@ class OperationLog:
     """Writes each dispatched operation into a `Signature`, with tensors replaced by numbers."""
 
     def __init__(self, inputs: Sequence[Tensor], is_trial: bool, with_lines: bool) -> None:
-        self._is_trial, self._with_lines = is_trial, with_lines
+        self._is_trial = is_trial
+        self._with_lines = with_lines
         self.signature = Signature(layouts=[(x.shape, x.dtype, x.device) for x in inputs])
         self._first_versions: list[int] = []
         self.reads_into_python = False
         """Whether a tensor's values have passed through Python. A trace would freeze them."""
         self._borrowed: list[tuple[Tensor, bytes]] = []
         """The literals that share their memory with a NumPy array, and their contents then."""
-        self._alive = list(inputs)  # kept alive, so that Python cannot reuse a tensor's id
+        self._alive = list(inputs)  # held, so that Python cannot reuse a tensor's id
         self.signature.values = self._alive if is_trial else []
         self._numbers = {id(tensor): number for number, tensor in enumerate(inputs)}
 
@@ -160,50 +190,58 @@ class OperationLog:
             signature.obstacle = f"it calls the higher-order operator {op.__name__}"
             return op(*args, **kwargs)
         if op in _ADDS and self._is_counter(*args, **kwargs):
-            _, earlier = signature.counters.get(id(args[0]), (None, 0))
-            signature.counters[id(args[0])] = args[0], earlier + args[1]
-            return args[0] if self._is_trial else op(*args)
+            counter, amount = args
+            _, earlier = signature.counters.get(id(counter), (None, 0))
+            signature.counters[id(counter)] = counter, earlier + amount
+            return counter if self._is_trial else op(*args)
         self._note(op, args, kwargs)
         if self._with_lines:
             signature.lines.append(users_line())
-        if not signature.obstacle and (obstacle := _obstacle(op, args)):
-            signature.obstacle, signature.obstacle_line = obstacle, users_line()
-        if self._is_trial and writes_in_place(op) and self._is_kept(args[0]):
+        obstacle = None if signature.obstacle else _obstacle(op, args)
+        if obstacle:
+            signature.obstacle = obstacle
+            signature.obstacle_line = users_line()
+        if self._is_trial and writes_in_place(op) and self._is_captured(args[0]):
             signature.obstacle = WRITES
             return args[0]
         return self._run(op, args, kwargs)
 
-    def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _run(self, op: Operator, args: Arguments, kwargs: Keywords) -> object:
         result = op(*args, **kwargs)
-        for made in result if isinstance(result, tuple | list) else (result,):
+        results = result if isinstance(result, tuple | list) else (result,)
+        for made in results:
             if isinstance(made, Tensor):
                 self._number(made)
         return result
 
-    def _note(self, op: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    def _note(self, op: Operator, args: Arguments, kwargs: Keywords) -> None:
         self.signature.operations.append(op)
         if op is LITERAL:
             self._note_literal(args[0])
         else:
-            named = kwargs and {name: self.describe(value) for name, value in kwargs.items()}
+            named = {}
+            for name, value in kwargs.items():
+                named[name] = self.describe(value)
             self.signature.arguments.append((self.describe(args), named, torch.is_grad_enabled()))
 
     def note_obstacles(self) -> None:
-        """Add those that show only once the evaluation is over."""
+        """Add the obstacles that show only once the evaluation is over."""
         signature = self.signature
         reads_counter = not signature.counters.keys().isdisjoint(map(id, signature.tensors))
         if reads_counter or versions(signature.tensors) != self._first_versions:
-            signature.writes, signature.obstacle = True, WRITES
+            signature.writes = True
+            signature.obstacle = WRITES
         if any(_bytes(tensor) != contents for tensor, contents in self._borrowed):
             signature.obstacle = "it writes into a NumPy array that it uses as a tensor"
         if self.reads_into_python and not signature.obstacle:
             signature.obstacle = "it reads the values of a tensor into Python or NumPy"
 
     def made_hooked_tensor(self) -> bool:
-        kept = set(map(id, self.signature.tensors))
-        return any(has_hooks(tensor) for tensor in self._alive if id(tensor) not in kept)
+        captured = set(map(id, self.signature.tensors))
+        return any(has_hooks(tensor) for tensor in self._alive if id(tensor) not in captured)
 
-    def describe(self, value: Any) -> Any:
+    def describe(self, value: object) -> object:
+        """`value` in the form of `Signature.arguments`. An unknown tensor is the field's own."""
         if isinstance(value, tuple | list):
             return [self.describe(item) for item in value]
         if not isinstance(value, Tensor):
@@ -212,13 +250,15 @@ class OperationLog:
             self._admit(value)
         return self._numbers[id(value)], value.requires_grad
 
-    def _is_kept(self, value: Any) -> bool:
+    def _is_captured(self, value: object) -> bool:
+        """Whether `value` is one of the field's own tensors, or a view of one."""
         base = base_of(value) if isinstance(value, Tensor) else None
         return any(x is value or x is base for x in self.signature.tensors)
 
-    def _is_counter(self, tensor: Tensor, amount: Any, *more: Any, **named: Any) -> bool:
-        is_kept = id(tensor) not in self._numbers and not tensor.requires_grad
-        return is_kept and type(amount) in (int, float) and not (more or named)
+    def _is_counter(self, tensor: Tensor, amount: object, *more: object, **named: object) -> bool:
+        """Whether `tensor.add_`, with these arguments, only counts."""
+        is_unused = id(tensor) not in self._numbers and not tensor.requires_grad
+        return is_unused and type(amount) in (int, float) and not (more or named)
 
     def _note_literal(self, literal: Tensor) -> None:
         seen = self.reads_into_python
@@ -248,7 +288,7 @@ def users_line() -> str:
     return "" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
-def _obstacle(op: Any, args: Any) -> str | None:
+def _obstacle(op: Operator, args: Arguments) -> str | None:
     tags = op.tags
     if torch.Tag.data_dependent_output in tags:
         return "it branches on the value of a tensor, or reads one as a number"
@@ -257,19 +297,6 @@ def _obstacle(op: Any, args: Any) -> str | None:
         return "it indexes with a mask" if has_mask else None
     if torch.Tag.dynamic_output_shape in tags:
         return f"the shape that {op} gives depends on data"
-    return "it communicates with other processes" if "c10d" in op.namespace else None
-
-
-def evaluate_and_record(
-    field: Field, t: Scalar, z: State, with_lines: bool = False
-) -> tuple[State, Signature]:
-    """An evaluation that the solve does not count, and its signature."""
-
-    def invoke(t: Tensor, z: State) -> State:
-        mass = field.call.mass  # which the graphs must take as an input too
-        return field.invoke(t, z) + ([] if mass is None else [mass.clone()])
-
-    with torch.enable_grad():
-        inputs = field.copy_inputs(fresh_leaves(z))
-        slope, signature = record(invoke, field.time(t), inputs, True, with_lines)
-    return without_graph(slope[: len(z)]), signature
+    if "c10d" in op.namespace:
+        return "it communicates with other processes"
+    return None

@@ -1,7 +1,8 @@
 """`compile=True` for the batched loop: an attempt, controller included, is one call of a graph.
 
 So is the pullback through its stages. What follows the steps stays eager, which lets events and
-resets be any code.
+resets be any code. `BatchedFunctions` has the functions that are traced. The times and the
+tolerances are among their inputs, so that other times need no other graph.
 """
 
 from __future__ import annotations
@@ -38,12 +39,88 @@ from aca.solvers.algebra import State, select
 from aca.solvers.control import ControllerState, Proposal
 from aca.solvers.stepper import Carry, Stepping, VectorField
 
-# The parts of a step that `compile=True` makes graphs of, as functions of flat lists of tensors.
-#
-# The schedule and the tolerances are inputs, so that other times need no other graph.
-
+# The timeline's tensors that are inputs of the graphs.
 _PER_SAMPLE = ("direction", "start", "last_stop", "spacing")
 _TABLES = {"stops": 0, "resets": 0, "outputs": 0, "jumps": -1, "output_keys": -1}  # their time axes
+
+
+def compile_batched(
+    problem: BatchedProblem, carry: Carry, differentiates: bool, program: Program
+) -> CompiledBatch:
+    if problem.stepper.has_many_stages:
+        raise NotCompilable("method='rkc' has no compiled form with resets")
+    if problem.tolerance is not None and problem.options.norm is not None:
+        raise NotCompilable("the compiled controller cannot call a norm of your own")
+    functions = BatchedFunctions(problem, program.wanted())
+    clock = blank_clock(problem)
+    named = functions.constants()
+    constants = list(named.values())
+    key = functions.key(named, carry)
+
+    def graph(name: str, first: list[Tensor], states: int, wanted: tuple[int, ...] = ()) -> Graph:
+        """Its inputs are the constants, `first`, so many states, and the `wanted` totals."""
+
+        def examples() -> list[Tensor]:
+            leading = [x.clone() for x in constants + first]
+            members = [x for _ in range(states) for x in program.example_state()]
+            return [*leading, *members, *zero_totals(wanted, program.tensors)]
+
+        return program.graph(getattr(functions, name), examples, key=(name, wanted, key))
+
+    attempt = graph("attempt", flatten(clock), states=2)
+    pull = None
+    step = None
+    if differentiates:
+        span = [clock.t, clock.t, clock.running, clock.running]
+        pull = graph("pull", span, states=3 + functions.stages, wanted=functions.wanted)
+        if (
+            problem.field.call.others
+            or problem.constraints
+            or problem.times_have_grad
+            or problem.options.dense_output
+            or problem.drops_checkpoints
+        ):
+            step = graph("step", span, states=2)
+        program.tensors.remember()
+    graphs = BatchedGraphs(
+        tensors=program.tensors,
+        constants=constants,
+        wanted=functions.wanted,
+        stages=functions.stages,
+        attempt=attempt,
+        pull=pull,
+        step=step,
+    )
+    return CompiledBatch(graphs, program)
+
+
+@dataclass(frozen=True)
+class BatchedGraphs:
+    """The graphs of one solve, and the tensors to call them with."""
+
+    tensors: Tensors
+    constants: list[Tensor]
+    wanted: tuple[int, ...]
+    stages: int
+    attempt: Graph
+    pull: Graph | None
+    step: Graph | None
+    """For a backward pass that needs the values of a step."""
+
+
+class CompiledBatch(NamedTuple):
+    graphs: BatchedGraphs
+    program: Program
+    """For the forward pass alone, since it holds the recorder and z0."""
+
+    def take_over(self, driver: BatchedDriver) -> None:
+        driver.make_attempter = partial(CompiledAttempter, self.graphs, self.program)
+
+    def replay(self, log: BatchedLog) -> tuple[OpenTape, Pullback]:
+        return partial(CompiledBatchedTape, self.graphs, log), CompiledBatchedTape.pull_step
+
+
+# The functions that are traced
 
 
 @dataclass(frozen=True)
@@ -59,17 +136,21 @@ class BatchedFunctions:
         return {name: x for name, x in found.items() if x is not None}
 
     def constants(self) -> dict[str, Tensor]:
-        tolerance, found = self.problem.tolerance, self._tables()
-        found |= {
-            name: _padded(found[name], fill) for name, fill in _TABLES.items() if name in found
-        }
-        for i, x in enumerate([*tolerance.rtol, *tolerance.atol] if tolerance else []):
-            found[str(i)] = x
+        """The times and the tolerances, by name, in the order in which `_problem` reads them."""
+        found = self._tables()
+        for name, axis in _TABLES.items():
+            if name in found:
+                found[name] = _padded(found[name], axis)
+        if tolerance := self.problem.tolerance:
+            for i, x in enumerate([*tolerance.rtol, *tolerance.atol]):
+                found[str(i)] = x
         return {name: x.contiguous() for name, x in found.items()}
 
     def key(self, constants: dict[str, Tensor], carry: Carry) -> Hashable:
         """All that the functions depend on, but for their inputs' values and the field."""
-        problem, options, timeline = self.problem, self.problem.options, self.problem.timeline
+        problem = self.problem
+        options = problem.options
+        timeline = problem.timeline
         given = (timeline.shift, options.on_event, options.mass, problem.constraints)
         return (
             (
@@ -87,32 +168,33 @@ class BatchedFunctions:
     def attempt(self, field: VectorField, inputs: Iterator[Tensor]) -> list[Tensor]:
         """(clock, z, fallback) → (an `Attempt`, an interpolant)."""
         problem = self._problem(inputs)
-        clock, z, fallback = Clock.from_flat(inputs), self._state(inputs), self._state(inputs)
+        clock = Clock.from_flat(inputs)
+        z = self._state(inputs)
+        fallback = self._state(inputs)
         attempter = Attempter(problem, field, Listener(problem), None)
         attempt, steps = attempter.attempt(clock, [*z, clock.t], fallback)
         active = attempt.decisions.active
-        return flatten(attempt) + self._flat(
-            steps.interpolant(active, active if problem.interpolates else None)
-        )
+        interpolant = steps.interpolant(active, active if problem.interpolates else None)
+        return flatten(attempt) + self._flat(interpolant)
 
     def step(self, field: VectorField, inputs: Iterator[Tensor]) -> list[Tensor]:
         """(t0, t1, active, reads, z, fallback) → an interpolant."""
         problem = self._problem(inputs)
-        return self._flat(
-            self._interpolant(
-                problem, field, *take(inputs, 4), self._state(inputs), self._state(inputs)
-            )
-        )
+        return self._flat(self._take(problem, field, self._step_inputs(inputs)))
 
     def pull(self, field: VectorField, inputs: Iterator[Tensor]) -> list[Tensor]:
-        """(the same, cotangents of z1 and of the stages, totals) → (that of z, totals, more).
+        """(`step`'s inputs, cotangents of z1 and of the stages, totals) → (that of z, totals).
 
-        Those of t0 and t1 follow if times have gradients, and last an estimator's norms.
+        The cotangents of t0 and t1 follow if times have gradients, and last an estimator's norms.
         """
-        problem, members = self._problem(inputs), len(self.problem.z0)
-        times, masks = take(inputs, 2), take(inputs, 2)
-        times = fresh_leaves(times) if problem.times_have_grad else times
-        z, fallback = fresh_leaves(self._state(inputs)), self._state(inputs)
+        problem = self._problem(inputs)
+        members = len(problem.z0)
+        given = self._step_inputs(inputs)
+        times = []
+        if problem.times_have_grad:
+            times = fresh_leaves([given.t0, given.t1])
+            given = given._replace(t0=times[0], t1=times[1])
+        given = given._replace(z=fresh_leaves(given.z))
         cotangents = take(inputs, members * (1 + self.stages))
         totals = take(inputs, len(self.wanted))
         tensors = list(inputs)
@@ -120,28 +202,30 @@ class BatchedFunctions:
             EstimatorFactory.of(problem), problem.stepper, [tensors[i] for i in self.wanted]
         )
         with torch.enable_grad():
-            interpolant = self._interpolant(
-                problem, field, *times, *masks, z, fallback, stepper=pull.estimator
-            )
+            interpolant = self._take(problem, field, given, stepper=pull.estimator)
         results = [*interpolant.z1, *chain(*interpolant.stages)]
-        return pull(results, cotangents, z, times if problem.times_have_grad else [], totals)
+        return pull(results, cotangents, given.z, times, totals)
 
     @property
     def stages(self) -> int:
         return len(self.problem.stepper.extension.stages) if self.problem.interpolates else 0
 
-    def _interpolant(
+    def _step_inputs(self, inputs: Iterator[Tensor]) -> _StepInputs:
+        t0, t1, active, reads = take(inputs, 4)
+        z = self._state(inputs)
+        fallback = self._state(inputs)
+        return _StepInputs(t0, t1, active, reads, z, fallback)
+
+    def _take(
         self,
         problem: BatchedProblem,
         field: VectorField,
-        *inputs: Any,
+        given: _StepInputs,
         stepper: Stepping | None = None,
     ) -> BatchedInterpolant:
-        t0, t1, active, reads, z, fallback = inputs
-        unit = UnitStep(problem, field, t0, t1, z, active, fallback).take(
-            problem.stepper.choose, stepper=stepper
-        )
-        return unit.interpolant(active, reads if problem.interpolates else None)
+        unit = UnitStep(problem, field, given.t0, given.t1, given.z, given.active, given.fallback)
+        unit = unit.take(problem.stepper.choose, stepper=stepper)
+        return unit.interpolant(given.active, given.reads if problem.interpolates else None)
 
     def _flat(self, interpolant: BatchedInterpolant) -> list[Tensor]:
         slope = [] if self.problem.timeline.shift is None else interpolant.slope
@@ -151,93 +235,49 @@ class BatchedFunctions:
         return take(inputs, len(self.problem.z0))
 
     def _problem(self, inputs: Iterator[Tensor]) -> BatchedProblem:
-        problem, tolerance = self.problem, self.problem.tolerance
+        """The problem, with the graph's first inputs as its times and tolerances."""
+        problem = self.problem
+        tolerance = problem.tolerance
         tables: dict[str, Any] = {name: next(inputs) for name in self._tables()}
         if tolerance is not None:
             tolerance = replace(tolerance, rtol=self._state(inputs), atol=self._state(inputs))
         return replace(problem, timeline=replace(problem.timeline, **tables), tolerance=tolerance)
 
 
+class _StepInputs(NamedTuple):
+    """What it takes to repeat a step. See `UnitStep` and `Decisions`."""
+
+    t0: Tensor
+    t1: Tensor
+    active: Tensor
+    reads: Tensor
+    z: State
+    fallback: State
+
+
 def _padded(table: Tensor, axis: int) -> Tensor:
-    """Lengthened with times that are never reached."""
+    """Lengthened with times that are never reached, so that few lengths need a graph."""
     shape = list(table.shape)
     shape[axis] = power_of_four(shape[axis]) - shape[axis]
-    return torch.cat(
-        [table, table.new_full(shape, math.inf if table.is_floating_point() else -1)], axis
-    )
+    filler = math.inf if table.is_floating_point() else -1
+    return torch.cat([table, table.new_full(shape, filler)], axis)
 
 
-@dataclass(frozen=True)
-class BatchedGraphs:
-    """The graphs of one solve, and the tensors to call them with."""
-
-    tensors: Tensors
-    constants: list[Tensor]
-    wanted: tuple[int, ...]
-    stages: int
-    attempt: Graph
-    pull: Graph | None
-    step: Graph | None
-    """For a backward pass that needs the values of a step."""
+def _interpolant(
+    problem: BatchedProblem, graphs: BatchedGraphs, z: State, flat: list[Tensor]
+) -> BatchedInterpolant:
+    """The interpolant of a step from `z`, from the list that `BatchedFunctions._flat` made."""
+    z1, *stages = (flat[i * len(z) : (i + 1) * len(z)] for i in range(1 + graphs.stages))
+    slope = flat[(1 + graphs.stages) * len(z) :]
+    return BatchedInterpolant(z, z1, stages, problem.stepper.extension.weights, slope)
 
 
-def compile_batched(
-    problem: BatchedProblem, carry: Carry, differentiates: bool, program: Program
-) -> CompiledBatch:
-    if problem.stepper.has_many_stages:
-        raise NotCompilable("method='rkc' has no compiled form with resets")
-    if problem.tolerance is not None and problem.options.norm is not None:
-        raise NotCompilable("the compiled controller cannot call a norm of your own")
-    functions, clock = BatchedFunctions(problem, program.wanted()), blank_clock(problem)
-    named = functions.constants()
-    constants, key = list(named.values()), functions.key(named, carry)
-
-    def graph(name: str, first: list[Tensor], states: int, last: Any = list) -> Graph:
-        def examples() -> list[Tensor]:
-            members = (x for _ in range(states) for x in program.example_state())
-            return [*(x.clone() for x in constants + first), *members, *last()]
-
-        wanted = functions.wanted if name == "pull" else ()
-        return program.graph(getattr(functions, name), examples, (name, wanted, key))
-
-    attempt, pull, step = graph("attempt", flatten(clock), 2), None, None
-    if differentiates:
-        span = [clock.t, clock.t, clock.running, clock.running]
-        pull = graph(
-            "pull",
-            span,
-            3 + functions.stages,
-            lambda: zero_totals(functions.wanted, program.tensors),
-        )
-        options = problem.options
-        if (
-            problem.field.call.others
-            or problem.constraints
-            or problem.times_have_grad
-            or options.dense_output
-            or problem.drops_checkpoints
-        ):
-            step = graph("step", span, 2)
-        program.tensors.remember()
-    graphs = BatchedGraphs(
-        program.tensors, constants, functions.wanted, functions.stages, attempt, pull, step
-    )
-    return CompiledBatch(graphs, program)
-
-
-class CompiledBatch(NamedTuple):
-    graphs: BatchedGraphs
-    program: Program
-    """For the forward pass alone, since it holds the recorder and z0."""
-
-    def take_over(self, driver: BatchedDriver) -> None:
-        driver.make_attempter = partial(CompiledAttempter, self.graphs, self.program)
-
-    def replay(self, log: BatchedLog) -> tuple[OpenTape, Pullback]:
-        return (partial(CompiledBatchedTape, self.graphs, log), CompiledBatchedTape.pull_step)
+# The forward pass
 
 
 class CompiledAttempter(Attempter):
+    """Makes each attempt by one call of a graph."""
+
     def __init__(
         self,
         graphs: BatchedGraphs,
@@ -248,10 +288,13 @@ class CompiledAttempter(Attempter):
         carry: Carry,
     ) -> None:
         super().__init__(problem, field, listener, None)  # each graph evaluates its first stage
-        self._graphs, self._program, self._run = graphs, program, graphs.attempt.run
+        self._graphs = graphs
+        self._program = program
+        self._run = graphs.attempt.run
 
     def attempt(self, clock: Clock, state: State, fallback: State) -> tuple[Attempt, Steps]:
-        graphs, z = self._graphs, state[:-1]
+        graphs = self._graphs
+        z = state[:-1]
         self._listener.before_start()
         self.starts += 1
         given = [x.contiguous() for x in (*clock[:-1], *clock.controller, *z, *fallback)]
@@ -262,10 +305,10 @@ class CompiledAttempter(Attempter):
         proposal = Proposal(*take(results, 2))
         verdict = Verdict._make([*take(results, 3), ControllerState(*take(results, 3))])
         decisions = Decisions(*take(results, len(Decisions._fields)))
-        attempt = Attempt(proposal, verdict, decisions, Clock.from_flat(results), next(results))
-        return attempt, _CompiledSteps(
-            _interpolant(self._problem, graphs, z, list(results)), decisions.active
-        )
+        following = Clock.from_flat(results)
+        attempt = Attempt(proposal, verdict, decisions, following, facts=next(results))
+        interpolant = _interpolant(self._problem, graphs, z, list(results))
+        return attempt, _CompiledSteps(interpolant, moved=decisions.active)
 
     def after_resets(self) -> None:
         self._program.require_unchanged()
@@ -273,6 +316,8 @@ class CompiledAttempter(Attempter):
 
 @dataclass(frozen=True)
 class _CompiledSteps:
+    """The `Steps` that a graph has taken."""
+
     taken: BatchedInterpolant
     moved: Tensor
 
@@ -283,6 +328,9 @@ class _CompiledSteps:
         if decisions.active is not self.moved:  # the search for events may have made a sample fail
             self.taken.z1 = select(decisions.active, self.taken.z1, self.taken.z0)
         return self.taken
+
+
+# The backward pass
 
 
 class CompiledBatchedTape(BatchedTape):
@@ -310,16 +358,17 @@ class CompiledBatchedTape(BatchedTape):
         self, step_input: StepInput, cotangent: Cotangents, estimator: Measuring | None
     ) -> Cotangents:
         """A `Pullback`: first through what follows the steps, and then by one call through them."""
-        n, (*z, t), graphs = step_input.n, step_input.checkpoint.z, self._graphs
+        n = step_input.n
+        *z, t = step_input.checkpoint.z
+        graphs = self._graphs
         problem = self.problem
         if self.is_plain(n):
             of_input, of_interpolant = self.pull_plain(n, t, cotangent)
             of_interpolant += [None] * (len(z) * (1 + graphs.stages) - len(of_interpolant))
         else:
             of_input, of_interpolant = self._pull_finish(step_input, cotangent)
-        inputs = self._inputs(n, step_input.checkpoint.z) + dense(
-            of_interpolant, z * (1 + graphs.stages)
-        )
+        inputs = self._inputs(n, step_input.checkpoint.z)
+        inputs += dense(of_interpolant, z * (1 + graphs.stages))
         results = self._totals.run(inputs, len(z))
         if estimator:
             estimator.norms = results[-1]
@@ -340,20 +389,21 @@ class CompiledBatchedTape(BatchedTape):
         self, step_input: StepInput, cotangent: Cotangents
     ) -> tuple[Cotangents, Cotangents]:
         """The cotangents of the step's input, and of its interpolant's end and stages."""
-        n, (state, _, effects), end, slack = step_input
-        interpolant, replayer = self._step(n, state), self.replayer
-        *interpolant.z0, t = state = fresh_leaves(state)
-        interpolant.z1, *interpolant.stages = map(
-            fresh_leaves, [interpolant.z1, *interpolant.stages]
-        )
-        replayer.effects.restore(effects)
+        n = step_input.n
+        checkpoint = step_input.checkpoint
+        replayer = self.replayer
+        interpolant = self._step(n, checkpoint.z)
+        state = fresh_leaves(checkpoint.z)
+        *interpolant.z0, t = state
+        interpolant.z1 = fresh_leaves(interpolant.z1)
+        interpolant.stages = list(map(fresh_leaves, interpolant.stages))
+        replayer.effects.restore(checkpoint.effects)
         with torch.enable_grad():
             finished = self.finish_step(replayer, n, t, interpolant)
             results, weights = self.results(replayer, n, finished, cotangent)
-        self.check.compare(n, finished.z0, finished.z1, end, slack)
-        pulled = replayer.pull(
-            results, weights, [*state, *interpolant.z1, *chain(*interpolant.stages)], n
-        )
+        self.check.compare(n, finished.z0, finished.z1, step_input.end, step_input.slack)
+        leaves = [*state, *interpolant.z1, *chain(*interpolant.stages)]
+        pulled = replayer.pull(results, weights, leaves, n)
         return pulled[: len(state)], pulled[len(state) :]
 
     def _step(self, n: int, state: State) -> BatchedInterpolant:
@@ -364,14 +414,8 @@ class CompiledBatchedTape(BatchedTape):
         return _interpolant(self.problem, graphs, state[:-1], list(results))
 
     def _inputs(self, n: int, state: State) -> list[Tensor]:
-        decisions, (*z, t) = self.decisions(n)[0], state
+        """The constants and the `_StepInputs` of step n."""
+        decisions = self.decisions(n)[0]
+        *z, t = state
         given = [t, decisions.end, decisions.active, decisions.reads, *z, *self.log.fallback]
         return [*self._graphs.constants, *(x.contiguous() for x in given)]
-
-
-def _interpolant(
-    problem: BatchedProblem, graphs: BatchedGraphs, z: State, flat: list[Tensor]
-) -> BatchedInterpolant:
-    z1, *stages = (flat[i * len(z) : (i + 1) * len(z)] for i in range(1 + graphs.stages))
-    slope = flat[(1 + graphs.stages) * len(z) :]
-    return BatchedInterpolant(z, z1, stages, problem.stepper.extension.weights, slope)

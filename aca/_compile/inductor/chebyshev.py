@@ -1,4 +1,8 @@
-"""`compile=True` for "rkc". Its steps differ in their number of stages, so a stage is the graph."""
+"""`compile=True` for "rkc". Its steps differ in their number of stages, so a stage is the graph.
+
+A *change* is a stage's state minus z0, as in `solvers/chebyshev.py`. A name that begins with `of_`
+is a cotangent.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -44,7 +48,8 @@ class _Stage:
 
     def __call__(self, field: VectorField, inputs: Iterator[Tensor]) -> list[Tensor]:
         h, *row = next(inputs).unbind()
-        return next_change(field, h, Row(*row), *(take(inputs, self.members) for _ in range(4)))
+        z, first, change, before = (take(inputs, self.members) for _ in range(4))
+        return next_change(field, h, Row(*row), z, first, change, before)
 
 
 class _Sums(NamedTuple):
@@ -54,8 +59,9 @@ class _Sums(NamedTuple):
     first: State
     """Of the first slope."""
     before: State
+    """Of the change that precedes `change`."""
     change: State
-    """Of the stage that is to be pulled back next. `before` is for the one that precedes it."""
+    """Of the change of the stage that is to be pulled back next."""
 
 
 @dataclass(frozen=True)
@@ -67,10 +73,14 @@ class _StagePullback:
 
     def __call__(self, field: VectorField, inputs: Iterator[Tensor]) -> list[Tensor]:
         h, *row = next(inputs).unbind()
-        z, change = (fresh_leaves(take(inputs, self.members)) for _ in range(2))
-        sums = _Sums(*(take(inputs, self.members) for _ in _Sums._fields))
-        totals, tensors = take(inputs, len(self.wanted)), list(inputs)
-        first, before = fresh_leaves(z), fresh_leaves(z)  # they enter linearly, so any value serves
+        z = fresh_leaves(take(inputs, self.members))
+        change = fresh_leaves(take(inputs, self.members))
+        sums = _Sums._make(take(inputs, self.members) for _ in _Sums._fields)
+        totals = take(inputs, len(self.wanted))
+        tensors = list(inputs)
+        # These two enter linearly, so any value serves.
+        first = fresh_leaves(z)
+        before = fresh_leaves(z)
         with torch.enable_grad():
             following = next_change(field, h, Row(*row), z, first, change, before)
         targets = [*z, *first, *before, *change, *(tensors[i] for i in self.wanted)]
@@ -84,7 +94,9 @@ class CompiledChebyshev(Stepping):
     def __init__(self, problem: ScalarProblem, differentiates: bool, program: Program) -> None:
         if problem.timeline.shift is not None:
             raise NotCompilable("method='rkc' has no compiled form for times that require grad")
-        self._stepper, self.program, members = problem.stepper, program, len(problem.z0)
+        self._stepper = problem.stepper
+        self.program = program
+        members = len(problem.z0)
 
         def examples(states: int) -> list[Tensor]:
             numbers = program.tensors.numbers([0.0] * (1 + len(Row._fields))).clone()
@@ -104,11 +116,16 @@ class CompiledChebyshev(Stepping):
     def start(self, field: VectorField, t: Scalar, z: State) -> Carry:
         return self._stepper.start(self._fused, t, z)
 
-    def choose(self, field: VectorField, interval: Interval, z: State, carry: Carry) -> Any:
+    def choose(self, field: VectorField, interval: Interval, z: State, carry: Carry) -> int:
         return self._stepper.choose(self._fused, interval, z, carry)
 
     def step(
-        self, field: VectorField, interval: Interval, z: State, carry: Carry, choices: Any = None
+        self,
+        field: VectorField,
+        interval: Interval,
+        z: State,
+        carry: Carry,
+        choices: int | None = None,
     ) -> Step:
         return self._stepper.step(self._fused, interval, z, carry, choices)
 
@@ -122,15 +139,17 @@ class CompiledChebyshev(Stepping):
         driver.stepper = self
 
     def replay(self, log: ScalarLog) -> tuple[OpenTape, Pullback]:
-        return (partial(_ChebyshevTape, self._backward, log), _ChebyshevTape.pull_step)
+        return partial(_ChebyshevTape, self._backward, log), _ChebyshevTape.pull_step
 
 
 class _Fused(FusedStages):
     """A field that is the graph of a stage. `values` are the field's tensors."""
 
     def __init__(self, graph: Graph, tensors: Tensors, values: State, is_replay: bool) -> None:
-        self._run, self._tensors = graph.run, tensors
-        self._values, self._is_replay = values, is_replay
+        self._run = graph.run
+        self._tensors = tensors
+        self._values = values
+        self._is_replay = is_replay
         self._zeros: State = []
 
     def zeros(self, like: State) -> State:
@@ -168,8 +187,9 @@ class _ChebyshevTape(ScalarTape):
     def pull_step(
         self, step_input: StepInput, cotangent: Cotangents, estimator: Measuring | None
     ) -> Cotangents:
-        n, z, interval = step_input.n, step_input.checkpoint.z, self.interval(step_input.n)
-        direct, step = self.outputs.of_step(n), Step(interval, z, step_input.end, [])
+        n = step_input.n
+        step = Step(self.interval(n), step_input.checkpoint.z, step_input.end, stages=[])
+        direct = self.outputs.of_step(n)
         of_z1 = add(cotangent, direct.z1)
         with self._totals.apart() as gradients:
             pulled = self._pull_stages(step, self.log.choices[n], of_z1, direct)
@@ -181,13 +201,23 @@ class _ChebyshevTape(ScalarTape):
     def _pull_stages(
         self, step: Step, stages: int, of_z1: Cotangents, direct: StepCotangents
     ) -> Cotangents:
-        z, interval, h = step.z0, step.interval, step.interval.h
+        """The cotangent of z0. `direct` has the cotangents that the outputs give this step."""
+        z = step.z0
+        interval = step.interval
+        h = interval.h
         if END_SLOPE in direct.stages:
             of_z1 = self._pull_slope(interval.last, step.z1, direct.stages[END_SLOPE], of_z1)
         of_mean = [x if x is None else x / h for x in direct.stages.get(MEAN_SLOPE, [])]
-        of_z, of_first, of_change = add(of_z1, direct.z0), direct.stages.get(0), add(of_z1, of_mean)
+        of_z = add(of_z1, direct.z0)
+        of_first = direct.stages.get(0)
+        of_change = add(of_z1, of_mean)
         zeros = self._fused.zeros(z)
-        sums = _Sums(dense(of_z, z), dense(of_first or zeros, z), zeros, dense(of_change, z))
+        sums = _Sums(
+            z=dense(of_z, z),
+            first=dense(of_first or zeros, z),
+            before=zeros,
+            change=dense(of_change, z),
+        )
 
         first, *rows = step_rows(interval, stages)
         slope = self._fused(interval.first, z)
@@ -218,10 +248,11 @@ class _ChebyshevTape(ScalarTape):
     ) -> Cotangents:
         """`of_z`, plus what the cotangent of f(t, z) adds to it."""
         zeros = self._fused.zeros(z)
-        sums = _Sums(dense(of_z, z), zeros, zeros, dense(of_slope, z))
+        sums = _Sums(z=dense(of_z, z), first=zeros, before=zeros, change=dense(of_slope, z))
         return [*self._pull(1.0, _slope_row(t), z, zeros, sums).z]
 
     def _pull(self, h: Scalar, row: Row, z: State, change: State, sums: _Sums) -> _Sums:
+        """Pull back through the stage with this `row`, which was evaluated at `z + change`."""
         inputs = [self._numbers((h, *row)), *dense(z + change, z * 2), *chain(*sums)]
         results = iter(self._totals.run(inputs, len(z) * len(sums)))
         return _Sums(*(take(results, len(z)) for _ in sums))

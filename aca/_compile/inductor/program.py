@@ -1,4 +1,8 @@
-"""Making graphs of one solve's field, or finding them in the cache."""
+"""Making graphs of one solve's field, or finding them in the cache.
+
+A function to be traced takes and returns a flat list of tensors. The field's own tensors are passed
+last, and the tracer recognises them when the field reaches for them.
+"""
 
 from __future__ import annotations
 
@@ -17,11 +21,11 @@ from aca._compile.cache import CACHE, Graph, NotCompilable
 from aca._compile.counters import Counters
 from aca._compile.inductor.rewrites import REWRITES
 from aca._compile.inductor.tensors import Tensors
-from aca._compile.signature import Signature, evaluate_and_record
+from aca._compile.signature import UNSTEADY, Signature, evaluate_and_record
 from aca._errors import ReplayError
 from aca._field.field import Field, without_graph
 from aca._field.recorder import Recorder
-from aca._field.replayer import Pulled, fresh_leaves, with_weights
+from aca._field.replayer import Cotangents, Pulled, fresh_leaves, with_weights
 from aca._problem.problem import Problem
 from aca._torch.autograd import hooks_muted, versions
 from aca._torch.compiler import compile_graph, trace_graph
@@ -29,9 +33,7 @@ from aca._torch.interrupts import interruptible
 from aca.solvers.algebra import Scalar, State
 from aca.solvers.stepper import Stepper, Transform, VectorField
 
-UNSTEADY = "it does not do the same thing each time that it is called"
 _FAST_LOOPS = 2**13  # elements; below this, waking a second thread costs more than it saves
-
 
 Traced = Callable[[VectorField, Iterator[Tensor]], list[Tensor]]
 """A function of the field and of flat inputs, the field's own tensors last. It is also the graph's
@@ -50,7 +52,9 @@ class Program:
         t: Scalar,
     ) -> None:
         self.tensors = Tensors(signature, problem.field, counters)
-        self._field, self._recorder, self._z0 = problem.field, recorder, problem.z0
+        self._field = problem.field
+        self._recorder = recorder
+        self._z0 = problem.z0
         self._start = t
         self._versions = versions(signature.tensors)
 
@@ -81,10 +85,8 @@ class Program:
         """Call this after other functions of the user's have run, which may have changed func."""
         with self.tensors.counters.paused():
             _, signature = evaluate_and_record(self._field, self._start, self._z0)
-        if (
-            not self._matches(signature, self.tensors.values)
-            or versions(signature.tensors) != self._versions
-        ):
+        is_same = self._matches(signature, self.tensors.values)
+        if not is_same or versions(signature.tensors) != self._versions:
             raise ReplayError(
                 "func changed during the solve, probably in a callback or a reset, but its "
                 "compiled steps did not. Leave out compile, make the change between solves, or "
@@ -100,7 +102,7 @@ class Program:
         with self._stand_ins() as tensors, torch.compiler.set_stance("force_eager"):
             with counters.paused():
                 # Twice, in case the value of a counter enters the arithmetic.
-                for _ in range(1 + bool(counters.slots)):
+                for _ in range(2 if counters.slots else 1):
                     _, again = evaluate_and_record(self._field, self._start, self._z0)
                 if not self._matches(again, tensors):
                     raise NotCompilable(again.obstacle or UNSTEADY)
@@ -127,10 +129,12 @@ class _TracedField:
 
     def __call__(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
         self.calls += 1
-        keeps_graph, time = torch.is_grad_enabled(), self.field.time(t)
-        z = z if keeps_graph else fresh_leaves(z)
+        needs_graph = torch.is_grad_enabled()
+        time = self.field.time(t)
+        if not needs_graph:
+            z = fresh_leaves(z)
         slope = transform(self._invoke, time, z) if transform else self._invoke(time, z)
-        return slope if keeps_graph else without_graph(slope)
+        return slope if needs_graph else without_graph(slope)
 
     def _invoke(self, t: Tensor, z: State) -> State:
         with torch.enable_grad(), self.autocast(), self.counters.paused():
@@ -142,13 +146,15 @@ def _trace(function: Traced, field: _TracedField, inputs: list[Tensor]) -> Graph
         traced = trace_graph(lambda *flat: _owned(function(field, iter(flat))), inputs, REWRITES)
         _copy_constants(traced)
         with interruptible():
-            return Graph(compile_graph(traced, without_graph(inputs), _FAST_LOOPS), field.calls)
+            run = compile_graph(traced, without_graph(inputs), _FAST_LOOPS)
+    return Graph(run, evaluations=field.calls)
 
 
 def _copy_constants(graph: GraphModule) -> None:
     """A constant may share its memory with a NumPy array, which the user is free to change."""
     for name in {node.target for node in graph.graph.nodes if node.op == "get_attr"}:
-        if isinstance(constant := getattr(graph, name), Tensor):
+        constant = getattr(graph, name)
+        if isinstance(constant, Tensor):
             setattr(graph, name, constant.detach().clone())
 
 
@@ -157,10 +163,7 @@ def _owned(results: Sequence[Tensor]) -> list[Tensor]:
     return [result.clone(memory_format=torch.contiguous_format) for result in results]
 
 
-# What all traced functions share. They take and return flat lists of tensors.
-#
-# The field's own tensors are passed last. The tracer recognises them when the field reaches for
-# them.
+# What the traced functions share
 
 
 class TracedPull:
@@ -169,32 +172,39 @@ class TracedPull:
     def __init__(
         self, estimators: EstimatorFactory | None, stepper: Stepper, tensors: State
     ) -> None:
-        by_place = dict(enumerate(tensors))
-        self.estimator = (
-            estimators.estimator(stepper, estimators.watched(by_place)) if estimators else None
-        )
+        self.estimator = None
+        if estimators:
+            watched = estimators.watched(dict(enumerate(tensors)))
+            self.estimator = estimators.estimator(stepper, watched)
         self._tensors = tensors
 
     def __call__(
         self, results: State, cotangents: State, z: State, times: State, totals: State
     ) -> State:
-        """The cotangent of z, the new totals, those of the times, and the estimator's norms."""
-        arguments: Any = results, cotangents, [*z, *times]
-        pulled: Any = (
-            self.estimator.pull(self._pull, *arguments)
-            if self.estimator
-            else self._pull(*arguments)
-        )
-        of_z, of_times = pulled.cotangent[: len(z)], pulled.cotangent[len(z) :]
-        norms = [self.estimator.norms] if self.estimator else []
+        """The cotangent of z, the new totals, the times' cotangents, and the estimator's norms."""
+        inputs = [*z, *times]
+        pulled: Any  # a `Pulled` without a None
+        if self.estimator:
+            pulled = self.estimator.pull(self._pull, results, [*cotangents], inputs)
+            norms = [self.estimator.norms]
+        else:
+            pulled = self._pull(results, [*cotangents], inputs)
+            norms = []
+        of_z = pulled.cotangent[: len(z)]
+        of_times = pulled.cotangent[len(z) :]
         return [*of_z, *added(totals, pulled.gradients), *of_times, *norms]
 
-    def _pull(self, results: State, cotangents: Any, inputs: State, retain: bool = True) -> Pulled:
+    def _pull(
+        self, results: State, cotangents: Cotangents, inputs: State, retain: bool = True
+    ) -> Pulled:
         found = gradients_of(results, cotangents, [*inputs, *self._tensors])
         return Pulled([*found[: len(inputs)]], [*found[len(inputs) :]])
 
 
-def gradients_of(results: State, cotangents: State, targets: list[Tensor]) -> list[Tensor]:
+def gradients_of(
+    results: State, cotangents: Sequence[Tensor | None], targets: list[Tensor]
+) -> list[Tensor]:
+    """One for each target, with zeros where the results do not depend on it."""
     results, weights = with_weights(results, list(cotangents))
     gradients = torch.autograd.grad(
         results, targets, weights, retain_graph=True, materialize_grads=True

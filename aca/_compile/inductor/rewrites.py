@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from types import NotImplementedType
 
 import torch
 from torch import Tensor
 
+from aca._torch.autograd import Operator
 from aca._torch.compiler import materialized
 
 _LARGEST_FUSED_PRODUCT = 2**14  # multiplications; above this a BLAS call is faster
@@ -30,22 +31,24 @@ def _is_plain(x: Tensor) -> bool:
     return x.is_cpu and x.dtype in (torch.float32, torch.float64)
 
 
-def _mm(a: Tensor, b: Tensor) -> Any:
+def _mm(a: Tensor, b: Tensor) -> Tensor | NotImplementedType:
     is_small = 0 < a.numel() * b.shape[1] <= _LARGEST_FUSED_PRODUCT
     if not (is_small and _is_plain(a)):
         return NotImplemented
     return _product(a, b).contiguous()
 
 
-def _bmm(a: Tensor, b: Tensor) -> Any:
+def _bmm(a: Tensor, b: Tensor) -> Tensor | NotImplementedType:
     is_small = 0 < a[0].numel() * b.shape[2] <= _LARGEST_FUSED_SYSTEM
     if not (is_small and _is_plain(a)):
         return NotImplemented
     return (a.unsqueeze(3) * b.unsqueeze(1)).sum(2)
 
 
-def _addmm(bias: Tensor, a: Tensor, b: Tensor, **scales: float) -> Any:
-    product = NotImplemented if scales else _mm(a, b)
+def _addmm(bias: Tensor, a: Tensor, b: Tensor, **scales: float) -> Tensor | NotImplementedType:
+    if scales:
+        return NotImplemented
+    product = _mm(a, b)
     return product if product is NotImplemented else bias + product
 
 
@@ -54,20 +57,22 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
 
     The operands are laid out so that the longest of the three loops runs over adjacent elements.
     """
-    (rows, inner), columns = a.shape, b.shape[1]
+    rows, inner = a.shape
+    columns = b.shape[1]
     if inner > max(rows, columns):
         return (materialized(a).unsqueeze(1) * materialized(b.t()).unsqueeze(0)).sum(2)
     if rows > columns:
         return _product(b.t(), a.t()).t()
-    stored = materialized(a) if a.stride(0) >= a.stride(1) else materialized(a.t()).t()
-    return (stored.unsqueeze(2) * materialized(b).unsqueeze(0)).sum(1)
+    left = materialized(a) if a.stride(0) >= a.stride(1) else materialized(a.t()).t()
+    return (left.unsqueeze(2) * materialized(b).unsqueeze(0)).sum(1)
 
 
-def _inverse(a: Tensor, check_errors: bool = False) -> Any:
+def _inverse(a: Tensor, check_errors: bool = False) -> tuple[Tensor, Tensor] | NotImplementedType:
     """Many tiny inverses by Gauss-Jordan with row pivoting. LAPACK takes them one at a time."""
-    is_tiny = a.dim() == 3 and 0 < (size := a.shape[-1]) <= _LARGEST_FUSED_INVERSE
+    is_tiny = a.dim() == 3 and 0 < a.shape[-1] <= _LARGEST_FUSED_INVERSE
     if check_errors or not (is_tiny and _is_plain(a)):
         return NotImplemented
+    size = a.shape[-1]
     unit = torch.eye(size, dtype=a.dtype, device=a.device).expand_as(a)
     rows = list(torch.cat([a, unit], 2).unbind(1))
     for k in range(size):
@@ -80,15 +85,18 @@ def _inverse(a: Tensor, check_errors: bool = False) -> Any:
     return inverse, (~inverse.isfinite()).flatten(1).any(1).int()
 
 
-def _roll(x: Tensor, shifts: list[int], dims: Sequence[int] = ()) -> Any:
+def _roll(x: Tensor, shifts: list[int], dims: Sequence[int] = ()) -> Tensor | NotImplementedType:
     """A roll as a slice of a wrapped copy, which the rolls of a stencil share.
 
     Inductor would take each index modulo the length, and so fetch the elements one at a time.
     """
     if not (x.is_cpu and len(dims) == 1 and x.numel() >= _SMALLEST_WRAPPED):
         return NotImplemented
-    (shift,), (dim,), length = shifts, dims, x.shape[dims[0]]
-    if not 0 < (width := abs(shift)) < length:
+    (shift,) = shifts
+    (dim,) = dims
+    length = x.shape[dim]
+    width = abs(shift)
+    if not 0 < width < length:
         return NotImplemented
     x = materialized(x)
     if math.prod(x.shape[dim:]) > length:  # whole rows move, and each is read as it lies
@@ -97,14 +105,14 @@ def _roll(x: Tensor, shifts: list[int], dims: Sequence[int] = ()) -> Any:
     return wrapped.narrow(dim, width - shift, length).contiguous()
 
 
-def _tanh(x: Tensor) -> Any:
+def _tanh(x: Tensor) -> Tensor | NotImplementedType:
     """tanh as a rational function: good to a few roundings, and much faster than Inductor's."""
     if not (x.is_cpu and x.dtype == torch.float32):
         return NotImplemented
     x = x.clamp(-_TANH_SATURATES, _TANH_SATURATES)
     square = x * x
     y = (x * _horner(_TANH_NUMERATOR, square) / _horner(_TANH_DENOMINATOR, square)).clamp(-1, 1)
-    # Left to itself, Inductor keeps x beside y, and computes y again for the derivative.
+    # Left to itself, Inductor saves x beside y, and computes y again for the derivative.
     return materialized(y) if y.dim() > 1 and y.is_contiguous() else y
 
 
@@ -115,7 +123,7 @@ def _horner(coefficients: list[float], x: Tensor) -> Tensor:
     return total + coefficients[0]
 
 
-REWRITES: dict[Any, Callable[..., Any]] = {
+REWRITES: dict[Operator, Callable[..., object]] = {
     torch.ops.aten.mm.default: _mm,
     torch.ops.aten.bmm.default: _bmm,
     torch.ops.aten.addmm.default: _addmm,

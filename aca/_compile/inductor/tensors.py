@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,10 +18,10 @@ from aca._errors import ReplayError
 from aca._field.field import Field
 from aca._field.replayer import Cotangents, Replayer
 from aca._field.state import precise_dtype
-from aca.solvers.algebra import State
+from aca.solvers.algebra import Scalar, State
 from aca.solvers.transfer import upload
 
-_LARGEST_COPY = 64 * 1024
+_LARGEST_COPY = 64 * 1024  # bytes; of a larger tensor, only a checksum is remembered
 _CHUNK = 2**13  # words; a checksum works in at most 64 chunks, to keep its temporaries small
 
 
@@ -29,17 +29,22 @@ class Tensors:
     """What every graph of a solve is called with: the field's tensors, and a few numbers."""
 
     def __init__(self, signature: Signature, field: Field, counters: Counters) -> None:
-        self.values, self.key, self.counters = signature.tensors, signature.key(), counters
-        self._field, self._device = field, field.layout.device
+        self.values = signature.tensors
+        self.key = signature.key()
+        self.counters = counters
+        self._field = field
+        self._device = field.layout.device
         self._has_counters = bool(counters.slots or counters.tensors)
-        self._numbers: dict[int, tuple[Tensor, Any]] = {}
+        self._numbers: dict[int, tuple[Tensor, Callable[..., None]]] = {}
+        """By length: a tensor that `numbers` reuses, and the function that writes into it."""
         self._memories: list[_Memory] = []
 
-    def numbers(self, values: Sequence[Any]) -> Tensor:
+    def numbers(self, values: Sequence[Scalar]) -> Tensor:
         """Floats as a tensor, which is valid until the next call."""
-        if (kept := self._numbers.get(len(values))) is not None:
-            kept[1](*values)  # several times cheaper than making a tensor
-            return kept[0]
+        if (cached := self._numbers.get(len(values))) is not None:
+            tensor, write = cached
+            write(*values)  # several times cheaper than making a tensor
+            return tensor
         tensor = upload(list(values), precise_dtype(self._device), self._device)
         if tensor.is_cpu:
             # This `data` is NumPy's view of the bytes. The tensor is ours, and needs no gradient.
@@ -54,11 +59,12 @@ class Tensors:
             self.counters.add(evaluations, is_replay=is_replay)
 
     def positions(self, wanted: Sequence[int], replayer: Replayer) -> list[int]:
-        """Where each of these tensors stands among a replayer's."""
+        """For these indices into `values`, where each tensor stands among a replayer's."""
         position = {id(tensor): i for i, tensor in enumerate(replayer.recording.tensors)}
         return [position[id(self.values[i])] for i in wanted]
 
     def remember(self) -> None:
+        """Note the tensors' values, so that the backward pass can tell if they have changed."""
         self._memories = [_remembered(tensor) for tensor in self.values]
 
     def as_remembered(self) -> list[Tensor]:
@@ -72,7 +78,8 @@ class Totals:
     def __init__(
         self, graph: Graph, tensors: Tensors, wanted: tuple[int, ...], replayer: Replayer
     ) -> None:
-        self._tensors, self._replayer = tensors, replayer
+        self._tensors = tensors
+        self._replayer = replayer
         self._graph = graph
         self.values = tensors.as_remembered()
         self._slots = tensors.positions(wanted, replayer)
@@ -84,7 +91,8 @@ class Totals:
     @contextmanager
     def apart(self) -> Iterator[Cotangents]:
         """Meanwhile `run` adds to the totals that this yields, and not to the replayer's."""
-        totals, self._replayer.totals = self._replayer.totals, self._blank_totals()
+        totals = self._replayer.totals
+        self._replayer.totals = self._blank_totals()
         try:
             yield self._replayer.totals
         finally:
@@ -95,9 +103,12 @@ class Totals:
         return [zeros.get(i) for i in range(len(self._replayer.totals))]
 
     def run(self, inputs: list[Tensor], members: int) -> list[Tensor]:
-        """The graph's results, without the totals, which follow the first `members` of them."""
+        """Call the graph with `inputs`, the totals and the field's tensors. It consumes `inputs`.
+
+        The new totals follow the first `members` of the graph's results. The rest are returned.
+        """
         graph = self._graph
-        self._tensors.count(graph.evaluations, True)
+        self._tensors.count(graph.evaluations, is_replay=True)
         totals: list[Any] = self._replayer.totals
         for i in self._slots:
             inputs.append(totals[i].contiguous())
@@ -110,6 +121,7 @@ class Totals:
         return results
 
     def finish(self) -> None:
+        """Drop the totals that this backward pass was not asked for."""
         for i in set(self._slots).difference(self._replayer.wanted):
             self._replayer.totals[i] = None
 
@@ -140,7 +152,8 @@ def _remembered(tensor: Tensor) -> _Memory:
         return _Memory(tensor.clone(), is_copy=True)
     kind = {1: torch.uint8, 2: torch.int16}.get(tensor.itemsize, torch.int32)
     words = tensor.resolve_conj().reshape(-1).view(kind)
-    weights = _checksum_weights(_CHUNK << (len(words) // (64 * _CHUNK)).bit_length(), words.device)
+    doublings = (len(words) // (64 * _CHUNK)).bit_length()
+    weights = _checksum_weights(_CHUNK << doublings, words.device)
     sums = [(chunk * weights[: len(chunk)]).sum() for chunk in words.split(len(weights))]
     return _Memory(torch.stack(sums), is_copy=False)
 
@@ -152,6 +165,7 @@ def _checksum_weights(length: int, device: torch.device) -> Tensor:
 
 
 def _as_before(tensor: Tensor, then: _Memory) -> Tensor:
+    """The copy if it can stand in for the tensor, and else the tensor, which must be unchanged."""
     if then.is_copy and not tensor.requires_grad and then.value.stride() == tensor.stride():
         return then.value
     now = _remembered(tensor).value

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import threading
 import weakref
 from collections.abc import Callable
 from ctypes import c_double, c_int64, c_void_p
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,37 +16,39 @@ from aca._compile.native.lowering import Lowered
 from aca._torch.interrupts import release_signal
 from aca.solvers.algebra import State
 
-OUTCOME = np.dtype(
-    [
-        (name, float)
-        for name in (
-            *("failure", "t", "h", "error", "accepted", "rejected"),
-            *("evaluations", "jacobians", "outputs", "refined"),
-        )
-    ]
-)
+_OUTCOME_NAMES = "failure t h error accepted rejected evaluations jacobians outputs refined"
+OUTCOME = np.dtype([(name, float) for name in _OUTCOME_NAMES.split()])
+"""How one sample's pass went. Its "failure" is a `Failure` of the batched loop."""
 _MOST_CHUNKS = 32  # of a batch, whatever the number of threads, so that sums have one order
 _OUT_OF_MEMORY = 2
 _NO_MEMORY = "The native solve ran out of memory."
 _ShouldStop = ctypes.CFUNCTYPE(ctypes.c_int)
 
 
-def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
 
 
 class EngineProblem(ctypes.Structure):
+    """The engine's `Problem`. `arrays` has the arrays that its pointers point to, by name."""
+
     _fields_ = (
         *_fields(c_double, "safety min_step max_step most_growth most_shrinkage"),
-        *(("stops", c_void_p), ("stops_width", c_int64)),
-        *(("jumps", c_void_p), ("jumps_width", c_int64)),
-        *(("outputs", c_void_p), ("outputs_width", c_int64)),
+        ("stops", c_void_p),
+        ("stops_width", c_int64),
+        ("jumps", c_void_p),
+        ("jumps_width", c_int64),
+        ("outputs", c_void_p),
+        ("outputs_width", c_int64),
         ("spans", c_void_p),
         *_fields(c_double, "time_eps idle_error idle_steps rtol eps step_limit"),
         *_fields(c_int64, "samples neval_max is_adaptive minds_peaks stops_at_nan"),
         *_fields(c_int64, "is_checked is_small"),
-        *(("groups", c_void_p), ("group_count", c_int64)),
-        *(("own_slots", c_void_p), ("own_count", c_int64), ("attempts_per_poll", c_int64)),
+        ("groups", c_void_p),
+        ("group_count", c_int64),
+        ("own_slots", c_void_p),
+        ("own_count", c_int64),
+        ("attempts_per_poll", c_int64),
         *_fields(c_void_p, "z0 rtols atols shared own"),
         ("should_stop", _ShouldStop),
     )
@@ -56,7 +58,7 @@ class EngineProblem(ctypes.Structure):
         vars(other)["arrays"] = dict(vars(self).get("arrays", {}))
         return other
 
-    def point_to(self, **arrays: Any) -> None:
+    def point_to(self, **arrays: np.ndarray) -> None:
         """The arrays must be contiguous. They stay alive as long as this does."""
         for name, array in arrays.items():
             setattr(self, name, array.ctypes.data)
@@ -67,24 +69,30 @@ class Engine:
     """A loaded build. Its calls release the GIL."""
 
     def __init__(self, library: ctypes.CDLL, lanes: int) -> None:
-        self.library, self._lanes = library, lanes
-        passes: list[Any] = [c_void_p, c_void_p, c_int64, c_int64]
-        library.solve.argtypes = [*passes, c_int64, c_void_p, c_void_p]
-        library.pull_back.argtypes = [*passes, *[c_void_p] * 5]
+        self.library = library
+        self._lanes = lanes
+        # The functions are in `engine/exports.hpp`.
+        of_both_passes = (c_void_p, c_void_p, c_int64, c_int64)  # problem, paths, first, last
+        library.solve.argtypes = [*of_both_passes, c_int64, c_void_p, c_void_p]
+        library.pull_back.argtypes = [*of_both_passes, *[c_void_p] * 5]
         library.evaluate.argtypes = [c_void_p] * 5
-        library.new_paths.argtypes, library.new_paths.restype = [c_int64], c_void_p
+        library.new_paths.argtypes = [c_int64]
+        library.new_paths.restype = c_void_p
         library.free_paths.argtypes = [c_void_p]
         library.step_times.argtypes = [c_void_p, c_int64]
         library.step_times.restype = ctypes.POINTER(c_double)
         assert library.problem_size() == ctypes.sizeof(EngineProblem)
 
     def chunks(self, samples: int) -> list[tuple[int, int]]:
-        size = self._lanes * -(-samples // (self._lanes * _MOST_CHUNKS))
+        """Ranges of samples, as (first, one past the last). Each begins at a whole vector."""
+        vectors = math.ceil(samples / (self._lanes * _MOST_CHUNKS))
+        size = self._lanes * vectors
         return [(first, min(first + size, samples)) for first in range(0, samples, size)]
 
     def run(self, problem: EngineProblem, call: Callable[[int, int, int], int]) -> None:
         """`call(i, first, last)` runs a pass on chunk i. Ctrl-C ends it within a poll."""
-        chunks, errors = self.chunks(problem.samples), list[BaseException]()
+        chunks = self.chunks(problem.samples)
+        errors: list[BaseException] = []
         waiting = iter(enumerate(chunks))
 
         def should_stop() -> bool:
@@ -117,7 +125,8 @@ class Paths:
     """The checkpoints of one solve, in the engine's memory."""
 
     def __init__(self, engine: Engine, samples: int) -> None:
-        self._library, self.address = engine.library, engine.library.new_paths(samples)
+        self._library = engine.library
+        self.address = engine.library.new_paths(samples)
         if not self.address:
             raise MemoryError(_NO_MEMORY)
         weakref.finalize(self, engine.library.free_paths, self.address)
@@ -126,20 +135,19 @@ class Paths:
         return self._library.step_times(self.address, sample)[: steps + 1]
 
 
-# A state and a field's constants as the engine reads them.
-
-
 def with_inputs(settings: EngineProblem, field: Lowered, z0: State, roots: State) -> EngineProblem:
     """A copy of `settings`, with copies of the state and of the parameters."""
-    problem, states = settings.copy(), rows(z0, len(field.own))
+    problem = settings.copy()
+    states = rows(z0, len(field.own))
     values = [field.fixed, *(x.detach().numpy().ravel() for x in roots)]
     constants = np.concatenate(values, dtype=states.dtype, casting="unsafe")
     problem.samples, problem.own_count = field.own.shape
-    shared, own = constants[field.shared], np.ascontiguousarray(constants[field.own])
+    shared = constants[field.shared]
+    own = np.ascontiguousarray(constants[field.own])
     problem.point_to(z0=states, shared=shared, own=own, own_slots=field.own_slots)
     return problem
 
 
-def rows(members: State, samples: int) -> Any:
+def rows(members: State, samples: int) -> np.ndarray:
     """A copy of a state, with a row for each sample."""
     return np.concatenate([x.detach().numpy().reshape(samples, -1) for x in members], 1).copy("C")

@@ -1,8 +1,12 @@
-"""Joining a native solve to the autograd graph."""
+"""The backward pass of a native solve, and the Function that joins it to the autograd graph.
+
+A name that begins with `of_` is a cotangent: `of_z0` is that of z0.
+"""
 
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +19,7 @@ from aca._compile.native.call import EngineProblem, Paths
 from aca._compile.native.plan import Plan
 from aca._field.inference import ordinary
 from aca._field.replayer import Cotangents, with_weights
-from aca._field.state import Layout, flatten
+from aca._field.state import Layout, Nest, flatten
 from aca._options import Options
 from aca._solution import Solution
 from aca._stats import Stats
@@ -31,21 +35,24 @@ class NativeTape:
     plan: Plan
     problem: EngineProblem
     paths: Paths
-    outcomes: Any
+    outcomes: np.ndarray
     stats: Stats
     layout: Layout
     options: Options
     copied_options: dict[str, Any]
     failed: Tensor | None
-    solve: Any
+    solve: Callable[..., Solution]
     """`aca.solve`, for what the engine cannot do."""
 
     def pull(self, cotangents: State, roots: State) -> State | None:
         """The gradients of z0 and of the roots, or None if a step could not be refined."""
-        field, engine, problem = self.plan.field, self.plan.engine, self.problem
+        field = self.plan.field
+        engine = self.plan.engine
+        problem = self.problem
         shape = problem.outputs_width, problem.samples, -1
         of_outputs = np.concatenate([x.numpy().reshape(shape) for x in cotangents], 2).copy("C")
-        of_z0, of_own = np.empty_like(of_outputs[0]), np.empty(field.own.shape, of_outputs.dtype)
+        of_z0 = np.empty_like(of_outputs[0])
+        of_own = np.empty(field.own.shape, of_outputs.dtype)
         of_shared = np.zeros((len(engine.chunks(problem.samples)), len(field.shared)))
         outcomes = np.zeros_like(self.outcomes)
         outcomes["outputs"] = self.outcomes["outputs"]
@@ -62,20 +69,22 @@ class NativeTape:
             return None
         self.stats.nfe_backward = int(outcomes["evaluations"].max())
         self.stats.refined = int(outcomes["refined"].max())
+
+        # From the engine's parameters to the constants that they were read from.
         of_shared[:, field.own_slots] = 0
         count = len(field.fixed) + sum(x.numel() for x in roots)
         totals = np.bincount(field.shared, of_shared.sum(0), count)
         if of_own.size:
             totals += np.bincount(field.own.ravel(), of_own.ravel(), count)
-        of_roots = split(totals[None, len(field.fixed) :], [x.shape for x in roots], [])
-        return [*split(of_z0, self.layout.shapes, []), *of_roots]
+        of_roots = split(totals[None, len(field.fixed) :], [x.shape for x in roots], leading=[])
+        return [*split(of_z0, self.layout.shapes, leading=[]), *of_roots]
 
     def pull_eagerly(self, cotangents: State, inputs: State, create_graph: bool) -> Cotangents:
         """Solve again, with the recorded operations as the field, and differentiate that."""
         layout = self.layout
         members = len(layout.shapes)
 
-        def func(t: Tensor, z: Any) -> Any:
+        def func(t: Tensor, z: Nest) -> Nest:
             return layout.nest(self.plan.field.evaluate(t, flatten(z), inputs[members:]))
 
         options = replace(
@@ -86,22 +95,29 @@ class NativeTape:
             switches=False,
             print_neval=False,
         )
-        again: Solution = self.solve(func, layout.nest(inputs[:members]), options)
+        again = self.solve(func, layout.nest(inputs[:members]), options)
         results, weights = with_weights(flatten(again.z), [*cotangents])
         wanted = [x for x in inputs if x.requires_grad]
         found = iter(
-            torch.autograd.grad(results, wanted, weights, None, create_graph, allow_unused=True)
+            torch.autograd.grad(
+                results, wanted, weights, create_graph=create_graph, allow_unused=True
+            )
         )
         self.stats.nfe_backward = again.stats.nfe_forward + again.stats.nfe_backward
         self.stats.refined = again.stats.refined
         if self.failed is not None:
-            self.failed.logical_or_(again.failed)  # type: ignore[arg-type]
+            assert again.failed is not None
+            self.failed.logical_or_(again.failed)
         return [next(found) if x.requires_grad else None for x in inputs]
 
 
-def split(table: Any, shapes: list[torch.Size], leading: list[int]) -> State:
-    """Tensors of these shapes, each from its columns of the table."""
-    members, first = [], 0
+def split(table: np.ndarray, shapes: list[torch.Size], leading: list[int]) -> State:
+    """Tensors of the shapes `(*leading, *shape)`, each from its columns of the table.
+
+    The table's last two axes are the samples, and the elements of one sample.
+    """
+    members = []
+    first = 0
     for shape in shapes:
         last = first + shape.numel() // table.shape[-2]
         columns = np.ascontiguousarray(table[..., first:last]).reshape((*leading, *shape))
@@ -125,27 +141,29 @@ class Attach(torch.autograd.Function):
     @staticmethod
     @holding_signals
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
-        values, tape, inputs = ctx.saved_tensors, ctx.tape, ctx.inputs
+        values = ctx.saved_tensors
+        tape: NativeTape = ctx.tape
+        inputs = ctx.inputs
         if not graph_is_retained():
-            ctx.tape = ctx.inputs = None
-        gradients: Any = None
-        if not (torch.is_grad_enabled() or any_batched([*cotangents])):
-            gradients = tape.pull([x.detach() for x in cotangents], values[len(cotangents) :])
+            ctx.tape = None
+            ctx.inputs = None
+        create_graph = torch.is_grad_enabled()
+        gradients: State | Cotangents | None = None
+        if not (create_graph or any_batched([*cotangents])):
+            roots = values[len(cotangents) :]
+            gradients = tape.pull([x.detach() for x in cotangents], roots)
         if gradients is None:
-            create_graph = torch.is_grad_enabled()
             # Under inference mode the eager solve would get no graph. Leaving it turns grad on.
             with torch.inference_mode(False):
-                pairs = zip(inputs, values, strict=True)
-                as_they_were = [
-                    torch.where(x == y, x, y + (x - x.detach())) if x.requires_grad else y
-                    for x, y in pairs
-                ]
+                as_they_were = [_with_value(x, y) for x, y in zip(inputs, values, strict=True)]
                 gradients = tape.pull_eagerly(ordinary([*cotangents]), as_they_were, create_graph)
-        return (
-            None,
-            None,
-            *(
-                x if need else None
-                for x, need in zip(gradients, ctx.needs_input_grad[2:], strict=True)
-            ),
-        )
+        pairs = zip(gradients, ctx.needs_input_grad[2:], strict=True)
+        of_inputs = [gradient if is_needed else None for gradient, is_needed in pairs]
+        return None, None, *of_inputs
+
+
+def _with_value(x: Tensor, value: Tensor) -> Tensor:
+    """A tensor with the graph of `x`, and the `value` that `x` had in the forward pass."""
+    if not x.requires_grad:
+        return value
+    return torch.where(x == value, x, value + (x - x.detach()))

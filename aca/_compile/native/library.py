@@ -1,4 +1,4 @@
-"""Compiling a generated source with the system's compiler, and keeping the result on disk.
+"""Compiling a generated source with the system's compiler, and caching the result on disk.
 
 A file's name has a hash of all that went into it, and one of its own bytes. So a build for another
 compiler or CPU is never found, and a damaged file is never loaded. Files appear by renaming, which
@@ -26,12 +26,21 @@ from aca._torch.interrupts import interruptible
 
 ENGINE = Path(__file__).parent / "engine"
 FLAGS = [
-    *("-std=c++17", "-O3", "-fopenmp-simd", "-fPIC", "-shared"),
-    *("-fno-math-errno", "-fno-trapping-math", "-fvisibility=hidden"),
+    "-std=c++17",
+    "-O3",
+    "-fopenmp-simd",
+    "-fPIC",
+    "-shared",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    "-fvisibility=hidden",
 ]
 _VECTOR_MATH_FLAGS = ("-DACA_VECTOR_MATH", "-lmvec")
 _VECTOR_MATH_GLIBC = (2, 35)  # the first whose libmvec has tanh
 _QUOTED_LINES = 3  # of the compiler's message
+
+_failures: dict[str, str] = {}
+"""By a build's key, the compiler's message. The same command would only fail again."""
 
 
 class BuildFailed(NotCompilable):
@@ -44,17 +53,16 @@ class _Compiler(NamedTuple):
     """The time and size of each program in the command, which change when it is replaced."""
 
 
-_failures: dict[str, str] = {}
-"""By a build's key, the compiler's message. The same command would only fail again."""
-
-
 def vector_bytes() -> int:
     return 32 if torch.backends.cpu.get_cpu_capability().startswith("AVX") else 16
 
 
 def load(source: str) -> ctypes.CDLL:
+    """The build of `source`, from the cache on disk or from the compiler."""
     compiler = _compiler()
-    flags = [*FLAGS, *(["-mavx2", "-mfma"] if vector_bytes() == 32 else [])]
+    flags = list(FLAGS)
+    if vector_bytes() == 32:
+        flags += ["-mavx2", "-mfma"]
     parts = source, _headers(), flags, compiler, platform.machine(), platform.libc_ver()
     key = _digest(repr(parts).encode())
     if key in _failures:
@@ -120,13 +128,15 @@ def _compiler() -> _Compiler:
     """`CXX` is a path, which may have spaces, or a command such as "ccache g++ -pipe"."""
     given = os.environ.get("CXX", "").strip() or "c++"
     try:
-        name, *arguments = [given] if shutil.which(given) else shlex.split(given)
+        words = [given] if shutil.which(given) else shlex.split(given)
+        name, *arguments = words
     except ValueError as error:
         raise BuildFailed(f"CXX={given!r} is not a command: {error}") from None
     if (path := shutil.which(name)) is None:
         raise BuildFailed(f"there is no C++ compiler: {name!r} was not found, so set CXX")
-    programs = map(os.stat, [path, *filter(None, map(shutil.which, arguments))])
-    return _Compiler((path, *arguments), tuple((x.st_mtime, x.st_size) for x in programs))
+    programs = [path, *filter(None, map(shutil.which, arguments))]
+    files = tuple((facts.st_mtime, facts.st_size) for facts in map(os.stat, programs))
+    return _Compiler((path, *arguments), files)
 
 
 @functools.cache

@@ -17,35 +17,49 @@ from torch import Tensor
 
 from aca._compile.cache import NotCompilable
 from aca._compile.native.elements import ROOT, Builder, Elements, Instruction
-from aca._compile.native.rules import (
-    ELEMENTWISE,
-    INDICES,
-    MOVES,
-    NUMBERS,
-    OF_MASKS,
-    RULES,
-)
+from aca._compile.native.rules import ELEMENTWISE, INDICES, MOVES, NUMBERS, OF_MASKS, RULES
 from aca._compile.signature import LITERAL, Signature
 from aca._field.operations import OPERATIONS
 from aca._field.state import flatten
-from aca._field.watchers import (
-    writes_in_place,
-)
-from aca._torch.autograd import storage_id, versions
+from aca._field.watchers import Keywords, writes_in_place
+from aca._torch.autograd import Operator, storage_id, versions
 from aca.solvers.algebra import State
 
-# A field in the engine's terms, and its recorded operations, which torch can run again.
+_REALS = (torch.float32, torch.float64)
+
+
+def lower(signature: Signature, members: int, batch_dims: int) -> Lowered:
+    """Translate a field whose state has so many `members`.
+
+    `signature` must be a trial's, and have its lines. `batch_dims` is 1 with `per_sample`, else 0.
+    """
+    if signature.has_custom_backward:
+        raise NotCompilable("it has a custom autograd Function or a hook")
+    with torch.no_grad(), torch.device("cpu"):
+        lowering = _Lowering(signature, members, batch_dims)
+        for op, arguments, line in zip(
+            signature.operations, signature.arguments, signature.lines, strict=False
+        ):
+            try:
+                lowering.add(op, arguments)
+            except TypeError:  # its rule does not take these arguments
+                raise NotCompilable(f"this form of {op} is not native, at {line}") from None
+            except NotCompilable as reason:
+                raise NotCompilable(f"{reason}, at {line}") from None
+        slope = signature.arguments[-1]
+        return lowering.finish(slope[:members])
 
 
 class Call(NamedTuple):
     """One operation, as in a `Signature`, with the numbers of its results."""
 
-    op: Any
+    op: Operator
     args: list[Any]
-    kwargs: dict[str, Any]
+    kwargs: Keywords
     has_grad: bool
     results: list[int]
     gives_roots: bool
+    """Whether the results are constants that torch computes, so that it makes no instruction."""
 
 
 @dataclass(frozen=True)
@@ -58,18 +72,23 @@ class Lowered:
     """The first slot of the result."""
     roots: list[int]
     """Their numbers in the signature. The constants of a solve are `fixed`, and then the roots."""
-    fixed: Any
-    shared: Any
-    """For each parameter, its place among the constants. That of an own one is for any sample."""
-    own_slots: Any
-    own: Any
+    fixed: np.ndarray
+    """The values of the constants that never change."""
+    shared: np.ndarray
+    """For each parameter, its place among the constants. For an own one, the first sample's."""
+    own_slots: np.ndarray
+    """The *own* parameters: those that differ between samples."""
+    own: np.ndarray
     """For each sample, the places of the parameters in `own_slots`."""
     calls: list[Call]
     """With the next two, the means to evaluate the field in torch, given its roots."""
     stand_ins: dict[int, Tensor]
-    returned: list[Any]
+    """By number: the fixed constants, and zeros in place of the others."""
+    returned: list[object]
+    """The slope, as in `Signature.arguments`."""
 
     def evaluate(self, t: Tensor, z: State, roots: State) -> State:
+        """The slope, by running the recorded operations in torch."""
         values = {**self.stand_ins, **dict(zip(self.roots, roots, strict=True))}
         tensors = {**values, **dict(enumerate([t, *z]))}
         for op, args, kwargs, has_grad, results, gives_roots in self.calls:
@@ -77,24 +96,27 @@ class Lowered:
                 if not gives_roots:
                     made = op(*fill_in(args, tensors.get), **fill_in(kwargs, tensors.get))
                 elif writes_in_place(op):
-                    made = tensors[args[0][0]].copy_(values[results[0]])
+                    target, _ = args[0]
+                    made = tensors[target].copy_(values[results[0]])
                 else:
                     made = [values[number].clone() for number in results]
             tensors.update(zip(results, tensors_of(made), strict=True))
         return fill_in(self.returned, tensors.get)
 
 
-def described(value: Any) -> list[tuple[int, bool]]:
+def described(value: object) -> list[tuple[int, bool]]:
     """The tensors among a signature's arguments: each one's number, and if it requires grad."""
     if type(value) is tuple and len(value) == 2:
         return [value]
-    items = value.values() if isinstance(value, dict) else value
-    return (
-        [x for item in items for x in described(item)] if type(value) in (list, tuple, dict) else []
-    )
+    if type(value) is dict:
+        value = list(value.values())
+    if type(value) is list or type(value) is tuple:
+        return [x for item in value for x in described(item)]
+    return []
 
 
-def fill_in(value: Any, tensor: Callable[[int], Any]) -> Any:
+def fill_in(value: object, tensor: Callable[[int], object]) -> Any:
+    """A signature's arguments, with `tensor(number)` in the place of each tensor."""
     if isinstance(value, dict):
         return {name: fill_in(item, tensor) for name, item in value.items()}
     if isinstance(value, list):
@@ -102,83 +124,72 @@ def fill_in(value: Any, tensor: Callable[[int], Any]) -> Any:
     return tensor(value[0]) if isinstance(value, tuple) else value
 
 
-def tensors_of(value: Any) -> State:
+def tensors_of(value: object) -> State:
     return [x for x in flatten(value) if isinstance(x, Tensor)]
 
 
-_REALS = (torch.float32, torch.float64)
-
-
-def lower(signature: Signature, members: int, batch_dims: int) -> Lowered:
-    """`signature` must be a trial's, and have its lines."""
-    if signature.has_custom_backward:
-        raise NotCompilable("it has a custom autograd Function or a hook")
-    with torch.no_grad(), torch.device("cpu"):
-        lowering = _Lowering(signature, members, batch_dims)
-        operations = signature.operations, signature.arguments, signature.lines
-        for op, arguments, line in zip(*operations, strict=False):
-            try:
-                lowering.add(op, arguments)
-            except TypeError:  # its rule does not take these arguments
-                raise NotCompilable(f"this form of {op} is not native, at {line}") from None
-            except NotCompilable as reason:
-                raise NotCompilable(f"{reason}, at {line}") from None
-        return lowering.finish(signature.arguments[-1][:members])
-
-
-def rule_name(op: Any) -> str:
+def rule_name(op: Operator) -> str:
     """Without the outer underscores, so that a rule serves the in-place form too."""
     return op.__name__.partition(".")[0].strip("_")
 
 
 class _Lowering:
-    """Runs the operations again, on copies, and keeps each tensor's codes beside it."""
+    """Runs the operations again, on copies, and holds each tensor's codes beside it.
+
+    Tensors are known by their numbers in the signature.
+    """
 
     def __init__(self, signature: Signature, members: int, batch_dims: int) -> None:
-        self._values, self._dtype = signature.values, signature.values[1].dtype
-        self._builder = builder = Builder(len(self._values[1]) if batch_dims else 1, self._dtype)
+        self._values = signature.values
+        first_member = signature.values[1]  # the time comes before it
+        self._dtype = first_member.dtype
+        samples = len(first_member) if batch_dims else 1
+        self._builder = Builder(samples, self._dtype)
         self._real: dict[int, Tensor] = {}
         self._codes: dict[int, Tensor | None] = {}
         self._roots: dict[int, tuple[int, int]] = {}
         """By number: the place of the first element among those of all roots, and the version."""
-        self._root_elements, self._stand_ins = 0, dict[int, Tensor]()
+        self._root_elements = 0
+        self._stand_ins: dict[int, Tensor] = {}
         self._calls: list[Call] = []
         self._with_grad: set[int] = set()
         """The results that should require grad."""
         self._detached: set[int] = set()
-        """The storages that tensors share whose codes are apart."""
-        self._read = {x[0] for x in described(signature.arguments)}
+        """The storages that a tensor shares with a detached alias, which has codes of its own."""
+        self._read = {number for number, _ in described(signature.arguments)}
         for number, x in enumerate(self._values[: 1 + members]):
-            self._set(number, x.detach().clone(), builder.new_slots(x.numel() // builder.samples))
+            self._set(number, x.detach().clone(), self._builder.new_slots(x.numel() // samples))
         captured = set(map(id, signature.tensors))
         for number, x in enumerate(self._values):
             if id(x) in captured:
                 self._add_constant(number, x.detach().clone(), is_fixed=not x.is_floating_point())
         self._next = 0
 
-    def add(self, op: Any, arguments: Any) -> None:
+    def add(self, op: Operator, arguments: Any) -> None:
+        """Lower the next operation. `arguments` is its entry in `Signature.arguments`."""
         if op is LITERAL:
             dtype, shape, values = arguments
             (number,) = self._numbers(1)
             self._add_constant(number, torch.tensor(values, dtype=dtype).view(shape), is_fixed=True)
-            self._calls.append(Call(op, [], {}, True, [number], gives_roots=True))
+            self._calls.append(Call(op, [], {}, has_grad=True, results=[number], gives_roots=True))
             return
         if torch.Tag.nondeterministic_seeded in op.tags:
             raise NotCompilable("it draws random numbers")
         args, kwargs, has_grad = arguments
         name = rule_name(op)
-        codes = [self._codes_of(x[0]) for x in described([args, kwargs])]
+        codes = [self._codes_of(number) for number, _ in described([args, kwargs])]
         real = tensors_of(op(*fill_in(args, self._real.get), **fill_in(kwargs, self._real.get)))
         is_variable = not _is_factory(name) and any(bool((x > 0).any()) for x in codes)
         # A cast of a constant may round it, and torch knows what no_grad does to one.
         is_move = name in MOVES and (is_variable or (has_grad and name != "to_copy"))
-        is_move = is_move and not (name == "index_put" and args[3:] == [True])
+        if name == "index_put" and args[3:] == [True]:  # it accumulates
+            is_move = False
         is_fixed = _is_factory(name) or all(bool(((x <= 0) & (x > -ROOT)).all()) for x in codes)
         if name == "detach" and is_fixed:  # torch's factories end with this
-            name, is_move = "alias", True
-        call = Call(
-            op, args, kwargs, has_grad, self._numbers(len(real)), not (is_variable or is_move)
-        )
+            name = "alias"
+            is_move = True
+        results = self._numbers(len(real))
+        call = Call(op, args, kwargs, has_grad, results, gives_roots=not (is_variable or is_move))
         self._calls.append(call)
         self._refuse_hidden_changes(name, call, real)
         if call.gives_roots:
@@ -191,7 +202,7 @@ class _Lowering:
             self._add_variable(name, call, real, codes, is_move)
 
     def _refuse_hidden_changes(self, name: str, call: Call, real: State) -> None:
-        """Those to a value or to its gradient that the codes would not follow."""
+        """Refuse changes to a value or to its gradient that the codes would not follow."""
         operands = described([call.args, call.kwargs])
         if "out" in call.kwargs:
             raise NotCompilable("it passes out=")
@@ -200,15 +211,19 @@ class _Lowering:
         if name == "detach" or (name in MOVES and not call.has_grad):
             read = (x for n, x in zip(call.results, real, strict=True) if n in self._read)
             self._detached.update(storage_id(x.untyped_storage()) for x in read)
-        elif any(number in self._with_grad and not flag for number, flag in operands):
+        elif any(number in self._with_grad and not with_grad for number, with_grad in operands):
             raise NotCompilable("it detaches a tensor in place")
-        elif call.has_grad and not _is_factory(name) and any(flag for _, flag in operands):
-            self._with_grad.update(call.results[:1] if real and real[0].is_floating_point() else ())
+        elif call.has_grad and not _is_factory(name):
+            is_differentiable = bool(real) and real[0].is_floating_point()
+            if is_differentiable and any(with_grad for _, with_grad in operands):
+                self._with_grad.add(call.results[0])
 
     def _add_variable(
         self, name: str, call: Call, real: State, codes: State, is_move: bool
     ) -> None:
-        op, builder = call.op, self._builder
+        """`real` are the operation's results in torch, and `codes` are those of its operands."""
+        op = call.op
+        builder = self._builder
         self._check_dtype(real[0].dtype, name, call)
         if writes_in_place(op) and not call.has_grad:
             raise NotCompilable("it writes into a tensor under no_grad")
@@ -217,15 +232,19 @@ class _Lowering:
         if not call.has_grad:
             found = [builder.map("Detach", x) for x in found]
         for i, (number, x) in enumerate(zip(call.results, real, strict=True)):
-            if i >= len(found):
-                self._real[number], self._codes[number] = x, None
+            if i >= len(found):  # a rule gives only the first result
+                self._real[number] = x
+                self._codes[number] = None
             elif is_move:  # these codes share their memory just as the tensors do
-                self._real[number], self._codes[number] = x, found[i]
+                self._real[number] = x
+                self._codes[number] = found[i]
             else:
-                self._set(number, x, found[i], codes[0] if writes_in_place(op) else None)
+                target = codes[0] if writes_in_place(op) else None
+                self._set(number, x, found[i], target)
 
     def _compute(self, name: str, call: Call, result: Tensor) -> State:
-        name = OF_MASKS.get(name, name) if result.dtype == torch.bool else name
+        if result.dtype == torch.bool:
+            name = OF_MASKS.get(name, name)
         if name not in RULES:
             raise NotCompilable(f"it uses {call.op}, which has no native form")
         builder = self._builder
@@ -248,7 +267,8 @@ class _Lowering:
             if any(bool(((x > 0) | (x <= -ROOT)).any()) for x in tensors_of(args[place])):
                 raise NotCompilable("it indexes with values that it computes")
             args[place] = fill_in(call.args[place], self._real.get)
-        if (place := NUMBERS.get(name, len(args))) < len(args) and not tensors_of(args[place]):
+        place = NUMBERS.get(name)
+        if place is not None and place < len(args) and not tensors_of(args[place]):
             # Torch would pass a large code through a float, and so this one is small.
             args[place] = int(self._builder.fix(args[place]))
         return tensors_of(call.op(*args, **kwargs))
@@ -272,7 +292,8 @@ class _Lowering:
             raise NotCompilable(f"it uses a tensor of {real.dtype} on {real.device}")
         self._builder.require_room(real.numel())
         if is_fixed:
-            codes, self._stand_ins[number] = self._builder.fix(real), real.clone()
+            codes = self._builder.fix(real)
+            self._stand_ins[number] = real.clone()
         else:
             self._roots[number] = self._root_elements, versions([real])[0]
             codes = -ROOT - self._root_elements - torch.arange(real.numel())
@@ -281,15 +302,19 @@ class _Lowering:
         self._set(number, real, codes, target)
 
     def _set(self, number: int, real: Tensor, codes: Tensor, target: Tensor | None = None) -> None:
-        """With the strides of the real tensor, the codes allow the same views."""
-        target = torch.empty_like(real, dtype=torch.long) if target is None else target
-        self._real[number], self._codes[number] = real, target.copy_(codes.reshape(real.shape))
+        """Note a tensor and its codes. An operation in place writes them into `target`."""
+        if target is None:
+            # With the strides of the real tensor, the codes allow the same views.
+            target = torch.empty_like(real, dtype=torch.long)
+        self._codes[number] = target.copy_(codes.reshape(real.shape))
+        self._real[number] = real
 
     def _numbers(self, count: int) -> list[int]:
-        """Those of the next results. The field's own tensors have theirs in between."""
+        """The numbers of the next results. The field's own tensors have theirs in between."""
         numbers: list[int] = []
         while len(numbers) < count:
-            numbers += [] if self._next in self._real else [self._next]
+            if self._next not in self._real:
+                numbers.append(self._next)
             self._next += 1
         return numbers
 
@@ -298,11 +323,10 @@ class _Lowering:
             raise NotCompilable("it uses the indices of a maximum, or a layer's statistics")
         return codes
 
-    def finish(self, returned: list[Any]) -> Lowered:
+    def finish(self, returned: list[object]) -> Lowered:
         builder = self._builder
-        table = torch.cat(
-            [x.reshape(builder.samples, -1) for x in fill_in(returned, self._codes_of)], 1
-        )
+        members = fill_in(returned, self._codes_of)
+        table = torch.cat([x.reshape(builder.samples, -1) for x in members], 1)
         slope = builder.copy(builder.slots_of(table))
         parameters = builder.parameters or [0]
         own_slots = [i for i, x in enumerate(parameters) if not isinstance(x, int)]
@@ -311,29 +335,37 @@ class _Lowering:
         fixed = np.concatenate(builder.fixed)
         roots, places = self._used_roots(-np.concatenate([shared, own.ravel()]), len(fixed))
         return Lowered(
-            builder.instructions,
-            builder.slots,
-            int(slope[0]),
-            roots,
-            fixed,
-            places[: len(shared)],
-            np.array(own_slots, np.int64),
-            places[len(shared) :].reshape(own.shape),
-            self._calls,
-            self._stand_ins,
-            returned,
+            instructions=builder.instructions,
+            slots=builder.slots,
+            slope=int(slope[0]),
+            roots=roots,
+            fixed=fixed,
+            shared=places[: len(shared)],
+            own_slots=np.array(own_slots, np.int64),
+            own=places[len(shared) :].reshape(own.shape),
+            calls=self._calls,
+            stand_ins=self._stand_ins,
+            returned=returned,
         )
 
-    def _used_roots(self, negated_codes: Any, count: int) -> tuple[list[int], Any]:
+    def _used_roots(
+        self, negated_codes: np.ndarray, fixed_count: int
+    ) -> tuple[list[int], np.ndarray]:
         """The roots that have some of these codes, and each code's place among the constants."""
-        roots, places = [], negated_codes.copy()
+        roots = []
+        places = negated_codes.copy()
+        next_place = fixed_count
         for number, (first, version) in self._roots.items():
-            offsets, real = negated_codes - ROOT - first, self._real[number]
-            if (is_its := (offsets >= 0) & (offsets < real.numel())).any():
-                if versions([real])[0] != version:
-                    raise NotCompilable("it writes into a tensor that it computed from parameters")
-                roots.append(number)
-                places[is_its], count = count + offsets[is_its], count + real.numel()
+            real = self._real[number]
+            offsets = negated_codes - ROOT - first
+            is_in_root = (offsets >= 0) & (offsets < real.numel())
+            if not is_in_root.any():
+                continue
+            if versions([real])[0] != version:
+                raise NotCompilable("it writes into a tensor that it computed from parameters")
+            roots.append(number)
+            places[is_in_root] = next_place + offsets[is_in_root]
+            next_place += real.numel()
         return roots, places
 
 

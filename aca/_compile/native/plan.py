@@ -7,20 +7,18 @@ import math
 import threading
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 
 from aca._compile.cache import NotCompilable
-from aca._compile.inductor.program import UNSTEADY
 from aca._compile.native import library
 from aca._compile.native.call import Engine, EngineProblem, rows, with_inputs
 from aca._compile.native.lowering import Lowered, lower
 from aca._compile.native.pullback import nodes_between, pull_by_nodes
 from aca._compile.native.recheck import plan_key
 from aca._compile.native.source import source
-from aca._compile.signature import Signature, evaluate_and_record
+from aca._compile.signature import UNSTEADY, Signature, evaluate_and_record
 from aca._field.replayer import fresh_leaves
 from aca._problem.problem import Problem
 from aca._torch.autograd import has_node_hooks
@@ -29,26 +27,28 @@ from aca.solvers.runge_kutta import RungeKutta
 
 _MOST_PLANS = 64
 # Up to this many operations per evaluation, the engine is faster than Inductor's kernels.
-_SMALL_SYSTEM, _SMALL_SAMPLE = 300_000, 12_000
+_SMALL_SYSTEM = 300_000
+_SMALL_SAMPLE = 12_000  # of a batch
+
+_plans: dict[Hashable, Plan | str] = {}
+"""Each plan, or the reason why there is none. The one that was used last comes last."""
+_lock = threading.RLock()
 
 
 @dataclass(frozen=True)
 class Plan:
-    """It holds no tensor of the user's."""
+    """A field in the engine's terms, and its build. It holds no tensor of the user's."""
 
     field: Lowered
     engine: Engine
     work: int
     """About how many operations one sample's step takes."""
-    root_of: Any
+    root_of: np.ndarray
     """For each parameter, the index of the root that it gets a gradient for, or -1."""
 
 
-_plans: dict[Hashable, Plan | str] = {}
-_lock = threading.RLock()
-
-
 def find_plan(problem: Problem, key: Hashable, t: Scalar) -> Plan:
+    """The plan with this `plan_key`. If it must be built, the field is recorded at time `t`."""
     with _lock:
         if (plan := _plans.pop(key, None)) is None:
             _, signature = evaluate_and_record(problem.field, t, problem.z0, with_lines=True)
@@ -65,35 +65,36 @@ def find_plan(problem: Problem, key: Hashable, t: Scalar) -> Plan:
 
 def _plan_or_reason(problem: Problem, signature: Signature, t: Scalar) -> Plan | str:
     """A compiler that is missing or fails raises instead, since that may be mended."""
-    dims, stepper, dtype = int(problem.options.per_sample), problem.stepper, problem.z0[0].dtype
-    members = [math.prod(x.shape[dims:]) for x in problem.z0]
-    is_batch, states = dims and len(problem.z0[0]) > 1, sum(members)
+    stepper = problem.stepper
+    dtype = problem.z0[0].dtype
+    batch_dims = int(problem.options.per_sample)
+    members = [math.prod(x.shape[batch_dims:]) for x in problem.z0]
+    states = sum(members)
+    is_batch = batch_dims > 0 and len(problem.z0[0]) > 1
     lanes = library.vector_bytes() // dtype.itemsize if is_batch else 1
+    most_work = _SMALL_SAMPLE if is_batch else _SMALL_SYSTEM
     try:
-        field = lower(signature, len(members), dims)
+        field = lower(signature, len(members), batch_dims)
         work = sum(
             math.prod(x.sizes[:3]) if x.sizes else len(x.results) for x in field.instructions
         )
-        if not isinstance(stepper, RungeKutta):
+        if not isinstance(stepper, RungeKutta):  # each stage's share of a Jacobian and its inverse
             work += states * (work + states**2) // stepper.stages_held(False)
-        if problem.options.compile != "native" and work > (
-            _SMALL_SAMPLE if is_batch else _SMALL_SYSTEM
-        ):
+        if problem.options.compile != "native" and work > most_work:
             return "it is too large to gain from that"
         root_of = _roots_with_gradients(field, [signature.values[n] for n in field.roots])
         real = "double" if dtype == torch.float64 else "float"
         text = source(field, root_of >= 0, members, stepper, real, lanes)
     except NotCompilable as reason:
         return str(reason)
-    plan = Plan(
-        field, Engine(library.load(text), lanes), work * stepper.stages_held(False), root_of
-    )
-    if not agrees(field, plan.engine, problem, signature, t):
+    engine = Engine(library.load(text), lanes)
+    if not _agrees(field, engine, problem, signature, t):
         return "its translation gives another result, or would skip a hook on a graph node"
-    return plan
+    return Plan(field, engine, work * stepper.stages_held(False), root_of)
 
 
-def _roots_with_gradients(field: Lowered, roots: State) -> Any:
+def _roots_with_gradients(field: Lowered, roots: State) -> np.ndarray:
+    """`Plan.root_of`."""
     labels = [np.full(x.numel(), i if x.requires_grad else -1) for i, x in enumerate(roots)]
     of_constants = np.concatenate([np.full(len(field.fixed), -1), *labels])
     root_of = of_constants[field.shared]
@@ -101,17 +102,18 @@ def _roots_with_gradients(field: Lowered, roots: State) -> Any:
     return root_of
 
 
-# Comparing a new build with the user's function, at a point that the record has not seen.
-#
-# This finds what acts on a value or a gradient without being an operation, such as a hook on a
-# node.
-
-
 @torch.enable_grad()
-def agrees(
+def _agrees(
     lowered: Lowered, engine: Engine, problem: Problem, signature: Signature, t: Scalar
 ) -> bool:
-    field, noise, samples = problem.field, noise_like(problem.z0), len(lowered.own)
+    """Compare a new build with the user's function, at a point that the record has not seen.
+
+    This finds what acts on a value or a gradient without being an operation, such as a hook on a
+    graph node.
+    """
+    field = problem.field
+    noise = noise_like(problem.z0)
+    samples = len(lowered.own)
     z = fresh_leaves(
         [x * (1 + 0.01 * y) + 0.001 * y.abs() for x, y in zip(problem.z0, noise, strict=True)]
     )
@@ -124,19 +126,24 @@ def agrees(
         return False
     gradients = pull_by_nodes(slope, [*noise], wanted)
     expected = np.stack([rows(slope, samples), rows(gradients[: len(z)], samples)])
-    found, given = np.empty_like(expected), [rows([time], samples), rows(noise, samples)]
+
+    # The engine gives the slope and the cotangent of z.
+    found = np.empty_like(expected)
+    arrays = [rows([time], samples), rows(noise, samples), found[0], found[1]]
     at = with_inputs(EngineProblem(), lowered, z, roots)
-    engine.library.evaluate(ctypes.byref(at), *(x.ctypes.data for x in (*given, *found)))
+    engine.library.evaluate(ctypes.byref(at), *(x.ctypes.data for x in arrays))
+
+    # The recorded operations give the gradients of the field's tensors too.
     recorded_slope = lowered.evaluate(time.clone(), field.copy_inputs(z), roots)
     recorded = pull_by_nodes(recorded_slope, [*noise], wanted)
     pairs = [*zip(found, expected, strict=True)]
     pairs += [(a.numpy(), b.numpy()) for a, b in zip(recorded, gradients, strict=True)]
     eps = max(field.traits.eps, float(np.finfo(found.dtype).eps))
-    return all(_is_close(*pair, 10 * eps**0.5) for pair in pairs)
+    return all(_is_close(a, b, tolerance=10 * eps**0.5) for a, b in pairs)
 
 
 @np.errstate(invalid="ignore")
-def _is_close(found: Any, expected: Any, tolerance: float) -> bool:
+def _is_close(found: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
     is_finite = np.isfinite(expected)
     size = np.abs(expected).max(initial=0, where=is_finite)
     return bool(((np.abs(found - expected) <= tolerance * size) | ~is_finite).all())

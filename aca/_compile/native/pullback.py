@@ -9,10 +9,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from aca._field.replayer import filled, with_weights
 from aca._torch.autograd import call_node, node_number
@@ -34,21 +34,16 @@ def pull_by_nodes(results: State, cotangents: State, inputs: State) -> State:
     for node in nodes_between(results, inputs):
         given = {index: x for (owner, index), x in totals.items() if owner is node}
         totals = {edge: x for edge, x in totals.items() if edge[0] is not node}
-        for edge, share in call_node(node, given) if given else ():
-            add(edge, share)
+        if given:
+            for edge, share in call_node(node, given):
+                add(edge, share)
     return filled([totals.get(place_of(x)) for x in inputs], inputs)
 
 
-def nodes_between(results: State, inputs: State) -> list[Any]:
+def nodes_between(results: State, inputs: State) -> list[Node]:
     """In an order in which each node comes after all that use its results."""
     stops = {place_of(x): x for x in inputs}
     return sorted(survey(results, stops, first_node=0).nodes, key=node_number, reverse=True)
-
-
-# How the installed torch shares a gradient between a value and a bound that equals it.
-#
-# Its versions differ. At a bound of `clamp` that is a number, the value gets all of the gradient in
-# torch 2.11, and none in 2.14. So the rules ask.
 
 
 @functools.cache
@@ -56,7 +51,12 @@ def nodes_between(results: State, inputs: State) -> list[Any]:
 def shares(
     clamp: Callable[..., Tensor], bounds_are_tensors: bool, x: float, *bounds: float | None
 ) -> tuple[float, ...]:
-    """The derivatives of `clamp(x, *bounds)` by x, and by each bound that is a tensor."""
+    """The derivatives of `clamp(x, *bounds)` by x, and by each bound that is a tensor.
+
+    Torch's versions differ in how they share a gradient between a value and a bound that equals
+    it. At a bound of `clamp` that is a number, the value gets all of the gradient in torch 2.11,
+    and none in 2.14. So the rules ask the installed torch.
+    """
     arguments = [_leaf(x), *(_leaf(bound) if bounds_are_tensors else bound for bound in bounds)]
     result = clamp(*arguments)
     leaves = [argument for argument in arguments if isinstance(argument, Tensor)]

@@ -1,7 +1,8 @@
-"""The one evaluation of a field that has been solved natively before.
+"""Whether a field that has been solved natively before is still the same.
 
-It gives the constants, and records a `Signature`, so no change of an operation or a Python number
-escapes it. It does not look into each operation, since an equal record has had no obstacle.
+Each later solve evaluates it once. That gives the solve's constants, and records a `Signature`, so
+no change of an operation or a Python number escapes. The operations are only compared with the
+earlier ones, in which there was no obstacle.
 """
 
 from __future__ import annotations
@@ -18,25 +19,23 @@ from aca._compile.signature import OperationLog, Signature
 from aca._field.field import Field, without_graph
 from aca._field.inference import copying_inference_tensors
 from aca._field.side_effects import foreign_generators
-from aca._field.watchers import (
-    Arguments,
-    Keywords,
-)
+from aca._field.watchers import Arguments, Keywords
 from aca._problem.problem import Problem
 from aca._torch.autograd import Operator, saved_tensor_hooks_suspended
 from aca.solvers.algebra import Scalar, State
 from aca.solvers.runge_kutta import RungeKutta
 
 CHANGED = "it has changed"
-_ADMITTED: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+_ADMITTED: WeakKeyDictionary[object, object] = WeakKeyDictionary()
+"""`Field.admitted`, by the `_identity` of the user's function."""
 
 
 class Outline(NamedTuple):
     """What must be equal for a plan to serve again. It is quicker to compare than a key."""
 
-    operations: list[Any]
-    arguments: list[Any]
-    layouts: list[Any]
+    operations: list[Operator]
+    arguments: list[object]
+    layouts: list[Hashable]
     others: Hashable
 
 
@@ -55,8 +54,10 @@ class _BareLog(OperationLog):
 
 
 def record_again(expected: Outline, field: Field, t: Scalar, z: State) -> tuple[State, Signature]:
+    """The slope and the signature. Raises `NotCompilable` if the field is not as `expected`."""
     with torch.enable_grad():
-        time, inputs = field.time(t), [x.detach().requires_grad_().clone() for x in z]
+        time = field.time(t)
+        inputs = [x.detach().requires_grad_().clone() for x in z]
         generators = foreign_generators()
         log = _BareLog([time, *inputs], expected)
         with log.watching():
@@ -79,10 +80,12 @@ def plan_key(problem: Problem, signature: Signature) -> Hashable:
 
 
 def _others(problem: Problem, signature: Signature) -> Hashable:
-    """A tensor of integers may be an index, so its values are part of the plan."""
-    stepper, options = problem.stepper, problem.options
+    """All that a plan depends on, besides the signature's own key."""
+    stepper = problem.stepper
+    options = problem.options
     method = stepper.tableau if isinstance(stepper, RungeKutta) else type(stepper)
-    indices = (x.numpy().tobytes() for x in signature.tensors if not x.is_floating_point())
+    # A tensor of integers may be an index, so its values are part of the plan.
+    indices = [x.numpy().tobytes() for x in signature.tensors if not x.is_floating_point()]
     flags = signature.has_custom_backward, bool(options.per_sample), options.compile == "native"
     return method, *flags, *indices
 
@@ -94,6 +97,7 @@ def remember(field: Field) -> None:
 
 
 def recall(field: Field) -> Any:
+    """The `Field.admitted` that was last remembered for this function, or None."""
     with suppress(TypeError):
         return _ADMITTED.get(_identity(field))
     return None
@@ -102,22 +106,22 @@ def recall(field: Field) -> Any:
 def _identity(field: Field) -> object:
     """A lambda or a bound method is a new object at each use."""
     func = field.call.func
-    return func.__self__ if hasattr(func, "__self__") else getattr(func, "__code__", func)
-
-
-# Recording a field as plain autograd runs it, whatever modes the caller has entered.
-#
-# One plan then serves training and inference alike. Otherwise:
-#
-# - saved-tensor hooks would be given the tensors of evaluations that only look at the field. An
-# outer
-#   `checkpoint` counts those, and a first solve makes more of them than its recomputation;
-# - inference mode would leave composite operations such as `linear` whole, and would not show what
-#   the field detaches, which a Jacobian depends on.
+    if hasattr(func, "__self__"):
+        return func.__self__
+    return getattr(func, "__code__", func)
 
 
 @contextmanager
 def plain_autograd() -> Iterator[None]:
+    """Record a field as plain autograd runs it, whatever modes the caller has entered.
+
+    One plan then serves training and inference alike. Otherwise:
+
+    - saved-tensor hooks would be given the tensors of evaluations that only look at the field. An
+      outer `checkpoint` counts those, and a first solve makes more of them than its recomputation;
+    - inference mode would leave composite operations such as `linear` whole, and would not show
+      what the field detaches, which a Jacobian depends on.
+    """
     with saved_tensor_hooks_suspended():
         if not torch.is_inference_mode_enabled():
             yield

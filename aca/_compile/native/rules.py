@@ -33,9 +33,20 @@ INDICES = {"index": 1, "index_put": 1, "index_select": 2, "gather": 2}
 NUMBERS = {"constant_pad_nd": 2, "fill": 1}
 """Which argument of a move is a number to put in."""
 
+_SAME_NAMES = (
+    *("neg", "abs", "sign", "floor", "relu", "sqrt", "rsqrt", "sigmoid", "erf"),
+    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh"),
+    *("mul", "atan2", "hypot", "maximum", "minimum", "detach"),
+)
+"""The engine has each of these, with a capital letter."""
+
 _LARGEST_POWER = 8  # a whole exponent up to this is a few products
 
 Operand = Elements | float
+
+
+# Operations on each element
 
 
 def _apply(operation: str, x: Elements, *others: Operand) -> Elements:
@@ -88,29 +99,31 @@ def _at_most(x: Elements, bound: Operand, share: float) -> Elements:
 
 
 def _clamp_min(x: Elements, low: Operand) -> Elements:
-    return _at_least(x, low, shares(torch.clamp_min, isinstance(low, Elements), 0, 0)[0])
+    at_bound = shares(torch.clamp_min, isinstance(low, Elements), 0, 0)
+    return _at_least(x, low, share=at_bound[0])
 
 
 def _clamp_max(x: Elements, high: Operand) -> Elements:
-    return _at_most(x, high, shares(torch.clamp_max, isinstance(high, Elements), 0, 0)[0])
+    at_bound = shares(torch.clamp_max, isinstance(high, Elements), 0, 0)
+    return _at_most(x, high, share=at_bound[0])
 
 
 def _clamp(x: Elements, min: Operand | None = None, max: Operand | None = None) -> Elements:
     has_tensors = isinstance(min, Elements) or isinstance(max, Elements)
-    shares_at = partial(shares, torch.clamp, has_tensors)
+    shares_at = partial(shares, torch.clamp, has_tensors)  # takes examples of x, min and max
     y = x
     if min is not None:
-        y = _at_least(y, min, shares_at(0, 0, None if max is None else 1)[0])
+        at_min = shares_at(0, 0, None if max is None else 1)
+        y = _at_least(y, min, share=at_min[0])
     if max is not None:
-        y = _at_most(y, max, shares_at(1, None if min is None else 0, 1)[0])
+        at_max = shares_at(1, None if min is None else 0, 1)
+        y = _at_most(y, max, share=at_max[0])
     if not (isinstance(min, Elements) and isinstance(max, Elements)):
         return y
     # Where the bounds meet, torch's shares follow no rule. They depend on the side that x is on.
     at_meeting = y.detach()
-    for operand, *by_side in zip(
-        (x, min, max), *(shares_at(k, 0, 0) for k in (-1, 0, 1)), strict=True
-    ):
-        below, at, above = by_side
+    by_side = [shares_at(side, 0, 0) for side in (-1, 0, 1)]
+    for operand, below, at, above in zip((x, min, max), *by_side, strict=True):
         share = (x < min).where(below, (x > min).where(above, at))
         at_meeting = at_meeting + operand.apply("Slope", share)
     return min.apply("Equal", max).where(at_meeting, y)
@@ -136,6 +149,9 @@ def _gelu(x: Elements, approximate: str = "none") -> Elements:
     else:
         step = (x * math.sqrt(0.5)).apply("Erf")
     return x * 0.5 * (step + 1)
+
+
+# Reductions, and what is built on them
 
 
 def _count(x: Elements, dim: Dims) -> int:
@@ -189,7 +205,7 @@ def _with_slopes(value: Elements, x: Elements, slopes: Elements, dim: Dims) -> E
 
 
 def _squeezed(y: Elements, x: Elements, dim: Dims, keepdim: bool) -> Elements:
-    """A reduction of x, without the axes that it has kept, unless `keepdim` wants them."""
+    """`y`, a reduction of x, without the reduced axes, unless `keepdim` wants them."""
     return y if keepdim else y.like(y.codes.squeeze(x.axes(dim)))
 
 
@@ -224,7 +240,9 @@ def _norm(
         return _extreme("Maximum" if ord > 0 else "Minimum", sizes, dim, keepdim)
     if _count(x, dim) == 1:  # torch takes no power then
         return _sum(x.apply("Abs"), dim, keepdim)
-    total = _sum(_power(_detached_at_zero(sizes) if ord < 1 else sizes, ord), dim, keepdim)
+    if ord < 1:
+        sizes = _detached_at_zero(sizes)
+    total = _sum(_power(sizes, ord), dim, keepdim)
     return _power(_detached_at_zero(total), 1 / ord)
 
 
@@ -257,8 +275,11 @@ def _layer_norm(
     variance = _mean_square(centred, dims, 0, True)
     variance = (variance < math.inf).where(variance, math.nan)  # or an overflow would give zeros
     y = centred * (variance + eps).apply("Rsqrt")
-    y = y if weight is None else y * weight
-    return y if bias is None else y + bias
+    if weight is not None:
+        y = y * weight
+    if bias is not None:
+        y = y + bias
+    return y
 
 
 def _cumsum(x: Elements, dim: int, dtype: object = None) -> Elements:
@@ -268,9 +289,14 @@ def _cumsum(x: Elements, dim: int, dtype: object = None) -> Elements:
     return x.like(torch.stack([part.codes for part in sums], dim))
 
 
+# Products
+
+
 def _cross(a: Elements, b: Elements, dim: int = -1) -> Elements:
-    a1, a2, b1, b2 = (x.like(x.codes.roll(-k, dim)) for x in (a, b) for k in (1, 2))
-    return a1 * b2 - a2 * b1
+    def ahead(x: Elements, places: int) -> Elements:
+        return x.like(x.codes.roll(-places, dim))
+
+    return ahead(a, 1) * ahead(b, 2) - ahead(a, 2) * ahead(b, 1)
 
 
 def _matrix_vector(a: Elements, x: Elements) -> Elements:
@@ -288,16 +314,11 @@ def _add_product(
     product = multiply(a, b) * alpha
     if beta == 0:  # torch does not read the bias then, which may hold NaN
         return product
-    product.builder.context = [product.codes]  # which tells whose each element of the bias is
+    product.builder.context = [product.codes]  # which tells the sample of each element of the bias
     return product + bias.expand(product.shape) * beta
 
 
-_SAME_NAMES = (
-    *("neg", "abs", "sign", "floor", "relu", "sqrt", "rsqrt", "sigmoid", "erf"),
-    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p"),
-    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh"),
-    *("mul", "atan2", "hypot", "maximum", "minimum", "detach"),
-)
+# The rules by name
 
 ELEMENTWISE: dict[str, Callable[..., Elements]] = {
     **{name: partial(_apply, name.capitalize()) for name in _SAME_NAMES},
@@ -364,5 +385,10 @@ RULES: dict[str, Callable[..., Elements]] = {
 }
 """A rule gives only the first result of an operation that has several."""
 
-OF_MASKS = {f"bitwise_{x}": f"logical_{x}" for x in ("not", "and", "or")} | {"add": "logical_or"}
+OF_MASKS = {
+    "bitwise_not": "logical_not",
+    "bitwise_and": "logical_and",
+    "bitwise_or": "logical_or",
+    "add": "logical_or",
+}
 """What these operations are, if their result is a mask."""

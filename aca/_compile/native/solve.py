@@ -7,8 +7,6 @@ import math
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -43,10 +41,19 @@ from aca.solvers.rosenbrock import Rosenbrock
 from aca.solvers.runge_kutta import RungeKutta
 
 _UNSERVED = (
-    *("event", "on_jump", "mass", "norm", "callback", "progress", "dense_output"),
-    *("process_group", "checkpoints", "memory_budget"),
+    "event",
+    "on_jump",
+    "mass",
+    "norm",
+    "callback",
+    "progress",
+    "dense_output",
+    "process_group",
+    "checkpoints",
+    "memory_budget",
 )
-_MOST_STATES, _MOST_STIFF_STATES = 4096, 256  # of one system; a stiff step inverts a dense matrix
+_MOST_STATES = 4096  # of one system
+_MOST_STIFF_STATES = 256  # a stiff step inverts a dense matrix
 
 
 @dataclass(frozen=True)
@@ -58,7 +65,7 @@ class Admitted:
     timeline: object
     times: Times
     first_time: Scalar
-    copied_options: dict[str, Any]
+    copied_options: dict[str, object]
     settings: EngineProblem | None
     """None if they depend on the start, as a default `atol` does."""
 
@@ -73,117 +80,157 @@ class NativeSolve:
             self._admit(problem)
 
     def _admit(self, problem: Problem) -> None:
-        field, earlier, settings = problem.field, problem.field.admitted, None
+        """Find the plan and the settings, taking from an earlier solve all that still holds."""
+        field = problem.field
+        earlier: Admitted | None = field.admitted
         if earlier is not None and earlier.timeline is problem.timeline:
-            times, t, settings = earlier.times, earlier.first_time, earlier.settings
+            times = earlier.times
+            t = earlier.first_time
+            settings = earlier.settings
             self._copied = earlier.copied_options
         else:
             _refuse_options(problem)
-            times, t = Times.of(problem), problem.timeline.first_time()
+            times = Times.of(problem)
+            t = problem.timeline.first_time()
+            settings = None
             self._copied = copied_options(problem.options)
-        record = partial(record_again, earlier.outline) if earlier else evaluate_and_record
-        self._slope, signature = record(field, t, problem.z0)
+
+        if earlier is None:
+            self._slope, signature = evaluate_and_record(field, t, problem.z0)
+        else:
+            self._slope, signature = record_again(earlier.outline, field, t, problem.z0)
         if signature.obstacle or is_autocast(problem.z0[0]):
             raise NotCompilable(signature.obstacle or "autocast is on")
-        # Whether a comparison is a switch depends on the values, so that is always looked into.
-        if earlier is not None and (
-            field.traits.may_jump or earlier.outline != outline(problem, signature)
-        ):
+
+        if earlier is None:
+            plan = find_plan(problem, plan_key(problem, signature), t)
+        elif field.traits.may_jump or earlier.outline != outline(problem, signature):
+            # Whether a comparison is a switch depends on the values, so that is always looked into.
             raise NotCompilable(CHANGED)
-        plan = earlier.plan if earlier else find_plan(problem, plan_key(problem, signature), t)
-        self._settings = settings or engine_settings(
-            fit_to_field(problem, self._slope), plan, times, signature.tensors
-        )
+        else:
+            plan = earlier.plan
+
         if settings is None:
+            fitted = fit_to_field(problem, self._slope)
+            settings = engine_settings(fitted, plan, times, signature.tensors)
             is_lasting = problem.tolerance is None or not scales_atol(problem)
-            lasting = self._settings if is_lasting else None
             field.admitted = Admitted(
-                outline(problem, signature), plan, problem.timeline, times, t, self._copied, lasting
+                outline=outline(problem, signature),
+                plan=plan,
+                timeline=problem.timeline,
+                times=times,
+                first_time=t,
+                copied_options=self._copied,
+                settings=settings if is_lasting else None,
             )
-        self._problem, self._plan, self._times = problem, plan, times
+        self._problem = problem
+        self._plan = plan
+        self._times = times
+        self._settings = settings
         self._roots = [signature.values[number] for number in plan.field.roots]
 
     def run(self, stats: Stats, solve_eagerly: Callable[..., Solution]) -> Solution:
-        problem, engine, layout = self._problem, self._plan.engine, self._problem.field.layout
+        problem = self._problem
+        engine = self._plan.engine
+        layout = problem.field.layout
         inputs = [*problem.z0, *self._roots]
         records = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
         given = with_inputs(self._settings, self._plan.field, problem.z0, self._roots)
-        z0, paths = given.arrays["z0"], Paths(engine, given.samples)
+        z0 = given.arrays["z0"]
+        paths = Paths(engine, given.samples)
         table = np.empty((given.outputs_width, *z0.shape), z0.dtype)
         outcomes = np.zeros(given.samples, OUTCOME)
         head = ctypes.byref(given), paths.address
         tail = records, table.ctypes.data, outcomes.ctypes.data
         engine.run(given, lambda _, first, last: engine.library.solve(*head, first, last, *tail))
-        self._count(stats, paths, outcomes, z0[0].nbytes * records)
+
+        self._count(stats, paths, outcomes, state_bytes=z0[0].nbytes if records else 0)
         has_failed = outcomes["failure"] != Failure.NONE
         if has_failed.any():
             self._raise_if_due(outcomes, has_failed)
-        results = split(table, layout.shapes, [len(table)] * (problem.timeline.outputs is not None))
+
+        time_axis = [] if problem.timeline.outputs is None else [len(table)]
+        results = split(table, layout.shapes, leading=time_axis)
         failed = torch.from_numpy(has_failed) if problem.options.per_sample else None
         if records:
             tape = NativeTape(
-                self._plan,
-                given,
-                paths,
-                outcomes,
-                stats,
-                layout,
-                problem.options,
-                self._copied,
-                failed,
-                solve_eagerly,
+                plan=self._plan,
+                problem=given,
+                paths=paths,
+                outcomes=outcomes,
+                stats=stats,
+                layout=layout,
+                options=problem.options,
+                copied_options=self._copied,
+                failed=failed,
+                solve=solve_eagerly,
             )
             results = list(Attach.apply(tape, results, *inputs))
         t, reached = self._reached_times(outcomes)
         return Solution(t, layout.nest(results), stats, reached=reached, failed=failed)
 
-    def _count(self, stats: Stats, paths: Paths, outcomes: Any, state_bytes: int) -> None:
+    def _count(self, stats: Stats, paths: Paths, outcomes: np.ndarray, state_bytes: int) -> None:
         """Of a batch, the counts are those of the sample that made the most attempts."""
         sample = int((outcomes["accepted"] + outcomes["rejected"]).argmax())
-        outcome, direction = outcomes[sample], float(self._times.spans[sample, 0])
-        stats.backend, self._problem.field.count = "native", int(outcome["evaluations"])
-        stats.accepted, stats.rejected = int(outcome["accepted"]), int(outcome["rejected"])
+        outcome = outcomes[sample]
+        direction = float(self._times.spans[sample, 0])
+        self._problem.field.count = int(outcome["evaluations"])
+        stats.backend = "native"
+        stats.accepted = int(outcome["accepted"])
+        stats.rejected = int(outcome["rejected"])
         stats.jacobians = int(outcome["jacobians"])
         stats.step_times = [direction * t for t in paths.times(sample, stats.accepted)]
         stats.checkpoint_bytes = int(outcomes["accepted"].sum()) * state_bytes
 
-    def _raise_if_due(self, outcomes: Any, has_failed: Any) -> None:
-        problem, dims = self._problem, int(self._problem.options.per_sample)
-        is_bad = ~is_finite([*problem.z0, *self._slope], dims).numpy().reshape(-1)
-        failure, t, h, error, *_ = outcomes[has_failed.argmax()].tolist()
-        if is_bad.any() and isinstance(problem, BatchedProblem):
-            cause, has_failed = failures.bad_start(), is_bad
+    def _raise_if_due(self, outcomes: np.ndarray, has_failed: np.ndarray) -> None:
+        """Raise for the first sample that has failed, unless `on_failure` lets it stop."""
+        problem = self._problem
+        batch_dims = int(problem.options.per_sample)
+        starts_badly = ~is_finite([*problem.z0, *self._slope], batch_dims).numpy().reshape(-1)
+        first = outcomes[has_failed.argmax()]
+        h = float(first["h"])
+        if starts_badly.any() and isinstance(problem, BatchedProblem):
+            cause = failures.bad_start()
+            has_failed = starts_badly
         elif problem.options.on_failure == "stop":
             return
-        elif failure == Failure.TOO_MANY_EVALUATIONS:
-            cause, problem.field.count = problem.field.over_limit(), int(problem.field.limit)
+        elif first["failure"] == Failure.TOO_MANY_EVALUATIONS:
+            cause = problem.field.over_limit()
+            problem.field.count = int(problem.field.limit)
         else:
-            cause = why_stalled(t, h, error, problem.limits)
+            cause = why_stalled(float(first["t"]), h, float(first["error"]), problem.limits)
         if isinstance(problem, ScalarProblem):
             cause.h = h
             raise cause
         assert isinstance(problem, BatchedProblem)
         columns = has_failed, outcomes["t"], outcomes["t"] + outcomes["h"]
         shape = problem.timeline.start.shape
-        raise failures.blame(problem, cause, *(torch.tensor(x.copy()).view(shape) for x in columns))
+        fails, t, end = (torch.tensor(x.copy()).view(shape) for x in columns)
+        raise failures.blame(problem, cause, fails, t, end)
 
-    def _reached_times(self, outcomes: Any) -> tuple[Tensor, Tensor]:
+    def _reached_times(self, outcomes: np.ndarray) -> tuple[Tensor, Tensor]:
         """`Solution.t` and `Solution.reached`."""
-        problem, times = self._problem, self._times
+        problem = self._problem
+        times = self._times
         reached = np.arange(times.outputs.shape[1])[:, None] < outcomes["outputs"]
         t = np.where(times.outputs < math.inf, times.outputs, math.nan).T
         if problem.timeline.outputs is None:
-            t, reached = outcomes["t"], reached[0]
-        t = t * times.spans[:, 0]
+            t = outcomes["t"]
+            reached = reached[0]
+        t = t * times.spans[:, 0]  # the directions
         if not problem.options.per_sample:
-            t, reached = t[..., 0], reached[..., 0]
+            t = t[..., 0]
+            reached = reached[..., 0]
         dtype = reported_dtype(problem.options, problem.field.layout)
         return torch.from_numpy(t).to(dtype), torch.from_numpy(reached)
 
 
 def _refuse_options(problem: Problem) -> None:
-    layout, stepper = problem.field.layout, problem.stepper
-    states = sum(shape[int(problem.options.per_sample) :].numel() for shape in layout.shapes)
+    layout = problem.field.layout
+    stepper = problem.stepper
+    batch_dims = int(problem.options.per_sample)
+    states = sum(shape[batch_dims:].numel() for shape in layout.shapes)
+    has_one_real_dtype = set(layout.dtypes) in ({torch.float32}, {torch.float64})
     most = _MOST_STIFF_STATES if isinstance(stepper, Rosenbrock) else _MOST_STATES
     obstacles = {
         "native solves need Linux or macOS": sys.platform == "win32",
@@ -195,12 +242,12 @@ def _refuse_options(problem: Problem) -> None:
         "a time requires grad": problem.timeline.shift is not None,
         f"the state is on {layout.device}": layout.device.type != "cpu",
         "the state is empty": not all(shape.numel() for shape in layout.shapes),
-        "the state is not all float32 or all float64": set(layout.dtypes)
-        not in ({torch.float32}, {torch.float64}),
+        "the state is not all float32 or all float64": not has_one_real_dtype,
         "this method has no native form": type(stepper) not in (RungeKutta, Rosenbrock),
         "this tableau has no null rules to check its gradient with": (
             isinstance(stepper, RungeKutta) and problem.gradient_control and not stepper.null_rules
         ),
     }
-    for reason in (reason for reason, stands in obstacles.items() if stands):
-        raise NotCompilable(reason)
+    for reason, stands in obstacles.items():
+        if stands:
+            raise NotCompilable(reason)

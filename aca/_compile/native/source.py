@@ -1,15 +1,19 @@
 """A lowered field and a method, as the C++ that the engine is compiled with.
 
 Nothing of the user's enters it but numbers: sizes, slots and a tableau's coefficients.
+
+In the generated functions, `v` holds the slots' values and `g` their cotangents. `p` holds the
+parameters, `s` those that all samples share, and `q` the parameters' cotangents.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from aca._adjoint.refine import control as refinement
 from aca._compile.cache import NotCompilable
@@ -50,10 +54,25 @@ template <class T>
 
 
 def source(
-    field: Lowered, is_wanted: Any, members: list[int], stepper: Stepper, real: str, lanes: int
+    field: Lowered,
+    is_wanted: np.ndarray,
+    members: list[int],
+    stepper: Stepper,
+    real: str,
+    lanes: int,
 ) -> str:
-    """`is_wanted` tells for each parameter whether it needs a gradient. `members` are sizes."""
-    values, pullbacks = [], list[str]()
+    """The text to compile.
+
+    Args:
+        field: The instructions.
+        is_wanted: For each parameter, whether it needs a gradient.
+        members: For each member of the state, the number of elements in one sample.
+        stepper: A Runge-Kutta method, or Rodas5P.
+        real: "float" or "double".
+        lanes: How many samples are computed at once.
+    """
+    values: list[str] = []
+    pullbacks: list[str] = []
     # As in torch, no pullback runs behind a detached value, where 0 * inf could make NaN.
     pulled = set(map(id, _behind_slope(field, _differentiable)))
     for instruction in _behind_slope(field, lambda x: range(len(x.operands))):
@@ -62,20 +81,32 @@ def source(
             pullbacks.append(pullback if id(instruction) in pulled else "")
     if len(values) > _MOST_LOOPS:
         raise NotCompilable(f"it has more than {_MOST_LOOPS} separate operations")
-    sizes = {"states": sum(members), "member_sizes": members, "parameters": len(field.shared)}
-    sizes |= {"slots": field.slots, "slope": field.slope}
-    is_explicit = isinstance(stepper, RungeKutta)
-    method = _runge_kutta(stepper) if isinstance(stepper, RungeKutta) else _rodas5p()
+    sizes: dict[str, ArrayLike] = {
+        "states": sum(members),
+        "member_sizes": members,
+        "parameters": len(field.shared),
+        "slots": field.slots,
+        "slope": field.slope,
+    }
+    if isinstance(stepper, RungeKutta):
+        header = "runge_kutta"
+        method = _runge_kutta(stepper)
+    else:
+        header = "rosenbrock"
+        method = _rodas5p()
     constants = sizes | _step_control(stepper) | method
     return _SOURCE.format(
         real=real,
         lanes=lanes,
-        constants="\n".join(_constant(*item) for item in constants.items()),
+        constants="\n".join(_constant(name, value) for name, value in constants.items()),
         substep_limits=_literal(astuple(refinement.SUBSTEP_LIMITS)),
-        stepper="runge_kutta" if is_explicit else "rosenbrock",
+        stepper=header,
         values="\n".join(values),
         pullbacks="\n".join(filter(None, reversed(pullbacks))),
     )
+
+
+# The field
 
 
 def _behind_slope(
@@ -105,20 +136,25 @@ class _Loops(NamedTuple):
     first: Slots
     inner: Slots
     length: int
-    outer: Slots = 0
+    outer: Slots | int = 0
     repeats: int = 1
 
 
 def _loops(table: Slots) -> list[_Loops]:
     """`table` has a row of slots for each element. Runs of like rows become loops."""
-    loops, i, changes = list[_Loops](), 0, np.diff(table, axis=0)
+    changes = np.diff(table, axis=0)
+    # No loop may step from a slot to a parameter, or back.
     steps = [tuple(x) if max(map(abs, x)) < PARAMETER // 2 else None for x in changes.tolist()]
+    loops: list[_Loops] = []
+    i = 0
     while i < len(table):
         end = i + 1
         while end < len(table) and steps[end - 1] is not None and steps[end - 1] == steps[i]:
             end += 1
-        run = _Loops(table[i], changes[i] if end > i + 1 else 0 * table[i], end - i)
-        if loops and (joined := _joined(loops[-1], run)):
+        inner = changes[i] if end > i + 1 else np.zeros_like(table[i])
+        run = _Loops(first=table[i], inner=inner, length=end - i)
+        joined = _joined(loops[-1], run) if loops else None
+        if joined is not None:
             loops[-1] = joined
         else:
             loops.append(run)
@@ -127,14 +163,15 @@ def _loops(table: Slots) -> list[_Loops]:
 
 
 def _joined(loops: _Loops, run: _Loops) -> _Loops | None:
+    """`loops` with `run` as one more round of its outer loop, or None if it is not that."""
     outer = run.first - loops.first if loops.repeats == 1 else loops.outer
     is_alike = loops.length == run.length and (loops.inner == run.inner).all()
     is_next = (loops.first + loops.repeats * outer == run.first).all()
-    fits = is_alike and is_next and abs(outer).max() < PARAMETER // 2
+    fits = is_alike and is_next and np.abs(outer).max() < PARAMETER // 2
     return loops._replace(outer=outer, repeats=loops.repeats + 1) if fits else None
 
 
-def _statements(instruction: Instruction, is_wanted: Any) -> Iterator[tuple[str, str]]:
+def _statements(instruction: Instruction, is_wanted: np.ndarray) -> Iterator[tuple[str, str]]:
     """Pairs of a statement and its pullback."""
     name, results, operands, sizes = instruction
     wanted = [
@@ -144,14 +181,15 @@ def _statements(instruction: Instruction, is_wanted: Any) -> Iterator[tuple[str,
     ]
     if sizes:
         name = f"{name}<{', '.join(map(str, sizes))}>"
-        y, *xs = (_element(int(x[0])) for x in (results, *operands))
+        y = _element(int(results[0]))
+        xs = [_element(int(x[0])) for x in operands]
         xs[1] = xs[1].replace("p", "s")  # all samples share it
         pulls = (f"{name}::pull_{k}(&{_of(xs[k])}, &{xs[1 - k]}, &{_of(y)});" for k in wanted)
         yield f"{name}::value(&{xs[0]}, &{xs[1]}, &{y});", " ".join(pulls)
         return
     for first, inner, length, outer, count in _loops(np.stack([results, *operands], 1)):
         head = f"for (int i = 0; i < {count}; ++i) for (int j = 0; j < {length}; ++j)"
-        strides = zip(first, outer + 0 * first, inner, strict=True)
+        strides = zip(first, np.broadcast_to(outer, first.shape), inner, strict=True)
         y, *xs = (_element(int(x), f" + {i} * i + {j} * j") for x, i, j in strides)
         given = ", ".join(f"T({x})" for x in xs)
         pulls = (f"{_of(xs[k])} += {name}::pull_{k}({given}, {y}, {_of(y)});" for k in wanted)
@@ -163,14 +201,18 @@ def _element(slot: int, offset: str = "") -> str:
 
 
 def _of(element: str) -> str:
-    """Its cotangent."""
+    """The cotangent of an element: "g[3]" for "v[3]"."""
     return {"v": "g", "p": "q", "s": "q"}[element[0]] + element[1:]
 
 
-def _step_control(stepper: Stepper) -> dict[str, Any]:
+# The method's constants
+
+
+def _step_control(stepper: Stepper) -> dict[str, ArrayLike]:
     """The constants of step control, the tolerance and refinement, under the same names."""
-    order, weights = stepper.error_order or 1, stepper.extension.weights
-    constants = {
+    order = stepper.error_order or 1
+    weights = stepper.extension.weights
+    constants: dict[str, ArrayLike] = {
         name.lower(): float(value)
         for module in (control, tolerance, refinement)
         for name, value in vars(module).items()
@@ -186,8 +228,10 @@ def _step_control(stepper: Stepper) -> dict[str, Any]:
     }
 
 
-def _runge_kutta(stepper: RungeKutta) -> dict[str, Any]:
-    tableau, rules, stages = stepper.tableau, stepper.null_rules, len(stepper.tableau.c)
+def _runge_kutta(stepper: RungeKutta) -> dict[str, ArrayLike]:
+    tableau = stepper.tableau
+    rules = stepper.null_rules
+    stages = len(tableau.c)
     return {
         "stages": stages,
         "solution_stages": stepper.stage_count,
@@ -210,9 +254,10 @@ def _runge_kutta(stepper: RungeKutta) -> dict[str, Any]:
     }
 
 
-def _rodas5p() -> dict[str, Any]:
+def _rodas5p() -> dict[str, ArrayLike]:
     stages = len(rodas5p.TIMES)
-    middle = [dict(terms) for terms in (rosenbrock.MIDDLE, rosenbrock.MIDDLE_RATE)]
+    middle = dict(rosenbrock.MIDDLE)
+    middle_rate = dict(rosenbrock.MIDDLE_RATE)
     return {
         "stages": stages,
         "gamma": rodas5p.GAMMA,
@@ -221,28 +266,27 @@ def _rodas5p() -> dict[str, Any]:
         "d": _padded([rodas5p.D], stages)[0],
         "times": _padded([rodas5p.TIMES], stages)[0],
         "term_rows": rosenbrock.DENSE_ROWS,
-        "middle": [middle[0].get(i, 0.0) for i in range(stages)],
-        "middle_rate": [middle[1].get(i, 0.0) for i in range(stages)],
+        "middle": [middle.get(i, 0.0) for i in range(stages)],
+        "middle_rate": [middle_rate.get(i, 0.0) for i in range(stages)],
         "parallel": rosenbrock.PARALLEL,
         "step_roundings": rosenbrock.ROUNDINGS,
     }
 
 
-def _padded(rows: Sequence[Sequence[float]], width: int) -> Any:
+def _padded(rows: Sequence[Sequence[float]], width: int) -> np.ndarray:
     return np.array([[*row, *[0.0] * (width - len(row))] for row in rows], float)
 
 
-def _constant(name: str, value: Any) -> str:
+def _constant(name: str, value: ArrayLike) -> str:
+    """The C++ definition of a number or a table. "end_stage" becomes `kEndStage`."""
     array = np.asarray(value)
-    kind, shape = (
-        "int" if array.dtype.kind == "i" else "double",
-        "".join(f"[{n}]" for n in array.shape),
-    )
+    kind = "int" if array.dtype.kind == "i" else "double"
+    shape = "".join(f"[{n}]" for n in array.shape)
     name = "k" + name.title().replace("_", "")
     return f"inline constexpr {kind} {name}{shape} = {_literal(array.tolist())};"
 
 
-def _literal(value: Any) -> str:
+def _literal(value: object) -> str:
     if isinstance(value, list | tuple):
         return "{" + ", ".join(map(_literal, value)) + "}"
     return "kInfinity" if value == np.inf else repr(value)

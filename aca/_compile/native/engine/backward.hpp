@@ -1,7 +1,7 @@
 // The backward pass for one block of samples: take a step again, pull back, and check the error.
 //
 // A step that fails is redone as adaptive substeps, whose inputs come from its interpolant. See
-// `_refine/refiner.py`. Each lane goes its own way, so in one round some lanes take a whole step
+// `refine/refiner.py`. Each lane goes its own way, so in one round some lanes take a whole step
 // and others a substep.
 #pragma once
 

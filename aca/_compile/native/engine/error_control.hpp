@@ -1,4 +1,4 @@
-// How much error one sample's pullbacks may have. `_refine/control.py` explains each rule.
+// How much error one sample's pullbacks may have. `refine/control.py` explains each rule.
 #pragma once
 
 #include "step.hpp"

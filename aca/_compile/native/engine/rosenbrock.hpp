@@ -159,7 +159,7 @@ class Stepper {
     }
   }
 
-  // `EmbeddedEstimator` in `_refine/estimators.py`: a pullback through the error estimate, of which
+  // `EmbeddedEstimator` in `refine/estimators.py`: a pullback through the error estimate, of which
   // only what two earlier steps would leave counts.
   void estimate(const Problem& problem, const Constants& p, const State& of_z1, Pulled& pulled) {
     for (State& x : of_increments_) x.clear();

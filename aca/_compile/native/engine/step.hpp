@@ -34,7 +34,7 @@ struct Interpolant {
   }
 };
 
-// The result of a step's pullback, and what shows its error. See `_refine/estimator.py`.
+// The result of a step's pullback, and what shows its error. See `refine/estimators.py`.
 struct Pulled {
   State cotangent;
   Parameters gradient;
