@@ -59,7 +59,8 @@ class Sweeper:
             recording.stages_share_graphs,
             forward.always_refined,
         )
-        return cls(forward.open_tape, stage_by_stage if by_stages else whole_step, refinement)
+        pullback = stage_by_stage if by_stages else whole_step
+        return cls(forward.open_tape, pullback, refinement)
 
     def __call__(self, inputs: TapeInputs) -> Cotangents:
         if is_higher_order(inputs.cotangents):
@@ -208,11 +209,12 @@ class _Solve(torch.autograd.Function):
             given = list(map(_outside_inference, cotangents))
             gradients = context.run(backward_pass.gradients, checkpoints, needs_grad, given)
             of_unused = list(map(torch.zeros_like, ctx.unused))
-        return (*[None] * _Solve.OTHER_INPUTS, *of_unused, *gradients)
+        of_other_inputs = [None] * _Solve.OTHER_INPUTS
+        return (*of_other_inputs, *of_unused, *gradients)
 
 
 def _unpack(ctx: Any) -> tuple[BackwardPass, Checkpoints]:
-    """Take over what the Function has saved, so that the sweep can free it step by step."""
+    """Take the checkpoints from the Function, so that the sweep can free them step by step."""
     saved = ctx.saved_tensors  # on a freed graph, this raises PyTorch's usual error
     backward_pass: BackwardPass = ctx.backward_pass
     if not graph_is_retained():

@@ -9,7 +9,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from aca._adjoint.cotangents import add, any_batched, rows_of
+from aca._adjoint.cotangents import Weighted, add, any_batched, rows_of
 from aca._adjoint.tape import BatchedLog, StepInput, Tape, TapeInputs
 from aca._field.replayer import Cotangents, fresh_leaves
 from aca._field.side_effects import Snapshot
@@ -33,39 +33,50 @@ from aca.solvers.stepper import Step, Stepping, VectorField
 
 
 class BatchedTape(Tape):
-    """The recorded steps during one backward pass."""
+    """The steps of the batched loop. The last member of a state is each sample's time."""
 
     log: BatchedLog
 
     def __init__(self, log: BatchedLog, inputs: TapeInputs) -> None:
         super().__init__(log, inputs)
-        cotangents = inputs.cotangents
-        self.problem, self.dense_readings = log.problem, inputs.readings
-        self.stepper = log.problem.stepper
+        self.problem = log.problem
         if log.problem.timeline.shift is not None:
-            shift, totals = self.replayer.targets[-1], self.replayer.totals
-            is_table = log.problem.options.grid is not None and shift.is_leaf and shift.dim() > 1
-            is_sparse = is_table and shift.is_cpu and not any_batched(cotangents)
-            timeline = replace(log.problem.timeline, shift=shift, has_sparse_gradient=is_sparse)
-            totals[-1] = torch.zeros_like(shift) if is_sparse else None
-            self.problem = replace(log.problem, timeline=timeline)
-        self.cotangents = Results.from_flat(cotangents, log.lengths)
-        self._has_dense_output = log.problem.options.dense_output
+            self._differentiate_times(inputs.cotangents)
+        self.stepper = log.problem.stepper
+        self.dense_readings = inputs.readings
+        self.cotangents = Results.from_flat(inputs.cotangents, log.lengths)
         self.last_cotangent = self.cotangents.state
+        self._has_dense_output = log.problem.options.dense_output
         orders = EXACT_DERIVATIVES if torch.is_grad_enabled() else 1
         self._finisher = Finisher(self.problem, log.event, orders)
         self._is_fallback_smooth: bool | None = None
-        self._latest: tuple[int, Decisions, EventHits | None] | None = None
+        self._cached_step: int | None = None
+        self._cached_decisions: tuple[Decisions, EventHits | None]
+
+    def _differentiate_times(self, cotangents: Cotangents) -> None:
+        """Let the problem's times depend on the replayer's last target, which is their shift."""
+        problem = self.problem
+        shift = self.replayer.targets[-1]
+        is_table = problem.options.grid is not None and shift.is_leaf and shift.dim() > 1
+        is_sparse = is_table and shift.is_cpu and not any_batched(cotangents)
+        timeline = replace(problem.timeline, shift=shift, has_sparse_gradient=is_sparse)
+        self.replayer.totals[-1] = torch.zeros_like(shift) if is_sparse else None
+        self.problem = replace(problem, timeline=timeline)
 
     def decisions(self, n: int) -> tuple[Decisions, EventHits | None]:
         """Step n's move and events, on the device."""
-        if self._latest is None or self._latest[0] != n:
-            entry, like, hits = self.log.entries[n], self.problem.timeline.start, None
+        if self._cached_step != n:
+            entry = self.log.entries[n]
+            like = self.problem.timeline.start
+            hits = None
             if entry.hits is not None:
+                # On the host every field has a last axis, which only `fired` needs.
                 columns = EventHits(*(to_device(x, like) for x in entry.hits))
                 hits = EventHits(*(x[..., 0] for x in columns))._replace(fired=columns.fired)
-            self._latest = n, cast(Decisions, DecisionsOnDevice(entry.decisions, like)), hits
-        return self._latest[1:]
+            decisions = cast(Decisions, DecisionsOnDevice(entry.decisions, like))
+            self._cached_decisions = (decisions, hits)
+            self._cached_step = n
+        return self._cached_decisions
 
     def lengths(self, n: int) -> Array:
         return self.log.entries[n].h.astype(float)
@@ -82,7 +93,8 @@ class BatchedTape(Tape):
         return self.finish_step(field, n, state[-1], interpolant)
 
     def _interpolant(self, n: int, step: UnitStep) -> BatchedInterpolant:
-        return step.interpolant_for(self.decisions(n)[0], self.log.entries[n].summary)
+        decisions, _ = self.decisions(n)
+        return step.interpolant_for(decisions, self.log.entries[n].summary)
 
     def replay(
         self, field: VectorField, step_input: StepInput, state: State, stepper: Stepping | None
@@ -95,9 +107,7 @@ class BatchedTape(Tape):
         self.check.compare(n, interpolant.z0, interpolant.z1, end[:-1], slack)
         return Step(UNIT, state, interpolant.z1, interpolant.stages)
 
-    def results(
-        self, field: VectorField, n: int, step: Step, cotangent: Cotangents
-    ) -> tuple[State, Cotangents]:
+    def results(self, field: VectorField, n: int, step: Step, cotangent: Cotangents) -> Weighted:
         if isinstance(step, FinishedStep):
             return super().results(field, n, step, cotangent)
         of_input, of_interpolant = self.pull_plain(n, step.z0[-1], cotangent)
@@ -108,32 +118,34 @@ class BatchedTape(Tape):
         return not (self._has_more_than_outputs(n) or self.problem.times_have_grad)
 
     def _has_more_than_outputs(self, n: int) -> bool:
-        _, summary, hits, _ = self.log.entries[n]
-        return bool(hits or summary.jumps or summary.restarts or self._has_dense_output)
+        entry = self.log.entries[n]
+        summary = entry.summary
+        return bool(entry.hits or summary.jumps or summary.restarts or self._has_dense_output)
 
     def pull_plain(self, n: int, t: Tensor, cotangent: Cotangents) -> tuple[Cotangents, Cotangents]:
         """The cotangents of a plain step's input, and of its interpolant's end and stages.
 
         Outputs are linear in those, and so need no graph.
         """
-        (*of_z1, of_t), summary = cotangent, self.log.entries[n].summary
-        extension, decisions = self.problem.stepper.extension, self.decisions(n)[0]
-        rows: list[Cotangents] = [
-            [None] * len(of_z1) for _ in range(1 + len(extension.stages) * summary.reads)
-        ]
+        *of_z1, of_t = cotangent
+        members = len(of_z1)
+        summary = self.log.entries[n].summary
+        extension = self.problem.stepper.extension
+        decisions, _ = self.decisions(n)
+        stage_count = len(extension.stages) if summary.reads else 0
+        rows: list[Cotangents] = [[None] * members for _ in range(1 + stage_count)]
         if summary.width:
             slots = find_slots(self.problem.timeline, decisions, summary, t.detach(), decisions.end)
             interpolant = Interpolant([], [], [], extension.weights)
             for m, table in enumerate(self.cotangents.outputs):
-                for row, part in zip(
-                    rows,
-                    () if table is None else pull_outputs(interpolant, slots, table),
-                    strict=False,
-                ):
+                if table is None:
+                    continue
+                for row, part in zip(rows, pull_outputs(interpolant, slots, table), strict=False):
                     row[m] = part
         of_z0, *of_stages = rows
         if not summary.reads:  # each output is the result of its step
-            of_z0, of_z1 = [None] * len(of_z1), add(of_z1, of_z0)
+            of_z1 = add(of_z1, of_z0)
+            of_z0 = [None] * members
         return [*of_z0, of_t], [*of_z1, *chain(*of_stages)]
 
     def step(
@@ -144,29 +156,32 @@ class BatchedTape(Tape):
         effects: Snapshot,
         stepper: Stepping | None = None,
     ) -> UnitStep:
-        log, problem, (decisions, _), (*z, t) = self.log, self.problem, self.decisions(n), state
-
+        """The stages of step n: `take`, without the outputs, events and resets that follow."""
+        log = self.log
+        problem = self.problem
+        decisions, _ = self.decisions(n)
+        *z, t = state
         active = None if log.entries[n].summary.all_active else decisions.active
         if active is not None and self._is_fallback_smooth is None:
             self._is_fallback_smooth = self._test_fallback(effects)
         self.replayer.effects.restore(effects)
         end = problem.timeline.with_grad(decisions.end, decisions.stop)
         is_smooth = bool(self._is_fallback_smooth)
-        return UnitStep(problem, field, t, end, z, active, log.fallback, is_smooth).take(
-            lambda *_: self._resume(n), stepper=stepper
-        )
+        unit_step = UnitStep(problem, field, t, end, z, active, log.fallback, is_smooth)
+        return unit_step.take(lambda *_: self._resume(n), stepper=stepper)
 
     def _test_fallback(self, effects: Snapshot) -> bool:
         """Whether the field's derivative is finite where the idle samples are evaluated."""
-        timeline, z = self.log.problem.timeline, fresh_leaves(self.log.fallback)
+        timeline = self.log.problem.timeline
+        z = fresh_leaves(self.log.fallback)
         if not timeline.start.is_cpu:
             return False  # asking would take a wait, which costs more than the guards
         self.replayer.effects.restore(effects)
         with torch.enable_grad():
             slope = self.replayer(timeline.interval(timeline.start, timeline.start).first, z)
-        pulled = self.replayer.pull_without_adding(
-            slope, list(map(torch.zeros_like, slope)), z, step=0
-        )
+        # Zeros pull back to zeros, or to NaN where the derivative is not finite.
+        zeros: Cotangents = list(map(torch.zeros_like, slope))
+        pulled = self.replayer.pull_without_adding(slope, zeros, z, step=0)
         return not any(x is not None and bool(x.any()) for x in pulled.cotangent)
 
     def finish_step(
@@ -177,9 +192,15 @@ class BatchedTape(Tape):
         interpolant: BatchedInterpolant,
         by_sample: bool = False,
     ) -> FinishedStep:
-        """With `by_sample`, every reading of the interpolant has a column for each sample."""
-        log, (decisions, hits), summary = self.log, self.decisions(n), self.log.entries[n].summary
-        summary = summary._replace(pairs=None) if by_sample else summary
+        """The outputs, events and resets of step n, which began at the times `t`.
+
+        With `by_sample`, every reading of the interpolant has a column for each sample.
+        """
+        log = self.log
+        decisions, hits = self.decisions(n)
+        summary = log.entries[n].summary
+        if by_sample:
+            summary = summary._replace(pairs=None)
         if n in log.before_finish:
             self.replayer.effects.restore(log.before_finish[n])
         return self._finisher(field, t, interpolant, decisions, summary, hits, log.fallback)
@@ -187,10 +208,13 @@ class BatchedTape(Tape):
     def is_read(self, n: int) -> bool:
         return bool(self.log.entries[n].summary.width) or self._has_more_than_outputs(n)
 
-    def readings(self, field: VectorField, n: int, step: Step) -> tuple[State, Cotangents]:
+    def readings(self, field: VectorField, n: int, step: Step) -> Weighted:
         """The outputs, the time of any event, and last the interpolant."""
-        finished, given, hits = cast(FinishedStep, step), self.cotangents, self.decisions(n)[1]
-        results, weights = [*finished.outputs], []
+        finished = cast(FinishedStep, step)
+        given = self.cotangents
+        _, hits = self.decisions(n)
+        results = list(finished.outputs)
+        weights: Cotangents = []
         if finished.output_index is not None:
             weights = [x if x is None else x[finished.output_index] for x in given.outputs]
         if hits is not None and given.event_times[0] is not None:
@@ -200,7 +224,8 @@ class BatchedTape(Tape):
 
     def packed_cotangent(self, n: int) -> Cotangents:
         """The cotangent of `FinishedStep.packed` for step n."""
-        given, hits = self.cotangents.interpolants, self.decisions(n)[1]
+        given = self.cotangents.interpolants
+        _, hits = self.decisions(n)
         if self._has_dense_output:
             return rows_of(given, n)
         if hits is None or not is_any(hits.ends_solve):

@@ -57,7 +57,7 @@ class Outcome:
 
 @dataclass(frozen=True, kw_only=True)
 class ForwardPass(Outcome):
-    """The same, with all that the loop has left for the backward pass."""
+    """An outcome, with all that the loop has left for the backward pass."""
 
     log: StepLog
     store: Store
@@ -142,7 +142,7 @@ class ScalarDriver(Driver):
             values = _copies_for_caller(values)
         is_refined = problem.gradient_control is not None
         readings = Readings() if is_refined and trajectory.interpolants else None
-        is_leapfrog = is_refined and problem.stepper.carried_states
+        is_leapfrog = is_refined and problem.stepper.carried_states > 0
         return ForwardPass(
             values + trajectory.interpolants,
             partial(self._assemble, problem, trajectory, readings),
@@ -185,7 +185,7 @@ class BatchedDriver(Driver):
         self._first_node = next_node_number()
         self.calls_hooks = problem.options.callback is not None or problem.options.event is not None
         self.make_attempter: MakeAttempter = Attempter
-        """Makes what takes the steps. A route may put its own here, after the first call."""
+        """Makes the attempter of the steps. A route may put its own here, after the first call."""
 
     def start(self, problem: BatchedProblem, field: VectorField) -> Carry:
         self._first_node = next_node_number()

@@ -17,9 +17,9 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar, runtime_checkabl
 import torch
 from torch import Tensor
 
-from aca._adjoint.cotangents import add
+from aca._adjoint.cotangents import add, linear_combination
 from aca._adjoint.scalar_tape import ScalarTape, StepCotangents
-from aca._adjoint.sweep import Measuring, whole_step
+from aca._adjoint.sweep import Measuring, evaluation_gradients, whole_step
 from aca._adjoint.tape import StepInput, Tape
 from aca._field.field import without_graph
 from aca._field.recorder import Mark, Recorder, Recording
@@ -53,11 +53,13 @@ class KeptGraphs(Generic[T]):
     """
 
     def __init__(self, room: Callable[[int], int], lent: int = 0) -> None:
-        self.room, self.capacity, self.lent = room, room(0), lent
+        self.room = room
+        self.capacity = room(0)
+        self.lent = lent
         self._graphs: dict[int, T] = {}
         self._oldest: deque[int] = deque()
         self._pending: list[int] = []
-        """Those that belong to no accepted step so far."""
+        """The evaluations that belong to no accepted step so far."""
         self._steps: dict[int, list[int]] = {}
         """The evaluations that a replay of each step makes, in order."""
 
@@ -96,12 +98,14 @@ class KeptGraphs(Generic[T]):
         return len(self._steps)
 
     def finish(self, is_usable: bool) -> None:
-        """End the forward pass."""
+        """End the forward pass. Unless `is_usable`, all graphs are dropped."""
         self.drop_pending()
         self._shrink(self.capacity if is_usable else 0)
         del self.room  # which holds the whole problem
         self._steps = {
-            n: x for n, x in self._steps.items() if not self._graphs.keys().isdisjoint(x)
+            n: serials
+            for n, serials in self._steps.items()
+            if not self._graphs.keys().isdisjoint(serials)
         }
 
     def of_step(self, n: int) -> list[T | None]:
@@ -110,7 +114,10 @@ class KeptGraphs(Generic[T]):
     def take(self, n: int) -> list[T | None]:
         """Hand over the evaluations of step n, and let go of those of any later step."""
         taken: list[T | None] = []
-        while self._steps and (latest := next(reversed(self._steps))) >= n:
+        while self._steps:
+            latest = next(reversed(self._steps))
+            if latest < n:
+                break
             graphs = [self._graphs.pop(serial, None) for serial in self._steps.pop(latest)]
             taken = graphs if latest == n else []
         return taken
@@ -166,7 +173,10 @@ class BudgetRecorder(KeepingRecorder[KeptGraph]):
         t = self.probed_time(t)
         slope, leaves = self.probe.evaluate_and_keep(self._field, t, inputs)
         if self.probe.may_keep_graphs:
-            kept.add(self.serial, KeptGraph(t, inputs, slope, leaves, self.mark().snapshot))
+            serial = self.serial
+            effects = self.mark().snapshot
+            assert effects is not None
+            kept.add(serial, KeptGraph(t, inputs, slope, leaves, effects))
         return without_graph(slope)
 
 
@@ -190,19 +200,25 @@ def with_kept_graphs(
     estimator: Measuring | None,
 ) -> Cotangents:
     """`whole_step`, which evaluates the field only where no graph was kept."""
-    n, replayer = step_input.n, tape.replayer
+    n = step_input.n
+    replayer = tape.replayer
     graphs = kept.take(n)
-    if isinstance(tape, ScalarTape) and _is_plain(tape, graphs, estimator):
+    if (
+        isinstance(tape, ScalarTape)
+        and _is_plain(tape, graphs)
+        and (estimator is None or isinstance(estimator, MeasuringStages))
+    ):
         direct = tape.outputs.of_step(n)
         if all(stage < len(graphs) for stage in direct.stages):
             return _pull_stages(tape, step_input, graphs, cotangent, direct, estimator)
-    held = sum(graph is not None for graph in graphs)
+    held = len([graph for graph in graphs if graph is not None])  # the graphs that this step holds
 
     def field(t: Scalar, z: State, transform: Transform | None = None) -> State:
         nonlocal held
         graph = graphs.pop(0) if graphs else None
         if graph is None or transform is not None or (_has_grad(t) and not _has_grad(graph.t)):
-            held += graph is None
+            if graph is None:
+                held += 1
             kept.set_aside(held)
             return replayer(t, z, transform)
         slope = _Playback.apply(tape, n, graph, t, *z, *replayer.targets)
@@ -217,7 +233,7 @@ def giving_way(
     open_step: Callable[..., T],
     tape: Tape,
     step_input: StepInput,
-    **settings: Any,
+    **settings: bool,
 ) -> T:
     """Call `open_step`, which splits a step, once the kept graphs have left it its memory."""
     kept.take(step_input.n)
@@ -225,7 +241,7 @@ def giving_way(
     return open_step(tape, step_input, **settings)
 
 
-def _is_plain(tape: ScalarTape, graphs: list[KeptGraph | None], estimator: Any) -> bool:
+def _is_plain(tape: ScalarTape, graphs: list[KeptGraph | None]) -> bool:
     """Whether the step is nothing but sums of its kept evaluations, with constant weights."""
     return (
         type(tape.stepper) is RungeKutta
@@ -233,50 +249,46 @@ def _is_plain(tape: ScalarTape, graphs: list[KeptGraph | None], estimator: Any) 
         and all(graphs)
         and tape.timeline.shift is None
         and tape.replayer.effects.is_static
-        and (estimator is None or isinstance(estimator, MeasuringStages))
     )
 
 
 def _pull_stages(
-    tape: Any,
+    tape: ScalarTape,
     step_input: StepInput,
-    graphs: list[Any],
+    graphs: list[KeptGraph | None],
     cotangent: Cotangents,
     direct: StepCotangents,
-    estimator: Any,
+    estimator: MeasuringStages | None,
 ) -> Cotangents:
     """The pullback of a Runge-Kutta step, without taking its sums again for a graph of them.
 
-    The cotangent of stage i's input is g_i = J_iᵀ·h·(b_i·λ + Σ_j a_ji·g_j), and that of the step's
-    input is λ + Σ g_i.
+    With λ the cotangent of the step's result and J_i the field's Jacobian at stage i, the cotangent
+    of that stage's input is g_i = J_iᵀ·h·(b_i·λ + Σ_j a_ji·g_j). That of the step's input is
+    λ + Σ g_i. The outputs add their `direct` cotangents. This uses up `graphs`.
     """
-    n, tableau, h = step_input.n, tape.stepper.tableau, tape.interval(step_input.n).h
-    of_z1, of_inputs = add(cotangent, direct.z1), dict[int, Cotangents]()
+    assert type(tape.stepper) is RungeKutta
+    tableau = tape.stepper.tableau
+    n = step_input.n
+    h = tape.interval(n).h
+    assert not isinstance(h, Tensor)  # the times of a plain step are constants
+    of_z1 = add(cotangent, direct.z1)
+    of_inputs: dict[int, Cotangents] = {}
     for i in reversed(range(len(graphs))):
         graph = graphs.pop()
-        later = [(h * tableau.a[j][i], g) for j, g in of_inputs.items()]
-        of_slope = _sum_of([(h * tableau.b[i], of_z1), (1, direct.stages.get(i)), *later])
-        pulled = _pull_evaluation(tape, n, graph, graph.effects, of_slope, graph.z, False)
+        assert graph is not None
+        terms = [(h * tableau.b[i], of_z1), (1, direct.stages.get(i, []))]
+        terms += [(h * tableau.a[j][i], g) for j, g in of_inputs.items()]
+        of_slope = linear_combination(terms)
+        pulled = _pull_evaluation(tape, n, graph, graph.effects, of_slope, graph.z, retains=False)
         of_inputs[i] = pulled.cotangent
         tape.replayer.add(pulled.gradients)
-        if estimator:
+        if estimator is not None:
             estimator.add_stage(i, pulled)
         del graph, pulled
-    of_z = _sum_of([(1, x) for x in (of_z1, direct.z0, *of_inputs.values())])
-    if estimator:
+    of_z = linear_combination([(1, x) for x in (of_z1, direct.z0, *of_inputs.values())])
+    if estimator is not None:
         estimator.measure(step_input.checkpoint.z, of_z)
     return of_z
-
-
-def _sum_of(terms: list[tuple[float, Cotangents | None]]) -> Cotangents:
-    """Σ weight·cotangent. The first term must have an entry for each member."""
-    total: Cotangents = [None] * len(terms[0][1] or ())
-    for weight, cotangent in terms:
-        for m, part in enumerate(cotangent or ()):
-            if weight and part is not None:
-                so_far = total[m]
-                total[m] = part * weight if so_far is None else so_far.add_(part, alpha=weight)
-    return total
 
 
 def _pull_evaluation(
@@ -288,7 +300,10 @@ def _pull_evaluation(
     inputs: State,
     retains: bool,
 ) -> Pulled:
-    """`effects` are the side effects before the evaluation."""
+    """Pull the cotangent of a kept graph's slope back to `inputs`.
+
+    `effects` are the side effects before the evaluation, and `retains` leaves the graph usable.
+    """
     replayer = tape.replayer
     pull = partial(replayer.pull_without_adding, step=n)
     try:
@@ -305,22 +320,28 @@ def _pull_evaluation(
 
 
 class _Playback(torch.autograd.Function):
-    """Stands for one evaluation in the graph of a step."""
+    """Stands for a kept evaluation in a step's graph. Its `inputs` are t, z and the field's."""
+
+    PLACE_OF_T = 3
 
     @staticmethod
-    def forward(ctx: Any, tape: Tape, n: int, graph: KeptGraph, *inputs: Any) -> tuple[Tensor, ...]:
-        ctx.call = tape, n, graph, tape.replayer.effects.snapshot()
+    def forward(
+        ctx: Any, tape: Tape, n: int, graph: KeptGraph, *inputs: Scalar
+    ) -> tuple[Tensor, ...]:
+        ctx.call = (tape, n, graph, tape.replayer.effects.snapshot())
         ctx.set_materialize_grads(False)
         return tuple(x.detach() for x in graph.slope)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         tape, n, graph, effects = ctx.call
-        z, retains = graph.z, graph_is_retained()
-        inputs = [graph.t, *z] if ctx.needs_input_grad[3] else z
+        retains = graph_is_retained()
+        t_needs_grad = ctx.needs_input_grad[_Playback.PLACE_OF_T]
+        inputs = [graph.t, *graph.z] if t_needs_grad else graph.z
         pulled = _pull_evaluation(tape, n, graph, effects, list(cotangents), inputs, retains)
-        ctx.call = ctx.call if retains else None
-        return (*[None] * (4 - len(inputs) + len(z)), *pulled.cotangent, *pulled.gradients)
+        if not retains:
+            ctx.call = None  # frees the kept graph
+        return evaluation_gradients(pulled, t_needs_grad)
 
 
 def _has_grad(t: Scalar) -> bool:

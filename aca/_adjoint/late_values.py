@@ -1,4 +1,4 @@
-"""Sealing the values that a field stores only after its first calls, when it runs without grad.
+"""Sealing the values that a field stashes only after its first calls, when it runs without grad.
 
 Only a graph shows which of them are differentiable. So the steps are rehearsed with grad, straight
 after the forward pass.
@@ -16,7 +16,7 @@ from aca._adjoint.tape import OpenTape, TapeInputs
 from aca._errors import ReplayError
 from aca._field.field import without_graph
 from aca._field.recorder import Recording
-from aca._field.replayer import Replayer, fresh_leaves
+from aca._field.replayer import Cotangents, Replayer, fresh_leaves
 from aca._field.trial import leaving_no_trace
 from aca.solvers.algebra import Scalar, State
 from aca.solvers.stepper import Transform
@@ -38,9 +38,8 @@ def seal_late_values(
 
     # If the field cannot be replayed, the backward pass will say so.
     with suppress(ReplayError), leaving_no_trace(recording), replayer.replaying(), torch.no_grad():
-        tape = open_tape(
-            TapeInputs([None] * result_count, dict(store.held), store.rewind, replayer)
-        )
+        no_cotangents: Cotangents = [None] * result_count
+        tape = open_tape(TapeInputs(no_cotangents, dict(store.held), store.rewind, replayer))
         checkpoint = store.held[0]._replace(carried=[])
         for n in range(tape.steps):
             step = tape.take(field, n, checkpoint.state, checkpoint.effects)

@@ -59,35 +59,47 @@ class Invert(Store):
             if n not in tape.checkpoints:
                 yield n, Checkpoint(z, v, self._effects[n]), math.inf
                 continue
-            kept = tape.checkpoints.pop(n)
-            drift.check(n, z, v, kept.z, kept.carried[-len(z) :])
-            z, v = kept.z, kept.carried[: len(z)]
-            yield n, kept._replace(carried=[]), math.inf
+            stored = tape.checkpoints.pop(n)
+            members = len(z)
+            drift.check(n, z, v, true_z=stored.z, true_v=stored.carried[-members:])
+            z = stored.z
+            v = stored.carried[:members]
+            yield n, stored._replace(carried=[]), math.inf
 
     def _arriving(self) -> State:
-        carry = self._latest and self._stepper.next_carry(self._latest)
-        return carry.state if carry else []
+        """The velocity at the end of the latest step, or nothing before the first."""
+        if self._latest is None:
+            return []
+        carry = self._stepper.next_carry(self._latest)
+        return [] if carry is None else carry.state
 
 
 class _Drift:
     """Compares an inverted state with the stored one. If they agree, so did the steps between."""
 
     def __init__(self, tape: ScalarTape) -> None:
-        self._log, self._precision = tape.log, tape.replayer.recording.precision
+        self._log = tape.log
+        self._precision = tape.replayer.recording.precision
         self._largest: Tensor | None = None
+        """The largest norm of each member since the last check."""
         self._began_finite: Tensor | None = None
 
     def observe(self, z: State) -> None:
         size = _norms(z)
         if self._largest is None:
             self._began_finite = size.isfinite().all()
-        self._largest = size if self._largest is None else torch.maximum(self._largest, size)
+            self._largest = size
+        else:
+            self._largest = torch.maximum(self._largest, size)
 
     def check(self, n: int, z: State, v: State, true_z: State, true_v: State) -> None:
-        largest, self._largest = self._largest, None
+        """Raise unless the inverted input z and velocity v of step n are near the stored ones."""
+        largest = self._largest
+        self._largest = None
         if largest is None or largest.is_meta or not self._began_finite:
             return  # NaN from the forward pass flows on into the gradient
-        precision, h = self._precision, self._log.times[n + 1] - self._log.times[n]
+        precision = self._precision
+        h = self._log.times[n + 1] - self._log.times[n]
         miss = _norms([a - b for a, b in zip(z, true_z, strict=True)])
         miss += abs(h) * _norms([a - b for a, b in zip(v, true_v, strict=True)])
         # The miss is measured against the stored state, since a solution that has grown would hide

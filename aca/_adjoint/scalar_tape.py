@@ -1,4 +1,8 @@
-"""Taking the scalar loop's recorded steps again."""
+"""Taking the scalar loop's recorded steps again, and finding the cotangents that enter each.
+
+Outputs are linear in a step's input and stages. So while times are constants, the cotangents of the
+outputs become cotangents of those by one matrix product, and the interpolant needs no graph.
+"""
 
 from __future__ import annotations
 
@@ -8,12 +12,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from aca._adjoint.cotangents import add, any_batched, rows_of, weighted_rows
+from aca._adjoint.cotangents import Weighted, add, any_batched, rows_of, weighted_rows
 from aca._adjoint.tape import ScalarLog, Tape, TapeInputs
 from aca._field.replayer import Cotangents, Pulled
 from aca._field.side_effects import Snapshot
@@ -25,6 +30,9 @@ from aca.solvers.order import Array
 from aca.solvers.stepper import Carry, Interval, Step, Stepping, Transform, VectorField
 from aca.solvers.transfer import take_rows
 
+UNEXPLAINED = 1e-4  # the share of an interpolant's cotangent that its readings may miss
+CANCELLED = 0.1  # the weight, in that whole, of readings that may have cancelled each other
+
 
 class ScalarTape(Tape):
     """The steps of the scalar loop."""
@@ -33,13 +41,36 @@ class ScalarTape(Tape):
 
     def __init__(self, log: ScalarLog, inputs: TapeInputs) -> None:
         super().__init__(log, inputs)
-        cotangents = inputs.cotangents
         members = len(self.checkpoints[0].z)
-        outputs = OutputCotangents(log, cotangents[:members], cotangents[members:], inputs.readings)
-        self.outputs, self.last_cotangent = outputs, outputs.of_last_state
-        self.stepper, self.timeline = log.stepper, log.timeline
+        of_values = inputs.cotangents[:members]
+        of_interpolants = inputs.cotangents[members:]
+        self.outputs = OutputCotangents(log, of_values, of_interpolants, inputs.readings)
+        self.last_cotangent = self.outputs.of_last_state
+        self.stepper = log.stepper
+        self.timeline = log.timeline
         if self.timeline.shift is not None:
             self.timeline = replace(self.timeline, shift=self.replayer.targets[-1])
+
+    def take(
+        self,
+        field: VectorField,
+        n: int,
+        state: State,
+        effects: Snapshot,
+        stepper: Stepping | None = None,
+    ) -> Step:
+        stepper = stepper or self.stepper
+        interval = self.interval(n)
+        members = len(self.replayer.field.layout.shapes)
+        z = state[:members]
+        carried = state[members:]
+        self.replayer.effects.restore(effects)
+        carry = Carry(state=carried) if carried else stepper.start(field, interval.first, z)
+        choices = self._resume(n)
+        return stepper.step(field, interval, z, carry, choices)
+
+    def interval(self, n: int) -> Interval:
+        return self.timeline.interval(*self.log.ends(n))
 
     def lengths(self, n: int) -> Array:
         return np.array([abs(self.times[n + 1] - self.times[n])])
@@ -47,32 +78,36 @@ class ScalarTape(Tape):
     def is_read(self, n: int) -> bool:
         return self.outputs.touches(n)
 
-    def readings(self, field: VectorField, n: int, step: Step) -> tuple[State, Cotangents]:
+    def readings(self, field: VectorField, n: int, step: Step) -> Weighted:
         return self.outputs.read_again(self.reading(field, n), self.timeline, n, step)
 
-    def results(
-        self, field: VectorField, n: int, step: Step, cotangent: Cotangents
-    ) -> tuple[State, Cotangents]:
+    def results(self, field: VectorField, n: int, step: Step, cotangent: Cotangents) -> Weighted:
         field = self.reading(field, n)
-        results = step.z1 + self._carried(n, step) if len(cotangent) > len(step.z1) else step.z1
+        results = list(step.z1)
+        if len(cotangent) > len(step.z1):  # the next step has used the carried state too
+            results += self._carried(n, step)
         if self.timeline.shift is not None:
             readings, weights = self.outputs.read_again(field, self.timeline, n, step)
             return results + readings, cotangent + weights
         direct = self.outputs.of_step(n)
-        results, weights = [*results], [*add(cotangent, direct.z1)]
+        weights = list(add(cotangent, direct.z1))
         for index, weight in direct.stages.items():
             results += self.stepper.stage(field, step, index)
             weights += weight
-        return (results + step.z0, weights + direct.z0) if direct.z0 else (results, weights)
+        if direct.z0:
+            results += step.z0
+            weights += direct.z0
+        return results, weights
 
     def reading(self, field: VectorField, n: int) -> VectorField:
         """`field`, for the stages that step n evaluates on demand after it has been taken."""
         if n not in self.log.before_reading:
             return field
-        (gap, effects), calls = self.log.before_reading[n], count()
+        calls_before_callback, effects = self.log.before_reading[n]
+        calls = count()
 
         def resuming(t: Scalar, z: State, transform: Transform | None = None) -> State:
-            if next(calls) == gap:
+            if next(calls) == calls_before_callback:
                 self.replayer.effects.restore(effects)
             return field(t, z, transform)
 
@@ -84,38 +119,11 @@ class ScalarTape(Tape):
         """The pullback of a step over any interval, and its error norms, if that is compiled."""
         return None
 
-    def interval(self, n: int) -> Interval:
-        return self.timeline.interval(*self.log.ends(n))
-
-    def take(
-        self,
-        field: VectorField,
-        n: int,
-        state: State,
-        effects: Snapshot,
-        stepper: Stepping | None = None,
-    ) -> Step:
-        stepper = stepper or self.stepper
-        interval, members = self.interval(n), len(self.replayer.field.layout.shapes)
-        z, carried = state[:members], state[members:]
-        self.replayer.effects.restore(effects)
-        carry = Carry(state=carried) if carried else stepper.start(field, interval.first, z)
-        return stepper.step(field, interval, z, carry, self._resume(n))
-
     def _carried(self, n: int, step: Step) -> State:
-        carry = self.stepper.next_carry(step) if self.log.hands_on(n) else None
-        return carry.state if carry else []
-
-
-# Where the cotangents of a trajectory enter each step.
-#
-# Outputs are linear in a step's input and stages. So while times are constants, their cotangents
-# become cotangents of those by one matrix product, and the interpolant needs no graph.
-
-UNEXPLAINED = 1e-4  # the share of an interpolant's cotangent that its readings may miss
-
-
-CANCELLED = 0.1  # the weight, in that whole, of readings that may have cancelled each other
+        if not self.log.hands_on(n):
+            return []
+        carry = self.stepper.next_carry(step)
+        return [] if carry is None else carry.state
 
 
 @dataclass
@@ -127,14 +135,33 @@ class StepCotangents:
     stages: dict[int, Cotangents] = field(default_factory=dict)
 
 
+class Outputs(NamedTuple):
+    """Times at which the user read the state. Each cotangent has a row for each time."""
+
+    times: list[GivenTime]
+    cotangents: Cotangents
+
+
 class OutputCotangents:
-    """The cotangents of the outputs and of dense output, sorted by the step that they enter."""
+    """The cotangents of the outputs and of dense output, sorted by the step that they enter.
+
+    Args:
+        log: The steps.
+        values: For each member, the cotangent of its outputs, of shape (times, *shape). Without
+            `t_eval` it is that of the last state.
+        interpolants: For each member, the cotangent of the packed interpolants of the last few
+            steps, of shape (steps, 1 + stages, *shape). A step's first row is for its input.
+        readings: Where those interpolants were read.
+    """
 
     def __init__(
         self, log: ScalarLog, values: Cotangents, interpolants: Cotangents, readings: list[Reading]
     ) -> None:
-        self._log, self._values, self._interpolants = log, values, interpolants
+        self._log = log
+        self._values = values
+        self._interpolants = interpolants
         self._first_packed = log.steps - _count_rows(interpolants)
+        """The first step whose interpolant has a cotangent."""
         times = log.timeline.outputs
         self._outputs = times[: _count_rows(values)] if times else []
         self._step_rows = _rows_by_step(log, self._outputs)
@@ -148,20 +175,21 @@ class OutputCotangents:
 
     def read_again(
         self, field: VectorField, timeline: ScalarTimeline, n: int, step: Step
-    ) -> tuple[State, Cotangents]:
+    ) -> Weighted:
         """The interpolant and outputs of step n with their graphs, and their cotangents.
 
         This is slower than `of_step`, and also gives the gradients of times.
         """
-        stepper, results, cotangents = self._log.stepper, [], []
+        stepper = self._log.stepper
+        results: State = []
+        cotangents: Cotangents = []
         if n >= self._first_packed:
             row = n - self._first_packed
             results += pack_interpolant(stepper, field, step)
             cotangents += rows_of(self._interpolants, slice(row, row + 1))
-        if rows := self._step_rows.get(n):
-            results += read_outputs(
-                stepper, field, timeline, step, self._log.ends(n), self._outputs[rows]
-            )
+        if (rows := self._step_rows.get(n)) is not None:
+            ends = self._log.ends(n)
+            results += read_outputs(stepper, field, timeline, step, ends, self._outputs[rows])
             cotangents += rows_of(self._values, rows)
         return results, cotangents
 
@@ -171,47 +199,55 @@ class OutputCotangents:
         If a step's last stage is also the next step's first, its cotangent is deferred to that next
         step, which saves evaluating the stage twice.
         """
-        found, stages = StepCotangents(), self._log.stepper.extension.stages
+        found = StepCotangents()
         if not self.touches(n):
             return found
-        self._add_own(found, n, range(len(stages) - self._defers(n)), with_ends=True)
-        if deferred := self.deferred(n - 1):
+        own_stages = len(self._log.stepper.extension.stages)
+        if self._defers(n):
+            own_stages -= 1
+        self._add_own(found, n, range(own_stages), with_ends=True)
+        deferred = self.deferred(n - 1)
+        if deferred:
             found.stages[0] = add(found.stages.get(0, []), deferred)
         return found
 
     def deferred(self, n: int) -> Cotangents:
         """The cotangent of step n's last stage, if `of_step` gives it to the next step."""
-        found, stages = StepCotangents(), self._log.stepper.extension.stages
+        found = StepCotangents()
+        stages = self._log.stepper.extension.stages
         if n >= 0 and self._log.timeline.shift is None and self._defers(n):
             self._add_own(found, n, range(len(stages) - 1, len(stages)), with_ends=False)
         return found.stages.get(stages[-1], [])
 
-    def inside(self, n: int) -> tuple[list[GivenTime], Cotangents]:
+    def inside(self, n: int) -> Outputs:
         """Every time in step n at which the user read the state, in order, and the cotangents."""
         rows = self._step_rows.get(n, slice(0))
-        times, values = self._outputs[rows], rows_of(self._values, rows) if self._outputs else []
+        times = self._outputs[rows]
+        values = rows_of(self._values, rows) if self._outputs else []
         dense_times, dense_values = self.dense_inside(n)
         if not dense_times:
-            return times, values
+            return Outputs(times, values)
         values = _joined([values, dense_values]) if times else dense_values
         times = times + list(map(GivenTime, dense_times))
-        order = sorted(
-            range(len(times)), key=lambda i: self._log.timeline.direction * times[i].value
-        )
-        return [times[i] for i in order], rows_of(values, order)
+        direction = self._log.timeline.direction
+        order = sorted(range(len(times)), key=lambda i: direction * times[i].value)
+        return Outputs([times[i] for i in order], rows_of(values, order))
 
     def dense_inside(self, n: int) -> tuple[list[float], Cotangents]:
-        """Those of the times in step n that were read from its interpolant, in any order."""
+        """The times at which step n's interpolant was read, in any order, and the cotangents."""
         times: list[float] = []
         blocks: list[Cotangents] = []
         for reading, rows in self._readings_by_step.get(n, ()):
             times += (self._log.timeline.direction * take_rows(reading.times, rows)).tolist()
-            blocks.append([None] * len(self._values))
-            blocks[-1][reading.member] = take_rows(reading.cotangent, rows)
-        # See `has_readings`. The interpolant's cotangent tells their sum.
+            block: Cotangents = [None] * len(self._values)
+            block[reading.member] = take_rows(reading.cotangent, rows)
+            blocks.append(block)
         if not times and n >= self._first_packed:
-            row = n - self._first_packed
-            return [sum(self._log.ends(n)) / 2], rows_of(rows_of(self._interpolants, row), slice(1))
+            # The times are unknown; see `has_readings`. The cotangent of the interpolant's first
+            # row is the sum of theirs, so it stands for them, in the middle of the step.
+            middle = sum(self._log.ends(n)) / 2
+            packed = rows_of(self._interpolants, n - self._first_packed)
+            return [middle], rows_of(packed, slice(1))
         return times, _joined(blocks)
 
     def has_readings(self, n: int) -> bool:
@@ -221,23 +257,25 @@ class OutputCotangents:
         """
         if n < self._first_packed or any_batched(self._interpolants):
             return True
-        (t0, t1), (times, values) = self._log.ends(n), self.dense_inside(n)
+        t0, t1 = self._log.ends(n)
+        times, values = self.dense_inside(n)
         weights = output_weights(self._log.stepper, t0, t1 - t0, np.array(times))
         implied = weighted_rows(torch.nn.functional.pad(weights, (1, 0), value=1.0), values)
         scale = 1 + float(weights.abs().max())
-        for packed, found, value in zip(
-            rows_of(self._interpolants, n - self._first_packed), implied, values, strict=True
-        ):
+        of_interpolant = rows_of(self._interpolants, n - self._first_packed)
+        for packed, explained, value in zip(of_interpolant, implied, values, strict=True):
             if packed is None:
                 continue
             # The cotangents at an event's time may cancel, which leaves their rounding.
             size = packed.norm() + (0 if value is None else CANCELLED * scale * value.norm())
-            if (packed if found is None else packed - found).norm() > UNEXPLAINED * size:
+            miss = packed if explained is None else packed - explained
+            if miss.norm() > UNEXPLAINED * size:
                 return False
         return True
 
     @cached_property
     def _readings_by_step(self) -> dict[int, list[tuple[Reading, list[int]]]]:
+        """For each step, the readings that have times in it, each with the rows of those times."""
         found = defaultdict(list)
         for reading in self._readings:
             rows = defaultdict(list)
@@ -252,14 +290,18 @@ class OutputCotangents:
 
     def _add_own(self, found: StepCotangents, n: int, columns: range, *, with_ends: bool) -> None:
         """Add the cotangents of step n's interpolant and outputs, for these interpolant stages."""
-        log, stages = self._log, self._log.stepper.extension.stages
+        log = self._log
+        stages = log.stepper.extension.stages
         if n >= self._first_packed:
             packed = rows_of(self._interpolants, n - self._first_packed)
             found.z0 = rows_of(packed, 0)
             found.stages = {stages[c]: rows_of(packed, 1 + c) for c in columns}
-        if not (rows := self._step_rows.get(n)):
+        rows = self._step_rows.get(n)
+        if rows is None:
             return
-        (t0, t1), outputs = self._log.ends(n), self._outputs[rows]
+        t0, t1 = log.ends(n)
+        outputs = self._outputs[rows]
+        # Outputs before `first` are the step's input, and those from `last` on are its result.
         first, last = split_at_ends(log.timeline, (t0, t1), outputs)
         values = rows_of(self._values, rows)
         if with_ends:
@@ -281,17 +323,23 @@ def _rows_by_step(log: ScalarLog, outputs: list[GivenTime]) -> dict[int, slice]:
     rows: dict[int, slice] = {}
     for row, output in enumerate(outputs):
         n = bisect_left(log.times, direction * output.value, 1, key=lambda t: direction * t) - 1
-        rows[n] = slice(rows[n].start if n in rows else row, row + 1)
+        first_row = rows[n].start if n in rows else row
+        rows[n] = slice(first_row, row + 1)
     return rows
 
 
 def _count_rows(cotangents: Cotangents) -> int:
-    return next((len(cotangent) for cotangent in cotangents if cotangent is not None), 0)
+    for cotangent in cotangents:
+        if cotangent is not None:
+            return len(cotangent)
+    return 0
 
 
 def _sum(cotangents: Cotangents, rows: slice) -> Cotangents:
-    if rows.stop - rows.start <= 1:
-        return rows_of(cotangents, rows.start) if rows.start < rows.stop else []
+    if rows.stop <= rows.start:
+        return []
+    if rows.stop == rows.start + 1:
+        return rows_of(cotangents, rows.start)
     return [None if cotangent is None else cotangent[rows].sum(0) for cotangent in cotangents]
 
 
@@ -300,12 +348,12 @@ def _joined(blocks: list[Cotangents]) -> Cotangents:
     joined: Cotangents = []
     for parts in zip(*blocks, strict=True):
         like = next((part for part in parts if part is not None), None)
-        if like is not None:
-            like = torch.cat(
-                [
-                    like.new_zeros(_count_rows(block), *like.shape[1:]) if part is None else part
-                    for part, block in zip(parts, blocks, strict=True)
-                ]
-            )
-        joined.append(like)
+        if like is None:
+            joined.append(None)
+            continue
+        pieces = [
+            like.new_zeros(_count_rows(block), *like.shape[1:]) if part is None else part
+            for part, block in zip(parts, blocks, strict=True)
+        ]
+        joined.append(torch.cat(pieces))
     return joined

@@ -1,4 +1,4 @@
-"""Checkpoint schedules: which step inputs to keep when only some fit. All of it is on integers.
+"""Checkpoint schedules: which step inputs to store when only some fit. All of it is on integers.
 
 Steps are numbered from 0, and position n is the input of step n. A slot holds one position. The
 input of the step being worked on takes no slot.
@@ -19,7 +19,8 @@ def _repetitions(steps: int, slots: int) -> int:
     """The least r with C(slots + r, slots) ≥ steps: the most times that one step is taken."""
     if slots == 1:
         return steps - 1
-    r, reach = 0, 1
+    r = 0
+    reach = 1
     while reach < steps:
         r += 1
         reach = reach * (slots + r) // r
@@ -34,8 +35,10 @@ def least_advances(steps: int, slots: int) -> int:
 
 def best_advance(steps: int, slots: int) -> int:
     """How far beyond the stored start to put the next checkpoint. Needs at least two steps."""
-    if slots == 1 or steps <= slots + 1:
-        return steps - 1 if slots == 1 else 1
+    if slots == 1:
+        return steps - 1
+    if steps <= slots + 1:
+        return 1
     r = _repetitions(steps, slots)
     # Steps before the checkpoint are taken once more. Steps after it have one slot fewer.
     return min(comb(slots + r - 1, slots), steps - comb(slots + r - 2, slots - 1))
@@ -44,8 +47,10 @@ def best_advance(steps: int, slots: int) -> int:
 def best_positions(steps: int, slots: int) -> list[int]:
     """The positions that an optimal forward pass stores."""
     positions = [0]
-    while len(positions) < slots and (left := steps - positions[-1]) > 1:
-        positions.append(positions[-1] + best_advance(left, slots - len(positions) + 1))
+    while len(positions) < slots and steps - positions[-1] > 1:
+        steps_left = steps - positions[-1]
+        slots_left = slots - len(positions) + 1
+        positions.append(positions[-1] + best_advance(steps_left, slots_left))
     return positions
 
 
@@ -53,16 +58,17 @@ class Offline:
     """The optimal placement, for when the number of steps is known in advance."""
 
     def __init__(self, steps: int, slots: int) -> None:
-        self._kept = set(best_positions(steps, slots))
+        self._positions = set(best_positions(steps, slots))
 
     def admit(self, position: int) -> int | None:
-        return None if position in self._kept else position
+        """Offer the next position a slot. Returns the position to drop, which may be that one."""
+        return None if position in self._positions else position
 
 
 class Online:
     """A placement for when the number of steps is not known in advance.
 
-    It keeps the gaps between checkpoints near those of the best schedule for the steps so far.
+    The gaps between its checkpoints stay near those of the best schedule for the steps so far.
 
     A gap with c slots for its reversal costs r repetitions per step while its length lies between
     C(c+r-1, r-1) and C(c+r, r), and a schedule is optimal when all gaps do so for one r. A new
@@ -77,8 +83,10 @@ class Online:
         self._repetitions = 0
         self._shortest: list[int] = []
         self._longest: list[int] = []
+        """The bounds on the length of each gap."""
 
     def admit(self, position: int) -> int | None:
+        """Offer the next position a slot. Returns the position to drop, which may be that one."""
         positions = self._positions
         if len(positions) < self._slots:
             positions.append(position)
@@ -98,10 +106,12 @@ class Online:
         if not merges:
             self._allow_another_repetition()
             return positions.pop()
-        return positions.pop(min(merges)[1])
+        _, index = min(merges)
+        return positions.pop(index)
 
     def _allow_another_repetition(self) -> None:
-        self._repetitions = r = self._repetitions + 1
+        self._repetitions += 1
+        r = self._repetitions
         self._shortest = self._longest
         self._longest = [comb(slots + r, r) for slots in range(self._slots, 0, -1)]
 
@@ -121,7 +131,8 @@ def reversal(stored: Sequence[int], steps: int, slots: int) -> Iterator[Move]:
     """One move for each of the steps from `steps - 1` down to 0, binomial between `stored`."""
     stack = sorted(position for position in stored if position < steps)
     for step in reversed(range(steps)):
-        start = position = stack[-1]
+        start = stack[-1]
+        position = start
         stops = []
         while position < step:
             position += best_advance(step - position + 1, slots - len(stack) + 1)

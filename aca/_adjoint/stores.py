@@ -1,4 +1,8 @@
-"""Where a step's input comes from in the backward pass: it was kept, or it is recomputed."""
+"""Storing the input of each step in the forward pass, and giving it back in the backward pass.
+
+`StoreAll` is the default. `StoreSome` stores a few inputs and recomputes the others. A third store
+is in `reversible.py`.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +10,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from itertools import islice
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -18,13 +23,35 @@ from aca.solvers.algebra import State
 
 
 class Store(ABC):
-    """Is offered every checkpoint of the forward pass, and gives each back in reverse order."""
+    """Is offered every checkpoint of the forward pass, and gives each back in reverse order.
+
+    To add a store, write `add` and `rewind` in a subclass, and return an instance from
+    `MemoryPlan.open_store` in `plan.py`. A store serves one solve, which calls it in this order:
+
+    1. `add(n, checkpoint)` for each accepted step n = 0, 1, ..., inside `with store` and without
+       grad. (The scalar loop calls `add_step`, which passes the call on.) Put the checkpoints that
+       you store into `held[n]`, and report their memory by `_count`. You may drop any of them
+       later, except `held[0]`.
+    2. `finish(steps, result)`, after the last step. `held` must then have the start at 0 and the
+       result at `steps`. Any of the checkpoints between may be missing.
+    3. `lend()`, when the results are joined to the caller's graph. It moves the checkpoints that
+       `lasting` names from `held` to autograd. These must include the start and the result.
+    4. `reclaim(saved)`, at the start of each backward pass. It returns the lent checkpoints, and to
+       the first pass also the rest of `held`, which it leaves empty.
+    5. `rewind(tape)`, with those checkpoints in `tape.checkpoints`. It yields
+       `(n, checkpoint, slack)` for every step, from n = `tape.steps - 1` down to 0.
+
+    A backward pass may rewind more than once, each time with a tape of its own, and a retained
+    graph has several backward passes. So `rewind` must not use up anything but `tape.checkpoints`.
+    """
 
     def __init__(self, stats: Stats) -> None:
         self.held: Checkpoints = {}
+        """The stored checkpoints, by step number."""
         self._stats = stats
-        self._lent: list[tuple[int, int, int, Snapshot]] = []
-        self._checkpoint_bytes = self._peak_bytes = 0
+        self._lent: list[_Lent] = []
+        self._checkpoint_bytes = 0
+        self._peak_bytes = 0
 
     def __enter__(self) -> Store:
         """The forward pass runs inside this context."""
@@ -36,42 +63,66 @@ class Store(ABC):
 
     @abstractmethod
     def add(self, n: int, checkpoint: Checkpoint) -> None:
-        """Take note of the input of step n."""
+        """Store the input of step n, or pass it over. Never write into its tensors."""
 
     def add_step(self, n: int, checkpoint: Checkpoint, attempt: Attempt, effects: Snapshot) -> None:
-        """The same, with more of the step. `effects` are from just before `Stepper.step`."""
+        """`add`, for a store that needs more of the step. `effects` precede `Stepper.step`."""
         self.add(n, checkpoint)
 
     @abstractmethod
     def rewind(self, tape: Tape) -> Rewinding:
-        """Each step's input, from the last step to the first. This uses up `tape.checkpoints`."""
+        """Yield each step's number, checkpoint and slack, from the last step to the first.
+
+        Pop each checkpoint from `tape.checkpoints`, so that it is freed once its step is done.
+        `tape.advance` recomputes a missing checkpoint from an earlier one.
+
+        The sweep checks that each recomputed step ends at the input of the next. The slack
+        multiplies the miss that it allows: 1 for an exact checkpoint, and inf for no check.
+        """
 
     def finish(self, steps: int, result: State) -> None:
+        """Store the last step's result, to check that step's replay against."""
         self.held[steps] = Checkpoint(result, [], self.held[0].effects)
+
+    def lasting(self, held: Checkpoints) -> list[int]:
+        """The step numbers of those checkpoints that a further backward pass needs."""
+        return list(held)
 
     def lend(self) -> list[Tensor]:
         """Hand over, for `save_for_backward`, the tensors that every backward pass will need."""
-        lent = {n: self.held.pop(n) for n in self.lasting(self.held)}
-        self._lent = [(n, len(x.z), len(x.carried), x.effects) for n, x in lent.items()]
-        return [tensor for checkpoint in lent.values() for tensor in checkpoint.state]
+        self._lent = []
+        tensors: list[Tensor] = []
+        for n in self.lasting(self.held):
+            z, carried, effects = self.held.pop(n)
+            self._lent.append(_Lent(n, len(z), len(carried), effects))
+            tensors += z + carried
+        return tensors
 
     def reclaim(self, saved: Sequence[Tensor]) -> Checkpoints:
         """The checkpoints that one backward pass starts with, given the tensors from `lend`."""
+        checkpoints = self.held
+        self.held = {}
         tensors = iter(saved)
-        held, self.held = self.held, {}
-        for n, z, carried, effects in self._lent:
-            held[n] = Checkpoint(list(islice(tensors, z)), list(islice(tensors, carried)), effects)
-        return held
-
-    def lasting(self, held: Checkpoints) -> list[int]:
-        """The positions of those checkpoints that a further backward pass needs."""
-        return list(held)
+        for lent in self._lent:
+            z = list(islice(tensors, lent.z_members))
+            carried = list(islice(tensors, lent.carried_members))
+            checkpoints[lent.n] = Checkpoint(z, carried, lent.effects)
+        return checkpoints
 
     def _count(self, checkpoints: int, like: Checkpoint) -> None:
-        """Note that this many checkpoints are stored at once."""
+        """Note in the stats that this many checkpoints, of the size of `like`, are stored now."""
         self._checkpoint_bytes = max(self._checkpoint_bytes, sum(x.nbytes for x in like.state))
         self._peak_bytes = max(self._peak_bytes, checkpoints * self._checkpoint_bytes)
         self._stats.checkpoint_bytes = self._peak_bytes
+
+
+class _Lent(NamedTuple):
+    """The rest of a checkpoint whose tensors autograd holds."""
+
+    n: int
+    z_members: int
+    carried_members: int
+    effects: Snapshot
 
 
 class StoreAll(Store):
@@ -79,7 +130,8 @@ class StoreAll(Store):
 
     def add(self, n: int, checkpoint: Checkpoint) -> None:
         self.held[n] = checkpoint
-        self._peak_bytes += sum(member.nbytes for member in checkpoint.state)
+        for member in checkpoint.state:
+            self._peak_bytes += member.nbytes
         self._stats.checkpoint_bytes = self._peak_bytes
 
     def rewind(self, tape: Tape) -> Rewinding:
@@ -89,7 +141,10 @@ class StoreAll(Store):
 
 
 class StoreSome(Store):
-    """Stores at most `slots` step inputs, besides that of the step being worked on."""
+    """Stores at most `slots` step inputs, besides that of the step being worked on.
+
+    `steps` is the number of steps to come, if that is known.
+    """
 
     def __init__(self, stats: Stats, slots: int, steps: int | None) -> None:
         super().__init__(stats)
@@ -98,8 +153,10 @@ class StoreSome(Store):
 
     def add(self, n: int, checkpoint: Checkpoint) -> None:
         # The newest input belongs to the step being worked on. It needs a slot once another comes.
-        if n and (dropped := self._placement.admit(n - 1)) is not None:
-            del self.held[dropped]
+        if n > 0:
+            dropped = self._placement.admit(n - 1)
+            if dropped is not None:
+                del self.held[dropped]
         self.held[n] = checkpoint
         self._count(min(len(self.held), self._slots), checkpoint)
 
@@ -108,13 +165,15 @@ class StoreSome(Store):
         return [n for n in self.held if n < steps - 1]
 
     def shrink(self, slots: int, steps: int) -> None:
+        """Drop the checkpoints that do not fit into `slots`, once the forward pass has ended."""
         stored = self.stored(steps)
         for n in set(stored) - set(thinned(stored, steps, slots)):
             del self.held[n]
         self._slots = slots
 
     def rewind(self, tape: Tape) -> Rewinding:
-        held, steps = tape.checkpoints, tape.steps
+        held = tape.checkpoints
+        steps = tape.steps
         del held[steps]
         if steps - 1 in held:
             steps -= 1
@@ -123,7 +182,8 @@ class StoreSome(Store):
             n = start
             for stop in stops:
                 self._count(len(held), held[n])
-                held[stop], n = tape.advance(held[n], n, stop), stop
+                held[stop] = tape.advance(held[n], n, stop)
+                n = stop
             # Kernels that are not deterministic make a recomputed state drift like a random walk.
             yield n, held.pop(n), math.sqrt(n + 2)
 

@@ -1,4 +1,9 @@
-"""The checkpoint adjoint itself: rebuild a step, pull the cotangent back, let the graph go."""
+"""The checkpoint adjoint itself: recompute a step, pull the cotangent back, free the graph.
+
+`sweep` is the loop over the steps, and `whole_step` does those three things for each. The rest of
+the file has two variants: `stage_by_stage` takes less memory, and `differentiable_sweep` serves
+`create_graph`.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from aca._adjoint.cotangents import any_given
+from aca._adjoint.cotangents import Weighted, any_given
 from aca._adjoint.tape import Checkpoint, StepInput, Tape, TapeInputs
 from aca._field.field import without_graph
 from aca._field.replayer import (
@@ -28,21 +33,13 @@ from aca.solvers.algebra import Scalar, State
 from aca.solvers.stepper import Stepping, Transform, VectorField
 
 Pull = Callable[[State, Cotangents, State, bool], Pulled]
-"""Takes results, their cotangents, the inputs to pull back to, and whether to keep the graph."""
+"""Takes results, their cotangents, the inputs to pull back to, and whether to retain the graph."""
 
-
-class Measuring(Stepping, Protocol):
-    """Takes a step in the stepper's place, and then measures the error of its pullback."""
-
-    norms: torch.Tensor
-
-    def pull(self, pull: Pull, results: State, weights: Cotangents, inputs: State) -> Pulled: ...
-
-
-Pullback = Callable[[Any, StepInput, Cotangents, Measuring | None], Cotangents]
+Pullback = Callable[[Any, StepInput, Cotangents, "Measuring | None"], Cotangents]
 """Takes a tape, a step and the cotangent of its result, and returns the cotangent of its input.
 
-If it is given an estimator, it also leaves its measurements there.
+If it is given an estimator, it also leaves its measurements there. Some pullbacks need a tape of
+their own kind.
 """
 
 Sweep = Callable[[TapeInputs], Cotangents | None]
@@ -52,6 +49,9 @@ One that only checks a gradient, as that of the checked graph does, returns None
 """
 
 SweepWrapper = Callable[[Sweep, TapeInputs], Cotangents | None]
+
+SplitStep = Callable[[StepInput, State], tuple[State, Weighted]]
+"""Takes a step from a state as several substeps. Returns the result, and `Tape.readings`."""
 
 
 def sweep(tape: Tape, pullback: Pullback, skips: bool = True) -> Cotangents:
@@ -74,21 +74,38 @@ def whole_step(
     estimator: Measuring | None,
     field: VectorField | None = None,
 ) -> Cotangents:
-    """The default pullback, which differentiates the step as one graph."""
-    n, field = step_input.n, field or tape.replayer
+    """The default pullback, which differentiates the step as one graph.
+
+    Given the cotangent of the step's result, it returns that of the step's input. `field` stands in
+    for the tape's replayer.
+    """
+    n = step_input.n
+    if field is None:
+        field = tape.replayer
+
+    # Recompute the step from its checkpoint, this time with a graph.
     state = fresh_leaves(step_input.checkpoint.state)
     with torch.enable_grad():
         step = tape.replay(field, step_input, state, estimator)
         results, weights = tape.results(field, n, step, cotangent)
     del step  # frees the stages that the graph does not need
-    pull = partial(tape.replayer.pull_without_adding, step=n)  # which frees the graph
-    pulled = (
-        estimator.pull(pull, results, weights, state)
-        if estimator
-        else pull(results, weights, state)
-    )
+
+    # Pull the cotangents back through that graph. Autograd frees the graph as it goes.
+    pull = partial(tape.replayer.pull_without_adding, step=n)
+    if estimator is None:
+        pulled = pull(results, weights, state)
+    else:
+        pulled = estimator.pull(pull, results, weights, state)
     tape.replayer.add(pulled.gradients)
     return pulled.cotangent
+
+
+class Measuring(Stepping, Protocol):
+    """An estimator: it takes a step in the stepper's place, and measures its pullback's error."""
+
+    norms: torch.Tensor
+
+    def pull(self, pull: Pull, results: State, weights: Cotangents, inputs: State) -> Pulled: ...
 
 
 # A pullback that holds the graph of one evaluation at a time (Matsubara et al., NeurIPS 2021).
@@ -98,13 +115,12 @@ def stage_by_stage(
     tape: Tape, step_input: StepInput, cotangent: Cotangents, estimator: Measuring | None
 ) -> Cotangents:
     """Like `whole_step`, at the cost of one more pass over the stages."""
-    return whole_step(
-        tape, step_input, cotangent, estimator, stagewise_field(tape.replayer, step_input.n)
-    )
+    field = stagewise_field(tape.replayer, step_input.n)
+    return whole_step(tape, step_input, cotangent, estimator, field)
 
 
 def stagewise_field(replayer: Replayer, n: int) -> VectorField:
-    """A field for step n whose evaluations are single graph nodes, which keep only their inputs."""
+    """A field for step n whose evaluations are single graph nodes, which save only their inputs."""
 
     def field(t: Scalar, z: State, transform: Transform | None = None) -> State:
         return list(_Evaluation.apply(replayer, n, transform, t, *z, *replayer.targets))
@@ -113,6 +129,10 @@ def stagewise_field(replayer: Replayer, n: int) -> VectorField:
 
 
 class _Evaluation(torch.autograd.Function):
+    """One evaluation, which `backward` makes again. Its `inputs` are z and the field's tensors."""
+
+    PLACE_OF_T = 3
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -123,7 +143,10 @@ class _Evaluation(torch.autograd.Function):
         *inputs: Tensor,
     ) -> tuple[Tensor, ...]:
         z = inputs[: len(inputs) - len(replayer.targets)]
-        ctx.call = replayer, n, transform, replayer.effects.snapshot()
+        ctx.replayer = replayer
+        ctx.n = n
+        ctx.transform = transform
+        ctx.effects = replayer.effects.snapshot()
         ctx.t = t.detach() if isinstance(t, Tensor) else t
         ctx.save_for_backward(*z)
         ctx.set_materialize_grads(False)
@@ -135,38 +158,52 @@ class _Evaluation(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        replayer, n, transform, effects = ctx.call
-        times = fresh_leaves([ctx.t]) if ctx.needs_input_grad[3] else []
+        replayer: Replayer = ctx.replayer
+        t_needs_grad = ctx.needs_input_grad[_Evaluation.PLACE_OF_T]
+        t = fresh_leaves([ctx.t])[0] if t_needs_grad else ctx.t
         z = fresh_leaves(ctx.saved_tensors)
-        replayer.effects.restore(effects)
+        replayer.effects.restore(ctx.effects)
         with torch.enable_grad():
-            slope = replayer(times[0] if times else ctx.t, z, transform)
-        pulled = replayer.pull_without_adding(slope, list(cotangents), [*times, *z], step=n)
-        return (*[None] * (4 - len(times)), *pulled.cotangent, *pulled.gradients)
+            slope = replayer(t, z, ctx.transform)
+        inputs = [t, *z] if t_needs_grad else z
+        pulled = replayer.pull_without_adding(slope, list(cotangents), inputs, step=ctx.n)
+        return evaluation_gradients(pulled, t_needs_grad)
+
+
+def evaluation_gradients(pulled: Pulled, t_needs_grad: bool) -> tuple[Tensor | None, ...]:
+    """The gradients of a Function of three constants, t, z and the field's tensors, in that order.
+
+    `pulled` is the pullback to t and z, or to z alone if t needs no gradient.
+    """
+    of_constants = (None, None, None)
+    if t_needs_grad:
+        of_t, *of_z = pulled.cotangent
+    else:
+        of_t = None
+        of_z = pulled.cotangent
+    return (*of_constants, of_t, *of_z, *pulled.gradients)
 
 
 # The backward pass under `create_graph`: the gradient's own graph needs every step's.
-
-SplitStep = Callable[[StepInput, State], tuple[State, tuple[State, Cotangents]]]
-"""Takes a step from a state as several substeps. Returns the result, and `Tape.readings`."""
 
 
 def differentiable_sweep(tape: Tape, split: Mapping[int, SplitStep]) -> Cotangents:
     """Take all the steps again as one graph, and differentiate that.
 
-    Returns the gradient of z0, and leaves the others in the replayer's totals.
+    `split` has the steps that are to be taken as substeps. Returns the gradient of z0, and leaves
+    the others in the replayer's totals.
     """
-    replayer, real_z0, create_graph = tape.replayer, tape.checkpoints[0].z, torch.is_grad_enabled()
+    replayer = tape.replayer
+    create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
-        z0 = [
-            x.view_as(x) if x.requires_grad and create_graph else fresh_leaves([x])[0]
-            for x in real_z0
-        ]
+        z0 = [_start_of_graph(member, create_graph) for member in tape.checkpoints[0].z]
         results, weights = with_weights(*_rebuild(tape, z0, split))
     if not results:
         return [None] * len(z0)
     inputs = [*z0, *_targets(replayer, results, z0)]
-    found = torch.autograd.grad(results, inputs, weights, True, create_graph, allow_unused=True)
+    found = torch.autograd.grad(
+        results, inputs, weights, retain_graph=True, create_graph=create_graph, allow_unused=True
+    )
     by_id: dict[int, Tensor | None] = dict(zip(map(id, inputs), found, strict=True))
     take_back_double_counts(by_id, inputs, entangled(inputs), create_graph)
     gradients = [by_id[id(x)] for x in inputs]
@@ -175,10 +212,19 @@ def differentiable_sweep(tape: Tape, split: Mapping[int, SplitStep]) -> Cotangen
     return gradients[: len(z0)]
 
 
-def _rebuild(tape: Tape, z0: State, split: Mapping[int, SplitStep]) -> tuple[State, Cotangents]:
+def _start_of_graph(member: Tensor, create_graph: bool) -> Tensor:
+    """An alias of a member of z0 if the gradient's graph must lead back to it, and else a leaf."""
+    if member.requires_grad and create_graph:
+        return member.view_as(member)
+    return fresh_leaves([member])[0]
+
+
+def _rebuild(tape: Tape, z0: State, split: Mapping[int, SplitStep]) -> Weighted:
+    """Take every step from z0. Returns the solve's results, and their cotangents."""
     results: State = []
     weights: Cotangents = []
-    field, held = tape.replayer, tape.checkpoints
+    field = tape.replayer
+    held = tape.checkpoints
     checkpoint = held[0]._replace(z=z0, carried=[])
     for n in range(tape.steps):
         checkpoint = checkpoint._replace(
@@ -200,12 +246,13 @@ def _rebuild(tape: Tape, z0: State, split: Mapping[int, SplitStep]) -> tuple[Sta
 
 def _take_split(
     tape: Tape, n: int, checkpoint: Checkpoint, split: SplitStep
-) -> tuple[Checkpoint, tuple[State, Cotangents]]:
+) -> tuple[Checkpoint, Weighted]:
     """The next checkpoint has the values of the recorded step, and the graph of the substeps."""
     after = tape.advance(checkpoint, n, n + 1)
-    graph, readings = split(StepInput(n, checkpoint, after.z, 1.0), checkpoint.state)
+    graph, readings = split(StepInput(n, checkpoint, after.z, slack=1.0), checkpoint.state)
     state = [x - x.detach() + value.detach() for x, value in zip(graph, after.state, strict=False)]
-    return after._replace(z=state[: len(after.z)], carried=state[len(after.z) :]), readings
+    members = len(after.z)
+    return after._replace(z=state[:members], carried=state[members:]), readings
 
 
 def _targets(replayer: Replayer, results: State, z0: State) -> list[Tensor]:
@@ -214,7 +261,5 @@ def _targets(replayer: Replayer, results: State, z0: State) -> list[Tensor]:
     aliases = {edge_of(x): x for x in [*z0, *replayer.targets] if x.grad_fn is not None}
     found = survey(results, aliases, first_node=0).tensors
     replayer.note_leaves(found, z0, step=0)
-    direct = set(map(id, found)) & set(map(id, tensors))
-    return [
-        tensors[i] if id(tensors[i]) in direct else replayer.targets[i] for i in replayer.wanted
-    ]
+    used = set(map(id, found))
+    return [tensors[i] if id(tensors[i]) in used else replayer.targets[i] for i in replayer.wanted]

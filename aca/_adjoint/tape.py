@@ -1,4 +1,8 @@
-"""What the forward pass leaves for the backward pass, and taking its steps again."""
+"""The record of a forward pass, and taking its steps again.
+
+The record has two parts. A `StepLog` has the times and other small facts of all accepted steps.
+Their inputs are `Checkpoint`s, which a store holds. A `Tape` joins the two for one backward pass.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from aca._adjoint.cotangents import Weighted
 from aca._field.replayer import Check, Cotangents, Replayer
 from aca._field.side_effects import Snapshot
 from aca._problem.problem import BatchedProblem
@@ -21,8 +26,6 @@ from aca._stepping.events import EventFunction
 from aca.solvers.algebra import State
 from aca.solvers.order import Array
 from aca.solvers.stepper import Step, Stepper, Stepping, VectorField
-
-# The facts about a solve's accepted steps. Their inputs are kept apart, in a store.
 
 
 @dataclass(kw_only=True)
@@ -65,6 +68,7 @@ class Entry(NamedTuple):
     decisions: Decisions
     summary: Summary
     hits: list[np.ndarray] | None
+    """The fields of `EventHits`, if some sample had an event."""
     h: np.ndarray
     """The length of each accepted step, and 0 for the other samples."""
 
@@ -78,6 +82,7 @@ class BatchedLog(StepLog):
     before_finish: dict[int, Snapshot] = field(default_factory=dict)
     """The side effects before the outputs and resets, which follow the search for events."""
     fallback: State = field(default_factory=list)
+    """The state at which the samples that are not stepping are evaluated."""
     event: EventFunction | None = None
     lengths: list[int] = field(default_factory=list)
     """How many tensors each part of the `Results` has."""
@@ -102,6 +107,8 @@ Checkpoints = dict[int, Checkpoint]
 
 
 class StepInput(NamedTuple):
+    """All that a pullback is told of step n."""
+
     n: int
     checkpoint: Checkpoint
     end: State
@@ -115,12 +122,12 @@ Rewinding = Iterator[tuple[int, Checkpoint, float]]
 
 
 class TapeInputs(NamedTuple):
-    """What one backward pass opens its tape with."""
+    """The arguments with which one backward pass opens its tape."""
 
     cotangents: Cotangents
     """Of the solve's results."""
     checkpoints: Checkpoints
-    rewind: Callable[[Any], Rewinding]
+    rewind: Callable[[Tape], Rewinding]
     """The `rewind` of the store that the checkpoints come from."""
     replayer: Replayer
     readings: list[Reading] = []  # noqa: RUF012 (it is never written into)
@@ -142,7 +149,7 @@ class Tape(ABC):
     """The cotangent of the last step's result."""
     stepper: Stepper
     field_tensors: dict[int, Tensor]
-    """Those that get gradients, as replayed graphs hold them, by their places in the totals."""
+    """The field's tensors that get gradients, as replays use them, by their index in the totals."""
 
     def __init__(self, log: StepLog, inputs: TapeInputs) -> None:
         self.log = log
@@ -152,10 +159,13 @@ class Tape(ABC):
         self.replayer = inputs.replayer
         self._rewind = inputs.rewind
         self._show_progress = inputs.show_progress
-        recording, targets = self.replayer.recording, self.replayer.targets
+        recording = self.replayer.recording
         self.check = Check(recording.precision, log.times)
         count = len(recording.field_tensors)
-        self.field_tensors = {i: targets[i] for i in self.replayer.wanted if i < count}
+        self.field_tensors = {}
+        for i in self.replayer.wanted:
+            if i < count:  # a further one carries the gradients of the times
+                self.field_tensors[i] = self.replayer.targets[i]
 
     @abstractmethod
     def lengths(self, n: int) -> Array:
@@ -184,7 +194,7 @@ class Tape(ABC):
         """The `Carry.state` that step n hands on."""
         return []
 
-    def _resume(self, n: int) -> Any:
+    def _resume(self, n: int) -> object:
         """Call this between `Stepper.start` and `Stepper.step`. It returns the step's choices."""
         if n in self.log.before_step:
             self.replayer.effects.restore(self.log.before_step[n])
@@ -195,13 +205,14 @@ class Tape(ABC):
         """Whether step n may have any cotangent besides that of its result."""
 
     @abstractmethod
-    def readings(self, field: VectorField, n: int, step: Step) -> tuple[State, Cotangents]:
+    def readings(self, field: VectorField, n: int, step: Step) -> Weighted:
         """All that the user took from step n, with its graph, and the cotangent of each part."""
 
-    def results(
-        self, field: VectorField, n: int, step: Step, cotangent: Cotangents
-    ) -> tuple[State, Cotangents]:
-        """All that later steps and the user took from step n, and the cotangent of each."""
+    def results(self, field: VectorField, n: int, step: Step, cotangent: Cotangents) -> Weighted:
+        """All that later steps and the user took from step n, and the cotangent of each part.
+
+        `cotangent` is the one that the later steps give the step's result.
+        """
         readings, weights = self.readings(field, n, step)
         return step.z1 + readings, cotangent + weights
 
@@ -228,10 +239,13 @@ class Tape(ABC):
         """The checkpoint of step `stop`, recomputed without a graph from that of step `start`."""
         field = self.replayer.values
         for n in range(start, stop):
-            checkpoint = self.after(n, self.take(field, n, checkpoint.state, checkpoint.effects))
+            step = self.take(field, n, checkpoint.state, checkpoint.effects)
+            checkpoint = self.after(n, step)
+            del step  # or its stages would live through the next step
         return checkpoint
 
     def finish(self) -> None:
+        """End the pass. This raises if a replayed step did not end where the recorded one did."""
         self.check.finish()
 
 

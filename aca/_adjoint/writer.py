@@ -1,5 +1,8 @@
 """Recording the accepted steps while the loop runs.
 
+Each step's time goes into the log, and its input goes to the store. That happens in
+`ScalarWriter.after_attempt`, and for the batched loop in `BatchedWriter.after_finish`.
+
 A replay makes only the evaluations that accepted steps need, one straight after the other. The
 forward pass also made others, and each may have drawn random numbers or updated a buffer:
 
@@ -8,14 +11,13 @@ forward pass also made others, and each may have drawn random numbers or updated
                                   before_step[0]       before_start[1]
 
 The recorder numbers the evaluations. Where the numbers show such a gap, and the side effects have
-changed in it, the log keeps a snapshot from after it. Elsewhere the replay reproduces them by
-itself, which saves the memory.
+changed in the gap, the log gets a snapshot from after the gap. Elsewhere the replay reproduces the
+side effects by itself, which saves the memory.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, cast
 
 import numpy as np
 
@@ -39,17 +41,25 @@ class TapeWriter:
     log: StepLog
 
     def __init__(self, recorder: Recorder, store: Store) -> None:
-        self._recorder, self._store = recorder, store
-        self._before_start = self._before_step = self._after_step = recorder.first_mark
+        self._recorder = recorder
+        self._store = store
+        # Marks on either side of the latest `Stepper.start`, and of the latest `Stepper.step`.
+        self._before_start = recorder.first_mark
         self._after_start = recorder.mark()
+        self._before_step = recorder.first_mark
+        self._after_step = recorder.first_mark
         self._after_last_step = recorder.first_mark
         """The side effects where a replay of the steps so far would leave them."""
 
-    def _record(self, t1: float, choices: Any, replays_alike: bool = True) -> int:
-        """Add the step that has just been taken to the log, and return its number."""
-        log, n = self.log, self.log.steps
-        _keep_after_gap(log.before_start, n, self._after_last_step, self._before_start)
-        _keep_after_gap(log.before_step, n, self._after_start, self._before_step)
+    def _log_step(self, t1: float, choices: object, replays_alike: bool = True) -> int:
+        """Add the step that has just been taken to the log, and return its number.
+
+        `replays_alike` is false if a replay will evaluate the field at other points.
+        """
+        log = self.log
+        n = log.steps
+        _note_gap(log.before_start, n, self._after_last_step, self._before_start)
+        _note_gap(log.before_step, n, self._after_start, self._before_step)
         if choices is not None:
             log.choices[n] = choices
         log.times.append(t1)
@@ -58,13 +68,15 @@ class TapeWriter:
         return n
 
 
-def _keep_after_gap(kept: dict[int, Snapshot], n: int, replayed: Mark, actual: Mark) -> None:
+def _note_gap(snapshots: dict[int, Snapshot], n: int, replayed: Mark, actual: Mark) -> None:
+    """Give step n a snapshot, if a replay would be at `replayed` where the solve was `actual`."""
     if actual.serial != replayed.serial and actual.snapshot is not replayed.snapshot:
-        kept[n] = actual.snapshot
+        assert actual.snapshot is not None
+        snapshots[n] = actual.snapshot
 
 
 class ScalarWriter(TapeWriter, Observer, Stepping):
-    """Stands between the scalar loop and its stepper."""
+    """Stands between the scalar loop and its stepper, and observes each attempt."""
 
     log: ScalarLog
     result: State
@@ -72,17 +84,41 @@ class ScalarWriter(TapeWriter, Observer, Stepping):
 
     def __init__(self, problem: ScalarProblem, stepper: Stepping, recorder: Recorder, store: Store):
         super().__init__(recorder, store)
-        timeline, self._stepper, self._carry_is_from_last_step = problem.timeline, stepper, False
+        self._stepper = stepper
+        self._carry_is_from_last_step = False
+        timeline = problem.timeline
         self.log = ScalarLog(times=[timeline.start], timeline=timeline, stepper=problem.stepper)
 
+    def after_attempt(self, attempt: Attempt) -> None:
+        """Log an accepted step, and give its input to the store."""
+        if not attempt.is_accepted:
+            self._recorder.note_rejection(self._after_start)
+            return
+        step = attempt.step
+        n = self._log_step(attempt.t1, step.choices)
+        self.log.errors.append(attempt.error)
+
+        # A carry from `start` must be computed again, or its gradient would be lost.
+        carried = attempt.carry.state if self._carry_is_from_last_step else []
+        assert self._before_start.snapshot is not None
+        assert self._before_step.snapshot is not None
+        checkpoint = Checkpoint(step.z0, carried, self._before_start.snapshot)
+        self._store.add_step(n, checkpoint, attempt, self._before_step.snapshot)
+
+        self._after_last_step = self._after_step
+        self.result = step.z1
+
+    # The other methods pass the loop's calls on, and mark the side effects around them.
+
     def start(self, field: VectorField, t: Scalar, z: State) -> Carry:
-        self._before_start, self._carry_is_from_last_step = self._recorder.mark(), False
+        self._before_start = self._recorder.mark()
+        self._carry_is_from_last_step = False
         carry = self._stepper.start(field, t, z)
         self._after_start = self._recorder.mark()
         return carry
 
     def step(
-        self, field: VectorField, interval: Interval, z: State, carry: Carry, choices: Any = None
+        self, field: VectorField, interval: Interval, z: State, carry: Carry, choices: object = None
     ) -> Step:
         choices = self._stepper.choose(field, interval, z, carry)
         self._before_step = self._recorder.mark()
@@ -94,35 +130,29 @@ class ScalarWriter(TapeWriter, Observer, Stepping):
         return self._stepper.error_size(field, step, tolerance)
 
     def next_carry(self, step: Step) -> Carry | None:
-        if carry := self._stepper.next_carry(step):
-            self._before_start = self._after_start = self._after_step
-            self._carry_is_from_last_step = True
-            if not carry.state:
-                # The slope was the first evaluation after `step`, and a replay's `start` repeats
-                # it. Only its number is known, since nothing marked the side effects there.
-                self._after_start = Mark(self._after_step.serial + 1, cast(Snapshot, None))
+        carry = self._stepper.next_carry(step)
+        if carry is None:
+            return None
+        self._carry_is_from_last_step = True
+        self._before_start = self._after_step
+        if carry.state:
+            self._after_start = self._after_step
+        else:
+            # The slope was the first evaluation after `step`, and a replay's `start` repeats it.
+            self._after_start = Mark.unobserved(self._after_step.serial + 1)
         return carry
 
     def read(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
         """Evaluate a stage that only outputs need. A callback may have run since the last one."""
-        serial, mark = self._recorder.serial, self._recorder.mark()
-        if mark.serial != serial:
+        serial = self._recorder.serial
+        mark = self._recorder.mark()
+        if mark.serial != serial:  # the callback has changed the side effects
+            assert mark.snapshot is not None
             evaluations = serial - self._after_step.serial
-            self.log.before_reading[self.log.steps - 1] = evaluations, mark.snapshot
-            self._after_step = self._after_step if evaluations else mark
+            self.log.before_reading[self.log.steps - 1] = (evaluations, mark.snapshot)
+            if not evaluations:
+                self._after_step = mark
         return self._recorder(t, z, transform)
-
-    def after_attempt(self, attempt: Attempt) -> None:
-        if not attempt.is_accepted:
-            self._recorder.note_rejection(self._after_start)
-            return
-        n = self._record(attempt.t1, attempt.step.choices)
-        self.log.errors.append(attempt.error)
-        # What `start` has computed must be computed again, or its gradient would be lost.
-        carried = attempt.carry.state if self._carry_is_from_last_step else []
-        checkpoint = Checkpoint(attempt.step.z0, carried, self._before_start.snapshot)
-        self._store.add_step(n, checkpoint, attempt, self._before_step.snapshot)
-        self._after_last_step, self.result = self._after_step, attempt.step.z1
 
 
 class BatchedWriter(TapeWriter, Listener):
@@ -135,14 +165,19 @@ class BatchedWriter(TapeWriter, Listener):
         TapeWriter.__init__(self, recorder, store)
         Listener.__init__(self, problem)
         self.log = BatchedLog(times=[problem.extent.start], problem=replace(problem, z0=[]))
-        self._has_started, self._choices = True, None
+        self._has_started = True
+        self._choices: object = None
 
     def before_start(self) -> None:
         # A compiled attempt makes no further call before `after_step`.
-        self._before_start = self._after_start = self._before_step = self._recorder.mark()
-        self._has_started, self._choices = False, None
+        mark = self._recorder.mark()
+        self._before_start = mark
+        self._after_start = mark
+        self._before_step = mark
+        self._has_started = False
+        self._choices = None
 
-    def choose(self, field: VectorField, interval: Interval, z: State, carry: Carry) -> Any:
+    def choose(self, field: VectorField, interval: Interval, z: State, carry: Carry) -> object:
         if not self._has_started:
             self._after_start = self._recorder.mark()
         self._choices = super().choose(field, interval, z, carry)
@@ -153,19 +188,23 @@ class BatchedWriter(TapeWriter, Listener):
         self._after_step = self._recorder.mark()
 
     def before_finish(self) -> None:
-        _keep_after_gap(
-            self.log.before_finish, self.log.steps, self._after_step, self._recorder.mark()
-        )
+        _note_gap(self.log.before_finish, self.log.steps, self._after_step, self._recorder.mark())
 
     def after_finish(
         self, finished: FinishedStep, report: Report, summary: Summary, hits: EventHits | None
     ) -> None:
+        """Log the step, and give its input to the store."""
         # A replay does not repeat a sample's rejected attempt, whose derivatives may be infinite.
-        n = self._record(report.slowest_time(), self._choices, not report.has_rejections())
-        on_host = hits and [x.cpu().numpy().reshape(len(report.t), -1).copy() for x in hits]
+        replays_alike = not report.has_rejections()
+        n = self._log_step(report.slowest_time(), self._choices, replays_alike)
+        hits_on_host = None
+        if hits is not None:
+            hits_on_host = [x.cpu().numpy().reshape(len(report.t), -1).copy() for x in hits]
         with np.errstate(over="ignore"):
             lengths = report.h.astype(np.float32)
-        self.log.entries.append(Entry(report.decisions, summary, on_host, lengths))
+        self.log.entries.append(Entry(report.decisions, summary, hits_on_host, lengths))
+
+        assert self._before_start.snapshot is not None
         self._store.add(n, Checkpoint(finished.z0, [], self._before_start.snapshot))
         self._after_last_step = self._recorder.mark()
 

@@ -44,7 +44,13 @@ class Mark(NamedTuple):
 
     serial: int
     """The evaluations so far, plus one for each time that other code changed the side effects."""
-    snapshot: Snapshot
+    snapshot: Snapshot | None
+    """None only in an `unobserved` mark."""
+
+    @staticmethod
+    def unobserved(serial: int) -> Mark:
+        """A point whose number is known, but at which nothing looked at the side effects."""
+        return Mark(serial, None)
 
 
 @contextmanager
