@@ -1,4 +1,13 @@
-"""The local error of a step's pullback, measured while the pullback runs."""
+"""The local error of a step's pullback, measured while the pullback runs.
+
+An estimator stands in for the stepper while one step is taken again, and then does its pullback.
+It leaves the norms that it needs in one tensor, so that a compiled graph can return them, and so
+that reading them is the step's one wait for the device. `EstimatorFactory` picks the kind of
+estimator that suits the method.
+
+Besides the cotangent λ of the step's input, some of the field's gradients are *watched*. A step's
+*share* of a gradient is the part that it adds.
+"""
 
 from __future__ import annotations
 
@@ -6,12 +15,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
 
 from aca._adjoint.cotangents import add, negated
@@ -33,43 +41,97 @@ from aca._torch.autograd import next_node_number
 from aca._torch.graphs import nodes_since, place_of
 from aca.solvers.algebra import Scalar, State, as_float, product, sample_norms, weighted_sum
 from aca.solvers.order import Array
-from aca.solvers.rosenbrock import ROUNDINGS
+from aca.solvers.rosenbrock import ROUNDINGS as ROSENBROCK_ROUNDINGS
 from aca.solvers.stepper import Carry, Interval, Step, Stepper, Stepping, Transform, VectorField
 from aca.solvers.tolerance import Tolerance
 from aca.solvers.transfer import upload
 
-# The local error of a step's pullback, measured while the pullback runs.
-#
-# An estimator stands in for the stepper while one step is taken again, and then does its pullback.
-# It leaves the norms that it needs in one tensor, so that a compiled graph can return them, and so
-# that reading them is the step's one wait for the device.
-
 Shares = dict[int, Tensor]
 """For watched tensors, a matrix whose rows are sums of sampled shares of the gradient."""
+
+
+@dataclass(frozen=True)
+class EstimatorFactory:
+    """Makes one solve's estimators. It holds no tensor, so it can be part of a graph's key."""
+
+    batch_dims: int
+    watches_all: bool
+    """Whether to watch the gradients of a network's tensors too."""
+    has_layers: bool
+    is_loose: bool
+    reuses_graphs: bool = False
+    """Whether the stages may share a value's graph, so that their shares cannot be told apart."""
+
+    @classmethod
+    def of(cls, problem: Problem, reuses_graphs: bool = False) -> EstimatorFactory | None:
+        if problem.gradient_control is None:
+            return None
+        traits = problem.field.traits
+        return cls(
+            batch_dims=1 if problem.options.per_sample else 0,
+            # A network's features change no faster than the state does, unless it reads t.
+            watches_all=traits.reads_time or problem.gradient_control.step_limit is not None,
+            has_layers=traits.has_layers,
+            is_loose=problem.rtol >= LOOSE,
+            reuses_graphs=reuses_graphs,
+        )
+
+    def estimator(self, stepper: Stepper, watched: Watchlist) -> Estimator:
+        if stepper.carried_states:
+            return LeapfrogEstimator(stepper, self.batch_dims, Watchlist({}, watched.is_small))
+        if stepper.has_many_stages:
+            return TrapezoidEstimator(stepper, self.batch_dims, watched)
+        if stepper.null_rules is None or (watched.size and self.reuses_graphs):
+            return EmbeddedEstimator(stepper, self.batch_dims, watched)
+        return NullRuleEstimator(stepper, self.batch_dims, watched)
+
+    def watched(self, tensors: dict[int, Tensor]) -> Watchlist:
+        """`tensors` are the field's, by their places in `Pulled.gradients`."""
+        by_id = {
+            id(x): (i, x) for i, x in tensors.items() if x.layout == torch.strided and x.numel()
+        }
+        unique = dict(by_id.values())
+        count = sum(x.numel() for x in unique.values())
+        matrices = [x for x in unique.values() if x.dim() > 1]
+        is_network = self.has_layers or len(matrices) > 1
+        most_if_small = FEW_PARAMETERS if is_network else MOST_WATCHED
+        is_small = count <= most_if_small and not self.is_loose
+        is_watched = is_small or self.watches_all or not is_network
+        return Watchlist(unique if is_watched else {}, is_small)
 
 
 class Watchlist:
     """The field's tensors whose gradients are watched, by their places in `Pulled.gradients`."""
 
     def __init__(self, tensors: dict[int, Tensor], is_small: bool) -> None:
-        self.tensors, self.is_small = tensors, is_small
+        self.tensors = tensors
+        self.is_small = is_small
+        """Whether each real number is watched on its own, and not each tensor as a whole."""
         self.by_place = {place_of(x): key for key, x in tensors.items()}
-        sizes = [x.numel() * (1 + x.is_complex()) if is_small else 1 for x in tensors.values()]
-        self.size = sum(sizes)
-        ends = zip(tensors, accumulate(sizes), sizes, strict=True)
-        self.columns = {key: range(end - size, end) for key, end, size in ends}
+        self.columns: dict[int, range] = {}
         """Where each tensor's entries are in `Estimate.shares`."""
+        self.size = 0
+        for key, x in tensors.items():
+            count = 1
+            if is_small:
+                count = 2 * x.numel() if x.is_complex() else x.numel()
+            self.columns[key] = range(self.size, self.size + count)
+            self.size += count
 
 
 class Estimator(Stepping, ABC):
+    """Serves one step: take the step through it, `pull` back, and then read the `estimate`."""
+
     norms: Tensor
     """Rows with an entry per sample, and then rows with one per watched gradient, flattened."""
     rows: int
     """The number of rows of the second kind. The first kind has two more: |z| and |λ|."""
 
     def __init__(self, stepper: Stepper, batch_dims: int, watched: Watchlist) -> None:
-        self._stepper, self._batch_dims = stepper, batch_dims
-        self._watched, self._is_small = watched, watched.is_small
+        self._stepper = stepper
+        self._batch_dims = batch_dims
+        self._watched = watched
+        self._is_small = watched.is_small
         self.skips_unused = False
         """Whether `norms` may leave out the tensors that the step has not used."""
         self._measured: Collection[int] = watched.tensors
@@ -90,34 +152,45 @@ class Estimator(Stepping, ABC):
 
     @np.errstate(all="ignore")
     def estimate(self, has_outputs: bool) -> Estimate:
+        """Read `norms` on the host. `has_outputs` says that outputs inside the step had a part."""
         columns = [i for key in self._measured for i in self._watched.columns[key]]
-        count = self.rows * len(columns)
         norms = self.norms.cpu().numpy().astype(float).ravel()
-        of_state, of_shares = norms[: len(norms) - count], norms[len(norms) - count :]
-        rows = of_state.reshape(2 + self.rows, -1)
-        error, roughness = self._errors(rows[2:])
-        shares = np.zeros((self.rows, self._watched.size))
-        shares[:, columns] = of_shares.reshape(self.rows, -1)
-        share_errors = np.add(*self._errors(shares)) if count else shares[0]
+        first_share = len(norms) - self.rows * len(columns)
+
+        by_sample = norms[:first_share].reshape(2 + self.rows, -1)
+        state = by_sample[0]
+        cotangent = by_sample[1]
+        error, roughness = self._errors(by_sample[2:])
+
+        by_gradient = np.zeros((self.rows, self._watched.size))
+        by_gradient[:, columns] = norms[first_share:].reshape(self.rows, -1)
+        shares = by_gradient[0]
+        share_errors = np.add(*self._errors(by_gradient)) if columns else shares
+
         weight = ROUGHNESS_IF_SMALL if self._is_small else ROUGHNESS_IF_LARGE
-        roughness, share_errors = weight * roughness, weight * share_errors
+        roughness = weight * roughness
+        share_errors = weight * share_errors
         if not self._is_small:
             # A kink shows a little in the rule for fast modes too. And an output's cotangent enters
             # as a jump, which looks like a kink. Neither is worth a second look in a large model.
-            of_kinks = np.minimum(roughness, KINK * rows[1])
+            of_kinks = np.minimum(roughness, KINK * cotangent)
             error = np.maximum(error - of_kinks, error / MOST_EXCUSED)
-            roughness = roughness - has_outputs * of_kinks
-        return Estimate(rows[0], rows[1], error, roughness, shares[0], share_errors)
+            # A product with 0 still passes on the NaN of an overflow.
+            excused = 1 if has_outputs else 0
+            roughness = roughness - excused * of_kinks
+        return Estimate(state, cotangent, error, roughness, shares, share_errors)
 
     def _measure(self, z: State, cotangent: Cotangents, rows: State, shares: Shares) -> None:
-        """`rows` are norms by sample."""
+        """Set `norms`, given the step's input and its cotangent. `rows` are norms by sample."""
         sizes = [self._norm([x.detach() for x in z]), self._norm(filled(cotangent[: len(z)], z))]
-        self._keep(torch.stack([*sizes, *rows]), shares)
+        self._set_norms(torch.stack([*sizes, *rows]), shares)
 
-    def _keep(self, norms: Tensor, shares: Shares) -> None:
+    def _set_norms(self, norms: Tensor, shares: Shares) -> None:
+        """`norms` has the rows with an entry per sample. Those of the shares are appended."""
         if self.skips_unused:
             self._measured = list(shares)
-        if matrices := [shares[i] if i in shares else self._no_shares(i) for i in self._measured]:
+        matrices = [shares[i] if i in shares else self._no_shares(i) for i in self._measured]
+        if matrices:
             norms = torch.cat([norms.flatten(), _sizes(matrices, self._is_small, norms).flatten()])
         self.norms = norms
 
@@ -135,42 +208,44 @@ def watched_sizes(gradients: State, is_small: bool) -> Tensor:
 
 
 def _sizes(matrices: State, is_small: bool, like: Tensor) -> Tensor:
+    """Side by side, the size of each element of the matrices, or else of each of their rows."""
     groups = (x.abs() if is_small else x.norm(dim=1, keepdim=True) for x in matrices)
     return torch.cat([x.to(like) for x in groups], 1)
 
 
 def sampled(x: Tensor) -> Tensor:
     """About `MOST_WATCHED` elements of a tensor, as a real vector of float32 or better."""
-    x = x.to_dense() if x.layout != torch.strided else x
-    flat = (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).flatten()
+    if x.layout != torch.strided:
+        x = x.to_dense()
+    if x.is_complex():
+        x = torch.view_as_real(x.resolve_conj())
+    flat = x.flatten()
     if len(flat) > MOST_WATCHED:
-        flat = flat[:: len(flat) // MOST_WATCHED | 1]  # odd, so as not to follow one column
+        stride = (len(flat) // MOST_WATCHED) | 1  # odd, so as not to follow one column
+        flat = flat[::stride]
     return flat if flat.itemsize >= 4 else flat.float()
-
-
-# The error estimate that a Runge-Kutta step's pullback gives for free.
 
 
 class NullRuleEstimator(Estimator):
     """Applies a Runge-Kutta method's null rules, which takes no further evaluation or pullback."""
 
-    def __init__(self, stepper: Stepper, *settings: Any) -> None:
-        super().__init__(stepper, *settings)
+    def __init__(self, stepper: Stepper, batch_dims: int, watched: Watchlist) -> None:
+        super().__init__(stepper, batch_dims, watched)
         assert stepper.null_rules is not None
         self._rules = stepper.null_rules
         self.rows = len(self._rules.weights)
         self._stages: list[Cotangents] = []
         """The cotangent of each stage's input. Hooks put it here, and keep no graph alive."""
         self._shares: Shares = {}
-        self._weights: dict[Any, Sequence[Tensor]] = {}
-        """Those of each stage, by dtype and device."""
+        self._weights: dict[tuple[torch.dtype, torch.device], Sequence[Tensor]] = {}
+        """The rules' weights for each stage, by dtype and device."""
 
     def start(self, field: VectorField, t: Scalar, z: State) -> Carry:
         # An alias keeps the first stage's cotangent apart from the rest of that of z.
         return self._stepper.start(partial(self._evaluate, field), t, [x.view_as(x) for x in z])
 
     def step(
-        self, field: VectorField, interval: Interval, z: State, carry: Carry, choices: Any = None
+        self, field: VectorField, interval: Interval, z: State, carry: Carry, choices: object = None
     ) -> Step:
         return self._stepper.step(partial(self._evaluate, field), interval, z, carry, choices)
 
@@ -181,39 +256,45 @@ class NullRuleEstimator(Estimator):
         self.measure(inputs[: len(self._stages[0])], cotangent)
         return Pulled(cotangent, gradients)
 
-    def watch_stage(self, inputs: list[Any]) -> list[RemovableHandle]:
+    def watch_stage(self, inputs: list[Node | None]) -> list[RemovableHandle]:
         """Begin the next stage, given the nodes of its inputs."""
-        of_input = Cotangents([None] * len(inputs))
+        of_input: Cotangents = [None] * len(inputs)
         self._stages.append(of_input)
         return [
-            node.register_prehook(partial(_store, of_input, member))
+            node.register_prehook(partial(_note_cotangent, of_input, member))
             for member, node in enumerate(inputs)
             if node is not None
         ]
 
-    def watch_shares(self, nodes: list[Any]) -> list[RemovableHandle]:
-        """Autograd adds up the stages' shares of a gradient. Hooks see them before it does."""
+    def watch_shares(self, nodes: list[Node]) -> list[RemovableHandle]:
+        """Hook the latest stage's nodes, to see its shares before autograd adds them to others."""
+        if not self._watched.size:
+            return []
         stage = len(self._stages) - 1
-        return [
-            node.register_hook(partial(_on_gradients, *self._sums_for(key, stage), edge))
-            for node in (nodes if self._watched.size else ())
-            for edge, earlier in enumerate(node.next_functions)
-            if (key := self._watched.by_place.get(earlier)) is not None
-        ]
+        handles = []
+        for node in nodes:
+            for edge, earlier in enumerate(node.next_functions):
+                key = self._watched.by_place.get(earlier)
+                if key is not None:
+                    sums, weights = self._sums_for(key, stage)
+                    handles.append(node.register_hook(partial(_on_gradients, sums, weights, edge)))
+        return handles
 
     def add_stage(self, stage: int, pulled: Pulled) -> None:
         """In place of the hooks: note each evaluation's pullback, from the last to the first."""
         self._stages.insert(0, pulled.cotangent)
         for key in self._watched.tensors:
             if (share := pulled.gradients[key]) is not None:
-                _add_share(*self._sums_for(key, stage), share)
+                sums, weights = self._sums_for(key, stage)
+                _add_share(sums, weights, share)
 
     def measure(self, z: State, cotangent: Cotangents) -> None:
         """Call this after the pullback, with the step's input and its cotangent."""
-        stages, self._stages = [filled(stage, z) for stage in self._stages], []
+        stages = [filled(stage, z) for stage in self._stages]
+        self._stages = []
         shares = self._shares
         if len(z) == 1 and z[0].is_cpu and z[0].numel() <= STACKED:
-            self._keep(self._stacked_norms([z, filled(cotangent[:1], z), *stages]), shares)
+            self._set_norms(self._stacked_norms([z, filled(cotangent[:1], z), *stages]), shares)
         else:
             rows = [self._norm(weighted_sum(1.0, terms, stages)) for terms in self._rules.terms]
             self._measure(z, cotangent, rows, shares)
@@ -244,16 +325,19 @@ class NullRuleEstimator(Estimator):
         if key not in self._shares:
             self._shares[key] = self._no_shares(key)
         sums = self._shares[key]
-        if (kind := (sums.dtype, sums.device)) not in self._weights:
+        kind = (sums.dtype, sums.device)
+        if kind not in self._weights:
             self._weights[kind] = upload(self._rules.weights.T, *kind).unbind()
         return sums, self._weights[kind][stage]
 
 
-def _store(cotangent: Cotangents, member: int, given: tuple[Tensor | None, ...]) -> None:
+def _note_cotangent(cotangent: Cotangents, member: int, given: tuple[Tensor | None, ...]) -> None:
     cotangent[member] = given[0]
 
 
-def _on_gradients(sums: Tensor, weights: Tensor, edge: int, gradients: Cotangents, _: Any) -> None:
+def _on_gradients(
+    sums: Tensor, weights: Tensor, edge: int, gradients: Cotangents, _: Cotangents
+) -> None:
     if (share := gradients[edge]) is not None:
         _add_share(sums, weights, share)
 
@@ -263,59 +347,16 @@ def _add_share(sums: Tensor, weights: Tensor, share: Tensor) -> None:
         sums.addr_(weights, sampled(share))
 
 
-@dataclass(frozen=True)
-class EstimatorFactory:
-    """Makes one solve's estimators. It holds no tensor, so it can be part of a graph's key."""
-
-    batch_dims: int
-    watches_all: bool
-    """Whether to watch the gradients of a network's tensors too."""
-    has_layers: bool
-    is_loose: bool
-    reuses_graphs: bool = False
-    """Whether the stages may share a value's graph, so that their shares cannot be told apart."""
-
-    @classmethod
-    def of(cls, problem: Problem, reuses_graphs: bool = False) -> EstimatorFactory | None:
-        if problem.gradient_control is None:
-            return None
-        traits, batch_dims = problem.field.traits, int(problem.options.per_sample)
-        # A network's features change no faster than the state does, unless it reads t.
-        watches_all = traits.reads_time or problem.gradient_control.step_limit is not None
-        return cls(batch_dims, watches_all, traits.has_layers, problem.rtol >= LOOSE, reuses_graphs)
-
-    def estimator(self, stepper: Stepper, watched: Watchlist) -> Estimator:
-        if stepper.carried_states:
-            return LeapfrogEstimator(stepper, self.batch_dims, Watchlist({}, watched.is_small))
-        if stepper.has_many_stages:
-            return TrapezoidEstimator(stepper, self.batch_dims, watched)
-        has_rules = stepper.null_rules is not None and not (watched.size and self.reuses_graphs)
-        return (NullRuleEstimator if has_rules else EmbeddedEstimator)(
-            stepper, self.batch_dims, watched
-        )
-
-    def watched(self, tensors: dict[int, Tensor]) -> Watchlist:
-        """`tensors` are the field's, by their places in `Pulled.gradients`."""
-        unique = {
-            id(x): (i, x) for i, x in tensors.items() if x.layout == torch.strided and x.numel()
-        }
-        count = sum(x.numel() for _, x in unique.values())
-        is_network = self.has_layers or sum(x.dim() > 1 for _, x in unique.values()) > 1
-        is_small = count <= (FEW_PARAMETERS if is_network else MOST_WATCHED) and not self.is_loose
-        is_watched = is_small or self.watches_all or not is_network
-        return Watchlist(dict(unique.values()) if is_watched else {}, is_small)
-
-
 class EmbeddedEstimator(Estimator):
     """Pulls back a second time, through the method's own error estimate. It serves any method."""
 
     rows = 2
 
     def step(
-        self, field: VectorField, interval: Interval, z: State, carry: Carry, choices: Any = None
+        self, field: VectorField, interval: Interval, z: State, carry: Carry, choices: object = None
     ) -> Step:
         step = self._stepper.step(field, interval, z, carry, choices)
-        self._taken = [(field, step, carry.slope)]
+        self._taken = [(field, step, carry.slope)]  # `pull` pops it, so that the graph can go
         return step
 
     def pull(self, pull: Pull, results: State, weights: Cotangents, inputs: State) -> Pulled:
@@ -325,25 +366,28 @@ class EmbeddedEstimator(Estimator):
             estimate = self._stepper.errors(field, step)[0]
         found, gradients = pull(results, weights, [*inputs, *step.z1], True)
         cotangent = found[: len(inputs)]
+        of_z1 = found[len(inputs) :]
         # The cotangent at the step's end lacks the outputs', and that at its start any fast mode.
-        total = add(found[len(inputs) :], cotangent[: len(z)])
-        error = pull(estimate, total, z, self._stepper.damping is not None)
+        total = add(of_z1, cotangent[: len(z)])
+        damping = self._stepper.damping
+        retains = damping is not None
+        error = pull(estimate, total, z, retains)
         of_z = filled(error.cotangent, z)
         size = self._norm(of_z)
-        if (damping := self._stepper.damping) is not None:
+        if damping is not None:
             # Count only what earlier steps will leave of the error. That of the stiff modes is
             # large, in the cotangent and in the gradients, and cancels. It may take two steps.
-            once, first = damping.damp(step, of_z)
-            twice, second = damping.damp(step, once)
-            more = pull(slope, add([*first], [*second]), z, False)
-            error = Pulled([*twice], add(error.gradients, more.gradients))
+            once, of_first_slope = damping.damp(step, of_z)
+            twice, of_second_slope = damping.damp(step, once)
+            more = pull(slope, add(list(of_first_slope), list(of_second_slope)), z, False)
+            error = Pulled(list(twice), add(error.gradients, more.gradients))
             size = self._norm(twice).maximum(size * damping.survival(of_z, once, twice))
         shares = self._shares(gradients, error.gradients)
         if damping is not None and damping.has_mass(step):
             # A loss on a constraint, such as a + b where that is 1, leaves only rounding to pull
             # back. Its error is as large as itself, however short the step.
             eps = max(torch.finfo(x.dtype).eps for x in z)
-            noise = ROUNDINGS * eps * self._norm(filled(found[len(inputs) :], z))
+            noise = ROSENBROCK_ROUNDINGS * eps * self._norm(filled(of_z1, z))
             size = (size - noise).clamp(min=0)
             of_loss = (noise * self._norm([x.detach() for x in z])).sum()
             for rows in shares.values():
@@ -352,11 +396,13 @@ class EmbeddedEstimator(Estimator):
         return Pulled(cotangent, gradients)
 
     def _shares(self, gradients: Cotangents, errors: Cotangents) -> Shares:
-        return {
-            i: torch.stack(list(map(sampled, filled([gradients[i], errors[i]], [x, x]))))
-            for i, x in self._watched.tensors.items()
-            if gradients[i] is not None
-        }
+        """Two rows for each watched tensor that the step has used: its share, and its error."""
+        shares: Shares = {}
+        for i, x in self._watched.tensors.items():
+            if gradients[i] is not None:
+                share, error = filled([gradients[i], errors[i]], like=[x, x])
+                shares[i] = torch.stack([sampled(share), sampled(error)])
+        return shares
 
     def _errors(self, rows: Array) -> Sequence[Array]:
         return rows[1], 0 * rows[1]
@@ -370,7 +416,7 @@ class TrapezoidEstimator(EmbeddedEstimator):
 
     def pull(self, pull: Pull, results: State, weights: Cotangents, inputs: State) -> Pulled:
         field, step, _ = self._taken.pop()
-        # The graph is kept, since a field in unit time shares that of h among its evaluations.
+        # The graph is retained, since a field in unit time shares that of h among its evaluations.
         found, gradients = pull(results, weights, [*inputs, *step.z1], True)
 
         def pull_slope(t: Scalar, z: State, of_slope: State) -> Pulled:
@@ -385,15 +431,22 @@ class TrapezoidEstimator(EmbeddedEstimator):
     def compare(
         self, step: Step, of_z1: Cotangents, pulled: Pulled, pull_slope: Callable[..., Pulled]
     ) -> None:
-        """`pull_slope(t, z, cotangent)` pulls back through one evaluation."""
+        """Measure the defect λ1 - λ0 + h/2·(J0ᵀ·λ0 + J1ᵀ·λ1), and the like for the gradients.
+
+        λ1 is `of_z1`, and λ0 is in the step's `pulled`. `pull_slope(t, z, cotangent)` pulls back
+        through one evaluation, which applies the transposed Jacobian J there.
+        """
         _, h, first, last = map(as_float, step.interval)
         of_z0 = pulled.cotangent[: len(step.z0)]
-        defect, of_gradients = add(of_z1, negated(of_z0)), negated(pulled.gradients)
+        defect = add(of_z1, negated(of_z0))
+        gradient_defects = negated(pulled.gradients)
         for t, z, cotangent in ((first, step.z0, of_z0), (last, step.z1, of_z1)):
             half = pull_slope(t, z, [h / 2 * x for x in filled(cotangent, z)])
-            defect, of_gradients = add(defect, half.cotangent), add(of_gradients, half.gradients)
+            defect = add(defect, half.cotangent)
+            gradient_defects = add(gradient_defects, half.gradients)
         size = self._norm(filled(defect, step.z0))
-        self._measure(step.z0, of_z0, [size, size], self._shares(pulled.gradients, of_gradients))
+        shares = self._shares(pulled.gradients, gradient_defects)
+        self._measure(step.z0, of_z0, [size, size], shares)
 
 
 class LeapfrogEstimator(Estimator):
@@ -405,32 +458,33 @@ class LeapfrogEstimator(Estimator):
     rows = 3
 
     def step(
-        self, field: VectorField, interval: Interval, z: State, carry: Carry, choices: Any = None
+        self, field: VectorField, interval: Interval, z: State, carry: Carry, choices: object = None
     ) -> Step:
         def evaluate(t: Scalar, z: State, transform: Transform | None = None) -> State:
             slope = [x.view_as(x) for x in field(t, z, transform)]
-            self._stage = [
-                *z,
-                *(x if x.requires_grad else y for x, y in zip(slope, z, strict=True)),
-            ]
+            # Only a tensor that requires grad can be pulled back to, so z stands in for the others.
+            pullable = [x if x.requires_grad else y for x, y in zip(slope, z, strict=True)]
+            self._stage = [*z, *pullable]
             return slope
 
         self._h = abs(as_float(interval.h))
         return self._stepper.step(evaluate, interval, z, carry, choices)
 
     def pull(self, pull: Pull, results: State, weights: Cotangents, inputs: State) -> Pulled:
-        stage, self._stage = self._stage, []
+        stage = self._stage
+        self._stage = []
+        members = len(stage) // 2
         found, gradients = pull(results, weights, [*inputs, *stage], False)
-        z, cotangent = inputs[: len(stage) // 2], found[: len(inputs)]
-        parts = (
-            found[len(inputs) : -len(z)],
-            found[-len(z) :],
-            cotangent[len(z) :] or [None] * len(z),
-        )
-        of_point, of_slope, of_velocity = (self._norm(filled(part, z)) for part in parts)
+        z = inputs[:members]
+        cotangent = found[: len(inputs)]
+        of_stage = found[len(inputs) :]
+        of_point = self._norm(filled(of_stage[:members], z))
+        of_slope = self._norm(filled(of_stage[members:], z))
+        of_velocity = self._norm(filled(cotangent[members:] or [None] * members, z))
         self._measure(z, cotangent, [of_point, of_slope / self._h, of_velocity / self._h], {})
         return Pulled(cotangent, gradients)
 
     def _errors(self, rows: Array) -> Sequence[Array]:
-        rate = rows[0] / (rows[1] + 1e-300)
-        return rate**2 * (rows[0] + rows[2]) / 6, 0 * rate
+        of_point, of_slope, of_velocity = rows
+        rate = of_point / (of_slope + 1e-300)  # h·ρ
+        return rate**2 * (of_point + of_velocity) / 6, 0 * rate

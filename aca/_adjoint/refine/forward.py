@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -31,7 +31,7 @@ from aca._torch.autograd import hooks_muted
 from aca._torch.graphs import leaves_of
 from aca._torch.host import on_tangents, to_host
 from aca._torch.transforms import has_graph, inner_vjp, level_with_graph, transforms_active
-from aca.solvers.algebra import State, sample_norms, spread
+from aca.solvers.algebra import Scalar, State, sample_norms, spread
 from aca.solvers.order import Array
 from aca.solvers.stepper import Step, VectorField
 
@@ -40,11 +40,12 @@ P = TypeVar("P", bound=Problem)
 
 def limiting_steps(problem: P, is_needed: Callable[[], bool] = lambda: True) -> P:
     """The problem, with the error of its derivatives controlled whenever `is_needed`."""
-    if (estimators := EstimatorFactory.of(problem)) is None:
+    estimators = EstimatorFactory.of(problem)
+    if estimators is None:
         return problem
     limiter = cache(partial(StepLimiter, problem, estimators))
 
-    def error(field: VectorField, step: Step, h: Any, retake: Retake) -> Any:
+    def error(field: VectorField, step: Step, h: Scalar, retake: Retake) -> Scalar:
         return limiter()(field, step, h, retake) if is_needed() else 0 * h
 
     return replace(problem, derivative_error=error)
@@ -56,39 +57,53 @@ class StepLimiter:
     def __init__(self, problem: Problem, estimators: EstimatorFactory) -> None:
         assert problem.gradient_control is not None
         assert problem.tolerance is not None
-        self._field, self._stepper, self._estimators = problem.field, problem.stepper, estimators
+        self._field = problem.field
+        self._stepper = problem.stepper
+        self._estimators = estimators
         self._errors = ErrorControl(
             problem.gradient_control.step_limit, problem.aimed_rtol, steps=10
         )
         self._atol = min(float(to_host([x.min()]).min()) for x in problem.tolerance.atol)
-        self._probe, self._peak, self._has_failed = (
-            RandomCotangent(estimators.batch_dims),
-            0.0,
-            False,
-        )
+        self._probe = RandomCotangent(estimators.batch_dims)
+        self._peak = 0.0
+        """The largest norm that a tangent has had."""
+        self._has_failed = False
 
     @np.errstate(all="ignore")
-    def __call__(self, field: VectorField, step: Step, h: Any, retake: Retake) -> Any:
+    def __call__(self, field: VectorField, step: Step, h: Scalar, retake: Retake) -> Scalar:
+        """The error of the step's derivatives, in units of their limit.
+
+        That is (h / longest)^order, where `longest` is the longest step that all samples and all
+        derivatives allow. `h` is the step's length, and 0 for a sample whose step has failed.
+        """
         lengths = h if isinstance(h, Tensor) else step.z1[0].real.new_tensor(h)
         found = self._of_tangents(field, step, lengths)
         if not found and torch.is_grad_enabled() and any(map(has_graph, step.z1)):
             found = self._of_probe(field, step, lengths, retake)
-        order, limit = self._stepper.error_order or 1, self._errors.limit / FORWARD_STRICTNESS
+        order = self._stepper.error_order or 1
+        limit = self._errors.limit / FORWARD_STRICTNESS
+        table = np.hstack([np.zeros((2, 1)), *found])
         # An infinite derivative, as of √0, is not for a shorter step to mend.
-        errors, of_lengths = np.nan_to_num(np.hstack([np.zeros((2, 1)), *found]), posinf=0)
-        errors = errors * (of_lengths > 0) / limit
-        self._has_failed |= errors.max() > 1
+        errors, tried_lengths = np.nan_to_num(table, posinf=0)
+        errors = errors * (tried_lengths > 0) / limit
+        if errors.max() > 1:
+            self._has_failed = True
         if errors.max() <= 1:
             self._errors.count_step()
         # Until a step fails, the steps are those of a solve without a derivative.
-        if not (self._has_failed and (binds := errors > 1e-3).any()):
+        binds = errors > 1e-3
+        if not (self._has_failed and binds.any()):
             return 0 * h
-        return (h / float((of_lengths * errors ** (-1 / order))[binds].min())) ** order
+        allowed_lengths = tried_lengths * errors ** (-1 / order)
+        longest = float(allowed_lengths[binds].min())
+        return (h / longest) ** order
 
     def _of_tangents(self, field: VectorField, step: Step, lengths: Tensor) -> list[Array]:
         """For each level of forward mode, a row of relative errors and one of step lengths."""
-        members, found = len(step.z0), []
-        estimate, noise = self._stepper.errors(field, step)[0], self._noise(step)
+        members = len(step.z0)
+        estimate = self._stepper.errors(field, step)[0]
+        noise = self._noise(step)
+        found: list[Array] = []
 
         def read(tangents: State, constants: State) -> None:
             parts = (tangents[i : i + members] for i in range(0, len(tangents), members))
@@ -105,13 +120,15 @@ class StepLimiter:
         self, field: VectorField, step: Step, lengths: Tensor, retake: Retake
     ) -> list[Array]:
         """The same for reverse mode, with a random cotangent in place of the one to come."""
-        stepper, limit = self._stepper, self._errors.limit / FORWARD_STRICTNESS
+        stepper = self._stepper
+        limit = self._errors.limit / FORWARD_STRICTNESS
         probe = [x * spread(lengths > 0, x) for x in self._probe.next(step.z0, limit)]
         z1, estimate, pull = self._linearized(field, step, retake)
         zeros = list(map(torch.zeros_like, step.z1))
         weights = self._damped(step, [x + 0 * y.detach() for x, y in zip(probe, z1, strict=True)])
         with torch.no_grad():
-            error, size = self._norm(self._damped(step, pull(zeros, weights))), self._norm(probe)
+            error = self._norm(self._damped(step, pull(zeros, weights)))
+            size = self._norm(probe)
             rows = [error / size, lengths, size * self._noise(step)]
             errors, h, noise = to_host([x.to(error) for x in rows]).astype(float)
             is_stiff = stepper.damping is not None or stepper.has_many_stages
@@ -119,11 +136,11 @@ class StepLimiter:
             self._probe.carry(pull(weights, zeros), held_back=is_stiff or largest > limit / 100)
         found = [np.array([errors, h])]
         if transforms_active():  # else the shares' pullbacks would run through all earlier steps
-            change = [b - a.detach() for a, b in zip(step.z0, z1, strict=True)]
-            shares, of_shares = self._shares(weights, change, estimate)
-            worst = (
-                self._errors.of_shares(shares, of_shares, np.nansum(noise)) if len(shares) else 0
-            )
+            change = [end - start.detach() for start, end in zip(step.z0, z1, strict=True)]
+            shares, share_errors = self._shares(weights, change, estimate)
+            worst = 0.0
+            if len(shares):
+                worst = self._errors.of_shares(shares, share_errors, np.nansum(noise))
             if max(largest, worst) <= limit:
                 self._errors.add_shares(shares)
             found.append(np.array([[worst], [h.max()]]))
@@ -142,22 +159,33 @@ class StepLimiter:
         if transforms_active():  # which allow a pullback only through a graph of its own
             (z1, estimate), pull, *_ = inner_vjp(take, [x.detach() for x in step.z0])
             return z1, estimate, lambda *cotangents: pull(cotangents)[0]
-        z1, estimate = step.z1, self._stepper.errors(field, step)[0]
+        z1 = step.z1
+        estimate = self._stepper.errors(field, step)[0]
 
         def pull_graph(of_z1: State, of_estimate: State) -> State:
             results, weights = with_weights(z1 + estimate, [*of_z1, *of_estimate])
             inputs = [x if x.requires_grad else fresh_leaves([x])[0] for x in step.z0]
-            return list(torch.autograd.grad(results, inputs, weights, True, materialize_grads=True))
+            of_z0 = torch.autograd.grad(
+                results, inputs, weights, retain_graph=True, materialize_grads=True
+            )
+            return list(of_z0)
 
         return z1, estimate, pull_graph
 
     def _damped(self, step: Step, cotangent: State) -> State:
-        if (damping := self._stepper.damping) is None:
+        """The cotangent after two steps of damping, if the method damps stiff modes."""
+        damping = self._stepper.damping
+        if damping is None:
             return cotangent
-        return damping.damp(step, damping.damp(step, cotangent)[0])[0]
+        for _ in range(2):
+            cotangent = damping.damp(step, cotangent)[0]
+        return cotangent
 
     def _shares(self, weights: State, change: State, estimate: State) -> tuple[Array, Array]:
-        """What the step adds to each watched gradient, and the error of that."""
+        """The step's share of each watched gradient, and the error of that share.
+
+        They are the gradients of ⟨weights, change⟩ and of ⟨weights, estimate⟩.
+        """
         sums = [
             sum((w.conj() * x).real.sum() for w, x in zip(weights, z, strict=True))
             for z in (change, estimate)
@@ -172,10 +200,9 @@ class StepLimiter:
                 torch.autograd.grad(x, leaves, retain_graph=True, materialize_grads=True)
                 for x in roots
             ]
-        sizes = to_host([watched_sizes(list(part), watched.is_small) for part in parts]).astype(
-            float
-        )
-        return sizes[0], sizes[1]
+        sizes = [watched_sizes(list(part), watched.is_small) for part in parts]
+        shares, share_errors = to_host(sizes).astype(float)
+        return shares, share_errors
 
     def _noise(self, step: Step) -> Tensor:
         """A derivative's error below this is lost in the state's rounding, or far below `atol`."""

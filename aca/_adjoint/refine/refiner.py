@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from aca._adjoint.cotangents import add
+from aca._adjoint.cotangents import Weighted, add
 from aca._adjoint.refine.control import (
     LAST_SLIVER,
     SHORTEST_FIRST_SUBSTEP,
@@ -23,8 +23,8 @@ from aca._adjoint.refine.control import (
     RandomCotangent,
 )
 from aca._adjoint.refine.estimators import Estimator, EstimatorFactory
-from aca._adjoint.refine.substeps import OpenSubsteps, Substeps, Weighted
-from aca._adjoint.sweep import Pullback, SplitStep, sweep
+from aca._adjoint.refine.substeps import OpenSubsteps, Substeps
+from aca._adjoint.sweep import Measuring, Pullback, SplitStep, sweep
 from aca._adjoint.tape import StepInput, Tape
 from aca._errors import Interrupted, SolveError, StepLimitError, StepSizeError, warn
 from aca._field.replayer import Cotangents, Pulled, filled
@@ -36,11 +36,19 @@ from aca.solvers.order import Array
 from aca.solvers.stepper import Stepper
 from aca.solvers.transfer import upload
 
-# What a solve keeps for the error control of its backward passes.
+_UNREFINED = "gradient_rtol=math.inf gives the unrefined gradient, which is probably wrong."
+
+Splits = dict[int, list[float]]
+"""For each step that must be refined, the fractions of it at which its substeps begin and end."""
+
+Recheck = Callable[[bool], Estimate]
+"""Repeats a pullback for its estimate alone. It is told whether the first estimate was finite."""
 
 
 @dataclass(frozen=True)
 class Refinement:
+    """A solve's settings for the error control of its backward passes."""
+
     control: GradientControl
     rtol: float
     estimators: EstimatorFactory
@@ -65,10 +73,6 @@ class Refinement:
         return cls(control, problem.aimed_rtol, estimators, open_step, always_refined, stats)
 
 
-Splits = dict[int, list[float]]
-"""For each step that must be refined, the fractions of it at which its substeps begin and end."""
-
-
 class Accepted(NamedTuple):
     """The verdict on a step whose pullback is good enough."""
 
@@ -83,18 +87,19 @@ class Rejected(NamedTuple):
     """Returns its substeps, and what their `open` returns. That takes work, so it is done late."""
 
 
-Recheck = Callable[[bool], Estimate]
-"""Repeats a pullback for its estimate alone. It is told whether the first estimate was finite."""
-
-
 class Refiner:
-    """Serves one backward pass."""
+    """Serves one backward pass.
+
+    Each step is first pulled back whole, by `_pull_whole`. If the error of that is too large,
+    `_refine` pulls it back again as substeps, whose lengths `_substeps` chooses.
+    """
 
     def __init__(self, refinement: Refinement, tape: Tape) -> None:
         self._refinement = refinement
         self._tape = tape
         self._stats = refinement.stats
-        self._control, eps = refinement.control, tape.replayer.recording.precision.low_eps
+        self._control = refinement.control
+        eps = tape.replayer.recording.precision.low_eps
         self._errors = ErrorControl(self._control.step_limit, refinement.rtol, tape.steps, eps)
         self._watched = refinement.estimators.watched(tape.field_tensors)
         self._resolved: Array | None = None
@@ -102,7 +107,10 @@ class Refiner:
         self._last_error = math.inf
         self._singular_time: float | None = None
         """Where the field's derivative has been found not to be finite."""
-        self._evaluations, self._position = 0, (math.nan, 0.0)
+        self._evaluations = 0
+        """Those that the substeps have made so far."""
+        self._position = (math.nan, 0.0)
+        """The time of the step being refined and the length of its latest substep, for errors."""
 
     def sweep(self, pullback: Pullback) -> Cotangents:
         """`sweep`, with each step's `pullback` checked."""
@@ -113,7 +121,7 @@ class Refiner:
         if self._singular_time is not None:
             gradients = [*compress(of_z0, is_wanted), *self._tape.replayer.totals]
             if not all(x is None or x.sum().isfinite() for x in gradients):
-                warn(not_finite(self._singular_time))
+                warn(_not_finite(self._singular_time))
         return of_z0
 
     def find_splits(self) -> Splits:
@@ -121,21 +129,25 @@ class Refiner:
 
         This is for a pass that cannot look at its own cotangents. A random one stands in for them.
         """
-        tape, found = self._tape, {}
+        tape = self._tape
+        splits: Splits = {}
         probe = RandomCotangent(self._refinement.estimators.batch_dims)
         with self._reporting():
             for step_input in tape.rewind():
-                n, substeps = step_input.n, self._refinement.open_step(tape, step_input)
+                n = step_input.n
+                substeps = self._refinement.open_step(tape, step_input)
                 cotangent = probe.next(substeps.z, self._errors.limit, renews=tape.is_read(n))
-                estimator, fractions = self._estimator(tape.stepper), [1.0]
+                estimator = self._estimator(tape.stepper)
                 pulled = substeps.pull(0.0, 1.0, cotangent, estimator, reads=False)
-                if self._is_sure_to_fail(n) or not self._accepts(estimator, False, None):
+                if self._is_sure_to_fail(n) or not self._accepts(estimator, has_outputs=False):
+                    splits[n] = [1.0]
+                    # The last `pulled` is that of the earliest substep, and so of the whole step.
                     for s, pulled in self._substeps(n, substeps, cotangent, reads=False):  # noqa: B007
-                        fractions.insert(0, s)
-                    found[n] = fractions
-                probe.carry(filled(pulled.cotangent[: len(cotangent)], cotangent), n in found)
-        self._stats.refined = len(found)
-        return found
+                        splits[n].insert(0, s)
+                members = len(cotangent)
+                probe.carry(filled(pulled.cotangent[:members], cotangent), held_back=n in splits)
+        self._stats.refined = len(splits)
+        return splits
 
     def split_steps(self, fractions: Splits) -> dict[int, SplitStep]:
         """The means to take the steps that `find_splits` has found."""
@@ -150,8 +162,14 @@ class Refiner:
         return dict.fromkeys(fractions, take)
 
     def _pull_step(
-        self, pullback: Pullback, tape: Tape, step_input: StepInput, cotangent: Cotangents, _: Any
+        self,
+        pullback: Pullback,
+        tape: Tape,
+        step_input: StepInput,
+        cotangent: Cotangents,
+        _: Measuring | None,
     ) -> Cotangents:
+        """Bound to `pullback`, this is a `Pullback` that brings its own estimators."""
         verdict = self._pull_whole(pullback, step_input, cotangent)
         if isinstance(verdict, Accepted):
             return verdict.cotangent
@@ -162,37 +180,45 @@ class Refiner:
         self, pullback: Pullback, step_input: StepInput, cotangent: Cotangents
     ) -> Accepted | Rejected:
         """Pull back through the step as it is. If that fails its check, the totals are put back."""
-        n, tape = step_input.n, self._tape
+        n = step_input.n
+        tape = self._tape
 
         @cache
         def opened() -> tuple[Substeps, State, Pulled]:
             substeps = self._refinement.open_step(tape, step_input)
-            return substeps, *substeps.open(cotangent)
+            of_end, bypassing = substeps.open(cotangent)
+            return substeps, of_end, bypassing
 
         def recheck(is_finite: bool) -> Estimate:
             substeps, of_end, _ = opened()
-            return self._recheck(substeps, 0.0, 1.0, of_end, True, is_finite)
+            return self._recheck(substeps, 0.0, 1.0, of_end, reads=True, is_finite=is_finite)
 
         if not self._is_sure_to_fail(n):
             tape.replayer.save_totals()
             estimator = self._estimator(tape.stepper)
             pulled = pullback(tape, step_input, cotangent, estimator)
             # Substeps of another method could not vouch for a leapfrog step.
-            if self._accepts(
-                estimator, tape.is_read(n), None if tape.stepper.carried_states else recheck
-            ):
+            may_recheck = not tape.stepper.carried_states
+            if self._accepts(estimator, tape.is_read(n), recheck if may_recheck else None):
                 return Accepted(pulled)
             tape.replayer.roll_back()
         return Rejected(opened)
 
-    def _refine(self, n: int, substeps: Substeps, of_end: State, beside: Pulled) -> Cotangents:
-        replayer, members, total, count = self._tape.replayer, len(of_end), beside.cotangent, 0
+    def _refine(self, n: int, substeps: Substeps, of_end: State, bypassing: Pulled) -> Cotangents:
+        """The cotangent of step n's input, by substeps. The last two are from `Substeps.open`."""
+        replayer = self._tape.replayer
+        members = len(of_end)
         self._require_known_outputs(substeps)
-        replayer.add(beside.gradients)
+        replayer.add(bypassing.gradients)
+        total = bypassing.cotangent
+        count = 0
         for s, (cotangent, gradients) in self._substeps(n, substeps, of_end, reads=True):
             replayer.add(gradients)
-            # Only the earliest substep reads z0, but each reads a sample's start time.
-            total = add(total, [*[None] * members, *cotangent[members:]] if s else cotangent)
+            if s == 0:
+                total = add(total, cotangent)
+            else:  # only the earliest substep reads z0, but each reads a sample's start time
+                of_z0: Cotangents = [None] * members
+                total = add(total, of_z0 + cotangent[members:])
             count += 1
         if count > 1:
             self._stats.refined += 1
@@ -201,8 +227,13 @@ class Refiner:
     def _substeps(
         self, n: int, substeps: Substeps, cotangent: State, reads: bool
     ) -> Iterator[tuple[float, Pulled]]:
-        """Pull back through step n by adaptive substeps. Yields the start and pullback of each."""
-        tape, s, longest, lengths = self._tape, 1.0, 0.0, self._tape.lengths(n)
+        """Pull back through step n by adaptive substeps. Yields the start and pullback of each.
+
+        Positions are fractions of the step, and run from 1 down to 0. `cotangent` is that of the
+        step's result. With `reads`, the cotangents of the outputs inside the step join it.
+        """
+        tape = self._tape
+        lengths = tape.lengths(n)
         new_controller = partial(
             AdaptiveController,
             error_order=substeps.stepper.error_order or 1,
@@ -210,24 +241,27 @@ class Refiner:
             limits=SUBSTEP_LIMITS,
         )
         controller = new_controller(self._first_fraction(substeps.stepper, lengths))
+        s = 1.0
+        longest = 0.0  # of the accepted substeps
         was_finite = False  # in any attempt from s
         while s != 0:
-            earlier, count = controller.propose(s), tape.replayer.field.count
-            self._position = tape.times[n], (s - earlier) * float(lengths.max())
+            earlier = controller.propose(s)
+            count_before = tape.replayer.field.count
+            self._position = (tape.times[n], (s - earlier) * float(lengths.max()))
             estimator = self._estimator(substeps.stepper)
             pulled = substeps.pull(earlier, s, cotangent, estimator, reads)
             recheck = partial(self._recheck, substeps, earlier, s, cotangent, reads)
-            found, error = self._estimate_error(
-                estimator, reads and bool(substeps.of_outputs(earlier, s)), recheck
-            )
-            self._spend(tape.replayer.field.count - count)
-            was_finite |= math.isfinite(error)
+            has_outputs = reads and bool(substeps.of_outputs(earlier, s))
+            found, error = self._estimate_error(estimator, has_outputs, recheck)
+            self._spend(tape.replayer.field.count - count_before)
+            if math.isfinite(error):
+                was_finite = True
             is_singular = not was_finite and s <= LAST_SLIVER
             try:
                 is_accepted = controller.accept(error)
             except Stalled:
                 if was_finite:
-                    raise unresolved() from None
+                    raise _unresolved() from None
                 is_singular = True
             if is_singular:
                 # The gradient itself is NaN or inf. Let that through, and check the other samples.
@@ -241,13 +275,19 @@ class Refiner:
                 if earlier != 0:  # the step has become one more pullback
                     self._errors.steps += 1
                 yield earlier, pulled
-                longest, s = max(longest, s - earlier), earlier
+                longest = max(longest, s - earlier)
+                s = earlier
                 cotangent = self._unless_extinct(pulled.cotangent, cotangent, found)
             del pulled
         is_far_off = longest * SUBSTEP_LIMITS.most_growth < 1
-        self._resolved = longest * np.where(lengths > 0, lengths, math.inf) if is_far_off else None
+        if is_far_off:
+            self._resolved = longest * np.where(lengths > 0, lengths, math.inf)
+        else:
+            self._resolved = None
 
-    def _accepts(self, estimator: Estimator, has_outputs: bool, recheck: Recheck | None) -> bool:
+    def _accepts(
+        self, estimator: Estimator, has_outputs: bool, recheck: Recheck | None = None
+    ) -> bool:
         """Whether a whole step's pullback is good enough."""
         found, error = self._estimate_error(estimator, has_outputs, recheck, is_whole=True)
         if error <= 1:
@@ -270,17 +310,22 @@ class Refiner:
         Outputs and noise blur an estimate, and after an overflow there is none. Before such a
         pullback fails, `recheck` repeats it without them.
         """
-        found, agree = estimator.estimate(has_outputs), self._control.agree
+        found = estimator.estimate(has_outputs)
+        agree = self._control.agree
         is_noisy = self._tape.replayer.effects.generators.are_replayed
         error, is_blurred = agree(self._errors.error(found, is_whole), has_outputs or is_noisy)
         if error > 1 and recheck is not None and (is_blurred or error == math.inf):
-            (error,) = agree(self._errors.error(recheck(error < math.inf), is_whole))
+            is_finite = error < math.inf
+            (error,) = agree(self._errors.error(recheck(is_finite), is_whole))
         return found, error
 
     def _recheck(
         self, substeps: Substeps, s0: float, s1: float, of_end: State, reads: bool, is_finite: bool
     ) -> Estimate:
-        total = filled(add([*of_end], substeps.of_outputs(s0, s1) if reads else []), of_end)
+        """Estimate the part from s0 to s1 again, with its outputs' cotangents moved to its end."""
+        of_outputs = substeps.of_outputs(s0, s1) if reads else []
+        total = filled(add(list(of_end), of_outputs), of_end)
+        del of_outputs  # or it would live through the pullback
         if not is_finite:  # if this passes, the cotangent was too large, as GradScaler must learn
             total = [x.nan_to_num(0, 0, 0).sgn() for x in total]
         estimator = self._estimator(substeps.stepper)
@@ -295,13 +340,15 @@ class Refiner:
 
     def _is_sure_to_fail(self, n: int) -> bool:
         """A step far longer than the substeps just taken could pass only by chance."""
-        return n in self._refinement.always_refined or (
-            self._resolved is not None
-            and bool((self._tape.lengths(n) > SUBSTEP_LIMITS.most_growth * self._resolved).any())
-        )
+        if n in self._refinement.always_refined:
+            return True
+        if self._resolved is None:
+            return False
+        return bool((self._tape.lengths(n) > SUBSTEP_LIMITS.most_growth * self._resolved).any())
 
     @np.errstate(divide="ignore")
     def _first_fraction(self, stepper: Stepper, lengths: Array) -> float:
+        """The length of the first substep, as a share of a step that has these `lengths`."""
         if stepper.damping is not None:
             return 0.5  # its error peaks for substeps as short as the stiff modes
         if self._resolved is None:
@@ -311,23 +358,27 @@ class Refiner:
     def _unless_extinct(self, pulled: Cotangents, like: State, found: Estimate) -> State:
         """Zeros in place of a cotangent that has died out, so that the substeps may grow again."""
         cotangent = filled(pulled[: len(like)], like)
-        if not (is_extinct := found.cotangent < self._errors.floor).any():
+        is_extinct = found.cotangent < self._errors.floor
+        if not is_extinct.any():
             return cotangent
-        keeps = upload(~is_extinct, torch.bool, like[0].device)
-        keeps = keeps if self._refinement.estimators.batch_dims else keeps[0]
-        return [x * spread(keeps, x) for x in cotangent]
+        survives = upload(~is_extinct, torch.bool, like[0].device)
+        if not self._refinement.estimators.batch_dims:
+            survives = survives[0]
+        return [x * spread(survives, x) for x in cotangent]
 
     def _require_known_outputs(self, substeps: Substeps) -> None:
-        if self._control.agree(not substeps.knows_outputs())[0]:
-            raise unknown_outputs()
+        (any_unknown,) = self._control.agree(not substeps.knows_outputs())
+        if any_unknown:
+            raise _unknown_outputs()
 
     def _spend(self, evaluations: int) -> None:
         self._evaluations += evaluations
         if self._evaluations > self._control.neval_max:
-            raise over_limit(self._control.neval_max)
+            raise _over_limit(self._control.neval_max)
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
+        """Let all ranks fail together, and add the time and the samples to a failure."""
         try:
             with self._control.together():
                 yield
@@ -340,15 +391,13 @@ class Refiner:
 
 # Why a step cannot be refined.
 
-_UNREFINED = "gradient_rtol=math.inf gives the unrefined gradient, which is probably wrong."
 
-
-def unresolved() -> Interrupted:
+def _unresolved() -> Interrupted:
     advice = f"The derivative of func may be infinite here. {_UNREFINED}"
     return Interrupted(StepSizeError, "no step resolves the gradient", advice)
 
 
-def not_finite(t: float) -> str:
+def _not_finite(t: float) -> str:
     return (
         f"The gradient is NaN or inf, because torch's derivative of func is, near t={t:.6g}. That "
         "is so for a root or a power below 1 of exactly 0, and for a branch that torch.where has "
@@ -356,7 +405,7 @@ def not_finite(t: float) -> str:
     )
 
 
-def unknown_outputs() -> Interrupted:
+def _unknown_outputs() -> Interrupted:
     return Interrupted(
         SolveError,
         "a step does not resolve the gradient, and cannot be refined, since its dense output was "
@@ -365,7 +414,7 @@ def unknown_outputs() -> Interrupted:
     )
 
 
-def over_limit(neval_max: int) -> Interrupted:
+def _over_limit(neval_max: int) -> Interrupted:
     return Interrupted(
         StepLimitError,
         "refining the steps that do not resolve the gradient needs more than "

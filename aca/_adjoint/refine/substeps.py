@@ -1,4 +1,7 @@
-"""Parts of one recorded step, taken again as steps of their own."""
+"""Parts of one recorded step, taken again as steps of their own.
+
+`Substeps` is the interface that the refiner uses. Each of the two loops has a subclass.
+"""
 
 from __future__ import annotations
 
@@ -8,17 +11,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from aca._adjoint.batched_tape import BatchedTape
-from aca._adjoint.cotangents import add, any_batched, negated, rows_of, weighted_rows
+from aca._adjoint.cotangents import Weighted, add, any_batched, negated, rows_of, weighted_rows
 from aca._adjoint.refine.control import IDLE_ERROR, IDLE_LENGTH
 from aca._adjoint.refine.estimators import Estimator
-from aca._adjoint.scalar_tape import CANCELLED, UNEXPLAINED, ScalarTape
+from aca._adjoint.scalar_tape import CANCELLED, UNEXPLAINED, Outputs, ScalarTape
 from aca._adjoint.sweep import stagewise_field
 from aca._adjoint.tape import ScalarLog, StepInput, Tape
 from aca._field.replayer import Cotangents, Pulled, filled, fresh_leaves
@@ -34,23 +37,27 @@ from aca.solvers.interpolation import interpolate
 from aca.solvers.methods import named_stepper
 from aca.solvers.stepper import Stepper, Stepping, Transform
 
-# Parts of one recorded step, taken again as steps of their own.
-
-Weighted = tuple[State, Cotangents]
-"""Results with their graphs, and the cotangent of each."""
-
 
 class Substeps(ABC):
-    """A part of the step runs from the fraction s0 to s1, and may hold outputs."""
+    """One recorded step. A part of it runs from the fraction s0 to s1, and may hold outputs.
+
+    With `by_stages`, a part is pulled back one evaluation at a time.
+    """
 
     def __init__(self, tape: Tape, step_input: StepInput, by_stages: bool) -> None:
-        self._replayer, self._step_input, self._n = tape.replayer, step_input, step_input.n
-        state, _, self._effects = step_input.checkpoint
+        self._replayer = tape.replayer
+        self._step_input = step_input
+        self._n = step_input.n
+        self._effects = step_input.checkpoint.effects
+        state = step_input.checkpoint.z
         members = len(tape.replayer.field.layout.shapes)
-        self.z, self._clock = ([x.detach() for x in z] for z in (state[:members], state[members:]))
+        self.z = [x.detach() for x in state[:members]]
+        self._clock = [x.detach() for x in state[members:]]
+        """The samples' start times in the batched loop. It is empty in the scalar loop."""
         self.stepper = substep_method(tape.stepper)
         self._field = stagewise_field(tape.replayer, self._n) if by_stages else tape.replayer
         self._draws = self._effects.generators
+        """The state of the random generators that each stage of the next part starts from."""
 
     @abstractmethod
     def open(self, cotangent: Cotangents) -> tuple[State, Pulled]:
@@ -79,12 +86,15 @@ class Substeps(ABC):
 
     @abstractmethod
     def _interpolate(self, s: float) -> State:
-        """The recorded step's own value."""
+        """The recorded step's own value at the fraction s."""
 
     def pull(
         self, s0: float, s1: float, cotangent: State, estimator: Estimator, reads: bool
     ) -> Pulled:
-        """Pull back through a part. This adds nothing to the totals."""
+        """Pull the cotangent at s1 back to s0, and with `reads` those of the outputs between.
+
+        This adds nothing to the totals.
+        """
         inputs = fresh_leaves([*self._state_at(s0), *self._clock])
         with torch.enable_grad():
             z1, (results, weights) = self._take(estimator, s0, s1, inputs, reads)
@@ -101,12 +111,15 @@ class Substeps(ABC):
         if self.stepper.damping is None:
             return self._interpolate(s)
         # An interpolated state would excite the stiff modes.
-        return self._take(self.stepper, 0.0, s, [*self.z, *self._clock], False)[0]
+        z, _ = self._take(self.stepper, 0.0, s, [*self.z, *self._clock], reads=False)
+        return z
 
     def _steady_field(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
         """The field, with the same random numbers in each stage. Noise would look like an error."""
         self._replayer.effects.generators.restore(self._draws)
-        return (self._field if torch.is_grad_enabled() else self._replayer.values)(t, z, transform)
+        if torch.is_grad_enabled():
+            return self._field(t, z, transform)
+        return self._replayer.values(t, z, transform)
 
 
 OpenSubsteps = Callable[..., Substeps]
@@ -118,112 +131,133 @@ def substep_method(stepper: Stepper) -> Stepper:
     return named_stepper("dopri5") if stepper.carried_states else stepper
 
 
-# Parts of one step of the scalar loop, taken again.
+# The scalar loop.
 
 
 def idle_leapfrog_steps(problem: ScalarProblem, log: ScalarLog) -> set[int]:
     """The long leapfrog steps that the state did not hold back. One stage cannot show a forcing."""
-    least, most = IDLE_LENGTH * abs(log.times[-1] - log.times[0]), IDLE_ERROR / problem.rtol
-    steps = enumerate(zip(log.errors, pairwise(log.times), strict=True))
-    return {n for n, (error, (t0, t1)) in steps if error < most and abs(t1 - t0) >= least}
+    least_length = IDLE_LENGTH * abs(log.times[-1] - log.times[0])
+    most_error = IDLE_ERROR / problem.rtol
+    idle = set()
+    for n, (t0, t1) in enumerate(pairwise(log.times)):
+        if log.errors[n] < most_error and abs(t1 - t0) >= least_length:
+            idle.add(n)
+    return idle
 
 
 class ScalarSubsteps(Substeps):
-    """For the scalar loop."""
-
     def __init__(self, tape: ScalarTape, step_input: StepInput, by_stages: bool) -> None:
         super().__init__(tape, step_input, by_stages)
-        self._tape, self._ends = tape, tape.log.ends(self._n)
+        self._tape = tape
+        self._ends = tape.log.ends(self._n)
 
     def open(self, cotangent: Cotangents) -> tuple[State, Pulled]:
-        tape, n, members = self._tape, self._n, len(self.z)
+        outputs = self._tape.outputs
+        n = self._n
+        members = len(self.z)
         # The next step has pulled back the last stage's share of this step's outputs: take that
         # back. A leapfrog velocity stands for the slope at the same point.
-        of_slope = cotangent[members:] or negated(tape.outputs.deferred(n))
-        z1, z0 = map(fresh_leaves, (self._step_input.end, self.z))
+        of_last_slope = cotangent[members:] or negated(outputs.deferred(n))
+        z1 = fresh_leaves(self._step_input.end)
+        z0 = fresh_leaves(self.z)
         with torch.enable_grad():
             results, weights = self._dense_correction()
-            for s, z, weight in ((1.0, z1, of_slope), (0.0, z0, tape.outputs.deferred(n - 1))):
-                results, weights = results + (self._slope(s, z) if weight else []), weights + weight
+            of_first_slope = outputs.deferred(n - 1)
+            if of_last_slope:
+                results = results + self._slope(1.0, z1)
+                weights = weights + of_last_slope
+            if of_first_slope:
+                results = results + self._slope(0.0, z0)
+                weights = weights + of_first_slope
         pulled, gradients = self._replayer.pull_without_adding(results, weights, [*z1, *z0], step=n)
         of_end = filled(add(cotangent[:members], pulled[:members]), self.z)
         return of_end, Pulled(pulled[members:], gradients)
 
     def of_outputs(self, s0: float, s1: float) -> Cotangents:
-        (times, values), rows, t0, t1 = (
-            self._outputs,
-            self._rows(s0, s1),
-            *map(self._time, (s0, s1)),
-        )
-        if not (shares := [[0.5 + 0.5 * (x.value - t0) / (t1 - t0 or 1)] for x in times[rows]]):
+        rows = self._rows(s0, s1)
+        times = self._outputs.times[rows]
+        t0 = self._time(s0)
+        t1 = self._time(s1)
+        if not times:
             return []
-        return rows_of(weighted_rows(torch.tensor(shares, device="cpu"), rows_of(values, rows)), 0)
+        length = (t1 - t0) or 1
+        shares = torch.tensor([[0.5 + 0.5 * (x.value - t0) / length] for x in times], device="cpu")
+        sums = weighted_rows(shares, rows_of(self._outputs.cotangents, rows))
+        return rows_of(sums, 0)
 
     def knows_outputs(self) -> bool:
         return self._tape.outputs.has_readings(self._n)
 
     def as_graph(self, fractions: Sequence[float], state: State) -> tuple[State, Weighted]:
-        z, (results, weights) = state[: len(self.z)], self._dense_correction()
+        z = state[: len(self.z)]
+        results, weights = self._dense_correction()
         for s0, s1 in pairwise(fractions):
-            z, (outputs, of_outputs) = self._take(self.stepper, s0, s1, safe_to_walk(z), True)
-            results, weights = results + outputs, weights + of_outputs
+            z, (outputs, of_outputs) = self._take(self.stepper, s0, s1, safe_to_walk(z), reads=True)
+            results = results + outputs
+            weights = weights + of_outputs
         velocity = self._slope(1.0, z) if self._tape.stepper.carried_states else []
         return z + velocity, (results, weights)
 
     def pull(
         self, s0: float, s1: float, cotangent: State, estimator: Estimator, reads: bool
     ) -> Pulled:
-        if not (reads and self._outputs[0][self._rows(s0, s1)]):
+        if not (reads and self._outputs.times[self._rows(s0, s1)]):
+            # A compiled tape can pull back a part that holds no output.
             interval = self._tape.timeline.interval(self._time(s0), self._time(s1))
-            if found := self._tape.pull_substep(interval, partial(self._state_at, s0), cotangent):
-                pulled, estimator.norms = found
+            compiled = self._tape.pull_substep(interval, partial(self._state_at, s0), cotangent)
+            if compiled is not None:
+                pulled, estimator.norms = compiled
                 return pulled
         return super().pull(s0, s1, cotangent, estimator, reads)
 
     def _take(
         self, stepper: Stepping, s0: float, s1: float, state: State, reads: bool
     ) -> tuple[State, Weighted]:
-        timeline, field, ends = (
-            self._tape.timeline,
-            self._steady_field,
-            (self._time(s0), self._time(s1)),
-        )
+        timeline = self._tape.timeline
+        field = self._steady_field
+        ends = (self._time(s0), self._time(s1))
         self._restore_effects(s0)
-        interval, rows = timeline.interval(*ends), self._rows(s0, s1) if reads else slice(0)
+        interval = timeline.interval(*ends)
+        rows = self._rows(s0, s1) if reads else slice(0)
         step = stepper.step(field, interval, state, stepper.start(field, interval.first, state))
-        if not (reads and (times := self._outputs[0][rows])):
+        times = self._outputs.times[rows] if reads else []
+        if not times:
             return step.z1, ([], [])
         outputs = read_outputs(self.stepper, field, timeline, step, ends, times)
-        return step.z1, (outputs, rows_of(self._outputs[1], rows))
+        return step.z1, (outputs, rows_of(self._outputs.cotangents, rows))
 
     def _interpolate(self, s: float) -> State:
         return [member[0] for member in self._read(self._ends, [self._time(s)])]
 
     def _read(self, ends: Sequence[Scalar], times: list[float]) -> State:
         """The recorded step's interpolant at these times, if it lay between `ends`."""
-        weights = output_weights(self._tape.stepper, ends[0], ends[1] - ends[0], np.array(times))
+        t0, t1 = ends
+        weights = output_weights(self._tape.stepper, t0, t1 - t0, np.array(times))
         return [interpolate(x[:, 0], x[0, 1:].unbind(), weights) for x in self._packed]
 
     @cached_property
     @torch.no_grad()
     def _packed(self) -> State:
-        tape, field, checkpoint = self._tape, self._replayer.values, self._step_input.checkpoint
-        step = tape.take(field, self._n, checkpoint.state, checkpoint.effects)
-        return pack_interpolant(tape.stepper, field, step)
+        """The recorded step's input and stages. Each member has shape (1, 1 + stages, *shape)."""
+        field = self._replayer.values
+        checkpoint = self._step_input.checkpoint
+        step = self._tape.take(field, self._n, checkpoint.state, checkpoint.effects)
+        return pack_interpolant(self._tape.stepper, field, step)
 
     @cached_property
-    def _outputs(self) -> tuple[list[Any], Cotangents]:
+    def _outputs(self) -> Outputs:
         return self._tape.outputs.inside(self._n)
 
     def _dense_correction(self) -> Weighted:
         """Dense output has given the step's ends a gradient that its stages would have offset."""
-        tape = self._tape
-        times, weights = (
-            tape.outputs.dense_inside(self._n) if tape.timeline.shift is not None else ([], [])
-        )
+        timeline = self._tape.timeline
+        if timeline.shift is None:
+            return [], []
+        times, weights = self._tape.outputs.dense_inside(self._n)
         if not times:
             return [], []
-        return self._read(list(map(tape.timeline.with_grad, self._ends)), times), negated(weights)
+        ends = list(map(timeline.with_grad, self._ends))
+        return self._read(ends, times), negated(weights)
 
     def _slope(self, s: float, z: State) -> State:
         self._restore_effects(s)
@@ -244,15 +278,18 @@ class ScalarSubsteps(Substeps):
 
     def _rows(self, s0: float, s1: float) -> slice:
         """The outputs after `s0`, up to and including `s1`."""
-        sign, times = self._tape.timeline.direction, self._outputs[0]
-        first, last = (
-            bisect_right(times, sign * self._time(s), key=lambda x: sign * x.value)
-            for s in (s0, s1)
-        )
-        return slice(first if s0 else 0, len(times) if s1 == 1 else last)
+        direction = self._tape.timeline.direction
+        times = self._outputs.times
+
+        def count_until(s: float) -> int:
+            return bisect_right(times, direction * self._time(s), key=lambda x: direction * x.value)
+
+        first = 0 if s0 == 0 else count_until(s0)
+        last = len(times) if s1 == 1 else count_until(s1)
+        return slice(first, last)
 
 
-# Parts of one step, taken again. All samples share the parts, as fractions of their own steps.
+# The batched loop. All samples share the parts, as fractions of their own steps.
 #
 # All that was taken from a step is a reading of its interpolant at some fraction θ, so the first
 # job is to find those readings and their cotangents.
@@ -263,6 +300,14 @@ class _Read(NamedTuple):
 
     theta: Tensor
     cotangents: State
+
+
+class _Recorded(NamedTuple):
+    """The whole step, as the forward pass took it."""
+
+    interpolant: BatchedInterpolant
+    effects: Snapshot
+    """The field's side effects after the step."""
 
 
 @dataclass
@@ -288,7 +333,10 @@ class _SplitInterpolant(BatchedInterpolant):
     def at(self, theta: Tensor, samples: Tensor | None = None) -> State:
         values: State = []
         for s0, s1, interpolant in self.parts:
-            is_inside = (theta > (s0 or -1)) & (theta <= (s1 if s1 < 1 else 2))
+            # The outer parts also take the fractions that lie at the step's ends or beyond.
+            lower = s0 if s0 > 0 else -1
+            upper = s1 if s1 < 1 else 2
+            is_inside = (theta > lower) & (theta <= upper)
             found = interpolant.at(torch.where(is_inside, (theta - s0) / (s1 - s0), 0.0), samples)
             values = select(is_inside, found, values) if values else found
         return values
@@ -297,25 +345,36 @@ class _SplitInterpolant(BatchedInterpolant):
 class BatchedSubsteps(Substeps):
     def __init__(self, tape: BatchedTape, step_input: StepInput, by_stages: bool) -> None:
         super().__init__(tape, step_input, by_stages)
-        self._tape, self._decisions, (self._t,) = tape, tape.decisions(self._n)[0], self._clock
+        self._tape = tape
+        self._decisions, _ = tape.decisions(self._n)
+        (self._t,) = self._clock
         self._reads: list[_Read] = []
+        """All readings of the step's interpolant. `open` finds them."""
 
     def open(self, cotangent: Cotangents) -> tuple[State, Pulled]:
         """Pull back through all that follows the step: outputs, events and resets."""
-        tape, n, members, (t,) = self._tape, self._n, len(self.z), fresh_leaves(self._clock)
+        tape = self._tape
+        n = self._n
+        members = len(self.z)
+        (t,) = fresh_leaves(self._clock)
         interpolant, effects = self._recorded
-        watched = _WatchedInterpolant(**{**vars(interpolant), "z1": fresh_leaves(interpolant.z1)})
+        watched = _WatchedInterpolant(**vars(interpolant))
+        watched.z1 = fresh_leaves(interpolant.z1)
         tape.replayer.effects.restore(effects)
         with torch.enable_grad():
             finished = tape.finish_step(tape.replayer, n, t, watched, by_sample=True)
             results, weights = tape.results(tape.replayer, n, finished, cotangent)
-        leaves = [t, *watched.z1, *(x for read in watched.reads for x in read.cotangents)]
+
+        leaves = [t, *watched.z1]
+        for read in watched.reads:
+            leaves += read.cotangents
         pulled, gradients = tape.replayer.pull_without_adding(results, weights, leaves, step=n)
         of_t, *found = filled(pulled, leaves)
-        of_end, *parts = (found[i : i + members] for i in range(0, len(found), members))
-        reads = [_Read(read.theta, part) for read, part in zip(watched.reads, parts, strict=True)]
+        of_end, *of_reads = (found[i : i + members] for i in range(0, len(found), members))
+        reads = [_Read(read.theta, x) for read, x in zip(watched.reads, of_reads, strict=True)]
         self._reads = reads + self._dense_reads
-        return of_end, Pulled([*[None] * members, of_t], gradients)
+        of_z0: Cotangents = [None] * members
+        return of_end, Pulled([*of_z0, of_t], gradients)
 
     def of_outputs(self, s0: float, s1: float) -> Cotangents:
         total: Cotangents = []
@@ -326,14 +385,17 @@ class BatchedSubsteps(Substeps):
 
     def knows_outputs(self) -> bool:
         interpolants = self._tape.packed_cotangent(self._n)[:-1]
-        for m, of_interpolants in enumerate(() if any_batched(interpolants) else interpolants):
+        if any_batched(interpolants):
+            return True
+        for m, of_interpolants in enumerate(interpolants):
             if of_interpolants is None:
                 continue
-            packed = of_interpolants.movedim(self._t.dim(), 0)
-            miss, size = packed, packed.norm()
+            # Take from the interpolant's cotangent all that the known readings explain.
+            miss = of_interpolants.movedim(self._t.dim(), 0)
+            size = miss.norm()
             for theta, cotangents in self._dense_reads:
-                of_stages = self._recorded[0].weights(theta).movedim(-1, 0)
-                weights = torch.cat([torch.ones_like(theta)[None], of_stages])
+                stage_weights = self._recorded.interpolant.weights(theta).movedim(-1, 0)
+                weights = torch.cat([torch.ones_like(theta)[None], stage_weights])
                 part = cotangents[m][None]
                 miss = miss - (spread(weights.to(size.dtype), part) * part).sum(1)
                 size = size + CANCELLED * part.norm()
@@ -342,56 +404,61 @@ class BatchedSubsteps(Substeps):
         return True
 
     def as_graph(self, fractions: Sequence[float], state: State) -> tuple[State, Weighted]:
-        (*z, t), (recorded, effects), parts = state, self._recorded, []
+        *z, t = state
+        recorded, effects = self._recorded
+        parts = []
         for s0, s1 in pairwise(fractions):
-            parts.append(
-                (s0, s1, self._interpolant(self.stepper, s0, s1, [*safe_to_walk(z), t], reads=True))
-            )
-            z = parts[-1][2].z1
-        interpolant = _SplitInterpolant(**{**vars(recorded), "z1": z}, parts=parts)
+            part = self._interpolant(self.stepper, s0, s1, [*safe_to_walk(z), t], reads=True)
+            parts.append((s0, s1, part))
+            z = part.z1
+        interpolant = _SplitInterpolant(**vars(recorded), parts=parts)
+        interpolant.z1 = z
         self._replayer.effects.restore(effects)
         finished = self._tape.finish_step(self._replayer, self._n, t, interpolant)
         results, weights = self._tape.readings(self._replayer, self._n, finished)
         for theta, cotangents in self._dense_reads:
-            results, weights = results + interpolant.at(theta), [*weights, *cotangents]
+            results = results + interpolant.at(theta)
+            weights = [*weights, *cotangents]
         return finished.z1, (results, weights)
 
     def _take(
         self, stepper: Stepping, s0: float, s1: float, state: State, reads: bool
     ) -> tuple[State, Weighted]:
         inside = self._reads_in(s0, s1) if reads else []
-        interpolant = self._interpolant(stepper, s0, s1, state, bool(inside))
-        results = [x for read in inside for x in interpolant.at(read.theta)]
-        return interpolant.z1, (results, [x for read in inside for x in read.cotangents])
+        interpolant = self._interpolant(stepper, s0, s1, state, reads=bool(inside))
+        results: State = []
+        weights: Cotangents = []
+        for read in inside:
+            results += interpolant.at(read.theta)
+            weights += read.cotangents
+        return interpolant.z1, (results, weights)
 
     def _interpolant(
         self, stepper: Stepping, s0: float, s1: float, state: State, reads: bool
     ) -> BatchedInterpolant:
-        problem, decisions, (*z, t) = self._tape.problem, self._decisions, state
-        self._replayer.effects.restore(self._recorded[1] if s0 else self._effects)
-        start, end = (
-            problem.step_start(t),
-            problem.timeline.with_grad(decisions.end, decisions.stop),
-        )
-        t0, t1 = (torch.lerp(start, end, s) for s in (s0, s1))
-        unit = UnitStep(
-            problem, self._steady_field, t0, t1, z, decisions.active, self._tape.log.fallback
-        )
+        """Take the part from s0 to s1. Without `reads`, only the interpolant's ends are of use."""
+        problem = self._tape.problem
+        decisions = self._decisions
+        active = decisions.active
+        *z, t = state
+        self._replayer.effects.restore(self._recorded.effects if s0 else self._effects)
+        start = problem.step_start(t)
+        end = problem.timeline.with_grad(decisions.end, decisions.stop)
+        t0 = torch.lerp(start, end, s0)
+        t1 = torch.lerp(start, end, s1)
+        unit = UnitStep(problem, self._steady_field, t0, t1, z, active, self._tape.log.fallback)
         unit.take(self.stepper.choose, stepper=stepper)
-        return unit.interpolant(decisions.active, decisions.active if reads else None)
+        return unit.interpolant(active, active if reads else None)
 
     def _interpolate(self, s: float) -> State:
-        return self._recorded[0].at_one(torch.full_like(self._t, s))
+        return self._recorded.interpolant.at_one(torch.full_like(self._t, s))
 
     @cached_property
     @torch.no_grad()
-    def _recorded(self) -> tuple[BatchedInterpolant, Snapshot]:
-        """The step's interpolant, and the field's side effects after the step."""
-        state, active = [*self.z, self._t], self._decisions.active
-        interpolant = self._tape.step(
-            self._replayer.values, self._n, state, self._effects
-        ).interpolant(active, active)
-        return interpolant, self._replayer.effects.snapshot()
+    def _recorded(self) -> _Recorded:
+        active = self._decisions.active
+        unit = self._tape.step(self._replayer.values, self._n, [*self.z, self._t], self._effects)
+        return _Recorded(unit.interpolant(active, active), self._replayer.effects.snapshot())
 
     @cached_property
     def _dense_reads(self) -> list[_Read]:
@@ -399,14 +466,15 @@ class BatchedSubsteps(Substeps):
         return [self._dense_read(x) for x in readings if (x.steps == self._n).any()]
 
     def _dense_read(self, reading: Reading) -> _Read:
-        _, theta, steps, member, cotangent = reading
-        parts = [x.new_zeros(len(theta), *x.shape) for x in self.z]
-        parts[member] = torch.where(spread(steps == self._n, cotangent), cotangent, 0)
-        return _Read(theta, parts)
+        """The reading, with zeros for the other members and for times in other steps."""
+        parts = [x.new_zeros(len(reading.theta), *x.shape) for x in self.z]
+        is_in_step = spread(reading.steps == self._n, reading.cotangent)
+        parts[reading.member] = torch.where(is_in_step, reading.cotangent, 0)
+        return _Read(reading.theta, parts)
 
     @cached_property
     def _thetas(self) -> list[np.ndarray]:
-        """On the host, with NaN for a reading that has no cotangent."""
+        """The fractions of `_reads` on the host, with NaN for a reading that has no cotangent."""
         found = []
         for theta, cotangents in self._reads:
             matters = sample_norms(cotangents, 1 + self._t.dim()) != 0
@@ -415,13 +483,16 @@ class BatchedSubsteps(Substeps):
 
     def _reads_in(self, s0: float, s1: float) -> list[_Read]:
         """The readings after `s0`, up to and including `s1`, at fractions of that part."""
+        lower = s0 if s0 > 0 else -1  # the first part also takes the readings at 0
         found = []
         for (theta, cotangents), on_host in zip(self._reads, self._thetas, strict=True):
-            is_inside = (on_host > (s0 or -1)) & (on_host <= s1)
-            if len(rows := np.flatnonzero(is_inside.any(1))):
-                span = slice(rows[0], rows[-1] + 1)
-                counts = to_device(np.ascontiguousarray(is_inside[span].T), self._t).movedim(-1, 0)
-                fractions = torch.where(counts, (theta[span] - s0) / (s1 - s0), 0.0)
-                zeros = [x.new_zeros(()) for x in cotangents]
-                found.append(_Read(fractions, select(counts, [x[span] for x in cotangents], zeros)))
+            is_inside = (on_host > lower) & (on_host <= s1)
+            rows = np.flatnonzero(is_inside.any(1))
+            if not len(rows):
+                continue
+            span = slice(rows[0], rows[-1] + 1)
+            mask = to_device(np.ascontiguousarray(is_inside[span].T), self._t).movedim(-1, 0)
+            fractions = torch.where(mask, (theta[span] - s0) / (s1 - s0), 0.0)
+            zeros = [x.new_zeros(()) for x in cotangents]
+            found.append(_Read(fractions, select(mask, [x[span] for x in cotangents], zeros)))
         return found
