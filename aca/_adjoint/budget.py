@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -29,11 +29,7 @@ from aca._errors import OptionError
 from aca._field.reach import Captured
 from aca._field.recorder import Inspector, Recorder, Recording
 from aca._field.state import flatten
-from aca._field.watchers import (
-    Arguments,
-    DispatchWatcher,
-    Keywords,
-)
+from aca._field.watchers import Arguments, DispatchWatcher, Keywords
 from aca._options import budget_bytes
 from aca._problem.problem import Problem
 from aca._stats import Stats
@@ -58,6 +54,7 @@ _SMALL_CHANGE = 16 * 1024  # times, norms and generator states
 _SETTLING_STEPS = 8  # after these, a step's length tells how many are to come
 _MARGIN = 2  # by which that may be too high
 _STEP_COST = {"aca": 3, "stagewise": 4}  # in graph-free steps
+_BLOCK = 512  # an accelerator's allocator rounds each tensor up to this many bytes
 
 
 class Budget(MemoryPlan):
@@ -70,10 +67,10 @@ class Budget(MemoryPlan):
     ) -> None:
         self._footprint = Footprint(inspector)
         learned_times = problem.given_learned_times()
-        super().__init__(
-            BudgetRecorder(problem.field, captured, problem.z0, learned_times, self._footprint),
-            stats,
+        recorder = BudgetRecorder(
+            problem.field, captured, problem.z0, learned_times, inspector=self._footprint
         )
+        super().__init__(recorder, stats)
         self._total = budget_bytes(problem.options.memory_budget) or 0
         self._whole_step_factor: float | None = None
         has_resets = bool(problem.field.call.others) or problem.constraints is not None
@@ -140,7 +137,7 @@ class Budget(MemoryPlan):
         self._stats.gradient = mode
         self._stats.checkpoints = self._slots[mode]
 
-    def _count_slots(self, problem: Problem, choices: Any) -> None:
+    def _count_slots(self, problem: Problem, choices: int | None) -> None:
         """`choices` are those of the step that has the most stages, if that is known."""
         recorder = self.recorder
         states = allocated_bytes(problem.z0) * (1 + problem.stepper.carried_states)
@@ -173,7 +170,8 @@ class Budget(MemoryPlan):
     def _open_graphs(self, problem: Problem) -> KeptGraphs[KeptGraph]:
         """Room for the graphs of evaluations. It includes that for recomputing a step."""
         per_step = problem.stepper.stages_held(problem.interpolates)
-        per_step += problem.gradient_control is not None
+        if problem.gradient_control is not None:
+            per_step += 1  # an error estimate may need another stage
         lent_bytes = per_step * self._footprint.graph + _substep_bytes(problem, self.recorder)
         each = max(self._footprint.kept_graph + self.recorder.snapshot_bytes(), 1)
         end = problem.extent.end
@@ -194,18 +192,21 @@ class Budget(MemoryPlan):
         return KeptGraphs(room, lent=math.ceil(lent_bytes / each))
 
     def _fastest(self, steps: int, stored: Sequence[int] | None = None) -> str:
-        """The fastest mode for this many steps. `stored` is what a finished forward pass kept."""
+        """The fastest mode for this many steps. A finished forward pass has `stored` positions."""
 
         def cost(mode: str) -> int:
             slots = self._slots[mode]
-            kept = best_positions(steps, slots) if stored is None else thinned(stored, steps, slots)
-            return _STEP_COST[mode] * steps + reversal_advances(kept, steps - 1, slots)
+            if stored is None:
+                positions = best_positions(steps, slots)
+            else:
+                positions = thinned(stored, steps, slots)
+            return _STEP_COST[mode] * steps + reversal_advances(positions, steps - 1, slots)
 
         return min(self._slots, key=cost)
 
 
 def _working_bytes(
-    problem: Problem, footprint: Footprint, recorder: Recorder, mode: str, choices: Any
+    problem: Problem, footprint: Footprint, recorder: Recorder, mode: str, choices: int | None
 ) -> int:
     """The most that the backward pass holds apart from checkpoints; the forward pass holds less."""
     stages = problem.stepper.stages_held(problem.interpolates, choices)
@@ -219,7 +220,7 @@ def _working_bytes(
 
 
 def _substep_bytes(problem: Problem, recorder: Recorder) -> int:
-    """What only a step that is split needs: its interpolant, and a substep's gradients."""
+    """The memory that only a split step needs: its interpolant, and a substep's gradients."""
     if problem.gradient_control is None:
         return 0
     states = problem.stepper.stages_held(True) + 1
@@ -233,13 +234,25 @@ def _gradient_bytes(recorder: Recorder) -> int:
 def _step_bytes(
     problem: Problem, footprint: Footprint, recorder: Recorder, mode: str, stages: int
 ) -> int:
-    stepper, options = problem.stepper, problem.options
+    """The most that the pullback of a step with this many stages holds, without error control."""
+    stepper = problem.stepper
+    options = problem.options
     state = allocated_bytes(problem.z0)
-    graphs, snapshots = (stages, 3) if mode == "aca" else (1, 3 + stages)
-    # A stage's value is freed as its cotangent is made. "stagewise" also keeps the stage's input.
-    per_stage = 1 + (mode == "stagewise") + problem.interpolates + problem.scales_stages
+    per_stage = 1  # in states; a stage's value is freed as its cotangent is made
+    snapshots = 3
+    if mode == "aca":
+        graphs = stages
+    else:  # one graph at a time, and each stage saves its input and its side effects
+        graphs = 1
+        per_stage += 1
+        snapshots += stages
+    if problem.interpolates:
+        per_stage += 1
+    if problem.scales_stages:
+        per_stage += 1
     states = per_stage * stages + _SWEEP_STATES * (1 + stepper.carried_states)
-    states += stepper.extra_states(sum(real_size(x, int(options.per_sample)) for x in problem.z0))
+    batch_dims = 1 if options.per_sample else 0
+    states += stepper.extra_states(sum(real_size(x, batch_dims) for x in problem.z0))
     if options.event is not None:
         states += 3 * (stages + 1)  # the last step's interpolant, a copy and its cotangent
     states += 3 * problem.copied_outputs
@@ -260,8 +273,6 @@ def _step_bytes(
 
 # The memory that one evaluation of the field needs, measured on the first.
 
-_BLOCK = 512  # an accelerator's allocator rounds each tensor up to this many bytes
-
 
 class Footprint(Inspector):
     """Watches the first evaluation, and measures its memory in bytes."""
@@ -269,13 +280,13 @@ class Footprint(Inspector):
     def __init__(self, inner: Inspector | None) -> None:
         self.inner = inner
         self.graph = 0
-        """The bytes that the evaluation's graph keeps."""
+        """The bytes that the evaluation's graph holds."""
         self.kept_graph = 0
         """The same, together with the evaluation's input and result."""
         self.result = 0
         """The new memory that its result keeps alive."""
         self.other_graphs = 0
-        """The bytes that the graphs of the event and reset functions called so far keep."""
+        """The bytes that the graphs of the event and reset functions called so far hold."""
         self.largest = 0
         """The largest tensor that it makes, or whose gradient it needs."""
         self.workspace = 0
@@ -288,7 +299,8 @@ class Footprint(Inspector):
         # A fused TorchScript graph would hide the tensors that it saves.
         with torch.jit.optimized_execution(False), DispatchWatcher(allocations):
             slope = super().watch(invoke, transform, t, z)
-        self._inputs, self._made = dict(map(_storage, z)), allocations.alive()
+        self._inputs = dict(map(_storage, z))
+        self._made = allocations.alive()
         self.result = sum(self._new(slope).values())
         return slope
 
@@ -302,54 +314,68 @@ class Footprint(Inspector):
         self.other_graphs += sum(self._saved(found, captured).values())
 
     def _new(self, tensors: Iterable[Tensor]) -> dict[int, int]:
+        """By address, the size of each of the tensors' storages that the evaluation has made."""
         return {address: size for address, size in map(_storage, tensors) if address in self._made}
 
     def _saved(self, found: Survey, captured: Iterable[Tensor]) -> dict[int, int]:
+        """By address, the size of each storage that only the graph holds. Updates `largest`."""
         saved = dict(_storage(tensor) for node in found.nodes for tensor in saved_by(node))
-        existing = {
-            _storage(tensor)[0] for tensor in [*filter(_is_plain, captured), *found.tensors]
-        }
-        results = result_types(found.nodes)
-        self.largest = max([self.largest, *(d.itemsize * math.prod(shape) for d, shape in results)])
+        older_tensors = [*filter(_is_plain, captured), *found.tensors]
+        existing = {_storage(tensor).address for tensor in older_tensors}
+        for dtype, shape in result_types(found.nodes):
+            self.largest = max(self.largest, dtype.itemsize * math.prod(shape))
         return {address: size for address, size in saved.items() if address not in existing}
+
+
+class _Storage(NamedTuple):
+    """The memory that a tensor keeps alive."""
+
+    address: int
+    size: int
 
 
 class _Allocations:
     """Follows the memory that operators take, and tells the footprint."""
 
     def __init__(self, footprint: Footprint, device: torch.device) -> None:
-        self._footprint, self._device = footprint, device
-        self._live: list[tuple[StorageWeakRef, int, int]] = []
-        """For each storage that an operation has made, also its address and its size."""
+        self._footprint = footprint
+        self._device = device
+        self._live: list[tuple[StorageWeakRef, _Storage]] = []
+        """The storages that operators have made."""
 
     def alive(self) -> set[int]:
-        return {address for storage, address, _ in self._live if not storage.expired()}
+        return {storage.address for ref, storage in self._live if not ref.expired()}
 
     def __call__(self, op: Operator, args: Arguments, kwargs: Keywords) -> object:
         before = _allocated_so_far(self._device)
         result = op(*args, **kwargs)
-        total = _allocated_so_far(self._device) - before
-        given = {_storage(x)[0] for x in flatten([args, kwargs]) if isinstance(x, Tensor)}
-        made = [x for x in flatten(result) if _is_plain(x) and _storage(x)[0] not in given]
-        self._live = [entry for entry in self._live if not entry[0].expired()]
-        self._live += [(StorageWeakRef(x.untyped_storage()), *_storage(x)) for x in made]
-        sizes, footprint = [size for *_, size in self._live], self._footprint
-        footprint.workspace = max(footprint.workspace, total - sum(_storage(x)[1] for x in made))
+        allocated = _allocated_so_far(self._device) - before
+        given = {_storage(x).address for x in flatten([args, kwargs]) if isinstance(x, Tensor)}
+        made = [x for x in flatten(result) if _is_plain(x) and _storage(x).address not in given]
+        self._live = [(ref, storage) for ref, storage in self._live if not ref.expired()]
+        self._live += [(StorageWeakRef(x.untyped_storage()), _storage(x)) for x in made]
+
+        footprint = self._footprint
+        workspace = allocated - sum(_storage(x).size for x in made)
+        footprint.workspace = max(footprint.workspace, workspace)
+        sizes = [storage.size for _, storage in self._live]
         footprint.peak = max(footprint.peak, sum(sizes))
         footprint.largest = max([footprint.largest, *sizes])
         return result
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> TypeGuard[Tensor]:
+    """Whether the value is a dense tensor of no subclass, and so has a storage."""
+    if not isinstance(value, Tensor):
+        return False
     return type(value) in (Tensor, torch.nn.Parameter) and value.layout == torch.strided
 
 
-def _storage(tensor: Tensor) -> tuple[int, int]:
-    """An identity for the memory that a tensor keeps alive, and its size."""
+def _storage(tensor: Tensor) -> _Storage:
     if not _is_plain(tensor):
-        return id(tensor), tensor.numel() * tensor.itemsize
+        return _Storage(id(tensor), tensor.numel() * tensor.itemsize)
     storage = tensor.untyped_storage()
-    return storage_id(storage), _rounded(storage.nbytes(), tensor.device)
+    return _Storage(storage_id(storage), _rounded(storage.nbytes(), tensor.device))
 
 
 def allocated_bytes(tensors: Iterable[Tensor], least_itemsize: int = 1) -> int:
@@ -357,7 +383,10 @@ def allocated_bytes(tensors: Iterable[Tensor], least_itemsize: int = 1) -> int:
 
 
 def _rounded(size: int, device: torch.device) -> int:
-    return size if device.type == "cpu" else -(-size // _BLOCK) * _BLOCK
+    if device.type == "cpu":
+        return size
+    blocks = (size + _BLOCK - 1) // _BLOCK
+    return blocks * _BLOCK
 
 
 def _allocated_so_far(device: torch.device) -> int:

@@ -11,12 +11,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
+from torch.utils.hooks import RemovableHandle
 
 from aca._adjoint.backward import BackwardPass, Sweeper, Targets, is_higher_order
 from aca._adjoint.cotangents import any_batched
@@ -37,9 +38,7 @@ from aca._field.recorder import Mark, Recording, claim_field, uncached_casts
 from aca._field.replayer import Cotangents, left_as_they_are
 from aca._field.side_effects import WATCHED_CALLS, foreign_generators
 from aca._field.trial import leaving_no_trace
-from aca._field.watchers import (
-    FunctionWatcher,
-)
+from aca._field.watchers import FunctionWatcher
 from aca._problem.problem import Problem, ScalarProblem
 from aca._solution import Solution
 from aca._torch.autograd import (
@@ -157,7 +156,9 @@ class _Checker(Refiner):
             for step_input in tape.rewind():
                 n = step_input.n
                 if (estimator := measured.estimators.get(n)) is not None:
-                    found, error = self._estimate_error(estimator, tape.is_read(n), None, True)
+                    found, error = self._estimate_error(
+                        estimator, tape.is_read(n), recheck=None, is_whole=True
+                    )
                     if error <= 1:
                         self._errors.accept(found)
                         continue
@@ -170,7 +171,8 @@ class _Checker(Refiner):
 
 def _refuse_unbounded_steps(times: list[float], cause: Exception) -> None:
     """Steps that keep growing as fast as they may have no error estimate behind them."""
-    lengths, span = np.abs(np.diff(times)), abs(times[-1] - times[0])
+    lengths = np.abs(np.diff(times))
+    span = abs(times[-1] - times[0])
     grew = lengths[1:] > 0.99 * StepLimits.most_growth * lengths[:-1]
     if (grew[:-1] & grew[1:] & (lengths[2:] > span / 100)).any():
         raise ReplayError(
@@ -186,9 +188,10 @@ def _refuse_unbounded_steps(times: list[float], cause: Exception) -> None:
 class EvaluationNodes(NamedTuple):
     """An evaluation's place in the graph of a whole solve. It holds no tensor."""
 
-    inputs: list[Any]
-    """For each member, the node of an alias, or None if it requires no grad."""
-    own: list[Any]
+    inputs: list[Node | None]
+    """For each member, the node of an alias, or None if the member requires no grad."""
+    own: list[Node]
+    """The nodes that the evaluation has made."""
 
 
 class GraphRecorder(KeepingRecorder[EvaluationNodes]):
@@ -197,38 +200,46 @@ class GraphRecorder(KeepingRecorder[EvaluationNodes]):
     def __init__(self, problem: Problem, captured: Captured) -> None:
         super().__init__(problem.field, captured, problem.z0, problem.given_learned_times())
         self.is_replayable = True
-        self._used, self._calls = self.probe.used, 0
-        self._keeps_values = self._draws_elsewhere = False
+        self._used = self.probe.used
+        self._watched_calls = 0
+        self._stashes_values = False
+        self._draws_elsewhere = False
         # The evaluations are listed for as long as the graph could be differentiated on its own.
         is_listed = isinstance(problem, ScalarProblem) and problem.timeline.shift is None
         self.kept = KeptGraphs(lambda n: sys.maxsize) if is_listed else None
 
     def __call__(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
         if not self.serial:
-            self.first_mark = self._mark = Mark(0, self.effects.snapshot(field_ran=False))
+            self.first_mark = Mark(0, self.effects.snapshot(field_ran=False))
+            self._mark = self.first_mark
         self.serial += 1
-        is_early = type(transform) is not OtherFunction and self._calls < WATCHED_CALLS
+        is_early = type(transform) is not OtherFunction and self._watched_calls < WATCHED_CALLS
         # An older graph may hold all the earlier steps, and is not to be walked at every call.
         is_watched = bool(self._used.unseen) or self.kept is not None
         if not is_early and (self._used.uses_hidden_graph or not is_watched):
             return self._field(t, z, transform)
-        first_node, inputs = next_node_number(), [x.view_as(x) for x in z]
+
+        # The aliases mark where the evaluation's own graph begins.
+        first_node = next_node_number()
+        inputs = [x.view_as(x) for x in z]
         aliases = [x.grad_fn for x in inputs]
         time = t.view_as(t) if isinstance(t, Tensor) else t
-        states = foreign_generators() if is_early else None
+        generators_before = foreign_generators() if is_early else None
         handler = partial(self.effects.run_watched, is_first_call=True)
         with FunctionWatcher(handler, sees_compiled=False) if is_early else nullcontext():
             slope = self._field(time, inputs, transform)
         nodes = self._find_tensors(slope, [*inputs, time], first_node, is_early)
         if is_early:
-            self._draws_elsewhere |= states != foreign_generators()
-            self.is_replayable &= not self.captured.uses_up_values()
-            self._calls += 1
+            if foreign_generators() != generators_before:
+                self._draws_elsewhere = True
+            if self.captured.uses_up_values():
+                self.is_replayable = False
+            self._watched_calls += 1
             self.effects.buffers.after_first_call()
             self._scan()
         slope = safe_to_walk(slope)
         if self.kept is not None:
-            nodes += [x.grad_fn for x in slope if x.requires_grad]
+            nodes += [x.grad_fn for x in slope if x.grad_fn is not None]
             self.kept.add(self.serial, EvaluationNodes(aliases, nodes))
         return slope
 
@@ -245,7 +256,7 @@ class GraphRecorder(KeepingRecorder[EvaluationNodes]):
     def finish(self) -> Recording:
         self._scan()
         stashes_values = (
-            self._keeps_values
+            self._stashes_values
             or bool(self.effects.buffers.with_graphs())
             or self.probe.shares_graphs
         )
@@ -266,15 +277,17 @@ class GraphRecorder(KeepingRecorder[EvaluationNodes]):
         )
 
     def _find_tensors(
-        self, slope: State, inputs: list[Any], first_node: int, is_early: bool
-    ) -> list[Any]:
-        """Returns the evaluation's own nodes."""
+        self, slope: State, inputs: list[Scalar], first_node: int, is_early: bool
+    ) -> list[Node]:
+        """Note the tensors that an evaluation has used, and return the nodes that it has made."""
         own = {edge_of(x): x for x in inputs if isinstance(x, Tensor) and x.grad_fn is not None}
         found = survey(slope, {**self._used.non_leaves, **own}, first_node)
         if is_early or self._used.unseen:
             self.precision.read_graph(found)
-        self._used.uses_hidden_graph |= found.meets_older_graph
-        self.is_replayable &= not is_sharded_by_fsdp(found.tensors, found.nodes)
+        if found.meets_older_graph:
+            self._used.uses_hidden_graph = True
+        if is_sharded_by_fsdp(found.tensors, found.nodes):
+            self.is_replayable = False
         given = set(map(id, inputs))
         # Later calls may make any number of leaves for their own use.
         known = (x for x in found.tensors if is_early or id(x) in self._used.unseen)
@@ -286,13 +299,14 @@ class GraphRecorder(KeepingRecorder[EvaluationNodes]):
         return found.nodes
 
     def _scan(self) -> None:
-        """A value that has a graph is not put back for a replay. The field computes it again."""
+        """Look for stashed values. One that has a graph is computed again by a replay."""
         bindings = self.effects.bindings
         for change in bindings.scan():
             if any(x.requires_grad for x in tensors_in(change.new)):
                 bindings.treat_as_scratch(change.slot)
-                self._keeps_values = True
-        self._keeps_values |= bool(bindings.logs)
+                self._stashes_values = True
+        if bindings.logs:
+            self._stashes_values = True
 
 
 # Measuring the steps while the forward pass's own graph is pulled back.
@@ -320,13 +334,13 @@ def _own_graph(
     inputs = [x for x in [*problem.z0, *recording.tensors] if x.requires_grad]
     if may_lead_to(inputs, inputs, _HISTORY_PER_STEP * evaluations.steps):
         return None
-    # Edges keep the graph, but not the values, which the caller may write into.
+    # Edges hold the graph, but not the values, which the caller may write into.
     edges = [get_gradient_edge(x) if x.requires_grad else None for x in results]
     return OwnGraph(edges, problem.z0, recording, evaluations, stepper, refinement.estimators)
 
 
 class Measured(NamedTuple):
-    """By step number."""
+    """The measurements of an inner pass, by step number."""
 
     estimators: dict[int, Estimator]
     """For the steps all of whose stages were seen."""
@@ -349,11 +363,14 @@ class OwnGraph:
         self, checkpoints: Checkpoints, is_wanted: Sequence[bool], cotangents: Cotangents
     ) -> tuple[Cotangents, Measured | None]:
         """The gradients of z0 and of the field's tensors, as backpropagation gives them."""
-        tensors, create_graph = [*self.z0, *self.recording.tensors], torch.is_grad_enabled()
+        tensors = [*self.z0, *self.recording.tensors]
+        members = len(self.z0)
+        create_graph = torch.is_grad_enabled()
         wanted = [i for i, x in enumerate(tensors) if is_wanted[i] and x.requires_grad]
         pairs = zip(self.results, cotangents, strict=True)
         given = [(edge, x) for edge, x in pairs if edge is not None and x is not None]
-        gradients, measured = Cotangents([None] * len(tensors)), None
+        gradients: Cotangents = [None] * len(tensors)
+        measured = None
         if not (given and wanted):
             return gradients, None
         with ExitStack() as scope:
@@ -362,12 +379,17 @@ class OwnGraph:
             scope.enter_context(hooks_muted(self.recording.tensors))
             scope.enter_context(left_as_they_are(self.recording, self.recording.tensors))
             if not (create_graph or any_batched(cotangents)):
-                of_field = {i - len(self.z0): tensors[i] for i in wanted if i >= len(self.z0)}
-                measured = self._watch(checkpoints, of_field, scope)
+                field_tensors = {i - members: tensors[i] for i in wanted if i >= members}
+                measured = self._watch(checkpoints, field_tensors, scope)
             edges, weights = zip(*given, strict=True)
             inputs = [tensors[i] for i in wanted]
             found = torch.autograd.grad(
-                edges, inputs, weights, True, create_graph, allow_unused=True
+                edges,
+                inputs,
+                weights,
+                retain_graph=True,
+                create_graph=create_graph,
+                allow_unused=True,
             )
         for i, gradient in zip(wanted, found, strict=True):
             gradients[i] = gradient
@@ -377,11 +399,13 @@ class OwnGraph:
         self, checkpoints: Checkpoints, tensors: dict[int, Tensor], scope: ExitStack
     ) -> Measured:
         """Put hooks on the graph, until `scope` ends. The result is complete only then."""
-        watched, steps = self.estimators.watched(tensors), max(checkpoints)
-        measured, open_steps = Measured({}, {}), list[tuple[int, NullRuleEstimator]]()
+        watched = self.estimators.watched(tensors)
+        steps = max(checkpoints)
+        measured = Measured(estimators={}, cotangents={})
+        open_steps: list[tuple[int, NullRuleEstimator]] = []
 
         def measure_after(n: int) -> None:
-            """The pass has left these steps, so their stages' cotangents can go."""
+            """The pass has left the steps after n, so their stages' cotangents can go."""
             while open_steps and open_steps[-1][0] > n:
                 step, estimator = open_steps.pop()
                 estimator.measure(checkpoints[step].z, measured.cotangents[step])
@@ -391,24 +415,27 @@ class OwnGraph:
             measured.cotangents[n][member] = cotangent
             measure_after(n)
 
-        def remove_later(*handles: Any) -> None:
+        def remove_later(*handles: RemovableHandle) -> None:
             for handle in handles:
                 scope.callback(handle.remove)
 
         scope.callback(measure_after, -1)
         for n in range(steps + 1):
-            z, stages = checkpoints[n].z, self.evaluations.of_step(n)
+            z = checkpoints[n].z
+            stages = self.evaluations.of_step(n)
             measured.cotangents[n] = [None] * len(z)
             for member, x in enumerate(z):
                 if x.requires_grad:
                     remove_later(x.register_hook(partial(note, n, member)))
             # A stage whose input requires no grad shows no cotangent, as the first may not.
             seen = [x for x in stages if x is not None]
-            kinds = {tuple(node is not None for node in x.inputs) for x in seen}
-            if len(seen) == len(stages) and len(kinds) == 1 and any(*kinds):
-                estimator = NullRuleEstimator(self.stepper, 0, watched)
+            grad_flags = {tuple(node is not None for node in x.inputs) for x in seen}
+            if len(seen) == len(stages) and len(grad_flags) == 1 and any(grad_flags.pop()):
+                estimator = NullRuleEstimator(self.stepper, batch_dims=0, watched=watched)
                 estimator.skips_unused = True
-                for inputs, own in seen:
-                    remove_later(*estimator.watch_stage(inputs), *estimator.watch_shares(own))
+                for stage in seen:
+                    remove_later(
+                        *estimator.watch_stage(stage.inputs), *estimator.watch_shares(stage.own)
+                    )
                 open_steps.append((n, estimator))
         return measured
