@@ -20,8 +20,8 @@ from aca.solvers.newton import (
     EXACT_DERIVATIVES,
     MOST_ITERATIONS,
     linear_solve,
+    matvec,
     newton,
-    times,
     with_implicit_gradient,
 )
 from aca.solvers.order import Array, order_of
@@ -95,7 +95,7 @@ class ImplicitRungeKutta(Stepper):
             EXACT_DERIVATIVES if torch.is_grad_enabled() else 1,
         )
         changes = equations.changes(x)
-        change = times(changes.mT, upload(self.b, x.dtype, x.device))
+        change = matvec(changes.mT, upload(self.b, x.dtype, x.device))
         slopes = [from_vector(y / interval.h, z) for y in (change, *changes.unbind(-2))]
         z1 = from_vector(start + change, z)
         return Step(interval, z, z1, [carry.slope, *slopes], has_failed=has_failed)
@@ -152,7 +152,7 @@ class _StageEquations:
         """The field, or its `transform`, at the input of each stage."""
         changes = self.changes(x).mT
         return [
-            self._field(t, from_vector(self.start + times(changes, row), self._z), transform)
+            self._field(t, from_vector(self.start + matvec(changes, row), self._z), transform)
             for t, row in zip(self._times, self._a, strict=True)
         ]
 

@@ -49,7 +49,7 @@ def newton(
     for _ in range(iterations + 1):
         # The last step squares the error. An element also has the rounding of those it depends on.
         inverse = torch.linalg.inv_ex(jacobian)[0].abs()
-        sizes = times(inverse, times(jacobian.abs(), x.abs()))
+        sizes = matvec(inverse, matvec(jacobian.abs(), x.abs()))
         allowed = eps**0.5 * x.abs() + 16 * eps * (sizes + eps * guess.abs())
         allowed = torch.where(damping < _STALLED, eps**0.5 * sizes.maximum(guess.abs()), allowed)
         is_found = ((step.abs() <= allowed) & step.isfinite()).all(-1, keepdim=True)
@@ -70,7 +70,7 @@ def newton(
     return Root(torch.where(is_found, x - step, x), jacobian, is_found[..., 0])
 
 
-def times(matrix: Tensor, vector: Tensor) -> Tensor:
+def matvec(matrix: Tensor, vector: Tensor) -> Tensor:
     """The product of each matrix and its vector. It avoids `@`, which autocast would round."""
     return (matrix * vector.unsqueeze(-2)).sum(-1)
 

@@ -32,7 +32,7 @@ from aca.solvers.algebra import (
     weighted_sum,
     where,
 )
-from aca.solvers.newton import times
+from aca.solvers.newton import matvec
 from aca.solvers.stepper import (
     Carry,
     ContinuousExtension,
@@ -75,7 +75,7 @@ class Linearization(NamedTuple):
             return vector
         if self.mass.dim() == 1:
             return self.mass * vector
-        return times(self.mass, vector)
+        return matvec(self.mass, vector)
 
     def mass_matrix(self) -> Tensor:
         mass = self.jacobian.new_ones(self.jacobian.shape[-1]) if self.mass is None else self.mass
@@ -121,7 +121,7 @@ class Rosenbrock(Stepper):
             self,
             linearize=jacobian.linearize,
             batch_dims=jacobian.batch_dims,
-            inverts=jacobian.is_mapped,
+            inverts=jacobian.is_vmapped,
         )
 
     def start(self, field: VectorField, t: Scalar, z: State) -> Carry:
@@ -191,7 +191,7 @@ class Rosenbrock(Stepper):
         if self.settles:
             # Near a steady state, the step's whole change comes from rounding the state.
             sizes = self._vector(z).abs()
-            of_slope = times(system.linearization.jacobian.abs(), sizes)
+            of_slope = matvec(system.linearization.jacobian.abs(), sizes)
             of_state = system.solve(rodas5p.GAMMA * h * of_slope).abs()
             rounded = rounded.maximum(of_state.minimum(sizes.amax(-1, keepdim=True)))
         tolerated = tolerance.scale(z, step.z1)

@@ -112,7 +112,7 @@ class Jacobian(NamedTuple):
     """1 if each sample is a system of its own."""
     is_any: Callable[[Tensor], bool]
     """Tells the host whether a mask has any element set."""
-    is_mapped: bool
+    is_vmapped: bool
     """Whether the solve runs under `vmap`."""
 
 

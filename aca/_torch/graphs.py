@@ -165,13 +165,13 @@ def differentiable_copies(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def derivatives(
-    result: Tensor, inputs: Sequence[Tensor], weight: Tensor | None, keeps_graph: bool
+    result: Tensor, inputs: Sequence[Tensor], weight: Tensor | None, create_graph: bool
 ) -> list[Tensor]:
     """The pullback of `weight`, with zeros for an unused input. The result's graph is retained.
 
     `materialize_grads` would make those zeros leaves, which look like tensors of the field's.
     """
-    found = torch.autograd.grad(result, inputs, weight, True, keeps_graph, allow_unused=True)
+    found = torch.autograd.grad(result, inputs, weight, True, create_graph, allow_unused=True)
     return [torch.zeros_like(x) if y is None else y for x, y in zip(inputs, found, strict=True)]
 
 

@@ -19,7 +19,7 @@ from aca._stepping.stiff.jacobian import Linearizer
 from aca._torch.host import is_any, to_host
 from aca._torch.transforms import transforms_active
 from aca.solvers.algebra import State, from_vector, noise_like, product, to_vector
-from aca.solvers.newton import Linearize, Root, linear_solve, newton, times, with_implicit_gradient
+from aca.solvers.newton import Linearize, Root, linear_solve, matvec, newton, with_implicit_gradient
 from aca.solvers.stepper import Invoke, Transform
 
 _SINGULAR = 100  # roundings; a pivot below this, in rows of size one, is taken for zero
@@ -107,7 +107,7 @@ class Constraints:
             found = self._linearize(invoke, t.detach(), from_vector(x, z))
             slope = to_vector(found[: len(z)], dims)
             jacobian = found[len(z)]
-            residual = times(k_mass, x - given) + times(c, slope)
+            residual = matvec(k_mass, x - given) + matvec(c, slope)
             return residual.detach(), (k_mass + c @ jacobian).detach()
 
         root = self._root(linearize, given.detach(), mass.detach())
@@ -116,8 +116,8 @@ class Constraints:
         def newton_step(x: Tensor) -> Tensor:
             slope = to_vector(invoke(t.clone(), [y.clone() for y in from_vector(x, z)]), dims)
             # This term is zero, but tells how a learned mass turns the constraints.
-            slope = slope - times(mass, times(self._inverse, slope.detach()))
-            residual = times(k_mass, x - given) + times(c, slope)
+            slope = slope - matvec(mass, matvec(self._inverse, slope.detach()))
+            residual = matvec(k_mass, x - given) + matvec(c, slope)
             return linear_solve(matrix, residual)
 
         x = root.point
@@ -134,7 +134,7 @@ class Constraints:
 
         # The guess may lie where a constraint is flat, as 0 does for y³ = 1.
         away = 0.3 * (1 + guess.abs()) * (1 + 0.1 * noise_like([guess])[0])
-        away = away - times(self._inverse, times(mass, away))  # so that M·z stays as it is
+        away = away - matvec(self._inverse, matvec(mass, away))  # so that M·z stays as it is
         retry = torch.where(is_bad[..., None], guess + away, root.point)
         root = newton(linearize, retry, is_any)
         _, jacobian_at_retry = linearize(retry)

@@ -133,7 +133,7 @@ class Linearizer:
         if size > _LONGEST_LOOP and self._can_batch:
             try:
                 # `is_grads_batched` would loop over the rows for many operations, such as `roll`.
-                row_of = partial(derivatives, slope, inputs, keeps_graph=needs_graph)
+                row_of = partial(derivatives, slope, inputs, create_graph=needs_graph)
                 batched: Rows = torch.vmap(row_of)(unit)
                 return batched
             except RuntimeError:  # some backward function has no batched form

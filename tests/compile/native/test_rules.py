@@ -211,7 +211,9 @@ def test_every_rule_is_in_the_table():
     calls = lowered(torch.float64)[0].calls
     lowered_names = {rule_name(call.op) for call in calls if not call.gives_roots}
     assert {*rules.RULES, *rules.MOVES, *rules.OF_MASKS} - lowered_names == set()
-    assert rules.FACTORIES - {rule_name(call.op) for call in calls} == set()
+    values = ("zeros", "ones", "full", "empty")
+    factories = {f"{x}_like" for x in values} | {f"new_{x}" for x in values}
+    assert factories - {rule_name(call.op) for call in calls} == set()
 
 
 def test_every_operation_of_the_engine_is_used():
