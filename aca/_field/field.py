@@ -159,7 +159,8 @@ class Field:
             return slope
         layout = self.layout
         call = self.call
-        result = call_user("func", call.func, t, layout.nest(z), *call.args)
+        state = z[0] if layout.is_tensor else layout.nest(z)
+        result = call_user("func", call.func, t, state, *call.args)
         if (
             layout.is_tensor
             and isinstance(result, Tensor)

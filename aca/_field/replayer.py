@@ -18,11 +18,18 @@ from aca._errors import ReplayError
 from aca._field.field import without_graph
 from aca._field.recorder import Precision, Recording, uncached_casts, without_inference_kernels
 from aca._field.row_gradients import LONG_TABLE, sparse_gradients
-from aca._torch.autograd import hooks_muted, node_number, parametrizations_from, pull_back, versions
+from aca._torch.autograd import (
+    Input,
+    hooks_muted,
+    node_number,
+    parametrizations_from,
+    pull_back,
+    versions,
+)
 from aca._torch.graphs import edge_of, edges_behind, inputs_of, leaves_of, place_of
 from aca._torch.messages import is_freed_graph_error
 from aca.solvers.algebra import Scalar, State, as_float
-from aca.solvers.stepper import Transform
+from aca.solvers.stepper import Transform, VectorField
 
 Cotangents = list[Tensor | None]
 """One per tensor. None stands for zero, and costs nothing."""
@@ -69,7 +76,9 @@ class Replayer:
         """These two have tensors that must have died by the end, each with its step."""
         self._retains = recording.needs_retaining
         self._takes_rows = history is None and not self._entangled
-        self._recasts = recording.precision.autocast_differs()
+        self._evaluate: VectorField = self.field.evaluate
+        if recording.precision.autocast_differs():
+            self._evaluate = partial(_under_autocast, recording)
 
     @contextmanager
     def replaying(self) -> Iterator[None]:
@@ -115,12 +124,6 @@ class Replayer:
                 'replace. Make it independent of earlier calls, or pass gradient="backprop".'
             ) from error
 
-    def _evaluate(self, t: Scalar, z: State, transform: Transform | None) -> State:
-        if not self._recasts:
-            return self.field.evaluate(t, z, transform)
-        with self.recording.precision.autocast():
-            return self.field.evaluate(t, z, transform)
-
     def _evaluate_drawing(self, evaluate: Callable[[], State]) -> State:
         generators = self.effects.generators
         if not generators.field_draws:  # it may have been another thread that drew
@@ -146,7 +149,7 @@ class Replayer:
         self,
         results: State,
         cotangents: Cotangents,
-        inputs: State,
+        inputs: Sequence[Input],
         retain: bool = False,
         *,
         step: int,
@@ -162,10 +165,11 @@ class Replayer:
         if not results:
             return Pulled([None] * len(inputs), gradients)
         reached = leaves or inputs_of(results, self._stops)
-        self.note_leaves(reached, inputs, step)
+        given = [x for x in inputs if isinstance(x, Tensor)]
+        self.note_leaves(reached, given, step)
         if not self.recording.stashes_values:
             self._past_inputs = _alive(self._past_inputs)
-            self._past_inputs += zip(repeat(step), map(ref, inputs))
+            self._past_inputs += zip(repeat(step), map(ref, given))
         # A field may have a tensor for each step, so ask only for those that this step has used.
         used = self._wanted if self._entangled else dict.fromkeys(map(id, reached))
         wanted = [self._wanted[i] for i in used if i in self._wanted]
@@ -181,10 +185,13 @@ class Replayer:
                 "deep in a large container or a cache, and not used by func's first calls. Pass it "
                 'in args, or pass gradient="backprop".'
             ) from error
-        by_id = dict(zip(map(id, own), found[len(inputs) :], strict=True))
-        take_back_double_counts(by_id, own, self._entangled, create_graph=False)
-        for i in wanted:
-            gradients[i] = by_id[id(self.targets[i])]
+        of_own = found[len(inputs) :]
+        if self._entangled:
+            by_id = dict(zip(map(id, own), of_own, strict=True))
+            take_back_double_counts(by_id, own, self._entangled, create_graph=False)
+            of_own = list(by_id.values())
+        for i, gradient in zip(wanted, of_own, strict=True):
+            gradients[i] = gradient
         return Pulled(list(found[: len(inputs)]), gradients)
 
     def add(self, gradients: Cotangents) -> None:
@@ -249,6 +256,13 @@ class Replayer:
                     "probably deep in a large container, and not used by func's first calls. Pass "
                     'it in args, register it in a module, or pass gradient="backprop".'
                 )
+
+
+def _under_autocast(
+    recording: Recording, t: Scalar, z: State, transform: Transform | None = None
+) -> State:
+    with recording.precision.autocast():
+        return recording.field.evaluate(t, z, transform)
 
 
 def fresh_leaves(tensors: Sequence[Tensor]) -> State:

@@ -14,12 +14,12 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
+from torch.autograd.graph import GradientEdge, Node
 from torch.utils.hooks import RemovableHandle
 
 from aca._adjoint.cotangents import add, negated
@@ -37,9 +37,10 @@ from aca._adjoint.refine.control import (
 from aca._adjoint.sweep import Pull
 from aca._field.replayer import Cotangents, Pulled, filled, fresh_leaves
 from aca._problem.problem import Problem
-from aca._torch.autograd import next_node_number
+from aca._torch.autograd import next_node_number, unrecorded
 from aca._torch.graphs import nodes_since, place_of
 from aca.solvers.algebra import Scalar, State, as_float, product, sample_norms, weighted_sum
+from aca.solvers.null_rules import NullRules
 from aca.solvers.order import Array
 from aca.solvers.rosenbrock import ROUNDINGS as ROSENBROCK_ROUNDINGS
 from aca.solvers.stepper import Carry, Interval, Step, Stepper, Stepping, Transform, VectorField
@@ -154,7 +155,7 @@ class Estimator(Stepping, ABC):
     def estimate(self, has_outputs: bool) -> Estimate:
         """Read `norms` on the host. `has_outputs` says that outputs inside the step had a part."""
         columns = [i for key in self._measured for i in self._watched.columns[key]]
-        norms = self.norms.cpu().numpy().astype(float).ravel()
+        norms = self.norms.numpy(force=True).astype(float).ravel()
         first_share = len(norms) - self.rows * len(columns)
 
         by_sample = norms[:first_share].reshape(2 + self.rows, -1)
@@ -162,14 +163,17 @@ class Estimator(Stepping, ABC):
         cotangent = by_sample[1]
         error, roughness = self._errors(by_sample[2:])
 
-        by_gradient = np.zeros((self.rows, self._watched.size))
-        by_gradient[:, columns] = norms[first_share:].reshape(self.rows, -1)
-        shares = by_gradient[0]
-        share_errors = np.add(*self._errors(by_gradient)) if columns else shares
-
         weight = ROUGHNESS_IF_SMALL if self._is_small else ROUGHNESS_IF_LARGE
         roughness = weight * roughness
-        share_errors = weight * share_errors
+
+        shares = np.zeros(self._watched.size)
+        share_errors = shares
+        if columns:
+            by_gradient = np.zeros((self.rows, self._watched.size))
+            by_gradient[:, columns] = norms[first_share:].reshape(self.rows, -1)
+            shares = by_gradient[0]
+            share_errors = weight * np.add(*self._errors(by_gradient))
+
         if not self._is_small:
             # A kink shows a little in the rule for fast modes too. And an output's cotangent enters
             # as a jump, which looks like a kink. Neither is worth a second look in a large model.
@@ -234,8 +238,11 @@ class NullRuleEstimator(Estimator):
         assert stepper.null_rules is not None
         self._rules = stepper.null_rules
         self.rows = len(self._rules.weights)
-        self._stages: list[Cotangents] = []
-        """The cotangent of each stage's input. Hooks put it here, and keep no graph alive."""
+        self._members = 0
+        self.stages: list[Cotangents] = []
+        """The cotangent of each stage's input."""
+        self._stage_inputs: list[GradientEdge] = []
+        """Where those inputs lie in the step's graph, member by member. Edges hold no values."""
         self._shares: Shares = {}
         self._weights: dict[tuple[torch.dtype, torch.device], Sequence[Tensor]] = {}
         """The rules' weights for each stage, by dtype and device."""
@@ -250,27 +257,19 @@ class NullRuleEstimator(Estimator):
         return self._stepper.step(partial(self._evaluate, field), interval, z, carry, choices)
 
     def pull(self, pull: Pull, results: State, weights: Cotangents, inputs: State) -> Pulled:
-        for stage in self._stages:  # a field that calls autograd may have set off the hooks
-            stage[:] = [None] * len(stage)
-        cotangent, gradients = pull(results, weights, inputs, False)
-        self.measure(inputs[: len(self._stages[0])], cotangent)
+        found, gradients = pull(results, weights, [*inputs, *self._stage_inputs], False)
+        self._stage_inputs = []
+        cotangent = found[: len(inputs)]
+        for first in range(len(inputs), len(found), self._members):
+            self.stages.append(found[first : first + self._members])
+        del found  # so that `measure` frees the stages' cotangents
+        self.measure(inputs[: self._members], cotangent)
         return Pulled(cotangent, gradients)
 
-    def watch_stage(self, inputs: list[Node | None]) -> list[RemovableHandle]:
-        """Begin the next stage, given the nodes of its inputs."""
-        of_input: Cotangents = [None] * len(inputs)
-        self._stages.append(of_input)
-        return [
-            node.register_prehook(partial(_note_cotangent, of_input, member))
-            for member, node in enumerate(inputs)
-            if node is not None
-        ]
-
-    def watch_shares(self, nodes: list[Node]) -> list[RemovableHandle]:
-        """Hook the latest stage's nodes, to see its shares before autograd adds them to others."""
+    def watch_shares(self, stage: int, nodes: list[Node]) -> list[RemovableHandle]:
+        """Hook a stage's nodes, to see its shares before autograd adds them to others."""
         if not self._watched.size:
             return []
-        stage = len(self._stages) - 1
         handles = []
         for node in nodes:
             for edge, earlier in enumerate(node.next_functions):
@@ -281,8 +280,8 @@ class NullRuleEstimator(Estimator):
         return handles
 
     def add_stage(self, stage: int, pulled: Pulled) -> None:
-        """In place of the hooks: note each evaluation's pullback, from the last to the first."""
-        self._stages.insert(0, pulled.cotangent)
+        """In place of `pull`: note each evaluation's pullback, from the last to the first."""
+        self.stages.insert(0, pulled.cotangent)
         for key in self._watched.tensors:
             if (share := pulled.gradients[key]) is not None:
                 sums, weights = self._sums_for(key, stage)
@@ -290,8 +289,8 @@ class NullRuleEstimator(Estimator):
 
     def measure(self, z: State, cotangent: Cotangents) -> None:
         """Call this after the pullback, with the step's input and its cotangent."""
-        stages = [filled(stage, z) for stage in self._stages]
-        self._stages = []
+        stages = [filled(stage, z) for stage in self.stages]
+        self.stages = []
         shares = self._shares
         if len(z) == 1 and z[0].is_cpu and z[0].numel() <= STACKED:
             self._set_norms(self._stacked_norms([z, filled(cotangent[:1], z), *stages]), shares)
@@ -302,7 +301,7 @@ class NullRuleEstimator(Estimator):
     def _stacked_norms(self, states: list[State]) -> Tensor:
         """The same norms in three operations, given z, its cotangent and those of the stages."""
         rows = torch.stack([x for (x,) in states]).detach()
-        weights = torch.from_numpy(self._rules.after_two).to(rows.dtype)
+        weights = _stacked_weights(self._rules, rows.dtype)
         sums = product(weights, rows.flatten(1) if rows.dim() > 1 else rows[:, None])
         return sample_norms([sums.view(len(sums), *rows.shape[1:])], 1 + self._batch_dims)
 
@@ -312,12 +311,16 @@ class NullRuleEstimator(Estimator):
     def _evaluate(
         self, field: VectorField, t: Scalar, z: State, transform: Transform | None = None
     ) -> State:
-        self.watch_stage([x.grad_fn for x in z])
+        stage = len(self._stage_inputs) // len(z)
+        self._members = len(z)
+        for member in z:
+            assert member.grad_fn is not None  # it is computed from the step's input, a leaf
+            self._stage_inputs.append(GradientEdge(member.grad_fn, member.output_nr))
         if not self._watched.size:
             return field(t, z, transform)
         first_node = next_node_number()
         slope = [x if x.grad_fn else x.view_as(x) for x in field(t, z, transform)]
-        self.watch_shares(nodes_since(first_node, slope))
+        self.watch_shares(stage, nodes_since(first_node, slope))
         return slope
 
     def _sums_for(self, key: int, stage: int) -> tuple[Tensor, Tensor]:
@@ -331,8 +334,10 @@ class NullRuleEstimator(Estimator):
         return sums, self._weights[kind][stage]
 
 
-def _note_cotangent(cotangent: Cotangents, member: int, given: tuple[Tensor | None, ...]) -> None:
-    cotangent[member] = given[0]
+@cache
+def _stacked_weights(rules: NullRules, dtype: torch.dtype) -> Tensor:
+    with unrecorded():  # a tracer must not take a constant that outlives it for one of its own
+        return torch.from_numpy(rules.after_two).to(dtype)
 
 
 def _on_gradients(

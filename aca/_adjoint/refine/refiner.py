@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cached_property, partial
 from itertools import compress
 from typing import NamedTuple
 
@@ -80,11 +80,21 @@ class Accepted(NamedTuple):
     """Of the step's input."""
 
 
-class Rejected(NamedTuple):
-    """The verdict on a step that must be refined."""
+class Rejected:
+    """The verdict on a step that must be refined. `cotangent` is that of the step's result."""
 
-    open: Callable[[], tuple[Substeps, State, Pulled]]
-    """Returns its substeps, and what their `open` returns. That takes work, so it is done late."""
+    def __init__(
+        self, refinement: Refinement, tape: Tape, step_input: StepInput, cotangent: Cotangents
+    ) -> None:
+        self._open_step = partial(refinement.open_step, tape, step_input)
+        self._cotangent = cotangent
+
+    @cached_property
+    def opened(self) -> tuple[Substeps, State, Pulled]:
+        """The step's substeps, and what their `open` returns. That takes work, so it comes late."""
+        substeps = self._open_step()
+        of_end, bypassing = substeps.open(self._cotangent)
+        return substeps, of_end, bypassing
 
 
 class Refiner:
@@ -173,7 +183,7 @@ class Refiner:
         verdict = self._pull_whole(pullback, step_input, cotangent)
         if isinstance(verdict, Accepted):
             return verdict.cotangent
-        of_z = self._refine(step_input.n, *verdict.open())
+        of_z = self._refine(step_input.n, *verdict.opened)
         return of_z + [None] * len(step_input.checkpoint.carried)
 
     def _pull_whole(
@@ -182,15 +192,10 @@ class Refiner:
         """Pull back through the step as it is. If that fails its check, the totals are put back."""
         n = step_input.n
         tape = self._tape
-
-        @cache
-        def opened() -> tuple[Substeps, State, Pulled]:
-            substeps = self._refinement.open_step(tape, step_input)
-            of_end, bypassing = substeps.open(cotangent)
-            return substeps, of_end, bypassing
+        rejected = Rejected(self._refinement, tape, step_input, cotangent)
 
         def recheck(is_finite: bool) -> Estimate:
-            substeps, of_end, _ = opened()
+            substeps, of_end, _ = rejected.opened
             return self._recheck(substeps, 0.0, 1.0, of_end, reads=True, is_finite=is_finite)
 
         if not self._is_sure_to_fail(n):
@@ -202,7 +207,7 @@ class Refiner:
             if self._accepts(estimator, tape.is_read(n), recheck if may_recheck else None):
                 return Accepted(pulled)
             tape.replayer.roll_back()
-        return Rejected(opened)
+        return rejected
 
     def _refine(self, n: int, substeps: Substeps, of_end: State, bypassing: Pulled) -> Cotangents:
         """The cotangent of step n's input, by substeps. The last two are from `Substeps.open`."""
