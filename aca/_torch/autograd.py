@@ -27,8 +27,8 @@ TorchDispatchMode: Any = private_class("torch.utils._python_dispatch.TorchDispat
 Input = Tensor | GradientEdge
 """What autograd can differentiate for: a tensor, or its place in a graph."""
 
-Operator = Any
-"""What a dispatch mode is given: an overload of an operator, or a higher-order operator."""
+Operator = torch._ops.OpOverload
+"""What a dispatch mode is given, unless that is a higher-order operator, which has no `tags`."""
 
 StorageWeakRef: Any = private_class("torch.multiprocessing.reductions.StorageWeakRef")
 """Tells when a tensor's memory is freed, without keeping that memory alive. Undocumented."""
