@@ -19,10 +19,11 @@ from aca._torch.transforms import untraced
 def solve(
     func: Callable[..., Nest], z0: Nest, options: OptionsLike = None, **overrides: Unpack[Overrides]
 ) -> Solution:
-    """Solve dz/dt = func(t, z, *args), with backprop's gradient in the memory of one step.
+    """Solve dz/dt = func(t, z, *args), differentiably, with the graph of only one step at a time.
 
     By default the solve runs from t = 0 to 1 with the adaptive method "dopri5". The forward pass
-    stores the input of each step, and the backward pass rebuilds one step's graph at a time.
+    stores the input of each step, and the backward pass rebuilds one step's graph at a time. With
+    adaptive steps it also checks each step's gradient, and refines the steps that fail.
 
     Args:
         func: The field: any callable that returns dz/dt with the nesting and shapes of `z`. `t` is

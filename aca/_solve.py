@@ -31,7 +31,7 @@ from aca._stats import Stats
 from aca._stepping.failures import explain
 from aca._stepping.scalar import Observer, stay_at_start
 from aca._stepping.stiff.fit import fit_stepper, with_consistent_start
-from aca._switches.rewriting import Rewritten, rewrite_if_needed
+from aca._switches.rewriting import Rewritten, SwitchedProblem, rewrite_if_needed
 from aca._torch.interrupts import holding_signals
 from aca._torch.messages import is_vmap_error
 from aca._torch.transforms import transforms_active
@@ -95,6 +95,8 @@ def choose_route(problem: Problem) -> Route:
         return solve_by_autograd  # which then records nothing
     if problem.gradient != "backprop":
         return solve_by_checkpoints
+    # "backprop" is also the default of `odeint` and `odesolve`. As a default it leaves the error
+    # control of the gradient on. Only if the user asks for it is the gradient left unchecked.
     if problem.gradient_control is not None:
         return solve_by_checked_graph
     return solve_by_autograd
@@ -199,7 +201,13 @@ def _locating_switches(solve: Solve, problem: Problem, parts: Parts) -> Solution
         switched = found.switched
     if switched is None:
         return solve(problem, parts)
+    return _solve_switched(solve, problem, switched, parts)
 
+
+def _solve_switched(
+    solve: Solve, problem: Problem, switched: SwitchedProblem, parts: Parts
+) -> Solution:
+    """Solve with the switches as events. If that fails and none is required, solve without."""
     rewritten = switched.problem()
     stats_before = replace(parts.stats, step_times=parts.stats.step_times[:1])
     try:

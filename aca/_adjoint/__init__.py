@@ -1,7 +1,7 @@
 """The Adaptive Checkpoint Adjoint (Zhuang et al., ICML 2020).
 
 The forward pass builds no graph, and stores the input of each step. The backward pass recomputes
-one step at a time, differentiates it, and frees its graph. This is the whole method:
+one step at a time, differentiates it, and frees its graph. This is the method, simplified:
 
     with torch.no_grad():                                   # route.py
         for n, step in enumerate(loop.steps()):             # drivers.py, with _stepping/
@@ -10,9 +10,9 @@ one step at a time, differentiates it, and frees its graph. This is the whole me
     for n, z0 in store.rewind():                            # sweep.py, called by backward.py
         z0 = z0.detach().requires_grad_()                   # sweep.py: `whole_step`
         z1 = stepper.step(times[n], times[n + 1], z0)       # tape.py: the step is recomputed
-        of_z, of_weights = grad(z1, [z0, weights], of_z)    # sweep.py: its graph is freed
+        of_z, of_params = grad(z1, [z0, params], of_z)      # sweep.py: its graph is freed
         of_z += of_outputs[n]                               # scalar_tape.py
-        totals += of_weights                                # _field/replayer.py
+        totals += of_params                                 # _field/replayer.py
 
 `of_x` is the cotangent of x: the gradient of the loss with respect to x. To *pull back* is to turn
 the cotangents of a computation's results into those of its inputs. Checkpoints are *stored*, and

@@ -9,7 +9,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from aca._adjoint.cotangents import Weighted, add, any_batched, rows_of
+from aca._adjoint.cotangents import ResultsAndCotangents, add, any_batched, rows_of
 from aca._adjoint.tape import BatchedLog, StepInput, Tape, TapeInputs
 from aca._field.replayer import Cotangents, fresh_leaves
 from aca._field.side_effects import Snapshot
@@ -107,7 +107,9 @@ class BatchedTape(Tape):
         self.check.compare(n, interpolant.z0, interpolant.z1, end[:-1], slack)
         return Step(UNIT, state, interpolant.z1, interpolant.stages)
 
-    def results(self, field: VectorField, n: int, step: Step, cotangent: Cotangents) -> Weighted:
+    def results(
+        self, field: VectorField, n: int, step: Step, cotangent: Cotangents
+    ) -> ResultsAndCotangents:
         if isinstance(step, FinishedStep):
             return super().results(field, n, step, cotangent)
         of_input, of_interpolant = self.pull_plain(n, step.z0[-1], cotangent)
@@ -208,19 +210,21 @@ class BatchedTape(Tape):
     def is_read(self, n: int) -> bool:
         return bool(self.log.entries[n].summary.width) or self._has_more_than_outputs(n)
 
-    def readings(self, field: VectorField, n: int, step: Step) -> Weighted:
+    def outputs_with_cotangents(
+        self, field: VectorField, n: int, step: Step
+    ) -> ResultsAndCotangents:
         """The outputs, the time of any event, and last the interpolant."""
         finished = cast(FinishedStep, step)
         given = self.cotangents
         _, hits = self.decisions(n)
         results = list(finished.outputs)
-        weights: Cotangents = []
+        of_results: Cotangents = []
         if finished.output_index is not None:
-            weights = [x if x is None else x[finished.output_index] for x in given.outputs]
+            of_results = [x if x is None else x[finished.output_index] for x in given.outputs]
         if hits is not None and given.event_times[0] is not None:
             results.append(finished.z1[-1][None])
-            weights.append(named_rows(given.event_times[0], event_rows(hits)))
-        return results + finished.packed, weights + self.packed_cotangent(n)
+            of_results.append(named_rows(given.event_times[0], event_rows(hits)))
+        return results + finished.packed, of_results + self.packed_cotangent(n)
 
     def packed_cotangent(self, n: int) -> Cotangents:
         """The cotangent of `FinishedStep.packed` for step n."""

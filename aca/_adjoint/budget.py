@@ -111,6 +111,8 @@ class Budget(MemoryPlan):
 
     def close_store(self, problem: Problem, log: StepLog) -> None:
         """Choose the mode for good, now that the forward pass is over."""
+        if not log.steps:
+            return
         if self._is_provisional:  # now the longest step and the resets are known
             self._count_slots(problem, max(log.choices.values(), default=None))
             self._require_slots(problem)
@@ -120,7 +122,7 @@ class Budget(MemoryPlan):
         self._choose(self._fastest(log.steps, stored))
         self._store.shrink(self._slots[self._mode], log.steps)
 
-    def make_sweeper(self, problem: Problem, forward: ForwardPass, recording: Recording) -> Sweeper:
+    def make_sweep(self, problem: Problem, forward: ForwardPass, recording: Recording) -> Sweeper:
         sweeper = Sweeper.of(problem, forward, recording, is_stagewise=self._mode == "stagewise")
         kept = self.recorder.kept
         self._stats.kept = 0 if kept is None else kept.steps

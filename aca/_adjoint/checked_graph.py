@@ -67,7 +67,7 @@ def solve_by_checked_graph(problem: Problem, driver: Driver, parts: Parts) -> So
             return with_kept_count(driver.run(problem, carry).solution())
 
         # The forward pass keeps its graph. The checkpoints are tensors of that graph.
-        with StoreAll(parts.stats) as store, recorder.recording():
+        with StoreAll(parts.stats) as store, recorder.active():
             forward = driver.record(problem, carry, recorder, store)
         if not forward.log.steps:
             return forward.solution()
@@ -83,14 +83,18 @@ def solve_by_checked_graph(problem: Problem, driver: Driver, parts: Parts) -> So
 class GraphCheck(BackwardPass):
     """The backward pass of results that have a graph of their own.
 
-    A replay that leaves no trace checks the steps. Its gradients are used only if it refines one.
-    Otherwise those of the graph are: from an inner pass if possible, which spares most of the
-    replay, and else from the caller's pass, for which the results are the last inputs.
+    A replay that leaves no trace checks the steps. If it refines one, its gradients are returned.
+    Otherwise the gradients are those of the forward pass's graph, which is differentiated in one of
+    two ways:
+
+    - Here, in an *inner pass*, if `graph` is given. That pass measures each step as it goes, and so
+      the replay has to take again only the steps that are in doubt.
+    - By the caller's own backward pass. For that, the results with their graphs are the Function's
+      last inputs, and are handed their cotangents.
     """
 
     sweep: Sweeper
     graph: OwnGraph | None
-    """For the inner pass. The caller's pass then never enters the forward pass's graph."""
 
     def attach(self, forward: ForwardPass, targets: Targets) -> Solution:
         values = [result.detach() for result in forward.results]
@@ -101,10 +105,15 @@ class GraphCheck(BackwardPass):
     def gradients(
         self, checkpoints: Checkpoints, needs_grad: Sequence[bool], cotangents: Cotangents
     ) -> Cotangents:
-        if self.graph is not None:
-            unrefined, measured = self.graph.pull(checkpoints, needs_grad, cotangents)
-            refined = self._refined(measured, checkpoints, needs_grad, cotangents)
-            return unrefined if refined is None else refined
+        if self.graph is None:
+            return self._through_callers_pass(checkpoints, needs_grad, cotangents)
+        unrefined, measured = self.graph.pull(checkpoints, needs_grad, cotangents)
+        refined = self._refined(measured, checkpoints, needs_grad, cotangents)
+        return unrefined if refined is None else refined
+
+    def _through_callers_pass(
+        self, checkpoints: Checkpoints, needs_grad: Sequence[bool], cotangents: Cotangents
+    ) -> Cotangents:
         refined = self._refined(None, checkpoints, needs_grad, cotangents)
         if refined is None:
             of_other_inputs: Cotangents = [None] * (len(needs_grad) - len(cotangents))
@@ -248,29 +257,29 @@ class GraphRecorder(KeepingRecorder[EvaluationNodes]):
         return self._used.uses_hidden_graph or not self.is_replayable
 
     @contextmanager
-    def recording(self) -> Iterator[None]:
+    def active(self) -> Iterator[None]:
         # Autocast's cached copy of a weight would also sum its gradient in half precision.
         with self._dropping_graphs_on_error(), uncached_casts():
             yield
 
     def finish(self) -> Recording:
         self._scan()
-        stashes_values = (
+        calls_share_values = (
             self._stashes_values
             or bool(self.effects.buffers.with_graphs())
             or self.probe.shares_graphs
         )
         self.effects.close({})
         if self.kept is not None:
-            self.kept.finish(is_usable=not stashes_values)
+            self.kept.finish(is_usable=not calls_share_values)
         tensors = self.used()
         versions: list[int | None] = [None] * len(tensors)  # `Check` sees any change that matters
         return replace(
             self._recording(tensors, versions, late=None),
-            # The caller's graph outlives every replay.
+            # The caller's graph outlives every replay, and holds values as a stash would.
             stashes_values=True,
             needs_retaining=True,
-            stages_share_graphs=stashes_values,
+            stages_share_graphs=calls_share_values,
             written_leaves=[],
             allows_stand_ins=self.kept is None or not self.kept.steps,
             draws_elsewhere=self._draws_elsewhere,
@@ -381,12 +390,12 @@ class OwnGraph:
             if not (create_graph or any_batched(cotangents)):
                 field_tensors = {i - members: tensors[i] for i in wanted if i >= members}
                 measured = self._watch(checkpoints, field_tensors, scope)
-            edges, weights = zip(*given, strict=True)
+            edges, of_results = zip(*given, strict=True)
             inputs = [tensors[i] for i in wanted]
             found = torch.autograd.grad(
                 edges,
                 inputs,
-                weights,
+                of_results,
                 retain_graph=True,
                 create_graph=create_graph,
                 allow_unused=True,

@@ -11,7 +11,7 @@ from aca._torch.transforms import is_batched
 from aca.solvers.algebra import State, product
 from aca.solvers.transfer import take_rows, upload
 
-Weighted = tuple[State, Cotangents]
+ResultsAndCotangents = tuple[State, Cotangents]
 """Results with their graphs, and their weights: the cotangent of each."""
 
 

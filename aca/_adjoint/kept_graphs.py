@@ -154,8 +154,8 @@ class BudgetRecorder(KeepingRecorder[KeptGraph]):
     """Keeps the graph of each evaluation that there is room for, once it has been given `kept`."""
 
     @contextmanager
-    def recording(self) -> Iterator[None]:
-        with self._dropping_graphs_on_error(), super().recording():
+    def active(self) -> Iterator[None]:
+        with self._dropping_graphs_on_error(), super().active():
             yield
 
     def finish(self) -> Recording:

@@ -31,7 +31,7 @@ def solve_by_autograd(problem: Problem, driver: Driver, parts: Parts) -> Solutio
         parts.stats.gradient = "backprop"
         _warn_of_reverse_mode(problem, problem.z0 + carry.slope)
     differentiates = torch.is_grad_enabled() or forward_mode_active()
-    problem = parts.settle(problem, carry.slope, differentiates)
+    problem = parts.fit_and_check(problem, carry.slope, differentiates)
     if is_transformed:
         problem = limiting_steps(problem)  # no backward pass of ours will refine them
     return with_kept_count(driver.run(problem, carry).solution())

@@ -6,6 +6,7 @@ from aca._adjoint.backward import Sweeper
 from aca._adjoint.drivers import ForwardPass
 from aca._adjoint.reversible import Invert
 from aca._adjoint.stores import Store, StoreAll, StoreSome
+from aca._adjoint.sweep import Sweep
 from aca._adjoint.tape import StepLog
 from aca._field.recorder import Recorder, Recording
 from aca._problem.problem import Problem
@@ -40,5 +41,5 @@ class MemoryPlan:
     def close_store(self, problem: Problem, log: StepLog) -> None:
         """Called after the last step, when the number of steps is known."""
 
-    def make_sweeper(self, problem: Problem, forward: ForwardPass, recording: Recording) -> Sweeper:
+    def make_sweep(self, problem: Problem, forward: ForwardPass, recording: Recording) -> Sweep:
         return Sweeper.of(problem, forward, recording, is_stagewise=problem.gradient == "stagewise")

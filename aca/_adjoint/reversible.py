@@ -35,7 +35,7 @@ class Invert(Store):
 
     def add(self, n: int, checkpoint: Checkpoint) -> None:
         self.held[n] = checkpoint
-        self._count(len(self.held), checkpoint)
+        self.count(len(self.held), checkpoint)
 
     def add_step(self, n: int, checkpoint: Checkpoint, attempt: Attempt, effects: Snapshot) -> None:
         self._effects.append(effects)

@@ -41,7 +41,7 @@ class Parts:
     def with_check(self, check: FirstCallCheck) -> Parts:
         return replace(self, first_call_checks=[*self.first_call_checks, check])
 
-    def settle(self, problem: Problem, slope: State, differentiates: bool) -> Problem:
+    def fit_and_check(self, problem: Problem, slope: State, differentiates: bool) -> Problem:
         """Fit the problem's defaults to the field's first call, and check that call."""
         problem = fit_to_field(problem, slope)
         for check in self.first_call_checks:
@@ -66,16 +66,16 @@ def continue_by_checkpoints(
         return driver.run(problem, carry).solution()
 
     # The forward pass, without a graph. The driver offers each step's input to the store.
-    with plan.open_store(problem) as store, recorder.recording():
+    with plan.open_store(problem) as store, recorder.active():
         forward = driver.record(problem, carry, recorder, store)
-    if not forward.log.steps:
+        plan.close_store(problem, forward.log)
+    if not forward.log.steps:  # no sample of a batch had anywhere to go
         return forward.solution()
-    plan.close_store(problem, forward.log)
     recording = forward.finish_recording(recorder)
 
     # The backward pass. Autograd runs it when the results get their cotangents.
-    sweeper = plan.make_sweeper(problem, forward, recording)
-    return BackwardPass.of(forward, recording, sweeper).attach(forward, parts.targets)
+    sweep = plan.make_sweep(problem, forward, recording)
+    return BackwardPass.of(forward, recording, sweep).attach(forward, parts.targets)
 
 
 def choose_plan(
@@ -92,12 +92,12 @@ def choose_plan(
 def make_first_call(
     problem: Problem, driver: Driver, parts: Parts, recorder: Recorder
 ) -> tuple[Problem, Carry]:
-    """Evaluate the field at the start. Returns the settled problem, and the first step's carry."""
+    """Evaluate the field at the start. Returns the fitted problem, and the first step's carry."""
     is_grad_enabled = torch.is_grad_enabled()
-    with recorder.recording():
+    with recorder.active():
         carry = driver.start(problem, recorder)
         differentiates = is_grad_enabled and needs_gradient(problem, recorder, parts.targets)
-        return parts.settle(problem, carry.slope, differentiates), carry
+        return parts.fit_and_check(problem, carry.slope, differentiates), carry
 
 
 def needs_gradient(problem: Problem, recorder: Recorder, targets: Targets) -> bool:

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aca._adjoint.cotangents import Weighted, add, any_batched, rows_of, weighted_rows
+from aca._adjoint.cotangents import ResultsAndCotangents, add, any_batched, rows_of, weighted_rows
 from aca._adjoint.tape import ScalarLog, Tape, TapeInputs
 from aca._field.replayer import Cotangents, Pulled
 from aca._field.side_effects import Snapshot
@@ -78,28 +78,32 @@ class ScalarTape(Tape):
     def is_read(self, n: int) -> bool:
         return self.outputs.touches(n)
 
-    def readings(self, field: VectorField, n: int, step: Step) -> Weighted:
-        return self.outputs.read_again(self.reading(field, n), self.timeline, n, step)
+    def outputs_with_cotangents(
+        self, field: VectorField, n: int, step: Step
+    ) -> ResultsAndCotangents:
+        return self.outputs.read_again(self.field_for_outputs(field, n), self.timeline, n, step)
 
-    def results(self, field: VectorField, n: int, step: Step, cotangent: Cotangents) -> Weighted:
-        field = self.reading(field, n)
+    def results(
+        self, field: VectorField, n: int, step: Step, cotangent: Cotangents
+    ) -> ResultsAndCotangents:
+        field = self.field_for_outputs(field, n)
         results = list(step.z1)
         if len(cotangent) > len(step.z1):  # the next step has used the carried state too
             results += self._carried(n, step)
         if self.timeline.shift is not None:
-            readings, weights = self.outputs.read_again(field, self.timeline, n, step)
-            return results + readings, cotangent + weights
+            outputs, of_outputs = self.outputs.read_again(field, self.timeline, n, step)
+            return results + outputs, cotangent + of_outputs
         direct = self.outputs.of_step(n)
-        weights = list(add(cotangent, direct.z1))
-        for index, weight in direct.stages.items():
+        of_results = list(add(cotangent, direct.z1))
+        for index, of_stage in direct.stages.items():
             results += self.stepper.stage(field, step, index)
-            weights += weight
+            of_results += of_stage
         if direct.z0:
             results += step.z0
-            weights += direct.z0
-        return results, weights
+            of_results += direct.z0
+        return results, of_results
 
-    def reading(self, field: VectorField, n: int) -> VectorField:
+    def field_for_outputs(self, field: VectorField, n: int) -> VectorField:
         """`field`, for the stages that step n evaluates on demand after it has been taken."""
         if n not in self.log.before_reading:
             return field
@@ -175,7 +179,7 @@ class OutputCotangents:
 
     def read_again(
         self, field: VectorField, timeline: ScalarTimeline, n: int, step: Step
-    ) -> Weighted:
+    ) -> ResultsAndCotangents:
         """The interpolant and outputs of step n with their graphs, and their cotangents.
 
         This is slower than `of_step`, and also gives the gradients of times.

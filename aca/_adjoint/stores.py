@@ -26,12 +26,12 @@ class Store(ABC):
     """Is offered every checkpoint of the forward pass, and gives each back in reverse order.
 
     To add a store, write `add` and `rewind` in a subclass, and return an instance from
-    `MemoryPlan.open_store` in `plan.py`. A store serves one solve, which calls it in this order:
+    `MemoryPlan.open_store` in `plan.py`. (A budget and the checked graph choose their own.) A store
+    serves one solve, which calls it in this order:
 
     1. `add(n, checkpoint)` for each accepted step n = 0, 1, ..., inside `with store` and without
        grad. (The scalar loop calls `add_step`, which passes the call on.) Put the checkpoints that
-       you store into `held[n]`, and report their memory by `_count`. You may drop any of them
-       later, except `held[0]`.
+       you store into `held[n]`. You may drop any of them later, except `held[0]`.
     2. `finish(steps, result)`, after the last step. `held` must then have the start at 0 and the
        result at `steps`. Any of the checkpoints between may be missing.
     3. `lend()`, when the results are joined to the caller's graph. It moves the checkpoints that
@@ -39,7 +39,10 @@ class Store(ABC):
     4. `reclaim(saved)`, at the start of each backward pass. It returns the lent checkpoints, and to
        the first pass also the rest of `held`, which it leaves empty.
     5. `rewind(tape)`, with those checkpoints in `tape.checkpoints`. It yields
-       `(n, checkpoint, slack)` for every step, from n = `tape.steps - 1` down to 0.
+       `(n, checkpoint, slack)` for every step, from n = `tape.steps - 1` down to 0. A pass under
+       `create_graph` takes the steps forwards, and rewinds only to check adaptive ones.
+
+    In either pass, call `count` whenever more checkpoints are stored than before.
 
     A backward pass may rewind more than once, each time with a tape of its own, and a retained
     graph has several backward passes. So `rewind` must not use up anything but `tape.checkpoints`.
@@ -74,10 +77,12 @@ class Store(ABC):
         """Yield each step's number, checkpoint and slack, from the last step to the first.
 
         Pop each checkpoint from `tape.checkpoints`, so that it is freed once its step is done.
+        The entry at `tape.steps` is the solve's result, which the tape has read already: delete it.
         `tape.advance` recomputes a missing checkpoint from an earlier one.
 
         The sweep checks that each recomputed step ends at the input of the next. The slack
-        multiplies the miss that it allows: 1 for an exact checkpoint, and inf for no check.
+        multiplies the miss that it allows. Give 1 if both ends of the step were stored, √(n + 2) if
+        either was recomputed, since rounding may then differ, and inf for no check.
         """
 
     def finish(self, steps: int, result: State) -> None:
@@ -109,7 +114,7 @@ class Store(ABC):
             checkpoints[lent.n] = Checkpoint(z, carried, lent.effects)
         return checkpoints
 
-    def _count(self, checkpoints: int, like: Checkpoint) -> None:
+    def count(self, checkpoints: int, like: Checkpoint) -> None:
         """Note in the stats that this many checkpoints, of the size of `like`, are stored now."""
         self._checkpoint_bytes = max(self._checkpoint_bytes, sum(x.nbytes for x in like.state))
         self._peak_bytes = max(self._peak_bytes, checkpoints * self._checkpoint_bytes)
@@ -158,7 +163,7 @@ class StoreSome(Store):
             if dropped is not None:
                 del self.held[dropped]
         self.held[n] = checkpoint
-        self._count(min(len(self.held), self._slots), checkpoint)
+        self.count(min(len(self.held), self._slots), checkpoint)
 
     def stored(self, steps: int) -> list[int]:
         """The positions that take a slot, once the forward pass has ended after `steps` steps."""
@@ -181,7 +186,7 @@ class StoreSome(Store):
         for start, stops in reversal(list(held), steps, self._slots):
             n = start
             for stop in stops:
-                self._count(len(held), held[n])
+                self.count(len(held), held[n])
                 held[stop] = tape.advance(held[n], n, stop)
                 n = stop
             # Kernels that are not deterministic make a recomputed state drift like a random walk.

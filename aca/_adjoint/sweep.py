@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from aca._adjoint.cotangents import Weighted, any_given
+from aca._adjoint.cotangents import ResultsAndCotangents, any_given
 from aca._adjoint.tape import Checkpoint, StepInput, Tape, TapeInputs
 from aca._field.field import without_graph
 from aca._field.replayer import (
@@ -26,7 +26,7 @@ from aca._field.replayer import (
     entangled,
     fresh_leaves,
     take_back_double_counts,
-    with_weights,
+    with_cotangents,
 )
 from aca._torch.autograd import Input
 from aca._torch.graphs import edge_of, safe_to_walk, survey
@@ -51,8 +51,8 @@ One that only checks a gradient, as that of the checked graph does, returns None
 
 SweepWrapper = Callable[[Sweep, TapeInputs], Cotangents | None]
 
-SplitStep = Callable[[StepInput, State], tuple[State, Weighted]]
-"""Takes a step from a state as several substeps. Returns the result, and `Tape.readings`."""
+SplitStep = Callable[[StepInput, State], tuple[State, ResultsAndCotangents]]
+"""Takes a step from a state as several substeps. Returns the result, and the step's outputs."""
 
 
 def sweep(tape: Tape, pullback: Pullback, skips: bool = True) -> Cotangents:
@@ -88,15 +88,15 @@ def whole_step(
     state = fresh_leaves(step_input.checkpoint.state)
     with torch.enable_grad():
         step = tape.replay(field, step_input, state, estimator)
-        results, weights = tape.results(field, n, step, cotangent)
+        results, of_results = tape.results(field, n, step, cotangent)
     del step  # frees the stages that the graph does not need
 
     # Pull the cotangents back through that graph. Autograd frees the graph as it goes.
     pull = partial(tape.replayer.pull_without_adding, step=n)
     if estimator is None:
-        pulled = pull(results, weights, state)
+        pulled = pull(results, of_results, state)
     else:
-        pulled = estimator.pull(pull, results, weights, state)
+        pulled = estimator.pull(pull, results, of_results, state)
     tape.replayer.add(pulled.gradients)
     return pulled.cotangent
 
@@ -106,7 +106,7 @@ class Measuring(Stepping, Protocol):
 
     norms: torch.Tensor
 
-    def pull(self, pull: Pull, results: State, weights: Cotangents, inputs: State) -> Pulled: ...
+    def pull(self, pull: Pull, results: State, of_results: Cotangents, inputs: State) -> Pulled: ...
 
 
 # A pullback that holds the graph of one evaluation at a time (Matsubara et al., NeurIPS 2021).
@@ -198,12 +198,12 @@ def differentiable_sweep(tape: Tape, split: Mapping[int, SplitStep]) -> Cotangen
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         z0 = [_start_of_graph(member, create_graph) for member in tape.checkpoints[0].z]
-        results, weights = with_weights(*_rebuild(tape, z0, split))
+        results, of_results = with_cotangents(*_rebuild(tape, z0, split))
     if not results:
         return [None] * len(z0)
     inputs = [*z0, *_targets(replayer, results, z0)]
     found = torch.autograd.grad(
-        results, inputs, weights, retain_graph=True, create_graph=create_graph, allow_unused=True
+        results, inputs, of_results, retain_graph=True, create_graph=create_graph, allow_unused=True
     )
     by_id: dict[int, Tensor | None] = dict(zip(map(id, inputs), found, strict=True))
     take_back_double_counts(by_id, inputs, entangled(inputs), create_graph)
@@ -220,10 +220,10 @@ def _start_of_graph(member: Tensor, create_graph: bool) -> Tensor:
     return fresh_leaves([member])[0]
 
 
-def _rebuild(tape: Tape, z0: State, split: Mapping[int, SplitStep]) -> Weighted:
+def _rebuild(tape: Tape, z0: State, split: Mapping[int, SplitStep]) -> ResultsAndCotangents:
     """Take every step from z0. Returns the solve's results, and their cotangents."""
     results: State = []
-    weights: Cotangents = []
+    of_results: Cotangents = []
     field = tape.replayer
     held = tape.checkpoints
     checkpoint = held[0]._replace(z=z0, carried=[])
@@ -232,28 +232,28 @@ def _rebuild(tape: Tape, z0: State, split: Mapping[int, SplitStep]) -> Weighted:
             z=safe_to_walk(checkpoint.z), carried=safe_to_walk(checkpoint.carried)
         )
         if n in split:
-            checkpoint, (readings, cotangents) = _take_split(tape, n, checkpoint, split[n])
+            checkpoint, (outputs, cotangents) = _take_split(tape, n, checkpoint, split[n])
         else:
             step = tape.take(field, n, checkpoint.state, checkpoint.effects)
             checkpoint = tape.after(n, step)
             if n + 1 in held:
                 tape.check.compare(n, step.z0, step.z1, held[n + 1].z, math.sqrt(n + 1))
-            readings, cotangents = tape.readings(field, n, step)
-        results += readings
-        weights += cotangents
+            outputs, cotangents = tape.outputs_with_cotangents(field, n, step)
+        results += outputs
+        of_results += cotangents
     tape.finish()
-    return results + checkpoint.z, weights + tape.last_cotangent
+    return results + checkpoint.z, of_results + tape.last_cotangent
 
 
 def _take_split(
     tape: Tape, n: int, checkpoint: Checkpoint, split: SplitStep
-) -> tuple[Checkpoint, Weighted]:
+) -> tuple[Checkpoint, ResultsAndCotangents]:
     """The next checkpoint has the values of the recorded step, and the graph of the substeps."""
     after = tape.advance(checkpoint, n, n + 1)
-    graph, readings = split(StepInput(n, checkpoint, after.z, slack=1.0), checkpoint.state)
+    graph, outputs = split(StepInput(n, checkpoint, after.z, slack=1.0), checkpoint.state)
     state = [x - x.detach() + value.detach() for x, value in zip(graph, after.state, strict=False)]
     members = len(after.z)
-    return after._replace(z=state[:members], carried=state[members:]), readings
+    return after._replace(z=state[:members], carried=state[members:]), outputs
 
 
 def _targets(replayer: Replayer, results: State, z0: State) -> list[Tensor]:

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aca._adjoint.cotangents import Weighted
+from aca._adjoint.cotangents import ResultsAndCotangents
 from aca._field.replayer import Check, Cotangents, Replayer
 from aca._field.side_effects import Snapshot
 from aca._problem.problem import BatchedProblem
@@ -205,16 +205,20 @@ class Tape(ABC):
         """Whether step n may have any cotangent besides that of its result."""
 
     @abstractmethod
-    def readings(self, field: VectorField, n: int, step: Step) -> Weighted:
+    def outputs_with_cotangents(
+        self, field: VectorField, n: int, step: Step
+    ) -> ResultsAndCotangents:
         """All that the user took from step n, with its graph, and the cotangent of each part."""
 
-    def results(self, field: VectorField, n: int, step: Step, cotangent: Cotangents) -> Weighted:
+    def results(
+        self, field: VectorField, n: int, step: Step, cotangent: Cotangents
+    ) -> ResultsAndCotangents:
         """All that later steps and the user took from step n, and the cotangent of each part.
 
         `cotangent` is the one that the later steps give the step's result.
         """
-        readings, weights = self.readings(field, n, step)
-        return step.z1 + readings, cotangent + weights
+        outputs, of_outputs = self.outputs_with_cotangents(field, n, step)
+        return step.z1 + outputs, cotangent + of_outputs
 
     def rewind(self) -> Iterator[StepInput]:
         """The input of each step, from the last step to the first."""

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from aca._adjoint.backward import BackwardPass, Sweeper, Targets, is_higher_order
-from aca._adjoint.drivers import Driver
+from aca._adjoint.backward import Sweeper, Targets, is_higher_order
+from aca._adjoint.drivers import Driver, ForwardPass
 from aca._adjoint.plan import MemoryPlan
 from aca._adjoint.route import (
     Parts,
@@ -23,8 +23,9 @@ from aca._adjoint.route import (
     make_first_call,
     needs_gradient,
 )
-from aca._adjoint.sweep import Pullback
-from aca._adjoint.tape import OpenTape, TapeInputs
+from aca._adjoint.stores import Store
+from aca._adjoint.sweep import Pullback, Sweep
+from aca._adjoint.tape import OpenTape, StepLog, TapeInputs
 from aca._compile.admission import SignatureInspector, compile_or_warn
 from aca._compile.cache import NotCompilable
 from aca._compile.counters import Counters
@@ -35,7 +36,7 @@ from aca._compile.native.library import BuildFailed
 from aca._compile.native.recheck import recall, remember
 from aca._compile.native.solve import NativeSolve
 from aca._errors import warn
-from aca._field.recorder import claim_field
+from aca._field.recorder import Recording, claim_field
 from aca._field.replayer import Cotangents
 from aca._problem.problem import BatchedProblem, Problem, ScalarProblem
 from aca._solution import Solution
@@ -94,49 +95,49 @@ def solve_compiled(
         plan = eager_plan.for_whole_steps(problem, _MEMORY_FACTOR)
         if plan is not None and not problem.is_empty_batch:
             build = partial(_choose_backend, problem, parts, carry, differentiates)
-            with recorder.recording():
+            with recorder.active():
                 compiled = compile_or_warn(problem, recorder, inspector.signature, carry, build)
 
         if isinstance(compiled, Native):
             return compiled.run(problem, parts.stats, solve_eagerly)
-        if compiled is not None and plan is not None:
-            parts.stats.backend = "inductor"
-            compiled.take_over(driver)
-            if differentiates:
-                return _by_inductor(problem, driver, parts, plan, carry, compiled)
+        if compiled is None or plan is None:
+            if not differentiates:
+                return driver.run(problem, carry).solution()
+            return continue_by_checkpoints(problem, driver, parts, eager_plan, carry)
+
+        parts.stats.backend = "inductor"
+        compiled.take_over(driver)
+        if not differentiates:
             with torch.no_grad():
                 outcome = driver.run(problem, carry)
                 _require_unchanged(driver, compiled)
             return outcome.solution()
-        if not differentiates:
-            return driver.run(problem, carry).solution()
-        return continue_by_checkpoints(problem, driver, parts, eager_plan, carry)
+        plan = _InductorPlan(plan, parts.stats, driver, compiled)
+        return continue_by_checkpoints(problem, driver, parts, plan, carry)
 
 
-def _by_inductor(
-    problem: Problem,
-    driver: Driver,
-    parts: Parts,
-    plan: MemoryPlan,
-    carry: Carry,
-    compiled: Inductor,
-) -> Solution:
-    """`continue_by_checkpoints`, with a backward pass that uses the compiled graphs if it can."""
-    recorder = plan.recorder
-    with plan.open_store(problem) as store, recorder.recording():
-        forward = driver.record(problem, carry, recorder, store)
-        _require_unchanged(driver, compiled)
-    if not forward.log.steps:
-        return forward.solution()
-    plan.close_store(problem, forward.log)
-    # The graphs compute each stage afresh, whatever the field has cached.
-    recording = replace(forward.finish_recording(recorder), stages_share_graphs=False)
+class _InductorPlan(MemoryPlan):
+    """Another plan's store, and a backward pass that uses the compiled graphs where it can."""
 
-    eager = plan.make_sweeper(problem, forward, recording)
-    open_tape, pullback = compiled.replay(forward.log)
-    by_graphs = replace(eager, open_tape=open_tape, pullback=pullback)
-    sweep = partial(_sweep, by_graphs, eager)
-    return BackwardPass.of(forward, recording, sweep).attach(forward, parts.targets)
+    def __init__(self, plan: MemoryPlan, stats: Stats, driver: Driver, compiled: Inductor) -> None:
+        super().__init__(plan.recorder, stats)
+        self._plan = plan
+        self._driver = driver
+        self._compiled = compiled
+
+    def open_store(self, problem: Problem) -> Store:
+        return self._plan.open_store(problem)
+
+    def close_store(self, problem: Problem, log: StepLog) -> None:
+        _require_unchanged(self._driver, self._compiled)
+        self._plan.close_store(problem, log)
+
+    def make_sweep(self, problem: Problem, forward: ForwardPass, recording: Recording) -> Sweep:
+        # The graphs compute each stage afresh, whatever the field has cached.
+        recording = replace(recording, stages_share_graphs=False)
+        eager = Sweeper.of(problem, forward, recording, is_stagewise=False)
+        open_tape, pullback = self._compiled.replay(forward.log)
+        return partial(_sweep, Sweeper(open_tape, pullback, eager.refinement), eager)
 
 
 def _sweep(by_graphs: Sweeper, eager: Sweeper, inputs: TapeInputs) -> Cotangents:

@@ -198,7 +198,7 @@ class Recorder:
         self.probe.is_needed = False
 
     @contextmanager
-    def recording(self) -> Iterator[None]:
+    def active(self) -> Iterator[None]:
         """The context of the forward pass's evaluations: no graph, but the kernels of one."""
         with ExitStack() as stack:
             stack.enter_context(torch.no_grad())

@@ -160,7 +160,7 @@ class Replayer:
         This frees the results' graph, unless `retain` is set. `step` is for messages. `leaves` are
         the tensors at which that graph begins, if those are known.
         """
-        results, weights = with_weights(results, cotangents)
+        results, of_results = with_cotangents(results, cotangents)
         gradients: Cotangents = [None] * len(self.targets)
         if not results:
             return Pulled([None] * len(inputs), gradients)
@@ -176,7 +176,7 @@ class Replayer:
         own = list(map(self.targets.__getitem__, wanted))
         retains = retain or self._retains or bool(self._entangled)
         try:
-            found = pull_back(results, weights, [*inputs, *own], retains)
+            found = pull_back(results, of_results, [*inputs, *own], retains)
         except RuntimeError as error:
             if not is_freed_graph_error(error):
                 raise
@@ -276,15 +276,15 @@ def filled(cotangent: Sequence[Tensor | None], like: State) -> State:
     ]
 
 
-def with_weights(results: State, cotangents: Cotangents) -> tuple[State, State]:
+def with_cotangents(results: State, cotangents: Cotangents) -> tuple[State, State]:
     """Those results that have both a graph and a cotangent, and their cotangents."""
     used = []
-    weights = []
-    for result, weight in zip(results, cotangents, strict=True):
-        if weight is not None and result.requires_grad:
+    of_results = []
+    for result, cotangent in zip(results, cotangents, strict=True):
+        if cotangent is not None and result.requires_grad:
             used.append(result)
-            weights.append(weight)
-    return used, weights
+            of_results.append(cotangent)
+    return used, of_results
 
 
 def _accumulate(total: Tensor | None, part: Tensor, in_place: bool) -> Tensor:

@@ -144,7 +144,7 @@ class Estimator(Stepping, ABC):
         return self._stepper.error_size(field, step, tolerance)
 
     @abstractmethod
-    def pull(self, pull: Pull, results: State, weights: Cotangents, inputs: State) -> Pulled:
+    def pull(self, pull: Pull, results: State, of_results: Cotangents, inputs: State) -> Pulled:
         """Pull back through the step just taken. `inputs` begin with the members of its z0."""
 
     @abstractmethod
@@ -256,8 +256,8 @@ class NullRuleEstimator(Estimator):
     ) -> Step:
         return self._stepper.step(partial(self._evaluate, field), interval, z, carry, choices)
 
-    def pull(self, pull: Pull, results: State, weights: Cotangents, inputs: State) -> Pulled:
-        found, gradients = pull(results, weights, [*inputs, *self._stage_inputs], False)
+    def pull(self, pull: Pull, results: State, of_results: Cotangents, inputs: State) -> Pulled:
+        found, gradients = pull(results, of_results, [*inputs, *self._stage_inputs], False)
         self._stage_inputs = []
         cotangent = found[: len(inputs)]
         for first in range(len(inputs), len(found), self._members):
@@ -364,12 +364,12 @@ class EmbeddedEstimator(Estimator):
         self._taken = [(field, step, carry.slope)]  # `pull` pops it, so that the graph can go
         return step
 
-    def pull(self, pull: Pull, results: State, weights: Cotangents, inputs: State) -> Pulled:
+    def pull(self, pull: Pull, results: State, of_results: Cotangents, inputs: State) -> Pulled:
         field, step, slope = self._taken.pop()
         z = inputs[: len(step.z1)]
         with torch.enable_grad():
             estimate = self._stepper.errors(field, step)[0]
-        found, gradients = pull(results, weights, [*inputs, *step.z1], True)
+        found, gradients = pull(results, of_results, [*inputs, *step.z1], True)
         cotangent = found[: len(inputs)]
         of_z1 = found[len(inputs) :]
         # The cotangent at the step's end lacks the outputs', and that at its start any fast mode.
@@ -419,10 +419,10 @@ class TrapezoidEstimator(EmbeddedEstimator):
     That takes two more evaluations, where a second pullback would go through every stage.
     """
 
-    def pull(self, pull: Pull, results: State, weights: Cotangents, inputs: State) -> Pulled:
+    def pull(self, pull: Pull, results: State, of_results: Cotangents, inputs: State) -> Pulled:
         field, step, _ = self._taken.pop()
         # The graph is retained, since a field in unit time shares that of h among its evaluations.
-        found, gradients = pull(results, weights, [*inputs, *step.z1], True)
+        found, gradients = pull(results, of_results, [*inputs, *step.z1], True)
 
         def pull_slope(t: Scalar, z: State, of_slope: State) -> Pulled:
             z = fresh_leaves(z)
@@ -475,11 +475,11 @@ class LeapfrogEstimator(Estimator):
         self._h = abs(as_float(interval.h))
         return self._stepper.step(evaluate, interval, z, carry, choices)
 
-    def pull(self, pull: Pull, results: State, weights: Cotangents, inputs: State) -> Pulled:
+    def pull(self, pull: Pull, results: State, of_results: Cotangents, inputs: State) -> Pulled:
         stage = self._stage
         self._stage = []
         members = len(stage) // 2
-        found, gradients = pull(results, weights, [*inputs, *stage], False)
+        found, gradients = pull(results, of_results, [*inputs, *stage], False)
         z = inputs[:members]
         cotangent = found[: len(inputs)]
         of_stage = found[len(inputs) :]

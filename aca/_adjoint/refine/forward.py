@@ -24,7 +24,7 @@ from aca._adjoint.refine.control import (
     RandomCotangent,
 )
 from aca._adjoint.refine.estimators import EstimatorFactory, watched_sizes
-from aca._field.replayer import fresh_leaves, with_weights
+from aca._field.replayer import fresh_leaves, with_cotangents
 from aca._field.trial import TrialEvaluator
 from aca._problem.problem import Problem, Retake
 from aca._torch.autograd import hooks_muted
@@ -125,19 +125,19 @@ class StepLimiter:
         probe = [x * spread(lengths > 0, x) for x in self._probe.next(step.z0, limit)]
         z1, estimate, pull = self._linearized(field, step, retake)
         zeros = list(map(torch.zeros_like, step.z1))
-        weights = self._damped(step, [x + 0 * y.detach() for x, y in zip(probe, z1, strict=True)])
+        of_z1 = self._damped(step, [x + 0 * y.detach() for x, y in zip(probe, z1, strict=True)])
         with torch.no_grad():
-            error = self._norm(self._damped(step, pull(zeros, weights)))
+            error = self._norm(self._damped(step, pull(zeros, of_z1)))
             size = self._norm(probe)
             rows = [error / size, lengths, size * self._noise(step)]
             errors, h, noise = to_host([x.to(error) for x in rows]).astype(float)
             is_stiff = stepper.damping is not None or stepper.has_many_stages
             largest = np.nanmax(errors, initial=0)
-            self._probe.carry(pull(weights, zeros), held_back=is_stiff or largest > limit / 100)
+            self._probe.carry(pull(of_z1, zeros), held_back=is_stiff or largest > limit / 100)
         found = [np.array([errors, h])]
         if transforms_active():  # else the shares' pullbacks would run through all earlier steps
             change = [end - start.detach() for start, end in zip(step.z0, z1, strict=True)]
-            shares, share_errors = self._shares(weights, change, estimate)
+            shares, share_errors = self._shares(of_z1, change, estimate)
             worst = 0.0
             if len(shares):
                 worst = self._errors.of_shares(shares, share_errors, np.nansum(noise))
@@ -163,10 +163,10 @@ class StepLimiter:
         estimate = self._stepper.errors(field, step)[0]
 
         def pull_graph(of_z1: State, of_estimate: State) -> State:
-            results, weights = with_weights(z1 + estimate, [*of_z1, *of_estimate])
+            results, of_results = with_cotangents(z1 + estimate, [*of_z1, *of_estimate])
             inputs = [x if x.requires_grad else fresh_leaves([x])[0] for x in step.z0]
             of_z0 = torch.autograd.grad(
-                results, inputs, weights, retain_graph=True, materialize_grads=True
+                results, inputs, of_results, retain_graph=True, materialize_grads=True
             )
             return list(of_z0)
 
@@ -181,13 +181,13 @@ class StepLimiter:
             cotangent = damping.damp(step, cotangent)[0]
         return cotangent
 
-    def _shares(self, weights: State, change: State, estimate: State) -> tuple[Array, Array]:
+    def _shares(self, of_z1: State, change: State, estimate: State) -> tuple[Array, Array]:
         """The step's share of each watched gradient, and the error of that share.
 
-        They are the gradients of ⟨weights, change⟩ and of ⟨weights, estimate⟩.
+        They are the gradients of ⟨of_z1, change⟩ and of ⟨of_z1, estimate⟩.
         """
         sums = [
-            sum((w.conj() * x).real.sum() for w, x in zip(weights, z, strict=True))
+            sum((w.conj() * x).real.sum() for w, x in zip(of_z1, z, strict=True))
             for z in (change, estimate)
         ]
         roots = [level_with_graph(x).sum() for x in sums]  # type: ignore[arg-type]

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from aca._adjoint.cotangents import Weighted, add
+from aca._adjoint.cotangents import ResultsAndCotangents, add
 from aca._adjoint.refine.control import (
     LAST_SLIVER,
     SHORTEST_FIRST_SUBSTEP,
@@ -162,7 +162,7 @@ class Refiner:
     def split_steps(self, fractions: Splits) -> dict[int, SplitStep]:
         """The means to take the steps that `find_splits` has found."""
 
-        def take(step_input: StepInput, state: State) -> tuple[State, Weighted]:
+        def take(step_input: StepInput, state: State) -> tuple[State, ResultsAndCotangents]:
             # Stages that are pulled back one by one could be differentiated only once.
             substeps = self._refinement.open_step(self._tape, step_input, by_stages=False)
             with self._reporting():

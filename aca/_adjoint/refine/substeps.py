@@ -18,7 +18,14 @@ import torch
 from torch import Tensor
 
 from aca._adjoint.batched_tape import BatchedTape
-from aca._adjoint.cotangents import Weighted, add, any_batched, negated, rows_of, weighted_rows
+from aca._adjoint.cotangents import (
+    ResultsAndCotangents,
+    add,
+    any_batched,
+    negated,
+    rows_of,
+    weighted_rows,
+)
 from aca._adjoint.refine.control import IDLE_ERROR, IDLE_LENGTH
 from aca._adjoint.refine.estimators import Estimator
 from aca._adjoint.scalar_tape import CANCELLED, UNEXPLAINED, Outputs, ScalarTape
@@ -75,13 +82,15 @@ class Substeps(ABC):
         """False if dense output was read at unknown times, as inside another solve's field."""
 
     @abstractmethod
-    def as_graph(self, fractions: Sequence[float], state: State) -> tuple[State, Weighted]:
+    def as_graph(
+        self, fractions: Sequence[float], state: State
+    ) -> tuple[State, ResultsAndCotangents]:
         """The whole step from `state`, as substeps with one graph: its result and its outputs."""
 
     @abstractmethod
     def _take(
         self, stepper: Stepping, s0: float, s1: float, state: State, reads: bool
-    ) -> tuple[State, Weighted]:
+    ) -> tuple[State, ResultsAndCotangents]:
         """The part's result, and with `reads` its outputs."""
 
     @abstractmethod
@@ -97,9 +106,9 @@ class Substeps(ABC):
         """
         inputs = fresh_leaves([*self._state_at(s0), *self._clock])
         with torch.enable_grad():
-            z1, (results, weights) = self._take(estimator, s0, s1, inputs, reads)
+            z1, (results, of_results) = self._take(estimator, s0, s1, inputs, reads)
         pull = partial(self._replayer.pull_without_adding, step=self._n)
-        pulled = estimator.pull(pull, z1 + results, [*cotangent, *weights], inputs)
+        pulled = estimator.pull(pull, z1 + results, [*cotangent, *of_results], inputs)
         self._draws = self._replayer.effects.generators.snapshot(field_ran=True)
         return pulled
 
@@ -161,15 +170,17 @@ class ScalarSubsteps(Substeps):
         z1 = fresh_leaves(self._step_input.end)
         z0 = fresh_leaves(self.z)
         with torch.enable_grad():
-            results, weights = self._dense_correction()
+            results, of_results = self._dense_correction()
             of_first_slope = outputs.deferred(n - 1)
             if of_last_slope:
                 results = results + self._slope(1.0, z1)
-                weights = weights + of_last_slope
+                of_results = of_results + of_last_slope
             if of_first_slope:
                 results = results + self._slope(0.0, z0)
-                weights = weights + of_first_slope
-        pulled, gradients = self._replayer.pull_without_adding(results, weights, [*z1, *z0], step=n)
+                of_results = of_results + of_first_slope
+        pulled, gradients = self._replayer.pull_without_adding(
+            results, of_results, [*z1, *z0], step=n
+        )
         of_end = filled(add(cotangent[:members], pulled[:members]), self.z)
         return of_end, Pulled(pulled[members:], gradients)
 
@@ -188,15 +199,17 @@ class ScalarSubsteps(Substeps):
     def knows_outputs(self) -> bool:
         return self._tape.outputs.has_readings(self._n)
 
-    def as_graph(self, fractions: Sequence[float], state: State) -> tuple[State, Weighted]:
+    def as_graph(
+        self, fractions: Sequence[float], state: State
+    ) -> tuple[State, ResultsAndCotangents]:
         z = state[: len(self.z)]
-        results, weights = self._dense_correction()
+        results, of_results = self._dense_correction()
         for s0, s1 in pairwise(fractions):
             z, (outputs, of_outputs) = self._take(self.stepper, s0, s1, safe_to_walk(z), reads=True)
             results = results + outputs
-            weights = weights + of_outputs
+            of_results = of_results + of_outputs
         velocity = self._slope(1.0, z) if self._tape.stepper.carried_states else []
-        return z + velocity, (results, weights)
+        return z + velocity, (results, of_results)
 
     def pull(
         self, s0: float, s1: float, cotangent: State, estimator: Estimator, reads: bool
@@ -212,7 +225,7 @@ class ScalarSubsteps(Substeps):
 
     def _take(
         self, stepper: Stepping, s0: float, s1: float, state: State, reads: bool
-    ) -> tuple[State, Weighted]:
+    ) -> tuple[State, ResultsAndCotangents]:
         timeline = self._tape.timeline
         field = self._steady_field
         ends = (self._time(s0), self._time(s1))
@@ -248,16 +261,16 @@ class ScalarSubsteps(Substeps):
     def _outputs(self) -> Outputs:
         return self._tape.outputs.inside(self._n)
 
-    def _dense_correction(self) -> Weighted:
+    def _dense_correction(self) -> ResultsAndCotangents:
         """Dense output has given the step's ends a gradient that its stages would have offset."""
         timeline = self._tape.timeline
         if timeline.shift is None:
             return [], []
-        times, weights = self._tape.outputs.dense_inside(self._n)
+        times, of_values = self._tape.outputs.dense_inside(self._n)
         if not times:
             return [], []
         ends = list(map(timeline.with_grad, self._ends))
-        return self._read(ends, times), negated(weights)
+        return self._read(ends, times), negated(of_values)
 
     def _slope(self, s: float, z: State) -> State:
         self._restore_effects(s)
@@ -363,12 +376,12 @@ class BatchedSubsteps(Substeps):
         tape.replayer.effects.restore(effects)
         with torch.enable_grad():
             finished = tape.finish_step(tape.replayer, n, t, watched, by_sample=True)
-            results, weights = tape.results(tape.replayer, n, finished, cotangent)
+            results, of_results = tape.results(tape.replayer, n, finished, cotangent)
 
         leaves = [t, *watched.z1]
         for read in watched.reads:
             leaves += read.cotangents
-        pulled, gradients = tape.replayer.pull_without_adding(results, weights, leaves, step=n)
+        pulled, gradients = tape.replayer.pull_without_adding(results, of_results, leaves, step=n)
         of_t, *found = filled(pulled, leaves)
         of_end, *of_reads = (found[i : i + members] for i in range(0, len(found), members))
         reads = [_Read(read.theta, x) for read, x in zip(watched.reads, of_reads, strict=True)]
@@ -403,7 +416,9 @@ class BatchedSubsteps(Substeps):
                 return False
         return True
 
-    def as_graph(self, fractions: Sequence[float], state: State) -> tuple[State, Weighted]:
+    def as_graph(
+        self, fractions: Sequence[float], state: State
+    ) -> tuple[State, ResultsAndCotangents]:
         *z, t = state
         recorded, effects = self._recorded
         parts = []
@@ -415,23 +430,23 @@ class BatchedSubsteps(Substeps):
         interpolant.z1 = z
         self._replayer.effects.restore(effects)
         finished = self._tape.finish_step(self._replayer, self._n, t, interpolant)
-        results, weights = self._tape.readings(self._replayer, self._n, finished)
+        results, of_results = self._tape.outputs_with_cotangents(self._replayer, self._n, finished)
         for theta, cotangents in self._dense_reads:
             results = results + interpolant.at(theta)
-            weights = [*weights, *cotangents]
-        return finished.z1, (results, weights)
+            of_results = [*of_results, *cotangents]
+        return finished.z1, (results, of_results)
 
     def _take(
         self, stepper: Stepping, s0: float, s1: float, state: State, reads: bool
-    ) -> tuple[State, Weighted]:
+    ) -> tuple[State, ResultsAndCotangents]:
         inside = self._reads_in(s0, s1) if reads else []
         interpolant = self._interpolant(stepper, s0, s1, state, reads=bool(inside))
         results: State = []
-        weights: Cotangents = []
+        of_results: Cotangents = []
         for read in inside:
             results += interpolant.at(read.theta)
-            weights += read.cotangents
-        return interpolant.z1, (results, weights)
+            of_results += read.cotangents
+        return interpolant.z1, (results, of_results)
 
     def _interpolant(
         self, stepper: Stepping, s0: float, s1: float, state: State, reads: bool

@@ -400,10 +400,10 @@ class CompiledBatchedTape(BatchedTape):
         replayer.effects.restore(checkpoint.effects)
         with torch.enable_grad():
             finished = self.finish_step(replayer, n, t, interpolant)
-            results, weights = self.results(replayer, n, finished, cotangent)
+            results, of_results = self.results(replayer, n, finished, cotangent)
         self.check.compare(n, finished.z0, finished.z1, step_input.end, step_input.slack)
         leaves = [*state, *interpolant.z1, *chain(*interpolant.stages)]
-        pulled = replayer.pull(results, weights, leaves, n)
+        pulled = replayer.pull(results, of_results, leaves, n)
         return pulled[: len(state)], pulled[len(state) :]
 
     def _step(self, n: int, state: State) -> BatchedInterpolant:

@@ -25,7 +25,7 @@ from aca._compile.signature import UNSTEADY, Signature, evaluate_and_record
 from aca._errors import ReplayError
 from aca._field.field import Field, without_graph
 from aca._field.recorder import Recorder
-from aca._field.replayer import Cotangents, Pulled, fresh_leaves, with_weights
+from aca._field.replayer import Cotangents, Pulled, fresh_leaves, with_cotangents
 from aca._problem.problem import Problem
 from aca._torch.autograd import Input, hooks_muted, public_pull_back, versions
 from aca._torch.compiler import compile_graph, trace_graph
@@ -205,8 +205,8 @@ def gradients_of(
     results: State, cotangents: Sequence[Tensor | None], targets: Sequence[Input]
 ) -> list[Any]:
     """One for each target, with zeros for a tensor that is unused, and None for such an edge."""
-    results, weights = with_weights(results, list(cotangents))
-    found = public_pull_back(results, weights, targets, retain=True)
+    results, of_results = with_cotangents(results, list(cotangents))
+    found = public_pull_back(results, of_results, targets, retain=True)
     if any(gradient is not None and gradient.is_sparse for gradient in found):
         raise NotCompilable("it has a sparse gradient")
     return [

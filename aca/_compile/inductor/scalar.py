@@ -350,9 +350,9 @@ class CompiledTape(ScalarTape):
         self.replayer.effects.restore(checkpoint.effects)
         with torch.enable_grad():
             step = Step(self.interval(n), z0, z1, stages)
-            results, weights = self.readings(self.replayer, n, step)
+            results, of_results = self.outputs_with_cotangents(self.replayer, n, step)
             del step  # it holds the stages that the readings evaluated on demand
-        pulled = self.replayer.pull(results, weights, leaves, n)
+        pulled = self.replayer.pull(results, of_results, leaves, n)
         of_z0, of_z1, *of_stages = (pulled[i : i + members] for i in range(0, len(leaves), members))
         return StepCotangents(of_z0, of_z1, dict(enumerate(of_stages)))
 

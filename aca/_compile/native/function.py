@@ -18,7 +18,7 @@ from aca._adjoint.cotangents import any_batched
 from aca._compile.native.call import EngineProblem, Paths
 from aca._compile.native.plan import Plan
 from aca._field.inference import ordinary
-from aca._field.replayer import Cotangents, with_weights
+from aca._field.replayer import Cotangents, with_cotangents
 from aca._field.state import Layout, Nest, flatten
 from aca._options import Options
 from aca._solution import Solution
@@ -96,7 +96,7 @@ class NativeTape:
             print_neval=False,
         )
         again = self.solve(func, layout.nest(inputs[:members]), options)
-        results, weights = with_weights(flatten(again.z), [*cotangents])
+        results, weights = with_cotangents(flatten(again.z), [*cotangents])
         wanted = [x for x in inputs if x.requires_grad]
         found = iter(
             torch.autograd.grad(

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from aca._field.replayer import filled, with_weights
+from aca._field.replayer import filled, with_cotangents
 from aca._torch.autograd import call_node, node_number
 from aca._torch.graphs import Edge, place_of, survey
 from aca.solvers.algebra import State
@@ -23,7 +23,7 @@ from aca.solvers.algebra import State
 @torch.no_grad()
 def pull_by_nodes(results: State, cotangents: State, inputs: State) -> State:
     """Like `autograd.grad`, but no hook runs, and nothing behind an input is entered."""
-    results, weights = with_weights(results, [*cotangents])
+    results, weights = with_cotangents(results, [*cotangents])
     totals: dict[Edge, Tensor] = {}
 
     def add(edge: Edge, share: Tensor) -> None:
