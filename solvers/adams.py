@@ -67,6 +67,8 @@ class Adams(Stepper):
         if max_order > HIGHEST_ORDER:
             raise ValueError(f"max_order must be at most {HIGHEST_ORDER}, but is {max_order}.")
         has_corrector = self.max_iters > 0
+        if has_corrector and any(tolerance is None for tolerance in tolerances):
+            raise ValueError("rtol and atol must each be one value, or one for each member of y0.")
         return Adams(
             self.starter,
             max_iters=max_iters if has_corrector else 0,

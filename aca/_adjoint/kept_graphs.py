@@ -146,7 +146,8 @@ class KeepingRecorder(Recorder, Generic[T]):
         try:
             yield
         except BaseException:
-            self.kept = None  # a traceback would keep them alive
+            if self.kept is not None:
+                self.kept.finish(is_usable=False)  # a traceback would keep the graphs alive
             raise
 
 

@@ -313,7 +313,10 @@ def our_tolerance(value: object, y0: Nest) -> object:
 
 
 def _flat_tolerance(value: object, default: float, layout: Layout) -> object:
-    """A tolerance for the iteration of an implicit method: one value, or one per member."""
+    """A tolerance for the iteration of an implicit method: one value, or one per member.
+
+    None if it is not nested like the state.
+    """
     if value is None:
         return default
     if isinstance(value, tuple | list | dict):

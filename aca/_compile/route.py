@@ -92,7 +92,7 @@ def solve_compiled(
         differentiates = is_grad_enabled and needs_gradient(problem, recorder, parts.targets)
 
         compiled = None
-        plan = eager_plan.for_whole_steps(problem, _MEMORY_FACTOR)
+        plan = eager_plan.for_whole_steps(problem, _MEMORY_FACTOR) if differentiates else eager_plan
         if plan is not None and not problem.is_empty_batch:
             build = partial(_choose_backend, problem, parts, carry, differentiates)
             with recorder.active():
@@ -156,6 +156,8 @@ def _known_native_solve(problem: Problem, parts: Parts) -> NativeSolve | None:
     """The short way, for a field that has been solved natively before, and has not changed."""
     field = problem.field
     if problem.options.compile == "inductor" or not _allow_native(parts):
+        return None
+    if problem.has_coarse_time:  # only the long way checks what the field does with it
         return None
     field.admitted = field.admitted or recall(field)
     if field.admitted is None:

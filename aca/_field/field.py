@@ -270,13 +270,13 @@ class FieldTraits(NamedTuple):
 
 def watch_call(invoke: Invoke, t: Tensor, z: State) -> tuple[State, FieldTraits]:
     watch = _FirstCall([t, *z])
-    with FunctionWatcher(watch, sees_compiled=False):
+    with FunctionWatcher(watch, sees_compiled=False) as watcher:
         slope = invoke(t, z)
     # TorchScript and compiled code hide their operations. Assume the worst of those.
     is_hidden = watch.unread.issuperset(map(id, z))
     if is_hidden and is_autocast(z[0]) and z[0].dtype == torch.float32:
         watch.dtypes.add(torch.get_autocast_dtype(z[0].device.type))
-    reads_time = is_hidden or id(t) not in watch.unread
+    reads_time = is_hidden or watcher.missed_calls or id(t) not in watch.unread
     eps = coarsest_eps([*watch.dtypes, *(x.dtype for x in z)])
     return slope, FieldTraits(
         reads_time,

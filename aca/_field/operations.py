@@ -12,7 +12,7 @@ from typing import NamedTuple
 from aca._field.jumps import READERS
 
 _READS_INTO_PYTHON = {
-    *("item", "tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__format__"),
+    *("item", "tolist", "numpy", "__array__", "__dlpack__", "__repr__"),
     *("__bool__", "__int__", "__index__", "__float__", "__complex__"),
 }
 _CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor"}
@@ -44,6 +44,8 @@ class Facts(NamedTuple):
     name: str
     reads_into_python: bool
     """It hands a tensor's values to Python or NumPy, where autograd and tracers cannot follow."""
+    prints: bool
+    """It reads them only to make text."""
     is_constructor: bool
     """It makes a tensor from Python data. It reads any tensor in that data into Python."""
     reads_only_shape: bool
@@ -72,6 +74,7 @@ class _Table(dict[str, Facts]):
         self[name] = Facts(
             name=name,
             reads_into_python=name in _READS_INTO_PYTHON,
+            prints=name == "__repr__",
             is_constructor=name in _CONSTRUCTORS,
             reads_only_shape=name in _READS_ONLY_SHAPE,
             detaches=name in _DETACHES,

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import dis
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
@@ -35,6 +35,7 @@ from aca._field.state import rebuild_sequence
 from aca._torch.autograd import (
     MODULE_BUFFERS,
     MODULE_CONTENTS,
+    MODULE_HOOK_FLAGS,
     MODULE_HOOKS,
     global_module_hooks,
     module_attributes,
@@ -70,23 +71,25 @@ class Place:
     This class wraps a dict, such as an object's `__dict__`. Subclasses adapt other containers.
     """
 
-    __slots__ = ("identities", "initial", "owner")
+    __slots__ = ("_is_plain", "identities", "initial", "owner")
     is_python = True
     """Whether the container is read by Python code, whose use of tensors can be watched."""
 
     def __init__(self, owner: Any) -> None:
         self.owner = owner
+        self._is_plain = type(self) is Place and type(owner) in (dict, OrderedDict)
+        """Whether the owner can stand for its contents. A subclass may hide a dict's methods."""
         self.identities: tuple[int, ...] = (id(owner),)
         """The ids of the containers, by which two threads find that they share a place."""
         self.initial = self.read()
         """The container's contents when the solve began."""
 
     def read(self) -> Contents:
-        return dict(self.owner)
+        return dict(self.owner) if self._is_plain else dict(dict.items(self.owner))
 
     def changed_keys(self, before: Contents) -> list[Key]:
         """The keys whose values differ from those in `before`."""
-        now = self.owner if type(self) is Place else self.read()
+        now = self.owner if self._is_plain else self.read()
         if (
             len(now) == len(before)
             and all(map(is_, now.values(), before.values()))
@@ -97,7 +100,7 @@ class Place:
 
     def get(self, key: Key) -> Any:
         """One value. For a plain dict this does not copy the rest, which may be a long log."""
-        return (self.owner if type(self) is Place else self.read()).get(key, MISSING)
+        return dict.get(self.owner if type(self) is Place else self.read(), key, MISSING)
 
     def last(self) -> object:
         """The latest entry of a list, deque or dict."""
@@ -455,6 +458,9 @@ class Captured:
             if attributes[name]:
                 self._add_free(Place(attributes[name]))
         self._add_hook_tables(map(attributes.__getitem__, MODULE_HOOKS))
+        for name in MODULE_HOOK_FLAGS:
+            if attributes[name]:
+                self._add_free(Hooks(attributes[name]))
         for buffer in attributes[MODULE_BUFFERS].values():
             if buffer is not None:  # as BatchNorm's are when it tracks no statistics
                 self.buffers.add(id(buffer))

@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 from torch import Tensor
 
 from aca._field.state import flatten
-from aca._field.watchers import TorchCall
+from aca._field.watchers import FunctionWatcher, TorchCall
+from aca._torch.transforms import running_eagerly
+
+
+@contextmanager
+def following(t: Tensor) -> Iterator[TimeFollower]:
+    """Follow what a field computes from `t`, which must require grad."""
+    follower = TimeFollower(t)
+    # Compiled code reads values into Python where no watcher sees it.
+    with running_eagerly(), FunctionWatcher(follower):
+        yield follower
 
 
 class TimeFollower:
-    """A `FunctionWatcher`'s handler that follows the values computed from `t`.
-
-    `t` must require grad.
-    """
+    """A `FunctionWatcher`'s handler that follows the values computed from `t`."""
 
     def __init__(self, t: Tensor) -> None:
         self.is_hidden = False

@@ -73,11 +73,14 @@ class FunctionWatcher(TorchFunctionMode):
         super().__init__()
         self._handler = handler
         self._sees_compiled = sees_compiled
+        self.missed_calls = False
+        """Whether compiled code has run unwatched."""
 
     def __torch_function__(
         self, func: Any, types: object, args: Arguments = (), kwargs: Keywords | None = None
     ) -> object:
         if not self._sees_compiled and torch.compiler.is_dynamo_compiling():
+            self.missed_calls = True  # the compiled code repeats this assignment
             return func(*args, **(kwargs or {}))
         return self._handler(TorchCall(func, args, kwargs))
 

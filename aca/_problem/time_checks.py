@@ -11,9 +11,8 @@ from torch import Tensor
 
 from aca._errors import OptionError
 from aca._field.state import flatten
-from aca._field.time_watch import TimeFollower
+from aca._field.time_watch import following
 from aca._field.trial import TrialEvaluator
-from aca._field.watchers import FunctionWatcher
 from aca._problem.problem import FINE_ROUNDING, Problem
 from aca._solution import Solution
 from aca._torch.transforms import transforms_active
@@ -82,8 +81,7 @@ def _autograd_misses_change(
 
     time = field.time(t).requires_grad_()
     eps = field.traits.eps
-    follower = TimeFollower(time)
-    with FunctionWatcher(follower):
+    with following(time) as follower:
         here = value(time)
     if not follower.is_exported:
         return False

@@ -190,7 +190,7 @@ class Tracer:
         facts = call.facts
         args = call.args
         origin = self._combined(call)
-        if call.reads_into_python:
+        if call.reads_into_python and not facts.prints:
             self.branches.append(origin.sites)
         self._call = (facts.name, args, origin)  # for `_note`
         self._latest = None

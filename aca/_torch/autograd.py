@@ -41,13 +41,14 @@ MODULE_CONTENTS = ("_parameters", MODULE_BUFFERS, "_modules")
 
 MODULE_HOOKS = (
     "_forward_hooks",
-    "_forward_hooks_with_kwargs",
     "_forward_pre_hooks",
-    "_forward_pre_hooks_with_kwargs",
     "_backward_hooks",
     "_backward_pre_hooks",
 )
 """Hooks can change a module's result or its gradient, and there is no public way to list them."""
+
+MODULE_HOOK_FLAGS = ("_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs")
+"""Which of those hooks take keywords. A flag whose hook is gone does no harm."""
 
 _version_of = attrgetter("_version")
 
@@ -55,10 +56,11 @@ _version_of = attrgetter("_version")
 def global_module_hooks() -> list[dict[int, object]]:
     """The tables of the hooks that apply to every module."""
     namespace = vars(torch.nn.modules.module)
-    return [namespace[f"_global{name}"] for name in MODULE_HOOKS if f"_global{name}" in namespace]
+    names = (*MODULE_HOOKS, *MODULE_HOOK_FLAGS)
+    return [namespace[f"_global{name}"] for name in names if f"_global{name}" in namespace]
 
 
-@needs(*MODULE_CONTENTS, *MODULE_HOOKS, owner=torch.nn.Module())
+@needs(*MODULE_CONTENTS, *MODULE_HOOKS, *MODULE_HOOK_FLAGS, owner=torch.nn.Module())
 def module_attributes(module: torch.nn.Module) -> dict[str, Any]:
     """`vars(module)`, which is sure to have the keys that the `MODULE_` constants name."""
     return vars(module)

@@ -110,6 +110,13 @@ def untraced_for_free(function: Callable[P, R]) -> Callable[P, R]:
     return function
 
 
+def running_eagerly() -> AbstractContextManager[object]:
+    """A context in which `torch.compile` does nothing. It does not import the compiler."""
+    if "torch._dynamo" not in sys.modules:
+        return nullcontext()
+    return torch.compiler.set_stance("force_eager")
+
+
 def grad_mode(is_enabled: bool) -> AbstractContextManager[object]:
     """`torch.set_grad_enabled`, which under `torch.export` does nothing.
 

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import weakref
 
 import pytest
 import torch
@@ -279,3 +280,28 @@ def test_odeint_checks_its_steps_without_taking_them_again(z0_has_grad, most):
     assert len(calls) - before <= most
     expected = aca.odeint(func, z0, t, **keywords, options={"gradient": "backprop"})
     assert_same(found, gradients_of(expected.square().sum(), weights))
+
+
+@pytest.mark.parametrize("more", [{}, {"per_sample": True}])
+def test_error_in_the_field_frees_the_kept_graphs(more):
+    net = Net()
+    inputs = []
+
+    def func(t, z):
+        if t.max() > 0.9:
+            raise torch.OutOfMemoryError
+        inputs.append(weakref.ref(z))
+        return net.layers(z)
+
+    with pytest.raises(torch.OutOfMemoryError) as caught:
+        aca.solve(func, torch.ones(2, 3), AMPLE | more, method="rk4", h=0.1)
+    assert caught.tb is not None  # which holds the frames of the solve
+    assert len(inputs) > 30
+    assert not any(reference() is not None for reference in inputs)
+
+
+def test_budget_means_nothing_to_a_solve_without_a_gradient(graphs):
+    for compile, backend in ((False, "eager"), ("inductor", "inductor")):
+        solution = aca.solve(lambda t, z: -z, torch.ones(2), memory_budget=100, compile=compile)
+        assert solution.stats.backend == backend
+        assert_same(solution.z, torch.full((2,), math.exp(-1)), 1e-5)

@@ -431,3 +431,11 @@ def test_fixed_step_callback_gets_times_in_the_dtype_of_t(dtype):
     func.callback_step = lambda t, y, dt: seen.update({t.dtype, dt.dtype})
     aca.odeint(func, torch.ones(1), torch.tensor([0.0, 1], dtype=dtype), method="euler")
     assert seen == {dtype}
+
+
+def test_implicit_adams_refuses_too_few_tolerances():
+    y0 = (torch.ones(1), torch.ones(1))
+    with pytest.raises(aca.OptionError, match="one for each member"):
+        aca.odeint(
+            lambda t, y: y, y0, torch.linspace(0, 1, 9), rtol=(1e-6,), method="implicit_adams"
+        )

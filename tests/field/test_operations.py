@@ -34,6 +34,15 @@ def test_learned_time_that_passes_through_python_is_refused(read):
         aca.solve(field_that(read), torch.zeros(1), t1=leaf(2.0))
 
 
+@pytest.mark.parametrize("name", ["item", "tolist"])
+def test_compiled_field_cannot_hide_a_learned_time(name):
+    def func(t, z):
+        return math.cos(getattr(t, name)()) + 0 * z
+
+    with pytest.raises(aca.OptionError, match="as a Python number"):
+        aca.solve(torch.compile(func, backend="eager"), torch.zeros(1), t1=leaf(2.0))
+
+
 @every_read
 def test_field_that_reads_into_python_is_not_compiled(read, graphs):
     with pytest.warns(UserWarning, match="runs eagerly"):

@@ -266,3 +266,18 @@ def test_field_sees_the_context_variables_of_the_forward_pass():
     rate.reset(token)
     z.backward()
     assert func.a.grad == pytest.approx(2 * math.exp(-2), abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["values", "keys", "get", "items"])
+def test_dict_whose_keys_hide_its_methods(name):
+    class Attributes(dict):
+        def __init__(self, **items):
+            super().__init__(**items)
+            self.__dict__ = self
+
+    rate = torch.tensor(1.0, requires_grad=True)
+    z = aca.solve(
+        lambda t, z, c: -z * c[name], torch.ones(()), args=(Attributes(**{name: rate}),)
+    ).z
+    z.backward()
+    assert rate.grad.item() == pytest.approx(-INV_E, 1e-4)

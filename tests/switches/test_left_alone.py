@@ -181,3 +181,23 @@ def test_switch_that_cannot_be_held_raises(func, z0, cause):
 @torch.no_grad()
 def test_fine_quantisation_without_a_gradient_is_not_followed():
     assert aca.solve(lambda t, z: -(256 * z).round() / 256, torch.ones(4)).switch_times is None
+
+
+@pytest.mark.parametrize("show", [repr, "{}".format])
+def test_printing_a_mask_is_no_switch(show):
+    def func(t, z):
+        show((z > 0.7) & (z < 0.9))
+        return -z
+
+    assert aca.solve(func, leaf([1.0, 0.5])).switch_times is None
+
+
+def test_callback_that_is_an_empty_list_sees_the_users_state():
+    class Log(list):
+        def __call__(self, t, h, z, accepted):
+            self.append(z)
+
+    log = Log()
+    solution = aca.solve(lambda t, z: torch.where(z < 0.5, 1.0, 2.0), leaf([0.0]), callback=log)
+    assert len(solution.switch_times) == 1
+    assert {type(z) for z in log} == {torch.Tensor}

@@ -14,7 +14,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
@@ -334,7 +334,7 @@ class NullRuleEstimator(Estimator):
         return sums, self._weights[kind][stage]
 
 
-@cache
+@lru_cache(maxsize=64)
 def _stacked_weights(rules: NullRules, dtype: torch.dtype) -> Tensor:
     with unrecorded():  # a tracer must not take a constant that outlives it for one of its own
         return torch.from_numpy(rules.after_two).to(dtype)

@@ -12,8 +12,7 @@ from torch import Tensor
 from aca._errors import OptionError
 from aca._field.field import Call, without_graph
 from aca._field.inference import copying_inference_tensors
-from aca._field.time_watch import TimeFollower
-from aca._field.watchers import FunctionWatcher
+from aca._field.time_watch import following
 from aca._torch.autograd import is_undifferentiable_node, next_node_number, pull_back
 from aca._torch.graphs import (
     derivatives,
@@ -114,8 +113,7 @@ class Linearizer:
         if self._is_first:
             try:
                 seen = time.clone()
-                follower = TimeFollower(seen)
-                with FunctionWatcher(follower):
+                with following(seen) as follower:
                     slope = invoke(seen, [x.clone() for x in z])
                 self._hides_time = follower.is_hidden
                 return slope

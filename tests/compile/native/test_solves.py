@@ -215,3 +215,10 @@ def test_eager_backward_pass_has_the_times_and_parameters_of_the_forward_pass():
 def test_what_stands_in_the_way_is_named(func, more, message):
     with pytest.raises(aca.OptionError, match=message):
         aca.solve(func, leaf([1.0, 1.5]), NATIVE | more)
+
+
+def test_coarse_time_is_refused_also_after_a_native_solve():
+    k = torch.ones(2)
+    aca.solve(forced, torch.ones(2), NATIVE, args=(k,))
+    with pytest.raises(aca.OptionError, match="Subtract the first time"):
+        aca.solve(forced, torch.ones(2), NATIVE, args=(k,), t0=1e15, t1=1e15 + 100)
