@@ -442,20 +442,8 @@ class OwnGraph:
             if len(seen) == len(stages) and len(grad_flags) == 1 and any(grad_flags.pop()):
                 estimator = NullRuleEstimator(self.stepper, batch_dims=0, watched=watched)
                 estimator.skips_unused = True
-                for i, stage in enumerate(seen):
-                    of_input: Cotangents = [None] * len(stage.inputs)
-                    estimator.stages.append(of_input)
-                    remove_later(*_watch_input(stage, of_input))
-                    remove_later(*estimator.watch_shares(i, stage.own))
+                for stage in seen:
+                    remove_later(*estimator.watch_stage(stage.inputs))
+                    remove_later(*estimator.watch_shares(stage.own))
                 open_steps.append((n, estimator))
         return measured
-
-
-def _watch_input(stage: EvaluationNodes, cotangent: Cotangents) -> list[RemovableHandle]:
-    """Have the pass write the cotangent of an evaluation's input into this list."""
-
-    def note(member: int, given: tuple[Tensor | None, ...]) -> None:
-        cotangent[member] = given[0]
-
-    inputs = enumerate(stage.inputs)
-    return [node.register_prehook(partial(note, i)) for i, node in inputs if node is not None]

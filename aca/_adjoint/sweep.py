@@ -8,7 +8,7 @@ the file has two variants: `stage_by_stage` takes less memory, and `differentiab
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Protocol
 
@@ -28,12 +28,11 @@ from aca._field.replayer import (
     take_back_double_counts,
     with_cotangents,
 )
-from aca._torch.autograd import Input
 from aca._torch.graphs import edge_of, safe_to_walk, survey
 from aca.solvers.algebra import Scalar, State
 from aca.solvers.stepper import Stepping, Transform, VectorField
 
-Pull = Callable[[State, Cotangents, Sequence[Input], bool], Pulled]
+Pull = Callable[[State, Cotangents, State, bool], Pulled]
 """Takes results, their cotangents, the inputs to pull back to, and whether to retain the graph."""
 
 Pullback = Callable[[Any, StepInput, Cotangents, "Measuring | None"], Cotangents]

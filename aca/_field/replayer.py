@@ -19,7 +19,6 @@ from aca._field.field import without_graph
 from aca._field.recorder import Precision, Recording, uncached_casts, without_inference_kernels
 from aca._field.row_gradients import LONG_TABLE, sparse_gradients
 from aca._torch.autograd import (
-    Input,
     hooks_muted,
     node_number,
     parametrizations_from,
@@ -149,7 +148,7 @@ class Replayer:
         self,
         results: State,
         cotangents: Cotangents,
-        inputs: Sequence[Input],
+        inputs: State,
         retain: bool = False,
         *,
         step: int,
@@ -165,11 +164,10 @@ class Replayer:
         if not results:
             return Pulled([None] * len(inputs), gradients)
         reached = leaves or inputs_of(results, self._stops)
-        given = [x for x in inputs if isinstance(x, Tensor)]
-        self.note_leaves(reached, given, step)
+        self.note_leaves(reached, inputs, step)
         if not self.recording.stashes_values:
             self._past_inputs = _alive(self._past_inputs)
-            self._past_inputs += zip(repeat(step), map(ref, given))
+            self._past_inputs += zip(repeat(step), map(ref, inputs))
         # A field may have a tensor for each step, so ask only for those that this step has used.
         used = self._wanted if self._entangled else dict.fromkeys(map(id, reached))
         wanted = [self._wanted[i] for i in used if i in self._wanted]

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, Node, disable_saved_tensors_hooks, get_gradient_edge
+from torch.autograd.graph import Node, disable_saved_tensors_hooks, get_gradient_edge
 
 from aca._torch.support import IS_TESTED, lookup, needs, private_class
 
@@ -23,9 +23,6 @@ with torch.inference_mode(False):
 
 TorchDispatchMode: Any = private_class("torch.utils._python_dispatch.TorchDispatchMode")
 """Sees every operation, those of TorchScript and of a backward pass included."""
-
-Input = Tensor | GradientEdge
-"""What autograd can differentiate for: a tensor, or its place in a graph."""
 
 Operator = torch._ops.OpOverload
 """What a dispatch mode is given, unless that is a higher-order operator, which has no `tags`."""
@@ -234,24 +231,22 @@ class _HandOver(torch.autograd.Function):
         return cotangents
 
 
-def public_pull_back(
-    results: Sequence[Tensor], cotangents: Sequence[Tensor], inputs: Sequence[Input], retain: bool
+def _public_pull_back(
+    results: Sequence[Tensor], cotangents: Sequence[Tensor], inputs: Sequence[Tensor], retain: bool
 ) -> Sequence[Tensor | None]:
-    """`pull_back` by the public API, which a tracer can follow."""
-    mixed: Any = inputs  # torch takes tensors and edges together, though its annotation does not
-    return torch.autograd.grad(results, mixed, cotangents, retain, allow_unused=True)
+    return torch.autograd.grad(results, inputs, cotangents, retain, allow_unused=True)
 
 
-@needs("torch.autograd.Variable._execution_engine.run_backward", fallback=public_pull_back)
+@needs("torch.autograd.Variable._execution_engine.run_backward", fallback=_public_pull_back)
 def pull_back(
-    results: Sequence[Tensor], cotangents: Sequence[Tensor], inputs: Sequence[Input], retain: bool
+    results: Sequence[Tensor], cotangents: Sequence[Tensor], inputs: Sequence[Tensor], retain: bool
 ) -> Sequence[Tensor | None]:
     """`autograd.grad` with `allow_unused`. Its argument checks take 8% of a small step's time.
 
     The engine takes its arguments by position, so it is called only on tested versions of torch.
     """
     if not IS_TESTED or torch.overrides.has_torch_function((*results, *inputs)):
-        return public_pull_back(results, cotangents, inputs, retain)
+        return _public_pull_back(results, cotangents, inputs, retain)
     engine = torch.autograd.Variable._execution_engine
     return engine.run_backward(
         tuple(results), tuple(cotangents), retain, False, tuple(inputs), True, False

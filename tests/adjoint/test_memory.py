@@ -12,6 +12,8 @@ from torch import nn
 
 import aca
 from benchmarks import workloads
+from benchmarks.contenders import aca_solver
+from benchmarks.gradients import differentiate
 from benchmarks.memory import measure
 from tests import simdevice
 from tests.helpers import MODES, Net, every_mode, least_budget, quick
@@ -207,6 +209,13 @@ def test_no_graph_survives_the_forward_pass_of_a_flow(device):
     live = measure(lambda: kept.append(aca.solve(func, z0, method="rk4", h=0.25).z), device).live
     state = sum(x.nbytes for x in z0)
     assert live < 6 * state + func.noise.nbytes + 8192  # inputs, result and copy; generator state
+
+
+def test_the_gradient_check_keeps_no_unused_graph_of_a_flow_alive():
+    # The second stage of "dopri5" has weight 0, so the graph of its divergence is not needed.
+    # That graph takes 0.5 MB.
+    workload = workloads.make("flow")
+    assert measure(lambda: differentiate(aca_solver(), workload)).peak < 5.5e6
 
 
 class Cheap(nn.Module):

@@ -19,7 +19,7 @@ from functools import lru_cache, partial
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, Node
+from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
 
 from aca._adjoint.cotangents import add, negated
@@ -238,11 +238,12 @@ class NullRuleEstimator(Estimator):
         assert stepper.null_rules is not None
         self._rules = stepper.null_rules
         self.rows = len(self._rules.weights)
-        self._members = 0
-        self.stages: list[Cotangents] = []
-        """The cotangent of each stage's input."""
-        self._stage_inputs: list[GradientEdge] = []
-        """Where those inputs lie in the step's graph, member by member. Edges hold no values."""
+        self._stages: list[Cotangents] = []
+        """The cotangent of each stage's input, which hooks put here.
+
+        Asking autograd for them would mean holding the inputs' nodes. That would keep alive graphs
+        that the step's result does not need, such as a flow's divergence at a stage of weight 0.
+        """
         self._shares: Shares = {}
         self._weights: dict[tuple[torch.dtype, torch.device], Sequence[Tensor]] = {}
         """The rules' weights for each stage, by dtype and device."""
@@ -257,19 +258,27 @@ class NullRuleEstimator(Estimator):
         return self._stepper.step(partial(self._evaluate, field), interval, z, carry, choices)
 
     def pull(self, pull: Pull, results: State, of_results: Cotangents, inputs: State) -> Pulled:
-        found, gradients = pull(results, of_results, [*inputs, *self._stage_inputs], False)
-        self._stage_inputs = []
-        cotangent = found[: len(inputs)]
-        for first in range(len(inputs), len(found), self._members):
-            self.stages.append(found[first : first + self._members])
-        del found  # so that `measure` frees the stages' cotangents
-        self.measure(inputs[: self._members], cotangent)
-        return Pulled(cotangent, gradients)
+        for stage in self._stages:  # a field that calls autograd may have set off the hooks
+            stage[:] = [None] * len(stage)
+        pulled = pull(results, of_results, inputs, False)
+        self.measure(inputs[: len(self._stages[0])], pulled.cotangent)
+        return pulled
 
-    def watch_shares(self, stage: int, nodes: list[Node]) -> list[RemovableHandle]:
-        """Hook a stage's nodes, to see its shares before autograd adds them to others."""
+    def watch_stage(self, inputs: list[Node | None]) -> list[RemovableHandle]:
+        """Begin the next stage, given the nodes of its input's members."""
+        of_input: Cotangents = [None] * len(inputs)
+        self._stages.append(of_input)
+        return [
+            node.register_prehook(partial(_note_cotangent, of_input, member))
+            for member, node in enumerate(inputs)
+            if node is not None
+        ]
+
+    def watch_shares(self, nodes: list[Node]) -> list[RemovableHandle]:
+        """Hook the latest stage's nodes, to see its shares before autograd adds them to others."""
         if not self._watched.size:
             return []
+        stage = len(self._stages) - 1
         handles = []
         for node in nodes:
             for edge, earlier in enumerate(node.next_functions):
@@ -280,8 +289,8 @@ class NullRuleEstimator(Estimator):
         return handles
 
     def add_stage(self, stage: int, pulled: Pulled) -> None:
-        """In place of `pull`: note each evaluation's pullback, from the last to the first."""
-        self.stages.insert(0, pulled.cotangent)
+        """In place of the hooks: note each evaluation's pullback, from the last to the first."""
+        self._stages.insert(0, pulled.cotangent)
         for key in self._watched.tensors:
             if (share := pulled.gradients[key]) is not None:
                 sums, weights = self._sums_for(key, stage)
@@ -289,8 +298,8 @@ class NullRuleEstimator(Estimator):
 
     def measure(self, z: State, cotangent: Cotangents) -> None:
         """Call this after the pullback, with the step's input and its cotangent."""
-        stages = [filled(stage, z) for stage in self.stages]
-        self.stages = []
+        stages = [filled(stage, z) for stage in self._stages]
+        self._stages = []
         shares = self._shares
         if len(z) == 1 and z[0].is_cpu and z[0].numel() <= STACKED:
             self._set_norms(self._stacked_norms([z, filled(cotangent[:1], z), *stages]), shares)
@@ -311,16 +320,12 @@ class NullRuleEstimator(Estimator):
     def _evaluate(
         self, field: VectorField, t: Scalar, z: State, transform: Transform | None = None
     ) -> State:
-        stage = len(self._stage_inputs) // len(z)
-        self._members = len(z)
-        for member in z:
-            assert member.grad_fn is not None  # it is computed from the step's input, a leaf
-            self._stage_inputs.append(GradientEdge(member.grad_fn, member.output_nr))
+        self.watch_stage([x.grad_fn for x in z])
         if not self._watched.size:
             return field(t, z, transform)
         first_node = next_node_number()
         slope = [x if x.grad_fn else x.view_as(x) for x in field(t, z, transform)]
-        self.watch_shares(stage, nodes_since(first_node, slope))
+        self.watch_shares(nodes_since(first_node, slope))
         return slope
 
     def _sums_for(self, key: int, stage: int) -> tuple[Tensor, Tensor]:
@@ -338,6 +343,10 @@ class NullRuleEstimator(Estimator):
 def _stacked_weights(rules: NullRules, dtype: torch.dtype) -> Tensor:
     with unrecorded():  # a tracer must not take a constant that outlives it for one of its own
         return torch.from_numpy(rules.after_two).to(dtype)
+
+
+def _note_cotangent(cotangent: Cotangents, member: int, given: tuple[Tensor | None, ...]) -> None:
+    cotangent[member] = given[0]
 
 
 def _on_gradients(

@@ -27,7 +27,7 @@ from aca._field.field import Field, without_graph
 from aca._field.recorder import Recorder
 from aca._field.replayer import Cotangents, Pulled, fresh_leaves, with_cotangents
 from aca._problem.problem import Problem
-from aca._torch.autograd import Input, hooks_muted, public_pull_back, versions
+from aca._torch.autograd import hooks_muted, versions
 from aca._torch.compiler import compile_graph, trace_graph
 from aca._torch.interrupts import interruptible
 from aca.solvers.algebra import Scalar, State
@@ -195,24 +195,21 @@ class TracedPull:
         return [*of_z, *added(totals, pulled.gradients), *of_times, *norms]
 
     def _pull(
-        self, results: State, cotangents: Cotangents, inputs: Sequence[Input], retain: bool = True
+        self, results: State, cotangents: Cotangents, inputs: State, retain: bool = True
     ) -> Pulled:
         found = gradients_of(results, cotangents, [*inputs, *self._tensors])
         return Pulled([*found[: len(inputs)]], [*found[len(inputs) :]])
 
 
-def gradients_of(
-    results: State, cotangents: Sequence[Tensor | None], targets: Sequence[Input]
-) -> list[Any]:
-    """One for each target, with zeros for a tensor that is unused, and None for such an edge."""
+def gradients_of(results: State, cotangents: Sequence[Tensor | None], targets: State) -> State:
+    """One for each target, with zeros where the results do not depend on it."""
     results, of_results = with_cotangents(results, list(cotangents))
-    found = public_pull_back(results, of_results, targets, retain=True)
-    if any(gradient is not None and gradient.is_sparse for gradient in found):
+    gradients = torch.autograd.grad(
+        results, targets, of_results, retain_graph=True, materialize_grads=True
+    )
+    if any(gradient.is_sparse for gradient in gradients):
         raise NotCompilable("it has a sparse gradient")
-    return [
-        torch.zeros_like(target) if gradient is None and isinstance(target, Tensor) else gradient
-        for target, gradient in zip(targets, found, strict=True)
-    ]
+    return list(gradients)
 
 
 def added(totals: list[Tensor], parts: list[Tensor]) -> list[Tensor]:
