@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import sys
+import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -110,11 +111,33 @@ def untraced_for_free(function: Callable[P, R]) -> Callable[P, R]:
     return function
 
 
+class _EagerStance:
+    """All threads share torch's stance. The first to come sets it, and the last restores it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._stance = ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._stance.enter_context(torch.compiler.set_stance("force_eager"))
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._stance.close()
+
+
+_EAGER_STANCE = _EagerStance()
+
+
 def running_eagerly() -> AbstractContextManager[object]:
     """A context in which `torch.compile` does nothing. It does not import the compiler."""
-    if "torch._dynamo" not in sys.modules:
-        return nullcontext()
-    return torch.compiler.set_stance("force_eager")
+    return _EAGER_STANCE if "torch._dynamo" in sys.modules else nullcontext()
 
 
 def grad_mode(is_enabled: bool) -> AbstractContextManager[object]:

@@ -9,6 +9,7 @@ import torch
 
 import aca
 from aca._field.watchers import DispatchWatcher, FunctionWatcher, watching_draws
+from aca._torch.transforms import running_eagerly
 from tests.helpers import leaf
 
 READS = {
@@ -125,3 +126,13 @@ def test_there_are_two_watchers():
         and any(getattr(member, "name", "").startswith("__torch_") for member in node.body)
     ]
     assert handlers == ["watchers.py", "watchers.py"]
+
+
+def test_compiling_resumes_after_eager_spells_that_overlap_as_in_two_threads():
+    is_compiled = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")
+    first = running_eagerly()
+    first.__enter__()
+    with running_eagerly():
+        first.__exit__(None, None, None)
+        assert not is_compiled(torch.zeros(()))
+    assert is_compiled(torch.zeros(()))
