@@ -38,7 +38,11 @@ Trading memory for time:
     budget          the store and the pullback that fit `memory_budget`
     schedules       which inputs to store when only some fit
     reversible      a store that inverts the steps
-    kept_graphs     keeping graphs from the forward pass, so as not to recompute them
+    offload         handing the checkpoints to saved-tensor hooks
+    footprint       measuring the memory of one evaluation
+    kept            keeping graphs or slopes from the forward pass, so as not to recompute them
+    stagewise       the pullback that holds one evaluation's graph at a time
+    kept_graphs     the pullback through kept graphs
 
 Other routes, and parts that few solves need:
 

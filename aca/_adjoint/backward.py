@@ -15,13 +15,14 @@ from typing_extensions import Self
 from aca._adjoint.cotangents import any_batched
 from aca._adjoint.drivers import ForwardPass
 from aca._adjoint.refine.refiner import Refinement, Refiner, Splits
+from aca._adjoint.refine.strategies import sweep_with_large_gradients
+from aca._adjoint.stagewise import stage_by_stage
 from aca._adjoint.stores import Store
 from aca._adjoint.sweep import (
     Pullback,
     Sweep,
     SweepWrapper,
     differentiable_sweep,
-    stage_by_stage,
     sweep,
     whole_step,
 )
@@ -65,10 +66,13 @@ class Sweeper:
     def __call__(self, inputs: TapeInputs) -> Cotangents:
         if is_higher_order(inputs.cotangents):
             return self.sweep_higher_order(inputs, self.find_splits(inputs))
-        tape = self.open_tape(inputs)
         if self.refinement is None:
-            return sweep(tape, self.pullback)
-        return Refiner(self.refinement, tape).sweep(self.pullback)
+            return sweep(self.open_tape(inputs), self.pullback)
+        if inputs.replayer.diverts:
+            return sweep_with_large_gradients(
+                self.refinement, self.open_tape, self.pullback, inputs
+            )
+        return Refiner(self.refinement, self.open_tape(inputs)).sweep(self.pullback)
 
     @torch.no_grad()
     def find_splits(self, inputs: TapeInputs) -> Splits:
@@ -154,8 +158,7 @@ class BackwardPass:
             self.stats.nfe_backward = replayer.field.count - count_before
         if of_start is None:
             return None
-        # The engine casts each total back to its tensor's dtype.
-        return [*of_start[:members], *replayer.totals]
+        return [*of_start[:members], *replayer.totals.take()]
 
     def _join(
         self, values: State, start: State, targets: Targets, more_inputs: Sequence[Tensor] = ()

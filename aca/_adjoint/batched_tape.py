@@ -60,7 +60,7 @@ class BatchedTape(Tape):
         is_table = problem.options.grid is not None and shift.is_leaf and shift.dim() > 1
         is_sparse = is_table and shift.is_cpu and not any_batched(cotangents)
         timeline = replace(problem.timeline, shift=shift, has_sparse_gradient=is_sparse)
-        self.replayer.totals[-1] = torch.zeros_like(shift) if is_sparse else None
+        self.replayer.totals.sums[-1] = torch.zeros_like(shift) if is_sparse else None
         self.problem = replace(problem, timeline=timeline)
 
     def decisions(self, n: int) -> tuple[Decisions, EventHits | None]:
@@ -183,8 +183,9 @@ class BatchedTape(Tape):
             slope = self.replayer(timeline.interval(timeline.start, timeline.start).first, z)
         # Zeros pull back to zeros, or to NaN where the derivative is not finite.
         zeros: Cotangents = list(map(torch.zeros_like, slope))
-        pulled = self.replayer.pull_without_adding(slope, zeros, z, step=0)
-        return not any(x is not None and bool(x.any()) for x in pulled.cotangent)
+        with self.replayer.totals.ignoring():
+            pulled = self.replayer.pull(slope, zeros, z, step=0)
+        return not any(x is not None and bool(x.any()) for x in pulled)
 
     def finish_step(
         self,

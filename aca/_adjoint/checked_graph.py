@@ -22,7 +22,7 @@ from torch.utils.hooks import RemovableHandle
 from aca._adjoint.backward import BackwardPass, Sweeper, Targets, is_higher_order
 from aca._adjoint.cotangents import any_batched
 from aca._adjoint.drivers import Driver, ForwardPass
-from aca._adjoint.kept_graphs import KeepingRecorder, KeptGraphs
+from aca._adjoint.kept import KeepingRecorder, KeptEvaluations
 from aca._adjoint.plain_autograd import with_kept_count
 from aca._adjoint.refine.estimators import Estimator, EstimatorFactory, NullRuleEstimator
 from aca._adjoint.refine.forward import limiting_steps
@@ -150,7 +150,6 @@ class GraphCheck(BackwardPass):
             checker = _Checker(sweeper.refinement, sweeper.open_tape(inputs.for_trial()))
             if checker.passes_all(measured, sweeper.pullback):
                 return None
-            inputs.replayer.roll_back(to_start=True)
         if not is_higher_order(inputs.cotangents):
             return sweeper(inputs)
         splits = sweeper.find_splits(inputs)
@@ -161,6 +160,7 @@ class _Checker(Refiner):
     def passes_all(self, measured: Measured, pullback: Pullback) -> bool:
         """Whether no step needs refining. Only those in doubt are taken again."""
         tape = self._tape
+        totals = tape.replayer.totals
         with self._reporting():
             for step_input in tape.rewind():
                 n = step_input.n
@@ -171,7 +171,8 @@ class _Checker(Refiner):
                     if error <= 1:
                         self._errors.accept(found)
                         continue
-                verdict = self._pull_whole(pullback, step_input, measured.cotangents[n + 1])
+                cotangent = measured.cotangents[n + 1]
+                verdict = self._pull_whole(pullback, step_input, cotangent, totals.ignoring())
                 if isinstance(verdict, Rejected):
                     return False
         tape.finish()
@@ -215,7 +216,7 @@ class GraphRecorder(KeepingRecorder[EvaluationNodes]):
         self._draws_elsewhere = False
         # The evaluations are listed for as long as the graph could be differentiated on its own.
         is_listed = isinstance(problem, ScalarProblem) and problem.timeline.shift is None
-        self.kept = KeptGraphs(lambda n: sys.maxsize) if is_listed else None
+        self.kept = KeptEvaluations(lambda n: sys.maxsize) if is_listed else None
 
     def __call__(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
         if not self.serial:
@@ -328,7 +329,7 @@ def _own_graph(
     problem: Problem,
     results: State,
     recording: Recording,
-    evaluations: KeptGraphs[EvaluationNodes] | None,
+    evaluations: KeptEvaluations[EvaluationNodes] | None,
     refinement: Refinement | None,
 ) -> OwnGraph | None:
     """None if only a replay of every step can check the gradient."""
@@ -364,7 +365,7 @@ class OwnGraph:
     results: list[GradientEdge | None]
     z0: State
     recording: Recording
-    evaluations: KeptGraphs[EvaluationNodes]
+    evaluations: KeptEvaluations[EvaluationNodes]
     stepper: Stepper
     estimators: EstimatorFactory
 

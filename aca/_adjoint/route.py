@@ -14,7 +14,7 @@ import torch
 from aca._adjoint.backward import BackwardPass, Targets
 from aca._adjoint.budget import Budget
 from aca._adjoint.drivers import Driver
-from aca._adjoint.plan import MemoryPlan
+from aca._adjoint.plan import MemoryPlan, Stagewise
 from aca._field.reach import Captured
 from aca._field.recorder import Inspector, Recorder, claim_field
 from aca._problem.defaults import fit_to_field
@@ -84,6 +84,8 @@ def choose_plan(
     """The plan, and its recorder. The `inspector` is shown the field's first call."""
     if problem.options.memory_budget is not None:
         return Budget(problem, captured, stats, inspector)
+    if problem.gradient == "stagewise":
+        return Stagewise(problem, captured, stats)
     learned_times = problem.given_learned_times()
     recorder = Recorder(problem.field, captured, problem.z0, learned_times, inspector)
     return MemoryPlan(recorder, stats)

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from aca._adjoint.cotangents import ResultsAndCotangents, add, any_batched, rows_of, weighted_rows
 from aca._adjoint.tape import ScalarLog, Tape, TapeInputs
-from aca._field.replayer import Cotangents, Pulled
+from aca._field.replayer import Cotangents
 from aca._field.side_effects import Snapshot
 from aca._problem.timelines import GivenTime, ScalarTimeline
 from aca._stepping.dense import Reading
@@ -119,7 +119,7 @@ class ScalarTape(Tape):
 
     def pull_substep(
         self, interval: Interval, z: Callable[[], State], cotangent: State
-    ) -> tuple[Pulled, Tensor] | None:
+    ) -> tuple[Cotangents, Tensor] | None:
         """The pullback of a step over any interval, and its error norms, if that is compiled."""
         return None
 

@@ -1,8 +1,7 @@
 """The checkpoint adjoint itself: recompute a step, pull the cotangent back, free the graph.
 
 `sweep` is the loop over the steps, and `whole_step` does those three things for each. The rest of
-the file has two variants: `stage_by_stage` takes less memory, and `differentiable_sweep` serves
-`create_graph`.
+the file is `differentiable_sweep`, which serves `create_graph`.
 """
 
 from __future__ import annotations
@@ -14,14 +13,12 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from aca._adjoint.cotangents import ResultsAndCotangents, any_given
 from aca._adjoint.tape import Checkpoint, StepInput, Tape, TapeInputs
-from aca._field.field import without_graph
 from aca._field.replayer import (
     Cotangents,
-    Pulled,
+    Receiver,
     Replayer,
     entangled,
     fresh_leaves,
@@ -29,11 +26,8 @@ from aca._field.replayer import (
     with_cotangents,
 )
 from aca._torch.graphs import edge_of, safe_to_walk, survey
-from aca.solvers.algebra import Scalar, State
-from aca.solvers.stepper import Stepping, Transform, VectorField
-
-Pull = Callable[[State, Cotangents, State, bool], Pulled]
-"""Takes results, their cotangents, the inputs to pull back to, and whether to retain the graph."""
+from aca.solvers.algebra import State
+from aca.solvers.stepper import Stepping, VectorField
 
 Pullback = Callable[[Any, StepInput, Cotangents, "Measuring | None"], Cotangents]
 """Takes a tape, a step and the cotangent of its result, and returns the cotangent of its input.
@@ -91,13 +85,26 @@ def whole_step(
     del step  # frees the stages that the graph does not need
 
     # Pull the cotangents back through that graph. Autograd frees the graph as it goes.
-    pull = partial(tape.replayer.pull_without_adding, step=n)
+    # It adds the gradients of the field's tensors to the replayer's totals.
+    pull = partial(tape.replayer.pull, step=n)
     if estimator is None:
-        pulled = pull(results, of_results, state)
-    else:
-        pulled = estimator.pull(pull, results, of_results, state)
-    tape.replayer.add(pulled.gradients)
-    return pulled.cotangent
+        return pull(results, of_results, state)
+    return estimator.pull(pull, results, of_results, state)
+
+
+class Pull(Protocol):
+    """`Replayer.pull`, for one step."""
+
+    def __call__(
+        self,
+        results: State,
+        cotangents: Cotangents,
+        inputs: State,
+        retain: bool = False,
+        watch: Receiver | None = None,
+        *,
+        adds: bool = True,
+    ) -> Cotangents: ...
 
 
 class Measuring(Stepping, Protocol):
@@ -105,83 +112,9 @@ class Measuring(Stepping, Protocol):
 
     norms: torch.Tensor
 
-    def pull(self, pull: Pull, results: State, of_results: Cotangents, inputs: State) -> Pulled: ...
-
-
-# A pullback that holds the graph of one evaluation at a time (Matsubara et al., NeurIPS 2021).
-
-
-def stage_by_stage(
-    tape: Tape, step_input: StepInput, cotangent: Cotangents, estimator: Measuring | None
-) -> Cotangents:
-    """Like `whole_step`, at the cost of one more pass over the stages."""
-    field = stagewise_field(tape.replayer, step_input.n)
-    return whole_step(tape, step_input, cotangent, estimator, field)
-
-
-def stagewise_field(replayer: Replayer, n: int) -> VectorField:
-    """A field for step n whose evaluations are single graph nodes, which save only their inputs."""
-
-    def field(t: Scalar, z: State, transform: Transform | None = None) -> State:
-        return list(_Evaluation.apply(replayer, n, transform, t, *z, *replayer.targets))
-
-    return field
-
-
-class _Evaluation(torch.autograd.Function):
-    """One evaluation, which `backward` makes again. Its `inputs` are z and the field's tensors."""
-
-    PLACE_OF_T = 3
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        replayer: Replayer,
-        n: int,
-        transform: Transform | None,
-        t: Scalar,
-        *inputs: Tensor,
-    ) -> tuple[Tensor, ...]:
-        z = inputs[: len(inputs) - len(replayer.targets)]
-        ctx.replayer = replayer
-        ctx.n = n
-        ctx.transform = transform
-        ctx.effects = replayer.effects.snapshot()
-        ctx.t = t.detach() if isinstance(t, Tensor) else t
-        ctx.save_for_backward(*z)
-        ctx.set_materialize_grads(False)
-        # Grad is on although the graph is dropped. Some kernels differ without it, and the replay
-        # check must see the same computation that `backward` differentiates.
-        with torch.enable_grad():
-            return tuple(without_graph(replayer(ctx.t, fresh_leaves(z), transform)))
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        replayer: Replayer = ctx.replayer
-        t_needs_grad = ctx.needs_input_grad[_Evaluation.PLACE_OF_T]
-        t = fresh_leaves([ctx.t])[0] if t_needs_grad else ctx.t
-        z = fresh_leaves(ctx.saved_tensors)
-        replayer.effects.restore(ctx.effects)
-        with torch.enable_grad():
-            slope = replayer(t, z, ctx.transform)
-        inputs = [t, *z] if t_needs_grad else z
-        pulled = replayer.pull_without_adding(slope, list(cotangents), inputs, step=ctx.n)
-        return evaluation_gradients(pulled, t_needs_grad)
-
-
-def evaluation_gradients(pulled: Pulled, t_needs_grad: bool) -> tuple[Tensor | None, ...]:
-    """The gradients of a Function of three constants, t, z and the field's tensors, in that order.
-
-    `pulled` is the pullback to t and z, or to z alone if t needs no gradient.
-    """
-    of_constants = (None, None, None)
-    if t_needs_grad:
-        of_t, *of_z = pulled.cotangent
-    else:
-        of_t = None
-        of_z = pulled.cotangent
-    return (*of_constants, of_t, *of_z, *pulled.gradients)
+    def pull(
+        self, pull: Pull, results: State, of_results: Cotangents, inputs: State
+    ) -> Cotangents: ...
 
 
 # The backward pass under `create_graph`: the gradient's own graph needs every step's.
@@ -208,7 +141,7 @@ def differentiable_sweep(tape: Tape, split: Mapping[int, SplitStep]) -> Cotangen
     take_back_double_counts(by_id, inputs, entangled(inputs), create_graph)
     gradients = [by_id[id(x)] for x in inputs]
     for i, gradient in zip(replayer.wanted, gradients[len(z0) :], strict=True):
-        replayer.totals[i] = gradient
+        replayer.totals.sums[i] = gradient
     return gradients[: len(z0)]
 
 

@@ -37,7 +37,7 @@ def giving_up(give_up: GiveUp, store: Store, sweep: Sweep, inputs: TapeInputs) -
             given_up.update(cause.samples)
             cotangents, readings = give_up(cause.samples, inputs.cotangents, inputs.readings)
         inputs = inputs._replace(cotangents=cotangents, readings=readings, checkpoints=lasting)
-        inputs.replayer.roll_back(to_start=True)
+        inputs.replayer.totals.clear()
 
 
 def with_progress(times: Sequence[float], sweep: Sweep, inputs: TapeInputs) -> Cotangents | None:

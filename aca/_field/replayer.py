@@ -7,16 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import repeat
-from typing import NamedTuple
 from weakref import ref
 
 import torch
 from torch import Tensor
-from torch.linalg import vector_norm
 
 from aca._errors import ReplayError
 from aca._field.field import without_graph
-from aca._field.recorder import Precision, Recording, uncached_casts, without_inference_kernels
+from aca._field.recorder import Recording, uncached_casts, without_inference_kernels
 from aca._field.row_gradients import LONG_TABLE, sparse_gradients
 from aca._torch.autograd import (
     hooks_muted,
@@ -25,7 +23,16 @@ from aca._torch.autograd import (
     pull_back,
     versions,
 )
-from aca._torch.graphs import edge_of, edges_behind, inputs_of, leaves_of, place_of
+from aca._torch.graphs import (
+    Edge,
+    diverting,
+    edge_of,
+    edges_behind,
+    inputs_of,
+    leaves_of,
+    place_of,
+    survey,
+)
 from aca._torch.messages import is_freed_graph_error
 from aca.solvers.algebra import Scalar, State, as_float
 from aca.solvers.stepper import Transform, VectorField
@@ -34,13 +41,13 @@ Cotangents = list[Tensor | None]
 """One per tensor. None stands for zero, and costs nothing."""
 
 
-class Pulled(NamedTuple):
-    """The result of a pullback."""
+Receiver = Callable[[int, Tensor], None]
+"""Is given a tensor's index in the totals, and a share of its gradient. It must not write to it."""
 
-    cotangent: Cotangents
-    """Of its inputs."""
-    gradients: Cotangents
-    """Of the field's tensors."""
+LARGE_GRADIENTS = 2**20
+"""Bytes. Above this, a second copy of the gradients costs more than avoiding it does."""
+LEFT_TO_AUTOGRAD = 256 * 1024
+"""Bytes. Autograd always sums the shares of the smallest tensors, up to this size in all."""
 
 
 class Replayer:
@@ -58,17 +65,20 @@ class Replayer:
         self.field = recording.field
         self.targets = choose_targets(recording, history)
         """What the replayed graphs hold in place of each of `recording.tensors`."""
-        self.totals: Cotangents = [None] * len(self.targets)
+        self.totals = Totals(self.targets)
         """The gradient of each target so far."""
-        self._saved_totals: Cotangents | None = None
-        self._tables: set[int] = set()
-        """The places of the long tables whose gradients come as a few rows at a time."""
-        self._pending_rows: list[tuple[int, Tensor]] = []
+        self._receive: Receiver = self.totals.add
         self.wanted = [i for i, x in enumerate(self.targets) if wanted[i] and x.requires_grad]
         """The places of the targets that get gradients."""
         self._wanted = {id(self.targets[i]): i for i in self.wanted}
         self._stops = {edge_of(x): x for x in self.targets if x.grad_fn is not None}
         self._entangled = entangled([self.targets[i] for i in self.wanted])
+        sizes = {i: self.targets[i].numel() * self.targets[i].itemsize for i in self.wanted}
+        self.gradient_bytes = sum(sizes.values())
+        self._diverted: dict[Edge, int] = {}
+        """The targets whose shares are taken from the graph as they appear, by their places."""
+        if self.gradient_bytes > LARGE_GRADIENTS and not self._entangled:
+            self._diverted = _places_of_large(self.targets, sizes)
         self._known = recording.constants | set(map(id, [*self.targets, *recording.tensors]))
         self._unknown_leaves: list[tuple[int, ref[Tensor]]] = []
         self._past_inputs: list[tuple[int, ref[Tensor]]] = []
@@ -101,14 +111,18 @@ class Replayer:
             without_inference_kernels(),
         ):
             yield
-        self._add_pending_rows()
         self._refuse_survivors()
+
+    @property
+    def diverts(self) -> bool:
+        """Whether `pull` adds to the totals while autograd is still running."""
+        return bool(self._diverted)
 
     def _taking_rows(self) -> AbstractContextManager[None]:
         """Meanwhile a read of a few rows of a long table has a sparse gradient."""
         if max(map(Tensor.numel, self.targets), default=0) <= LONG_TABLE:
             return nullcontext()
-        return sparse_gradients(self._wanted if self._takes_rows else {}, self._tables)
+        return sparse_gradients(self._wanted if self._takes_rows else {}, self.totals.tables)
 
     def __call__(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
         """Evaluate in the grad mode of the caller, on members that require grad."""
@@ -138,32 +152,64 @@ class Replayer:
         with torch.set_grad_enabled(self._retains):
             return without_graph(self(t, fresh_leaves(z), transform))
 
-    def pull(self, results: State, cotangents: Cotangents, inputs: State, step: int) -> Cotangents:
-        """Pull cotangents back to `inputs`, and add the field's own gradients to `totals`."""
-        cotangent, gradients = self.pull_without_adding(results, cotangents, inputs, step=step)
-        self.add(gradients)
-        return cotangent
-
-    def pull_without_adding(
+    def pull(
         self,
         results: State,
         cotangents: Cotangents,
         inputs: State,
         retain: bool = False,
+        watch: Receiver | None = None,
         *,
         step: int,
+        adds: bool = True,
         leaves: State | None = None,
-    ) -> Pulled:
-        """Like `pull`, but return the field's gradients too, and leave `totals` alone.
+    ) -> Cotangents:
+        """Pull cotangents back to `inputs`, and add the field's own gradients to `totals`.
 
-        This frees the results' graph, unless `retain` is set. `step` is for messages. `leaves` are
-        the tensors at which that graph begins, if those are known.
+        Args:
+            results: They have a graph, which is freed unless `retain` is set.
+            cotangents: One for each result.
+            inputs: The tensors whose cotangents are returned.
+            retain: Whether the graph will be needed again.
+            watch: Is shown each share of the field's gradients.
+            step: The step's number, for messages.
+            adds: If false, only `watch` gets the shares, and the totals are left alone.
+            leaves: The tensors at which the graph begins, if those are known.
+
+        `watch` and `adds` also hold for any pull that the graph makes while it runs.
         """
         results, of_results = with_cotangents(results, cotangents)
-        gradients: Cotangents = [None] * len(self.targets)
         if not results:
-            return Pulled([None] * len(inputs), gradients)
-        reached = leaves or inputs_of(results, self._stops)
+            return [None] * len(inputs)
+        outer_receiver = self._receive
+        if watch is not None:
+            self._receive = partial(_both, watch, outer_receiver) if adds else watch
+        try:
+            if self._diverted:
+                return self._pull_diverting(results, of_results, inputs, retain, step)
+            reached = leaves or inputs_of(results, self._stops)
+            return self._pull(results, of_results, inputs, retain, step, reached)
+        finally:
+            self._receive = outer_receiver
+
+    def _pull_diverting(
+        self, results: State, of_results: State, inputs: State, retain: bool, step: int
+    ) -> Cotangents:
+        """Autograd would sum a whole copy of the gradients before it returned any of them."""
+        reached, nodes, _ = survey(results, self._stops, first_node=0)
+        with diverting(nodes, self._diverted, self._receive):
+            return self._pull(results, of_results, inputs, retain, step, reached)
+
+    def _pull(
+        self,
+        results: State,
+        of_results: State,
+        inputs: State,
+        retain: bool,
+        step: int,
+        reached: State,
+    ) -> Cotangents:
+        """One call of autograd. `reached` has the tensors at which the graph begins."""
         self.note_leaves(reached, inputs, step)
         if not self.recording.stashes_values:
             self._past_inputs = _alive(self._past_inputs)
@@ -188,43 +234,10 @@ class Replayer:
             by_id = dict(zip(map(id, own), of_own, strict=True))
             take_back_double_counts(by_id, own, self._entangled, create_graph=False)
             of_own = list(by_id.values())
-        for i, gradient in zip(wanted, of_own, strict=True):
-            gradients[i] = gradient
-        return Pulled(list(found[: len(inputs)]), gradients)
-
-    def add(self, gradients: Cotangents) -> None:
-        saved = self._saved_totals
-        for i, part in enumerate(gradients):
-            if part is None:
-                continue
-            if i in self._tables and part.is_sparse:
-                self._pending_rows.append((i, part))
-            else:
-                total = self.totals[i]
-                is_saved = saved is not None and total is saved[i]
-                self.totals[i] = _accumulate(total, part, in_place=not is_saved)
-        if saved is None:
-            self._add_pending_rows()
-
-    def save_totals(self) -> None:
-        """Remember the totals as they are now, for `roll_back`."""
-        self._add_pending_rows()
-        self._saved_totals = list(self.totals)
-
-    def roll_back(self, to_start: bool = False) -> None:
-        """Forget all that was added since `save_totals`, or all there is."""
-        saved = None if to_start else self._saved_totals
-        self.totals = list(saved or [None] * len(self.totals))
-        self._pending_rows.clear()
-
-    def _add_pending_rows(self) -> None:
-        """They wait until no roll back can come, which saves copying the whole total first."""
-        for i, rows in self._pending_rows:
-            total = self.totals[i]
-            if total is None:
-                total = _accumulate(None, torch.zeros_like(self.targets[i]), in_place=False)
-            self.totals[i] = _accumulate(total, rows, in_place=True)
-        self._pending_rows.clear()
+        for i, share in zip(wanted, of_own, strict=True):
+            if share is not None:
+                self._receive(i, share)
+        return list(found[: len(inputs)])
 
     def note_leaves(self, leaves: list[Tensor], inputs: State, step: int) -> None:
         """Remember the leaves that are not inputs, and that the forward pass did not see."""
@@ -285,13 +298,23 @@ def with_cotangents(results: State, cotangents: Cotangents) -> tuple[State, Stat
     return used, of_results
 
 
-def _accumulate(total: Tensor | None, part: Tensor, in_place: bool) -> Tensor:
-    """Add to a total of our own, which has at least single precision."""
-    if total is None:
-        return part.to(torch.promote_types(part.dtype, torch.float32), copy=True)
-    if total.layout == torch.strided:
-        return total.add_(part) if in_place else total + part
-    return part.to(total.dtype) + total
+def _both(first: Receiver, second: Receiver, i: int, share: Tensor) -> None:
+    first(i, share)
+    second(i, share)
+
+
+def _places_of_large(targets: State, sizes: dict[int, int]) -> dict[Edge, int]:
+    """The places in a graph of the targets that have `sizes`, except for the smallest.
+
+    Diverting a share costs a call of Python, which a small network would notice.
+    """
+    places = {}
+    total = 0
+    for i in sorted(sizes, key=sizes.__getitem__):
+        total += sizes[i]
+        if total > LEFT_TO_AUTOGRAD:
+            places[place_of(targets[i])] = i
+    return places
 
 
 def _alive(entries: list[tuple[int, ref[Tensor]]]) -> list[tuple[int, ref[Tensor]]]:
@@ -307,6 +330,112 @@ def _check_versions(recording: Recording) -> None:
                 "was modified by an inplace operation after the forward pass, most likely by "
                 "optimizer.step(). Call backward() before changing it."
             )
+
+
+# The gradients of the field's tensors, summed over a backward pass in one copy.
+#
+# A *share* is the part of a gradient that one operation, or one step, contributes. Each share is
+# added to its total as soon as it appears. A step that may yet fail its check is summed apart,
+# since subtracting a share of 1e30 would not restore the total.
+
+
+class Totals:
+    """One running sum for each of `tensors`, in at least single precision."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self.sums: list[Tensor | None] = [None] * len(tensors)
+        self.tables: set[int] = set()
+        """The indices of the long tables, whose sparse shares add up to a dense gradient."""
+        self.open_share: Share | None = None
+        """While this is set, `add` adds to it and leaves the sums alone."""
+        self._tensors = tensors
+
+    def add(self, i: int, share: Tensor) -> None:
+        if self.open_share is not None:
+            self.open_share.add(i, share)
+            return
+        total = self.sums[i]
+        if total is not None:
+            self.sums[i] = _added_into(total, share)
+            return
+        dtype = torch.promote_types(share.dtype, torch.float32)
+        if i in self.tables and share.is_sparse:
+            self.sums[i] = torch.zeros_like(self._tensors[i], dtype=dtype).add_(share)
+        else:
+            self.sums[i] = share.to(dtype, copy=True)
+
+    def apart(self) -> Share:
+        """A context in which all that is added goes into a share, until `accept` is given that."""
+        return Share(self)
+
+    def ignoring(self) -> Share:
+        """A context in which all that is added is dropped."""
+        return _Ignored(self)
+
+    def accept(self, share: Share) -> None:
+        """Add a share that was summed apart. Its tensors are freed one by one."""
+        self.sums = share.sums
+        while share.parts:
+            self.add(*share.parts.popitem())
+
+    def clear(self) -> None:
+        self.sums = [None] * len(self.sums)
+
+    def take(self) -> list[Tensor | None]:
+        """Hand over the sums, each in its tensor's dtype. They are cast and freed one by one."""
+        sums = self.sums
+        self.clear()
+        for i, tensor in enumerate(self._tensors):
+            total = sums[i]
+            if total is not None and total.dtype != tensor.dtype:
+                sums[i] = total.to(tensor.dtype)
+        return sums
+
+
+class Share:
+    """Gradients that are summed apart from the totals, each in its tensor's own dtype."""
+
+    def __init__(self, totals: Totals) -> None:
+        self.parts: dict[int, Tensor] = {}
+        self.sums = totals.sums
+        """The sums that go with this share. A compiled step does not add: it replaces them."""
+        self._totals = totals
+        self._owned: set[int] = set()
+        """The indices of the parts that may be written into. A first part is autograd's."""
+
+    def __enter__(self) -> Share:
+        self._outer = self._totals.open_share
+        self._totals.open_share = self
+        self._totals.sums = list(self.sums)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        totals = self._totals
+        totals.open_share = self._outer
+        sums_before = self.sums
+        self.sums = totals.sums
+        totals.sums = sums_before
+
+    def add(self, i: int, share: Tensor) -> None:
+        part = self.parts.get(i)
+        if part is None:
+            self.parts[i] = share
+        elif i in self._owned:
+            self.parts[i] = _added_into(part, share)
+        else:
+            self.parts[i] = part + share if part.layout == torch.strided else share + part
+            self._owned.add(i)
+
+
+class _Ignored(Share):
+    def add(self, i: int, share: Tensor) -> None:
+        pass
+
+
+def _added_into(total: Tensor, share: Tensor) -> Tensor:
+    if total.layout == torch.strided:
+        return total.add_(share)
+    return share.to(total.dtype) + total
 
 
 # The tensors that a replay differentiates for, in place of those that the field used.
@@ -380,58 +509,3 @@ def left_as_they_are(recording: Recording, real: State) -> Iterator[None]:
 
 def _alias(x: Tensor) -> Tensor:
     return x.view_as(x) if x.layout == torch.strided else x.clone()
-
-
-class Check:
-    """Compares each replayed step's end with the recorded one, and raises if they are far apart.
-
-    On the CPU a mismatch raises `ReplayError` at once. On an accelerator the outcomes stay on the
-    device, and `finish` reads them with a single synchronisation.
-    """
-
-    def __init__(self, precision: Precision, step_times: Sequence[float]) -> None:
-        self._precision = precision
-        self._step_times = step_times
-        self._failed_step: Tensor | None = None
-
-    def compare(self, step: int, z0: State, replayed: State, recorded: State, slack: float) -> None:
-        """Check one step. `slack` scales the allowance, for when `recorded` was recomputed too."""
-        on_cpu = recorded[0].is_cpu
-        if on_cpu and all(map(torch.equal, replayed, recorded)):
-            return
-        missed = self._misses(z0, replayed, recorded, slack)
-        if not on_cpu:
-            earlier = -1 if self._failed_step is None else self._failed_step
-            self._failed_step = torch.where(missed, step, earlier)
-        elif missed:
-            raise self._error(step)
-
-    def finish(self) -> None:
-        verdict = self._failed_step
-        step = -1 if verdict is None or verdict.is_meta else int(verdict)
-        if step >= 0:
-            raise self._error(step)
-
-    @torch.no_grad()
-    def _misses(self, z0: State, replayed: State, recorded: State, slack: float) -> Tensor:
-        # NaN compares false, so it passes and reaches the gradient, as GradScaler expects.
-        length = vector_norm(_distances(recorded, z0))
-        sizes = torch.stack([vector_norm(member) for member in recorded])
-        allowed = self._precision.allowance * length + 2 * self._precision.eps * sizes
-        return (_distances(replayed, recorded) > slack * allowed).any()
-
-    def _error(self, step: int) -> ReplayError:
-        t0, t1 = self._step_times[step : step + 2]
-        return ReplayError(
-            f"Step {step}, from t={t0:.6g} to {t1:.6g}, gave another result when the backward pass "
-            "replayed it, so the gradient would be wrong. Likely causes: a tensor was changed "
-            "after the forward pass (call backward() before optimizer.step()); func draws Python's "
-            "or NumPy's random numbers (use torch's); or its result depends on a counter, or on "
-            "state in a large container (pass that in args); or cuDNN draws an RNN's dropout masks "
-            "(put nn.Dropout between single-layer RNNs, or set torch.backends.cudnn.enabled = "
-            'False). gradient="backprop" replays nothing.'
-        )
-
-
-def _distances(a: State, b: State) -> Tensor:
-    return torch.stack([vector_norm(x - y) for x, y in zip(a, b, strict=True)])

@@ -6,6 +6,7 @@ transforms  which of `torch.func`, Dynamo and export enclose a call
 compiler    tracing and Inductor
 messages    the wording of torch's errors
 graphs      reading an autograd graph
+saved       the tensors that a graph has saved, and saved-tensor hooks
 host        reading tensors into Python, also under `vmap`
 interrupts  holding Ctrl-C back while state is changed
 """

@@ -296,19 +296,6 @@ def has_node_hooks(node: Node) -> bool:
     return False
 
 
-def saved_by(node: Node) -> list[Tensor]:
-    """The tensors that a node has saved. Saved-tensor hooks would break `jacrev`."""
-    names = [name for name in dir(node) if name.startswith("_saved_") or name == "saved_tensors"]
-    values = list(getattr(node, "__dict__", {}).values())
-    for name in names:
-        try:
-            values.append(getattr(node, name))
-        except RuntimeError:  # freed by a backward pass inside the field
-            continue
-    groups = (value if isinstance(value, tuple | list) else [value] for value in values)
-    return [item for group in groups for item in group if isinstance(item, Tensor)]
-
-
 class _Muted:
     """A tensor's hook that does nothing in some threads."""
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +16,8 @@ from aca._torch.autograd import AccumulateGrad, node_number
 
 Edge = tuple[Any, int]
 """A node and the index of one of its results: how a graph refers to a tensor that is no leaf."""
+
+Gradients = tuple[Tensor | None, ...]
 
 
 class Survey(NamedTuple):
@@ -129,6 +134,38 @@ def nodes_since(first_node: int, results: list[Tensor]) -> list[Any]:
             own.append(node)
             nodes += [earlier for earlier, _ in node.next_functions]
     return own
+
+
+@contextmanager
+def diverting(
+    nodes: Iterable[Node], places: Mapping[Edge, int], receive: Callable[[int, Tensor], None]
+) -> Iterator[None]:
+    """Meanwhile a gradient that a node sends to one of the `places` goes to `receive` instead.
+
+    `receive` is given that place's number. Autograd is left with None, and so has nothing to sum.
+    """
+    thread = threading.get_ident()
+
+    def divert(edges: dict[int, int], sent: Gradients, _: Gradients) -> Gradients | None:
+        if threading.get_ident() != thread:  # it shares the graph of a cached value
+            return None
+        passed_on = list(sent)
+        for edge, number in edges.items():
+            if (gradient := sent[edge]) is not None:
+                receive(number, gradient)
+                passed_on[edge] = None
+        return tuple(passed_on)
+
+    handles = []
+    for node in nodes:
+        edges = {i: places[edge] for i, edge in enumerate(node.next_functions) if edge in places}
+        if edges:
+            handles.append(node.register_hook(partial(divert, edges)))
+    try:
+        yield
+    finally:
+        for handle in handles:
+            handle.remove()
 
 
 def safe_to_walk(tensors: list[Tensor]) -> list[Tensor]:

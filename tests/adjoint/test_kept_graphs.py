@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import aca
-from aca._compile.inductor.tensors import Totals
+from aca._compile.inductor.tensors import AddingGraph
 from benchmarks.memory import measure
 from tests.helpers import Net, assert_same, gradients_of, leaf, least_budget
 
@@ -117,7 +117,7 @@ def test_no_graph_is_kept_inside_an_outer_checkpoint():
 def test_batched_cotangents_do_not_enter_compiled_graphs(graphs, monkeypatch):
     z0, k = leaf([1.0, 1.0]), leaf([1.0, 2.0])
     z = aca.solve(lambda t, z: -k * z, z0, method="rk4", h=0.05, compile="inductor").z
-    monkeypatch.setattr(Totals, "run", None)  # Inductor's kernels could not read them
+    monkeypatch.setattr(AddingGraph, "run", None)  # Inductor's kernels could not read them
     (found,) = torch.autograd.grad(z, z0, torch.eye(2), is_grads_batched=True)
     assert_same(found, (-k.detach()).exp().diag(), 1e-5)
 

@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 import aca
 from aca._torch import autograd as _torch
 from aca._torch import compiler, messages, support, transforms
+from aca._torch.saved import saved_by
 from tests.helpers import leaf
 
 ROOT = Path(__file__).parents[2]
@@ -338,7 +339,7 @@ def test_nodes():
     assert _torch.node_number(older.grad_fn) < mark <= _torch.node_number(newer.grad_fn)
     assert type(older.grad_fn.next_functions[0][0]) is _torch.AccumulateGrad
     assert _torch.result_types([newer.grad_fn]) == [(torch.float64, [2])]
-    assert [saved.data_ptr() for saved in _torch.saved_by(older.grad_fn)] == [older.data_ptr()]
+    assert [saved.data_ptr() for saved in saved_by(older.grad_fn).tensors] == [older.data_ptr()]
 
 
 def test_pull_back_and_muted_hooks():

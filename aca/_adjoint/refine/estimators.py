@@ -35,7 +35,7 @@ from aca._adjoint.refine.control import (
     Estimate,
 )
 from aca._adjoint.sweep import Pull
-from aca._field.replayer import Cotangents, Pulled, filled, fresh_leaves
+from aca._field.replayer import Cotangents, Receiver, filled, fresh_leaves
 from aca._problem.problem import Problem
 from aca._torch.autograd import next_node_number, unrecorded
 from aca._torch.graphs import nodes_since, place_of
@@ -87,7 +87,7 @@ class EstimatorFactory:
         return NullRuleEstimator(stepper, self.batch_dims, watched)
 
     def watched(self, tensors: dict[int, Tensor]) -> Watchlist:
-        """`tensors` are the field's, by their places in `Pulled.gradients`."""
+        """`tensors` are the field's, by their indices in the totals."""
         by_id = {
             id(x): (i, x) for i, x in tensors.items() if x.layout == torch.strided and x.numel()
         }
@@ -102,7 +102,7 @@ class EstimatorFactory:
 
 
 class Watchlist:
-    """The field's tensors whose gradients are watched, by their places in `Pulled.gradients`."""
+    """The field's tensors whose gradients are watched, by their indices in the totals."""
 
     def __init__(self, tensors: dict[int, Tensor], is_small: bool) -> None:
         self.tensors = tensors
@@ -144,7 +144,7 @@ class Estimator(Stepping, ABC):
         return self._stepper.error_size(field, step, tolerance)
 
     @abstractmethod
-    def pull(self, pull: Pull, results: State, of_results: Cotangents, inputs: State) -> Pulled:
+    def pull(self, pull: Pull, results: State, of_results: Cotangents, inputs: State) -> Cotangents:
         """Pull back through the step just taken. `inputs` begin with the members of its z0."""
 
     @abstractmethod
@@ -257,11 +257,11 @@ class NullRuleEstimator(Estimator):
     ) -> Step:
         return self._stepper.step(partial(self._evaluate, field), interval, z, carry, choices)
 
-    def pull(self, pull: Pull, results: State, of_results: Cotangents, inputs: State) -> Pulled:
+    def pull(self, pull: Pull, results: State, of_results: Cotangents, inputs: State) -> Cotangents:
         for stage in self._stages:  # a field that calls autograd may have set off the hooks
             stage[:] = [None] * len(stage)
         pulled = pull(results, of_results, inputs, False)
-        self.measure(inputs[: len(self._stages[0])], pulled.cotangent)
+        self.measure(inputs[: len(self._stages[0])], pulled)
         return pulled
 
     def watch_stage(self, inputs: list[Node | None]) -> list[RemovableHandle]:
@@ -281,6 +281,9 @@ class NullRuleEstimator(Estimator):
         stage = len(self._stages) - 1
         handles = []
         for node in nodes:
+            if hasattr(node, "share_watch"):  # a whole evaluation, which passes no share on
+                node.share_watch = self.stage_watch(stage)
+                continue
             for edge, earlier in enumerate(node.next_functions):
                 key = self._watched.by_place.get(earlier)
                 if key is not None:
@@ -288,13 +291,18 @@ class NullRuleEstimator(Estimator):
                     handles.append(node.register_hook(partial(_on_gradients, sums, weights, edge)))
         return handles
 
-    def add_stage(self, stage: int, pulled: Pulled) -> None:
-        """In place of the hooks: note each evaluation's pullback, from the last to the first."""
-        self._stages.insert(0, pulled.cotangent)
-        for key in self._watched.tensors:
-            if (share := pulled.gradients[key]) is not None:
-                sums, weights = self._sums_for(key, stage)
-                _add_share(sums, weights, share)
+    def stage_watch(self, stage: int) -> Receiver | None:
+        """In place of those hooks: a receiver for the shares of one evaluation's pullback."""
+
+        def watch(key: int, share: Tensor) -> None:
+            if key in self._watched.tensors:
+                _add_share(*self._sums_for(key, stage), share)
+
+        return watch if self._watched.size else None
+
+    def add_stage(self, of_input: Cotangents) -> None:
+        """In place of `watch_stage`: note each stage's cotangent, from the last to the first."""
+        self._stages.insert(0, of_input)
 
     def measure(self, z: State, cotangent: Cotangents) -> None:
         """Call this after the pullback, with the step's input and its cotangent."""
@@ -361,6 +369,18 @@ def _add_share(sums: Tensor, weights: Tensor, share: Tensor) -> None:
         sums.addr_(weights, sampled(share))
 
 
+class SampledShares(dict[int, Tensor]):
+    """A `Receiver` that sums samples of the watched tensors' shares, and holds no whole one."""
+
+    def __init__(self, watched: Watchlist) -> None:
+        self._watched = watched.tensors
+
+    def __call__(self, key: int, share: Tensor) -> None:
+        if key in self._watched:
+            sample = sampled(share)
+            self[key] = self[key] + sample if key in self else sample.clone()
+
+
 class EmbeddedEstimator(Estimator):
     """Pulls back a second time, through the method's own error estimate. It serves any method."""
 
@@ -373,30 +393,31 @@ class EmbeddedEstimator(Estimator):
         self._taken = [(field, step, carry.slope)]  # `pull` pops it, so that the graph can go
         return step
 
-    def pull(self, pull: Pull, results: State, of_results: Cotangents, inputs: State) -> Pulled:
+    def pull(self, pull: Pull, results: State, of_results: Cotangents, inputs: State) -> Cotangents:
         field, step, slope = self._taken.pop()
         z = inputs[: len(step.z1)]
         with torch.enable_grad():
             estimate = self._stepper.errors(field, step)[0]
-        found, gradients = pull(results, of_results, [*inputs, *step.z1], True)
+        own = self.new_samples()
+        errors = self.new_samples()
+        found = pull(results, of_results, [*inputs, *step.z1], True, own)
         cotangent = found[: len(inputs)]
         of_z1 = found[len(inputs) :]
         # The cotangent at the step's end lacks the outputs', and that at its start any fast mode.
         total = add(of_z1, cotangent[: len(z)])
         damping = self._stepper.damping
         retains = damping is not None
-        error = pull(estimate, total, z, retains)
-        of_z = filled(error.cotangent, z)
+        of_z = filled(pull(estimate, total, z, retains, errors, adds=False), z)
         size = self._norm(of_z)
         if damping is not None:
             # Count only what earlier steps will leave of the error. That of the stiff modes is
             # large, in the cotangent and in the gradients, and cancels. It may take two steps.
             once, of_first_slope = damping.damp(step, of_z)
             twice, of_second_slope = damping.damp(step, once)
-            more = pull(slope, add(list(of_first_slope), list(of_second_slope)), z, False)
-            error = Pulled(list(twice), add(error.gradients, more.gradients))
+            of_slope = add(list(of_first_slope), list(of_second_slope))
+            pull(slope, of_slope, z, False, errors, adds=False)
             size = self._norm(twice).maximum(size * damping.survival(of_z, once, twice))
-        shares = self._shares(gradients, error.gradients)
+        shares = self._shares(own, errors)
         if damping is not None and damping.has_mass(step):
             # A loss on a constraint, such as a + b where that is 1, leaves only rounding to pull
             # back. Its error is as large as itself, however short the step.
@@ -407,15 +428,17 @@ class EmbeddedEstimator(Estimator):
             for rows in shares.values():
                 rows[1] = (rows[1].abs() - of_loss).clamp(min=0)
         self._measure(z, cotangent, [size, size], shares)
-        return Pulled(cotangent, gradients)
+        return cotangent
 
-    def _shares(self, gradients: Cotangents, errors: Cotangents) -> Shares:
+    def new_samples(self) -> SampledShares:
+        return SampledShares(self._watched)
+
+    def _shares(self, own: SampledShares, errors: SampledShares) -> Shares:
         """Two rows for each watched tensor that the step has used: its share, and its error."""
         shares: Shares = {}
-        for i, x in self._watched.tensors.items():
-            if gradients[i] is not None:
-                share, error = filled([gradients[i], errors[i]], like=[x, x])
-                shares[i] = torch.stack([sampled(share), sampled(error)])
+        for key in filter(own.__contains__, self._watched.tensors):
+            error = errors[key] if key in errors else torch.zeros_like(own[key])
+            shares[key] = torch.stack([own[key], error])
         return shares
 
     def _errors(self, rows: Array) -> Sequence[Array]:
@@ -428,39 +451,43 @@ class TrapezoidEstimator(EmbeddedEstimator):
     That takes two more evaluations, where a second pullback would go through every stage.
     """
 
-    def pull(self, pull: Pull, results: State, of_results: Cotangents, inputs: State) -> Pulled:
+    def pull(self, pull: Pull, results: State, of_results: Cotangents, inputs: State) -> Cotangents:
         field, step, _ = self._taken.pop()
+        own = self.new_samples()
         # The graph is retained, since a field in unit time shares that of h among its evaluations.
-        found, gradients = pull(results, of_results, [*inputs, *step.z1], True)
+        found = pull(results, of_results, [*inputs, *step.z1], True, own)
 
-        def pull_slope(t: Scalar, z: State, of_slope: State) -> Pulled:
+        def pull_slope(t: Scalar, z: State, of_slope: State, watch: Receiver) -> Cotangents:
             z = fresh_leaves(z)
             with torch.enable_grad():
-                return pull(field(t, z), [*of_slope], z, True)
+                return pull(field(t, z), [*of_slope], z, True, watch, adds=False)
 
-        pulled = Pulled(found[: len(inputs)], gradients)
-        self.compare(step, found[len(inputs) :], pulled, pull_slope)
-        return pulled
+        cotangent = found[: len(inputs)]
+        self.compare(step, found[len(inputs) :], cotangent[: len(step.z0)], own, pull_slope)
+        return cotangent
 
     def compare(
-        self, step: Step, of_z1: Cotangents, pulled: Pulled, pull_slope: Callable[..., Pulled]
+        self,
+        step: Step,
+        of_z1: Cotangents,
+        of_z0: Cotangents,
+        own: SampledShares,
+        pull_slope: Callable[[Scalar, State, State, Receiver], Cotangents],
     ) -> None:
         """Measure the defect λ1 - λ0 + h/2·(J0ᵀ·λ0 + J1ᵀ·λ1), and the like for the gradients.
 
-        λ1 is `of_z1`, and λ0 is in the step's `pulled`. `pull_slope(t, z, cotangent)` pulls back
-        through one evaluation, which applies the transposed Jacobian J there.
+        λ1 is `of_z1`, λ0 is `of_z0`, and `own` has the step's shares. `pull_slope(t, z, cotangent,
+        watch)` pulls back through one evaluation, which applies the transposed Jacobian J there.
         """
         _, h, first, last = map(as_float, step.interval)
-        of_z0 = pulled.cotangent[: len(step.z0)]
         defect = add(of_z1, negated(of_z0))
-        gradient_defects = negated(pulled.gradients)
+        share_defects = self.new_samples()
+        share_defects.update({key: -sample for key, sample in own.items()})
         for t, z, cotangent in ((first, step.z0, of_z0), (last, step.z1, of_z1)):
-            half = pull_slope(t, z, [h / 2 * x for x in filled(cotangent, z)])
-            defect = add(defect, half.cotangent)
-            gradient_defects = add(gradient_defects, half.gradients)
+            of_slope = [h / 2 * x for x in filled(cotangent, z)]
+            defect = add(defect, pull_slope(t, z, of_slope, share_defects))
         size = self._norm(filled(defect, step.z0))
-        shares = self._shares(pulled.gradients, gradient_defects)
-        self._measure(step.z0, of_z0, [size, size], shares)
+        self._measure(step.z0, of_z0, [size, size], self._shares(own, share_defects))
 
 
 class LeapfrogEstimator(Estimator):
@@ -484,11 +511,11 @@ class LeapfrogEstimator(Estimator):
         self._h = abs(as_float(interval.h))
         return self._stepper.step(evaluate, interval, z, carry, choices)
 
-    def pull(self, pull: Pull, results: State, of_results: Cotangents, inputs: State) -> Pulled:
+    def pull(self, pull: Pull, results: State, of_results: Cotangents, inputs: State) -> Cotangents:
         stage = self._stage
         self._stage = []
         members = len(stage) // 2
-        found, gradients = pull(results, of_results, [*inputs, *stage], False)
+        found = pull(results, of_results, [*inputs, *stage], False)
         z = inputs[:members]
         cotangent = found[: len(inputs)]
         of_stage = found[len(inputs) :]
@@ -496,7 +523,7 @@ class LeapfrogEstimator(Estimator):
         of_slope = self._norm(filled(of_stage[members:], z))
         of_velocity = self._norm(filled(cotangent[members:] or [None] * members, z))
         self._measure(z, cotangent, [of_point, of_slope / self._h, of_velocity / self._h], {})
-        return Pulled(cotangent, gradients)
+        return cotangent
 
     def _errors(self, rows: Array) -> Sequence[Array]:
         of_point, of_slope, of_velocity = rows

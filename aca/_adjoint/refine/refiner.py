@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import compress
@@ -27,7 +27,7 @@ from aca._adjoint.refine.substeps import OpenSubsteps, Substeps
 from aca._adjoint.sweep import Measuring, Pullback, SplitStep, sweep
 from aca._adjoint.tape import StepInput, Tape
 from aca._errors import Interrupted, SolveError, StepLimitError, StepSizeError, warn
-from aca._field.replayer import Cotangents, Pulled, filled
+from aca._field.replayer import Cotangents, Share, filled
 from aca._problem.problem import GradientControl, Problem
 from aca._stats import Stats
 from aca.solvers.algebra import State, spread
@@ -80,6 +80,15 @@ class Accepted(NamedTuple):
     """Of the step's input."""
 
 
+class Opened(NamedTuple):
+    """A step's substeps, what their `open` has returned, and the gradients that it has found."""
+
+    substeps: Substeps
+    of_end: State
+    bypassing: Cotangents
+    share: Share
+
+
 class Rejected:
     """The verdict on a step that must be refined. `cotangent` is that of the step's result."""
 
@@ -87,14 +96,16 @@ class Rejected:
         self, refinement: Refinement, tape: Tape, step_input: StepInput, cotangent: Cotangents
     ) -> None:
         self._open_step = partial(refinement.open_step, tape, step_input)
-        self._cotangent = cotangent
+        self._totals = tape.replayer.totals
+        self.cotangent = cotangent
 
     @cached_property
-    def opened(self) -> tuple[Substeps, State, Pulled]:
-        """The step's substeps, and what their `open` returns. That takes work, so it comes late."""
+    def opened(self) -> Opened:
+        """Opening the step takes work, so it comes late."""
         substeps = self._open_step()
-        of_end, bypassing = substeps.open(self._cotangent)
-        return substeps, of_end, bypassing
+        with self._totals.apart() as share:
+            of_end, bypassing = substeps.open(self.cotangent)
+        return Opened(substeps, of_end, bypassing, share)
 
 
 class Refiner:
@@ -107,6 +118,7 @@ class Refiner:
     def __init__(self, refinement: Refinement, tape: Tape) -> None:
         self._refinement = refinement
         self._tape = tape
+        self._totals = tape.replayer.totals
         self._stats = refinement.stats
         self._control = refinement.control
         eps = tape.replayer.recording.precision.low_eps
@@ -129,7 +141,7 @@ class Refiner:
             checked = partial(self._pull_step, pullback)
             of_z0 = sweep(self._tape, checked, skips=self._control.consensus is None)
         if self._singular_time is not None:
-            gradients = [*compress(of_z0, is_wanted), *self._tape.replayer.totals]
+            gradients = [*compress(of_z0, is_wanted), *self._totals.sums]
             if not all(x is None or x.sum().isfinite() for x in gradients):
                 warn(_not_finite(self._singular_time))
         return of_z0
@@ -148,14 +160,15 @@ class Refiner:
                 substeps = self._refinement.open_step(tape, step_input)
                 cotangent = probe.next(substeps.z, self._errors.limit, renews=tape.is_read(n))
                 estimator = self._estimator(tape.stepper)
-                pulled = substeps.pull(0.0, 1.0, cotangent, estimator, reads=False)
+                with self._totals.ignoring():
+                    pulled = substeps.pull(0.0, 1.0, cotangent, estimator, reads=False)
                 if self._is_sure_to_fail(n) or not self._accepts(estimator, has_outputs=False):
                     splits[n] = [1.0]
                     # The last `pulled` is that of the earliest substep, and so of the whole step.
-                    for s, pulled in self._substeps(n, substeps, cotangent, reads=False):  # noqa: B007
+                    for s, pulled in self._substeps(n, substeps, cotangent, is_trial=True):  # noqa: B007
                         splits[n].insert(0, s)
                 members = len(cotangent)
-                probe.carry(filled(pulled.cotangent[:members], cotangent), held_back=n in splits)
+                probe.carry(filled(pulled[:members], cotangent), held_back=n in splits)
         self._stats.refined = len(splits)
         return splits
 
@@ -180,45 +193,49 @@ class Refiner:
         _: Measuring | None,
     ) -> Cotangents:
         """Bound to `pullback`, this is a `Pullback` that brings its own estimators."""
-        verdict = self._pull_whole(pullback, step_input, cotangent)
+        share = self._totals.apart()
+        verdict = self._pull_whole(pullback, step_input, cotangent, share)
         if isinstance(verdict, Accepted):
+            self._totals.accept(share)
             return verdict.cotangent
-        of_z = self._refine(step_input.n, *verdict.opened)
+        del share
+        of_z = self._refine(step_input.n, verdict.opened)
         return of_z + [None] * len(step_input.checkpoint.carried)
 
     def _pull_whole(
-        self, pullback: Pullback, step_input: StepInput, cotangent: Cotangents
+        self,
+        pullback: Pullback,
+        step_input: StepInput,
+        cotangent: Cotangents,
+        share: AbstractContextManager[object],
     ) -> Accepted | Rejected:
-        """Pull back through the step as it is. If that fails its check, the totals are put back."""
+        """Pull back through the step as it is, and judge that. It adds inside `share`."""
         n = step_input.n
         tape = self._tape
         rejected = Rejected(self._refinement, tape, step_input, cotangent)
 
         def recheck(is_finite: bool) -> Estimate:
-            substeps, of_end, _ = rejected.opened
+            substeps, of_end, _, _ = rejected.opened
             return self._recheck(substeps, 0.0, 1.0, of_end, reads=True, is_finite=is_finite)
 
         if not self._is_sure_to_fail(n):
-            tape.replayer.save_totals()
             estimator = self._estimator(tape.stepper)
-            pulled = pullback(tape, step_input, cotangent, estimator)
+            with share:
+                pulled = pullback(tape, step_input, cotangent, estimator)
             # Substeps of another method could not vouch for a leapfrog step.
             may_recheck = not tape.stepper.carried_states
             if self._accepts(estimator, tape.is_read(n), recheck if may_recheck else None):
                 return Accepted(pulled)
-            tape.replayer.roll_back()
         return rejected
 
-    def _refine(self, n: int, substeps: Substeps, of_end: State, bypassing: Pulled) -> Cotangents:
-        """The cotangent of step n's input, by substeps. The last two are from `Substeps.open`."""
-        replayer = self._tape.replayer
+    def _refine(self, n: int, opened: Opened) -> Cotangents:
+        """The cotangent of step n's input, by substeps."""
+        substeps, of_end, total, share = opened
         members = len(of_end)
         self._require_known_outputs(substeps)
-        replayer.add(bypassing.gradients)
-        total = bypassing.cotangent
+        self._totals.accept(share)
         count = 0
-        for s, (cotangent, gradients) in self._substeps(n, substeps, of_end, reads=True):
-            replayer.add(gradients)
+        for s, cotangent in self._substeps(n, substeps, of_end, is_trial=False):
             if s == 0:
                 total = add(total, cotangent)
             else:  # only the earliest substep reads z0, but each reads a sample's start time
@@ -230,14 +247,16 @@ class Refiner:
         return total
 
     def _substeps(
-        self, n: int, substeps: Substeps, cotangent: State, reads: bool
-    ) -> Iterator[tuple[float, Pulled]]:
+        self, n: int, substeps: Substeps, cotangent: State, is_trial: bool
+    ) -> Iterator[tuple[float, Cotangents]]:
         """Pull back through step n by adaptive substeps. Yields the start and pullback of each.
 
         Positions are fractions of the step, and run from 1 down to 0. `cotangent` is that of the
-        step's result. With `reads`, the cotangents of the outputs inside the step join it.
+        step's result. The cotangents of the outputs inside the step join it, and the gradients go
+        into the totals, unless this `is_trial`.
         """
         tape = self._tape
+        reads = not is_trial
         lengths = tape.lengths(n)
         new_controller = partial(
             AdaptiveController,
@@ -254,7 +273,8 @@ class Refiner:
             count_before = tape.replayer.field.count
             self._position = (tape.times[n], (s - earlier) * float(lengths.max()))
             estimator = self._estimator(substeps.stepper)
-            pulled = substeps.pull(earlier, s, cotangent, estimator, reads)
+            with self._totals.ignoring() if is_trial else self._totals.apart() as share:
+                pulled = substeps.pull(earlier, s, cotangent, estimator, reads)
             recheck = partial(self._recheck, substeps, earlier, s, cotangent, reads)
             has_outputs = reads and bool(substeps.of_outputs(earlier, s))
             found, error = self._estimate_error(estimator, has_outputs, recheck)
@@ -279,11 +299,12 @@ class Refiner:
                 self._errors.accept(found)
                 if earlier != 0:  # the step has become one more pullback
                     self._errors.steps += 1
+                self._totals.accept(share)
                 yield earlier, pulled
                 longest = max(longest, s - earlier)
                 s = earlier
-                cotangent = self._unless_extinct(pulled.cotangent, cotangent, found)
-            del pulled
+                cotangent = self._unless_extinct(pulled, cotangent, found)
+            del pulled, share
         is_far_off = longest * SUBSTEP_LIMITS.most_growth < 1
         if is_far_off:
             self._resolved = longest * np.where(lengths > 0, lengths, math.inf)
@@ -334,7 +355,8 @@ class Refiner:
         if not is_finite:  # if this passes, the cotangent was too large, as GradScaler must learn
             total = [x.nan_to_num(0, 0, 0).sgn() for x in total]
         estimator = self._estimator(substeps.stepper)
-        substeps.pull(s0, s1, total, estimator, reads=False)
+        with self._totals.ignoring():
+            substeps.pull(s0, s1, total, estimator, reads=False)
         found = estimator.estimate(has_outputs=False)
         return found if is_finite else found._replace(shares=found.shares[:0])
 

@@ -29,9 +29,9 @@ from aca._adjoint.cotangents import (
 from aca._adjoint.refine.control import IDLE_ERROR, IDLE_LENGTH
 from aca._adjoint.refine.estimators import Estimator
 from aca._adjoint.scalar_tape import CANCELLED, UNEXPLAINED, Outputs, ScalarTape
-from aca._adjoint.sweep import stagewise_field
+from aca._adjoint.stagewise import stagewise_field
 from aca._adjoint.tape import ScalarLog, StepInput, Tape
-from aca._field.replayer import Cotangents, Pulled, filled, fresh_leaves
+from aca._field.replayer import Cotangents, filled, fresh_leaves
 from aca._field.side_effects import Snapshot
 from aca._problem.problem import ScalarProblem
 from aca._stepping.batched.step import BatchedInterpolant, UnitStep, to_device
@@ -62,13 +62,13 @@ class Substeps(ABC):
         self._clock = [x.detach() for x in state[members:]]
         """The samples' start times in the batched loop. It is empty in the scalar loop."""
         self.stepper = substep_method(tape.stepper)
-        self._field = stagewise_field(tape.replayer, self._n) if by_stages else tape.replayer
+        self._field = stagewise_field(tape, self._n, []) if by_stages else tape.replayer
         self._draws = self._effects.generators
         """The state of the random generators that each stage of the next part starts from."""
 
     @abstractmethod
-    def open(self, cotangent: Cotangents) -> tuple[State, Pulled]:
-        """The cotangent of the last substep's result, and the pullback of all that bypasses it."""
+    def open(self, cotangent: Cotangents) -> tuple[State, Cotangents]:
+        """The cotangent of the last substep's result, and that which bypasses the substeps."""
 
     @abstractmethod
     def of_outputs(self, s0: float, s1: float) -> Cotangents:
@@ -99,15 +99,12 @@ class Substeps(ABC):
 
     def pull(
         self, s0: float, s1: float, cotangent: State, estimator: Estimator, reads: bool
-    ) -> Pulled:
-        """Pull the cotangent at s1 back to s0, and with `reads` those of the outputs between.
-
-        This adds nothing to the totals.
-        """
+    ) -> Cotangents:
+        """Pull the cotangent at s1 back to s0, and with `reads` those of the outputs between."""
         inputs = fresh_leaves([*self._state_at(s0), *self._clock])
         with torch.enable_grad():
             z1, (results, of_results) = self._take(estimator, s0, s1, inputs, reads)
-        pull = partial(self._replayer.pull_without_adding, step=self._n)
+        pull = partial(self._replayer.pull, step=self._n)
         pulled = estimator.pull(pull, z1 + results, [*cotangent, *of_results], inputs)
         self._draws = self._replayer.effects.generators.snapshot(field_ran=True)
         return pulled
@@ -160,7 +157,7 @@ class ScalarSubsteps(Substeps):
         self._tape = tape
         self._ends = tape.log.ends(self._n)
 
-    def open(self, cotangent: Cotangents) -> tuple[State, Pulled]:
+    def open(self, cotangent: Cotangents) -> tuple[State, Cotangents]:
         outputs = self._tape.outputs
         n = self._n
         members = len(self.z)
@@ -178,11 +175,9 @@ class ScalarSubsteps(Substeps):
             if of_first_slope:
                 results = results + self._slope(0.0, z0)
                 of_results = of_results + of_first_slope
-        pulled, gradients = self._replayer.pull_without_adding(
-            results, of_results, [*z1, *z0], step=n
-        )
+        pulled = self._replayer.pull(results, of_results, [*z1, *z0], step=n)
         of_end = filled(add(cotangent[:members], pulled[:members]), self.z)
-        return of_end, Pulled(pulled[members:], gradients)
+        return of_end, pulled[members:]
 
     def of_outputs(self, s0: float, s1: float) -> Cotangents:
         rows = self._rows(s0, s1)
@@ -213,7 +208,7 @@ class ScalarSubsteps(Substeps):
 
     def pull(
         self, s0: float, s1: float, cotangent: State, estimator: Estimator, reads: bool
-    ) -> Pulled:
+    ) -> Cotangents:
         if not (reads and self._outputs.times[self._rows(s0, s1)]):
             # A compiled tape can pull back a part that holds no output.
             interval = self._tape.timeline.interval(self._time(s0), self._time(s1))
@@ -364,7 +359,7 @@ class BatchedSubsteps(Substeps):
         self._reads: list[_Read] = []
         """All readings of the step's interpolant. `open` finds them."""
 
-    def open(self, cotangent: Cotangents) -> tuple[State, Pulled]:
+    def open(self, cotangent: Cotangents) -> tuple[State, Cotangents]:
         """Pull back through all that follows the step: outputs, events and resets."""
         tape = self._tape
         n = self._n
@@ -381,13 +376,13 @@ class BatchedSubsteps(Substeps):
         leaves = [t, *watched.z1]
         for read in watched.reads:
             leaves += read.cotangents
-        pulled, gradients = tape.replayer.pull_without_adding(results, of_results, leaves, step=n)
+        pulled = tape.replayer.pull(results, of_results, leaves, step=n)
         of_t, *found = filled(pulled, leaves)
         of_end, *of_reads = (found[i : i + members] for i in range(0, len(found), members))
         reads = [_Read(read.theta, x) for read, x in zip(watched.reads, of_reads, strict=True)]
         self._reads = reads + self._dense_reads
         of_z0: Cotangents = [None] * members
-        return of_end, Pulled([*of_z0, of_t], gradients)
+        return of_end, [*of_z0, of_t]
 
     def of_outputs(self, s0: float, s1: float) -> Cotangents:
         total: Cotangents = []

@@ -25,7 +25,7 @@ from aca._adjoint.sweep import Measuring, Pullback
 from aca._adjoint.tape import BatchedLog, OpenTape, StepInput, TapeInputs
 from aca._compile.cache import Graph, NotCompilable
 from aca._compile.inductor.program import Program, TracedPull, take
-from aca._compile.inductor.tensors import Tensors, Totals, dense, zero_totals
+from aca._compile.inductor.tensors import AddingGraph, Tensors, dense, zero_totals
 from aca._field.replayer import Cotangents, fresh_leaves
 from aca._field.side_effects import Snapshot
 from aca._field.state import flatten
@@ -340,8 +340,8 @@ class CompiledBatchedTape(BatchedTape):
         super().__init__(log, inputs)
         assert graphs.pull is not None
         self._graphs = graphs
-        self._totals = Totals(graphs.pull, graphs.tensors, graphs.wanted, self.replayer)
-        self.field_tensors = self._totals.field_tensors
+        self._adding_graph = AddingGraph(graphs.pull, graphs.tensors, graphs.wanted, self.replayer)
+        self.field_tensors = self._adding_graph.field_tensors
 
     def take(
         self,
@@ -369,7 +369,7 @@ class CompiledBatchedTape(BatchedTape):
             of_input, of_interpolant = self._pull_finish(step_input, cotangent)
         inputs = self._inputs(n, step_input.checkpoint.z)
         inputs += dense(of_interpolant, z * (1 + graphs.stages))
-        results = self._totals.run(inputs, len(z))
+        results = self._adding_graph.run(inputs, len(z))
         if estimator:
             estimator.norms = results[-1]
         if not problem.times_have_grad:
@@ -378,11 +378,11 @@ class CompiledBatchedTape(BatchedTape):
             decisions = self.decisions(n)[0]
             with torch.enable_grad():
                 end = problem.timeline.with_grad(decisions.end, decisions.stop)
-            self.replayer.pull([end], [results[len(z) + 1]], [], n)
+            self.replayer.pull([end], [results[len(z) + 1]], [], step=n)
         return add(of_input, [*results[: len(z) + 1]])
 
     def finish(self) -> None:
-        self._totals.finish()
+        self._adding_graph.finish()
         super().finish()
 
     def _pull_finish(
@@ -403,14 +403,14 @@ class CompiledBatchedTape(BatchedTape):
             results, of_results = self.results(replayer, n, finished, cotangent)
         self.check.compare(n, finished.z0, finished.z1, step_input.end, step_input.slack)
         leaves = [*state, *interpolant.z1, *chain(*interpolant.stages)]
-        pulled = replayer.pull(results, of_results, leaves, n)
+        pulled = replayer.pull(results, of_results, leaves, step=n)
         return pulled[: len(state)], pulled[len(state) :]
 
     def _step(self, n: int, state: State) -> BatchedInterpolant:
         graphs = self._graphs
         assert graphs.step is not None
         graphs.tensors.count(graphs.step.evaluations, is_replay=True)
-        results = graphs.step.run(self._inputs(n, state) + self._totals.values)
+        results = graphs.step.run(self._inputs(n, state) + self._adding_graph.values)
         return _interpolant(self.problem, graphs, state[:-1], list(results))
 
     def _inputs(self, n: int, state: State) -> list[Tensor]:

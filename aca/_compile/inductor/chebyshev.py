@@ -23,8 +23,8 @@ from aca._adjoint.sweep import Measuring, Pullback
 from aca._adjoint.tape import Checkpoint, OpenTape, ScalarLog, StepInput, TapeInputs
 from aca._compile.cache import Graph, NotCompilable
 from aca._compile.inductor.program import Program, added, gradients_of, take
-from aca._compile.inductor.tensors import Tensors, Totals, dense, zero_totals
-from aca._field.replayer import Cotangents, Pulled, fresh_leaves
+from aca._compile.inductor.tensors import AddingGraph, Tensors, dense, zero_totals
+from aca._field.replayer import Cotangents, Receiver, fresh_leaves
 from aca._problem.problem import ScalarProblem
 from aca.solvers.algebra import Scalar, State, combine
 from aca.solvers.chebyshev import (
@@ -181,8 +181,10 @@ class _ChebyshevTape(ScalarTape):
     def __init__(self, graphs: _BackwardGraphs, log: ScalarLog, inputs: TapeInputs) -> None:
         super().__init__(log, inputs)
         self._numbers = graphs.tensors.numbers
-        self._totals = Totals(graphs.pull, graphs.tensors, graphs.wanted, self.replayer)
-        self._fused = _Fused(graphs.value, graphs.tensors, self._totals.values, is_replay=True)
+        self._adding_graph = AddingGraph(graphs.pull, graphs.tensors, graphs.wanted, self.replayer)
+        self._fused = _Fused(
+            graphs.value, graphs.tensors, self._adding_graph.values, is_replay=True
+        )
 
     def pull_step(
         self, step_input: StepInput, cotangent: Cotangents, estimator: Measuring | None
@@ -191,12 +193,14 @@ class _ChebyshevTape(ScalarTape):
         step = Step(self.interval(n), step_input.checkpoint.z, step_input.end, stages=[])
         direct = self.outputs.of_step(n)
         of_z1 = add(cotangent, direct.z1)
-        with self._totals.apart() as gradients:
-            pulled = self._pull_stages(step, self.log.choices[n], of_z1, direct)
-        if isinstance(estimator, TrapezoidEstimator):
-            estimator.compare(step, of_z1, Pulled(pulled, gradients), self._pull_slope_apart)
-        self.replayer.add(gradients)
-        return pulled
+        pull_stages = partial(self._pull_stages, step, self.log.choices[n], of_z1, direct)
+        if not isinstance(estimator, TrapezoidEstimator):
+            return pull_stages()
+        own = estimator.new_samples()
+        with self._adding_graph.diverted(own, self.replayer.totals.add):
+            of_z0 = pull_stages()
+        estimator.compare(step, of_z1, of_z0, own, self._pull_slope_apart)
+        return of_z0
 
     def _pull_stages(
         self, step: Step, stages: int, of_z1: Cotangents, direct: StepCotangents
@@ -228,9 +232,11 @@ class _ChebyshevTape(ScalarTape):
         of_slope = combine(sums.first, h, ((0, first.of_first),), [sums.change])
         return self._pull_slope(interval.first, z, of_slope, sums.z)
 
-    def _pull_slope_apart(self, t: Scalar, z: State, of_slope: State) -> Pulled:
-        with self._totals.apart() as gradients:
-            return Pulled(self._pull_slope(t, z, of_slope, self._fused.zeros(z)), gradients)
+    def _pull_slope_apart(
+        self, t: Scalar, z: State, of_slope: State, watch: Receiver
+    ) -> Cotangents:
+        with self._adding_graph.diverted(watch):
+            return self._pull_slope(t, z, of_slope, self._fused.zeros(z))
 
     @torch.no_grad()
     def advance(self, checkpoint: Checkpoint, start: int, stop: int) -> Checkpoint:
@@ -240,7 +246,7 @@ class _ChebyshevTape(ScalarTape):
         return checkpoint._replace(z=z)
 
     def finish(self) -> None:
-        self._totals.finish()
+        self._adding_graph.finish()
         super().finish()
 
     def _pull_slope(
@@ -254,7 +260,7 @@ class _ChebyshevTape(ScalarTape):
     def _pull(self, h: Scalar, row: Row, z: State, change: State, sums: _Sums) -> _Sums:
         """Pull back through the stage with this `row`, which was evaluated at `z + change`."""
         inputs = [self._numbers((h, *row)), *dense(z + change, z * 2), *chain(*sums)]
-        results = iter(self._totals.run(inputs, len(z) * len(sums)))
+        results = iter(self._adding_graph.run(inputs, len(z) * len(sums)))
         return _Sums(*(take(results, len(z)) for _ in sums))
 
 

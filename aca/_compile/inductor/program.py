@@ -25,7 +25,7 @@ from aca._compile.signature import UNSTEADY, Signature, evaluate_and_record
 from aca._errors import ReplayError
 from aca._field.field import Field, without_graph
 from aca._field.recorder import Recorder
-from aca._field.replayer import Cotangents, Pulled, fresh_leaves, with_cotangents
+from aca._field.replayer import Cotangents, Receiver, fresh_leaves, with_cotangents
 from aca._problem.problem import Problem
 from aca._torch.autograd import hooks_muted, versions
 from aca._torch.compiler import compile_graph, trace_graph
@@ -177,28 +177,42 @@ class TracedPull:
             watched = estimators.watched(dict(enumerate(tensors)))
             self.estimator = estimators.estimator(stepper, watched)
         self._tensors = tensors
+        self._gradients: State = []
 
     def __call__(
         self, results: State, cotangents: State, z: State, times: State, totals: State
     ) -> State:
         """The cotangent of z, the new totals, the times' cotangents, and the estimator's norms."""
         inputs = [*z, *times]
-        pulled: Any  # a `Pulled` without a None
+        pulled: Any  # cotangents without a None
         if self.estimator:
             pulled = self.estimator.pull(self._pull, results, [*cotangents], inputs)
             norms = [self.estimator.norms]
         else:
             pulled = self._pull(results, [*cotangents], inputs)
             norms = []
-        of_z = pulled.cotangent[: len(z)]
-        of_times = pulled.cotangent[len(z) :]
-        return [*of_z, *added(totals, pulled.gradients), *of_times, *norms]
+        of_z = pulled[: len(z)]
+        of_times = pulled[len(z) :]
+        return [*of_z, *added(totals, self._gradients), *of_times, *norms]
 
     def _pull(
-        self, results: State, cotangents: Cotangents, inputs: State, retain: bool = True
-    ) -> Pulled:
+        self,
+        results: State,
+        cotangents: Cotangents,
+        inputs: State,
+        retain: bool = True,
+        watch: Receiver | None = None,
+        *,
+        adds: bool = True,
+    ) -> Cotangents:
         found = gradients_of(results, cotangents, [*inputs, *self._tensors])
-        return Pulled([*found[: len(inputs)]], [*found[len(inputs) :]])
+        gradients = found[len(inputs) :]
+        if adds:
+            self._gradients = gradients
+        if watch is not None:
+            for key, share in enumerate(gradients):
+                watch(key, share)
+        return [*found[: len(inputs)]]
 
 
 def gradients_of(results: State, cotangents: Sequence[Tensor | None], targets: State) -> State:

@@ -25,8 +25,8 @@ from aca._adjoint.tape import Checkpoint, OpenTape, ScalarLog, StepInput, TapeIn
 from aca._compile.cache import Graph, NotCompilable
 from aca._compile.inductor.chebyshev import CompiledChebyshev
 from aca._compile.inductor.program import Program, TracedPull, take
-from aca._compile.inductor.tensors import Tensors, Totals, dense, zero_totals
-from aca._field.replayer import Cotangents, Pulled, fresh_leaves
+from aca._compile.inductor.tensors import AddingGraph, Tensors, dense, zero_totals
+from aca._field.replayer import Cotangents, fresh_leaves
 from aca._problem.problem import ScalarProblem
 from aca._problem.timelines import time_tensor
 from aca.solvers.algebra import State, as_float
@@ -279,8 +279,10 @@ class CompiledTape(ScalarTape):
         super().__init__(log, inputs)
         self._graphs = graphs
         self._numbers = graphs.tensors.numbers
-        self._totals = Totals(graphs.pull, graphs.tensors, graphs.function.wanted, self.replayer)
-        self.field_tensors = self._totals.field_tensors
+        self._adding_graph = AddingGraph(
+            graphs.pull, graphs.tensors, graphs.function.wanted, self.replayer
+        )
+        self.field_tensors = self._adding_graph.field_tensors
         self._float_times = self.timeline
         if self.timeline.shift is not None:
             self._float_times = replace(self.timeline, shift=None)
@@ -309,19 +311,18 @@ class CompiledTape(ScalarTape):
         if function.moves_times:
             with torch.enable_grad():
                 times = time_tensor(self.interval(n), z[0].device)
-            self.replayer.pull([times], [results[len(z)]], [], n)
+            self.replayer.pull([times], [results[len(z)]], [], step=n)
         if estimator:
             estimator.norms = results[-1]
         return add([*results[: len(z)]], direct.z0)
 
     def pull_substep(
         self, interval: Interval, z: Callable[[], State], cotangent: State
-    ) -> tuple[Pulled, Tensor] | None:
+    ) -> tuple[Cotangents, Tensor] | None:
         if self._graphs.function.moves_times:
             return None
-        with self._totals.apart() as gradients:
-            *of_z, norms = self._pull(interval, z(), [*cotangent], {})
-        return Pulled([*of_z], gradients), norms
+        *of_z, norms = self._pull(interval, z(), [*cotangent], {})
+        return [*of_z], norms
 
     def advance(self, checkpoint: Checkpoint, start: int, stop: int) -> Checkpoint:
         z = checkpoint.z
@@ -330,14 +331,14 @@ class CompiledTape(ScalarTape):
         return checkpoint._replace(z=z)
 
     def finish(self) -> None:
-        self._totals.finish()
+        self._adding_graph.finish()
         super().finish()
 
     def _step(self, interval: Interval, z: State) -> State:
         graph = self._graphs.advance
         assert graph is not None  # it is built for every solve that recomputes a step's values
         self._graphs.tensors.count(graph.evaluations, is_replay=True)
-        return list(graph.run([self._numbers(interval), *dense(z, z), *self._totals.values]))
+        return list(graph.run([self._numbers(interval), *dense(z, z), *self._adding_graph.values]))
 
     def _pull_readings(self, n: int, interval: Interval, checkpoint: Checkpoint) -> StepCotangents:
         """`OutputCotangents.of_step` for times that require grad. Their share joins the totals."""
@@ -352,7 +353,7 @@ class CompiledTape(ScalarTape):
             step = Step(self.interval(n), z0, z1, stages)
             results, of_results = self.outputs_with_cotangents(self.replayer, n, step)
             del step  # it holds the stages that the readings evaluated on demand
-        pulled = self.replayer.pull(results, of_results, leaves, n)
+        pulled = self.replayer.pull(results, of_results, leaves, step=n)
         of_z0, of_z1, *of_stages = (pulled[i : i + members] for i in range(0, len(leaves), members))
         return StepCotangents(of_z0, of_z1, dict(enumerate(of_stages)))
 
@@ -367,4 +368,4 @@ class CompiledTape(ScalarTape):
         inputs = [self._numbers(interval), *dense(z, z), *dense(cotangent, z)]
         for stage in self._graphs.function.read_stages:
             inputs += dense(stages.get(stage) or [None] * len(z), z)
-        return self._totals.run(inputs, len(z))
+        return self._adding_graph.run(inputs, len(z))

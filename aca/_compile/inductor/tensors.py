@@ -16,7 +16,7 @@ from aca._compile.counters import Counters
 from aca._compile.signature import Signature
 from aca._errors import ReplayError
 from aca._field.field import Field
-from aca._field.replayer import Cotangents, Replayer
+from aca._field.replayer import Cotangents, Receiver, Replayer
 from aca._field.state import precise_dtype
 from aca.solvers.algebra import Scalar, State
 from aca.solvers.transfer import upload
@@ -72,35 +72,41 @@ class Tensors:
         return list(map(_as_before, self.values, self._memories))
 
 
-class Totals:
+class AddingGraph:
     """Calls the graph that adds to a replayer's totals, during one backward pass."""
 
     def __init__(
         self, graph: Graph, tensors: Tensors, wanted: tuple[int, ...], replayer: Replayer
     ) -> None:
         self._tensors = tensors
-        self._replayer = replayer
+        self._totals = replayer.totals
+        self._wanted = replayer.wanted
         self._graph = graph
         self.values = tensors.as_remembered()
         self._slots = tensors.positions(wanted, replayer)
         self._zeros = partial(zero_totals, wanted, tensors)
-        replayer.totals = self._blank_totals()
+        replayer.totals.sums = self._blank_totals()
         self.field_tensors = {i: replayer.targets[i] for i in self._slots}
         """`Tape.field_tensors`, in the order in which the graph's estimator has them."""
 
     @contextmanager
-    def apart(self) -> Iterator[Cotangents]:
-        """Meanwhile `run` adds to the totals that this yields, and not to the replayer's."""
-        totals = self._replayer.totals
-        self._replayer.totals = self._blank_totals()
+    def diverted(self, *receivers: Receiver) -> Iterator[None]:
+        """What `run` adds meanwhile is given to the `receivers` at the end, not to the totals."""
+        totals = self._totals
+        sums_before = totals.sums
+        totals.sums = self._blank_totals()
         try:
-            yield self._replayer.totals
+            yield
+            shares: list[Any] = totals.sums
         finally:
-            self._replayer.totals = totals
+            totals.sums = sums_before
+        for receive in receivers:
+            for i in self._slots:
+                receive(i, shares[i])
 
     def _blank_totals(self) -> Cotangents:
         zeros = dict(zip(self._slots, self._zeros(), strict=True))
-        return [zeros.get(i) for i in range(len(self._replayer.totals))]
+        return [zeros.get(i) for i in range(len(self._totals.sums))]
 
     def run(self, inputs: list[Tensor], members: int) -> list[Tensor]:
         """Call the graph with `inputs`, the totals and the field's tensors. It consumes `inputs`.
@@ -109,7 +115,7 @@ class Totals:
         """
         graph = self._graph
         self._tensors.count(graph.evaluations, is_replay=True)
-        totals: list[Any] = self._replayer.totals
+        totals: list[Any] = self._totals.sums
         for i in self._slots:
             inputs.append(totals[i].contiguous())
             totals[i] = None  # so that the call can free it as it goes
@@ -122,8 +128,8 @@ class Totals:
 
     def finish(self) -> None:
         """Drop the totals that this backward pass was not asked for."""
-        for i in set(self._slots).difference(self._replayer.wanted):
-            self._replayer.totals[i] = None
+        for i in set(self._slots).difference(self._wanted):
+            self._totals.sums[i] = None
 
 
 def zero_totals(wanted: tuple[int, ...], tensors: Tensors) -> State:
