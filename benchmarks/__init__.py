@@ -4,6 +4,7 @@ The studies:
 
 speed         time and memory, beside torchdiffeq, torchode, diffrax and CVODES
 scaling       growth with the steps, the batch, the outputs and the resets
+large         large models, beside a loop with `torch.utils.checkpoint`
 overhead      what the safeguards cost
 stiff         the stiff methods
 accuracy      gradients at the defaults, and at rest
@@ -14,6 +15,7 @@ What they share:
 
 workloads, models, hidden          the problems
 contenders, cvodes, diffrax_race   the solvers; `jax_solver` runs in diffrax's process
+loops                              the loops that a user would write in place of a solver
 gradients, memory, contest         the measuring
 report, plotting, targets          the results
 """
@@ -26,3 +28,6 @@ SMALL_WORKLOADS = ("predators", "tiny", "hires", "kinetics", "irregular", "ensem
 
 LARGE_WORKLOADS = ("series", "flow", "conv", "pde", "diffusion")
 """Those that are left to Inductor."""
+
+TRANSFORMER_WORKLOADS = ("finetune", "sampler")
+"""Those of the study `large`, whose memory goes to the field and not to the state."""

@@ -24,6 +24,7 @@ STUDIES = {
     "first_call": "speed",
     "steps": "scaling",
     "sizes": "scaling",
+    "large": "large",
     "overhead": "overhead",
     "stiff": "stiff",
     "defaults": "accuracy",

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torchdiffeq
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 import aca
-from benchmarks import EXPLICIT_WORKLOADS
+from benchmarks import EXPLICIT_WORKLOADS, TRANSFORMER_WORKLOADS, loops
 from benchmarks.gradients import Solver, differentiate, members, nest_like
 from benchmarks.memory import measure
 from benchmarks.workloads import State, Workload
@@ -36,6 +36,18 @@ def odeint_with_checkpoint(func: Callable[..., State], *arguments: Any, **keywor
     return torchdiffeq.odeint(
         partial(checkpoint, func, use_reentrant=False), *arguments, **keywords
     )
+
+
+def loop_solver(loop: loops.Loop) -> Solver:
+    """For a workload from t = 0 to 1 whose options have a fixed-step ``method`` and ``h``."""
+
+    def solve(workload: Workload) -> State:
+        (z0,) = members(workload.z0)
+        method = cast(str, workload.options["method"])
+        h = cast(float, workload.options["h"])
+        return loop(workload.func, z0, method, round(1 / h))
+
+    return solve
 
 
 class _Row:
@@ -125,8 +137,9 @@ class Contender:
 def _options(workload: Workload, options: dict[str, Any]) -> dict[str, Any]:
     later = workload.times[1:]
     span: dict[str, Any] = {"t_eval": later} if len(later) > 1 else {"t1": float(later)}
-    tolerances = {} if "h" in options else {"rtol": workload.rtol, "atol": workload.atol}
-    return {**span, **tolerances, **workload.options, **options}
+    given = workload.options | options
+    tolerances = {} if "h" in given else {"rtol": workload.rtol, "atol": workload.atol}
+    return {**span, **tolerances, **given}
 
 
 def aca_solution(workload: Workload, **options: Any) -> aca.Solution:
@@ -164,6 +177,18 @@ CONTENDERS = {
             "torchdiffeq-checkpoint",
             "torchdiffeq.odeint, torch.utils.checkpoint",
             odeint_solver(odeint_with_checkpoint),
+        ),
+        Contender(
+            "loop-each-step",
+            "loop, checkpoint each step",
+            loop_solver(loops.checkpoint_each_step),
+            only_on=TRANSFORMER_WORKLOADS,
+        ),
+        Contender(
+            "loop-each-call",
+            "loop, checkpoint each call",
+            loop_solver(loops.checkpoint_each_call),
+            only_on=TRANSFORMER_WORKLOADS,
         ),
         Contender("torchode", "torchode", solve_with_torchode, (*EXPLICIT_WORKLOADS, "irregular")),
         Contender("aca", "aca", aca_solver()),

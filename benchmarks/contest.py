@@ -8,14 +8,15 @@ import re
 import textwrap
 import time
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 import aca
 from benchmarks.contenders import Contender
@@ -129,37 +130,50 @@ class Result:
     warnings: list[str] = field(default_factory=list)
 
 
-class _Counted(nn.Module):
-    def __init__(self, func: nn.Module, limit: int) -> None:
-        super().__init__()
-        self.func = func
-        self.limit = limit
-        self.calls = 0
+@dataclass
+class CallCounter:
+    limit: int
+    calls: int = 0
 
-    def forward(self, t: Tensor, z: State) -> State:
+    def __call__(self, func: nn.Module, arguments: object) -> None:
         if self.calls >= self.limit:
             raise RuntimeError(f"stopped after {self.limit:,} evaluations")
         self.calls += 1
-        return self.func(t, z)
+
+
+@contextmanager
+def counting_calls(func: nn.Module, limit: int = EVALUATION_LIMIT) -> Iterator[CallCounter]:
+    counter = CallCounter(limit)
+    # `checkpoint` abandons a recomputation at its last saved tensor, so a hook that runs after
+    # the call would miss it.
+    with func.register_forward_pre_hook(counter):
+        yield counter
 
 
 def check(
-    contender: Contender, workload: Workload, reference: Gradient, limit: int = EVALUATION_LIMIT
+    contender: Contender,
+    workload: Workload,
+    reference: Gradient | None,
+    limit: int = EVALUATION_LIMIT,
 ) -> Result:
     """One untimed pass, for the gradient error and the evaluations. It also warms up."""
     result = Result(contender.label)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         try:
-            if contender.compiled:  # `_Counted` reads its count, which a compiled step cannot
+            if contender.compiled:  # the counter reads its count, which a compiled step cannot
                 gradient = differentiate(contender.solver, workload)
             else:
                 gradient, result.evaluations = _count(contender, workload, limit)
         except _FAILURES as failure:
             return Result(contender.label, failure=describe(failure))
     result.warnings = sorted({describe(w.message) for w in caught if _is_for_users(w.category)})
-    result.error = gradient_error(gradient, reference)
-    if not math.isfinite(sum(result.error)):
+    if reference is None:
+        is_finite = all(part.isfinite().all() for part in gradient.z0 + gradient.parameters)
+    else:
+        result.error = gradient_error(gradient, reference)
+        is_finite = math.isfinite(sum(result.error))
+    if not is_finite:
         return Result(contender.label, failure="the gradient is not finite")
     return result
 
@@ -167,17 +181,17 @@ def check(
 def _count(
     contender: Contender, workload: Workload, limit: int
 ) -> tuple[Gradient, tuple[int, int]]:
-    counted = _Counted(workload.func, limit)
     forward_calls = 0
 
     def solve(problem: Workload) -> State:
         nonlocal forward_calls
         outputs = contender.solver(problem)
-        forward_calls = counted.calls
+        forward_calls = counter.calls
         return outputs
 
-    gradient = differentiate(solve, replace(workload, func=counted))
-    return gradient, (forward_calls, counted.calls - forward_calls)
+    with counting_calls(workload.func, limit) as counter:
+        gradient = differentiate(solve, workload)
+    return gradient, (forward_calls, counter.calls - forward_calls)
 
 
 def _is_for_users(category: type[Warning]) -> bool:
@@ -201,7 +215,7 @@ def pass_stopwatch(contender: Contender, workload: Workload) -> Stopwatch:
 def compete(
     contenders: Sequence[Contender],
     workload: Workload,
-    reference: Gradient,
+    reference: Gradient | None,
     rounds: int,
     *,
     with_memory: bool = True,

@@ -73,18 +73,24 @@ def make_parts(device: str, scratch: Path) -> list[Part]:
         pytest += ["-n", str(min(4, os.cpu_count() or 1))]
     of_memory = [name for name in files if "memory" in name]
     others = [name for name in files if name not in of_memory]
-    speed = ["-m", "benchmarks", "--studies=speed", f"--device={device}", f"--out={scratch}"]
+    benchmarks = ["-m", "benchmarks", f"--device={device}", f"--out={scratch}"]
+    speed = [*benchmarks, "--studies=speed"]
     is_real = device != "sim"  # the stand-in has no convolutions, and torchode is untried on it
     rivals = ["torchdiffeq", "torchdiffeq-adjoint", *filter(is_installed, ["torchode"] * is_real)]
     large = ["conv", "pde"] if is_real else ["series"]  # `pde` is too slow there
     workloads = dict.fromkeys(["tiny", "series", "flow", *large])
     race = ["--repeats=3", "--workloads", *workloads, "--contenders", *rivals]
     memory = ["--repeats=1", "--workloads", *large, "--contenders", *_MEMORY_MODES.split()]
+    rounds = 3 if device == "cuda" else 1  # a CPU has no time for more passes of a large model
+    beside_loops = [*benchmarks, "--studies=large", f"--repeats={rounds}"]
+    # The stand-in is too slow for these models.
+    large_models = [Part("Large models", beside_loops, 0.45, ("torchdiffeq",))] if is_real else []
     return [
         Part("Device", ["-c", _DESCRIBE, device], 0.1, ("torch",), is_essential=True),
         Part("Memory tests", [*pytest, *of_memory], 0.3, ("pytest", "hypothesis")),
-        Part("Speed", [*speed, *race, "aca"], 0.6, ("torchdiffeq",)),
-        Part("Memory", [*speed, *memory], 0.75, ("torchdiffeq",)),
+        *large_models,
+        Part("Speed", [*speed, *race, "aca"], 0.7, ("torchdiffeq",)),
+        Part("Memory", [*speed, *memory], 0.8, ("torchdiffeq",)),
         Part("Other tests", [*pytest, *others], 1.0, ("pytest", "hypothesis")),
     ]
 

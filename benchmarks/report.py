@@ -72,7 +72,7 @@ def mebibytes(size: float | None) -> str:
     return "" if size is None else three_digits(size / MIB)
 
 
-def _ratio(value: float | None, baseline: float | None) -> str:
+def ratio(value: float | None, baseline: float | None) -> str:
     return f"{value / baseline:.2f}" if value and baseline else ""
 
 
@@ -101,9 +101,9 @@ def _result_row(result: Result, baseline: Result) -> list[str]:
     return [
         result.label,
         milliseconds(result.seconds),
-        _ratio(result.seconds, baseline.seconds),
+        ratio(result.seconds, baseline.seconds),
         mebibytes(result.peak_bytes),
-        _ratio(result.peak_bytes, baseline.peak_bytes),
+        ratio(result.peak_bytes, baseline.peak_bytes),
         " + ".join(map(str, result.evaluations or ())),
         *map(scientific, result.error),
     ]

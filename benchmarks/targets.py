@@ -14,10 +14,10 @@ from benchmarks.workloads import WORKLOADS
 
 @dataclass(frozen=True)
 class Target:
-    """Upper limits by workload on a ratio to ``baseline``, or without one on seconds or MiB."""
+    """Upper limits by workload on a ratio to ``baseline``, or without one on the quantity."""
 
     contender: str
-    quantity: Literal["time", "peak memory"]
+    quantity: Literal["time", "peak memory", "calls"]
     baseline: str | None
     limits: Mapping[str, float]
     beyond: str | None = None
@@ -35,6 +35,8 @@ class Target:
     def _read(self, result: Result) -> float | None:
         if self.quantity == "time":
             return result.seconds
+        if self.quantity == "calls":
+            return None if result.evaluations is None else sum(result.evaluations)
         return None if result.peak_bytes is None else result.peak_bytes / MIB
 
     def applies(self, workload: str, results: Mapping[str, Result]) -> bool:
@@ -42,7 +44,7 @@ class Target:
         return workload in self.limits and needed <= results.keys()
 
     def describe(self, results: Mapping[str, Result]) -> str:
-        unit = "s" if self.quantity == "time" else "MiB"
+        unit = {"time": "s", "peak memory": "MiB", "calls": "all"}[self.quantity]
         scale = f"in {unit}" if self.baseline is None else f"÷ {results[self.baseline].label}"
         beyond = "" if self.beyond is None else f", both less {results[self.beyond].label}"
         return f"{results[self.contender].label}: {self.quantity} {scale}{beyond}"
