@@ -175,6 +175,10 @@ class Options:
         max_events: With `on_event`, the event of this number ends the solve, before its reset.
         switches: Whether to locate the jumps of `func` itself, such as that of `torch.where(z < 1,
             a, b)`, so that the gradient has their terms. Default: only with adaptive steps.
+        readout: Called as `readout(t, z)` at each output time. It returns a nest of tensors, which
+            `Solution.z` holds in place of the state, so the states at those times take no memory.
+            Every tensor that it uses gets its gradient. With `per_sample`, `t` has shape (B,), and
+            the first axis of each result must be the batch.
 
     Raises:
         OptionError: If a value is not allowed, or two options cannot be combined. Times and
@@ -224,6 +228,7 @@ class Options:
     event_direction: Any = 0
     max_events: int | None = None
     switches: bool | None = None
+    readout: Callable[[Tensor, Nest], Nest] | None = None
 
     def __post_init__(self) -> None:
         values = vars(self)
@@ -294,6 +299,7 @@ class Overrides(TypedDict, total=False):
     event_direction: Any
     max_events: int | None
     switches: bool | None
+    readout: Callable[[Tensor, Nest], Nest] | None
 
 
 OptionsLike = Options | Mapping[str, Any] | None
@@ -550,6 +556,7 @@ RULES: dict[str, tuple[Callable[[Any], object], str]] = {
     "per_sample": _FLAG,
     "switches": _FLAG,
     "on_failure": (lambda x: isinstance(x, str) and x in ("raise", "stop"), '"raise" or "stop"'),
+    "readout": (callable, "callable"),
     "on_jump": (callable, "callable"),
     "on_event": (callable, "callable"),
     "event_direction": (_is_direction, "-1, 0 or 1, or one of these per component of event"),

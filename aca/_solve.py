@@ -16,11 +16,13 @@ import torch
 from aca._adjoint.backward import Targets
 from aca._adjoint.checked_graph import solve_by_checked_graph
 from aca._adjoint.drivers import BatchedDriver, Driver, ScalarDriver
+from aca._adjoint.out_of_memory import advise_in_forward
 from aca._adjoint.plain_autograd import solve_by_autograd
 from aca._adjoint.route import Parts, solve_by_checkpoints
 from aca._compile.export.solve import solve_for_export
 from aca._compile.route import solve_compiled
 from aca._errors import Interrupted, OptionError, StepLimitError
+from aca._field.sharding import watching_for_shards
 from aca._options import Options
 from aca._problem.build import build_problem, for_batched_loop
 from aca._problem.distributed import SharedNorm
@@ -32,6 +34,7 @@ from aca._stepping.failures import explain
 from aca._stepping.scalar import Observer, stay_at_start
 from aca._stepping.stiff.fit import fit_stepper, with_consistent_start
 from aca._switches.rewriting import Rewritten, SwitchedProblem, rewrite_if_needed
+from aca._torch import fsdp
 from aca._torch.interrupts import holding_signals
 from aca._torch.messages import is_vmap_error
 from aca._torch.transforms import transforms_active
@@ -62,6 +65,9 @@ def run(
         failure = explain(cause, problem, stats)
         cause.__traceback__ = None  # a frame that has the cause as a variable would form a cycle
         problem.field.finish()  # drops the slopes that it holds, since the traceback keeps it alive
+    except RuntimeError as error:
+        advise_in_forward(error, stats, options)
+        raise
     finally:
         stats.nfe_forward = problem.field.count
     # Raised outside the handler, so that its traceback keeps no step alive.
@@ -116,6 +122,8 @@ def _wrappers_for(problem: Problem) -> list[Wrapper]:
         wrappers.append(_with_grad_enabled)
     elif options.process_group is not None:
         wrappers.append(_failing_on_all_ranks)
+    if fsdp.may_be_in_use():
+        wrappers.append(_watching_for_shards)
     if transforms_active():
         wrappers.append(_explaining_late_vmap)
     if problem.stepper.system_states or problem.stepper.has_many_stages:
@@ -148,6 +156,18 @@ def _failing_on_all_ranks(solve: Solve, problem: Problem, parts: Parts) -> Solut
         return solve(problem, parts)
     assert isinstance(problem.tolerance.norm, SharedNorm)
     with problem.tolerance.norm.failing_together():
+        return solve(problem, parts)
+
+
+def _watching_for_shards(solve: Solve, problem: Problem, parts: Parts) -> Solution:
+    refusal = None
+    may_differ = problem.tolerance is not None and problem.options.process_group is None
+    if may_differ and torch.is_grad_enabled() and problem.gradient != "backprop":
+        refusal = (
+            "FSDP shards a module that func calls, so all ranks must take the same steps. Pass "
+            "process_group=torch.distributed.group.WORLD, or use fixed steps."
+        )
+    with watching_for_shards(problem.field, refusal):
         return solve(problem, parts)
 
 

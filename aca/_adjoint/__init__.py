@@ -49,5 +49,6 @@ Other routes, and parts that few solves need:
     plain_autograd  the route without a tape
     checked_graph   the route of `odeint`: backpropagation, with its gradient checked
     sweep_wrappers  dense output, failed samples and the progress bar in a backward pass
+    out_of_memory   the advice that torch's error gains
     late_values     sealing the values that a field stashes only after its first calls
 """

@@ -14,6 +14,7 @@ from typing_extensions import Self
 
 from aca._adjoint.cotangents import any_batched
 from aca._adjoint.drivers import ForwardPass
+from aca._adjoint.out_of_memory import advise_in_backward
 from aca._adjoint.refine.refiner import Refinement, Refiner, Splits
 from aca._adjoint.refine.strategies import sweep_with_large_gradients
 from aca._adjoint.stagewise import stage_by_stage
@@ -30,6 +31,7 @@ from aca._adjoint.tape import Checkpoints, OpenTape, TapeInputs
 from aca._errors import Interrupted, SolveError
 from aca._field.recorder import Recording
 from aca._field.replayer import Cotangents, Replayer
+from aca._field.sharding import ShardedReplayer
 from aca._problem.problem import Problem
 from aca._solution import Solution
 from aca._stats import Stats
@@ -143,7 +145,8 @@ class BackwardPass:
         """Run a sweep, with a field that is as it was in the forward pass."""
         members = len(checkpoints[0].z)
         history = checkpoints[0].z if torch.is_grad_enabled() else None
-        replayer = Replayer(self.recording, needs_grad[members:], history)
+        kind = Replayer if self.recording.field.sharding is None else ShardedReplayer
+        replayer = kind(self.recording, needs_grad[members:], history)
         for wrapper in reversed(self.sweep_wrappers):
             sweep = partial(wrapper, sweep)
         self.stats.refined = 0
@@ -153,6 +156,9 @@ class BackwardPass:
                 of_start = sweep(TapeInputs(cotangents, checkpoints, self.store.rewind, replayer))
         except Interrupted as cause:
             raise _explain(cause, self.stats) from None
+        except RuntimeError as error:
+            advise_in_backward(error, self.stats)
+            raise
         finally:
             checkpoints.clear()  # a traceback would keep them alive
             self.stats.nfe_backward = replayer.field.count - count_before
@@ -195,7 +201,6 @@ class _Solve(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         ctx.backward_pass = backward_pass
         ctx.unused = unused
-        # Saved this way, checkpoints obey `save_on_cpu` and an outer `checkpoint`.
         ctx.save_for_backward(*backward_pass.store.lend())
         ctx.set_materialize_grads(False)
         return tuple(values)
@@ -220,10 +225,11 @@ def _unpack(ctx: Any) -> tuple[BackwardPass, Checkpoints]:
     """Take the checkpoints from the Function, so that the sweep can free them step by step."""
     saved = ctx.saved_tensors  # on a freed graph, this raises PyTorch's usual error
     backward_pass: BackwardPass = ctx.backward_pass
-    if not graph_is_retained():
+    is_retained = graph_is_retained()
+    if not is_retained:
         ctx.backward_pass = None
         release_saved_tensors(ctx)
-    return backward_pass, backward_pass.store.reclaim(saved)
+    return backward_pass, backward_pass.store.reclaim(saved, is_retained)
 
 
 def _outside_inference(cotangent: Tensor | None) -> Tensor | None:

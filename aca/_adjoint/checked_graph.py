@@ -43,11 +43,11 @@ from aca._problem.problem import Problem, ScalarProblem
 from aca._solution import Solution
 from aca._torch.autograd import (
     hooks_muted,
-    is_sharded_by_fsdp,
     next_node_number,
     saved_tensor_hooks_active,
 )
-from aca._torch.graphs import edge_of, is_custom_node, may_lead_to, safe_to_walk, survey
+from aca._torch.fsdp import is_sharded_by_fsdp
+from aca._torch.graphs import CustomNode, edge_of, may_lead_to, safe_to_walk, survey
 from aca._torch.transforms import untraced
 from aca.solvers.algebra import Scalar, State
 from aca.solvers.control import StepLimits
@@ -296,14 +296,15 @@ class GraphRecorder(KeepingRecorder[EvaluationNodes]):
             self.precision.read_graph(found)
         if found.meets_older_graph:
             self._used.uses_hidden_graph = True
-        if is_sharded_by_fsdp(found.tensors, found.nodes):
+        if self._field.sharding or is_sharded_by_fsdp(found.tensors, found.nodes):
             self.is_replayable = False
         given = set(map(id, inputs))
         # Later calls may make any number of leaves for their own use.
         known = (x for x in found.tensors if is_early or id(x) in self._used.unseen)
         self._used.add([x for x in known if id(x) not in given])
         # A custom Function may do anything in its backward, as reentrant checkpointing does.
-        is_plain = not (found.meets_older_graph or any(map(is_custom_node, found.nodes)))
+        has_custom_node = any(isinstance(node, CustomNode) for node in found.nodes)
+        is_plain = not (found.meets_older_graph or has_custom_node)
         if not (is_plain and all(id(x) in given or self._used.has(x) for x in found.tensors)):
             self.kept = None
         return found.nodes

@@ -39,7 +39,7 @@ def seal_late_values(
     # If the field cannot be replayed, the backward pass will say so.
     with suppress(ReplayError), leaving_no_trace(recording), replayer.replaying(), torch.no_grad():
         no_cotangents: Cotangents = [None] * result_count
-        tape = open_tape(TapeInputs(no_cotangents, dict(store.held), store.rewind, replayer))
+        tape = open_tape(TapeInputs(no_cotangents, store.held.copy(), store.rewind, replayer))
         checkpoint = store.held[0]._replace(carried=[])
         for n in range(tape.steps):
             step = tape.take(field, n, checkpoint.state, checkpoint.effects)

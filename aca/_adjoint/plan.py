@@ -69,7 +69,8 @@ class Stagewise(MemoryPlan):
 
     def open_store(self, problem: Problem) -> Store:
         graph = self._size.graph + self._size.recomputed
-        self.recorder.keep_slopes(AllOrNone(graph // slope_bytes(problem, self.recorder)))
+        count = graph // slope_bytes(problem, self.recorder)
+        self.recorder.keep_slopes(AllOrNone(problem.least_among_ranks(count)))
         return super().open_store(problem)
 
     def make_sweep(self, problem: Problem, forward: ForwardPass, recording: Recording) -> Sweep:

@@ -9,16 +9,17 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from itertools import islice
-from typing import NamedTuple
 
 from torch import Tensor
 
+from aca._adjoint.offload import OffloadedCheckpoints
 from aca._adjoint.schedules import Offline, Online, reversal, thinned
 from aca._adjoint.tape import Checkpoint, Checkpoints, Rewinding, Tape
 from aca._field.side_effects import Snapshot
 from aca._stats import Stats
 from aca._stepping.scalar import Attempt
+from aca._torch.autograd import saved_tensor_hooks_active
+from aca._torch.saved import active_hooks
 from aca.solvers.algebra import State
 
 
@@ -34,10 +35,9 @@ class Store(ABC):
        you store into `held[n]`. You may drop any of them later, except `held[0]`.
     2. `finish(steps, result)`, after the last step. `held` must then have the start at 0 and the
        result at `steps`. Any of the checkpoints between may be missing.
-    3. `lend()`, when the results are joined to the caller's graph. It moves the checkpoints that
-       `lasting` names from `held` to autograd. These must include the start and the result.
-    4. `reclaim(saved)`, at the start of each backward pass. It returns the lent checkpoints, and to
-       the first pass also the rest of `held`, which it leaves empty.
+    3. `lend()`, when the results are joined to the caller's graph. It moves the start to autograd.
+    4. `reclaim(saved, is_retained)`, at the start of each backward pass. It hands over all the
+       checkpoints. For a further pass it holds on to those that `lasting` names.
     5. `rewind(tape)`, with those checkpoints in `tape.checkpoints`. It yields
        `(n, checkpoint, slack)` for every step, from n = `tape.steps - 1` down to 0. A pass under
        `create_graph` takes the steps forwards, and rewinds only to check adaptive ones.
@@ -51,8 +51,9 @@ class Store(ABC):
     def __init__(self, stats: Stats) -> None:
         self.held: Checkpoints = {}
         """The stored checkpoints, by step number."""
+        if saved_tensor_hooks_active():
+            self.held = OffloadedCheckpoints(active_hooks())
         self._stats = stats
-        self._lent: list[_Lent] = []
         self._checkpoint_bytes = 0
         self._peak_bytes = 0
 
@@ -90,28 +91,36 @@ class Store(ABC):
         self.held[steps] = Checkpoint(result, [], self.held[0].effects)
 
     def lasting(self, held: Checkpoints) -> list[int]:
-        """The step numbers of those checkpoints that a further backward pass needs."""
+        """The step numbers of those checkpoints that a further backward pass needs.
+
+        They must include the start and the result.
+        """
         return list(held)
 
-    def lend(self) -> list[Tensor]:
-        """Hand over, for `save_for_backward`, the tensors that every backward pass will need."""
-        self._lent = []
-        tensors: list[Tensor] = []
-        for n in self.lasting(self.held):
-            z, carried, effects = self.held.pop(n)
-            self._lent.append(_Lent(n, len(z), len(carried), effects))
-            tensors += z + carried
-        return tensors
+    def only_lasting(self, held: Checkpoints) -> Checkpoints:
+        """A copy of `held`, without the checkpoints that a further pass can do without."""
+        lasting = held.copy()
+        for n in set(held).difference(self.lasting(held)):
+            del lasting[n]
+        return lasting
 
-    def reclaim(self, saved: Sequence[Tensor]) -> Checkpoints:
+    def lend(self) -> list[Tensor]:
+        """Hand over the start, for `save_for_backward`, which notices if it is written into."""
+        if isinstance(self.held, OffloadedCheckpoints):
+            self.held.stop_packing()
+        start = self.held[0]
+        self._members = len(start.z)
+        self.held[0] = start._replace(z=[], carried=[])
+        return start.state
+
+    def reclaim(self, saved: Sequence[Tensor], is_retained: bool) -> Checkpoints:
         """The checkpoints that one backward pass starts with, given the tensors from `lend`."""
         checkpoints = self.held
-        self.held = {}
-        tensors = iter(saved)
-        for lent in self._lent:
-            z = list(islice(tensors, lent.z_members))
-            carried = list(islice(tensors, lent.carried_members))
-            checkpoints[lent.n] = Checkpoint(z, carried, lent.effects)
+        self.held = self.only_lasting(checkpoints) if is_retained else {}
+        if isinstance(self.held, OffloadedCheckpoints):
+            self.held.fetch_anew()
+        z0 = list(saved[: self._members])
+        checkpoints[0] = checkpoints[0]._replace(z=z0, carried=list(saved[self._members :]))
         return checkpoints
 
     def count(self, checkpoints: int, like: Checkpoint) -> None:
@@ -119,15 +128,6 @@ class Store(ABC):
         self._checkpoint_bytes = max(self._checkpoint_bytes, sum(x.nbytes for x in like.state))
         self._peak_bytes = max(self._peak_bytes, checkpoints * self._checkpoint_bytes)
         self._stats.checkpoint_bytes = self._peak_bytes
-
-
-class _Lent(NamedTuple):
-    """The rest of a checkpoint whose tensors autograd holds."""
-
-    n: int
-    z_members: int
-    carried_members: int
-    effects: Snapshot
 
 
 class StoreAll(Store):

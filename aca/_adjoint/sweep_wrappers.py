@@ -28,7 +28,7 @@ def giving_up(give_up: GiveUp, store: Store, sweep: Sweep, inputs: TapeInputs) -
     given_up: set[int] = set()
     while True:
         # A sweep uses up its checkpoints.
-        lasting = {n: inputs.checkpoints[n] for n in store.lasting(inputs.checkpoints)}
+        lasting = store.only_lasting(inputs.checkpoints)
         try:
             return sweep(inputs)
         except Interrupted as cause:

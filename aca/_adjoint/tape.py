@@ -7,6 +7,7 @@ Their inputs are `Checkpoint`s, which a store holds. A `Tape` joins the two for 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import UserDict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -105,7 +106,7 @@ class Checkpoint(NamedTuple):
         return self.z + self.carried
 
 
-Checkpoints = dict[int, Checkpoint]
+Checkpoints = dict[int, Checkpoint] | UserDict[int, Checkpoint]
 """By step number. The entry after the last step holds the result, to check the replay against."""
 
 
@@ -139,7 +140,7 @@ class TapeInputs(NamedTuple):
 
     def for_trial(self) -> TapeInputs:
         """Inputs for a pass that comes before the real one, and leaves it its checkpoints."""
-        return self._replace(checkpoints=dict(self.checkpoints), show_progress=None)
+        return self._replace(checkpoints=self.checkpoints.copy(), show_progress=None)
 
 
 class Tape(ABC):

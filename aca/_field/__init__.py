@@ -5,6 +5,7 @@ field          the function on flat states, and what its first call shows
 
 recorder       the field of the forward pass, and the `Recording` that it leaves
 replayer       the field of the backward pass, which sums the gradients
+sharding       the same for a field that FSDP shards block by block
 probe          evaluating with grad, to find the tensors that need gradients
 trial          evaluating for a diagnosis, with the side effects undone
 

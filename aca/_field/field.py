@@ -79,6 +79,8 @@ class Field:
         self.watches_next_call = False
         self.admitted: Any = None
         """What a native solve has found of the function. With it, the next one skips its checks."""
+        self.sharding: Any = None
+        """Its `Sharding`, once the function has called a module that FSDP shards on its own."""
         self._copies = True
         """Whether the function is called on copies, and its results are copied."""
         self._guarded_calls = _GUARDED_CALLS

@@ -30,12 +30,13 @@ from aca._field.watchers import (
     TorchCall,
 )
 from aca._torch.autograd import (
-    is_sharded_by_fsdp,
+    is_reentrant_checkpoint,
     next_node_number,
     node_number,
     versions,
 )
-from aca._torch.graphs import Survey, edge_of, survey
+from aca._torch.fsdp import is_sharded_by_fsdp
+from aca._torch.graphs import CustomNode, Survey, edge_of, survey
 from aca.solvers.algebra import Scalar, State
 from aca.solvers.stepper import Invoke, Transform
 
@@ -64,6 +65,8 @@ class Probe:
         self.caches = Caches(captured, effects.bindings, self.used)
         self.written_buffers: set[int] = set()
         """The ids of those that the field has written while it was probed."""
+        self.obstacle: str | None = None
+        """Why the field's graphs cannot be pulled back one by one, if they cannot."""
         self._effects = effects
         self._first_node = next_node_number()
         self._calls: Counter[str | None] = Counter()
@@ -112,7 +115,7 @@ class Probe:
             slope = field.evaluate(t, inputs, call)
         self.used.add_older(operations.older)
         found, tensors = self._survey(t, inputs, slope, first_node)
-        _refuse_sharding(found)
+        self.obstacle = self.obstacle or _obstacle(found, field)
         if is_new:
             buffers.after_first_call()
         if read_graph is not None:
@@ -230,12 +233,20 @@ class _Operations:
         self.made.update(zip(map(id, tensors), tensors, strict=True))
 
 
-def _refuse_sharding(found: Survey) -> None:
-    if is_sharded_by_fsdp(found.tensors, found.nodes):
-        raise ReplayError(
-            "FSDP shards func on its own, so its parameters are gone by the time of the backward "
-            'pass. Shard a module around the whole solve, or pass gradient="backprop".'
+def _obstacle(found: Survey, field: Field) -> str | None:
+    custom_nodes = [node for node in found.nodes if isinstance(node, CustomNode)]
+    if any(map(is_reentrant_checkpoint, custom_nodes)):
+        return (
+            "func calls torch.utils.checkpoint with use_reentrant=True, which hides the weights "
+            'from the graph. Pass use_reentrant=False there, or pass gradient="backprop".'
         )
+    if field.sharding is None and is_sharded_by_fsdp(found.tensors, custom_nodes):
+        return (
+            "FSDP shards a module that func calls, in a way that cannot be replayed: by the class "
+            "FullyShardedDataParallel, deep in a large container, or with switches. Use "
+            'fully_shard, on a module that func holds, or pass gradient="backprop".'
+        )
+    return None
 
 
 class UsedTensors:

@@ -32,11 +32,13 @@ import torch
 from torch import Tensor, nn
 
 from aca._field.state import rebuild_sequence
+from aca._torch import fsdp
 from aca._torch.autograd import (
     MODULE_BUFFERS,
     MODULE_CONTENTS,
     MODULE_HOOK_FLAGS,
     MODULE_HOOKS,
+    MODULE_PARAMETERS,
     global_module_hooks,
     module_attributes,
     parametrizations_cached,
@@ -332,6 +334,11 @@ class Captured:
         self.generators: list[torch.Generator] = []
         self.has_hidden_caches = parametrizations_cached()
         """Whether the field may fill a cache that the walk cannot see into, such as `lru_cache`."""
+        self.sharded_modules: list[nn.Module] = []
+        """Those that FSDP shards on their own. Their weights and their hooks are FSDP's affair."""
+        self._managed: set[int] = set()
+        """The ids of the tables of parameters in those modules."""
+        self._may_be_sharded = fsdp.may_be_in_use()
         self._has_iterators = False
         self._seen: set[int] = set()
         self._seen_globals: set[tuple[int, str]] = set()
@@ -454,10 +461,14 @@ class Captured:
             return
         attributes = module_attributes(module)
         self._add_free(Place(attributes), _MODULE_BOOKKEEPING)
+        if self._may_be_sharded and fsdp.gathers_when_called(module):
+            self.sharded_modules.append(module)
+            self._managed.update(id(vars(x)[MODULE_PARAMETERS]) for x in module.modules())
+        else:
+            self._add_hook_tables(map(attributes.__getitem__, MODULE_HOOKS))
         for name in MODULE_CONTENTS:
-            if attributes[name]:
+            if attributes[name] and id(attributes[name]) not in self._managed:
                 self._add_free(Place(attributes[name]))
-        self._add_hook_tables(map(attributes.__getitem__, MODULE_HOOKS))
         for name in MODULE_HOOK_FLAGS:
             if attributes[name]:
                 self._add_free(Hooks(attributes[name]))

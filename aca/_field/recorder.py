@@ -219,6 +219,10 @@ class Recorder:
     def finish(self) -> Recording:
         """End the forward pass."""
         probe = self.probe
+        if probe.obstacle is not None:
+            raise ReplayError(probe.obstacle)
+        if self._field.sharding is not None:  # no slot holds these, so a late one would be missed
+            probe.used.add(self._field.sharding.weights())
         tensors = self.used()
         self._refuse_unfrozen(tensors)
         late = None

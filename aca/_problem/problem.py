@@ -17,7 +17,7 @@ from aca._errors import Interrupted, StepLimitError
 from aca._field.field import Field
 from aca._field.state import Layout, flatten
 from aca._options import Gradient, Options
-from aca._problem.distributed import Consensus
+from aca._problem.distributed import Consensus, SharedNorm
 from aca._problem.span import Extent, Knots
 from aca._problem.timelines import BatchedTimeline, ScalarTimeline
 from aca._problem.tolerances import RTOL
@@ -91,6 +91,17 @@ class Problem(ABC):
             return error
         accepted_h = where(error <= 1, h, 0.0)
         return maximum(error, self.derivative_error(field, step, accepted_h, retake))
+
+    def least_among_ranks(self, count: int) -> int:
+        """For a count that decides how often the field is called, on which ranks must agree."""
+        group = self.options.process_group
+        if self.tolerance is not None and isinstance(self.tolerance.norm, SharedNorm):
+            return -int(self.tolerance.norm.largest(-count))
+        if group is not None:
+            return -int(Consensus(group, self.field.layout.device).largest([-count])[0])
+        if self.field.sharding is not None:
+            return -self.field.sharding.largest([-count])[0]
+        return count
 
     @abstractmethod
     def span(self) -> Number:

@@ -7,6 +7,7 @@ compiler    tracing and Inductor
 messages    the wording of torch's errors
 graphs      reading an autograd graph
 saved       the tensors that a graph has saved, and saved-tensor hooks
+fsdp        the state of a module that `fully_shard` has sharded
 host        reading tensors into Python, also under `vmap`
 interrupts  holding Ctrl-C back while state is changed
 """

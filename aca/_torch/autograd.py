@@ -33,7 +33,9 @@ StorageWeakRef: Any = private_class("torch.multiprocessing.reductions.StorageWea
 MODULE_BUFFERS = "_buffers"
 """A module's own buffers. Reading this dict is several times faster than `Module.buffers`."""
 
-MODULE_CONTENTS = ("_parameters", MODULE_BUFFERS, "_modules")
+MODULE_PARAMETERS = "_parameters"
+
+MODULE_CONTENTS = (MODULE_PARAMETERS, MODULE_BUFFERS, "_modules")
 """Where a module keeps what its attributes resolve to; `functional_call` swaps entries here."""
 
 MODULE_HOOKS = (
@@ -367,10 +369,6 @@ def is_undifferentiable_node(node: Node) -> bool:
     )
 
 
-def is_sharded_by_fsdp(leaves: Iterable[Tensor], nodes: Iterable[Node]) -> bool:
-    """Whether a graph holds FSDP1's flat parameter, or the node that FSDP2 adds to its inputs.
-
-    Both classes are private and slow to import, so they are recognised by name.
-    """
-    names = {type(item).__name__ for item in (*leaves, *nodes)}
-    return not names.isdisjoint(("FlatParameter", "RegisterPostBackwardFunctionBackward"))
+def is_reentrant_checkpoint(node: Node) -> bool:
+    """Its backward runs a pass of its own, and refuses to do that under `autograd.grad`."""
+    return type(node).__name__ == "CheckpointFunctionBackward"

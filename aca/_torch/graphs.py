@@ -17,6 +17,9 @@ from aca._torch.autograd import AccumulateGrad, node_number
 Edge = tuple[Any, int]
 """A node and the index of one of its results: how a graph refers to a tensor that is no leaf."""
 
+CustomNode = torch.autograd.function.BackwardCFunction
+"""The node of a custom Function."""
+
 Gradients = tuple[Tensor | None, ...]
 
 
@@ -86,10 +89,6 @@ def may_lead_to(roots: list[Tensor], others: list[Tensor], most_nodes: int) -> b
         seen |= earlier
         nodes += earlier
     return False
-
-
-def is_custom_node(node: Node) -> bool:
-    return isinstance(node, torch.autograd.function.BackwardCFunction)
 
 
 def survey(results: list[Tensor], known: Mapping[Edge, Tensor], first_node: int) -> Survey:

@@ -6,6 +6,8 @@ wording changes, the user sees torch's own error in place of our advice.
 
 from __future__ import annotations
 
+import torch
+
 
 def is_no_grad_error(error: RuntimeError) -> bool:
     """Whether code differentiated, or put a hook on, a tensor that does not require grad."""
@@ -31,3 +33,9 @@ def is_shape_error(error: Exception) -> bool:
 def is_modified_in_place_error(error: RuntimeError) -> bool:
     """Whether a backward pass found that a tensor had been written since its graph saved it."""
     return "modified by an inplace operation" in str(error)
+
+
+def is_out_of_memory_error(error: RuntimeError) -> bool:
+    """Only an accelerator's allocator has a class of its own for that."""
+    signs = ("out of memory", "can't allocate memory", "not enough memory")
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)

@@ -1,15 +1,16 @@
-"""The tensors that autograd's nodes have saved, read without setting off saved-tensor hooks.
+"""Saved-tensor hooks, and reading what a node has saved without setting them off.
 
 Unpacking a tensor would make a `checkpoint` recompute, and hooks of our own would break `jacrev`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
@@ -18,6 +19,17 @@ from aca._torch.support import needs
 
 _RAW = "_raw_saved_"
 _PRIVATE = ("torch._C._autograd.SavedTensor.data", "torch._C._autograd.SavedTensor.unpack_hook")
+
+
+class Hooks(NamedTuple):
+    pack: Callable[[Tensor], Any]
+    unpack: Callable[[Any], Tensor]
+
+
+@needs("torch._C._autograd._top_saved_tensors_default_hooks")
+def active_hooks() -> Hooks:
+    """The innermost saved-tensor hooks, which must exist. Only a graph can reach them otherwise."""
+    return Hooks(*torch._C._autograd._top_saved_tensors_default_hooks(False))
 
 
 class Saved(NamedTuple):

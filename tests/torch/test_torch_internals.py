@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 import aca
 from aca._torch import autograd as _torch
 from aca._torch import compiler, messages, support, transforms
+from aca._torch.fsdp import is_sharded_by_fsdp
 from aca._torch.saved import saved_by
 from tests.helpers import leaf
 
@@ -385,9 +386,9 @@ def test_fsdp_class_names():
     flat = resolve_name("torch.distributed.fsdp._flat_param.FlatParameter")
     group = resolve_name("torch.distributed.fsdp._fully_shard._fsdp_param_group")
     (marked,) = group.RegisterPostBackwardFunction.apply(None, leaf(1.0))
-    assert _torch.is_sharded_by_fsdp([torch.ones(1).as_subclass(flat)], [])
-    assert _torch.is_sharded_by_fsdp([], [marked.grad_fn])
-    assert not _torch.is_sharded_by_fsdp([nn.Parameter(marked)], [marked.exp().grad_fn])
+    assert is_sharded_by_fsdp([torch.ones(1).as_subclass(flat)], [])
+    assert is_sharded_by_fsdp([], [marked.grad_fn])
+    assert not is_sharded_by_fsdp([nn.Parameter(marked)], [marked.exp().grad_fn])
 
 
 def backward_twice():

@@ -118,6 +118,14 @@ class Watchlist:
                 count = 2 * x.numel() if x.is_complex() else x.numel()
             self.columns[key] = range(self.size, self.size + count)
             self.size += count
+        self._blank_samples: dict[int, Tensor] = {}
+
+    def blank_sample(self, key: int) -> Tensor:
+        """A tensor like a sample of this one. A sharded weight has no memory to take that from."""
+        if key not in self._blank_samples:
+            x = self.tensors[key]
+            self._blank_samples[key] = sampled(x.new_zeros(()).expand(x.shape))
+        return self._blank_samples[key]
 
 
 class Estimator(Stepping, ABC):
@@ -199,7 +207,7 @@ class Estimator(Stepping, ABC):
         self.norms = norms
 
     def _no_shares(self, key: int) -> Tensor:
-        sample = sampled(self._watched.tensors[key].detach())
+        sample = self._watched.blank_sample(key)
         return sample.new_zeros(self.rows, len(sample))
 
     def _norm(self, members: State) -> Tensor:

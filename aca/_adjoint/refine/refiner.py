@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import compress
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -35,6 +35,8 @@ from aca.solvers.control import AdaptiveController, Stalled
 from aca.solvers.order import Array
 from aca.solvers.stepper import Stepper
 from aca.solvers.transfer import upload
+
+T = TypeVar("T")
 
 _UNREFINED = "gradient_rtol=math.inf gives the unrefined gradient, which is probably wrong."
 
@@ -196,10 +198,10 @@ class Refiner:
         share = self._totals.apart()
         verdict = self._pull_whole(pullback, step_input, cotangent, share)
         if isinstance(verdict, Accepted):
-            self._totals.accept(share)
-            return verdict.cotangent
+            again = partial(pullback, tape, step_input, cotangent, None)
+            return self._add(share, verdict.cotangent, again)
         del share
-        of_z = self._refine(step_input.n, verdict.opened)
+        of_z = self._refine(step_input.n, verdict)
         return of_z + [None] * len(step_input.checkpoint.carried)
 
     def _pull_whole(
@@ -228,12 +230,19 @@ class Refiner:
                 return Accepted(pulled)
         return rejected
 
-    def _refine(self, n: int, opened: Opened) -> Cotangents:
+    def _add(self, share: Share, pulled: T, again: Callable[[], T]) -> T:
+        """Add the gradients of a pullback that has passed. `again` would repeat that pullback."""
+        self._totals.accept(share)
+        return pulled
+
+    def _refine(self, n: int, rejected: Rejected) -> Cotangents:
         """The cotangent of step n's input, by substeps."""
-        substeps, of_end, total, share = opened
+        substeps, of_end, total, share = rejected.opened
         members = len(of_end)
         self._require_known_outputs(substeps)
-        self._totals.accept(share)
+        of_end, total = self._add(
+            share, (of_end, total), partial(substeps.open, rejected.cotangent)
+        )
         count = 0
         for s, cotangent in self._substeps(n, substeps, of_end, is_trial=False):
             if s == 0:
@@ -273,8 +282,9 @@ class Refiner:
             count_before = tape.replayer.field.count
             self._position = (tape.times[n], (s - earlier) * float(lengths.max()))
             estimator = self._estimator(substeps.stepper)
+            pull = partial(substeps.pull, earlier, s, cotangent, reads=reads)
             with self._totals.ignoring() if is_trial else self._totals.apart() as share:
-                pulled = substeps.pull(earlier, s, cotangent, estimator, reads)
+                pulled = pull(estimator)
             recheck = partial(self._recheck, substeps, earlier, s, cotangent, reads)
             has_outputs = reads and bool(substeps.of_outputs(earlier, s))
             found, error = self._estimate_error(estimator, has_outputs, recheck)
@@ -299,12 +309,12 @@ class Refiner:
                 self._errors.accept(found)
                 if earlier != 0:  # the step has become one more pullback
                     self._errors.steps += 1
-                self._totals.accept(share)
+                pulled = self._add(share, pulled, partial(pull, None))
                 yield earlier, pulled
                 longest = max(longest, s - earlier)
                 s = earlier
                 cotangent = self._unless_extinct(pulled, cotangent, found)
-            del pulled, share
+            del pulled, share, pull
         is_far_off = longest * SUBSTEP_LIMITS.most_growth < 1
         if is_far_off:
             self._resolved = longest * np.where(lengths > 0, lengths, math.inf)

@@ -98,14 +98,16 @@ class Substeps(ABC):
         """The recorded step's own value at the fraction s."""
 
     def pull(
-        self, s0: float, s1: float, cotangent: State, estimator: Estimator, reads: bool
+        self, s0: float, s1: float, cotangent: State, estimator: Estimator | None, reads: bool
     ) -> Cotangents:
         """Pull the cotangent at s1 back to s0, and with `reads` those of the outputs between."""
         inputs = fresh_leaves([*self._state_at(s0), *self._clock])
         with torch.enable_grad():
-            z1, (results, of_results) = self._take(estimator, s0, s1, inputs, reads)
+            z1, (results, of_results) = self._take(estimator or self.stepper, s0, s1, inputs, reads)
         pull = partial(self._replayer.pull, step=self._n)
-        pulled = estimator.pull(pull, z1 + results, [*cotangent, *of_results], inputs)
+        if estimator is not None:
+            pull = partial(estimator.pull, pull)
+        pulled = pull(z1 + results, [*cotangent, *of_results], inputs)
         self._draws = self._replayer.effects.generators.snapshot(field_ran=True)
         return pulled
 
@@ -207,9 +209,9 @@ class ScalarSubsteps(Substeps):
         return z + velocity, (results, of_results)
 
     def pull(
-        self, s0: float, s1: float, cotangent: State, estimator: Estimator, reads: bool
+        self, s0: float, s1: float, cotangent: State, estimator: Estimator | None, reads: bool
     ) -> Cotangents:
-        if not (reads and self._outputs.times[self._rows(s0, s1)]):
+        if estimator is not None and not (reads and self._outputs.times[self._rows(s0, s1)]):
             # A compiled tape can pull back a part that holds no output.
             interval = self._tape.timeline.interval(self._time(s0), self._time(s1))
             compiled = self._tape.pull_substep(interval, partial(self._state_at, s0), cotangent)
