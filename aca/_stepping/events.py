@@ -18,13 +18,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from aca._errors import OptionError
 from aca._field.field import Field, call_user
 from aca._field.state import describe
 from aca._options import Options
 from aca._stepping.dense import Interpolant
-from aca._torch.host import is_any
+from aca._torch.host import is_any, to_host
 from aca._torch.transforms import inner_grad, transforms_active
 from aca.solvers.algebra import (
     Number,
@@ -57,6 +58,8 @@ _LONGER_LOOKS = (0.03, *(30.0**n for n in range(9)))  # along a tangent, in step
 _MOST_BLOCKS = 100
 _MOST_STEPS = 1000  # that the event function may ask for. Beyond that, a step gets more nodes
 _SMALL_STATE = 1024  # elements; a larger state is interpolated at one node at a time
+_LEAST_PIECE = 256  # curves; fewer are not worth searching apart
+_MOST_PIECES = 32  # each costs some kernels, and a wait for the device
 _PATIENT_ROUNDS = 12  # after these, every other round bisects, which bounds the work for any event
 
 FLAT_EVENT = (
@@ -264,7 +267,7 @@ class Scan:
         `largest` is each component's size so far. A jump or a kink spoils only a few differences,
         and shorter steps would not help, so the largest ones are left out.
         """
-        blocks = self._blocks(self.values)
+        blocks = _blocks(self.values)
         second = blocks.diff(n=2).abs().sort(descending=True).values
         third = blocks.diff(n=3).abs().sort(descending=True).values
         noise = _FAINT * largest + _STAIRS * self.rounding + torch.finfo(blocks.dtype).tiny
@@ -282,11 +285,6 @@ class Scan:
                 break
             blocks = 3 * blocks + 2  # so that a period that fitted the old nodes does not fit these
             self._evaluate(blocks)
-
-    def _blocks(self, values: Tensor) -> Tensor:
-        """Runs of nine nodes, along a new last axis. Neighbours share a node."""
-        inner = values[:-1].unflatten(0, (-1, _INTERVALS)).movedim(1, -1)
-        return torch.cat([inner, values[_INTERVALS::_INTERVALS, ..., None]], -1)
 
     def may_cross(self) -> Tensor:
         """A cheap test that is false for most steps. NaN counts as true."""
@@ -311,9 +309,10 @@ class Scan:
         is_near = is_near & ((~stays).cumsum(0) == 0)
         sides = torch.where(is_near, near.side, values.sign())
         sides = torch.where(directions * sides > 0, 0.0, sides)  # its next crossing does not count
-        slacks = torch.where(is_near, slack, 0.0)
 
-        crosses = (sides[:-1] != 0) & (values[1:] * sides[:-1] + slacks[:-1] <= 0)
+        margins = values[1:] * sides[:-1]
+        crosses = (sides[:-1] != 0) & torch.where(is_near[:-1], margins <= -slack, margins <= 0)
+        del margins  # which is as large as the scan
         is_before = crosses.any(-1).cumsum(0) == 0
         first = is_before.sum(0)
         is_found = ~is_before[-1]
@@ -325,7 +324,7 @@ class Scan:
             at_inside=pick(values, inside),
             at_outside=pick(values, inside + 1),
             side=pick(sides[:-1] * crosses, inside),
-            slack=pick(slacks, inside),
+            slack=torch.where(pick(is_near, inside), slack, 0.0),
             near=near._replace(band=torch.where(pick(is_near, first), near.band, -1.0)),
         )
 
@@ -357,43 +356,12 @@ class Scan:
         is_undecided = is_undecided & ((side == 0) | (reach == 0)[..., None])
         return was_near | is_zero, NearZero(band, rounding, side, is_undecided)
 
-    def _sharp_dips(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Near which nodes a V, as in |z| - 0.02, would reach zero; where; and from which side."""
-        sizes = self.values.abs()
-        before = sizes[:1] + (sizes[2:3] - sizes[1:2]).abs()
-        after = sizes[-1:] + (sizes[-3:-2] - sizes[-2:-1]).abs()
-        left = torch.cat([before, sizes[:-1]])
-        right = torch.cat([sizes[1:], after])
-        slope = left.maximum(right) - sizes
-        offset = (left - right) / (2 * slope)
-        position = self.nodes[..., None] + offset / (len(sizes) - 1)
-        is_inside = (position > 0) & (position < 1) & (offset.abs() > 1e-3)
-        dips = (sizes <= left.minimum(right)) & (sizes <= slope * offset.abs()) & is_inside
-        return dips, position, self.values.sign()
-
     def _with_dip(self) -> tuple[Tensor, Tensor]:
         """The nodes and their values, and more at each predicted dip up to the first real one."""
         nodes = self.nodes
         values = self.values
-        to_fine = upload(_TO_FINE_GRID, nodes.dtype, nodes.device)
-        fine = (self._blocks(values).to(nodes.dtype) @ to_fine.t()).movedim(-1, 1)
-        fine = torch.cat([fine[:, :-1].flatten(0, 1), fine[-1:, -1]])
-
-        # Fit a parabola to each three neighbours, and take its vertex if that lies among them.
-        fall = fine[:-2] - fine[2:]
-        bend = fine.diff(n=2, dim=0)
-        offset = fall / (2 * bend)
-        vertex = fine[1:-1] - fall * offset / 4
-        middle = torch.arange(1, len(fine) - 1, device=nodes.device)
-        side = values[middle // _FINE].sign()
-        dips = (offset.abs() <= 1) & (side * bend > 0) & (side * vertex <= 0)
-        other_axes = [1] * (offset.dim() - 1)
-        position = (middle.reshape(-1, *other_axes) + offset) / (len(fine) - 1)
-
-        sharp_dips, sharp_position, sharp_side = self._sharp_dips()
-        dips = torch.cat([dips, sharp_dips])
-        position = torch.cat([position, sharp_position])
-        side = torch.cat([side, sharp_side])
+        position, side = _predicted_dips(nodes, values)
+        dips = position < math.inf
 
         # Evaluate the dips from the earliest on, until one really reaches zero.
         while is_any(dips):
@@ -408,11 +376,98 @@ class Scan:
         return nodes, values
 
 
+def _blocks(values: Tensor) -> Tensor:
+    """Runs of nine nodes, along a new last axis. Neighbours share a node."""
+    inner = values[:-1].unflatten(0, (-1, _INTERVALS)).movedim(1, -1)
+    return torch.cat([inner, values[_INTERVALS::_INTERVALS, ..., None]], -1)
+
+
 def _inserted(nodes: Tensor, values: Tensor, theta: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
     """The nodes and their values, with the node `theta` and its `value` sorted in."""
     nodes, order = torch.cat([nodes, theta[None]]).sort(dim=0, stable=True)
     values = torch.cat([values, value[None]])
     return nodes, values.gather(0, order[..., None].expand_as(values))
+
+
+# Predicting dips across zero between the nodes.
+#
+# A curve is the values of one component of one sample. Curves are the columns of a matrix here.
+
+
+class _Dips(NamedTuple):
+    """Where curves may dip across zero. The first axis lists the dips of each, in any order."""
+
+    position: Tensor
+    """The fraction of the step. It is infinite in a row that this curve does not need."""
+    side: Tensor
+    """The side of zero from which the curve comes."""
+
+    def shortened(self) -> _Dips:
+        """The same dips in as few rows as hold them."""
+        most = int(to_host([(self.position < math.inf).sum(0).max()]).max())
+        position, rows = self.position.topk(most, dim=0, largest=False)
+        return _Dips(position, self.side.gather(0, rows))
+
+    def padded(self, rows: int) -> _Dips:
+        added = (0, 0, 0, rows - len(self.position))
+        return _Dips(pad(self.position, added, value=math.inf), pad(self.side, added))
+
+
+def _predicted_dips(nodes: Tensor, values: Tensor) -> _Dips:
+    """The dips of a scan, shaped (dips, *batch, components).
+
+    The fine grid takes a hundred times the memory of the values, and shows only a few dips. So many
+    curves are searched a piece at a time, and only the dips of each piece are kept.
+    """
+    shared_nodes = nodes.reshape(len(nodes), -1)[:, :1]
+    to_fine = upload(_TO_FINE_GRID, nodes.dtype, nodes.device)
+
+    def search(curves: Tensor) -> _Dips:
+        kinds = [_smooth_dips(curves, to_fine), _sharp_dips(curves, shared_nodes)]
+        return _joined(kinds, dim=0).shortened()
+
+    curves = values.flatten(1)
+    width = max(_LEAST_PIECE, math.ceil(curves.shape[1] / _MOST_PIECES))
+    pieces = [search(piece) for piece in curves.split(width, dim=1)]
+    rows = max(len(piece.position) for piece in pieces)
+    dips = _joined([piece.padded(rows) for piece in pieces], dim=1)
+    return _Dips(*(x.reshape(rows, *values.shape[1:]) for x in dips))
+
+
+def _joined(parts: list[_Dips], dim: int) -> _Dips:
+    return _Dips(*(torch.cat(tensors, dim) for tensors in zip(*parts, strict=True)))
+
+
+def _smooth_dips(curves: Tensor, to_fine: Tensor) -> _Dips:
+    """Where the polynomial through each block turns back at zero, or beyond it."""
+    fine = (_blocks(curves).to(to_fine.dtype) @ to_fine.t()).movedim(-1, 1)
+    fine = torch.cat([fine[:, :-1].flatten(0, 1), fine[-1:, -1]])
+
+    # Fit a parabola to each three neighbours, and take its vertex if that lies among them.
+    fall = fine[:-2] - fine[2:]
+    bend = fine.diff(n=2, dim=0)
+    offset = fall / (2 * bend)
+    vertex = fine[1:-1] - fall * offset / 4
+    middle = torch.arange(1, len(fine) - 1, device=curves.device)
+    side = curves[middle // _FINE].sign()
+    is_dip = (offset.abs() <= 1) & (side * bend > 0) & (side * vertex <= 0)
+    position = (middle[:, None] + offset) / (len(fine) - 1)
+    return _Dips(torch.where(is_dip, position, math.inf), side)
+
+
+def _sharp_dips(curves: Tensor, nodes: Tensor) -> _Dips:
+    """Where a V, as in |z| - 0.02, would reach zero near a node."""
+    sizes = curves.abs()
+    before = sizes[:1] + (sizes[2:3] - sizes[1:2]).abs()
+    after = sizes[-1:] + (sizes[-3:-2] - sizes[-2:-1]).abs()
+    left = torch.cat([before, sizes[:-1]])
+    right = torch.cat([sizes[1:], after])
+    slope = left.maximum(right) - sizes
+    offset = (left - right) / (2 * slope)
+    position = nodes + offset / (len(sizes) - 1)
+    is_inside = (position > 0) & (position < 1) & (offset.abs() > 1e-3)
+    is_dip = (sizes <= left.minimum(right)) & (sizes <= slope * offset.abs()) & is_inside
+    return _Dips(torch.where(is_dip, position, math.inf), curves.sign())
 
 
 # Narrowing a bracket to a time, and differentiating that time.

@@ -125,7 +125,8 @@ class HeldField:
             slope = self.sides(t, z, mode).mixture(mode.slides)
         else:
             slope = self.evaluate(t, z, mode.held).slope
-        return [*slope, torch.zeros_like(packed)]
+        # The mode is far larger than a small state, and each stage would hold a slope of that size.
+        return [*slope, packed.new_zeros(()).expand_as(packed)]
 
     def event(self, t: Tensor, state: State) -> Tensor:
         """The watched margins, each in units of its rounding. They fire by falling to zero."""
