@@ -18,6 +18,7 @@ from aca._errors import (
 )
 from aca._options import Options
 from aca._prepared import Prepared, prepare
+from aca._scan.api import scan
 from aca._signal import Signal
 from aca._solution import Solution
 from aca.solvers.tableau import ButcherTableau
@@ -47,6 +48,7 @@ __all__ = [
     "odesolve_endtime",
     "patch_torchdiffeq",
     "prepare",
+    "scan",
     "solve",
 ]
 

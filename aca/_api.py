@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from typing_extensions import Unpack
 
-from aca._field.state import Layout, Nest, flatten
+from aca._field.state import Nest, Nesting, flatten
 from aca._options import Gradient, Options, OptionsLike, Overrides, Times, merge
 from aca._problem.build import build_problem
 from aca._problem.time_reader import is_one_time
@@ -130,7 +130,8 @@ def solve_for_state(
     solution = run(build_problem(func, z0, options, default_gradient))
     if options.t_eval is None or len(solution.t) != 1 or _count(options.t_eval) != 1:
         return solution.z
-    return Layout(z0).nest([member[0] for member in flatten(solution.z)])
+    tables = flatten(solution.z)
+    return Nesting(solution.z, tables).nest([table[0] for table in tables])
 
 
 def _count(times: Times) -> int:

@@ -104,6 +104,7 @@ class Prepared:
     def _field_like(self, earlier: Field, args: tuple[object, ...]) -> Field:
         """A field for a new solve, which knows what an earlier one has found."""
         field = Field(Call(self.func, args), earlier.layout, int(self.options.neval_max))
+        field.call.others = earlier.call.others
         field.admitted = earlier.admitted
         field.traits = earlier.traits
         return field

@@ -25,6 +25,9 @@ class Solution:
             the solve ended, as a 0-d tensor. With `per_sample` the shapes are (T, B) and (B,), and
             all times are listed, with their NaN padding.
         z: The state at `t`, nested like `z0`. With `t_eval`, a member of shape S gives (T, *S).
+            With `readout`, its results stand in place of the state.
+        z1: The state at which the solve ended, nested like `z0`, with or without `t_eval` and
+            `readout`. None only if an older aca has saved the solution, and it had `t_eval`.
         stats: The counts of steps, evaluations and stored bytes. `help(sol.stats)` lists them.
         event_t: The time of the event, as a differentiable 0-d tensor; None if none happened.
             With `on_event`, this is only the event that `max_events` lets end the solve. With
@@ -54,6 +57,7 @@ class Solution:
     reached: Tensor = None  # type: ignore[assignment]
     failed: Tensor | None = None
     switch_times: Tensor | None = None
+    z1: Nest = None
 
     def __post_init__(self) -> None:
         if self.reached is None and isinstance(self.t, Tensor):

@@ -31,6 +31,7 @@ from aca._problem.time_checks import refuse_coarse_time, refuse_hidden_time
 from aca._solution import Solution
 from aca._stats import Stats
 from aca._stepping.failures import explain
+from aca._stepping.readout import read_out_afterwards
 from aca._stepping.scalar import Observer, stay_at_start
 from aca._stepping.stiff.fit import fit_stepper, with_consistent_start
 from aca._switches.rewriting import Rewritten, SwitchedProblem, rewrite_if_needed
@@ -122,6 +123,8 @@ def _wrappers_for(problem: Problem) -> list[Wrapper]:
         wrappers.append(_with_grad_enabled)
     elif options.process_group is not None:
         wrappers.append(_failing_on_all_ranks)
+    if options.readout is not None and (options.t_eval is None or torch.compiler.is_exporting()):
+        wrappers.append(_reading_out_afterwards)
     if fsdp.may_be_in_use():
         wrappers.append(_watching_for_shards)
     if transforms_active():
@@ -157,6 +160,12 @@ def _failing_on_all_ranks(solve: Solve, problem: Problem, parts: Parts) -> Solut
     assert isinstance(problem.tolerance.norm, SharedNorm)
     with problem.tolerance.norm.failing_together():
         return solve(problem, parts)
+
+
+def _reading_out_afterwards(solve: Solve, problem: Problem, parts: Parts) -> Solution:
+    """One output has no memory to save, and an exported loop can carry only states."""
+    plain = replace(problem, options=replace(problem.options, readout=None))
+    return read_out_afterwards(problem, solve(plain, parts))
 
 
 def _watching_for_shards(solve: Solve, problem: Problem, parts: Parts) -> Solution:

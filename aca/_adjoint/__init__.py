@@ -49,6 +49,8 @@ Other routes, and parts that few solves need:
     plain_autograd  the route without a tape
     checked_graph   the route of `odeint`: backpropagation, with its gradient checked
     sweep_wrappers  dense output, failed samples and the progress bar in a backward pass
+    readouts        calling the option `readout` again, one output at a time
+    scalar_readouts the same for the scalar loop's steps
     out_of_memory   the advice that torch's error gains
     late_values     sealing the values that a field stashes only after its first calls
 """

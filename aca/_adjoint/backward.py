@@ -124,7 +124,7 @@ class BackwardPass:
 
     def attach(self, forward: ForwardPass, targets: Targets) -> Solution:
         """The solution, as a function of the start, the field's tensors and the learned times."""
-        return forward.assemble(self._join(forward.results, forward.start, targets))
+        return forward.assemble(self.join(forward.results, forward.start, targets))
 
     def gradients(
         self, checkpoints: Checkpoints, needs_grad: Sequence[bool], cotangents: Cotangents
@@ -166,7 +166,7 @@ class BackwardPass:
             return None
         return [*of_start[:members], *replayer.totals.take()]
 
-    def _join(
+    def join(
         self, values: State, start: State, targets: Targets, more_inputs: Sequence[Tensor] = ()
     ) -> State:
         """The values as results of the Function. `more_inputs` follow those of `gradients`."""

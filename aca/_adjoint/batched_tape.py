@@ -9,11 +9,13 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from aca._adjoint.cotangents import ResultsAndCotangents, add, any_batched, rows_of
+from aca._adjoint.cotangents import ResultsAndCotangents, add, any_batched, any_given, rows_of
+from aca._adjoint.readouts import digest, pull_one_by_one
 from aca._adjoint.tape import BatchedLog, StepInput, Tape, TapeInputs
 from aca._field.replayer import Cotangents, fresh_leaves
 from aca._field.side_effects import Snapshot
 from aca._stepping.batched.finish import FinishedStep, Finisher, find_slots, pull_outputs
+from aca._stepping.batched.readouts import readout_input
 from aca._stepping.batched.results import Results, event_rows
 from aca._stepping.batched.step import (
     UNIT,
@@ -111,13 +113,16 @@ class BatchedTape(Tape):
         self, field: VectorField, n: int, step: Step, cotangent: Cotangents
     ) -> ResultsAndCotangents:
         if isinstance(step, FinishedStep):
-            return super().results(field, n, step, cotangent)
+            outputs, of_outputs = self._taken_from(n, step)
+            tensors, of_tensors = self._pull_readouts(n, step)
+            return step.z1 + outputs + tensors, cotangent + of_outputs + of_tensors
         of_input, of_interpolant = self.pull_plain(n, step.z0[-1], cotangent)
         return [*step.z0, *step.z1, *chain(*step.stages)], of_input + of_interpolant
 
     def is_plain(self, n: int) -> bool:
         """Whether nothing follows the stages of step n but outputs at constant times."""
-        return not (self._has_more_than_outputs(n) or self.problem.times_have_grad)
+        has_readouts = self.log.readouts is not None and self.log.entries[n].summary.width
+        return not (self._has_more_than_outputs(n) or self.problem.times_have_grad or has_readouts)
 
     def _has_more_than_outputs(self, n: int) -> bool:
         entry = self.log.entries[n]
@@ -214,8 +219,48 @@ class BatchedTape(Tape):
     def outputs_with_cotangents(
         self, field: VectorField, n: int, step: Step
     ) -> ResultsAndCotangents:
-        """The outputs, the time of any event, and last the interpolant."""
         finished = cast(FinishedStep, step)
+        results, of_results = self._taken_from(n, finished)
+        if finished.interpolant is not None:
+            for slot in self._slots(n):
+                more, of_more = self._read_out(n, finished.z0[-1], finished.interpolant, slot)
+                results += more
+                of_results += of_more
+        return results, of_results
+
+    def _pull_readouts(self, n: int, finished: FinishedStep) -> ResultsAndCotangents:
+        """The step's start time and its interpolant, with the cotangents from its readouts."""
+        interpolant = finished.interpolant
+        if interpolant is None:
+            return [], []
+
+        def read(leaves: State, slot: int) -> ResultsAndCotangents:
+            t, *of_interpolant = leaves
+            return self._read_out(n, t, interpolant.with_tensors(of_interpolant), slot)
+
+        tensors = [finished.z0[-1], *interpolant.tensors()]
+        return tensors, pull_one_by_one(self.replayer, n, tensors, read, self._slots(n))
+
+    def _slots(self, n: int) -> range:
+        has_cotangent = any_given(self.cotangents.outputs)
+        return range(self.log.entries[n].summary.width if has_cotangent else 0)
+
+    def _read_out(
+        self, n: int, t: Tensor, interpolant: BatchedInterpolant, slot: int
+    ) -> ResultsAndCotangents:
+        calls = self.log.readouts
+        assert calls is not None
+        decisions, _ = self.decisions(n)
+        summary = self.log.entries[n].summary
+        time, z, index = readout_input(self.problem, t, interpolant, decisions, summary, slot)
+        number = self.log.first_readouts[n] + slot
+        results = calls.replay(self.replayer, number, time, z)
+        if type(interpolant) is BatchedInterpolant:  # that of a split step has other values
+            self.check.compare_digests(n, digest(results, z), calls.digest_of(number))
+        return results, [x if x is None else x[index][0] for x in self.cotangents.outputs]
+
+    def _taken_from(self, n: int, finished: FinishedStep) -> ResultsAndCotangents:
+        """The outputs, the time of any event, and last the interpolant."""
         given = self.cotangents
         _, hits = self.decisions(n)
         results = list(finished.outputs)

@@ -21,13 +21,13 @@ from aca._errors import OptionError
 from aca._field.reach import Captured
 from aca._field.recorder import Inspector, Recorder, Recording
 from aca._field.replayer import LARGE_GRADIENTS, LEFT_TO_AUTOGRAD
-from aca._options import budget_bytes
+from aca._options import Options, budget_bytes
 from aca._problem.problem import Problem
 from aca._stats import Stats
 from aca._torch.autograd import (
     saved_tensor_hooks_active,
 )
-from aca.solvers.algebra import real_size
+from aca.solvers.algebra import State, real_size
 
 _SCRATCH_TENSORS = 4  # a kernel's operands, result and workspace, in units of the largest tensor
 _SHARES_AT_ONCE = 2  # of one tensor's gradient: a sum, and the share that is added to it
@@ -150,11 +150,7 @@ class Budget(MemoryPlan):
 
     def _require_slots(self, problem: Problem) -> None:
         if not self._slots:
-            least = min(self._needs.values()) + self._per_checkpoint
-            raise OptionError(
-                f"memory_budget must be at least {least} bytes ({least / 2**20:.3g} MiB) for this "
-                f"solve, but is {problem.options.memory_budget!r}."
-            )
+            raise _too_small(problem.options, min(self._needs.values()) + self._per_checkpoint)
 
     def _open_graphs(self, problem: Problem) -> KeptEvaluations[KeptEvaluation]:
         """Room for the graphs of evaluations. It includes that for recomputing a step."""
@@ -261,18 +257,51 @@ def _step_bytes(
     states += stepper.extra_states(sum(real_size(x, batch_dims) for x in problem.z0))
     if options.event is not None:
         states += 3 * (stages + 1)  # the last step's interpolant, a copy and its cotangent
-    states += 3 * problem.copied_outputs
+    if options.readout is None:
+        states += 3 * problem.copied_outputs
+    else:  # one output at a time, with a sum and a share for each row of the interpolant
+        states += 3 + 2 * (stages + 2)
+    return (
+        (graphs - 1) * footprint.graph
+        + stages * max(footprint.result - state, 0)  # a slope may be a view of a larger tensor
+        + states * state
+        + snapshots * recorder.snapshot_bytes()
+        + _one_graph_bytes(footprint, recorder, state)
+    )
+
+
+def _one_graph_bytes(footprint: Footprint, recorder: Recorder, state: int) -> int:
+    """What any backward pass holds: one evaluation's graph, the kernels' scratch, the gradients."""
     largest = max(footprint.largest, state)
     return (
-        graphs * footprint.graph
-        + stages * max(footprint.result - state, 0)  # a slope may be a view of a larger tensor
+        footprint.graph
         + footprint.other_graphs
         + footprint.recomputed
         + 2 * footprint.workspace  # a backward kernel may take more than the forward one
         + max(_SCRATCH_TENSORS * largest, footprint.peak - footprint.graph + 2 * largest)
-        + states * state
         + _gradient_bytes(recorder)
-        + snapshots * recorder.snapshot_bytes()
         + 2 * recorder.copied_bytes()
         + _SMALL_CHANGE
+    )
+
+
+def slots_for_one_call(
+    options: Options, z0: State, footprint: Footprint, recorder: Recorder
+) -> int:
+    """How many checkpoints fit into the budget, where a step is one call, as in a scan."""
+    state = allocated_bytes(z0)
+    snapshot = recorder.snapshot_bytes()
+    need = _one_graph_bytes(footprint, recorder, state) + footprint.result
+    need += (_SWEEP_STATES + 1) * state + 3 * snapshot
+    per_checkpoint = max(state + 2 * snapshot, 1)
+    slots = ((budget_bytes(options.memory_budget) or 0) - need) // per_checkpoint
+    if slots < 1:
+        raise _too_small(options, need + per_checkpoint)
+    return slots
+
+
+def _too_small(options: Options, least: int) -> OptionError:
+    return OptionError(
+        f"memory_budget must be at least {least} bytes ({least / 2**20:.3g} MiB) here, but is "
+        f"{options.memory_budget!r}."
     )

@@ -99,7 +99,7 @@ class GraphCheck(BackwardPass):
     def attach(self, forward: ForwardPass, targets: Targets) -> Solution:
         values = [result.detach() for result in forward.results]
         graphs = forward.results if self.graph is None else []
-        return forward.assemble(self._join(values, forward.start, targets, graphs))
+        return forward.assemble(self.join(values, forward.start, targets, graphs))
 
     @untraced
     def gradients(

@@ -35,6 +35,7 @@ from aca._stepping.batched.loop import BatchedLoop
 from aca._stepping.batched.results import Results, give_up
 from aca._stepping.batched.solution import assemble as assemble_batch
 from aca._stepping.dense import Readings
+from aca._stepping.readout import ReadOut, Readout
 from aca._stepping.scalar import Callback, Observer, ScalarLoop, Trajectory, assemble, integrate
 from aca._stepping.scalar_events import Event
 from aca._torch.autograd import next_node_number
@@ -76,7 +77,7 @@ class ForwardPass(Outcome):
         """All that the backward pass needs to know of the field and the times."""
         recording = recorder.finish()
         if self.shift is not None:
-            recording = recording.with_shift(self.shift)
+            recording = recording.with_given([self.shift])
         if recording.late is not None:
             recording = seal_late_values(recording, self.store, self.open_tape, len(self.results))
         return recording
@@ -109,6 +110,7 @@ class ScalarDriver(Driver):
         if options.event is not None:
             self.event = Event(options, problem.field, problem.ends_on_zero)
         self.calls_hooks = bool(self._observers) or self.event is not None
+        self._readout = None if options.readout is None else Readout(problem)
         self.stepper: Stepping = problem.stepper
         """Takes the steps. A route may put its own here, after the first call."""
 
@@ -119,9 +121,9 @@ class ScalarDriver(Driver):
 
     def run(self, problem: ScalarProblem, carry: Carry) -> Outcome:
         loop = ScalarLoop(problem, problem.field, self.stepper, carry, self._observers)
-        trajectory = self._integrate(loop)
-        results = trajectory.values + trajectory.interpolants
-        return Outcome(results, partial(self._assemble, problem, trajectory, None))
+        read_out = None if self._readout is None else self._readout.through(problem.field)
+        trajectory = self._integrate(loop, read_out)
+        return Outcome(trajectory.flat(), partial(self._assemble, problem, trajectory, None))
 
     def record(
         self, problem: ScalarProblem, carry: Carry, recorder: Recorder, store: Store
@@ -133,18 +135,18 @@ class ScalarDriver(Driver):
             loop = ScalarLoop(problem, recorder, writer, carry, observers, writer.read)
         else:
             loop = ScalarLoop(problem, recorder, writer, carry, [writer])
-        trajectory = self._integrate(loop)
+        read_out = None if self._readout is None else writer.log_readouts(self._readout)
+        trajectory = self._integrate(loop, read_out)
         log = writer.log
+        log.tables = len(trajectory.tables)
         store.finish(log.steps, writer.result)
 
-        values = trajectory.values
-        if problem.timeline.outputs is None:
-            values = _copies_for_caller(values)
+        trajectory = trajectory._replace(last=_copies_for_caller(trajectory.last))
         is_refined = problem.gradient_control is not None
         readings = Readings() if is_refined and trajectory.interpolants else None
         is_leapfrog = is_refined and problem.stepper.carried_states > 0
         return ForwardPass(
-            values + trajectory.interpolants,
+            trajectory.flat(),
             partial(self._assemble, problem, trajectory, readings),
             log=log,
             store=store,
@@ -157,9 +159,9 @@ class ScalarDriver(Driver):
             sweep_wrappers=_sweep_wrappers(log, readings, None, problem.options.progress),
         )
 
-    def _integrate(self, loop: ScalarLoop) -> Trajectory:
+    def _integrate(self, loop: ScalarLoop, read_out: ReadOut | None) -> Trajectory:
         try:
-            return integrate(loop, self.event, self._stats)
+            return integrate(loop, self.event, self._stats, read_out)
         except Interrupted as cause:
             cause.h = abs(loop.h)
             raise
@@ -171,9 +173,8 @@ class ScalarDriver(Driver):
         readings: Readings | None,
         results: State,
     ) -> Solution:
-        members = len(problem.z0)
-        trajectory = trajectory._replace(values=results[:members], interpolants=results[members:])
-        return assemble(problem, trajectory, self.event, self._stats, readings)
+        trajectory = trajectory.with_flat(results)
+        return assemble(problem, trajectory, self.event, self._stats, readings, self._readout)
 
 
 MakeAttempter = Callable[[BatchedProblem, VectorField, Listener, Carry], Attempter]

@@ -85,7 +85,7 @@ def _is_plain(tape: ScalarTape, graphs: list[KeptEvaluation | None]) -> bool:
         type(tape.stepper) is RungeKutta
         and len(graphs) == tape.stepper.stage_count
         and all(graphs)
-        and tape.timeline.shift is None
+        and tape.log.has_linear_outputs
         and tape.replayer.effects.is_static
     )
 

@@ -39,7 +39,7 @@ def solve_by_autograd(problem: Problem, driver: Driver, parts: Parts) -> Solutio
 
 def with_kept_count(solution: Solution) -> Solution:
     """Note in its stats that a solution with a graph has that of every step."""
-    if any(map(has_graph, flatten(solution.z))):
+    if any(map(has_graph, flatten([solution.z, solution.z1]))):
         solution.stats.kept = solution.stats.accepted
     return solution
 

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from aca._adjoint.cotangents import ResultsAndCotangents, add, any_batched, rows_of, weighted_rows
+from aca._adjoint.scalar_readouts import ScalarReadouts
 from aca._adjoint.tape import ScalarLog, Tape, TapeInputs
 from aca._field.replayer import Cotangents
 from aca._field.side_effects import Snapshot
@@ -41,15 +42,22 @@ class ScalarTape(Tape):
 
     def __init__(self, log: ScalarLog, inputs: TapeInputs) -> None:
         super().__init__(log, inputs)
-        members = len(self.checkpoints[0].z)
-        of_values = inputs.cotangents[:members]
-        of_interpolants = inputs.cotangents[members:]
-        self.outputs = OutputCotangents(log, of_values, of_interpolants, inputs.readings)
-        self.last_cotangent = self.outputs.of_last_state
         self.stepper = log.stepper
         self.timeline = log.timeline
         if self.timeline.shift is not None:
             self.timeline = replace(self.timeline, shift=self.replayer.targets[-1])
+        members = len(self.checkpoints[0].z)
+        self.last_cotangent = inputs.cotangents[:members]
+        of_tables = inputs.cotangents[members : members + log.tables]
+        of_interpolants = inputs.cotangents[members + log.tables :]
+        of_states: Cotangents = [None] * members
+        self.readouts: ScalarReadouts | None = None
+        if log.readouts is None:
+            of_states = of_tables or of_states
+        else:
+            rows = _rows_by_step(log, (log.timeline.outputs or [])[: _count_rows(of_tables)])
+            self.readouts = ScalarReadouts(self, log, self.timeline, of_tables, rows)
+        self.outputs = OutputCotangents(log, of_states, of_interpolants, inputs.readings)
 
     def take(
         self,
@@ -76,12 +84,17 @@ class ScalarTape(Tape):
         return np.array([abs(self.times[n + 1] - self.times[n])])
 
     def is_read(self, n: int) -> bool:
-        return self.outputs.touches(n)
+        return self.outputs.touches(n) or bool(self.readouts and self.readouts.times_in(n))
 
     def outputs_with_cotangents(
         self, field: VectorField, n: int, step: Step
     ) -> ResultsAndCotangents:
-        return self.outputs.read_again(self.field_for_outputs(field, n), self.timeline, n, step)
+        field = self.field_for_outputs(field, n)
+        results, of_results = self.outputs.read_again(field, self.timeline, n, step)
+        if self.readouts is None:
+            return results, of_results
+        readouts, of_readouts = self.readouts.with_graphs(field, n, step)
+        return results + readouts, of_results + of_readouts
 
     def results(
         self, field: VectorField, n: int, step: Step, cotangent: Cotangents
@@ -90,8 +103,8 @@ class ScalarTape(Tape):
         results = list(step.z1)
         if len(cotangent) > len(step.z1):  # the next step has used the carried state too
             results += self._carried(n, step)
-        if self.timeline.shift is not None:
-            outputs, of_outputs = self.outputs.read_again(field, self.timeline, n, step)
+        if not self.log.has_linear_outputs:
+            outputs, of_outputs = self.read_to_pull(field, n, step)
             return results + outputs, cotangent + of_outputs
         direct = self.outputs.of_step(n)
         of_results = list(add(cotangent, direct.z1))
@@ -102,6 +115,14 @@ class ScalarTape(Tape):
             results += step.z0
             of_results += direct.z0
         return results, of_results
+
+    def read_to_pull(self, field: VectorField, n: int, step: Step) -> ResultsAndCotangents:
+        """`outputs_with_cotangents`, with any readouts already pulled back as far as the step."""
+        results, of_results = self.outputs.read_again(field, self.timeline, n, step)
+        if self.readouts is None:
+            return results, of_results
+        tensors, of_tensors = self.readouts.pulled_back(field, n, step)
+        return results + tensors, of_results + of_tensors
 
     def field_for_outputs(self, field: VectorField, n: int) -> VectorField:
         """`field`, for the stages that step n evaluates on demand after it has been taken."""
@@ -151,8 +172,7 @@ class OutputCotangents:
 
     Args:
         log: The steps.
-        values: For each member, the cotangent of its outputs, of shape (times, *shape). Without
-            `t_eval` it is that of the last state.
+        values: For each member, the cotangent of its outputs, of shape (times, *shape).
         interpolants: For each member, the cotangent of the packed interpolants of the last few
             steps, of shape (steps, 1 + stages, *shape). A step's first row is for its input.
         readings: Where those interpolants were read.
@@ -170,8 +190,6 @@ class OutputCotangents:
         self._outputs = times[: _count_rows(values)] if times else []
         self._step_rows = _rows_by_step(log, self._outputs)
         self._readings = readings
-        self.of_last_state: Cotangents = [None] * len(values) if times else values
-        """The cotangent of the last step's result. That is the output if there is no `t_eval`."""
 
     def touches(self, n: int) -> bool:
         """Whether step n may have any cotangent besides that of its result."""
@@ -219,15 +237,17 @@ class OutputCotangents:
         """The cotangent of step n's last stage, if `of_step` gives it to the next step."""
         found = StepCotangents()
         stages = self._log.stepper.extension.stages
-        if n >= 0 and self._log.timeline.shift is None and self._defers(n):
+        if n >= 0 and self._defers(n):
             self._add_own(found, n, range(len(stages) - 1, len(stages)), with_ends=False)
         return found.stages.get(stages[-1], [])
 
-    def inside(self, n: int) -> Outputs:
+    def inside(self, n: int, of_readouts: Outputs | None = None) -> Outputs:
         """Every time in step n at which the user read the state, in order, and the cotangents."""
         rows = self._step_rows.get(n, slice(0))
         times = self._outputs[rows]
         values = rows_of(self._values, rows) if self._outputs else []
+        if of_readouts is not None:
+            times, values = of_readouts
         dense_times, dense_values = self.dense_inside(n)
         if not dense_times:
             return Outputs(times, values)
@@ -290,7 +310,8 @@ class OutputCotangents:
         return found
 
     def _defers(self, n: int) -> bool:
-        return self._log.stepper.extension.ends_with_slope and self._log.hands_on(n)
+        log = self._log
+        return log.has_linear_outputs and log.stepper.extension.ends_with_slope and log.hands_on(n)
 
     def _add_own(self, found: StepCotangents, n: int, columns: range, *, with_ends: bool) -> None:
         """Add the cotangents of step n's interpolant and outputs, for these interpolant stages."""

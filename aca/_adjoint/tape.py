@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from aca._adjoint.cotangents import ResultsAndCotangents
+from aca._adjoint.readouts import ReadoutLog
 from aca._errors import ReplayError
 from aca._field.recorder import Precision
 from aca._field.replayer import Cotangents, Replayer
@@ -43,6 +44,7 @@ class StepLog:
     """The side effects before `Stepper.start`, if a replay skips the work that led up to it."""
     before_step: dict[int, Snapshot] = field(default_factory=dict)
     """The same before `Stepper.step`: after a rejected attempt, for example."""
+    readouts: ReadoutLog | None = None
 
     @property
     def steps(self) -> int:
@@ -55,8 +57,15 @@ class ScalarLog(StepLog):
     stepper: Stepper
     errors: list[float] = field(default_factory=list)
     """Each step's error estimate, in units of the tolerance."""
+    tables: int = 0
+    """How many of the results are tables of outputs. They follow the last state."""
     before_reading: dict[int, tuple[int, Snapshot]] = field(default_factory=dict)
     """How many evaluations after `step` a callback changed the side effects, and to what."""
+
+    @property
+    def has_linear_outputs(self) -> bool:
+        """Whether each output is a sum of its step's input and stages, with constant weights."""
+        return self.timeline.shift is None and self.readouts is None
 
     def ends(self, n: int) -> tuple[float, float]:
         return self.times[n], self.times[n + 1]
@@ -90,6 +99,8 @@ class BatchedLog(StepLog):
     event: EventFunction | None = None
     lengths: list[int] = field(default_factory=list)
     """How many tensors each part of the `Results` has."""
+    first_readouts: dict[int, int] = field(default_factory=dict)
+    """For each step that has outputs, the number of its first call among the `readouts`."""
 
 
 class Checkpoint(NamedTuple):
@@ -284,6 +295,10 @@ class Check:
             self._failed_step = torch.where(missed, step, earlier)
         elif missed:
             raise self._error(step)
+
+    def compare_digests(self, step: int, replayed: Tensor, recorded: Tensor) -> None:
+        """Check the `digest` of some results of a step."""
+        self.compare(step, [torch.zeros_like(recorded)], [replayed], [recorded], slack=1)
 
     def finish(self) -> None:
         verdict = self._failed_step

@@ -18,9 +18,11 @@ side effects by itself, which saves the memory.
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
+from aca._adjoint.readouts import ReadoutLog
 from aca._adjoint.stores import Store
 from aca._adjoint.tape import BatchedLog, Checkpoint, Entry, ScalarLog, StepLog
 from aca._field.recorder import Mark, Recorder
@@ -29,6 +31,7 @@ from aca._problem.problem import BatchedProblem, ScalarProblem
 from aca._stepping.batched.attempt import Listener, Report
 from aca._stepping.batched.finish import FinishedStep
 from aca._stepping.batched.step import EventHits, Summary
+from aca._stepping.readout import ReadOut, Readout
 from aca._stepping.scalar import Attempt, Observer
 from aca.solvers.algebra import Scalar, State
 from aca.solvers.stepper import Carry, Interval, Step, Stepping, Transform, VectorField
@@ -50,6 +53,11 @@ class TapeWriter:
         self._after_step = recorder.first_mark
         self._after_last_step = recorder.first_mark
         """The side effects where a replay of the steps so far would leave them."""
+
+    def log_readouts(self, readout: Readout) -> ReadOut:
+        """The function by which the loop must call the readout."""
+        self.log.readouts = ReadoutLog(readout)
+        return partial(self.log.readouts.record, self._recorder)
 
     def _log_step(self, t1: float, choices: object, replays_alike: bool = True) -> int:
         """Add the step that has just been taken to the log, and return its number.
@@ -168,6 +176,9 @@ class BatchedWriter(TapeWriter, Listener):
         self._has_started = True
         self._choices: object = None
 
+    def read_out(self, readout: Readout, field: VectorField) -> ReadOut:
+        return self.log_readouts(readout)
+
     def before_start(self) -> None:
         # A compiled attempt makes no further call before `after_step`.
         mark = self._recorder.mark()
@@ -202,6 +213,8 @@ class BatchedWriter(TapeWriter, Listener):
             hits_on_host = [x.cpu().numpy().reshape(len(report.t), -1).copy() for x in hits]
         with np.errstate(over="ignore"):
             lengths = report.h.astype(np.float32)
+        if self.log.readouts is not None:
+            self.log.first_readouts[n] = len(self.log.readouts)
         self.log.entries.append(Entry(report.decisions, summary, hits_on_host, lengths))
 
         assert self._before_start.snapshot is not None

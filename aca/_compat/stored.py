@@ -26,8 +26,8 @@ from aca._stepping.dense import DenseOutput, Evaluator
 Data = dict[str, Any]
 """Stored values, by name."""
 
-_FORMAT = 4
-_TENSORS = ("t", "z", "event_t", "event_times", "reached", "failed", "switch_times")
+_FORMAT = 5
+_TENSORS = ("t", "z", "z1", "event_t", "event_times", "reached", "failed", "switch_times")
 _OF_DENSE = ("interpolants", "spans", "valid_until", "in_unit_time", "direction")
 _OF_EVALUATOR = ("end", "eps", "is_whole", "last", "last_time", "event_t")
 
@@ -101,12 +101,20 @@ def _open_solution(data: Data) -> Solution:
         raise ValueError(f"This Solution has format {data['format']}; it needs a newer aca.")
     if data["evaluator"] is None:
         evaluator = None
-    elif data["format"] == _FORMAT:
+    elif data["format"] >= 4:
         evaluator = _evaluator(data["evaluator"])
     else:
         evaluator = _from_format_3(data["evaluator"])
     tensors: Data = {name: data.get(name) for name in _TENSORS}
+    if data["format"] < 5:
+        tensors["z1"] = _last_state(data)
     return Solution(**tensors, stats=Stats(**data["stats"]), _evaluate=evaluator)
+
+
+def _last_state(data: Data) -> object:
+    """Formats before 5 have no `z1`. With `t_eval`, the solve may have gone on past its outputs."""
+    batch_dims = 0 if data.get("failed") is None else 1
+    return data["z"] if data["t"].dim() == batch_dims else None
 
 
 _open_solution.__module__ = "aca"
@@ -201,7 +209,7 @@ def _from_records(old: Any) -> Evaluator:
 
 def _set_state(solution: Solution, state: Data) -> None:
     records = {name: _from_records(x) for name, x in state.items() if isinstance(x, _Record)}
-    solution.__init__(**state | records)  # type: ignore[misc]
+    solution.__init__(**state | records, z1=_last_state(state))  # type: ignore[misc]
 
 
 Solution.__setstate__ = _set_state  # type: ignore[attr-defined]

@@ -50,7 +50,7 @@ def odeint(
             `t`), `interp` and `perturb`. These of `aca.Options` pass through: `gradient`,
             `checkpoints`, `memory_budget`, `compile`, `process_group`, `neval_max`, `args`,
             `gradient_rtol`, `mass`, `callback`, `progress`, `print_neval`, `per_sample`,
-            `on_failure`, `on_jump`, `event_direction` and `switches`.
+            `on_failure`, `on_jump`, `event_direction`, `switches` and `readout`.
         event_fn: Stop where `event_fn(t, y)` first reaches zero. `t` must then hold two times: the
             start, and one that gives only the direction.
 
@@ -236,5 +236,7 @@ def odeint_dense(
     call = Translation(
         func, y0, rtol=rtol, atol=atol, method=method, options=options, gradient="backprop"
     )
+    if (options or {}).get("readout") is not None:
+        raise OptionError("readout and odeint_dense cannot be combined: there are no output times.")
     t = torch.stack([as_time(end).cpu().reshape(()) for end in (t0, t1)])
     return call.solve(t, t1=t[1], dense_output=True).evaluate

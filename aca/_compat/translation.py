@@ -25,13 +25,14 @@ from aca._compat.conventions import (
     onto_zero,
 )
 from aca._errors import OptionError, SolveError, bad_value, suggestion, warn
-from aca._field.state import Layout, Nest, flatten, is_too_deep, precise_dtype
+from aca._field.state import Layout, Nest, flatten, is_too_deep, nesting_of, precise_dtype
 from aca._options import Gradient, Options, batch_hint, is_count, stepper_for
 from aca._problem.build import build_problem
-from aca._problem.problem import BatchedProblem, ScalarProblem
+from aca._problem.problem import BatchedProblem, Problem, ScalarProblem
 from aca._problem.time_reader import HostReader
 from aca._solution import Solution
 from aca._solve import run
+from aca._stepping.readout import read_out_afterwards
 from aca._stepping.scalar import Observer
 from aca._torch.host import is_any, is_vmapped
 from aca.solvers.runge_kutta import RungeKutta
@@ -45,7 +46,7 @@ _ADAPTIVE = ("safety", "min_step", "max_step", "norm", "step_t", "jump_t")
 _OWN = (
     *("gradient", "checkpoints", "memory_budget", "compile", "process_group", "neval_max"),
     *("gradient_rtol", "mass", "args", "callback", "progress", "print_neval"),
-    *("per_sample", "on_failure", "on_jump", "event_direction", "switches"),
+    *("per_sample", "on_failure", "on_jump", "event_direction", "switches", "readout"),
 )
 _SMALL_STATE = 1e-3  # below this, torchdiffeq's default atol is over a millionth of the state
 # torchdiffeq's default tolerances.
@@ -95,7 +96,9 @@ class Translation:
     def integrate(self, t: Tensor) -> Nest:
         # torchdiffeq has no limit on evaluations, but an exported program must come to an end.
         limit = None if torch.compiler.is_exporting() else sys.maxsize
-        return joined(self.solve(t, t_eval=t, neval_max=limit).z)
+        has_readout = "readout" in self._given
+        z = self.solve(t, t_eval=t, neval_max=limit).z
+        return z if has_readout else joined(z)
 
     def until_event(self, t: Tensor, event_fn: Callable[..., Tensor]) -> tuple[Tensor, Nest]:
         """Solve from `t[0]`, in the direction of `t[1]` but without an end, until the event."""
@@ -120,16 +123,23 @@ class Translation:
         self, t: Tensor, never: Tensor | float, event_fn: Callable[..., Tensor]
     ) -> tuple[Tensor, Nest]:
         """`never` is the end of the solve: inf or -inf, for all samples or for each."""
+        readout = self._given.get("readout")
         solution = self.solve(t, t1=never, event=event_fn)
         layout = Layout(self._y0)
         event_t = solution.t
         if self._is_batched_loop or solution.switch_times is not None:
-            event_t = onto_zero(event_fn, layout, event_t, solution.z, as_time(never))
-        ends = zip(flatten(self._y0), flatten(solution.z), strict=True)
+            event_t = onto_zero(event_fn, layout, event_t, solution.z1, as_time(never))
+        first = self._y0
+        if readout is not None:
+            start = as_time(t[0]).to(layout.device, layout.time_dtype).expand_as(event_t)
+            first = readout(start, layout.present_copy(flatten(self._y0)))
+        ends = [torch.stack(pair) for pair in zip(flatten(first), flatten(solution.z), strict=True)]
         if isinstance(t, Tensor) and t.is_floating_point():
             dtype = precise_dtype(event_t.device) if t.dtype == torch.float64 else t.dtype
             event_t = event_t.to(dtype)
-        return event_t, joined(layout.nest([torch.stack(pair) for pair in ends]))
+        if readout is not None:
+            return event_t, nesting_of(first, "readout must return").nest(ends)
+        return event_t, joined(layout.nest(ends))
 
     def solve(self, t: Tensor, **ours: Any) -> Solution:
         """Solve from `t[0]`, with the translated options and the `aca.Options` in `ours`."""
@@ -156,10 +166,9 @@ class Translation:
                     "max_num_steps and func's callback methods cannot be combined with "
                     f"{_BATCHED}. Use the options neval_max and callback."
                 )
-            solution = run(problem, self._observers, self._targets)
             if isinstance(problem.timeline, GridOutputs):
-                return problem.timeline.with_slopes(problem.field, solution)
-            return solution
+                return self._solve_with_slopes(problem, problem.timeline)
+            return run(problem, self._observers, self._targets)
         except SolveError as error:
             raise as_assertion(error) from None
         except OptionError as error:
@@ -169,6 +178,14 @@ class Translation:
             name, _, rest = str(error).partition(" ")
             error.args = (f"{theirs.get(name, name)} {rest}",)
             raise
+
+    def _solve_with_slopes(self, problem: Problem, timeline: GridOutputs) -> Solution:
+        """The slopes are added to the states, so any readout must wait for them."""
+        plain = replace(problem, options=replace(problem.options, readout=None))
+        solution = timeline.with_slopes(problem.field, run(plain, self._observers, self._targets))
+        return (
+            solution if problem.options.readout is None else read_out_afterwards(problem, solution)
+        )
 
     def _report_unused_options(self) -> None:
         for name in {"on_event", "max_events"}.intersection(self._given):

@@ -101,7 +101,8 @@ class Probe:
         first_node = next_node_number()
         name = transform.name if isinstance(transform, OtherFunction) else None
         is_second_call = name is None and self._calls[None] == 1
-        constants = self.caches.first_constants if is_second_call else ()
+        looks_for_scratch = is_second_call and not self._effects.bindings.replays_everything
+        constants = self.caches.first_constants if looks_for_scratch else ()
         is_new = self.is_new(name)
         operations = _Operations(self._effects, is_new, constants, self._first_node)
 
@@ -187,6 +188,7 @@ class Probe:
         `unread` has the ids of the constants from the first call that this one did not read.
         """
         is_due = self._calls[None] <= WATCHED_CALLS or bool(self.caches.stashed) or not is_func
+        is_due |= self._effects.bindings.replays_everything
         new = self.used.add(tensors)
         if new:
             self.caches.note_uses(new)

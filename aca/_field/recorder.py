@@ -25,6 +25,7 @@ from aca._torch.autograd import (
     parametrization_cache,
     result_types,
     saved_tensor_hooks_active,
+    versions,
 )
 from aca._torch.graphs import Survey
 from aca.solvers.algebra import Scalar, State
@@ -333,16 +334,23 @@ class Recording:
     """False if the forward pass has kept graphs, since those hold the field's own tensors."""
     draws_elsewhere: bool = False
     """Whether it has been seen to draw from Python's or NumPy's global generator."""
-    has_shift: bool = False
-    """Whether the last of `tensors` is not the field's, but carries the gradients of the times."""
+    given: int = 0
+    """How many of `tensors`, the last ones, are not the field's but are given to it by the tape.
+
+    A solve has one that carries the gradients of its times, and a scan has those in its `xs`.
+    """
 
     @property
     def field_tensors(self) -> list[Tensor]:
-        return self.tensors[:-1] if self.has_shift else self.tensors
+        return self.tensors[: len(self.tensors) - self.given]
 
-    def with_shift(self, shift: Tensor) -> Recording:
-        tensors, versions = [*self.tensors, shift], [*self.versions, None]
-        return replace(self, tensors=tensors, versions=versions, has_shift=True)
+    def with_given(self, tensors: list[Tensor]) -> Recording:
+        return replace(
+            self,
+            tensors=[*self.tensors, *tensors],
+            versions=[*self.versions, *versions(tensors)],
+            given=len(tensors),
+        )
 
 
 class Precision:

@@ -450,17 +450,17 @@ def choose_targets(recording: Recording, history: State | None) -> State:
     """Under `create_graph`, stand-ins stay attached, and leaves behind z0 get one too."""
     tensors = recording.tensors
     captured = recording.effects.captured
-    shift = tensors[len(recording.field_tensors) :]
+    given = tensors[len(recording.field_tensors) :]
     computed = [x for x in tensors if x.grad_fn is not None]
     held = [x for x in computed if id(x) in captured.slots]
-    swapped = set(map(id, [*shift, *filter(captured.is_only_in_root, held)]))
+    swapped = set(map(id, [*given, *filter(captured.is_only_in_root, held)]))
     if history is not None:
         swapped.update(map(id, leaves_of([*history, *computed])))
         return [_alias(x) if id(x) in swapped else x for x in tensors]
     others = [x for x in tensors if id(x) not in swapped and x.requires_grad]
     swapped.update(id(x) for x in entangled(others) if id(x) in captured.slots)
     if not recording.allows_stand_ins:
-        swapped = set(map(id, shift))
+        swapped = set(map(id, given))
     return [x.detach().requires_grad_() if id(x) in swapped else x for x in tensors]
 
 

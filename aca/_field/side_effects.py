@@ -52,6 +52,7 @@ Values = dict[Slot, object]
 WATCHED_CALLS = 2
 """The first calls, which are always looked into. The second shows what is reused from the first."""
 
+_LONGEST_HISTORY = 256  # items; each snapshot has them all, so the cost is quadratic up to here
 _LONGEST_WAIT = 120.0  # seconds
 _CHANGED = threading.Condition()
 _CLAIMS: list[_Claim] = []
@@ -309,9 +310,13 @@ class Bindings:
     - A slot that a `scan` finds changed is state: snapshots hold its value.
     - Any other slot that the field writes starts each replayed step at its initial value, so that
       the field computes the value again, this time with a graph.
+
+    A scan's step may read what it counts or appends, so a scan `replays_everything`: there are no
+    counters then, and only a long container is a log.
     """
 
     def __init__(self, captured: Captured) -> None:
+        self.replays_everything = False
         self._captured = captured
         self._latest: dict[Place, Contents] = {}
         """The contents of each place that a scan has found changed."""
@@ -349,7 +354,8 @@ class Bindings:
                 self._state[slot] = None
                 self._captured.extend(new, slot)
             self._written[slot] = None
-            if after_func and self._scans < WATCHED_CALLS and _has_risen(old, new):
+            may_count = after_func and self._scans < WATCHED_CALLS and not self.replays_everything
+            if may_count and _has_risen(old, new):
                 self._rises[slot] += 1
         if after_func:
             self._scans += 1
@@ -477,7 +483,7 @@ class Bindings:
             now = place.read()
             if isinstance(place, Hooks):
                 place.initial = now
-            elif place.is_sequence and len(now) != len(before) and self._scans:
+            elif len(now) != len(before) and self._is_log(place, len(now)):
                 self.logs.add(place)
                 self._state = {slot: None for slot in self._state if slot.place is not place}
             else:
@@ -487,6 +493,12 @@ class Bindings:
                     for key in keys
                 ]
         return changes
+
+    def _is_log(self, place: Place, length: int) -> bool:
+        """Whether to stop restoring a container whose length has changed."""
+        if self.replays_everything:
+            return length > _LONGEST_HISTORY
+        return place.is_sequence and self._scans > 0
 
     def _reset(self, slots: Values | dict[Slot, None], values: Values) -> None:
         for slot in slots:

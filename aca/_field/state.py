@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -15,36 +16,58 @@ from aca.solvers.transfer import has_float64
 Nest = Any
 """A state as the user has it: a tensor, or tuples, lists and dicts of them, to any depth."""
 
+_shape_of = attrgetter("shape")
 _NESTS = (tuple, list, dict)
 MOST_LEVELS = 256
 """Nests are walked by recursion, which takes up to three of Python's 1000 frames per level."""
 
 
-class Layout:
-    """The nesting, shapes and dtypes of a state. It holds none of the tensors."""
+class Nesting:
+    """The nesting and shapes of a nest of tensors. It holds none of the tensors."""
+
+    def __init__(self, nest: Nest, members: list[Tensor]) -> None:
+        self.is_tensor = isinstance(nest, Tensor)
+        self.shapes = list(map(_shape_of, members))
+        self._skeleton = _fill(nest, iter(self.shapes))
+
+    def nest(self, members: Sequence[object]) -> Nest:
+        return members[0] if self.is_tensor else _fill(self._skeleton, iter(members))
+
+    def align(self, value: Nest) -> list[Any] | None:
+        """The parts of `value` in member order, or None if it is nested differently."""
+        parts: list[Any] = []
+        return parts if _align(self._skeleton, value, parts) else None
+
+    def tensors_of(self, value: Nest) -> State | None:
+        """The same, but None also unless the parts are tensors of these shapes."""
+        parts = self.align(value)
+        if parts is None or not all(isinstance(part, Tensor) for part in parts):
+            return None
+        return parts if list(map(_shape_of, parts)) == self.shapes else None
+
+    def __str__(self) -> str:
+        return describe(self._skeleton)
+
+
+class Layout(Nesting):
+    """The nesting, shapes and dtypes of a solve's state."""
 
     def __init__(self, z0: Nest) -> None:
         if is_too_deep(z0):
             raise OptionError(f"z0 must be a finite nest of tensors, but is {describe(z0)}.")
         members = flatten(z0)
         _check_members(members)
-        self.is_tensor = isinstance(z0, Tensor)
-        self.shapes: list[torch.Size] = []
+        super().__init__(z0, members)
         self.dtypes: list[torch.dtype] = []
         self.working_dtypes: list[torch.dtype] = []
         """Half precision would swallow small steps, so the solver works in float32."""
         for member in members:
-            self.shapes.append(member.shape)
             self.dtypes.append(member.dtype)
             self.working_dtypes.append(torch.promote_types(member.dtype, torch.float32))
         self.is_promoted = self.dtypes != self.working_dtypes
         self.device = members[0].device
         is_double = torch.float64 in self.dtypes or torch.complex128 in self.dtypes
         self.time_dtype = torch.float64 if is_double else torch.float32
-        self._skeleton = _fill(z0, iter(self.shapes))
-
-    def nest(self, members: Sequence[object]) -> Nest:
-        return members[0] if self.is_tensor else _fill(self._skeleton, iter(members))
 
     def example(self) -> Nest:
         """A state of this layout that takes next to no memory."""
@@ -67,13 +90,15 @@ class Layout:
         """A copy for a callback or an event function, which may write into it."""
         return self.present([member.clone() for member in members])
 
-    def align(self, value: Nest) -> list[Any] | None:
-        """The parts of `value` in member order, or None if it is nested differently."""
-        parts: list[Any] = []
-        return parts if _align(self._skeleton, value, parts) else None
 
-    def __str__(self) -> str:
-        return describe(self._skeleton)
+def nesting_of(value: Nest, demand: str) -> Nesting:
+    """Raise unless the value is a nest of tensors. `demand` begins the message."""
+    parts = [] if is_too_deep(value) else flatten(value)
+    if not parts or not all(isinstance(part, Tensor) for part in parts):
+        raise OptionError(
+            f"{demand} a tensor, or tuples, lists and dicts of tensors, not {describe(value)}."
+        )
+    return Nesting(value, parts)
 
 
 def flatten(value: Nest) -> list[Any]:
@@ -121,6 +146,11 @@ def _describe(value: Nest) -> str:
 def broadcasts(shape: torch.Size, to: torch.Size) -> bool:
     sizes = zip(reversed(shape), reversed(to), strict=False)
     return len(shape) <= len(to) and all(own in (1, full) for own, full in sizes)
+
+
+def refill(nest: Nest, leaves: Iterable[object]) -> Nest:
+    """A copy of the nest that has other leaves."""
+    return _fill(nest, iter(leaves))
 
 
 def rebuild_sequence(like: Nest, items: list[object]) -> Nest:

@@ -125,9 +125,8 @@ def _build(
         "has_default_rtol": options.rtol is None,
     }
     problem: ScalarProblem | BatchedProblem
+    field.call.others = other_functions(options, is_batched_loop)
     if is_batched_loop:
-        others = changed(options, "event", "on_jump", "on_event")
-        field.call.others = {name: getattr(options, name) for name in others}
         batched_timeline = build_batched_timeline(options, layout, adaptive=adaptive)
         problem = BatchedProblem(timeline=batched_timeline, **settings)
     else:
@@ -138,6 +137,14 @@ def _build(
     if math.isfinite(problem.timeline.extent.end) or options.event is not None:
         return problem
     return _for_steady_state(problem)
+
+
+def other_functions(options: Options, is_batched_loop: bool) -> dict[str, Callable[..., Any]]:
+    """The options that are recorded and replayed as the field is. See `Call.others`."""
+    names = ["event", "on_jump", "on_event"] if is_batched_loop else []
+    if options.t_eval is not None:  # else the readout is called once, after the solve
+        names.append("readout")
+    return {name: getattr(options, name) for name in changed(options, *names)}
 
 
 def _for_steady_state(problem: ScalarProblem | BatchedProblem) -> BatchedProblem:
@@ -163,7 +170,7 @@ def for_batched_loop(problem: ScalarProblem, cause: str) -> BatchedProblem:
     )
     if tolerance is not None:
         settings["tolerance"] = replace(tolerance, norm=batched_norm(options, layout))
-    problem.field.call.others = {} if options.event is None else {"event": options.event}
+    problem.field.call.others = other_functions(options, is_batched_loop=True)
     return BatchedProblem(**settings)
 
 

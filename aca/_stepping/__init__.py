@@ -7,6 +7,7 @@ batched/        the loop whose times are tensors, with an entry per sample
 Both loops take their steps with `solvers`, and share these:
 
 dense           the solution between step times, and `Solution.evaluate`
+readout         the option `readout`, and stacking its results
 events          calling the event function, and finding where in a step it crosses zero
 leaps           looking beside the jumps of an event function
 failures        why a solve cannot go on

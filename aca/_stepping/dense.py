@@ -6,13 +6,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from aca._errors import OptionError, ReplayError
 from aca._field.state import Layout, Nest
@@ -62,6 +64,15 @@ class Interpolant:
         """b_i(θ), along a new last axis."""
         flat = stage_weights(self.coefficients, theta.flatten(), 1.0)
         return flat.reshape(*theta.shape, flat.shape[1])
+
+    def tensors(self) -> State:
+        return [*self.z0, *self.z1, *chain(*self.stages)]
+
+    def with_tensors(self, tensors: State) -> Self:
+        """A copy that has these in place of its `tensors`."""
+        members = len(self.z0)
+        z0, z1, *stages = (tensors[i : i + members] for i in range(0, len(tensors), members))
+        return replace(self, z0=z0, z1=z1, stages=stages)
 
     def detached(self) -> Interpolant:
         z0 = [x.detach() for x in self.z0]

@@ -32,6 +32,7 @@ from aca._stepping.dense import DenseOutput, Evaluator, Interpolant, Readings
 from aca._stepping.events import longest_step
 from aca._stepping.failures import is_past_horizon, never_happens, unsolved_step, why_stalled
 from aca._stepping.progress import time_bar
+from aca._stepping.readout import ReadOut, Readout, Rows, read_out_afterwards
 from aca._stepping.scalar_events import Crossing, Event
 from aca._torch.host import is_any
 from aca._torch.transforms import transforms_active
@@ -182,8 +183,10 @@ class ScalarLoop:
 class Trajectory(NamedTuple):
     """The tensors that a forward pass produced, before they are nested and handed to the user."""
 
-    values: State
-    """The state at each output time, stacked; without output times, the last step's result."""
+    last: State
+    """The last step's result."""
+    tables: State
+    """The state or its readout at each output time, stacked; without output times, nothing."""
     interpolants: State
     """Those of all steps for dense output, or that of the step in which the event fell, or none."""
     knots: list[float]
@@ -191,12 +194,23 @@ class Trajectory(NamedTuple):
     crossing: Crossing | None
     """Where the event ended the solve, if it did."""
 
+    def flat(self) -> State:
+        return [*self.last, *self.tables, *self.interpolants]
 
-def integrate(loop: ScalarLoop, event: Event | None, stats: Stats) -> Trajectory:
+    def with_flat(self, flat: State) -> Trajectory:
+        members = len(self.last)
+        first_interpolant = members + len(self.tables)
+        tables = flat[members:first_interpolant]
+        return Trajectory(flat[:members], tables, flat[first_interpolant:], *self[3:])
+
+
+def integrate(
+    loop: ScalarLoop, event: Event | None, stats: Stats, read_out: ReadOut | None
+) -> Trajectory:
     """Run the loop to the end of the timeline, or until the event happens."""
     problem = loop.problem
     timeline = problem.timeline
-    outputs = OutputCollector(problem, loop.reading_field)
+    outputs = OutputCollector(problem, loop.reading_field, read_out)
     interpolants: list[State] = []
     knots: list[float] = []
     crossing = None
@@ -223,8 +237,8 @@ def integrate(loop: ScalarLoop, event: Event | None, stats: Stats) -> Trajectory
                 break
             del attempt, step  # or the stages would stay alive through the next step
 
-    values = z if timeline.outputs is None else outputs.stacked()
-    return Trajectory(values, concatenate(interpolants), knots, crossing)
+    tables = [] if timeline.outputs is None else outputs.stacked()
+    return Trajectory(z, tables, concatenate(interpolants), knots, crossing)
 
 
 def _find_crossing(event: Event, loop: ScalarLoop, attempt: Attempt) -> Crossing | None:
@@ -251,10 +265,13 @@ class OutputCollector:
     """The states at the output times that the loop has passed.
 
     Without a graph they are written in place, into one block that has a row for every output time.
-    Otherwise each step adds a block, and the blocks are joined at the end.
+    Otherwise each step adds a block, and the blocks are joined at the end. With `read_out`, its
+    results are collected in place of the states.
     """
 
-    def __init__(self, problem: ScalarProblem, field: VectorField) -> None:
+    def __init__(
+        self, problem: ScalarProblem, field: VectorField, read_out: ReadOut | None
+    ) -> None:
         self._stepper = problem.stepper
         self._field = field
         self._timeline = problem.timeline
@@ -262,7 +279,10 @@ class OutputCollector:
         self._count = 0
         self._in_place = not (torch.is_grad_enabled() or transforms_active())
         self._blocks: list[State] = []
-        if self._times:
+        self._read_out = read_out
+        if read_out is not None:
+            self._readouts = Rows(len(self._times))
+        elif self._times:
             rows = len(self._times) if self._in_place else 0
             self._blocks.append([x.new_empty(rows, *x.shape) for x in problem.z0])
 
@@ -278,6 +298,13 @@ class OutputCollector:
         stop = self._timeline.outputs_until(until)
         self._count = stop
         times = self._times[start:stop]
+        if self._read_out is not None:
+            timeline = self._timeline
+            interpolant = interpolant_for(self._stepper, self._field, timeline, step, ends, times)
+            for time in times:
+                z = read_one(timeline, interpolant, ends, time)
+                self._readouts.append(self._read_out(output_time(timeline, time), z))
+            return
         out = [rows[start:stop] for rows in self._blocks[0]] if self._in_place else None
         block = read_outputs(self._stepper, self._field, self._timeline, step, ends, times, out=out)
         if out is None:
@@ -285,6 +312,8 @@ class OutputCollector:
 
     def stacked(self) -> State:
         """The outputs along a first axis. There are fewer than times if an event came first."""
+        if self._read_out is not None:
+            return self._readouts.stacked()
         if not self._in_place:
             return concatenate(self._blocks)
         count = self._count
@@ -329,6 +358,40 @@ def read_outputs(
     return out
 
 
+def interpolant_for(
+    stepper: Stepper,
+    field: VectorField,
+    timeline: ScalarTimeline,
+    step: Step,
+    ends: tuple[float, float],
+    outputs: list[GivenTime],
+) -> Interpolant:
+    """What `read_one` needs for these outputs. It has no stages if all lie at the step's ends."""
+    first, last = split_at_ends(timeline, ends, outputs)
+    stages = interpolant_stages(stepper, field, step) if first < last else []
+    return Interpolant(step.z0, step.z1, stages, stepper.extension.weights)
+
+
+def read_one(
+    timeline: ScalarTimeline, interpolant: Interpolant, ends: tuple[float, float], output: GivenTime
+) -> State:
+    """The state at one output time, from the interpolant of a step between the times `ends`."""
+    if timeline.coincides(output, ends[0]):
+        return interpolant.z0
+    if timeline.coincides(output, ends[1]):
+        return interpolant.z1
+    start, h, _, _ = timeline.interval(*ends)
+    weights = _weights(interpolant.coefficients, start, h, timeline.given_with_grad([output]))
+    stages_by_member = zip(*interpolant.stages, strict=True)
+    pairs = zip(interpolant.z0, stages_by_member, strict=True)
+    return [interpolate(z0[None], stages, weights)[0] for z0, stages in pairs]
+
+
+def output_time(timeline: ScalarTimeline, output: GivenTime) -> Scalar:
+    time = timeline.given_with_grad([output])
+    return time[0] if isinstance(time, Tensor) else output.value
+
+
 def split_at_ends(
     timeline: ScalarTimeline, ends: tuple[float, float], outputs: list[GivenTime]
 ) -> tuple[int, int]:
@@ -349,9 +412,15 @@ def split_at_ends(
 
 def output_weights(stepper: Stepper, start: Scalar, h: Scalar, times: Array | Tensor) -> Tensor:
     """h·b_i(θ) at θ = (times - start) / h, shaped (times, stages)."""
+    return _weights(stepper.extension.weights, start, h, times)
+
+
+def _weights(
+    coefficients: Array | Tensor, start: Scalar, h: Scalar, times: Array | Tensor
+) -> Tensor:
     if isinstance(h, Tensor) and not isinstance(times, Tensor):
         times = upload(times, h.dtype, h.device)
-    return stage_weights(stepper.extension.weights, (times - start) / h, h)
+    return stage_weights(coefficients, (times - start) / h, h)
 
 
 def interpolant_stages(stepper: Stepper, field: VectorField, step: Step) -> list[State]:
@@ -382,17 +451,20 @@ def assemble(
     event: Event | None,
     stats: Stats,
     readings: Readings | None,
+    readout: Readout | None,
 ) -> Solution:
     """The solution of a solve that took steps. Its dense output reports to `readings`."""
     timeline = problem.timeline
-    values = trajectory.values
+    tables = trajectory.tables
+    if readout is not None:
+        tables = tables or readout.no_rows(problem)
     crossing = trajectory.crossing
     dense = None
     if trajectory.interpolants:
         dense = _dense_output(problem, trajectory, stats.accepted, readings)
     if event is None or crossing is None or dense is None:
         end = GivenTime(timeline.end, timeline.end_source)
-        return _solution(problem, stats, values, dense, end)
+        return _solution(problem, stats, trajectory.last, tables, readout, dense, end)
 
     event_t = event.differentiable_time(crossing, dense)
     # The state has the value that the search found, and the gradient of the dense output. The dense
@@ -401,10 +473,11 @@ def assemble(
     at_event = [
         found.detach() + (x - x.detach()) for found, x in zip(crossing.z, interpolated, strict=True)
     ]
-    if timeline.outputs is None:
-        values = [x.clone() for x in at_event]
+    last = [x.clone() for x in at_event]
     end = GivenTime(crossing.time)
-    return _solution(problem, stats, values, dense, end, event_t=event_t, at_event=at_event)
+    return _solution(
+        problem, stats, last, tables, readout, dense, end, event_t=event_t, at_event=at_event
+    )
 
 
 def _dense_output(
@@ -435,14 +508,15 @@ def stay_at_start(problem: ScalarProblem, stats: Stats, fired: bool) -> Solution
     line = _tangent_line(problem)
     source = timeline.sources[timeline.start] if fired else timeline.end_source
     end = GivenTime(timeline.start, source)
-    if timeline.outputs is None:
-        values = line.at_one(timeline.tensor_of([end], device)[0])
-    else:
+    last = line.at_one(timeline.tensor_of([end], device)[0])
+    tables = []
+    if timeline.outputs is not None:
         reached = timeline.outputs[: timeline.outputs_until(timeline.start)]
-        values = line.at(timeline.tensor_of(reached, device))
+        tables = line.at(timeline.tensor_of(reached, device))
     event_t = timeline.tensor_of([end], device)[0] if fired else None
     dense = line if fired or problem.options.dense_output else None
-    return _solution(problem, stats, values, dense, end, event_t=event_t)
+    solution = _solution(problem, stats, last, tables, None, dense, end, event_t=event_t)
+    return solution if problem.options.readout is None else read_out_afterwards(problem, solution)
 
 
 def _tangent_line(problem: ScalarProblem) -> DenseOutput:
@@ -469,14 +543,16 @@ def _tangent_line(problem: ScalarProblem) -> DenseOutput:
 def _solution(
     problem: ScalarProblem,
     stats: Stats,
-    values: State,
+    last: State,
+    tables: State,
+    readout: Readout | None,
     dense: DenseOutput | None,
     end: GivenTime,
     *,
     event_t: Tensor | None = None,
     at_event: State | None = None,
 ) -> Solution:
-    """The solution of a solve that stopped at `end`.
+    """The solution of a solve that stopped at `end`, in the state `last`.
 
     If an event stopped it, `event_t` is that time with its gradient, and `at_event` is the state.
     """
@@ -485,8 +561,11 @@ def _solution(
     options = problem.options
     dtype = reported_dtype(options, layout)
 
+    z1 = layout.present(last)
+    z = z1
     if timeline.outputs is not None:
-        reached = timeline.outputs[: len(values[0])]
+        z = layout.present(tables) if readout is None else readout.nest(tables)
+        reached = timeline.outputs[: len(tables[0])]
         t = timeline.tensor_of(reached, layout.device)
     elif event_t is not None:
         t = event_t
@@ -511,7 +590,8 @@ def _solution(
 
     return Solution(
         t=t.to(dtype),
-        z=layout.present(values),
+        z=z,
+        z1=z1,
         stats=stats,
         event_t=event_t,
         _evaluate=evaluator,

@@ -13,7 +13,8 @@ from aca._errors import OptionError
 from aca._field.field import Call, Field, call_user, conform
 from aca._field.state import Layout, Nest
 from aca._field.trial import TrialEvaluator
-from aca._options import changed, refuse_for_batched_loop
+from aca._options import refuse_for_batched_loop
+from aca._problem.build import other_functions
 from aca._problem.problem import BatchedProblem, Problem
 from aca._problem.span import Knots
 from aca._problem.timelines import (
@@ -155,6 +156,7 @@ class SwitchedProblem:
             on_event=functions.on_event,
             on_jump=None if own.options.on_jump is None else functions.on_jump,
             callback=None if own.options.callback is None else functions.callback,
+            readout=None if own.options.readout is None else functions.readout,
             event_direction=functions.directions,
             max_events=1 if ends_at_event else own.options.max_events,
         )
@@ -164,8 +166,7 @@ class SwitchedProblem:
         field.call.mass = own.field.call.mass
         field.traits = own.field.traits
         field.count = own.field.count
-        given = changed(options, "event", "on_jump", "on_event")
-        field.call.others = {name: getattr(options, name) for name in given}
+        field.call.others = other_functions(options, is_batched_loop=True)
 
         timeline = build_batched_timeline(
             replace(own.options, on_jump=options.on_jump),
@@ -199,7 +200,8 @@ class SwitchedProblem:
         if evaluator is not None:
             dense = replace(evaluator.dense, interpolants=evaluator.dense.interpolants[:-1])
             evaluator = replace(evaluator, dense=dense, layout=layout, last=evaluator.last[:-1])
-        found = replace(found, z=layout.nest(found.z[:-1]), _evaluate=evaluator)
+        z = layout.nest(found.z[:-1]) if self._own.options.readout is None else found.z
+        found = replace(found, z=z, z1=layout.nest(found.z1[:-1]), _evaluate=evaluator)
         if self._own.options.event is None:
             return replace(found, event_t=None, event_times=None)
         return found
@@ -216,6 +218,7 @@ class _Functions:
         self._on_jump = options.on_jump
         self._on_event = options.on_event
         self._callback = options.callback
+        self._readout = options.readout
         self._event: EventFunction | None = None
         self.directions = [-1] * field.layout.event_count
         """Of the event's components: first the user's, and then the margins."""
@@ -250,6 +253,10 @@ class _Functions:
     def on_jump(self, t: Tensor, state: State, index: Tensor | int) -> State:
         assert self._on_jump is not None
         return self._reset("on_jump", self._on_jump, t, state, index)
+
+    def readout(self, t: Tensor, state: State) -> Nest:
+        assert self._readout is not None
+        return self._readout(t, self._layout.nest(state[:-1]))
 
     def callback(
         self, t: Tensor | float, h: Tensor | float, state: State, accepted: Tensor | bool

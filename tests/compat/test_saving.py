@@ -208,7 +208,7 @@ def test_solution_opens_whole_with_the_defaults_of_torch_load(kind, old_format):
     if old_format:
         solution = torch.load(SAVED / f"solutions-format-{old_format}.pt", weights_only=False)[kind]
     for found in (solution, torch.load(saved(solution))):
-        for name in ("t", "z", "event_t", "event_times", "reached", "failed"):
+        for name in ("t", "z", "z1", "event_t", "event_times", "reached", "failed"):
             torch.testing.assert_close(getattr(found, name), getattr(expected, name))
         assert found.stats.step_times == pytest.approx(expected.stats.step_times)
         if found.event_t is not None:
@@ -216,6 +216,15 @@ def test_solution_opens_whole_with_the_defaults_of_torch_load(kind, old_format):
                 torch.testing.assert_close(found.evaluate(t), expected.z)
         if kind in ("dense", "per_sample"):
             torch.testing.assert_close(found.evaluate([0.1, 0.6]), expected.evaluate([0.1, 0.6]))
+
+
+def test_last_state_is_saved_and_is_unknown_in_an_older_file_with_outputs():
+    solution = aca.solve(Decay(), torch.ones(2), t_eval=[0.5], t1=1, readout=lambda t, z: {"t": t})
+    found = torch.load(saved(solution))
+    torch.testing.assert_close([found.z, found.z1], [solution.z, solution.z1])
+    rebuild, (data,) = copyreg.dispatch_table[aca.Solution](solution)
+    del data["z1"]
+    assert rebuild(data | {"format": 4}).z1 is None
 
 
 def test_solution_of_a_later_format_is_refused():

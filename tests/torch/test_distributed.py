@@ -2,13 +2,16 @@
 
 import datetime
 import gc
+import itertools
 import os
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import aca
 from tests.helpers import MODES, Net, assert_same, gradients
@@ -115,16 +118,133 @@ def sharded(rank):
         mesh = init_device_mesh("cpu", (2,))
         fully_shard(model, mesh=mesh)
     model(half(x, rank)).square().mean().backward()
-    if rank is None:
-        return gradients(model.parameters()), True
-    try:
-        aca.solve(fully_shard(Net(), mesh=mesh), x)
-        message = ""
-    except aca.ReplayError as error:
-        message = str(error)
-    return [
-        g.full_tensor() for g in gradients(model.parameters())
-    ], 'gradient="backprop"' in message
+    return whole_gradients(model)
+
+
+def whole_gradients(model):
+    found = gradients(model.parameters())
+    return [x.full_tensor() if hasattr(x, "full_tensor") else x for x in found]
+
+
+class Blocks(nn.Module):
+    """The block for the time has no input that requires grad, and the last one comes late."""
+
+    def __init__(self):
+        super().__init__()
+        layers = ([nn.Linear(8, 8), nn.Tanh()] for _ in range(3))
+        self.blocks = nn.ModuleList(nn.Sequential(*x) for x in layers)
+        self.of_time = nn.Sequential(nn.Linear(1, 8), nn.Tanh())
+        self.first = nn.Linear(3, 8)
+        self.last = nn.Linear(8, 3)
+
+    def forward(self, t, z):
+        x = self.first(z) + self.of_time(t.reshape(1, 1))
+        x = checkpoint(self.blocks[1], self.blocks[0](x), use_reentrant=False)
+        GATHERED.append(sum(type(block[0].weight) is nn.Parameter for block in self.blocks))
+        return self.last(x + (self.blocks[2](x) * (t - 0.5) ** 3 if t > 0.5 else 0))
+
+
+GATHERED = [0] * 1000  # too long for a solve to restore
+
+
+class Model(nn.Module):
+    def __init__(self, solve):
+        super().__init__()
+        self.field = Blocks()
+        self.head = nn.Linear(3, 3)
+        self.solve = solve
+
+    def forward(self, x):
+        return self.head(self.solve(self.field, x))
+
+
+def shard(model, root):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh("cpu", (2,))
+    for block in [*model.field.blocks, model.field.of_time]:
+        fully_shard(block, mesh=mesh)
+    if root != "model":
+        fully_shard(model.field, mesh=mesh)
+    fully_shard(model.head if root == "field" else model, mesh=mesh)
+
+
+def solving(**options):
+    def solve(func, z0, group):
+        return aca.solve(func, z0, options, process_group=group, switches=False).z
+
+    return solve
+
+
+def scanning(func, z0, group):
+    step = lambda z, t: (z + func(t, z) / 4, None)  # noqa: E731
+    return aca.scan(step, z0, torch.linspace(0, 1, 4), checkpoints=2)[0]
+
+
+def at_rest(func, z0, group):
+    """The steps are far too long for the gradient, and so are refined."""
+    field = lambda t, z: func(t, z) - func(t, z).detach() - 5 * z  # noqa: E731
+    solution = aca.solve(field, 0 * z0, t1=1.5, rtol=1e-4, process_group=group, switches=False)
+    return solution.z + 1
+
+
+SHARDED_SOLVES = {
+    "rk4": solving(method="rk4", h=0.34),
+    "stagewise": solving(method="heun2", h=0.34, gradient="stagewise", checkpoints=2),
+    "budget": lambda f, z0, group: aca.solve(f, z0, method="heun2", h=0.34, memory_budget="9MB").z,
+    "adaptive": solving(rtol=1e-3, t_eval=[0.4, 1]),
+    "adaptive stagewise": solving(method="bosh3", rtol=1e-2, gradient="stagewise"),
+    "refined": at_rest,
+    "scan": scanning,
+}
+
+
+def sharded_by_blocks(rank):
+    found = {}
+    roots = itertools.cycle(["model", "field", "both"])
+    for name, solve in SHARDED_SOLVES.items():
+        for root in ("model", "field", "both") if name == "rk4" else [next(roots)]:
+            group = None if rank is None else dist.group.WORLD
+            x, model = batch(), Model(partial(solve, group=group))
+            if rank is not None:
+                shard(model, root)
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            for _ in range(1 if name == "refined" else 2):
+                optimizer.step()
+                model(half(x, rank)).square().mean().backward()
+            found[name, root] = whole_gradients(model)
+    return found
+
+
+def sharded_in_other_ways(rank):
+    x, model = half(batch(), rank).requires_grad_(), Model(None)
+    shard(model, "field")
+    field, found = model.field, {}
+    del GATHERED[1000:]
+    torch.autograd.grad(aca.solve(field, x, method="rk4", h=0.5).z.sum(), x)
+    found["left alone"] = all(weight.grad is None for weight in field.parameters())
+    found["gathered"] = max(GATHERED)
+    calls = {
+        "steps": lambda: aca.solve(field, x, method="euler", h=0.5 / (1 + rank)),
+        "scan": lambda: aca.scan(lambda z, t: (field(t, z), None), x, torch.ones(2 + rank)),
+        "no group": lambda: aca.solve(field, x),
+        "no grad": torch.no_grad()(lambda: aca.solve(field, x, t1=1 + 5 * rank)),
+        "span": lambda: solving(t1=0.2 + 5 * rank)(field, x, dist.group.WORLD),
+        "backward": lambda: (
+            solving(method="euler", h=0.25, checkpoints=1 + 3 * rank)(field, x, None)
+            .sum()
+            .backward()
+        ),
+    }
+    for name, call in calls.items():
+        model = Model(None)  # FSDP is not made to go on after an error
+        shard(model, "field")
+        field = model.field
+        with pytest.raises(aca.OptionError) as caught:
+            call()
+        found[name] = str(caught.value)
+    return found
 
 
 def work(rank, folder):
@@ -134,6 +254,7 @@ def work(rank, folder):
     timeout = datetime.timedelta(seconds=60)
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=2, rank=rank)
     jobs = (data_parallel, shared_steps, refine_together, failures, sharded)
+    jobs += (sharded_by_blocks, sharded_in_other_ways)
     torch.save({job.__name__: job(rank) for job in jobs}, folder / f"{rank}.pt")
     dist.barrier()  # with the next line, keeps gloo's threads from aborting the exit
     gc.collect()
@@ -164,3 +285,23 @@ def test_ranks_refine_together(ranks):
 def test_ranks_fail_together(ranks):
     assert ranks[0]["failures"] == ["NonFiniteError", "StepSizeError", "KeyError", "SolveError"]
     assert ranks[1]["failures"] == ["NonFiniteError", "StepSizeError", "SolveError", "KeyError"]
+
+
+def test_field_that_is_sharded_block_by_block_has_the_gradient_of_one_process(ranks):
+    expected = sharded_by_blocks(None)
+    for results in ranks:
+        for (name, root), found in results["sharded_by_blocks"].items():
+            # Each rank judges its own part of the gradient, and so may refine other steps.
+            assert_same(found, expected[name, root], 1e-3 if name == "refined" else 1e-8)
+
+
+def test_replay_frees_each_block_and_fills_grad_only_in_backward(ranks):
+    for results in ranks:
+        assert results["sharded_in_other_ways"]["left alone"]
+        assert results["sharded_in_other_ways"]["gathered"] == 0
+
+
+@pytest.mark.parametrize("name", ["steps", "scan", "no group", "no grad", "span", "backward"])
+def test_ranks_that_would_take_different_steps_raise(ranks, name):
+    for results in ranks:
+        assert "FSDP shards a module" in results["sharded_in_other_ways"][name]

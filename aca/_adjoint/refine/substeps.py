@@ -34,15 +34,16 @@ from aca._adjoint.tape import ScalarLog, StepInput, Tape
 from aca._field.replayer import Cotangents, filled, fresh_leaves
 from aca._field.side_effects import Snapshot
 from aca._problem.problem import ScalarProblem
+from aca._problem.timelines import GivenTime
 from aca._stepping.batched.step import BatchedInterpolant, UnitStep, to_device
 from aca._stepping.dense import Reading
-from aca._stepping.scalar import output_weights, pack_interpolant, read_outputs
+from aca._stepping.scalar import interpolant_for, output_weights, pack_interpolant, read_outputs
 from aca._torch.graphs import safe_to_walk
 from aca._torch.host import to_host
 from aca.solvers.algebra import Scalar, State, sample_norms, select, spread
 from aca.solvers.interpolation import interpolate
 from aca.solvers.methods import named_stepper
-from aca.solvers.stepper import Stepper, Stepping, Transform
+from aca.solvers.stepper import Step, Stepper, Stepping, Transform
 
 
 class Substeps(ABC):
@@ -163,6 +164,11 @@ class ScalarSubsteps(Substeps):
         outputs = self._tape.outputs
         n = self._n
         members = len(self.z)
+        if (readouts := self._tape.readouts) is not None:
+            times = list(readouts.times_in(n).values())
+            self._outputs = outputs.inside(
+                n, Outputs(times, readouts.of_states(n, self._state_by_time))
+            )
         # The next step has pulled back the last stage's share of this step's outputs: take that
         # back. A leapfrog velocity stands for the slope at the same point.
         of_last_slope = cotangent[members:] or negated(outputs.deferred(n))
@@ -202,9 +208,14 @@ class ScalarSubsteps(Substeps):
         z = state[: len(self.z)]
         results, of_results = self._dense_correction()
         for s0, s1 in pairwise(fractions):
-            z, (outputs, of_outputs) = self._take(self.stepper, s0, s1, safe_to_walk(z), reads=True)
-            results = results + outputs
-            of_results = of_results + of_outputs
+            step = self._step(self.stepper, s0, s1, safe_to_walk(z))
+            z = step.z1
+            for outputs, of_outputs in (
+                self._read_outputs(step, s0, s1),
+                self._read_out(step, s0, s1),
+            ):
+                results = results + outputs
+                of_results = of_results + of_outputs
         velocity = self._slope(1.0, z) if self._tape.stepper.carried_states else []
         return z + velocity, (results, of_results)
 
@@ -223,21 +234,43 @@ class ScalarSubsteps(Substeps):
     def _take(
         self, stepper: Stepping, s0: float, s1: float, state: State, reads: bool
     ) -> tuple[State, ResultsAndCotangents]:
-        timeline = self._tape.timeline
+        step = self._step(stepper, s0, s1, state)
+        return step.z1, self._read_outputs(step, s0, s1) if reads else ([], [])
+
+    def _step(self, stepper: Stepping, s0: float, s1: float, state: State) -> Step:
         field = self._steady_field
-        ends = (self._time(s0), self._time(s1))
         self._restore_effects(s0)
-        interval = timeline.interval(*ends)
-        rows = self._rows(s0, s1) if reads else slice(0)
-        step = stepper.step(field, interval, state, stepper.start(field, interval.first, state))
-        times = self._outputs.times[rows] if reads else []
+        interval = self._tape.timeline.interval(self._time(s0), self._time(s1))
+        return stepper.step(field, interval, state, stepper.start(field, interval.first, state))
+
+    def _read_outputs(self, step: Step, s0: float, s1: float) -> ResultsAndCotangents:
+        rows = self._rows(s0, s1)
+        times = self._outputs.times[rows]
         if not times:
-            return step.z1, ([], [])
-        outputs = read_outputs(self.stepper, field, timeline, step, ends, times)
-        return step.z1, (outputs, rows_of(self._outputs.cotangents, rows))
+            return [], []
+        ends = (self._time(s0), self._time(s1))
+        timeline = self._tape.timeline
+        outputs = read_outputs(self.stepper, self._steady_field, timeline, step, ends, times)
+        return outputs, rows_of(self._outputs.cotangents, rows)
+
+    def _read_out(self, step: Step, s0: float, s1: float) -> ResultsAndCotangents:
+        """The part's readouts with their graphs. A first derivative has them from `open`."""
+        readouts = self._tape.readouts
+        if readouts is None:
+            return [], []
+        of_step = readouts.times_in(self._n)
+        times = dict(list(of_step.items())[self._between(list(of_step.values()), s0, s1)])
+        ends = (self._time(s0), self._time(s1))
+        interpolant = interpolant_for(
+            self.stepper, self._steady_field, self._tape.timeline, step, ends, list(times.values())
+        )
+        return readouts.read(self._n, interpolant, ends, times, checks=False)
 
     def _interpolate(self, s: float) -> State:
-        return [member[0] for member in self._read(self._ends, [self._time(s)])]
+        return self._state_by_time(self._time(s))
+
+    def _state_by_time(self, t: float) -> State:
+        return [member[0] for member in self._read(self._ends, [t])]
 
     def _read(self, ends: Sequence[Scalar], times: list[float]) -> State:
         """The recorded step's interpolant at these times, if it lay between `ends`."""
@@ -287,9 +320,11 @@ class ScalarSubsteps(Substeps):
         return end if s == 1 else start + s * (end - start)
 
     def _rows(self, s0: float, s1: float) -> slice:
-        """The outputs after `s0`, up to and including `s1`."""
+        return self._between(self._outputs.times, s0, s1)
+
+    def _between(self, times: list[GivenTime], s0: float, s1: float) -> slice:
+        """The times after `s0`, up to and including `s1`."""
         direction = self._tape.timeline.direction
-        times = self._outputs.times
 
         def count_until(s: float) -> int:
             return bisect_right(times, direction * self._time(s), key=lambda x: direction * x.value)
@@ -373,12 +408,12 @@ class BatchedSubsteps(Substeps):
         tape.replayer.effects.restore(effects)
         with torch.enable_grad():
             finished = tape.finish_step(tape.replayer, n, t, watched, by_sample=True)
-            results, of_results = tape.results(tape.replayer, n, finished, cotangent)
+            outputs, of_outputs = tape.outputs_with_cotangents(tape.replayer, n, finished)
 
         leaves = [t, *watched.z1]
         for read in watched.reads:
             leaves += read.cotangents
-        pulled = tape.replayer.pull(results, of_results, leaves, step=n)
+        pulled = tape.replayer.pull(finished.z1 + outputs, cotangent + of_outputs, leaves, step=n)
         of_t, *found = filled(pulled, leaves)
         of_end, *of_reads = (found[i : i + members] for i in range(0, len(found), members))
         reads = [_Read(read.theta, x) for read, x in zip(watched.reads, of_reads, strict=True)]

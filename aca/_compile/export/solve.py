@@ -157,21 +157,30 @@ def _solution(problem: BatchedProblem, last: _Carried, stats: Stats) -> Solution
     options = problem.options
     failed = last.failed | last.clock.running
     t = last.clock.t
-    z = last.z
+    z1 = last.z
+    if options.on_failure == "stop":
+        z1 = select(failed, problem.z0, z1)
+    z = z1
     reached = ~failed
     if last.outputs:
         # `output_table` drops a last row, which the eager loop's tables have to spare.
         tables = [torch.cat([table, table[:1]]) for table in last.outputs]
-        t, z, reached = output_table(problem, tables, last.clock.outputs)
-    elif options.on_failure == "stop":
-        z = select(failed, problem.z0, z)
+        t, z, reached = output_table(problem, tables, last.clock.outputs, problem.z0)
     if options.on_failure == "raise":
-        gets_nan = failed[None] if last.outputs else failed
-        z = [torch.where(spread(gets_nan, x), math.nan, x) for x in z]
-    t = (problem.timeline.direction * t).to(reported_dtype(options, layout))
+        z1 = _with_nan(failed, z1)
+        z = _with_nan(failed[None], z) if last.outputs else z1
     return Solution(
-        t, layout.present(z), stats, reached=reached, failed=failed if options.per_sample else None
+        t=(problem.timeline.direction * t).to(reported_dtype(options, layout)),
+        z=layout.present(z),
+        z1=layout.present(z1),
+        stats=stats,
+        reached=reached,
+        failed=failed if options.per_sample else None,
     )
+
+
+def _with_nan(mask: Tensor, members: State) -> State:
+    return [torch.where(spread(mask, x), math.nan, x) for x in members]
 
 
 # Signals

@@ -7,7 +7,7 @@ is a cotangent.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import NamedTuple
@@ -18,6 +18,7 @@ from torch import Tensor
 from aca._adjoint.cotangents import add
 from aca._adjoint.drivers import ScalarDriver
 from aca._adjoint.refine.estimators import TrapezoidEstimator
+from aca._adjoint.scalar_readouts import ScalarReadouts
 from aca._adjoint.scalar_tape import ScalarTape, StepCotangents
 from aca._adjoint.sweep import Measuring, Pullback
 from aca._adjoint.tape import Checkpoint, OpenTape, ScalarLog, StepInput, TapeInputs
@@ -192,6 +193,8 @@ class _ChebyshevTape(ScalarTape):
         n = step_input.n
         step = Step(self.interval(n), step_input.checkpoint.z, step_input.end, stages=[])
         direct = self.outputs.of_step(n)
+        if self.readouts is not None and self.readouts.times_in(n):
+            self._add_readouts(direct, self.readouts, n, step)
         of_z1 = add(cotangent, direct.z1)
         pull_stages = partial(self._pull_stages, step, self.log.choices[n], of_z1, direct)
         if not isinstance(estimator, TrapezoidEstimator):
@@ -201,6 +204,21 @@ class _ChebyshevTape(ScalarTape):
             of_z0 = pull_stages()
         estimator.compare(step, of_z1, of_z0, own, self._pull_slope_apart)
         return of_z0
+
+    @torch.no_grad()
+    def _add_readouts(
+        self, direct: StepCotangents, readouts: ScalarReadouts, n: int, step: Step
+    ) -> None:
+        """The interpolant's stages follow from the step's two ends."""
+        z0 = step.z0
+        mean_slope = [(b - a) / step.interval.h for a, b in zip(z0, step.z1, strict=True)]
+        stages = [self._fused(step.interval.first, z0), mean_slope]
+        _, pulled = readouts.pulled_back(self._fused, n, replace(step, stages=stages))
+        of_z0, of_z1, *of_stages = (pulled[i : i + len(z0)] for i in range(0, len(pulled), len(z0)))
+        direct.z0 = add(direct.z0, of_z0)
+        direct.z1 = add(direct.z1, of_z1)
+        for index, of_stage in zip(self.stepper.extension.stages, of_stages, strict=False):
+            direct.stages[index] = add(direct.stages.get(index, []), of_stage)
 
     def _pull_stages(
         self, step: Step, stages: int, of_z1: Cotangents, direct: StepCotangents

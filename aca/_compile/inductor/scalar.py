@@ -236,10 +236,11 @@ def _backward_graphs(
 ) -> BackwardGraphs:
     members = len(problem.z0)
     moves_times = problem.timeline.shift is not None
-    reads = problem.interpolates or (moves_times and problem.timeline.outputs is not None)
+    reads_eagerly = moves_times or problem.options.readout is not None
+    reads = problem.interpolates or (reads_eagerly and problem.timeline.outputs is not None)
     if not reads:
         read_stages = []
-    elif moves_times:  # the outputs are read eagerly, from the stages that the step takes itself
+    elif reads_eagerly:  # from the stages that the step takes itself
         read_stages = list(range(method.stage_count))
     elif method.extension.ends_with_slope:  # see `OutputCotangents.of_step`
         read_stages = method.extension.stages[:-1]
@@ -255,8 +256,8 @@ def _backward_graphs(
     )
 
     advance = None
-    if problem.drops_checkpoints or (moves_times and reads):
-        step = ForwardStep(method, members, all_stages=moves_times and reads)
+    if problem.drops_checkpoints or (reads_eagerly and reads):
+        step = ForwardStep(method, members, all_stages=reads_eagerly and reads)
         advance = program.graph(step, lambda: _example_inputs(program))
     program.tensors.remember()
     pull = program.graph(
@@ -295,10 +296,10 @@ class CompiledTape(ScalarTape):
         z = step_input.checkpoint.z
         function = self._graphs.function
         interval = self._float_times.interval(*self.log.ends(n))
-        if function.moves_times:
-            direct = self._pull_readings(n, interval, step_input.checkpoint)
-        else:
+        if self.log.has_linear_outputs:
             direct = self.outputs.of_step(n)
+        else:
+            direct = self._pull_readings(n, interval, step_input.checkpoint)
         cotangent = add(cotangent, direct.z1)
         end_stage = function.stepper.end_stage
         if end_stage in direct.stages and end_stage not in function.read_stages:
@@ -341,7 +342,7 @@ class CompiledTape(ScalarTape):
         return list(graph.run([self._numbers(interval), *dense(z, z), *self._adding_graph.values]))
 
     def _pull_readings(self, n: int, interval: Interval, checkpoint: Checkpoint) -> StepCotangents:
-        """`OutputCotangents.of_step` for times that require grad. Their share joins the totals."""
+        """`OutputCotangents.of_step` for a readout or learned times, whose shares it adds."""
         z = checkpoint.z
         if not (self._graphs.function.read_stages and self.is_read(n)):
             return StepCotangents()
@@ -351,7 +352,9 @@ class CompiledTape(ScalarTape):
         self.replayer.effects.restore(checkpoint.effects)
         with torch.enable_grad():
             step = Step(self.interval(n), z0, z1, stages)
-            results, of_results = self.outputs_with_cotangents(self.replayer, n, step)
+            results, of_results = self.read_to_pull(
+                self.field_for_outputs(self.replayer, n), n, step
+            )
             del step  # it holds the stages that the readings evaluated on demand
         pulled = self.replayer.pull(results, of_results, leaves, step=n)
         of_z0, of_z1, *of_stages = (pulled[i : i + members] for i in range(0, len(leaves), members))

@@ -5,6 +5,7 @@ generated. The loops are ordinary C++, in `engine/`, and take every constant fro
 
 solve     one solve: what stands in its way, its forward pass and its `Solution`
 function  its backward pass, and the eager solve that serves where the engine cannot
+tables    between the engine's table of outputs, and a solution's `z` and `z1`
 recheck   whether a field that has been solved before is still the same
 settings  a problem's times and options as the engine reads them
 call      the engine's interface, and its threads

@@ -17,6 +17,7 @@ from torch import Tensor
 from aca._adjoint.cotangents import any_batched
 from aca._compile.native.call import EngineProblem, Paths
 from aca._compile.native.plan import Plan
+from aca._compile.native.tables import Rows
 from aca._field.inference import ordinary
 from aca._field.replayer import Cotangents, with_cotangents
 from aca._field.state import Layout, Nest, flatten
@@ -36,6 +37,8 @@ class NativeTape:
     problem: EngineProblem
     paths: Paths
     outcomes: np.ndarray
+    rows: Rows | None
+    """None without `t_eval`, where the one output is the last state."""
     stats: Stats
     layout: Layout
     options: Options
@@ -49,8 +52,11 @@ class NativeTape:
         field = self.plan.field
         engine = self.plan.engine
         problem = self.problem
-        shape = problem.outputs_width, problem.samples, -1
-        of_outputs = np.concatenate([x.numpy().reshape(shape) for x in cotangents], 2).copy("C")
+        members = len(self.layout.shapes)
+        of_outputs = self._joined(cotangents[:members])
+        if self.rows is not None:
+            of_last = self._joined(cotangents[members:])
+            of_outputs = self.rows.cotangent(of_outputs, of_last, problem.outputs_width)
         of_z0 = np.empty_like(of_outputs[0])
         of_own = np.empty(field.own.shape, of_outputs.dtype)
         of_shared = np.zeros((len(engine.chunks(problem.samples)), len(field.shared)))
@@ -79,6 +85,13 @@ class NativeTape:
         of_roots = split(totals[None, len(field.fixed) :], [x.shape for x in roots], leading=[])
         return [*split(of_z0, self.layout.shapes, leading=[]), *of_roots]
 
+    def _joined(self, members: State) -> np.ndarray:
+        """The inverse of `split`."""
+        samples = self.problem.samples
+        pairs = zip(members, self.layout.shapes, strict=True)
+        columns = [x.numpy().reshape(-1, samples, shape.numel() // samples) for x, shape in pairs]
+        return np.concatenate(columns, 2).copy("C")
+
     def pull_eagerly(self, cotangents: State, inputs: State, create_graph: bool) -> Cotangents:
         """Solve again, with the recorded operations as the field, and differentiate that."""
         layout = self.layout
@@ -93,10 +106,12 @@ class NativeTape:
             compile=False,
             args=(),
             switches=False,
+            readout=None,
             print_neval=False,
         )
         again = self.solve(func, layout.nest(inputs[:members]), options)
-        results, weights = with_cotangents(flatten(again.z), [*cotangents])
+        results = flatten(again.z if self.rows is None else [again.z, again.z1])
+        results, weights = with_cotangents(results, [*cotangents])
         wanted = [x for x in inputs if x.requires_grad]
         found = iter(
             torch.autograd.grad(
@@ -150,7 +165,7 @@ class Attach(torch.autograd.Function):
         create_graph = torch.is_grad_enabled()
         gradients: State | Cotangents | None = None
         if not (create_graph or any_batched([*cotangents])):
-            roots = values[len(cotangents) :]
+            roots = values[len(tape.layout.shapes) :]
             gradients = tape.pull([x.detach() for x in cotangents], roots)
         if gradients is None:
             # Under inference mode the eager solve would get no graph. Leaving it turns grad on.

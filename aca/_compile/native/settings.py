@@ -75,7 +75,9 @@ class Times(NamedTuple):
     stops: np.ndarray
     jumps: np.ndarray
     outputs: np.ndarray
-    """Without `t_eval`, the end is the one output."""
+    """Those of the engine. Each sample's last is its end, which may need a further column."""
+    given_outputs: np.ndarray
+    """Those of the user. Without `t_eval`, the end is the one output."""
 
     @classmethod
     def of(cls, problem: Problem) -> Times:
@@ -88,8 +90,17 @@ class Times(NamedTuple):
             columns, tables = _of_batch(timeline)
         spans = np.stack(np.broadcast_arrays(*columns), -1).reshape(-1, len(columns))
         samples = len(spans)
-        tables = [x.reshape(samples, x.size // samples) for x in tables]
-        return cls._make(np.ascontiguousarray(x, float) for x in (spans, *tables))
+        stops, jumps, given = (x.reshape(samples, x.size // samples) for x in tables)
+        outputs = _with_ends(given, ends=spans[:, 2:3])
+        arrays = (spans, stops, jumps, outputs, given)
+        return cls._make(np.ascontiguousarray(x, float) for x in arrays)
+
+
+def _with_ends(outputs: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    has_end = (outputs == ends).any(1, keepdims=True)
+    if has_end.all():
+        return outputs
+    return np.sort(np.concatenate([outputs, np.where(has_end, np.inf, ends)], 1))
 
 
 def _of_one(

@@ -25,6 +25,7 @@ from aca._compile.native.recheck import (
     record_again,
 )
 from aca._compile.native.settings import Times, copied_options, engine_settings
+from aca._compile.native.tables import Rows
 from aca._compile.signature import evaluate_and_record
 from aca._field.inference import ordinary
 from aca._options import changed
@@ -36,6 +37,7 @@ from aca._stepping.batched import failures
 from aca._stepping.batched.clock import is_finite
 from aca._stepping.batched.failures import Failure
 from aca._stepping.failures import why_stalled
+from aca._stepping.readout import read_out_afterwards
 from aca.solvers.algebra import Scalar, is_autocast
 from aca.solvers.rosenbrock import Rosenbrock
 from aca.solvers.runge_kutta import RungeKutta
@@ -149,8 +151,13 @@ class NativeSolve:
         if has_failed.any():
             self._raise_if_due(outcomes, has_failed)
 
-        time_axis = [] if problem.timeline.outputs is None else [len(table)]
-        results = split(table, layout.shapes, leading=time_axis)
+        t, reached, rows = self._reached_times(outcomes, has_failed)
+        if rows is None:
+            results = split(table, layout.shapes, leading=[])
+        else:
+            table, last = rows.results(table, z0, width=len(t))
+            results = split(table, layout.shapes, leading=[len(t)])
+            results += split(last, layout.shapes, leading=[])
         failed = torch.from_numpy(has_failed) if problem.options.per_sample else None
         if records:
             tape = NativeTape(
@@ -158,6 +165,7 @@ class NativeSolve:
                 problem=given,
                 paths=paths,
                 outcomes=outcomes,
+                rows=rows,
                 stats=stats,
                 layout=layout,
                 options=problem.options,
@@ -166,8 +174,14 @@ class NativeSolve:
                 solve=solve_eagerly,
             )
             results = list(Attach.apply(tape, results, *inputs))
-        t, reached = self._reached_times(outcomes)
-        return Solution(t, layout.nest(results), stats, reached=reached, failed=failed)
+        members = len(layout.shapes)
+        z = layout.nest(results[:members])
+        z1 = layout.nest(results[-members:])
+        solution = Solution(t, z, stats, reached=reached, failed=failed, z1=z1)
+        # A native solve's states are small, so there is no memory for a readout to save.
+        return (
+            solution if problem.options.readout is None else read_out_afterwards(problem, solution)
+        )
 
     def _count(self, stats: Stats, paths: Paths, outcomes: np.ndarray, state_bytes: int) -> None:
         """Of a batch, the counts are those of the sample that made the most attempts."""
@@ -208,21 +222,27 @@ class NativeSolve:
         fails, t, end = (torch.tensor(x.copy()).view(shape) for x in columns)
         raise failures.blame(problem, cause, fails, t, end)
 
-    def _reached_times(self, outcomes: np.ndarray) -> tuple[Tensor, Tensor]:
-        """`Solution.t` and `Solution.reached`."""
+    def _reached_times(
+        self, outcomes: np.ndarray, has_failed: np.ndarray
+    ) -> tuple[Tensor, Tensor, Rows | None]:
+        """`Solution.t` and `Solution.reached`, and with `t_eval` the rows that were reached."""
         problem = self._problem
         times = self._times
-        reached = np.arange(times.outputs.shape[1])[:, None] < outcomes["outputs"]
-        t = np.where(times.outputs < math.inf, times.outputs, math.nan).T
+        is_time = (times.given_outputs < math.inf).T
+        reached = is_time & (np.arange(len(is_time))[:, None] < outcomes["outputs"])
         if problem.timeline.outputs is None:
             t = outcomes["t"]
             reached = reached[0]
+            rows = None
+        else:
+            t = np.where(is_time, times.given_outputs.T, math.nan)
+            rows = Rows(outcomes["outputs"].astype(int), reached.sum(0), has_failed)
         t = t * times.spans[:, 0]  # the directions
         if not problem.options.per_sample:
             t = t[..., 0]
             reached = reached[..., 0]
         dtype = reported_dtype(problem.options, problem.field.layout)
-        return torch.from_numpy(t).to(dtype), torch.from_numpy(reached)
+        return torch.from_numpy(t).to(dtype), torch.from_numpy(reached), rows
 
 
 def _refuse_options(problem: Problem) -> None:

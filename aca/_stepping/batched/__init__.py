@@ -20,6 +20,7 @@ clock     where each step ends, and whether it is accepted
 attempt   the step and the clock together, and their report to the host
 events    finding each sample's event within its step
 finish    reading the outputs, moving back to an event, and the resets
+readouts  the outputs of a step, as inputs of the option `readout`
 failures  which samples failed, and why
 results   collecting the outputs, the event times and the interpolants of the steps
 solution  from those results to a `Solution`, and whether tied events have a derivative

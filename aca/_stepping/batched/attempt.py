@@ -27,6 +27,7 @@ from aca._stepping.batched.step import (
     Summary,
     UnitStep,
 )
+from aca._stepping.readout import ReadOut, Readout
 from aca._torch.host import to_host
 from aca._torch.transforms import transforms_active
 from aca.solvers.algebra import State
@@ -97,6 +98,9 @@ class Listener:
 
     def __init__(self, problem: BatchedProblem) -> None:
         self._stepper = problem.stepper
+
+    def read_out(self, readout: Readout, field: VectorField) -> ReadOut:
+        return readout.through(field)
 
     def before_start(self) -> None:
         pass

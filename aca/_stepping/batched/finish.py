@@ -50,6 +50,8 @@ class FinishedStep(Step):
     """Where those belong in the tables of outputs."""
     packed: State
     """Each member's input and stages, then the step's two ends. Empty if no user will read it."""
+    interpolant: BatchedInterpolant | None
+    """Given if a readout is still to be called on the step's outputs, which are then empty."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ class Finisher:
         # Read the outputs, and pack the interpolant for dense output.
         outputs: State = []
         output_index = None
-        if summary.width:
+        if summary.width and problem.options.readout is None:
             slots = find_slots(timeline, decisions, summary, start, end)
             outputs = read_outputs(problem, interpolant, slots, summary, is_still=end == start)
             output_index = slots.places
@@ -131,6 +133,7 @@ class Finisher:
             outputs=outputs,
             output_index=output_index,
             packed=packed,
+            interpolant=interpolant if summary.width and not outputs else None,
         )
 
     def event_call(self) -> OtherFunction:
@@ -271,9 +274,17 @@ class Slots(NamedTuple):
 
 
 def find_slots(
-    timeline: BatchedTimeline, decisions: Decisions, summary: Summary, start: Tensor, end: Tensor
+    timeline: BatchedTimeline,
+    decisions: Decisions,
+    summary: Summary,
+    start: Tensor,
+    end: Tensor,
+    first: int = 0,
 ) -> Slots:
-    """The slots for the outputs of the steps between the signed times `start` and `end`."""
+    """The slots for the outputs of the steps between the signed times `start` and `end`.
+
+    The `first` outputs of each sample are left out.
+    """
     assert timeline.outputs is not None
     count = len(timeline.outputs)
     h = end - start
@@ -283,7 +294,7 @@ def find_slots(
         index = (rows[None], samples)
         theta = (timeline.outputs_with_grad(index) - start[samples]) / h[samples]
         return Slots(index, theta, samples)
-    slot_numbers = torch.arange(summary.width, device=end.device)
+    slot_numbers = torch.arange(first, summary.width, device=end.device)
     rows = decisions.first_output + spread(slot_numbers, end[None])
     is_spare = rows >= decisions.last_output
     times = timeline.outputs_with_grad(own_rows(rows.clamp(max=count - 1)))

@@ -16,6 +16,7 @@ from aca._stepping.batched.attempt import Attempt, Attempter, Listener, Report, 
 from aca._stepping.batched.clock import Clock, is_finite, propose, start_clock
 from aca._stepping.batched.events import EventWatch
 from aca._stepping.batched.finish import Finisher, has_slope
+from aca._stepping.batched.readouts import readout_input
 from aca._stepping.batched.results import Collector, Results, is_batch
 from aca._stepping.batched.step import (
     BatchedInterpolant,
@@ -27,6 +28,7 @@ from aca._stepping.batched.step import (
 )
 from aca._stepping.events import FLAT_EVENT, EventFunction
 from aca._stepping.progress import time_bar
+from aca._stepping.readout import Readout
 from aca._stepping.stiff.steady import SteadyWatch, never_settles
 from aca._torch.host import is_any, to_host
 from aca._torch.transforms import has_graph, is_differentiated, transforms_active
@@ -61,6 +63,8 @@ class BatchedLoop:
         """Each sample's input to its first step, which follows any resets at the start."""
         self.failed = torch.zeros_like(problem.timeline.start, dtype=torch.bool)
         self.collector = Collector(problem)
+        self.readout = None if problem.options.readout is None else Readout(problem)
+        self._read_out = None if self.readout is None else listener.read_out(self.readout, field)
         event = None
         self.events: EventWatch | None = None
         if problem.options.event is not None:
@@ -232,6 +236,12 @@ class BatchedLoop:
         )
         self._listener.after_finish(finished, report, summary, hits)
         self.collector.add(finished, decisions, hits)
+        if self._read_out is not None:
+            for slot in range(summary.width):
+                t, z, index = readout_input(
+                    self._problem, self.state[-1], interpolant, decisions, summary, slot
+                )
+                self.collector.add_outputs(index, [x[None] for x in self._read_out(t, z)])
         self.state = finished.z1
         if summary.jumps or summary.restarts or hits is not None:
             self._after_resets(hits)

@@ -76,8 +76,8 @@ class Collector:
     def __init__(self, problem: BatchedProblem) -> None:
         self._problem = problem
         self._outputs: State = []
-        if (times := problem.timeline.outputs) is not None:
-            self._outputs = [x.new_zeros(len(times) + 1, *x.shape) for x in problem.z0]
+        if problem.timeline.outputs is not None and problem.options.readout is None:
+            self._outputs = blank_tables(problem, problem.z0)
         self._in_place = not (torch.is_grad_enabled() or transforms_active())
         self._blocks: list[Block] = []
         self._events: list[Block] = []
@@ -91,11 +91,8 @@ class Collector:
         """The signed time up to which each interpolant holds; -inf if the sample did not move."""
 
     def add(self, finished: FinishedStep, decisions: Decisions, hits: EventHits | None) -> None:
-        if finished.output_index is not None and self._in_place:
-            for table, block in zip(self._outputs, finished.outputs, strict=True):
-                table[finished.output_index] = block
-        elif finished.output_index is not None:
-            self._blocks.append((finished.output_index, finished.outputs))
+        if finished.output_index is not None:
+            self.add_outputs(finished.output_index, finished.outputs)
         if hits is not None:
             self._events.append((own_rows(event_rows(hits)), [finished.z1[-1][None]]))
             self._switches.append((own_rows(event_rows(hits)), [hits.is_switch[None]]))
@@ -106,6 +103,14 @@ class Collector:
         elif finished.packed and hits is not None:
             self._add_last_step(finished.packed, hits.ends_solve)
         self._steps += 1
+
+    def add_outputs(self, index: Index, blocks: State) -> None:
+        self._outputs = self._outputs or blank_tables(self._problem, [x[0] for x in blocks])
+        if not self._in_place:
+            self._blocks.append((index, blocks))
+            return
+        for table, block in zip(self._outputs, blocks, strict=True):
+            table[index] = block
 
     def add_tie(self, hits: EventHits) -> None:
         self._ties.append((own_rows(event_rows(hits)), [hits.is_tied[None]]))
@@ -150,6 +155,11 @@ class Collector:
         interpolants = [torch.stack(part) for part in zip(*self._interpolants, strict=True)]
         outputs = _written(self._outputs, self._blocks)
         return Results(state, outputs, event_times, interpolants)
+
+
+def blank_tables(problem: BatchedProblem, like: State) -> State:
+    """`Results.outputs` before any is written, for outputs like these."""
+    return [x.new_zeros(problem.output_count + 1, *x.shape) for x in like]
 
 
 def is_batch(problem: BatchedProblem, tensors: State) -> bool:

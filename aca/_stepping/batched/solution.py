@@ -20,14 +20,15 @@ from aca._problem.problem import BatchedProblem
 from aca._solution import Solution, reported_dtype
 from aca._stats import Stats
 from aca._stepping.batched.loop import BatchedLoop
-from aca._stepping.batched.results import Collector, Results, is_batch
+from aca._stepping.batched.results import Collector, Results, blank_tables, is_batch
 from aca._stepping.dense import DenseOutput, Evaluator, Readings, never
 from aca._stepping.events import refuse_gradient
+from aca._stepping.readout import padded
 from aca._torch.autograd import AccumulateGrad, hooks_muted
 from aca._torch.graphs import nodes_since
 from aca._torch.host import is_any
 from aca._torch.transforms import transforms_active
-from aca.solvers.algebra import State, named_rows, noise_like, select, spread
+from aca.solvers.algebra import State, noise_like, select, spread
 
 MOVED_TIE = (
     "Several components of event fire at the same time, and a tensor that requires grad moves that "
@@ -58,30 +59,22 @@ def assemble(
     *last, end = results.state
     pads = is_batch(problem, results.state)
 
-    # The outputs, or else the last state.
+    # The last state.
+    t = end
+    z1 = last
+    reached = ~loop.failed
+    if problem.settles:
+        t = t.masked_fill(timeline.end.isinf() & reached, math.inf)
+    if options.on_failure == "stop":
+        if_failed = [x.detach() for x in (t, *problem.z0)]
+        t, *z1 = select(reached, [t, *z1], if_failed)
+    presented_z1 = layout.present(z1)
+
+    # The outputs.
+    z = presented_z1
     if timeline.outputs is not None:
-        counts = loop.clock.outputs
-        t, z, reached = output_table(problem, results.outputs, counts)
-        if problem.settles and (is_at_infinity := timeline.is_at_infinity) is not None:
-            t = t.masked_fill(is_at_infinity, math.inf)
-            is_steady = is_at_infinity & ~loop.failed
-            z = select(is_steady, [x[None] for x in last], z)
-            reached = reached | is_steady
-            counts = counts + is_steady.sum(0)
-        if not pads:
-            count = int(counts)
-            t = t[:count]
-            z = [member[:count] for member in z]
-            reached = reached[:count]
-    else:
-        t = end
-        z = last
-        reached = ~loop.failed
-        if problem.settles:
-            t = t.masked_fill(timeline.end.isinf() & reached, math.inf)
-        if options.on_failure == "stop":
-            if_failed = [x.detach() for x in (t, *problem.z0)]
-            t, *z = select(reached, [t, *z], if_failed)
+        t, tables, reached = _outputs(problem, loop, results, pads)
+        z = layout.present(tables) if loop.readout is None else loop.readout.nest(tables)
     t = (direction * t).to(dtype)
 
     # The events.
@@ -106,7 +99,8 @@ def assemble(
 
     return Solution(
         t=t,
-        z=layout.present(z),
+        z=z,
+        z1=presented_z1,
         stats=stats,
         event_t=event_t,
         _evaluate=evaluator,
@@ -115,6 +109,35 @@ def assemble(
         failed=loop.failed if options.per_sample else None,
         switch_times=switch_times,
     )
+
+
+def _outputs(
+    problem: BatchedProblem, loop: BatchedLoop, results: Results, pads: bool
+) -> tuple[Tensor, State, Tensor]:
+    """`output_table`, with any steady state in it. Only if it `pads` has it unreached rows."""
+    timeline = problem.timeline
+    readout = loop.readout
+    counts = loop.clock.outputs
+    tables = results.outputs
+    start = problem.z0
+    if readout is not None:
+        needs_start = not tables or is_any(counts == 0)
+        start = readout.at_start(problem) if needs_start else [x[0] for x in tables]
+        tables = tables or blank_tables(problem, start)
+    t, z, reached = output_table(problem, tables, counts, start)
+    if problem.settles and (is_at_infinity := timeline.is_at_infinity) is not None:
+        t = t.masked_fill(is_at_infinity, math.inf)
+        is_steady = is_at_infinity & ~loop.failed
+        last = results.state[:-1]
+        if readout is not None:
+            last = problem.field(timeline.direction * math.inf, last, readout.call)
+        z = select(is_steady, [x[None] for x in last], z)
+        reached = reached | is_steady
+        counts = counts + is_steady.sum(0)
+    if pads:
+        return t, z, reached
+    count = int(counts)
+    return t[:count], [member[:count] for member in z], reached[:count]
 
 
 def _evaluator(
@@ -141,12 +164,13 @@ def _evaluator(
 
 
 def output_table(
-    problem: BatchedProblem, tables: State, counts: Tensor
+    problem: BatchedProblem, tables: State, counts: Tensor, start: State
 ) -> tuple[Tensor, State, Tensor]:
     """The signed output times, the states there, and which of them were reached.
 
     `tables` is `Results.outputs`, and `counts` says how many outputs each sample has reached.
-    A sample's outputs that were not reached repeat its last one that was, without a gradient.
+    A sample's outputs that were not reached repeat its last one that was, or else `start`,
+    without a gradient.
     """
     timeline = problem.timeline
     assert timeline.outputs is not None
@@ -157,11 +181,9 @@ def output_table(
     z = [table[:-1] for table in tables]
     if not torch.compiler.is_exporting() and not counts.numel():
         # An empty batch takes no step, but a loss still expects a graph.
-        return t, [x.expand(len(t), *x.shape).clone() for x in problem.z0], reached
+        return t, [x.expand(len(t), *x.shape).clone() for x in start], reached
     if torch.compiler.is_exporting() or is_any(~reached):
-        last = [named_rows(table, (counts - 1)[None])[0].detach() for table in tables]
-        padding = select(counts > 0, last, [x.detach() for x in problem.z0])
-        z = select(reached, z, padding)
+        z = padded(z, reached, start)
     return t, z, reached
 
 
