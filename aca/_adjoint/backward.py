@@ -143,7 +143,8 @@ class BackwardPass:
         cotangents: Cotangents,
     ) -> Cotangents | None:
         """Run a sweep, with a field that is as it was in the forward pass."""
-        members = len(checkpoints[0].z)
+        # Under an outer `checkpoint` the first fetch recomputes, which must precede the replay.
+        members = len(checkpoints[max(checkpoints)].z)
         history = checkpoints[0].z if torch.is_grad_enabled() else None
         kind = Replayer if self.recording.field.sharding is None else ShardedReplayer
         replayer = kind(self.recording, needs_grad[members:], history)
@@ -153,7 +154,11 @@ class BackwardPass:
         count_before = replayer.field.count
         try:
             with replayer.replaying():
-                of_start = sweep(TapeInputs(cotangents, checkpoints, self.store.rewind, replayer))
+                of_start = sweep(
+                    TapeInputs(
+                        cotangents, checkpoints, self.store.rewind, replayer, needs_grad[:members]
+                    )
+                )
         except Interrupted as cause:
             raise _explain(cause, self.stats) from None
         except RuntimeError as error:
@@ -223,12 +228,18 @@ class _Solve(torch.autograd.Function):
 
 def _unpack(ctx: Any) -> tuple[BackwardPass, Checkpoints]:
     """Take the checkpoints from the Function, so that the sweep can free them step by step."""
-    saved = ctx.saved_tensors  # on a freed graph, this raises PyTorch's usual error
+
+    def saved() -> Sequence[Tensor]:
+        tensors = ctx.saved_tensors
+        release_saved_tensors(ctx)
+        return tensors
+
     backward_pass: BackwardPass = ctx.backward_pass
+    if backward_pass is None:
+        saved()  # the graph is freed, so this raises PyTorch's usual error
     is_retained = graph_is_retained()
     if not is_retained:
         ctx.backward_pass = None
-        release_saved_tensors(ctx)
     return backward_pass, backward_pass.store.reclaim(saved, is_retained)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple, TypeGuard
 
@@ -14,7 +14,7 @@ from torch.autograd.graph import Node
 from aca._field.recorder import Inspector
 from aca._field.state import flatten
 from aca._field.watchers import Arguments, DispatchWatcher, Keywords
-from aca._torch.autograd import Operator, StorageWeakRef, result_types, storage_id
+from aca._torch.autograd import AccumulateGrad, Operator, StorageWeakRef, result_types, storage_id
 from aca._torch.graphs import Survey
 from aca._torch.saved import saved_by
 from aca.solvers.algebra import State
@@ -28,30 +28,50 @@ class GraphSize(Inspector):
 
     def __init__(self, inner: Inspector | None) -> None:
         self.inner = inner
-        self.graph = 0
-        """The bytes that the evaluation's graph holds."""
         self.recomputed = 0
         """The most that one `checkpoint` inside the field makes again in a backward pass."""
+        self._saved: dict[int, int] = {}
+        """By address, the size of each storage that the graph has saved and alone holds."""
+
+    @property
+    def graph(self) -> int:
+        """The bytes that the evaluation's graph holds."""
+        return sum(self._saved.values())
 
     def read_graph(self, found: Survey, captured: Iterable[Tensor]) -> None:
-        self.graph = sum(self._saved(found, captured).values())
+        self._saved = self._saved_by(found, _addresses(captured, found))
 
-    def _saved(self, found: Survey, captured: Iterable[Tensor]) -> dict[int, int]:
-        """By address, the size of each storage that only the graph holds. Updates `recomputed`."""
+    def _saved_by(self, found: Survey, older: set[int]) -> dict[int, int]:
+        """`_saved` for any graph, given the addresses of `older` storages. Updates `recomputed`."""
         saved: dict[int, int] = {}
-        by_checkpoint: Counter[object] = Counter()
+        by_checkpoint: defaultdict[object, set[Node]] = defaultdict(set)
         for node in found.nodes:
-            tensors, hook = saved_by(node)
+            tensors, hook, hidden = saved_by(node)
             saved.update(map(_storage, tensors))
-            if hook is not None:  # its tensors are out of sight, so go by the node's results
-                by_checkpoint[hook] += sum(_result_sizes([node]))
-        self.recomputed = max([self.recomputed, *by_checkpoint.values()])
-        older_tensors = [*filter(_is_plain, captured), *found.tensors]
-        existing = {_storage(tensor).address for tensor in older_tensors}
-        return {address: size for address, size in saved.items() if address not in existing}
+            if hidden:
+                by_checkpoint[hook].update(_makers(node, hidden))
+        for nodes in by_checkpoint.values():
+            self.recomputed = max(self.recomputed, sum(_result_sizes(nodes)))
+        return {address: size for address, size in saved.items() if address not in older}
 
 
-def _result_sizes(nodes: list[Node]) -> list[int]:
+def _makers(node: Node, names: list[str]) -> list[Node]:
+    """The nodes whose results may be the tensors that a node has saved under these names.
+
+    A weight takes no new memory, and nor does the transpose that a linear layer makes of it.
+    """
+    makers = [node] if any(name.startswith("result") for name in names) else []
+    if not all(name.startswith("result") for name in names):
+        makers += [earlier for earlier, _ in node.next_functions if earlier is not None]
+    return [x for x in makers if type(x) is not AccumulateGrad and x.name() != "TBackward0"]
+
+
+def _addresses(captured: Iterable[Tensor], found: Survey) -> set[int]:
+    """Of the field's own tensors, and of those at which a graph begins."""
+    return {_storage(x).address for x in [*filter(_is_plain, captured), *found.tensors]}
+
+
+def _result_sizes(nodes: Iterable[Node]) -> list[int]:
     return [dtype.itemsize * math.prod(shape) for dtype, shape in result_types(nodes)]
 
 
@@ -60,8 +80,6 @@ class Footprint(GraphSize):
 
     def __init__(self, inner: Inspector | None) -> None:
         super().__init__(inner)
-        self.kept_graph = 0
-        """The bytes of the graph, together with the evaluation's input and result."""
         self.result = 0
         """The new memory that its result keeps alive."""
         self.other_graphs = 0
@@ -83,24 +101,35 @@ class Footprint(GraphSize):
         ):
             slope = super().watch(invoke, transform, t, z)
         self._inputs = dict(map(_storage, z))
-        results = {x.address: x.size for x in map(_storage, slope) if x.address not in self._inputs}
-        self.result = sum(results.values())
-        # The graph also holds the inputs of a `checkpoint`, and leaves that the evaluation made.
-        alive = allocations.alive()
-        self._left_alive = {address: alive[address] for address in alive.keys() - results.keys()}
+        self._results = dict(map(_storage, slope))
+        self._survivors = [x for x in allocations.alive() if x[1].address not in self._results]
         return slope
 
     def read_graph(self, found: Survey, captured: Iterable[Tensor]) -> None:
-        saved = self._saved(found, captured) | self._left_alive
-        self.graph = sum(saved.values())
-        self.kept_graph = sum((saved | self._inputs).values()) + self.result
+        older = _addresses(captured, found)
+        self._saved = self._saved_by(found, older)
+        new_results = self._results.keys() - older - self._inputs.keys()
+        self.result = sum(self._results[address] for address in new_results)
 
     def read_other_graph(self, found: Survey, captured: Iterable[Tensor]) -> None:
-        self.other_graphs += sum(self._saved(found, captured).values())
+        self.other_graphs += sum(self._saved_by(found, _addresses(captured, found)).values())
 
-    def _saved(self, found: Survey, captured: Iterable[Tensor]) -> dict[int, int]:
+    @property
+    def graph(self) -> int:
+        return sum(self._held_by_graph().values())
+
+    @property
+    def kept_graph(self) -> int:
+        """The bytes of the graph, together with the evaluation's input and result."""
+        return sum((self._held_by_graph() | self._inputs).values()) + self.result
+
+    def _held_by_graph(self) -> dict[int, int]:
+        """That is also all that has died with the graph, such as the input of a `checkpoint`."""
+        return self._saved | dict(storage for ref, storage in self._survivors if ref.expired())
+
+    def _saved_by(self, found: Survey, older: set[int]) -> dict[int, int]:
         self.largest = max([self.largest, *_result_sizes(found.nodes)])
-        return super()._saved(found, captured)
+        return super()._saved_by(found, older)
 
 
 class _Storage(NamedTuple):
@@ -119,9 +148,8 @@ class _Allocations:
         self._live: list[tuple[StorageWeakRef, _Storage]] = []
         """The storages that operators have made."""
 
-    def alive(self) -> dict[int, int]:
-        """By address, the size of each of those storages that is still in use."""
-        return dict(storage for ref, storage in self._live if not ref.expired())
+    def alive(self) -> list[tuple[StorageWeakRef, _Storage]]:
+        return [(ref, storage) for ref, storage in self._live if not ref.expired()]
 
     def __call__(self, op: Operator, args: Arguments, kwargs: Keywords) -> object:
         before = _allocated_so_far(self._device)
@@ -129,7 +157,7 @@ class _Allocations:
         allocated = _allocated_so_far(self._device) - before
         given = {_storage(x).address for x in flatten([args, kwargs]) if isinstance(x, Tensor)}
         made = [x for x in flatten(result) if _is_plain(x) and _storage(x).address not in given]
-        self._live = [(ref, storage) for ref, storage in self._live if not ref.expired()]
+        self._live = self.alive()
         self._live += [(StorageWeakRef(x.untyped_storage()), _storage(x)) for x in made]
 
         footprint = self._footprint

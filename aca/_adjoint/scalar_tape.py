@@ -46,7 +46,7 @@ class ScalarTape(Tape):
         self.timeline = log.timeline
         if self.timeline.shift is not None:
             self.timeline = replace(self.timeline, shift=self.replayer.targets[-1])
-        members = len(self.checkpoints[0].z)
+        members = len(self.checkpoints[self.steps].z)
         self.last_cotangent = inputs.cotangents[:members]
         of_tables = inputs.cotangents[members : members + log.tables]
         of_interpolants = inputs.cotangents[members + log.tables :]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
@@ -113,14 +113,20 @@ class Store(ABC):
         self.held[0] = start._replace(z=[], carried=[])
         return start.state
 
-    def reclaim(self, saved: Sequence[Tensor], is_retained: bool) -> Checkpoints:
-        """The checkpoints that one backward pass starts with, given the tensors from `lend`."""
+    def reclaim(self, saved: Callable[[], Sequence[Tensor]], is_retained: bool) -> Checkpoints:
+        """The checkpoints that one backward pass starts with. `saved` fetches what was lent."""
         checkpoints = self.held
         self.held = self.only_lasting(checkpoints) if is_retained else {}
-        if isinstance(self.held, OffloadedCheckpoints):
-            self.held.fetch_anew()
-        z0 = list(saved[: self._members])
-        checkpoints[0] = checkpoints[0]._replace(z=z0, carried=list(saved[self._members :]))
+        effects = checkpoints[0].effects
+
+        def start() -> Checkpoint:
+            tensors = list(saved())
+            return Checkpoint(tensors[: self._members], tensors[self._members :], effects)
+
+        if isinstance(checkpoints, OffloadedCheckpoints):
+            checkpoints.begin_pass(start)
+        else:
+            checkpoints[0] = start()
         return checkpoints
 
     def count(self, checkpoints: int, like: Checkpoint) -> None:

@@ -88,6 +88,7 @@ def whole_step(
     # It adds the gradients of the field's tensors to the replayer's totals.
     pull = partial(tape.replayer.pull, step=n)
     if estimator is None:
+        step_input.end.clear()  # the replay has been checked, and no refinement will follow
         return pull(results, of_results, state)
     return estimator.pull(pull, results, of_results, state)
 

@@ -127,7 +127,7 @@ class StepInput(NamedTuple):
     n: int
     checkpoint: Checkpoint
     end: State
-    """Where the step ended in the forward pass."""
+    """Where the step ended in the forward pass. The step's last pullback may empty this list."""
     slack: float
     """By what factor rounding may make the replay miss `end` further than usual."""
 
@@ -145,6 +145,7 @@ class TapeInputs(NamedTuple):
     rewind: Callable[[Tape], Rewinding]
     """The `rewind` of the store that the checkpoints come from."""
     replayer: Replayer
+    start_needs_grad: Sequence[bool] = ()
     readings: list[Reading] = []  # noqa: RUF012 (it is never written into)
     """Where dense output was read."""
     show_progress: Callable[[float], None] | None = None
@@ -172,6 +173,7 @@ class Tape(ABC):
         self.times = log.times
         self.checkpoints = inputs.checkpoints
         self.replayer = inputs.replayer
+        self.start_needs_grad = inputs.start_needs_grad
         self._rewind = inputs.rewind
         self._show_progress = inputs.show_progress
         recording = self.replayer.recording
@@ -237,10 +239,10 @@ class Tape(ABC):
 
     def rewind(self) -> Iterator[StepInput]:
         """The input of each step, from the last step to the first."""
-        end = self.checkpoints[self.steps].z
+        end = list(self.checkpoints[self.steps].z)
         for n, checkpoint, slack in self._rewind(self):
             yield StepInput(n, checkpoint, end, slack)
-            end = checkpoint.z
+            end = list(checkpoint.z)
             if self._show_progress is not None:
                 self._show_progress(self.times[n])
 

@@ -116,7 +116,7 @@ class _ScanTape(Tape):
 
     def __init__(self, log: _ScanLog, inputs: TapeInputs) -> None:
         super().__init__(log, inputs)
-        members = len(self.checkpoints[0].z)
+        members = len(self.checkpoints[self.steps].z)
         self.last_cotangent = inputs.cotangents[:members]
         self._of_ys = inputs.cotangents[members:]
         self._learned = self.replayer.targets[len(self.replayer.recording.field_tensors) :]

@@ -37,17 +37,21 @@ class Saved(NamedTuple):
     """Those that the node holds."""
     hook: object
     """The hook that will unpack the others, or None. Each `checkpoint` has a hook of its own."""
+    hidden: list[str]
+    """The names of those others. A node's own results are "result", "result1" and so on."""
 
 
 @needs(*_PRIVATE)
 def saved_by(node: Node) -> Saved:
     held = [x for value in getattr(node, "__dict__", {}).values() for x in _items(value)]
     hook = None
-    for _, saved in _raw_saved(node):
+    hidden = []
+    for name, saved in _raw_saved(node):
         held.append(saved.data)
-        if not isinstance(saved.data, Tensor):
-            hook = hook or saved.unpack_hook
-    return Saved([x for x in held if isinstance(x, Tensor)], hook)
+        if saved.unpack_hook is not None and not isinstance(saved.data, Tensor):
+            hook = saved.unpack_hook
+            hidden.append(name)
+    return Saved([x for x in held if isinstance(x, Tensor)], hook, hidden)
 
 
 @needs(*_PRIVATE)

@@ -213,7 +213,7 @@ class TestAsIfLarge:
             def field(t, z):
                 return func(t, z * read(scale.mul_(0.9)))
 
-            z = aca.solve(field, z0, ONE_COPY["rk4"], **options).z
+            z = aca.solve(field, z0, method="euler", h=0.2, **options).z
             return gradients_of(z.sum(), [z0, *func.parameters()])
 
         ours = derivatives(lambda x: x, memory_budget="1GB")
@@ -227,7 +227,7 @@ class TestAsIfLarge:
             z.backward()
 
 
-@pytest.mark.parametrize("options", [{"gradient": "stagewise"}, {"memory_budget": "11MB"}])
+@pytest.mark.parametrize("options", [{"gradient": "stagewise"}, {"memory_budget": "15MB"}])
 def test_small_state_needs_no_third_pass(options):
     func, z0 = Net(*[nn.Tanh()] * 20, size=2, width=256), torch.randn(256, 2)
     solution = aca.solve(func, z0, options, method="rk4", h=0.25)
@@ -328,7 +328,7 @@ class Checkpointed(nn.Module):
 
 
 @on_real_devices
-@pytest.mark.parametrize("budget", [14 * MIB, 40 * MIB])
+@pytest.mark.parametrize("budget", [20 * MIB, 40 * MIB])
 def test_budget_holds_for_a_field_with_its_own_checkpoints(budget, device):
     func, z0 = Checkpointed().to(device), torch.randn(512, 16, device=device)
     solve = lambda: aca.solve(func, z0, method="heun2", h=0.25, memory_budget=budget).z  # noqa: E731

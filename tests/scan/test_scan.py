@@ -93,6 +93,7 @@ def test_scenarios_of_a_solve(name, store):
                 z = refill(z, [x + 0.1 * k for x, k in zip(flatten(z), slopes, strict=True)])
                 return z, z
 
+            z0 = refill(z0, [x.clone() for x in flatten(z0)])  # a flow calls `requires_grad_`
             z, ys = scan(step, z0, torch.linspace(t0, t1, 5), **store)
             return z if t_eval is None else refill(ys, [x[-len(t_eval) :] for x in flatten(ys)])
 

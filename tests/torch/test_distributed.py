@@ -229,8 +229,10 @@ def sharded_in_other_ways(rank):
         "steps": lambda: aca.solve(field, x, method="euler", h=0.5 / (1 + rank)),
         "scan": lambda: aca.scan(lambda z, t: (field(t, z), None), x, torch.ones(2 + rank)),
         "no group": lambda: aca.solve(field, x),
-        "no grad": torch.no_grad()(lambda: aca.solve(field, x, t1=1 + 5 * rank)),
-        "span": lambda: solving(t1=0.2 + 5 * rank)(field, x, dist.group.WORLD),
+        "no grad": torch.no_grad()(lambda: aca.solve(field, x, t1=0.4, max_step=1 - 0.99 * rank)),
+        "span": lambda: solving(t1=0.2 + 0.2 * rank, h=0.1, max_step=0.1)(
+            field, x, dist.group.WORLD
+        ),
         "backward": lambda: (
             solving(method="euler", h=0.25, checkpoints=1 + 3 * rank)(field, x, None)
             .sum()

@@ -138,12 +138,11 @@ class Refiner:
 
     def sweep(self, pullback: Pullback) -> Cotangents:
         """`sweep`, with each step's `pullback` checked."""
-        is_wanted = [x.requires_grad for x in self._tape.checkpoints[0].z]
         with self._reporting():
             checked = partial(self._pull_step, pullback)
             of_z0 = sweep(self._tape, checked, skips=self._control.consensus is None)
         if self._singular_time is not None:
-            gradients = [*compress(of_z0, is_wanted), *self._totals.sums]
+            gradients = [*compress(of_z0, self._tape.start_needs_grad), *self._totals.sums]
             if not all(x is None or x.sum().isfinite() for x in gradients):
                 warn(_not_finite(self._singular_time))
         return of_z0
