@@ -9,6 +9,7 @@ import itertools
 import math
 import random
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -118,6 +119,7 @@ AXES = [
     [None, "mixed dtypes"],
     [None, "late"],
     [None, "high"],
+    [None, "readout", "offloaded"],
 ]
 
 _REFUSED_WITH = {
@@ -136,6 +138,7 @@ REFUSED |= {frozenset(["func.jvp", "create_graph", x]) for x in ("checkpoints", 
 # For any function at all, checkpoint cannot recompute what ran under a transform.
 REFUSED_BY_TORCH = {
     frozenset(["func.hessian", "checkpoint"]),
+    frozenset(["func.hessian", "offloaded"]),  # nor does `torch.func.grad` take any hooks
     frozenset(["func.jvp", "create_graph", "checkpoint"]),
 }
 
@@ -229,12 +232,15 @@ class Cell:
             options["checkpoints"] = 3
         if "budget" in ways:
             options["memory_budget"] = "1MB"
+        if "readout" in ways:
+            options["readout"] = lambda t, z: tuple(x + 0 * p[:, None].to(x.dtype) for x in z)
         return options | {"per_sample": "per_sample" in ways}
 
     def __call__(self, q):
         if "checkpoint" in self.ways:
             return checkpoint(self.solve, q, use_reentrant=False)
-        return self.solve(q)
+        with torch.autograd.graph.save_on_cpu() if "offloaded" in self.ways else nullcontext():
+            return self.solve(q)
 
     def solve(self, q):
         p = q * self.scales
@@ -244,12 +250,15 @@ class Cell:
             event_t, z = self.by_odeint(p, options)
         else:
             options |= {"t0": t0, "t1": t0 + 1}
+            if "readout" in self.ways and not has_event:
+                options["t_eval"] = [t0 + 0.3, t0 + 1]
             if "prepare" in self.ways:
                 prepared = aca.prepare(self.func, self.z0, options, args=(p.detach() + 0.1,))
                 solution = prepared(self.z0, p)
             else:
                 solution = aca.solve(partial(self.func, p=p), self.z0, options)
             event_t, z = solution.event_t, solution.z[0]
+            z = z[-1] if "t_eval" in options else z
         return (event_t - t0).sum() if has_event else (z[:, -1] - self.frame.level).sum()
 
     def by_odeint(self, p, options):

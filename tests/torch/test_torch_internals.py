@@ -20,8 +20,8 @@ from torch.utils.checkpoint import checkpoint
 import aca
 from aca._torch import autograd as _torch
 from aca._torch import compiler, messages, support, transforms
-from aca._torch.fsdp import is_sharded_by_fsdp
-from aca._torch.saved import saved_by
+from aca._torch.fsdp import accumulates_into_all_leaves, is_sharded_by_fsdp
+from aca._torch.saved import active_hooks, require_unmodified, saved_by
 from tests.helpers import leaf
 
 ROOT = Path(__file__).parents[2]
@@ -571,3 +571,33 @@ def test_a_missing_compiler_name_warns_and_runs_eagerly(import_aca, monkeypatch)
     with pytest.warns(UserWarning, match=names_the_versions(name)):
         found = gradients(package, compile=True)
     torch.testing.assert_close(found, gradients(aca, gradient="aca"))
+
+
+def test_saved_tensors_are_read_without_their_hooks():
+    x, unpacked = leaf([1.0, 2.0]), []
+    hooks = (lambda tensor: [tensor], unpacked.append)
+    with torch.autograd.graph.saved_tensors_hooks(*hooks):
+        assert active_hooks() == hooks
+        node = x.exp().grad_fn
+    assert saved_by(node) == ([], hooks[1], ["result"])
+    require_unmodified([node])
+    assert not unpacked
+
+
+def test_modified_saved_tensor_is_found_before_a_backward_pass():
+    factor = torch.ones(2)
+    node = (leaf([1.0, 2.0]) * factor).grad_fn
+    require_unmodified([node])
+    factor.mul_(2)
+    with pytest.raises(RuntimeError, match="inplace"):
+        require_unmodified([node])
+
+
+def test_plain_backward_is_told_from_other_passes():
+    x, seen = leaf(1.0), []
+    y = x.exp()
+    y.register_hook(lambda _: seen.append(accumulates_into_all_leaves()))
+    y.backward(retain_graph=True)
+    y.backward(retain_graph=True, inputs=[x])
+    torch.autograd.grad(y, x)
+    assert seen == [True, False, False]
