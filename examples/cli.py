@@ -9,12 +9,24 @@ import torch
 
 def start(name: str, about: str, iterations: int, argv: list[str] | None) -> tuple[int, Path]:
     """Read the flags and seed PyTorch. Returns the iterations to run and the plot's path."""
+    flags = read_flags(common_flags(name, about, iterations), argv)
+    # These tensors are too small to share out; more threads would only wait for each other.
+    torch.set_num_threads(1)
+    return flags.iterations, flags.out / f"{name}.png"
+
+
+def common_flags(name: str, about: str, iterations: int) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=about)
     parser.add_argument("--iterations", type=int, default=iterations, help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
     parser.add_argument(
         "--out", type=Path, default=Path("results"), help=f"folder for {name}.png; default: results"
     )
+    return parser
+
+
+def read_flags(parser: argparse.ArgumentParser, argv: list[str] | None) -> argparse.Namespace:
+    """Also checks the common flags, makes the output folder and seeds PyTorch."""
     flags = parser.parse_args(argv)
     if flags.iterations < 1:
         parser.error(f"--iterations must be at least 1, got {flags.iterations}")
@@ -23,9 +35,7 @@ def start(name: str, about: str, iterations: int, argv: list[str] | None) -> tup
     except OSError as error:
         parser.error(f"cannot use {flags.out} as the output folder: {error}")
     torch.manual_seed(flags.seed)
-    # These tensors are too small to share out; more threads would only wait for each other.
-    torch.set_num_threads(1)
-    return flags.iterations, flags.out / f"{name}.png"
+    return flags
 
 
 def print_recovered(names: tuple[str, ...], truth: torch.Tensor, found: torch.Tensor) -> None:
