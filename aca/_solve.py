@@ -169,14 +169,20 @@ def _reading_out_afterwards(solve: Solve, problem: Problem, parts: Parts) -> Sol
 
 
 def _watching_for_shards(solve: Solve, problem: Problem, parts: Parts) -> Solution:
-    refusal = None
+    route = choose_route(problem)
+    will_replay = route is not solve_by_autograd and torch.is_grad_enabled()
     may_differ = problem.tolerance is not None and problem.options.process_group is None
-    if may_differ and torch.is_grad_enabled() and problem.gradient != "backprop":
+    refusal = None
+    if route is solve_by_checked_graph:
         refusal = (
-            "FSDP shards a module that func calls, so all ranks must take the same steps. Pass "
+            'Its adaptive steps can be checked only by odeint_adjoint, or with gradient="aca".'
+        )
+    elif will_replay and may_differ and torch.distributed.get_world_size() > 1:
+        refusal = (
+            "All ranks must take the same steps, so pass "
             "process_group=torch.distributed.group.WORLD, or use fixed steps."
         )
-    with watching_for_shards(problem.field, refusal):
+    with watching_for_shards(problem.field, will_replay, refusal):
         return solve(problem, parts)
 
 

@@ -48,6 +48,7 @@ from aca._torch.autograd import (
 )
 from aca._torch.fsdp import is_sharded_by_fsdp
 from aca._torch.graphs import CustomNode, edge_of, may_lead_to, safe_to_walk, survey
+from aca._torch.messages import is_out_of_memory_error
 from aca._torch.transforms import untraced
 from aca.solvers.algebra import Scalar, State
 from aca.solvers.control import StepLimits
@@ -133,9 +134,11 @@ class GraphCheck(BackwardPass):
         with leaving_no_trace(self.recording):
             try:
                 gradients = self._replay(sweep, checkpoints, needs_grad, cotangents)
-            except (SolveError, torch.OutOfMemoryError):
+            except SolveError:
                 raise
             except Exception as error:  # func may fail in any way when it is called again
+                if isinstance(error, RuntimeError) and is_out_of_memory_error(error):
+                    raise
                 if not self.recording.shares_graphs:  # for which the steps have been limited
                     _refuse_unbounded_steps(self.stats.step_times, error)
                 return None
@@ -211,6 +214,7 @@ class GraphRecorder(KeepingRecorder[EvaluationNodes]):
         super().__init__(problem.field, captured, problem.z0, problem.given_learned_times())
         self.is_replayable = True
         self._used = self.probe.used
+        self.probe.caches.exist = captured.has_hidden_caches  # nothing here looks for stashes
         self._watched_calls = 0
         self._stashes_values = False
         self._draws_elsewhere = False
@@ -296,7 +300,7 @@ class GraphRecorder(KeepingRecorder[EvaluationNodes]):
             self.precision.read_graph(found)
         if found.meets_older_graph:
             self._used.uses_hidden_graph = True
-        if self._field.sharding or is_sharded_by_fsdp(found.tensors, found.nodes):
+        if is_sharded_by_fsdp(found.tensors, found.nodes):
             self.is_replayable = False
         given = set(map(id, inputs))
         # Later calls may make any number of leaves for their own use.

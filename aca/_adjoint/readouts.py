@@ -15,6 +15,8 @@ from aca._field.side_effects import Snapshot
 from aca._stepping.readout import Readout
 from aca.solvers.algebra import Scalar, State
 
+_GOLDEN_ANGLE = 2.39996  # its multiples never come back to the same cosine
+
 
 class ReadoutLog:
     """What a backward pass needs of each call of the readout. The calls are numbered in order."""
@@ -50,19 +52,18 @@ def digest(results: State, z: State) -> Tensor:
 
     The size of the state `z` is among them, since a result near zero has the state's rounding.
     """
-    numbers = [vector_norm(x, dtype=_summing_dtype(x)) / _root_of_size(x) for x in z]
+    numbers = [vector_norm(x, dtype=_summing_dtype(x)) / max(x.numel(), 1) ** 0.5 for x in z]
     for result in results:
         x = result.to(_summing_dtype(result))
-        numbers += [vector_norm(x), x.sum().real / _root_of_size(x)]
+        # The weights are uneven, so that the sum changes if elements only trade places.
+        weights = torch.arange(x.numel(), dtype=x.real.dtype, device=x.device)
+        weighted = x * weights.mul_(_GOLDEN_ANGLE).cos_().view(x.shape)
+        numbers += [vector_norm(x), weighted.sum().real]
     return torch.stack([number.to(z[0].device, numbers[0].dtype) for number in numbers])
 
 
 def _summing_dtype(x: Tensor) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
-
-
-def _root_of_size(x: Tensor) -> float:
-    return max(x.numel(), 1) ** 0.5
 
 
 def pull_one_by_one(

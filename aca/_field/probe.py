@@ -77,12 +77,14 @@ class Probe:
     @property
     def shares_graphs(self) -> bool:
         """Whether an evaluation may use a graph that is not its own, such as a cached value's."""
-        return self.used.uses_hidden_graph or self.caches.exist
+        has_filled_hidden_cache = self.caches.may_be_hidden and self.stashes.exist
+        return self.used.uses_hidden_graph or self.caches.exist or has_filled_hidden_cache
 
     @property
     def may_keep_graphs(self) -> bool:
         """Whether the first calls are over, and each evaluation's graph is all its own."""
-        is_plain = not (self.shares_graphs or self.used.has_unreached or self.stashes.exist)
+        may_cache = self.caches.exist or self.caches.may_be_hidden or self.stashes.exist
+        is_plain = not (may_cache or self.used.uses_hidden_graph or self.used.has_unreached)
         return is_plain and not self._has_own_leaves and self._calls[None] >= WATCHED_CALLS
 
     def is_new(self, name: str | None) -> bool:
@@ -177,6 +179,7 @@ class Probe:
             or bool(self.used.unseen)
             or self.used.has_unreached
             or self.caches.exist
+            or self.caches.may_be_hidden
             or self.stashes.exist
         )
 
@@ -340,8 +343,9 @@ class Stashes:
         if (may_have_a_past and self._has_a_past(found)) or _depends_on(slope, self._markers):
             raise ReplayError(
                 "func uses a differentiable value from one of its earlier calls or from a reset, "
-                "and no single step holds that part of the gradient. Detach the value, make it a "
-                'member of the state, or pass gradient="backprop".'
+                "and no single step holds that part of the gradient. A history that needs "
+                'gradients belongs in z: make it a member of the state, or pass gradient="backprop"'
+                ". Detaching it would drop that part."
             )
 
     def follow_buffers(self) -> None:
@@ -411,7 +415,9 @@ class Caches:
     """
 
     def __init__(self, captured: Captured, bindings: Bindings, used: UsedTensors) -> None:
-        self.exist = captured.has_hidden_caches
+        self.may_be_hidden = captured.has_hidden_caches
+        """Whether the field reaches a cache such as `lru_cache`. Most hold no tensor at all."""
+        self.exist = False
         """Whether an evaluation may use a differentiable value that an earlier one stashed."""
         self.stashed: set[int] = set()
         """The ids of the differentiable tensors that the field has stashed, and still holds."""
@@ -429,7 +435,8 @@ class Caches:
         used = self._used
         old = tensors_in(change.old)
         dropped = [x for x in old if not used.holds(x)]
-        is_scratch = not self.exist and not self.stashed.isdisjoint(map(id, dropped))
+        may_be_read = self.exist or self.may_be_hidden
+        is_scratch = not may_be_read and not self.stashed.isdisjoint(map(id, dropped))
         for x in dropped:
             used.unseen.discard(id(x))
             if id(x) in self.stashed:

@@ -312,7 +312,7 @@ def _places_of_large(targets: State, sizes: dict[int, int]) -> dict[Edge, int]:
     total = 0
     for i in sorted(sizes, key=sizes.__getitem__):
         total += sizes[i]
-        if total > LEFT_TO_AUTOGRAD:
+        if total > LEFT_TO_AUTOGRAD and targets[i].layout == torch.strided:
             places[place_of(targets[i])] = i
     return places
 

@@ -95,9 +95,9 @@ def _refuse_gradient(gradient: Tensor | None) -> None:
 def _refuse(gradients: Iterable[object]) -> None:
     if any(gradient is not None for gradient in gradients):
         raise ReplayError(
-            "The loss depends on a tensor that func or a reset stored during a solve, where no "
-            "graph is kept, so that part of the gradient would be lost. Compute it after the "
-            'solve, make it a member of the state, or pass gradient="backprop".'
+            "The loss depends on a tensor that your function stored during a solve or a scan, "
+            "where no graph is kept, so that part of the gradient would be lost. Compute it "
+            'afterwards, or make it a member of the state. A solve also takes gradient="backprop".'
         )
 
 

@@ -23,6 +23,7 @@ from aca._field.field import Field
 from aca._field.reach import Captured
 from aca._field.recorder import Recording
 from aca._field.replayer import Cotangents, Replayer
+from aca._field.side_effects import is_inside_a_pass
 from aca._torch import fsdp
 from aca._torch.graphs import place_of
 from aca.solvers.algebra import State
@@ -35,16 +36,21 @@ class _Next(IntEnum):
 
 
 @contextmanager
-def watching_for_shards(field: Field, refusal: str | None = None) -> Iterator[None]:
+def watching_for_shards(
+    field: Field, will_replay: bool, refusal: str | None = None
+) -> Iterator[None]:
     """The context of a forward pass. If the field calls a sharded module, it gets a `sharding`.
 
-    `refusal` says why this solve cannot be shared among several ranks, if it cannot.
+    `refusal` is what the user must change in that case, if anything.
     """
     sharding = Sharding(Captured(field.call).sharded_modules)
+    if will_replay and is_inside_a_pass():
+        # The inner backward pass could not tell whether the outer one wants `.grad` filled.
+        refusal = 'A solve or a scan inside another one needs gradient="backprop", or a plain loop.'
 
     def on_first_call() -> None:
-        if refusal is not None and sharding.ranks > 1:
-            raise OptionError(refusal)
+        if refusal is not None:
+            raise OptionError(f"FSDP shards a module that func calls. {refusal}")
         field.sharding = sharding
 
     with sharding.in_lockstep(on_first_call):
@@ -61,10 +67,6 @@ class Sharding:
         self._leader: nn.Module | None = None
         """The first of those that has weights. Only its calls are announced, to spare waits."""
         self._mesh: Any = None
-
-    @property
-    def ranks(self) -> int:
-        return self._mesh.size()
 
     def weights(self) -> list[Tensor]:
         gathered = (x for module in self.called for x in fsdp.gathered_weights(module))

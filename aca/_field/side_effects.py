@@ -501,7 +501,7 @@ class Bindings:
         return place.is_sequence and self._scans > 0
 
     def _reset(self, slots: Values | dict[Slot, None], values: Values) -> None:
-        for slot in slots:
+        for slot in sorted(slots, key=_index_in_sequence):
             if self._is_rewound(slot):
                 place, key = slot
                 value = values[slot] if slot in values else place.initial.get(key, MISSING)
@@ -525,6 +525,11 @@ class Bindings:
         return slot in self._rises and self._rises[slot] == min(self._scans, WATCHED_CALLS)
 
 
+def _index_in_sequence(slot: Slot) -> int:
+    """The items of a list must be written in ascending order, however they first changed."""
+    return slot.key if slot.place.is_sequence else 0
+
+
 def _has_risen(old: object, new: object) -> bool:
     return type(new) is int and (old is MISSING or (type(old) is int and old < new))
 
@@ -542,6 +547,12 @@ class _Claim(NamedTuple):
     def conflicts_with(self, other: _Claim) -> bool:
         overlaps = bool(self.reads & other.writes or self.writes & other.reads)
         return overlaps and self.thread != other.thread
+
+
+def is_inside_a_pass() -> bool:
+    """Whether this thread is in the middle of recording or replaying a field."""
+    with _CHANGED:
+        return threading.get_ident() in map(attrgetter("thread"), _CLAIMS)
 
 
 @contextmanager

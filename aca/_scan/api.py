@@ -37,7 +37,9 @@ def scan(
     """Run `z, y = step(z, x)` for each x, differentiably, with the graph of one step at a time.
 
     The results are those of the plain loop, bit for bit. The backward pass takes each step again,
-    with the random numbers, buffers and Python attributes that the step found the first time.
+    with torch's generators, the buffers and the Python attributes as the step first found them.
+    Python's and NumPy's random numbers, iterators, and lists or dicts of over 256 items are not
+    restored. While gradients are recorded, every floating member of the state requires grad.
 
     Args:
         step: Returns the next state, and a `y` that is a nest of tensors or None. Every tensor that
@@ -79,7 +81,7 @@ def scan(
     stats = Stats(checkpoints=None if checkpoints is None else int(checkpoints))
     loop = partial(_loop, field, options, stats)
     try:
-        with watching_for_shards(field) if fsdp.may_be_in_use() else nullcontext():
+        with watching_for_shards(field, is_taped()) if fsdp.may_be_in_use() else nullcontext():
             if is_taped():
                 results = scan_by_checkpoints(field, options, stats, loop)
             else:

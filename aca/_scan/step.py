@@ -14,6 +14,8 @@ from torch import Tensor
 from aca._errors import OptionError, bad_value
 from aca._field.field import Call, Field, call_user
 from aca._field.state import Layout, Nest, Nesting, describe, flatten, nesting_of, refill
+from aca._torch.autograd import next_node_number, versions
+from aca._torch.graphs import edges_leaving, nodes_since
 from aca._torch.transforms import transforms_active
 from aca.solvers.algebra import Scalar, State
 from aca.solvers.stepper import Transform
@@ -58,6 +60,9 @@ class StepField(Field):
         self._learned_in: dict[int, dict[int, int]] = {}
         """By step: for each place among the parts of its x, the index in `learned`."""
         self.steps = self._read_xs(xs)
+        self.is_recorded = False
+        self.sources = 0
+        """If it `is_recorded`, how many older tensors the latest step's graph begins at."""
         self._ys: Nesting | None = None
         self._first_y: str | None = None
 
@@ -67,12 +72,17 @@ class StepField(Field):
     def evaluate(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
         self.add_evaluations(1)
         invoke = partial(self._take_step, int(t))
-        copies = list(map(torch.clone, z))  # a step may write into its inputs
-        return invoke(t, copies) if transform is None else transform(invoke, self.time(t), copies)
+        first_node = next_node_number()
+        copies = list(map(_exact_copy, z))  # a step may write into its inputs
+        results = transform(invoke, self.time(t), copies) if transform else invoke(t, copies)
+        if self.is_recorded:
+            self.sources = len(edges_leaving(nodes_since(first_node, results)))
+        return results
 
     def nest_state(self, inexact: State) -> Nest:
-        """The state that has these members, and the present discrete ones."""
-        kinds = {True: iter(inexact), False: map(torch.clone, self.call.discrete.members)}
+        """The state that has these members, and copies of the present discrete ones."""
+        self._discrete_copies = list(map(torch.clone, self.call.discrete.members))
+        kinds = {True: iter(inexact), False: iter(self._discrete_copies)}
         return self._state.nest([next(kinds[is_inexact]) for is_inexact in self._is_inexact])
 
     def nest_ys(self, tables: State) -> Nest:
@@ -111,8 +121,19 @@ class StepField(Field):
                 f"Step {n} turned an integer member of z into a floating one, or back."
             )
         if not all(self._is_inexact):
-            self.call.discrete = Discrete([x for x in members if not _is_inexact(x)])
+            self._keep_discrete([x for x in members if not _is_inexact(x)])
         return list(filter(_is_inexact, members))
+
+    def _keep_discrete(self, members: State) -> None:
+        """A member that the step has only passed on is stored once, and not for each step."""
+        copies = self._discrete_copies
+        self._discrete_copies = []
+        found = zip(members, copies, versions(copies), self.call.discrete.members, strict=True)
+        kept = []
+        for member, copy, writes, before in found:
+            is_unchanged = member is copy and not writes and not copy.is_inference()
+            kept.append(before if is_unchanged else member)
+        self.call.discrete = Discrete(kept)
 
     def _tensors_of(self, y: Nest, n: int) -> State:
         if self._first_y is None:
@@ -174,6 +195,15 @@ class StepField(Field):
         for places in self._learned_in.values():
             places.update({place: indices[id(self.learned[i])] for place, i in places.items()})
         self.learned = [x.view_as(x) for x in unique.values()]
+
+
+def _exact_copy(x: Tensor) -> Tensor:
+    """A copy with the same strides, since a kernel's rounding may depend on those."""
+    copy = x.clone()
+    if transforms_active() or not x.numel() or copy.stride() == x.stride():
+        return copy
+    span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.as_strided([span], [1]).clone().as_strided(x.shape, x.stride())
 
 
 def _is_inexact(x: Tensor) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from aca._adjoint.backward import BackwardPass, Sweeper, Targets
@@ -23,8 +24,8 @@ from aca._adjoint.tape import Checkpoint, Checkpoints, StepLog, Tape, TapeInputs
 from aca._errors import ReplayError
 from aca._field.field import without_graph
 from aca._field.reach import Captured
-from aca._field.recorder import Recorder, claim_field
-from aca._field.replayer import Cotangents
+from aca._field.recorder import Inspector, Recorder, claim_field
+from aca._field.replayer import Cotangents, fresh_leaves
 from aca._field.side_effects import Snapshot
 from aca._options import Options
 from aca._scan.step import StepField
@@ -42,16 +43,20 @@ def scan_by_checkpoints(step: StepField, options: Options, stats: Stats, loop: L
     """The last state and the tables of ys, joined to the caller's graph."""
     with claim_field(step) as captured, _in_the_words_of_scan():
         footprint = None if options.memory_budget is None else Footprint(None)
+        step.is_recorded = True
         recorder = _StepRecorder(step, captured, footprint)
         with recorder.active():
             first = recorder(0.0, [*step.z0, *_learned(step, step.learned, 0)])
         has_inputs = step.learned or any(x.requires_grad for x in step.z0)
         if not (has_inputs or recorder.expects_gradients):
+            step.is_recorded = False
             # If a tensor that requires grad turns up after all, plain autograd will see it.
             return loop(lambda n, z: step.evaluate(float(n), z), first)
 
         if footprint is not None:
-            stats.checkpoints = slots_for_one_call(options, step.z0, footprint, recorder)
+            stats.checkpoints = slots_for_one_call(
+                options, [*step.z0, *step.call.discrete.members], footprint, recorder
+            )
         store: Store = StoreAll(stats)
         if stats.checkpoints is not None:
             store = StoreSome(stats, stats.checkpoints, step.steps)
@@ -63,22 +68,28 @@ def scan_by_checkpoints(step: StepField, options: Options, stats: Stats, loop: L
         def record(n: int, z: State) -> State:
             effects = recorder.first_mark.snapshot if waiting else recorder.mark().snapshot
             assert effects is not None
-            store.add(n, Checkpoint(z, [], effects))
+            store.add(n, Checkpoint(list(map(_compact, z)) if n else z, [], effects))
             inputs = [*z, *_learned(step, step.learned, n)]
             results = waiting.pop() if waiting else recorder(float(n), inputs)
+            log.sources.append(step.sources)
             if len(results) > members:
                 log.digests.append(digest(results[members:], z))
             return results
 
         with store, recorder.active():
             results = loop(record, None)
-            store.finish(step.steps, results[:members])
+            store.finish(step.steps, list(map(_compact, results[:members])))
             results[:members] = [x.clone() for x in results[:members]]  # the caller may write
         recording = recorder.finish().with_given(step.learned)
         sweeper = Sweeper(partial(_ScanTape, log), whole_step, refinement=None)
         wrappers = [partial(with_progress, log.times)] if options.progress else []
         backward = _BackwardPass(recording, store, sweeper, wrappers, stats)
         return backward.join(results, step.z0, Targets())
+
+
+def _compact(x: Tensor) -> Tensor:
+    """A slice would keep all of a larger tensor alive."""
+    return x.clone() if x.untyped_storage().nbytes() > x.nbytes else x
 
 
 def _learned(step: StepField, tensors: Sequence[Tensor], n: int) -> State:
@@ -92,7 +103,9 @@ class _StepRecorder(Recorder):
 
     def __init__(self, step: StepField, captured: Captured, footprint: Footprint | None) -> None:
         inputs = [*step.z0, *_learned(step, step.learned, 0)]
-        super().__init__(step, captured, inputs, learned_times=set(), inspector=footprint)
+        super().__init__(
+            step, captured, inputs, learned_times=set(), inspector=footprint or Inspector()
+        )
         self.effects.bindings.replays_everything = True
 
     def _later_call(self, t: Scalar, inputs: State, transform: Transform | None) -> State:
@@ -105,6 +118,8 @@ class _StepRecorder(Recorder):
 @dataclass(kw_only=True)
 class _ScanLog(StepLog):
     step: StepField
+    sources: list[int] = field(default_factory=list)
+    """`StepField.sources` for each step."""
     digests: list[Tensor] = field(default_factory=list)
     """Of each step's y, if there is one."""
 
@@ -133,8 +148,26 @@ class _ScanTape(Tape):
         stepper: Stepping | None = None,
     ) -> Step:
         self.replayer.effects.restore(effects)
-        results = field(float(n), [*state, *_learned(self.log.step, self._learned, n)])
+        inputs = [*state, *_learned(self.log.step, self._learned, n)]
+        if torch.is_grad_enabled():
+            results = field(float(n), inputs)
+        else:
+            with torch.enable_grad():  # as in the forward pass, since a step may call autograd
+                results = without_graph(self.replayer(float(n), fresh_leaves(inputs)))
+        self._require_same_sources(n)
         return Step(UNIT, state, results[: len(state)], stages=[results[len(state) :]])
+
+    def _require_same_sources(self, n: int) -> None:
+        """A step that detaches at other times than before would still give the same values."""
+        has_cache = (
+            self.replayer.recording.shares_graphs
+        )  # which is a source only once it is filled
+        if self.log.step.sources != self.log.sources[n] and not has_cache:
+            raise ReplayError(
+                f"Step {n} depended on other tensors when the backward pass replayed it, so the "
+                "gradient would be wrong. It probably decides what to detach by Python's random "
+                "numbers, an iterator or a long list. Decide that before the scan."
+            )
 
     def is_read(self, n: int) -> bool:
         return any_given(self._of_ys)
@@ -159,7 +192,7 @@ class _BackwardPass(BackwardPass):
 
 _WORDS = {
     r"\bfunc\b": "step",
-    r" or from a reset|, from t=\S+ to \S+,": "",
+    r" or (from )?a reset|, from t=\S+ to \S+,": "",
     r"the step at t=": "step ",
     r"[Pp]ass (it|that) in args": "hold it in a variable or a module",
     r'pass gradient="backprop"': "write a plain loop",

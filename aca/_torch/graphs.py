@@ -135,6 +135,13 @@ def nodes_since(first_node: int, results: list[Tensor]) -> list[Any]:
     return own
 
 
+def edges_leaving(nodes: list[Any]) -> list[Edge]:
+    """The edges from these nodes to other ones, each once."""
+    inner = {None, *nodes}
+    edges = dict.fromkeys(edge for node in nodes for edge in node.next_functions)
+    return [edge for edge in edges if edge[0] not in inner]
+
+
 @contextmanager
 def diverting(
     nodes: Iterable[Node], places: Mapping[Edge, int], receive: Callable[[int, Tensor], None]

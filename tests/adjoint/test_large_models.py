@@ -4,6 +4,7 @@ import contextlib
 import gc
 import itertools
 import math
+from functools import lru_cache, partial
 
 import pytest
 import torch
@@ -144,6 +145,16 @@ def test_budget_has_room_for_a_model_that_fits_only_once(device):
     assert peak_of(solve, device) <= budget
 
 
+def test_large_sparse_weight():
+    dense = torch.eye(600).roll(1, 0)
+    weight, z0 = dense.to_sparse().requires_grad_(), torch.randn(600, 1)
+    solve = partial(aca.solve, lambda t, z: torch.sparse.mm(weight, z), z0, method="heun2", h=0.5)
+    found = (
+        gradients_of(solve(gradient=x).z.square().sum(), [weight]) for x in ("aca", "backprop")
+    )
+    assert_same(*(x.to_dense() for (x,) in found), 1e-4)
+
+
 def test_totals_of_half_precision_weights_are_summed_in_single(as_if_large):
     weight = torch.ones(4, dtype=torch.bfloat16, requires_grad=True)
     z0 = torch.zeros(4, dtype=torch.bfloat16)
@@ -234,6 +245,24 @@ def test_small_state_needs_no_third_pass(options):
     solution.z.sum().backward()
     stats = solution.stats
     assert (stats.gradient, stats.nfe_forward, stats.nfe_backward) == ("stagewise", 16, 16)
+
+
+def test_cache_that_holds_no_tensor_costs_nothing():
+    """Libraries such as diffusers cache their checks of versions."""
+    func, z0 = Net(*[nn.Tanh()] * 20, size=2, width=256), torch.randn(256, 2)
+
+    def cost(one):
+        options = {"method": "heun2", "h": 0.5, "gradient": "stagewise"}
+        solutions = []
+
+        def solve():
+            solutions.append(aca.solve(lambda t, z: func(t, z) * one(), z0, options))
+            return solutions[0].z
+
+        func.zero_grad()
+        return peak_of(solve, "cpu"), solutions[0].stats.nfe_backward
+
+    assert cost(lru_cache(lambda: 1)) == cost(lambda: 1)
 
 
 # Offloading.
@@ -358,9 +387,9 @@ def test_reentrant_checkpoint_is_refused_in_the_forward_pass():
 @pytest.mark.parametrize(
     ("options", "failing_call", "advice"),
     [
-        ({}, 20, 'gradient="stagewise"'),
-        ({"gradient": "stagewise"}, 20, "torch.utils.checkpoint"),
-        ({}, 10, "checkpoints=8"),
+        ({}, 70, 'gradient="stagewise"'),
+        ({"gradient": "stagewise"}, 70, "torch.utils.checkpoint"),
+        ({}, 50, "checkpoints=8"),
         ({"t_eval": [0.5, 1]}, 10, "readout"),
         ({"gradient": "backprop"}, 10, 'gradient="aca"'),
     ],
@@ -375,7 +404,7 @@ def test_out_of_memory_error_names_an_option(options, failing_call, advice, devi
 
     z0 = torch.ones(2, device=device)
     with pytest.raises(RuntimeError, match="memory") as caught:
-        aca.solve(func, z0, options, method="rk4", h=0.25).z.sum().backward()
+        aca.solve(func, z0, options, method="rk4", h=1 / 16).z.sum().backward()
     assert advice in str(caught.value).splitlines()[-1]
     assert device == "cpu" or caught.type is torch.OutOfMemoryError
 

@@ -1,6 +1,7 @@
 """`aca.scan`, against the plain loop."""
 
 import gc
+import itertools
 import random
 from functools import partial
 
@@ -126,6 +127,50 @@ def test_step_may_advance_python_state(store):
         return scan(sampler, z0, 9), [z0], lambda: (sampler.index, sampler.scale, sampler.history)
 
     assert_as_loop(scenario, **store)
+
+
+@every_store
+def test_step_may_empty_a_list(store):
+    def scenario(scan):
+        factors, z0 = [0.5, 1.5, 2.0, 0.7, 1.1, 0.9], leaf(1.0)
+        return scan(lambda z, _: (z.sin() * factors.pop(), None), z0, 5), [z0], factors.copy
+
+    assert_as_loop(scenario, **store)
+
+
+@every_store
+def test_step_may_call_autograd(store):
+    def step(z, _):
+        (guidance,) = torch.autograd.grad(z.cos().sum(), z, create_graph=True)
+        return z + guidance, None
+
+    def scenario(scan):
+        z0 = torch.randn(3, requires_grad=True)
+        return scan(step, z0, 6), [z0]
+
+    assert_as_loop(scenario, **store)
+
+
+@pytest.mark.parametrize("start", [lambda x: x[:1].expand(40, 33), lambda x: x[:, ::2].t()])
+def test_strided_states_give_the_same_bits(start):
+    def scenario(scan):
+        x = torch.randn(40, 33, dtype=torch.float32, requires_grad=True)
+
+        def step(z, _):
+            return torch.stack([z.exp().sin() + z.sum(0), z], -1)[..., 0], None
+
+        return scan(step, start(x), 3), [x]
+
+    assert_as_loop(scenario, 1e-3)
+
+
+def test_step_that_detaches_at_other_times_in_a_replay_raises():
+    weight, calls = leaf(2.0), itertools.count()
+    z, _ = aca.scan(
+        lambda z, _: (weight * (z if next(calls) > 1 else z.detach()), None), leaf(1.0), 4
+    )
+    with pytest.raises(aca.ReplayError, match="Step 1 depended on other tensors"):
+        z.backward()
 
 
 def test_long_log_is_not_part_of_each_snapshot():
@@ -296,6 +341,22 @@ def test_bad_call(message):
     step, options, xs = BAD_CALLS[message]
     with pytest.raises(aca.OptionError, match=message):
         aca.scan(step, leaf([1.0, 2.0]), xs, **options)
+
+
+@pytest.mark.parametrize("kind", ["slice", "passed on", "counted"])
+def test_state_takes_no_more_memory_than_is_counted(kind):
+    weight, table = torch.ones(2**15, requires_grad=True), torch.zeros(2**15, dtype=torch.long)
+
+    def step(state, _):
+        z, counts = state
+        return ((weight * z)[:1], counts + 1 if kind == "counted" else counts), None
+
+    def train():
+        z0 = (torch.ones(1), table[:1] if kind == "slice" else table)
+        budget = 25 * table.nbytes if kind == "counted" else None
+        aca.scan(step, z0, 50, memory_budget=budget)[0][0].sum().backward()
+
+    assert measure(train).peak < 25 * table.nbytes
 
 
 class TestMemory:

@@ -216,9 +216,13 @@ def test_draws_and_buffers_of_field_and_readout_are_replayed(mode, per_sample):
 
 
 @pytest.mark.parametrize("per_sample", [False, True])
-def test_readout_that_cannot_be_replayed_raises(per_sample):
+@pytest.mark.parametrize(
+    "change", [lambda z, x: z * x.random(), lambda z, x: z[x.sample(range(9), 9)]]
+)
+def test_readout_that_cannot_be_replayed_raises(per_sample, change):
     options = {"t_eval": TIMES, "per_sample": per_sample}
-    solution = aca.solve(Decay(), torch.ones(2), options, readout=lambda t, z: z * random.random())
+    draws = random.Random(0)
+    solution = aca.solve(Decay(), torch.randn(9), options, readout=lambda t, z: change(z, draws))
     with pytest.raises(aca.ReplayError, match="another result"):
         solution.z.sum().backward()
 

@@ -4,7 +4,10 @@ import datetime
 import gc
 import itertools
 import os
+import re
+from collections import OrderedDict
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -228,6 +231,8 @@ def sharded_in_other_ways(rank):
     calls = {
         "steps": lambda: aca.solve(field, x, method="euler", h=0.5 / (1 + rank)),
         "scan": lambda: aca.scan(lambda z, t: (field(t, z), None), x, torch.ones(2 + rank)),
+        "odeint": lambda: aca.odeint(field, x, torch.arange(2.0)),
+        "nested": lambda: aca.scan(lambda z, _: (scanning(field, z, None), None), x, 2),
         "no group": lambda: aca.solve(field, x),
         "no grad": torch.no_grad()(lambda: aca.solve(field, x, t1=0.4, max_step=1 - 0.99 * rank)),
         "span": lambda: solving(t1=0.2 + 0.2 * rank, h=0.1, max_step=0.1)(
@@ -249,6 +254,16 @@ def sharded_in_other_ways(rank):
     return found
 
 
+def code_of_the_manual(rank):
+    """The one block of the docs that needs several processes."""
+    page = (Path(__file__).parents[2] / "docs" / "samplers.md").read_text("utf-8")
+    (block,) = re.findall(r"^```py\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
+    noise = half(batch(), rank)
+    model = nn.Sequential(OrderedDict(first=nn.Linear(3, 4), f=nn.Tanh(), last=nn.Linear(4, 3)))
+    exec(block, {"aca": aca, "model": model, "noise": noise, "velocity": lambda t, z: model(z)})
+    return all(weight.grad.to_local().any() for weight in model.parameters())
+
+
 def work(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
     torch.set_num_threads(1)
@@ -256,7 +271,7 @@ def work(rank, folder):
     timeout = datetime.timedelta(seconds=60)
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=2, rank=rank)
     jobs = (data_parallel, shared_steps, refine_together, failures, sharded)
-    jobs += (sharded_by_blocks, sharded_in_other_ways)
+    jobs += (sharded_by_blocks, code_of_the_manual, sharded_in_other_ways)
     torch.save({job.__name__: job(rank) for job in jobs}, folder / f"{rank}.pt")
     dist.barrier()  # with the next line, keeps gloo's threads from aborting the exit
     gc.collect()
@@ -303,7 +318,13 @@ def test_replay_frees_each_block_and_fills_grad_only_in_backward(ranks):
         assert results["sharded_in_other_ways"]["gathered"] == 0
 
 
-@pytest.mark.parametrize("name", ["steps", "scan", "no group", "no grad", "span", "backward"])
-def test_ranks_that_would_take_different_steps_raise(ranks, name):
+@pytest.mark.parametrize(
+    "name", ["steps", "scan", "odeint", "nested", "no group", "no grad", "span", "backward"]
+)
+def test_what_sharding_rules_out_raises_on_all_ranks(ranks, name):
     for results in ranks:
         assert "FSDP shards a module" in results["sharded_in_other_ways"][name]
+
+
+def test_code_of_the_manual_trains_a_sharded_model(ranks):
+    assert all(results["code_of_the_manual"] for results in ranks)

@@ -25,7 +25,7 @@ from aca._stepping.dense import DenseOutput, Evaluator, Readings, never
 from aca._stepping.events import refuse_gradient
 from aca._stepping.readout import padded
 from aca._torch.autograd import AccumulateGrad, hooks_muted
-from aca._torch.graphs import nodes_since
+from aca._torch.graphs import edges_leaving, nodes_since
 from aca._torch.host import is_any
 from aca._torch.transforms import transforms_active
 from aca.solvers.algebra import State, noise_like, select, spread
@@ -247,7 +247,4 @@ def _derivatives(times: State, inputs: list[GradientEdge]) -> State:
 
 def _inputs_of(result: Tensor, first_node: int) -> list[GradientEdge]:
     """The edges by which the result's graph leaves the nodes from `first_node` on, each once."""
-    own = nodes_since(first_node, [result])
-    inner = {None, *own}
-    edges = dict.fromkeys(edge for node in own for edge in node.next_functions)
-    return [GradientEdge(node, output) for node, output in edges if node not in inner]
+    return [GradientEdge(*edge) for edge in edges_leaving(nodes_since(first_node, [result]))]
