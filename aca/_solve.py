@@ -35,10 +35,9 @@ from aca._stepping.readout import read_out_afterwards
 from aca._stepping.scalar import Observer, stay_at_start
 from aca._stepping.stiff.fit import fit_stepper, with_consistent_start
 from aca._switches.rewriting import Rewritten, SwitchedProblem, rewrite_if_needed
-from aca._torch import fsdp
 from aca._torch.interrupts import holding_signals
 from aca._torch.messages import is_vmap_error
-from aca._torch.transforms import transforms_active
+from aca._torch.transforms import fsdp_may_be_active, transforms_active
 from aca.solvers.algebra import State
 
 Route = Callable[[Problem, Driver, Parts], Solution]
@@ -125,7 +124,7 @@ def _wrappers_for(problem: Problem) -> list[Wrapper]:
         wrappers.append(_failing_on_all_ranks)
     if options.readout is not None and (options.t_eval is None or torch.compiler.is_exporting()):
         wrappers.append(_reading_out_afterwards)
-    if fsdp.may_be_in_use():
+    if fsdp_may_be_active():
         wrappers.append(_watching_for_shards)
     if transforms_active():
         wrappers.append(_explaining_late_vmap)

@@ -225,6 +225,8 @@ class Cell:
             options["gradient"] = gradient
         if "backprop" in ways:  # which differentiates the steps as they are
             options["max_step"] = 0.05
+        if {"event", "high", "create_graph"} <= ways:  # a refined step has no second derivative
+            options["max_step"] = 0.02  # by an event's time, and the error asks for this
         if "reversible" in ways and "method" not in options:
             options = {k: x for k, x in options.items() if k not in ("rtol", "atol")}
             options |= {"method": "alf_fixed", "h": 0.004, "switches": True}

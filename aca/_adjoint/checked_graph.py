@@ -43,10 +43,10 @@ from aca._problem.problem import Problem, ScalarProblem
 from aca._solution import Solution
 from aca._torch.autograd import (
     hooks_muted,
+    is_sharded_by_fsdp,
     next_node_number,
     saved_tensor_hooks_active,
 )
-from aca._torch.fsdp import is_sharded_by_fsdp
 from aca._torch.graphs import CustomNode, edge_of, may_lead_to, safe_to_walk, survey
 from aca._torch.messages import is_out_of_memory_error
 from aca._torch.transforms import untraced

@@ -9,7 +9,7 @@ from aca._stats import Stats
 from aca._torch.messages import is_out_of_memory_error
 
 _FEW = 8
-_PREFIX = "aca: "
+_NEW_LINE = "\naca: "
 _SMALLER_CALLS = "Put torch.utils.checkpoint round the model's blocks, or use a smaller batch."
 
 
@@ -52,5 +52,6 @@ def _fewer_checkpoints(stats: Stats) -> str:
 
 def _add_line(error: RuntimeError, advice: list[str]) -> None:
     """The innermost of several solves has the say."""
-    if is_out_of_memory_error(error) and f"\n{_PREFIX}" not in str(error):
-        error.args = (f"{error}\n{_PREFIX}{' '.join(advice or [_SMALLER_CALLS])}",)
+    message = str(error)
+    if is_out_of_memory_error(error) and _NEW_LINE not in message:
+        error.args = (f"{message}{_NEW_LINE}{' '.join(advice or [_SMALLER_CALLS])}",)

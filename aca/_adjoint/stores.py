@@ -51,8 +51,8 @@ class Store(ABC):
     def __init__(self, stats: Stats) -> None:
         self.held: Checkpoints = {}
         """The stored checkpoints, by step number."""
-        if saved_tensor_hooks_active():
-            self.held = OffloadedCheckpoints(active_hooks())
+        if saved_tensor_hooks_active() and (hooks := active_hooks()):
+            self.held = OffloadedCheckpoints(hooks)
         self._stats = stats
         self._checkpoint_bytes = 0
         self._peak_bytes = 0

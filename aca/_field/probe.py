@@ -31,11 +31,11 @@ from aca._field.watchers import (
 )
 from aca._torch.autograd import (
     is_reentrant_checkpoint,
+    is_sharded_by_fsdp,
     next_node_number,
     node_number,
     versions,
 )
-from aca._torch.fsdp import is_sharded_by_fsdp
 from aca._torch.graphs import CustomNode, Survey, edge_of, survey
 from aca.solvers.algebra import Scalar, State
 from aca.solvers.stepper import Invoke, Transform

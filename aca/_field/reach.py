@@ -44,6 +44,7 @@ from aca._torch.autograd import (
     parametrizations_cached,
     script_attribute_names,
 )
+from aca._torch.transforms import fsdp_may_be_active
 
 Key = Any
 """Of a dict, an index or the name of an attribute, as the kind of place has it."""
@@ -338,7 +339,7 @@ class Captured:
         """Those that FSDP shards on their own. Their weights and their hooks are FSDP's affair."""
         self._managed: set[int] = set()
         """The ids of the tables of parameters in those modules."""
-        self._may_be_sharded = fsdp.may_be_in_use()
+        self._may_be_sharded = fsdp_may_be_active()
         self._has_iterators = False
         self._seen: set[int] = set()
         self._seen_globals: set[tuple[int, str]] = set()

@@ -19,6 +19,7 @@ from aca._field.row_gradients import LONG_TABLE, sparse_gradients
 from aca._torch.autograd import (
     hooks_muted,
     node_number,
+    owns_memory,
     parametrizations_from,
     pull_back,
     versions,
@@ -349,6 +350,8 @@ class Totals:
         self.open_share: Share | None = None
         """While this is set, `add` adds to it and leaves the sums alone."""
         self._tensors = tensors
+        self._owned: set[int] = set()
+        """The indices of the sums that were made here. A first share may be in use elsewhere."""
 
     def add(self, i: int, share: Tensor) -> None:
         if self.open_share is not None:
@@ -356,13 +359,14 @@ class Totals:
             return
         total = self.sums[i]
         if total is not None:
-            self.sums[i] = _added_into(total, share)
+            self.sums[i] = _sum(total, share, in_place=i in self._owned or owns_memory(total))
+            self._owned.add(i)
             return
         dtype = torch.promote_types(share.dtype, torch.float32)
         if i in self.tables and share.is_sparse:
             self.sums[i] = torch.zeros_like(self._tensors[i], dtype=dtype).add_(share)
-        else:
-            self.sums[i] = share.to(dtype, copy=True)
+        else:  # a view would hold its base, which `owns_memory` would take for another user
+            self.sums[i] = share.detach().to(dtype)
 
     def apart(self) -> Share:
         """A context in which all that is added goes into a share, until `accept` is given that."""
@@ -380,6 +384,7 @@ class Totals:
 
     def clear(self) -> None:
         self.sums = [None] * len(self.sums)
+        self._owned.clear()
 
     def take(self) -> list[Tensor | None]:
         """Hand over the sums, each in its tensor's dtype. They are cast and freed one by one."""
@@ -401,7 +406,7 @@ class Share:
         """The sums that go with this share. A compiled step does not add: it replaces them."""
         self._totals = totals
         self._owned: set[int] = set()
-        """The indices of the parts that may be written into. A first part is autograd's."""
+        """As in `Totals`."""
 
     def __enter__(self) -> Share:
         self._outer = self._totals.open_share
@@ -420,10 +425,8 @@ class Share:
         part = self.parts.get(i)
         if part is None:
             self.parts[i] = share
-        elif i in self._owned:
-            self.parts[i] = _added_into(part, share)
         else:
-            self.parts[i] = part + share if part.layout == torch.strided else share + part
+            self.parts[i] = _sum(part, share, in_place=i in self._owned)
             self._owned.add(i)
 
 
@@ -432,10 +435,10 @@ class _Ignored(Share):
         pass
 
 
-def _added_into(total: Tensor, share: Tensor) -> Tensor:
-    if total.layout == torch.strided:
-        return total.add_(share)
-    return share.to(total.dtype) + total
+def _sum(total: Tensor, share: Tensor, in_place: bool) -> Tensor:
+    if total.layout != torch.strided:
+        return share.to(total.dtype) + total
+    return total.add_(share) if in_place else total + share
 
 
 # The tensors that a replay differentiates for, in place of those that the field used.

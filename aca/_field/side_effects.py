@@ -398,7 +398,8 @@ class Bindings:
         """The values of the state slots. If none has changed, the previous dict is returned."""
         if self._state:
             values = {slot: slot.place.get(slot.key) for slot in self._state}
-            if differing(values, self._values):
+            # To `differing`, a slot that has been deleted is like one that was never state.
+            if len(values) != len(self._values) or differing(values, self._values):
                 self._values = values
         return self._values
 

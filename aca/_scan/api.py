@@ -17,9 +17,8 @@ from aca._scan.tape import scan_by_checkpoints
 from aca._stats import Stats
 from aca._stepping.progress import time_bar
 from aca._stepping.readout import Rows
-from aca._torch import fsdp
 from aca._torch.interrupts import holding_signals
-from aca._torch.transforms import has_graph, transforms_active, untraced
+from aca._torch.transforms import fsdp_may_be_active, has_graph, transforms_active, untraced
 from aca.solvers.algebra import State
 
 
@@ -81,7 +80,7 @@ def scan(
     stats = Stats(checkpoints=None if checkpoints is None else int(checkpoints))
     loop = partial(_loop, field, options, stats)
     try:
-        with watching_for_shards(field, is_taped()) if fsdp.may_be_in_use() else nullcontext():
+        with watching_for_shards(field, is_taped()) if fsdp_may_be_active() else nullcontext():
             if is_taped():
                 results = scan_by_checkpoints(field, options, stats, loop)
             else:

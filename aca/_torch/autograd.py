@@ -93,6 +93,23 @@ def storage_id(storage: torch.UntypedStorage) -> int:
     return StorageWeakRef(storage).cdata
 
 
+@needs("torch._C._storage_Use_Count", "torch._C._has_storage", fallback=lambda tensor: False)
+def owns_memory(tensor: Tensor) -> bool:
+    """Whether no other tensor shares this one's memory, so that writing into it is safe.
+
+    Autograd takes over a gradient by the same test, where it would otherwise copy it.
+    """
+    if (
+        type(tensor) is not Tensor
+        or tensor.layout != torch.strided
+        or not torch._C._has_storage(tensor)
+    ):
+        return False
+    storage = tensor.untyped_storage()
+    is_whole = tensor.is_contiguous() and storage.nbytes() == tensor.nbytes
+    return is_whole and torch._C._storage_Use_Count(storage._cdata) == 2  # this `storage` is one
+
+
 @needs("torch._C.DisableTorchFunction", fallback=nullcontext)
 def unwatched() -> AbstractContextManager[object]:
     """A context in which no `TorchFunctionMode` is called, as one is even for reading a shape."""
@@ -372,3 +389,9 @@ def is_undifferentiable_node(node: Node) -> bool:
 def is_reentrant_checkpoint(node: Node) -> bool:
     """Its backward runs a pass of its own, and refuses to do that under `autograd.grad`."""
     return type(node).__name__ == "CheckpointFunctionBackward"
+
+
+def is_sharded_by_fsdp(leaves: Iterable[Tensor], nodes: Iterable[Node]) -> bool:
+    """Whether a graph holds FSDP1's flat parameter, or the node that FSDP2 adds to its inputs."""
+    names = {type(item).__name__ for item in (*leaves, *nodes)}
+    return not names.isdisjoint(("FlatParameter", "RegisterPostBackwardFunctionBackward"))

@@ -6,18 +6,12 @@ FSDP is slow to import, so nothing here imports it.
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import Node
 
 from aca._torch.support import lookup, needs
-
-
-def may_be_in_use() -> bool:
-    return "torch.distributed.fsdp" in sys.modules and torch.distributed.is_initialized()
 
 
 def gathers_when_called(module: nn.Module) -> bool:
@@ -63,12 +57,6 @@ def end_inner_backward(module: nn.Module) -> None:
 def accumulates_into_all_leaves() -> bool:
     """Whether the running pass is a `backward()` without `inputs`, and no `autograd.grad`."""
     return torch.autograd._is_checkpoint_valid()
-
-
-def is_sharded_by_fsdp(leaves: Iterable[Tensor], nodes: Iterable[Node]) -> bool:
-    """Whether a graph holds FSDP1's flat parameter, or the node that FSDP2 adds to its inputs."""
-    names = {type(item).__name__ for item in (*leaves, *nodes)}
-    return not names.isdisjoint(("FlatParameter", "RegisterPostBackwardFunctionBackward"))
 
 
 def _state(module: nn.Module) -> Any:

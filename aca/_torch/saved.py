@@ -26,8 +26,8 @@ class Hooks(NamedTuple):
     unpack: Callable[[Any], Tensor]
 
 
-@needs("torch._C._autograd._top_saved_tensors_default_hooks")
-def active_hooks() -> Hooks:
+@needs("torch._C._autograd._top_saved_tensors_default_hooks", fallback=lambda: None)
+def active_hooks() -> Hooks | None:
     """The innermost saved-tensor hooks, which must exist. Only a graph can reach them otherwise."""
     return Hooks(*torch._C._autograd._top_saved_tensors_default_hooks(False))
 

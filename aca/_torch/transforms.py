@@ -147,3 +147,8 @@ def grad_mode(is_enabled: bool) -> AbstractContextManager[object]:
     `torch.export.load` refuses it.
     """
     return nullcontext() if torch.compiler.is_exporting() else torch.set_grad_enabled(is_enabled)
+
+
+def fsdp_may_be_active() -> bool:
+    """FSDP is slow to import, so a program that has not imported it does not use it."""
+    return "torch.distributed.fsdp" in sys.modules and torch.distributed.is_initialized()

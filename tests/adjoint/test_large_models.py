@@ -145,6 +145,13 @@ def test_budget_has_room_for_a_model_that_fits_only_once(device):
     assert peak_of(solve, device) <= budget
 
 
+def test_share_that_is_the_users_own_cotangent_is_not_written_into(as_if_large):
+    weight, cotangent = torch.zeros(3, requires_grad=True), torch.ones(3)
+    z, _ = aca.scan(lambda z, _: (z + weight, None), torch.zeros(3), 4)
+    z.backward(cotangent)
+    assert (weight.grad.tolist(), cotangent.tolist()) == ([4] * 3, [1] * 3)
+
+
 def test_large_sparse_weight():
     dense = torch.eye(600).roll(1, 0)
     weight, z0 = dense.to_sparse().requires_grad_(), torch.randn(600, 1)

@@ -157,7 +157,7 @@ def test_strided_states_give_the_same_bits(start):
         x = torch.randn(40, 33, dtype=torch.float32, requires_grad=True)
 
         def step(z, _):
-            return torch.stack([z.exp().sin() + z.sum(0), z], -1)[..., 0], None
+            return torch.stack([z.sin().exp() + z.mean(0), z], -1)[..., 0], None
 
         return scan(step, start(x), 3), [x]
 

@@ -52,9 +52,9 @@ def test_a_sample_takes_a_few_kilobytes(name, dtype, most):
     assert peak(name, 1000, dtype) <= most * 1000
 
 
-@SLOW
-def test_memory_is_linear_in_the_batch():
-    few, many = (peak("where", batch, torch.float32) for batch in (1000, 10_000))
+@pytest.mark.parametrize("most", [1000, pytest.param(10_000, marks=SLOW)])
+def test_memory_is_linear_in_the_batch(most):
+    few, many = (peak("where", batch, torch.float32) for batch in (most // 10, most))
     assert many <= 10 * few
     assert many <= 40e6
 

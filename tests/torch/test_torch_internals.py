@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 import aca
 from aca._torch import autograd as _torch
 from aca._torch import compiler, messages, support, transforms
-from aca._torch.fsdp import accumulates_into_all_leaves, is_sharded_by_fsdp
+from aca._torch.fsdp import accumulates_into_all_leaves
 from aca._torch.saved import active_hooks, require_unmodified, saved_by
 from tests.helpers import leaf
 
@@ -386,9 +386,9 @@ def test_fsdp_class_names():
     flat = resolve_name("torch.distributed.fsdp._flat_param.FlatParameter")
     group = resolve_name("torch.distributed.fsdp._fully_shard._fsdp_param_group")
     (marked,) = group.RegisterPostBackwardFunction.apply(None, leaf(1.0))
-    assert is_sharded_by_fsdp([torch.ones(1).as_subclass(flat)], [])
-    assert is_sharded_by_fsdp([], [marked.grad_fn])
-    assert not is_sharded_by_fsdp([nn.Parameter(marked)], [marked.exp().grad_fn])
+    assert _torch.is_sharded_by_fsdp([torch.ones(1).as_subclass(flat)], [])
+    assert _torch.is_sharded_by_fsdp([], [marked.grad_fn])
+    assert not _torch.is_sharded_by_fsdp([nn.Parameter(marked)], [marked.exp().grad_fn])
 
 
 def backward_twice():
@@ -601,3 +601,14 @@ def test_plain_backward_is_told_from_other_passes():
     y.backward(retain_graph=True, inputs=[x])
     torch.autograd.grad(y, x)
     assert seen == [True, False, False]
+
+
+def test_only_a_tensor_that_shares_nothing_owns_its_memory():
+    x = torch.ones(4)
+    assert _torch.owns_memory(x)
+    alias = x.detach()
+    assert not _torch.owns_memory(alias)
+    del x
+    assert _torch.owns_memory(alias)
+    assert not _torch.owns_memory(torch.ones(1).expand(4).detach())
+    assert not _torch.owns_memory(torch.ones(4).to_sparse())

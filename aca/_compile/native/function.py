@@ -38,7 +38,7 @@ class NativeTape:
     paths: Paths
     outcomes: np.ndarray
     rows: Rows | None
-    """None without `t_eval`, where the one output is the last state."""
+    """None if the last output is every sample's last state, which then is no result of its own."""
     stats: Stats
     layout: Layout
     options: Options

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from aca._compile.cache import NotCompilable
 from aca._compile.native.call import OUTCOME, EngineProblem, Paths, with_inputs
@@ -151,12 +150,15 @@ class NativeSolve:
         if has_failed.any():
             self._raise_if_due(outcomes, has_failed)
 
-        t, reached, rows = self._reached_times(outcomes, has_failed)
-        if rows is None:
-            results = split(table, layout.shapes, leading=[])
-        else:
+        t, reached = self._reached_times(outcomes)
+        time_axis = [] if problem.timeline.outputs is None else [len(t)]
+        rows = None
+        if time_axis and (len(table) > len(t) or has_failed.any() or not reached.all()):
+            given_rows = reached.reshape(len(t), -1).sum(0)
+            rows = Rows(outcomes["outputs"].astype(int), given_rows, has_failed)
             table, last = rows.results(table, z0, width=len(t))
-            results = split(table, layout.shapes, leading=[len(t)])
+        results = split(table, layout.shapes, leading=time_axis)
+        if rows is not None:
             results += split(last, layout.shapes, leading=[])
         failed = torch.from_numpy(has_failed) if problem.options.per_sample else None
         if records:
@@ -174,14 +176,19 @@ class NativeSolve:
                 solve=solve_eagerly,
             )
             results = list(Attach.apply(tape, results, *inputs))
-        members = len(layout.shapes)
-        z = layout.nest(results[:members])
-        z1 = layout.nest(results[-members:])
-        solution = Solution(t, z, stats, reached=reached, failed=failed, z1=z1)
-        # A native solve's states are small, so there is no memory for a readout to save.
-        return (
-            solution if problem.options.readout is None else read_out_afterwards(problem, solution)
+        z = results[: len(layout.shapes)]
+        z1 = results[len(z) :] or ([member[-1] for member in z] if time_axis else z)
+        solution = Solution(
+            t=torch.from_numpy(t).to(reported_dtype(problem.options, layout)),
+            z=layout.nest(z),
+            z1=layout.nest(z1),
+            stats=stats,
+            reached=torch.from_numpy(reached),
+            failed=failed,
         )
+        if problem.options.readout is None:
+            return solution
+        return read_out_afterwards(problem, solution)  # the states are too small to matter
 
     def _count(self, stats: Stats, paths: Paths, outcomes: np.ndarray, state_bytes: int) -> None:
         """Of a batch, the counts are those of the sample that made the most attempts."""
@@ -222,10 +229,8 @@ class NativeSolve:
         fails, t, end = (torch.tensor(x.copy()).view(shape) for x in columns)
         raise failures.blame(problem, cause, fails, t, end)
 
-    def _reached_times(
-        self, outcomes: np.ndarray, has_failed: np.ndarray
-    ) -> tuple[Tensor, Tensor, Rows | None]:
-        """`Solution.t` and `Solution.reached`, and with `t_eval` the rows that were reached."""
+    def _reached_times(self, outcomes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`Solution.t` and `Solution.reached`."""
         problem = self._problem
         times = self._times
         is_time = (times.given_outputs < math.inf).T
@@ -233,16 +238,13 @@ class NativeSolve:
         if problem.timeline.outputs is None:
             t = outcomes["t"]
             reached = reached[0]
-            rows = None
         else:
             t = np.where(is_time, times.given_outputs.T, math.nan)
-            rows = Rows(outcomes["outputs"].astype(int), reached.sum(0), has_failed)
         t = t * times.spans[:, 0]  # the directions
         if not problem.options.per_sample:
             t = t[..., 0]
             reached = reached[..., 0]
-        dtype = reported_dtype(problem.options, problem.field.layout)
-        return torch.from_numpy(t).to(dtype), torch.from_numpy(reached), rows
+        return t, reached
 
 
 def _refuse_options(problem: Problem) -> None:
