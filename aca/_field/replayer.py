@@ -35,6 +35,7 @@ from aca._torch.graphs import (
     survey,
 )
 from aca._torch.messages import is_freed_graph_error
+from aca._torch.transforms import is_batched
 from aca.solvers.algebra import Scalar, State, as_float
 from aca.solvers.stepper import Transform, VectorField
 
@@ -365,8 +366,11 @@ class Totals:
         dtype = torch.promote_types(share.dtype, torch.float32)
         if i in self.tables and share.is_sparse:
             self.sums[i] = torch.zeros_like(self._tensors[i], dtype=dtype).add_(share)
-        else:  # a view would hold its base, which `owns_memory` would take for another user
+        elif share.numel() * share.itemsize > LEFT_TO_AUTOGRAD and not is_batched(share):
+            # A view would hold its base, which `owns_memory` would take for another user.
             self.sums[i] = share.detach().to(dtype)
+        else:
+            self.sums[i] = share.to(dtype)
 
     def apart(self) -> Share:
         """A context in which all that is added goes into a share, until `accept` is given that."""

@@ -152,6 +152,14 @@ def test_share_that_is_the_users_own_cotangent_is_not_written_into(as_if_large):
     assert (weight.grad.tolist(), cotangent.tolist()) == ([4] * 3, [1] * 3)
 
 
+def test_batched_cotangents(as_if_large):
+    func, z0 = Net(), torch.randn(3)
+    z = aca.solve(func, z0, ONE_COPY["rk4"]).z
+    weights = list(func.parameters())
+    batched = torch.autograd.grad(z, weights, torch.eye(3), True, is_grads_batched=True)
+    assert_same([x[1] for x in batched], gradients_of(z[1], weights), 1e-5)
+
+
 def test_large_sparse_weight():
     dense = torch.eye(600).roll(1, 0)
     weight, z0 = dense.to_sparse().requires_grad_(), torch.randn(600, 1)
