@@ -359,15 +359,17 @@ class Totals:
             self.open_share.add(i, share)
             return
         total = self.sums[i]
+        is_large = share.numel() * share.itemsize > LEFT_TO_AUTOGRAD
         if total is not None:
-            self.sums[i] = _sum(total, share, in_place=i in self._owned or owns_memory(total))
+            is_ours = i in self._owned or (is_large and owns_memory(total))
+            self.sums[i] = _sum(total, share, in_place=is_ours)
             self._owned.add(i)
             return
         dtype = torch.promote_types(share.dtype, torch.float32)
         if i in self.tables and share.is_sparse:
             self.sums[i] = torch.zeros_like(self._tensors[i], dtype=dtype).add_(share)
-        elif share.numel() * share.itemsize > LEFT_TO_AUTOGRAD and not is_batched(share):
-            # A view would hold its base, which `owns_memory` would take for another user.
+        elif is_large and not is_batched(share):
+            # `owns_memory` counts tensors, so the sum must be one of its own, and hold no base.
             self.sums[i] = share.detach().to(dtype)
         else:
             self.sums[i] = share.to(dtype)

@@ -145,11 +145,12 @@ def test_budget_has_room_for_a_model_that_fits_only_once(device):
     assert peak_of(solve, device) <= budget
 
 
-def test_share_that_is_the_users_own_cotangent_is_not_written_into(as_if_large):
-    weight, cotangent = torch.zeros(3, requires_grad=True), torch.ones(3)
-    z, _ = aca.scan(lambda z, _: (z + weight, None), torch.zeros(3), 4)
+@pytest.mark.parametrize("size", [3, 2**17, 2**19])
+def test_share_that_is_the_users_own_cotangent_is_not_written_into(size):
+    weight, cotangent = torch.zeros(size, requires_grad=True), torch.ones(size)
+    z, _ = aca.scan(lambda z, _: (z + weight, None), torch.zeros(size), 4)
     z.backward(cotangent)
-    assert (weight.grad.tolist(), cotangent.tolist()) == ([4] * 3, [1] * 3)
+    assert (weight.grad.unique().tolist(), cotangent.unique().tolist()) == ([4], [1])
 
 
 def test_batched_cotangents(as_if_large):
