@@ -168,6 +168,7 @@ HIDING_PLACES = {
 @every_path
 @pytest.mark.parametrize("place", HIDING_PLACES)
 @pytest.mark.parametrize("uses_leaf", [False, True])
+@pytest.mark.mostly_slow(3)
 def test_non_leaf_gets_its_gradient_wherever_it_is(place, uses_leaf, options):
     def scenario(solve):
         w, hooked = leaf([0.3, 0.5]), []

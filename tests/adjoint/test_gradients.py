@@ -64,6 +64,7 @@ def test_times_of_an_empty_span():
 
 
 @every_precise_mode
+@pytest.mark.mostly_slow(3)
 def test_time_of_a_jump(mode):
     jump = leaf(0.401)
     z = aca.solve(

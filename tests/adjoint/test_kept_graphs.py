@@ -156,6 +156,7 @@ def test_gradient_at_rest_is_still_refined(solve, graphs):
 
 
 @both
+@pytest.mark.mostly_slow(2)
 def test_faint_forcing_is_still_refined(solve):
     gain = leaf(0.0)
     z = solve(lambda t, z: -0.01 * z + gain * (200 * t).sin() ** 2, leaf(1.0), 2.0)

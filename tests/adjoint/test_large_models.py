@@ -374,6 +374,7 @@ class Checkpointed(nn.Module):
 
 @on_real_devices
 @pytest.mark.parametrize("budget", [20 * MIB, 40 * MIB])
+@pytest.mark.mostly_slow(4)
 def test_budget_holds_for_a_field_with_its_own_checkpoints(budget, device):
     func, z0 = Checkpointed().to(device), torch.randn(512, 16, device=device)
     solve = lambda: aca.solve(func, z0, method="heun2", h=0.25, memory_budget=budget).z  # noqa: E731

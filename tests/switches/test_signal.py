@@ -73,7 +73,7 @@ def test_pulse_moves_a_system_at_rest(options, graphs):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("use", ["value", "derivative", "delayed", "batch"])
-@pytest.mark.mostly_slow(2)
+@pytest.mark.mostly_slow(5)
 def test_gradients_match_finite_differences(kind, use):
     shape = (4, 2) if use == "batch" else (4,)
     times = torch.tensor([0.2, 0.7, 1.1, 1.9]).reshape(4, *[1] * (len(shape) - 1)).expand(shape)

@@ -36,6 +36,7 @@ def assert_gradient(value, inputs, expected, tolerance=1e-3):
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 @pytest.mark.parametrize("name", JUMPS)
+@pytest.mark.mostly_slow(3)
 def test_textbook_model(name, dtype):
     model = JUMPS[name]
     p = torch.tensor(model.p, dtype=dtype, requires_grad=True)
@@ -99,6 +100,7 @@ def test_dry_friction_sticks(path, dtype, graphs):
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 @pytest.mark.parametrize("sign", [torch.sign, lambda v: (v > 0) * 1.0 - (v < 0) * 1.0])
+@pytest.mark.mostly_slow(4)
 def test_growing_force_breaks_stiction(sign, dtype):
     mu = torch.tensor(0.5, dtype=dtype, requires_grad=True)
     v = aca.solve(lambda t, v: t - mu * sign(v), torch.zeros((), dtype=dtype), t1=2).z
@@ -152,7 +154,7 @@ OPERATIONS = {
 
 
 @pytest.mark.parametrize(("function", "value", "slope"), OPERATIONS.values(), ids=OPERATIONS)
-@pytest.mark.mostly_slow(2)
+@pytest.mark.mostly_slow(4)
 def test_integral_of_an_operation(function, value, slope):
     x0 = leaf(0.2)
     z = aca.solve(lambda t, z: (1 + 0 * t, function(z[0])), (x0, torch.zeros(())), t1=2.4).z
@@ -313,6 +315,7 @@ FORMS = {
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 @pytest.mark.parametrize(("func", "value", "slope"), FORMS.values(), ids=FORMS)
+@pytest.mark.mostly_slow(3)
 def test_ways_to_write_a_switch(func, value, slope, dtype):
     p = torch.ones((), dtype=dtype, requires_grad=True)
     z = aca.solve(func, torch.zeros(1, dtype=dtype), t1=2, args=(p,)).z

@@ -77,7 +77,7 @@ HARDEST = ("saturation",)
         if name in SMOOTH or path not in ONLY_SMOOTH
     ],
 )
-@pytest.mark.mostly_slow(2)
+@pytest.mark.mostly_slow(5)
 def test_textbook_model(name, path):
     assert MODELS[name].error(gradient(MODELS[name], **PATHS[path])) < 0.01
 

@@ -123,6 +123,7 @@ def test_pulse_is_refused_where_steps_could_miss_it(func, start, mode):
 
 
 @pytest.mark.parametrize("mode", [nullcontext, torch.no_grad, torch.inference_mode])
+@pytest.mark.mostly_slow(3)
 def test_pulse_is_right_by_either_remedy(mode, monkeypatch):
     monkeypatch.setattr("aca._compile.inductor.program.compile_graph", as_traced)
     listed = {"compile": "native", "jump_t": [6, 6.02]}
