@@ -71,9 +71,10 @@ def make_parts(device: str, scratch: Path) -> list[Part]:
     pytest += ["--continue-on-collection-errors"]
     if is_installed("xdist"):
         pytest += ["-n", str(min(4, os.cpu_count() or 1))]
-    of_memory = [name for name in files if "memory" in name]
+    of_memory = [name for name in files if re.search("memory|large_models|test_scan", name)]
     others = [name for name in files if name not in of_memory]
     benchmarks = ["-m", "benchmarks", f"--device={device}", f"--out={scratch}"]
+    also_slow = ["-m", ""] if device == "cuda" else []
     speed = [*benchmarks, "--studies=speed"]
     is_real = device != "sim"  # the stand-in has no convolutions, and torchode is untried on it
     rivals = ["torchdiffeq", "torchdiffeq-adjoint", *filter(is_installed, ["torchode"] * is_real)]
@@ -87,7 +88,7 @@ def make_parts(device: str, scratch: Path) -> list[Part]:
     large_models = [Part("Large models", beside_loops, 0.45, ("torchdiffeq",))] if is_real else []
     return [
         Part("Device", ["-c", _DESCRIBE, device], 0.1, ("torch",), is_essential=True),
-        Part("Memory tests", [*pytest, *of_memory], 0.3, ("pytest", "hypothesis")),
+        Part("Memory tests", [*pytest, *also_slow, *of_memory], 0.3, ("pytest", "hypothesis")),
         *large_models,
         Part("Speed", [*speed, *race, "aca"], 0.7, ("torchdiffeq",)),
         Part("Memory", [*speed, *memory], 0.8, ("torchdiffeq",)),
