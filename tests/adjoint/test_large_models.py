@@ -125,8 +125,9 @@ ONE_COPY = {
 
 
 def wide(device):
-    layers = [nn.Linear(256, 256) for _ in range(24)]
-    return Net(*layers, size=2, width=256).to(device), torch.randn(1, 2, device=device)
+    """Its weights are large beside the samples that the gradient's check takes of each."""
+    layers = [nn.Linear(320, 320) for _ in range(24)]
+    return Net(*layers, size=2, width=320).to(device), torch.randn(1, 2, device=device)
 
 
 @pytest.mark.parametrize("name", ONE_COPY)
