@@ -37,6 +37,7 @@ from aca._torch.autograd import (
     has_hooks,
     hooks_muted,
     next_node_number,
+    saved_tensor_hooks_suspended,
     unwatched,
     versions,
 )
@@ -124,7 +125,8 @@ def evaluate_and_record(
         slope = field.invoke(t, z)
         return slope if mass is None else [*slope, mass.clone()]
 
-    with torch.enable_grad():
+    # The operations of saved-tensor hooks would look like the field's own.
+    with torch.enable_grad(), saved_tensor_hooks_suspended():
         inputs = field.copy_inputs(fresh_leaves(z))
         slope, signature = record(
             invoke, field.time(t), inputs, is_trial=True, with_lines=with_lines
