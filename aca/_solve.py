@@ -31,7 +31,7 @@ from aca._problem.time_checks import refuse_coarse_time, refuse_hidden_time
 from aca._solution import Solution
 from aca._stats import Stats
 from aca._stepping.failures import explain
-from aca._stepping.readout import read_out_afterwards
+from aca._stepping.readout import solve_then_read_out
 from aca._stepping.scalar import Observer, stay_at_start
 from aca._stepping.stiff.fit import fit_stepper, with_consistent_start
 from aca._switches.rewriting import Rewritten, SwitchedProblem, rewrite_if_needed
@@ -163,8 +163,7 @@ def _failing_on_all_ranks(solve: Solve, problem: Problem, parts: Parts) -> Solut
 
 def _reading_out_afterwards(solve: Solve, problem: Problem, parts: Parts) -> Solution:
     """One output has no memory to save, and an exported loop can carry only states."""
-    plain = replace(problem, options=replace(problem.options, readout=None))
-    return read_out_afterwards(problem, solve(plain, parts))
+    return solve_then_read_out(problem, lambda plain: solve(plain, parts))
 
 
 def _watching_for_shards(solve: Solve, problem: Problem, parts: Parts) -> Solution:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -17,6 +17,8 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from aca.solvers.transfer import upload
+
+T = TypeVar("T")
 
 State = list[Tensor]
 """The members of a state, with their nesting removed."""
@@ -92,6 +94,11 @@ def resolution(t: Number) -> Number:
 
 
 # The linear combinations of states that every explicit method is made of.
+
+
+def split_states(flat: list[T], members: int) -> list[list[T]]:
+    """Part a list that has several states one after another."""
+    return [flat[i : i + members] for i in range(0, len(flat), members)]
 
 
 def nonzero_terms(weights: Sequence[float]) -> Terms:

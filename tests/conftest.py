@@ -26,6 +26,14 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def no_garbage_collection():
+    """Memory that only a cycle holds then counts as leaked."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
 @pytest.fixture(scope="module")
 def float64():
     torch.set_default_dtype(torch.float64)

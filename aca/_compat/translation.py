@@ -32,7 +32,7 @@ from aca._problem.problem import BatchedProblem, Problem, ScalarProblem
 from aca._problem.time_reader import HostReader
 from aca._solution import Solution
 from aca._solve import run
-from aca._stepping.readout import read_out_afterwards
+from aca._stepping.readout import solve_then_read_out
 from aca._stepping.scalar import Observer
 from aca._torch.host import is_any, is_vmapped
 from aca.solvers.runge_kutta import RungeKutta
@@ -181,11 +181,11 @@ class Translation:
 
     def _solve_with_slopes(self, problem: Problem, timeline: GridOutputs) -> Solution:
         """The slopes are added to the states, so any readout must wait for them."""
-        plain = replace(problem, options=replace(problem.options, readout=None))
-        solution = timeline.with_slopes(problem.field, run(plain, self._observers, self._targets))
-        return (
-            solution if problem.options.readout is None else read_out_afterwards(problem, solution)
-        )
+
+        def solve(plain: Problem) -> Solution:
+            return timeline.with_slopes(problem.field, run(plain, self._observers, self._targets))
+
+        return solve_then_read_out(problem, solve)
 
     def _report_unused_options(self) -> None:
         for name in {"on_event", "max_events"}.intersection(self._given):

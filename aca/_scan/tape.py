@@ -159,9 +159,8 @@ class _ScanTape(Tape):
 
     def _require_same_sources(self, n: int) -> None:
         """A step that detaches at other times than before would still give the same values."""
-        has_cache = (
-            self.replayer.recording.shares_graphs
-        )  # which is a source only once it is filled
+        # A cache is a source only once it is filled.
+        has_cache = self.replayer.recording.shares_graphs
         if self.log.step.sources != self.log.sources[n] and not has_cache:
             raise ReplayError(
                 f"Step {n} depended on other tensors when the backward pass replayed it, so the "

@@ -24,7 +24,7 @@ from aca._problem.time_reader import DeviceReader, is_one_time
 from aca._torch.autograd import backward_pass_id
 from aca._torch.host import is_any, to_host
 from aca._torch.transforms import vmap_active
-from aca.solvers.algebra import State, named_rows, product, sample_size, select
+from aca.solvers.algebra import State, named_rows, product, sample_size, select, split_states
 from aca.solvers.interpolation import interpolate, stage_weights
 from aca.solvers.order import Array
 from aca.solvers.transfer import upload
@@ -70,8 +70,7 @@ class Interpolant:
 
     def with_tensors(self, tensors: State) -> Self:
         """A copy that has these in place of its `tensors`."""
-        members = len(self.z0)
-        z0, z1, *stages = (tensors[i : i + members] for i in range(0, len(tensors), members))
+        z0, z1, *stages = split_states(tensors, len(self.z0))
         return replace(self, z0=z0, z1=z1, stages=stages)
 
     def detached(self) -> Interpolant:

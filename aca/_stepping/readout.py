@@ -123,8 +123,16 @@ def lent_where_idle(is_due: Tensor, t: Tensor, z: State) -> tuple[Tensor, State]
     return t, z
 
 
+def solve_then_read_out(problem: Problem, solve: Callable[[Problem], Solution]) -> Solution:
+    """Solve for the states, and apply any readout only to the solution."""
+    plain = replace(problem, options=replace(problem.options, readout=None))
+    return read_out_afterwards(problem, solve(plain))
+
+
 def read_out_afterwards(problem: Problem, solution: Solution) -> Solution:
-    """Apply the readout to the states of a solve that has stored them after all."""
+    """Apply any readout to the states of a solve that has stored them after all."""
+    if problem.options.readout is None:
+        return solution
     readout = Readout(problem)
     field = problem.field
     states = flatten(solution.z)

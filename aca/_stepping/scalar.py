@@ -516,7 +516,7 @@ def stay_at_start(problem: ScalarProblem, stats: Stats, fired: bool) -> Solution
     event_t = timeline.tensor_of([end], device)[0] if fired else None
     dense = line if fired or problem.options.dense_output else None
     solution = _solution(problem, stats, last, tables, None, dense, end, event_t=event_t)
-    return solution if problem.options.readout is None else read_out_afterwards(problem, solution)
+    return read_out_afterwards(problem, solution)
 
 
 def _tangent_line(problem: ScalarProblem) -> DenseOutput:

@@ -18,7 +18,7 @@ from aca._problem.tolerances import RTOL
 from aca._switches.field import Evaluation, HeldField, Mode, Sides
 from aca._switches.holding import Site
 from aca._torch.host import is_any, to_host
-from aca.solvers.algebra import Mask, State, noise_like
+from aca.solvers.algebra import Mask, State, noise_like, split_states
 
 _ROUNDINGS = 16  # of a margin's operands, which the formula that gives them may add up to
 _PLAINLY = 8  # roundings; a held value whose margin is further below zero is wrong
@@ -258,8 +258,8 @@ class ModeChanger:
         # It also changes in one proportion to the switch's own margin, along three random ways.
         noise = noise_like([*z, *z, *z])
         changes = []
-        for i in range(0, len(noise), len(z)):
-            moved = [x + 0.01 * (x.abs() + 0.01) * y for x, y in zip(z, noise[i:], strict=False)]
+        for way in split_states(noise, len(z)):
+            moved = [x + 0.01 * (x.abs() + 0.01) * y for x, y in zip(z, way, strict=True)]
             changes.append(field.margins(field.evaluate(t, moved, mode.held)) - margins)
         ratios = torch.stack([x / x.gather(-1, surface) for x in changes])
         is_same = is_same & (ratios[0] > 0) & (ratios.std(0) <= _SAME_SURFACE * ratios[0])

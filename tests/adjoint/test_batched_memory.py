@@ -1,7 +1,5 @@
 """Memory and work with `per_sample` and resets. The garbage collector is off: a cycle is a leak."""
 
-import gc
-
 import pytest
 import torch
 import torch._dynamo  # or the first budget imports it, and a cycle made then holds that solve
@@ -15,12 +13,7 @@ BATCH, SIZE = 32, 32
 STATE = BATCH * SIZE * 4
 CPU = torch.device("cpu")
 
-
-@pytest.fixture(autouse=True)
-def _no_garbage_collection():
-    gc.disable()
-    yield
-    gc.enable()
+pytestmark = pytest.mark.usefixtures("no_garbage_collection")
 
 
 class SampleNet(Net):

@@ -1,7 +1,6 @@
 """Large models: one copy of the gradients, stagewise slopes, offloading, and budgets."""
 
 import contextlib
-import gc
 import itertools
 import math
 from functools import lru_cache, partial
@@ -35,12 +34,7 @@ MIB = 2**20
 REAL_DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
 on_real_devices = pytest.mark.parametrize("device", REAL_DEVICES)
 
-
-@pytest.fixture(autouse=True)
-def _no_garbage_collection():
-    gc.disable()
-    yield
-    gc.enable()
+pytestmark = pytest.mark.usefixtures("no_garbage_collection")
 
 
 @pytest.fixture

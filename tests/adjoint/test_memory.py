@@ -1,7 +1,6 @@
 """Memory, in exact bytes, on each device. The garbage collector is off, so a cycle is a leak."""
 
 import contextlib
-import gc
 import weakref
 from itertools import product
 
@@ -21,12 +20,7 @@ from tests.helpers import MODES, Net, every_mode, least_budget, quick
 BATCH, SIZE = 32, 32
 STATE = BATCH * SIZE * 4
 
-
-@pytest.fixture(autouse=True)
-def _no_garbage_collection():
-    gc.disable()
-    yield
-    gc.enable()
+pytestmark = pytest.mark.usefixtures("no_garbage_collection")
 
 
 @pytest.fixture

@@ -31,7 +31,7 @@ from aca._torch.autograd import hooks_muted
 from aca._torch.graphs import leaves_of
 from aca._torch.host import on_tangents, to_host
 from aca._torch.transforms import has_graph, inner_vjp, level_with_graph, transforms_active
-from aca.solvers.algebra import Scalar, State, sample_norms, spread
+from aca.solvers.algebra import Scalar, State, sample_norms, split_states, spread
 from aca.solvers.order import Array
 from aca.solvers.stepper import Step, VectorField
 
@@ -106,7 +106,7 @@ class StepLimiter:
         found: list[Array] = []
 
         def read(tangents: State, constants: State) -> None:
-            parts = (tangents[i : i + members] for i in range(0, len(tangents), members))
+            parts = split_states(tangents, members)
             rows = [*map(self._norm, parts), *constants]
             error, before, after, least, h = to_host([x.to(rows[0]) for x in rows]).astype(float)
             size = np.fmax(np.fmax(before, after), EXTINCT * self._peak)

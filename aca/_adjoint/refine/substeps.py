@@ -40,7 +40,7 @@ from aca._stepping.dense import Reading
 from aca._stepping.scalar import interpolant_for, output_weights, pack_interpolant, read_outputs
 from aca._torch.graphs import safe_to_walk
 from aca._torch.host import to_host
-from aca.solvers.algebra import Scalar, State, sample_norms, select, spread
+from aca.solvers.algebra import Scalar, State, sample_norms, select, split_states, spread
 from aca.solvers.interpolation import interpolate
 from aca.solvers.methods import named_stepper
 from aca.solvers.stepper import Step, Stepper, Stepping, Transform
@@ -415,7 +415,7 @@ class BatchedSubsteps(Substeps):
             leaves += read.cotangents
         pulled = tape.replayer.pull(finished.z1 + outputs, cotangent + of_outputs, leaves, step=n)
         of_t, *found = filled(pulled, leaves)
-        of_end, *of_reads = (found[i : i + members] for i in range(0, len(found), members))
+        of_end, *of_reads = split_states(found, members)
         reads = [_Read(read.theta, x) for read, x in zip(watched.reads, of_reads, strict=True)]
         self._reads = reads + self._dense_reads
         of_z0: Cotangents = [None] * members

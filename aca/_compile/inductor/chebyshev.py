@@ -27,7 +27,7 @@ from aca._compile.inductor.program import Program, added, gradients_of, take
 from aca._compile.inductor.tensors import AddingGraph, Tensors, dense, zero_totals
 from aca._field.replayer import Cotangents, Receiver, fresh_leaves
 from aca._problem.problem import ScalarProblem
-from aca.solvers.algebra import Scalar, State, combine
+from aca.solvers.algebra import Scalar, State, combine, split_states
 from aca.solvers.chebyshev import (
     END_SLOPE,
     MEAN_SLOPE,
@@ -214,7 +214,7 @@ class _ChebyshevTape(ScalarTape):
         mean_slope = [(b - a) / step.interval.h for a, b in zip(z0, step.z1, strict=True)]
         stages = [self._fused(step.interval.first, z0), mean_slope]
         _, pulled = readouts.pulled_back(self._fused, n, replace(step, stages=stages))
-        of_z0, of_z1, *of_stages = (pulled[i : i + len(z0)] for i in range(0, len(pulled), len(z0)))
+        of_z0, of_z1, *of_stages = split_states(pulled, len(z0))
         direct.z0 = add(direct.z0, of_z0)
         direct.z1 = add(direct.z1, of_z1)
         for index, of_stage in zip(self.stepper.extension.stages, of_stages, strict=False):

@@ -29,7 +29,7 @@ from aca._compile.inductor.tensors import AddingGraph, Tensors, dense, zero_tota
 from aca._field.replayer import Cotangents, fresh_leaves
 from aca._problem.problem import ScalarProblem
 from aca._problem.timelines import time_tensor
-from aca.solvers.algebra import State, as_float
+from aca.solvers.algebra import State, as_float, split_states
 from aca.solvers.chebyshev import Chebyshev
 from aca.solvers.runge_kutta import RungeKutta
 from aca.solvers.stepper import Carry, Interval, Step, Stepping, VectorField
@@ -348,7 +348,7 @@ class CompiledTape(ScalarTape):
             return StepCotangents()
         members = len(z)
         leaves = fresh_leaves(z + self._step(interval, z))
-        z0, z1, *stages = (leaves[i : i + members] for i in range(0, len(leaves), members))
+        z0, z1, *stages = split_states(leaves, members)
         self.replayer.effects.restore(checkpoint.effects)
         with torch.enable_grad():
             step = Step(self.interval(n), z0, z1, stages)
@@ -357,7 +357,7 @@ class CompiledTape(ScalarTape):
             )
             del step  # it holds the stages that the readings evaluated on demand
         pulled = self.replayer.pull(results, of_results, leaves, step=n)
-        of_z0, of_z1, *of_stages = (pulled[i : i + members] for i in range(0, len(leaves), members))
+        of_z0, of_z1, *of_stages = split_states(pulled, members)
         return StepCotangents(of_z0, of_z1, dict(enumerate(of_stages)))
 
     def _pull(

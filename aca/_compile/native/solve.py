@@ -186,8 +186,6 @@ class NativeSolve:
             reached=torch.from_numpy(reached),
             failed=failed,
         )
-        if problem.options.readout is None:
-            return solution
         return read_out_afterwards(problem, solution)  # the states are too small to matter
 
     def _count(self, stats: Stats, paths: Paths, outcomes: np.ndarray, state_bytes: int) -> None:
