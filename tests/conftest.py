@@ -104,8 +104,12 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if _device_of(item) == chosen]
     _mark_slow_cases(items)
     quick = {x.function for x in items if not x.get_closest_marker("slow") and not _needs_gpu(x)}
-    checked = (x for x in items if not x.get_closest_marker("compiles") and not _needs_gpu(x))
+    checked = (x for x in items if not _is_always_slow(x) and not _needs_gpu(x))
     config.stash[ONLY_SLOW] = sorted({x.originalname for x in checked if x.function not in quick})
+
+
+def _is_always_slow(item):
+    return bool(item.get_closest_marker("compiles") or item.get_closest_marker("spawns"))
 
 
 def _needs_gpu(item):
@@ -115,7 +119,7 @@ def _needs_gpu(item):
 def _mark_slow_cases(items):
     cases = Counter()
     for item in items:
-        if item.get_closest_marker("compiles"):
+        if _is_always_slow(item):
             item.add_marker(pytest.mark.slow)
         if mark := item.get_closest_marker("mostly_slow"):
             if cases[item.function] % mark.args[0]:

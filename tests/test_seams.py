@@ -1,7 +1,7 @@
 """Small models with known first and second derivatives, crossed with the ways into a solve.
 
-A cell is a model and a set of ways. Every pair of these is in a cell, and in the slow cells every
-pair of ways meets every model. A cell must be right. Only one that is listed in `REFUSED` may raise
+A cell is a model and a set of ways. Every pair of ways meets every model in some cell, and a few
+cells are quick. A cell must be right. Only one that is listed in `REFUSED` may raise
 instead, and then one of our own errors.
 """
 
@@ -183,7 +183,9 @@ def as_case(cell, marks=()):
 
 def all_cases():
     rng = random.Random(0)
-    cases = list(map(as_case, covering_cells(AXES, rng)))
+    pairwise_cells = list(covering_cells(AXES, rng))
+    cases = [as_case(cell) for cell in pairwise_cells[::2]]
+    cases += [as_case(cell, pytest.mark.slow) for cell in pairwise_cells[1::2]]
     for ways in sorted(REFUSED, key=in_order):
         cases.append(as_case(ways | ({"smooth"} if ways.isdisjoint(MODELS) else set())))
     for name in MODELS:

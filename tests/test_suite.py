@@ -17,7 +17,7 @@ def test_sample(n):
 """
 
 
-def test_every_test_function_has_a_quick_case_unless_it_compiles(request):
+def test_every_test_function_has_a_quick_case_unless_it_compiles_or_spawns(request):
     assert request.config.stash[ONLY_SLOW] == []
 
 

@@ -47,7 +47,6 @@ from benchmarks.memory import Usage, measure, peak_of_results
 from benchmarks.report import MIB
 from benchmarks.targets import targets_table
 from benchmarks.workloads import Robertson, make
-from tests.helpers import quick
 
 CPU = torch.device("cpu")
 NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -357,7 +356,8 @@ def test_diffrax_solves_the_same_problem(name):
     assert max(gradient_error(gradient, reference)) < 100 * workload.rtol
 
 
-@pytest.mark.parametrize("contender", quick(["aca", "nothing"], "nothing"))
+@pytest.mark.parametrize("contender", ["aca", "nothing"])
+@pytest.mark.spawns
 def test_first_calls_run_in_new_processes_and_report_a_crash(contender):
     failures = [call.failure for call in speed.first_calls(contender, "tiny", CPU).values()]
     assert failures == [None, None] if contender == "aca" else "KeyError" in failures[0]

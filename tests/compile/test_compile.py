@@ -78,6 +78,7 @@ def assert_matches_on_its_own_steps(func, options, tolerance=1e-11, **more):
 
 
 @inductor
+@pytest.mark.compiles
 def test_compiled_for_real_and_only_once(graphs, device):
     simdevice.skip_for(device, "Inductor backend")
     func = Net(width=20).float().to(device)

@@ -67,6 +67,7 @@ def test_failure_gives_nan(program, start):
     assert program.module()(torch.full((2, 3), start, dtype=torch.float64)).isnan().all()
 
 
+@pytest.mark.spawns
 def test_saved_program_runs_without_aca(tmp_path):
     """This is the block of docs/train.md."""
     block = aca.ODEBlock(lambda t, z: -z * z, method="heun_euler", rtol=1e-3)

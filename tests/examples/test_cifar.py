@@ -26,7 +26,6 @@ from examples.cifar.config import PRESETS
 from examples.cifar.errors import RunError
 from examples.cifar.solver import ADAPTIVE_METHODS, GRADIENTS, METHODS, Solver
 from examples.cifar.trainer import Trainer
-from tests.helpers import quick
 
 CPU = torch.device("cpu")
 SMALL = "--preset cpu --widths 8 8 --stem-pool 4 --batch-size 16 --epochs 3 --device cpu"
@@ -313,6 +312,7 @@ def test_resume_after_a_stop_before_any_write(npz, finished, tmp_path, monkeypat
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="no SIGKILL")
+@pytest.mark.spawns
 def test_resume_after_a_kill(npz, tmp_path):
     killed, unbroken = tmp_path / "killed", tmp_path / "unbroken"
     command = [sys.executable, train.__file__, *flags(npz, killed, "--schedule steps --epochs 999")]
@@ -498,9 +498,9 @@ def torchrun(arguments):
 
 
 @pytest.mark.parametrize(
-    ("norm", "gradient"),
-    quick([("group", "aca"), *(("batch", x) for x in GRADIENTS)], ("group", "aca")),
+    ("norm", "gradient"), [("group", "aca"), *(("batch", x) for x in GRADIENTS)]
 )
+@pytest.mark.spawns
 def test_two_processes(npz, tmp_path, capsys, norm, gradient):
     if norm == "group":
         assert_two_processes_train_as_one_does(npz, tmp_path)

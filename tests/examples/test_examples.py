@@ -44,6 +44,7 @@ def test_the_command_saves_a_plot(example, tmp_path):
     assert is_png(tmp_path / "new" / f"{example.__name__.removeprefix('examples.')}.png")
 
 
+@pytest.mark.spawns
 def test_an_example_runs_as_a_script_from_anywhere(tmp_path):
     command = [sys.executable, bouncing_ball.__file__, "--iterations", "1"]
     subprocess.run(command, cwd=tmp_path, check=True, timeout=120)

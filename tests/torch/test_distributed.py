@@ -20,6 +20,8 @@ from torch.utils.checkpoint import checkpoint
 import aca
 from tests.helpers import MODES, Net, assert_same, gradients
 
+pytestmark = pytest.mark.spawns
+
 
 class TwoSolves(nn.Module):
     def __init__(self, options):
@@ -292,7 +294,6 @@ def ranks(tmp_path_factory, float64):
 
 
 @pytest.mark.parametrize("job", [data_parallel, shared_steps, sharded])
-@pytest.mark.mostly_slow(3)
 def test_two_ranks_give_what_one_process_does(ranks, job):
     expected = job(None)
     for results in ranks:
