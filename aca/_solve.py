@@ -70,6 +70,7 @@ def run(
         raise
     finally:
         stats.nfe_forward = problem.field.count
+        stats.nfe_probes = problem.field.calls.value - problem.field.evaluated
     # Raised outside the handler, so that its traceback keeps no step alive.
     try:
         raise failure
@@ -254,6 +255,7 @@ def _solve_switched(
         vars(parts.stats).update(vars(stats_before))
     finally:
         problem.field.count = rewritten.field.count
+        problem.field.evaluated = rewritten.field.evaluated
     # No gradient needs the switches, so the error control may find them alone.
     return solve(problem, parts)
 

@@ -10,7 +10,9 @@ class Stats:
     """The counts of one solve. It holds no tensors, so it keeps no graph alive.
 
     Attributes:
-        nfe_forward: The number of evaluations of `func` in the forward pass.
+        nfe_forward: The number of evaluations of `func` that the forward pass's steps took.
+        nfe_probes: The other calls of `func` in the forward pass, which only looked at it: for
+            inputs between the stages, for switches and jumps, or for a Jacobian's differences.
         nfe_backward: The number of evaluations in the latest backward pass; 0 before the first.
         accepted: The number of accepted steps.
         rejected: The number of attempted steps that were rejected.
@@ -50,6 +52,7 @@ class Stats:
     jacobians: int = 0
     kept: int = 0
     backend: str = "eager"
+    nfe_probes: int = 0
 
     def __setstate__(self, state: dict[str, object]) -> None:
         # An older file lacks the counts that were added since.

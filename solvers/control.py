@@ -40,7 +40,9 @@ MOST_GRID_SLACK = 0.01  # but never one that is farther away than this share of 
 TRIAL_SHARE = 0.01  # by which the trial for the first step changes the state
 LEAST_SIZE = 1e-5  # of a state or slope, in units of the tolerance; less tells nothing of the step
 LEAST_RATE = 1e-15  # likewise; below this the solution is at rest
-SHARE_AT_REST = 1e-3  # of the trial step
+SHARE_AT_REST = 1e-3  # of the way to the first stop
+MOST_DEFECT = 30  # in units of the tolerance; a sound step's interpolant stays well below it
+MISSED_INPUT = 1.01  # an error that rejects a step, and hardly shortens the next attempt
 _TINY = 1e-300  # in place of a zero, by which a float cannot be divided
 
 
@@ -150,20 +152,39 @@ def is_at_min_step(t: Number, h: Number, limits: StepLimits) -> Mask:
 
 
 @dataclass(frozen=True)
-class IdleLimit:
-    """Keeps the steps short while their error estimate vanishes, for a field that reads `t`.
+class InputGuard:
+    """Keeps the steps from passing over an input of the field, which no stage has seen.
 
-    Otherwise the steps of a solution at rest would grow until they pass over the field's input.
+    It asks for a number of steps over the whole span, or for a number of samples inside longer
+    steps. Each number is 0 if it does not apply. A state is at rest while its error estimate
+    vanishes, and it moves by less than the tolerance.
     """
 
     vanishing_error: float
     """In units of the tolerance."""
-    steps: int
-    """The number of steps that it asks for over the whole span."""
+    steps_at_rest: int = 0
+    steps_in_motion: int = 0
+    samples_at_rest: int = 0
+    samples_in_motion: int = 0
 
-    def longest_step(self, error: Number, span: Number) -> Number:
-        """The limit on the step that follows one with this error."""
-        return where(error < self.vanishing_error, span / self.steps, math.inf)
+    def is_at_rest(self, error: Number, tolerance: Tolerance, z0: State, z1: State) -> Mask:
+        is_exact = error < self.vanishing_error
+        if is_exact is False:  # spares the scalar loop a norm
+            return False
+        change = [end.detach() - start.detach() for start, end in zip(z0, z1, strict=True)]
+        return is_exact & (tolerance.error_norm([change], z0, z1) < 1)
+
+    def longest_step(self, is_at_rest: Mask, span: Number) -> Number:
+        in_motion = span / self.steps_in_motion if self.steps_in_motion else math.inf
+        at_rest = span / self.steps_at_rest if self.steps_at_rest else math.inf
+        return where(is_at_rest, at_rest, in_motion)
+
+    def pieces(self, is_at_rest: Mask, h: Number, span: Number, limits: StepLimits) -> Number:
+        """Into how many pieces the samples cut a step. Below 2, it has no sample."""
+        samples = where(is_at_rest, self.samples_at_rest, self.samples_in_motion)
+        # A step that is only a little too long needs none, nor one that could not be shortened.
+        pieces = -floor(-h / span * samples / STRETCH)
+        return where(h > 2 * limits.min_step, pieces, 0)
 
 
 def first_error(error_order: int) -> float:
@@ -206,7 +227,8 @@ def initial_step(
     longest = 1 / TRIAL_SHARE * h0
     ideal = (first_error(error_order) / maximum(rate, _TINY)) ** (1 / error_order)
     h = minimum(longest, ideal)
-    h = where(rate <= LEAST_RATE, maximum(SHARE_AT_REST * h0, CAUTIOUS_STEP), h)
+    at_rest = where(room < math.inf, SHARE_AT_REST * room, CAUTIOUS_STEP)
+    h = where(rate <= LEAST_RATE, at_rest, h)
     return where((d1 + change < math.inf) & (h0 > 0), h, h0)
 
 

@@ -1,8 +1,8 @@
 """Small models with known first and second derivatives, crossed with the ways into a solve.
 
 A cell is a model and a set of ways. Every pair of ways meets every model in some cell, and a few
-cells are quick. A cell must be right. Only one that is listed in `REFUSED` may raise
-instead, and then one of our own errors.
+cells are quick. A cell must be right. Only one that is listed in `REFUSED` may raise instead, and
+then one of our own errors.
 """
 
 import itertools

@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
+from ctypes import c_int64
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -71,6 +72,12 @@ class Field:
         self.call = call
         self.layout = layout
         self.count = 0
+        """The evaluations for steps, whether they were made here or by compiled code."""
+        self.evaluated = 0
+        """Those of them that were made here."""
+        self.calls = c_int64()
+        """All calls of the function. The walk over a field cannot see into this, so no trial or
+        replay takes it for a counter of the user's."""
         self.limit = limit
         self.second_call_context: Callable[[], AbstractContextManager[object]] = nullcontext
         """Set before the first call. The second shows what the function does at every call."""
@@ -101,6 +108,7 @@ class Field:
         if type(transform) is OtherFunction:
             return transform(self.invoke, self.time(t), self.copy_inputs(z))
         self.add_evaluations(1)
+        self.evaluated += 1
         invoke = self.invoke if transform is None else partial(transform, self.invoke)
         if self._copies or self.layout.is_promoted:
             return self._evaluate_on_copies(invoke, t, z)
@@ -159,6 +167,7 @@ class Field:
             self.watches_next_call = False
             slope, self.traits = watch_call(self.invoke, t, z)
             return slope
+        self.calls.value += 1
         layout = self.layout
         call = self.call
         state = z[0] if layout.is_tensor else layout.nest(z)
@@ -268,6 +277,8 @@ class FieldTraits(NamedTuple):
     """Whether it calls a layer of a network."""
     may_jump: bool = False
     """Whether it compares or rounds anything, or reads a signal."""
+    has_clock: bool | None = None
+    """Whether an element of the state has a constant slope. None until that has been asked."""
 
 
 def watch_call(invoke: Invoke, t: Tensor, z: State) -> tuple[State, FieldTraits]:

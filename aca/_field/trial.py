@@ -45,13 +45,22 @@ class TrialEvaluator:
         self._written = written
 
     def evaluate(self, t: Scalar, z: State, invoke: Invoke | None = None) -> State:
+        with self.isolated():
+            return self.evaluate_isolated(t, z, invoke)
+
+    def evaluate_isolated(self, t: Scalar, z: State, invoke: Invoke | None = None) -> State:
+        """`evaluate`, for use inside `isolated`."""
         field = self._field
         differentiable = not transforms_active()
         inputs = [x.detach().requires_grad_() if differentiable else x for x in z]
+        slope = (invoke or field.invoke)(field.time(t), field.copy_inputs(inputs))
+        return [part.clone() for part in without_graph(slope)]
+
+    @contextmanager
+    def isolated(self) -> Iterator[None]:
         # An outer checkpoint must not count what a trial saves, or end its recomputation there.
         with self.on_clones(), self._saveable(), saved_tensor_hooks_suspended():
-            slope = (invoke or field.invoke)(field.time(t), field.copy_inputs(inputs))
-            return [part.clone() for part in without_graph(slope)]
+            yield
 
     @contextmanager
     def undoing_effects(self) -> Iterator[None]:
@@ -105,6 +114,18 @@ class TrialEvaluator:
     ) -> AbstractContextManager[Callable[[], bool]]:
         """Undo the draws from every generator in reach. Yields a test of whether there were any."""
         return _generators_preserved(self._captured, self._field.layout.device, also_global)
+
+
+Probe = Callable[[Scalar, State], State]
+"""Evaluates the field only to look at it. The result has no graph."""
+
+
+@contextmanager
+def probing(field: Field) -> Iterator[Probe]:
+    """A context for several such evaluations, whose side effects are undone together at its end."""
+    trial = TrialEvaluator(field)
+    with trial.generators_preserved(), trial.isolated():
+        yield trial.evaluate_isolated
 
 
 @contextmanager

@@ -8,6 +8,8 @@ timelines    the checked times, as floats or as tensors with an entry per sample
 time_checks  refusing times that the field would round, or hide from autograd
 tolerances   building the tolerance from the options
 defaults     the settings that depend on the start, and on the field's first call
+small_elements  the default atol of an element that is far smaller than the others
+generic_point   one more evaluation near the start, for those settings
 distributed  one error norm for several processes
 tracing      which solves can be exported or traced
 """

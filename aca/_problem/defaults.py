@@ -10,56 +10,104 @@ import torch
 from torch import Tensor
 
 from aca._problem.distributed import SharedNorm
+from aca._problem.generic_point import GenericPoint
 from aca._problem.problem import Problem
+from aca._problem.small_elements import ISOLATED, LEAST_UNIT, SWAMPED, with_own_atols
 from aca._problem.tolerances import ATOL_PER_RTOL, RTOL, tolerance_tensors
+from aca._torch.transforms import transforms_active
 from aca.solvers.algebra import State, spread
-from aca.solvers.control import IdleLimit
+from aca.solvers.control import InputGuard
+from aca.solvers.runge_kutta import RungeKutta
 
 P = TypeVar("P", bound=Problem)
 
 _RTOL_PER_EPS = 1 / 8  # the error estimate averages the rounding of several stages
-_LEAST_DRIFT = 1e-15  # a slope that moves the state less than this is the tail of a later input
-_LEAST_SINGLE_UNIT = 1e-15  # below this, no step could follow the rounding of a float32 field
 # An error estimate counts as vanished if it is below both of these:
 _IDLE_ERROR = 1e-13  # relative to z
 _IDLE_SHARE = 1e-5  # relative to the tolerance
-# While the estimate vanishes, the span is still cut into at least this many steps:
-_IDLE_STEPS = 50
-_MOST_IDLE_STEPS = 1024  # with many outputs
+_POINTS = 50  # over the span, at which a field that has an input is evaluated at least
+_MOST_POINTS = 1024  # at rest, with many outputs
+_GUARDED_RTOL = 1e-5  # from here up, the user has asked for few calls, and only rest is guarded
 
 
 def fit_to_field(problem: P, slope: State) -> P:
-    """Adapt the default tolerances to the field's precision, and to the size of the start.
-
-    `slope` is the result of the field's first call.
-    """
+    """Adapt the default tolerances to the field's precision and to the sizes of the start, and
+    guard the steps if the field may have an input. `slope` is the result of its first call."""
     if problem.tolerance is None or problem.is_fitted:
         return problem
-    traits = problem.field.traits
-    tolerance = problem.tolerance
-    rtol = problem.rtol
-    # A default atol suits a start of this size or more, and shrinks for a smaller one.
+    problem, suited_size = _with_bearable_rtol(problem)
+    slope = [x.detach() for x in slope]
+    bases = None
+    if suited_size is not None:
+        sizes = units(problem, slope)
+        problem = _with_scaled_atol(problem, [size / suited_size for size in sizes])
+        bases = [size.clamp(max=1) for size in sizes]
+
+    # Two questions need a further call of the field, and the start shows whether either is open.
+    may_have_small, may_have_clock = _open_questions(problem, slope, bases)
+    if may_have_small or may_have_clock:
+        point = GenericPoint(problem, slope)
+        if bases is not None and may_have_small:
+            problem = with_own_atols(problem, slope, bases, point)
+        if may_have_clock:
+            point.look_for_clock()
+    return replace(problem, input_guard=_input_guard(problem), is_fitted=True)
+
+
+def _with_bearable_rtol(problem: P) -> tuple[P, float | None]:
+    """Also returns the size of the start that a default `atol` suits, or None for a given one."""
+    assert problem.tolerance is not None
     suited_size = 1.0 if problem.options.atol is None else problem.small_state
     # A tighter tolerance would spend the steps on following the rounding. On the way to a steady
     # state, the rounding of the fast modes adds up, over steps as long as the slowest mode.
-    tightest = max(_RTOL_PER_EPS * traits.eps, RTOL if problem.settles else 0.0)
-    if problem.has_default_rtol and tightest > rtol:
-        rtol = tightest
-        layout = problem.field.layout
-        tolerance = replace(tolerance, rtol=tolerance_tensors(rtol, layout))
-        if suited_size is not None:
-            tolerance = replace(tolerance, atol=tolerance_tensors(ATOL_PER_RTOL * rtol, layout))
-            suited_size = 1.0
+    rtol = max(_RTOL_PER_EPS * problem.field.traits.eps, RTOL if problem.settles else 0.0)
+    if not (problem.has_default_rtol and rtol > problem.rtol):
+        return problem, suited_size
+    layout = problem.field.layout
+    tolerance = replace(problem.tolerance, rtol=tolerance_tensors(rtol, layout))
     if suited_size is not None:
-        least = _LEAST_SINGLE_UNIT if traits.eps > 1e-10 else 0.0
-        factors = [(unit / suited_size).clamp(least, 1) for unit in units(problem, slope)]
-        atol = []
-        for unscaled, factor in zip(tolerance.atol, factors, strict=True):
-            scaled = unscaled * factor.to(unscaled.dtype)
-            atol.append(scaled.clamp(min=torch.finfo(unscaled.dtype).tiny))
-        tolerance = replace(tolerance, atol=atol)
-    idle = _idle_limit(problem, rtol) if traits.reads_time else None
-    return replace(problem, tolerance=tolerance, rtol=rtol, idle=idle, is_fitted=True)
+        tolerance = replace(tolerance, atol=tolerance_tensors(ATOL_PER_RTOL * rtol, layout))
+        suited_size = 1.0
+    return replace(problem, tolerance=tolerance, rtol=rtol), suited_size
+
+
+def _with_scaled_atol(problem: P, factors: State) -> P:
+    """A default `atol` shrinks for a small start, and never grows."""
+    assert problem.tolerance is not None
+    least = LEAST_UNIT if problem.field.traits.eps > 1e-10 else 0.0
+    atol = []
+    for unscaled, factor in zip(problem.tolerance.atol, factors, strict=True):
+        scaled = unscaled * factor.clamp(least, 1).to(unscaled.dtype)
+        atol.append(scaled.clamp(min=torch.finfo(unscaled.dtype).tiny))
+    return replace(problem, tolerance=replace(problem.tolerance, atol=atol))
+
+
+def _open_questions(problem: Problem, slope: State, bases: State | None) -> tuple[bool, bool]:
+    """Whether an element may need an `atol` of its own, and whether the state may have a clock.
+
+    `bases` are the sizes that each member's `atol` suits, if it is a default.
+    """
+    if torch.compiler.is_exporting():  # which has no values to ask
+        return True, False
+    traits = problem.field.traits
+    is_endless = math.isinf(problem.extent.end)
+    may_have_clock = traits.has_clock is None and not (traits.reads_time or is_endless)
+    may_have_clock &= problem.rtol < _GUARDED_RTOL
+    asks_of_network = may_have_clock and traits.has_layers
+    if transforms_active() or (bases is None and not asks_of_network):  # `vmap` forbids asking
+        return bases is not None, may_have_clock
+
+    has_small = []
+    for z, rate, base in zip(problem.z0, slope, bases or (), strict=False):
+        drift = rate.abs() * spread(problem.finite_span(), rate)
+        size = torch.maximum(z.detach().abs(), SWAMPED * drift)
+        has_small.append(((size > 0) & (size < ISOLATED * base)).any())
+    # A further call of a network may be costly, so there a clock counts only if it shows the time.
+    has_unit_rate = [(rate == 1).any() for rate in slope]
+    answers = torch.stack([*has_unit_rate, *has_small]).tolist()
+    if asks_of_network:
+        may_have_clock = any(answers[: len(slope)])
+    return problem.any_rank(any(answers[len(slope) :])), problem.any_rank(may_have_clock)
 
 
 def scales_atol(problem: Problem) -> bool:
@@ -82,7 +130,7 @@ def units(problem: Problem, slope: State) -> State:
         drift = drift.new_tensor(norm.largest(drift))
         sizes = [x.new_tensor(norm.largest(x)) for x in sizes]
     size = torch.stack(sizes).amax(0)
-    unit = torch.where(size > 0, size, torch.where(drift > _LEAST_DRIFT, drift, 1.0))
+    unit = torch.where(size > 0, size, torch.where(drift > LEAST_UNIT, drift, 1.0))
     return [
         spread(torch.where(own > 0, own, unit), member)
         for own, member in zip(sizes, problem.z0, strict=True)
@@ -100,14 +148,29 @@ def _largest(member: Tensor, batch_dims: int) -> Tensor:
     return sizes.amax(tuple(range(batch_dims, sizes.dim())))
 
 
-def _idle_limit(problem: Problem, rtol: float) -> IdleLimit:
-    """A limit on steps that show no error, lest they pass over a later input of the field."""
-    steps = _IDLE_STEPS
-    if problem.output_count > steps:
-        steps = min(power_of_four(problem.output_count), _MOST_IDLE_STEPS)
+def _input_guard(problem: Problem) -> InputGuard | None:
+    traits = problem.field.traits
+    if not (traits.reads_time or traits.has_clock):
+        return None
+    points_at_rest = _POINTS
+    if problem.output_count > _POINTS:
+        points_at_rest = min(power_of_four(problem.output_count), _MOST_POINTS)
     # rtol is rounded to 1e-2, 1e-6 and so on, so that few values need their own compiled graph.
-    typical = 10 ** (4 * math.ceil(math.log10(rtol) / 4) - 2)
-    return IdleLimit(min(_IDLE_ERROR / typical, _IDLE_SHARE), steps)
+    typical = 10 ** (4 * math.ceil(math.log10(problem.rtol) / 4) - 2)
+    guard = InputGuard(vanishing_error=min(_IDLE_ERROR / typical, _IDLE_SHARE))
+    is_tight = problem.rtol < _GUARDED_RTOL
+    points_in_motion = _POINTS if is_tight else 0
+
+    # A stiff mode makes the defect of any interpolant large, and an exported loop cannot sample.
+    if type(problem.stepper) is not RungeKutta or torch.compiler.is_exporting():
+        return replace(guard, steps_at_rest=points_at_rest, steps_in_motion=points_in_motion)
+    # A forcing of weight zero shows in no sample, and only short steps give it its gradient.
+    return replace(
+        guard,
+        steps_at_rest=points_at_rest if is_tight else 0,
+        samples_at_rest=_POINTS if is_tight else points_at_rest,
+        samples_in_motion=points_in_motion,
+    )
 
 
 def power_of_four(count: int) -> int:

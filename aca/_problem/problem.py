@@ -21,12 +21,12 @@ from aca._problem.distributed import Consensus, SharedNorm
 from aca._problem.span import Extent, Knots
 from aca._problem.timelines import BatchedTimeline, ScalarTimeline
 from aca._problem.tolerances import RTOL
-from aca.solvers.algebra import Number, State, as_float, combine, maximum, where
+from aca.solvers.algebra import Number, State, as_float, combine, maximum, minimum, where
 from aca.solvers.control import (
     AdaptiveController,
     Controller,
     GridController,
-    IdleLimit,
+    InputGuard,
     StepLimits,
     initial_step,
 )
@@ -65,7 +65,8 @@ class Problem(ABC):
     has_default_rtol: bool = False
     small_state: float | None = None
     """If `atol` is given but is a default, the size of the start below which it shrinks."""
-    idle: IdleLimit | None = None
+    input_guard: InputGuard | None = None
+    """Only where the field may have an input that the steps could miss."""
     is_fitted: bool = False
     """Whether `fit_to_field` has settled the defaults."""
     knots: tuple[Knots, ...] = ()
@@ -92,6 +93,15 @@ class Problem(ABC):
         accepted_h = where(error <= 1, h, 0.0)
         return maximum(error, self.derivative_error(field, step, accepted_h, retake))
 
+    def guarded_first_step(self, h: Number) -> Number:
+        if self.input_guard is None:
+            return h
+        return minimum(h, self.input_guard.longest_step(False, self.span()))
+
+    @property
+    def samples_interpolants(self) -> bool:
+        return self.input_guard is not None and self.input_guard.samples_in_motion > 0
+
     def least_among_ranks(self, count: int) -> int:
         """For a count that decides how often the field is called, on which ranks must agree."""
         group = self.options.process_group
@@ -106,6 +116,17 @@ class Problem(ABC):
     @abstractmethod
     def span(self) -> Number:
         """The length of the solve: a float, or a tensor with an entry per sample."""
+
+    def finite_span(self) -> Tensor:
+        """`span` as a tensor on the state's device, with 1 in place of infinity."""
+        span = self.span()
+        if isinstance(span, Tensor):
+            return torch.where(span.isfinite(), span, 1.0)
+        return self.field.time(span if math.isfinite(span) else 1.0)
+
+    def any_rank(self, answer: bool) -> bool:
+        """For a question that decides whether the field is called, on which ranks must agree."""
+        return bool(-self.least_among_ranks(-int(answer)))
 
     @property
     def output_count(self) -> int:
@@ -274,7 +295,7 @@ class ScalarProblem(Problem):
                 return field(t0 + h, combine(self.z0, h, ((0, 1.0),), [slope]))
 
             h = initial_step(slope_after, abs(room), self.z0, slope, self.tolerance, order)
-        return AdaptiveController(h, order, timeline.stops, self.limits)
+        return AdaptiveController(self.guarded_first_step(h), order, timeline.stops, self.limits)
 
 
 @dataclass(frozen=True)
@@ -306,7 +327,8 @@ class BatchedProblem(Problem):
     @property
     def interpolates(self) -> bool:
         options = self.options
-        return options.t_eval is not None or options.dense_output or options.event is not None
+        has_outputs = options.t_eval is not None or options.dense_output
+        return has_outputs or options.event is not None or self.samples_interpolants
 
     @property
     def scales_stages(self) -> bool:

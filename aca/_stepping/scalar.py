@@ -33,6 +33,7 @@ from aca._stepping.events import longest_step
 from aca._stepping.failures import is_past_horizon, never_happens, unsolved_step, why_stalled
 from aca._stepping.progress import time_bar
 from aca._stepping.readout import ReadOut, Readout, Rows, read_out_afterwards
+from aca._stepping.sampling import guard_scalar_step
 from aca._stepping.scalar_events import Crossing, Event
 from aca._torch.host import is_any
 from aca._torch.transforms import transforms_active
@@ -149,12 +150,15 @@ class ScalarLoop:
             problem.field.check_results()
             retake = partial(self._retake, interval, step.choices)
             worst_error = problem.error_with_derivatives(error, abs(self.h), field, step, retake)
+            longest = None
+            if problem.input_guard is not None:
+                worst_error, longest = guard_scalar_step(problem, step, error, worst_error)
             try:
                 is_accepted = controller.accept(worst_error)
             except Stalled:
                 raise why_stalled(t, abs(self.h), worst_error, problem.limits) from None
-            if problem.idle is not None:
-                controller.limit_next(problem.idle.longest_step(error, problem.span()))
+            if longest is not None:
+                controller.limit_next(longest)
             attempt = Attempt(t, t1, step, carry, error, is_accepted)
             for observer in self._observers:
                 observer.after_attempt(attempt)

@@ -111,6 +111,7 @@ class HeldField:
         self._reads_time = reads_time
         self._saveable = saveable(Captured(problem.field.call).tensors.values())
         self.users_field = type(own)(Call(own.call.func, own.call.args), own.layout, math.inf)
+        self.users_field.calls = own.calls
         self._direction = own.time(problem.timeline.direction)[..., None]
         self._never_branches = bool(problem.options.compile)
         self._inverse_mass = None

@@ -166,6 +166,7 @@ class SwitchedProblem:
         field.call.mass = own.field.call.mass
         field.traits = own.field.traits
         field.count = own.field.count
+        field.evaluated = own.field.evaluated
         field.call.others = other_functions(options, is_batched_loop=True)
 
         timeline = build_batched_timeline(

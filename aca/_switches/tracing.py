@@ -18,6 +18,7 @@ from aca._field.state import flatten
 from aca._field.trial import TrialEvaluator
 from aca._field.watchers import FunctionWatcher, TorchCall
 from aca._problem.defaults import units
+from aca._problem.generic_point import LATER
 from aca._problem.problem import Problem
 from aca._signal import Signal
 from aca._switches.holding import Site, run_held
@@ -89,8 +90,7 @@ class Tracing:
         self._trial = TrialEvaluator(problem.field)
         self.eps = problem.field.traits.eps
         start = self._field.time(problem.timeline.first_time()).detach()
-        span = start.new_ones(()) * problem.span()
-        span = torch.where(span.isfinite(), span, 1.0) * problem.timeline.direction
+        span = (problem.finite_span() * problem.timeline.direction).to(start.dtype)
         self._start = [*(x.detach() for x in problem.z0), start]
 
         # The line goes through `_point`, along `_way`. Like `_start`, they have the time last.
@@ -100,7 +100,7 @@ class Tracing:
         ]
         noise = noise_like([*sizes, *sizes])
         offsets = [0.1 * size * x.abs() for size, x in zip(sizes, noise, strict=False)]
-        offsets.append(0.382 * span)
+        offsets.append(LATER * span)
         self._point = [x + y for x, y in zip(self._start, offsets, strict=True)]
         self._way = [0.1 * size * x for size, x in zip(sizes, noise[len(sizes) :], strict=True)]
         self._way.append(0.1 * span)

@@ -156,7 +156,7 @@ class BatchedFunctions:
             (
                 problem.stepper.graph_key(carry),
                 problem.limits,
-                problem.idle,
+                problem.input_guard,
                 EstimatorFactory.of(problem),
             ),
             (options.on_failure, bool(options.dense_output), options.rtol is None),

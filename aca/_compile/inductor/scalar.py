@@ -124,7 +124,7 @@ class CompiledSolve(Stepping):
             members=len(problem.z0),
             adaptive=tolerance is not None,
             own_norm=tolerance is not None and tolerance.norm is not default_norm,
-            all_stages=problem.interpolates,
+            all_stages=problem.interpolates or problem.samples_interpolants,
             tolerance_shapes=tuple(x.shape for x in tolerances),
         )
         self.program = program

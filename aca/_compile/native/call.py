@@ -16,7 +16,7 @@ from aca._compile.native.lowering import Lowered
 from aca._torch.interrupts import release_signal
 from aca.solvers.algebra import State
 
-_OUTCOME_NAMES = "failure t h error accepted rejected evaluations jacobians outputs refined"
+_OUTCOME_NAMES = "failure t h error accepted rejected evaluations jacobians outputs refined probes"
 OUTCOME = np.dtype([(name, float) for name in _OUTCOME_NAMES.split()])
 """How one sample's pass went. Its "failure" is a `Failure` of the batched loop."""
 _MOST_CHUNKS = 32  # of a batch, whatever the number of threads, so that sums have one order
@@ -41,7 +41,9 @@ class EngineProblem(ctypes.Structure):
         ("outputs", c_void_p),
         ("outputs_width", c_int64),
         ("spans", c_void_p),
-        *_fields(c_double, "time_eps idle_error idle_steps rtol eps step_limit"),
+        *_fields(c_double, "vanishing_error steps_at_rest steps_in_motion"),
+        *_fields(c_double, "samples_at_rest samples_in_motion"),
+        *_fields(c_double, "time_eps rtol eps step_limit"),
         *_fields(c_int64, "samples neval_max is_adaptive minds_peaks stops_at_nan"),
         *_fields(c_int64, "is_checked is_small"),
         ("groups", c_void_p),

@@ -45,9 +45,9 @@ def engine_settings(
         given.point_to(rtols=rows(rtols, samples), atols=rows(atols, samples))
         given.is_adaptive = True
         given.minds_peaks = minds_peaks(options, problem.field.layout)
-    if problem.idle is not None:
-        given.idle_error = problem.idle.vanishing_error
-        given.idle_steps = problem.idle.steps
+    if problem.input_guard is not None:
+        for name, value in vars(problem.input_guard).items():
+            setattr(given, name, value)
     estimators = EstimatorFactory.of(problem)
     if problem.gradient_control and estimators:
         watched = estimators.watched({i: x for i, x in enumerate(tensors) if x.requires_grad})

@@ -193,7 +193,10 @@ class NativeSolve:
         sample = int((outcomes["accepted"] + outcomes["rejected"]).argmax())
         outcome = outcomes[sample]
         direction = float(self._times.spans[sample, 0])
-        self._problem.field.count = int(outcome["evaluations"])
+        field = self._problem.field
+        field.count = int(outcome["evaluations"])
+        field.evaluated = 0  # the engine has made the first evaluation again
+        field.calls.value += int(outcome["probes"])
         stats.backend = "native"
         stats.accepted = int(outcome["accepted"])
         stats.rejected = int(outcome["rejected"])

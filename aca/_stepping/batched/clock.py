@@ -16,7 +16,7 @@ from aca._stepping.batched.failures import Failure
 from aca._stepping.batched.step import Decisions, EventHits, UnitStep
 from aca._stepping.failures import is_past_horizon
 from aca.solvers import control
-from aca.solvers.algebra import State, pick, spread
+from aca.solvers.algebra import State, pick, select, spread
 from aca.solvers.control import ControllerState, Proposal
 from aca.solvers.stepper import VectorField
 from aca.solvers.tolerance import Tolerance, sample_rms
@@ -70,6 +70,7 @@ def start_clock(problem: BatchedProblem, field: VectorField, slope: State) -> Cl
     h = problem.timeline.first_step
     if h is None:
         h = _guess_first_step(problem, problem.tolerance, field, slope)
+    h = problem.guarded_first_step(h)
     return clock._replace(controller=ControllerState.starting_at(h, problem.limits))
 
 
@@ -149,6 +150,21 @@ def failing(verdict: Verdict, mask: Tensor, failure: Failure) -> Verdict:
     )
 
 
+def rejecting(
+    problem: BatchedProblem, clock: Clock, proposal: Proposal, verdict: Verdict, longest: Tensor
+) -> Verdict:
+    """The verdict with the steps rejected that have missed an input. Their `longest` is finite."""
+    has_missed = longest < math.inf
+    error = torch.full_like(longest, control.MISSED_INPUT)
+    order = problem.stepper.error_order or 1
+    _, _, rejected = control.accept_or_reject(
+        clock.t, proposal, error, clock.controller, order, problem.limits
+    )
+    shortened = rejected.limited(longest, problem.limits)
+    controller = ControllerState(*select(has_missed, [*shortened], [*verdict.controller]))
+    return verdict._replace(is_accepted=verdict.is_accepted & ~has_missed, controller=controller)
+
+
 def is_finite(z: State, batch_dims: int) -> Tensor:
     """Which samples hold no NaN and no inf. Zero times either of those is NaN."""
     return sample_rms([x.detach() * 0 for x in z], batch_dims) == 0
@@ -167,8 +183,9 @@ def _control_error(
     is_accepted, has_stalled, controller = control.accept_or_reject(
         t, proposal, worst_error, clock.controller, order, problem.limits
     )
-    if problem.idle is not None:
-        longest = problem.idle.longest_step(error, problem.span())
+    if (guard := problem.input_guard) is not None and guard.steps_at_rest:
+        is_at_rest = guard.is_at_rest(error, tolerance, unit.step.z0, unit.step.z1)
+        longest = guard.longest_step(is_at_rest, problem.span())
         controller = controller.limited(longest, problem.limits)
     failure = torch.where(has_stalled & clock.running, int(Failure.STALLED), int(Failure.NONE))
     return Verdict(is_accepted & clock.running, failure, error, controller)

@@ -13,7 +13,7 @@ from aca._problem.problem import BatchedProblem
 from aca._stats import Stats
 from aca._stepping.batched import failures
 from aca._stepping.batched.attempt import Attempt, Attempter, Listener, Report, Steps, conclude
-from aca._stepping.batched.clock import Clock, is_finite, propose, start_clock
+from aca._stepping.batched.clock import Clock, is_finite, propose, rejecting, start_clock
 from aca._stepping.batched.events import EventWatch
 from aca._stepping.batched.finish import Finisher, has_slope
 from aca._stepping.batched.readouts import readout_input
@@ -29,6 +29,7 @@ from aca._stepping.batched.step import (
 from aca._stepping.events import FLAT_EVENT, EventFunction
 from aca._stepping.progress import time_bar
 from aca._stepping.readout import Readout
+from aca._stepping.sampling import missed_in_batch
 from aca._stepping.stiff.steady import SteadyWatch, never_settles
 from aca._torch.host import is_any, to_host
 from aca._torch.transforms import has_graph, is_differentiated, transforms_active
@@ -73,6 +74,7 @@ class BatchedLoop:
             self.events = EventWatch(problem, event, differentiates)
         exact_derivatives = EXACT_DERIVATIVES if self._has_graph else 1
         self.finisher = Finisher(problem, event, exact_derivatives)
+        self._samples_steps = bool(problem.input_guard and problem.input_guard.samples_at_rest)
         self._steady = SteadyWatch(problem, field) if problem.settles else None
         self.no_gradient: str | None = None
         """Why the results cannot be differentiated, if they cannot."""
@@ -130,6 +132,8 @@ class BatchedLoop:
         problem = self._problem
         take_back_draws = saved_draws(clock.t.device) if self._has_graph else None
         attempt, steps = self._attempter.attempt(clock, self.state, self.fallback)
+        if self._samples_steps:
+            attempt = self._look_for_inputs(clock, attempt, steps)
         attempt, hits, report = self._look_for_events(clock, attempt, steps)
         problem.field.check_results()
         if any_set(report.failure):
@@ -190,6 +194,19 @@ class BatchedLoop:
         running = after.running & ~has_settled & ~fails
         self.clock = after._replace(running=running, controller=controller)
         return is_any(running)
+
+    def _look_for_inputs(self, clock: Clock, attempt: Attempt, steps: Steps) -> Attempt:
+        """The attempt with those steps rejected that have passed over an input."""
+        problem = self._problem
+        decisions = attempt.decisions
+        reads = decisions.active if problem.samples_interpolants else None
+        interpolant = steps.interpolant(decisions.active, reads)
+        end = torch.where(decisions.accepted, decisions.end, clock.t)
+        longest = missed_in_batch(problem, interpolant, clock.t, end, attempt.verdict.error)
+        if longest is None:
+            return attempt
+        verdict = rejecting(problem, clock, attempt.proposal, attempt.verdict, longest)
+        return conclude(problem, clock, attempt.proposal, verdict)
 
     def _look_for_events(
         self, clock: Clock, attempt: Attempt, steps: Steps

@@ -79,11 +79,23 @@ inline double trial_step(double state, double slope, double room) {
 }
 
 // `change` is the size of the slope's change over that trial step.
-inline double first_step(double trial, double slope, double change) {
+inline double first_step(double trial, double slope, double change, double room) {
   if (!(slope + change < kInfinity && trial > 0)) return trial;
   const double rate = at_least(slope, change / trial);
-  if (rate <= kLeastRate) return at_least(kShareAtRest * trial, kCautiousStep);
+  if (rate <= kLeastRate) return room < kInfinity ? kShareAtRest * room : kCautiousStep;
   return at_most(trial / kTrialShare, std::pow(kFirstError / rate, 1.0 / kErrorOrder));
+}
+
+inline double longest_step(const InputGuard& guard, bool is_at_rest, double span) {
+  const double steps = is_at_rest ? guard.steps_at_rest : guard.steps_in_motion;
+  return steps ? span / steps : kInfinity;
+}
+
+// Into how many pieces the samples cut a step of length h.
+inline double pieces(const Problem& problem, bool is_at_rest, double h, double span) {
+  const InputGuard& guard = problem.guard;
+  const double samples = is_at_rest ? guard.samples_at_rest : guard.samples_in_motion;
+  return h > 2 * problem.limits.min_step ? std::ceil(h / span * samples / kStretch) : 0;
 }
 
 // The true times of one step, for each lane.

@@ -1,7 +1,7 @@
 // The forward pass for one block of samples. Each lane has a clock of its own.
 #pragma once
 
-#include "step.hpp"
+#include "probes.hpp"
 
 class Forward {
  public:
@@ -34,6 +34,7 @@ class Forward {
     double t = 0;
     bool is_running = false;
     Proposal proposal{};
+    double longest = kInfinity;  // that the guard allows the next attempt
     Controller controller;
   };
 
@@ -82,8 +83,10 @@ class Forward {
     const Lanes size = tolerance_.size(change, z0, z0);
     for (int l = 0; l < kLanes; ++l) {
       const double given = problem_.spans[clocks_[l].sample].first_step;
-      const double guess = first_step(trials[l], lane(speed, l), lane(size, l));
+      const double room = next_stop(clocks_[l]) - clocks_[l].t;
+      const double guess = first_step(trials[l], lane(speed, l), lane(size, l), room);
       clocks_[l].controller = Controller(given > 0 ? given : guess, problem_.limits);
+      clocks_[l].controller.limit_next(longest_step(problem_.guard, false, span(clocks_[l])));
       if (l == 0 && given == 0) ++stepper_.evaluations;
     }
   }
@@ -118,6 +121,7 @@ class Forward {
       for (const Lanes& x : stepper_.z1.at) errors += x - x;
     }
     has_interpolant_ = false;
+    if (problem_.guard.vanishing_error) guard_steps(errors);
     bool jumps = false;
     for (int l = 0; l < kLanes; ++l) {
       Clock& clock = clocks_[l];
@@ -133,6 +137,41 @@ class Forward {
     has_started_ = !any(moves != 0) || (stepper_.advance(moves != 0) && !jumps);
   }
 
+  // Sets each clock's `longest`, and raises the error of a step that has passed over an input.
+  void guard_steps(Lanes& errors) {
+    const State &z0 = stepper_.z0, &z1 = stepper_.z1;
+    State change = z1;
+    change.add(splat(-1), z0);
+    const Lanes moved = tolerance_.size(change, z0, z1);
+    Lanes counts = splat(1);
+    for (int l = 0; l < kLanes; ++l) {
+      Clock& clock = clocks_[l];
+      const double error = lane(errors, l), h = clock.proposal.end - clock.t;
+      const bool is_at_rest = error < problem_.guard.vanishing_error && lane(moved, l) < 1;
+      clock.longest = longest_step(problem_.guard, is_at_rest, span(clock));
+      if (!(clock.is_running && error <= 1)) continue;
+      set_lane(counts, l, at_least(pieces(problem_, is_at_rest, h, span(clock)), 1));
+    }
+    if (!any(counts > 1)) return;
+
+    // A stage that the step lacks is counted with the samples.
+    const Count evaluations = stepper_.evaluations;
+    stepper_.interpolate(p_, interpolant_);
+    has_interpolant_ = true;
+    const Count stages = stepper_.evaluations - evaluations;
+    stepper_.evaluations = evaluations;
+    const Lanes missed = first_missed(trial_, p_, tolerance_, interval_, interpolant_, z1, counts);
+    for (int l = 0; l < kLanes; ++l) {
+      Clock& clock = clocks_[l];
+      if (lane(counts, l) < 2) continue;
+      const double piece = lane(missed, l), count = lane(counts, l);
+      clock.outcome->probes += static_cast<double>(stages) + at_most(piece, count - 1);
+      if (piece == count) continue;
+      clock.longest = at_most(clock.longest, piece / count * (clock.proposal.end - clock.t));
+      set_lane(errors, l, kMissedInput);
+    }
+  }
+
   // Returns whether the attempt is accepted.
   bool judge(Clock& clock, double error) {
     Outcome& outcome = *clock.outcome;
@@ -141,10 +180,7 @@ class Forward {
     if (stepper_.evaluations > problem_.neval_max) return fail(clock, kTooManyEvaluations);
     if (!problem_.is_adaptive) return error == 0 || fail(clock, kNotFinite);
     const Verdict verdict = clock.controller.judge(clock.t, clock.proposal, error);
-    if (error < problem_.idle_error) {
-      const Span& span = problem_.spans[clock.sample];
-      clock.controller.limit_next((span.end - span.start) / problem_.idle_steps);
-    }
+    clock.controller.limit_next(clock.longest);
     if (verdict == Verdict::kStalled) return fail(clock, kStalled);
     outcome.rejected += verdict == Verdict::kRejected;
     return verdict == Verdict::kAccepted;
@@ -190,6 +226,9 @@ class Forward {
   double next_stop(Clock& clock) const {
     while (problem_.stops.at(clock.sample, clock.stop) <= clock.t) ++clock.stop;
     return at_most(problem_.stops.at(clock.sample, clock.stop), problem_.spans[clock.sample].end);
+  }
+  double span(const Clock& clock) const {
+    return problem_.spans[clock.sample].end - problem_.spans[clock.sample].start;
   }
   double next_output(const Clock& clock) const {
     return problem_.outputs.at(clock.sample, clock.output);

@@ -36,12 +36,18 @@ struct TimeTable {
   }
 };
 
+// All zero if the field has no input.
+struct InputGuard {
+  double vanishing_error, steps_at_rest, steps_in_motion, samples_at_rest, samples_in_motion;
+};
+
 struct Problem {
   StepLimits limits;
   TimeTable stops, jumps, outputs;
   const Span* spans;
-  double time_eps, idle_error, idle_steps;  // see `IdleLimit`
-  double rtol, eps, step_limit;             // see `ErrorControl`
+  InputGuard guard;
+  double time_eps;
+  double rtol, eps, step_limit;  // see `ErrorControl`
   Count samples, neval_max, is_adaptive, minds_peaks, stops_at_nan, is_checked, is_small;
   const Count* groups;  // for each parameter: the watched gradient that it is part of, or -1
   Count group_count;
@@ -74,7 +80,7 @@ enum Failure { kNone, kStalled, kNotFinite, kTooManyEvaluations = 7 };
 
 // How one sample's pass went. `h` and `error` are those of its last attempt.
 struct Outcome {
-  double failure, t, h, error, accepted, rejected, evaluations, jacobians, outputs, refined;
+  double failure, t, h, error, accepted, rejected, evaluations, jacobians, outputs, refined, probes;
 };
 
 // The checkpoints of one sample: the time and the input of each step, and then the last time.

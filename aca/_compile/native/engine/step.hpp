@@ -14,6 +14,13 @@ struct Interpolant {
     return sum;
   }
 
+  static double rate(int term, double theta) {
+    double sum = 0;
+    for (int power = kDegree; power > 0; --power)
+      sum = sum * theta + power * kDense[power - 1][term];
+    return sum;
+  }
+
   void read(int l, double theta, Real* z) const {
     z0.store_lane(l, z);
     for (int term = 0; term < kTerms; ++term) {

@@ -1,0 +1,70 @@
+"""One evaluation of the field at a point near the start that has nothing special about it.
+
+The start itself often has: its elements are round numbers, and symmetry makes terms cancel.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from functools import cached_property
+
+from torch import Tensor
+
+from aca._field.state import flatten
+from aca._field.trial import TrialEvaluator
+from aca._field.watchers import Arguments, DispatchWatcher, Keywords
+from aca._problem.problem import Problem
+from aca._torch.autograd import Operator
+from aca._torch.host import is_any
+from aca.solvers.algebra import State, noise_like, spread
+
+LATER = 0.382
+"""The share of the span at which the point lies. No round time or period falls there."""
+_MOVED = 0.1  # the most by which an element is changed, as a share of itself
+_STARTED = 1e-3  # the share of the span over which an element follows its slope, so that zeros move
+
+
+class GenericPoint:
+    """`first_slope` is the field's at the start. The evaluation is made only if it is needed."""
+
+    def __init__(self, problem: Problem, first_slope: State) -> None:
+        self._problem = problem
+        self._first_slope = first_slope
+        self._reads_time = False
+
+    @cached_property
+    def slope(self) -> State | None:
+        """None if the field refuses the point, which the solve itself may never come near."""
+        problem = self._problem
+        timeline = problem.timeline
+        span = timeline.direction * problem.finite_span()
+        t = problem.field.time(timeline.first_time()).detach() + LATER * span
+        z = []
+        for x, rate, noise in zip(
+            problem.z0, self._first_slope, noise_like(problem.z0), strict=True
+        ):
+            started = spread(_STARTED * span, x).to(x.dtype.to_real()) * rate
+            z.append(x.detach() * (1 + _MOVED * noise.real.sin()) + started)
+        trial = TrialEvaluator(problem.field)
+        with trial.generators_preserved(), suppress(Exception):
+            return trial.evaluate(t, z, self._invoke)
+        return None
+
+    def look_for_clock(self) -> None:
+        """Add to the field's traits whether it can tell the time, although no call showed that."""
+        pairs = zip(self._first_slope, self.slope or (), strict=False)
+        has_clock = any(is_any((first == later) & (first != 0)) for first, later in pairs)
+        field = self._problem.field
+        field.traits = field.traits._replace(
+            has_clock=self._problem.any_rank(has_clock), reads_time=self._reads_time
+        )
+
+    def _invoke(self, t: Tensor, z: State) -> State:
+        """TorchScript reads `t` where only the dispatcher sees it."""
+
+        def note(op: Operator, args: Arguments, kwargs: Keywords) -> object:
+            self._reads_time |= any(x is t for x in flatten(list(args)))
+            return op(*args, **kwargs)
+
+        with DispatchWatcher(note, sees_compiled=False):
+            return self._problem.field.invoke(t, z)
