@@ -26,7 +26,7 @@ from aca._field.sharding import watching_for_shards
 from aca._options import Options
 from aca._problem.build import build_problem, for_batched_loop
 from aca._problem.distributed import SharedNorm
-from aca._problem.problem import BatchedProblem, Problem, ScalarProblem
+from aca._problem.problem import BLURRED_RTOL, BatchedProblem, Problem, ScalarProblem
 from aca._problem.time_checks import refuse_coarse_time, refuse_hidden_time
 from aca._solution import Solution
 from aca._stats import Stats
@@ -34,6 +34,8 @@ from aca._stepping.failures import explain
 from aca._stepping.readout import solve_then_read_out
 from aca._stepping.scalar import Observer, stay_at_start
 from aca._stepping.stiff.fit import fit_stepper, with_consistent_start
+from aca._switches.hidden import Examiner, HiddenJump, TooSteep, tightened
+from aca._switches.holding import Site
 from aca._switches.rewriting import Rewritten, SwitchedProblem, rewrite_if_needed
 from aca._torch.interrupts import holding_signals
 from aca._torch.messages import is_vmap_error
@@ -222,20 +224,49 @@ def _refusing_coarse_time(solve: Solve, problem: Problem, parts: Parts) -> Solut
 
 
 def _locating_switches(solve: Solve, problem: Problem, parts: Parts) -> Solution:
-    """Begin again with another problem, if the field's first call shows switches or signals."""
+    """Begin again with another problem, if the field's first call shows switches or signals.
 
+    Begin once more whenever the steps show a jump at an operation that was taken for a kink, or a
+    transition that is too steep for the tolerance.
+    """
+    is_sharp = problem.tolerance is not None and problem.rtol < BLURRED_RTOL
+    if is_sharp and problem.options.switches is not False:
+        problem = replace(problem, examiner=Examiner(problem.field))
+    jumping: set[Site] = set()
+    while True:
+        try:
+            return _solve_rewriting(solve, problem, parts, jumping)
+        except HiddenJump as jump:
+            if jump.sites <= jumping:
+                raise jump.error() from None
+            jumping |= jump.sites
+        except TooSteep:
+            problem = tightened(problem)
+        _forget_steps(parts.stats)
+
+
+def _solve_rewriting(solve: Solve, problem: Problem, parts: Parts, jumping: set[Site]) -> Solution:
     def look_for_switches(problem: Problem, slope: State, differentiates: bool) -> None:
-        if problem.field.traits.may_jump:
-            rewrite_if_needed(problem, slope, differentiates, has_observers=bool(parts.observers))
+        if problem.field.traits.may_jump or jumping:
+            rewrite_if_needed(problem, slope, differentiates, bool(parts.observers), jumping)
 
     try:
         return solve(problem, parts.with_check(look_for_switches))
     except Rewritten as found:
-        problem = found.problem
-        switched = found.switched
-    if switched is None:
-        return solve(problem, parts)
-    return _solve_switched(solve, problem, switched, parts)
+        rewriting = found.rewriting
+    if rewriting.switched is None:
+        solution = solve(rewriting.problem, parts)
+    else:
+        solution = _solve_switched(solve, rewriting.problem, rewriting.switched, parts)
+    return rewriting.with_switch_times(solution)
+
+
+def _forget_steps(stats: Stats) -> None:
+    """The solve begins again. Its evaluations so far still count."""
+    fresh = Stats(
+        step_times=stats.step_times[:1], gradient=stats.gradient, checkpoints=stats.checkpoints
+    )
+    vars(stats).update(vars(fresh))
 
 
 def _solve_switched(
@@ -243,7 +274,6 @@ def _solve_switched(
 ) -> Solution:
     """Solve with the switches as events. If that fails and none is required, solve without."""
     rewritten = switched.problem()
-    stats_before = replace(parts.stats, step_times=parts.stats.step_times[:1])
     try:
         solution = switched.solution(solve(rewritten, parts))
         if switched.is_required and _event_times_have_grad(solution):
@@ -252,7 +282,7 @@ def _solve_switched(
     except Interrupted as cause:
         if switched.is_required or cause.kind is StepLimitError:
             raise
-        vars(parts.stats).update(vars(stats_before))
+        _forget_steps(parts.stats)
     finally:
         problem.field.count = rewritten.field.count
         problem.field.evaluated = rewritten.field.evaluated

@@ -6,6 +6,7 @@ speed         time and memory, beside torchdiffeq, torchode, diffrax and CVODES
 scaling       growth with the steps, the batch, the outputs and the resets
 large         large models, beside a loop with `torch.utils.checkpoint`
 overhead      what the safeguards cost
+clients       the drop-in names beside torchdiffeq, on short solves
 stiff         the stiff methods
 accuracy      gradients at the defaults, and at rest
 sweeps        gradient error by span, tolerance and method

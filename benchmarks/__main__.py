@@ -26,6 +26,7 @@ STUDIES = {
     "sizes": "scaling",
     "large": "large",
     "overhead": "overhead",
+    "clients": "clients",
     "stiff": "stiff",
     "defaults": "accuracy",
     "refinement": "accuracy",

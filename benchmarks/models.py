@@ -102,6 +102,11 @@ def mathieu(xp: Any, t: Any, z: Any, p: Any) -> list[Any]:
     return [z[1], -(p[0] + p[1] * xp.cos(7 * t)) * z[0]]
 
 
+def chua(xp: Any, t: Any, z: Any, p: Any) -> list[Any]:
+    diode = 0.2145 * (abs(z[0] + 1) - abs(z[0] - 1)) - 0.286 * z[0]
+    return [p[0] * (z[1] + diode), z[0] - z[1] + z[2], -p[1] * z[1]]
+
+
 def tanks(xp: Any, t: Any, z: Any, p: Any) -> list[Any]:
     spill = p[0] * xp.clip(z[1] - p[1], 0, None)
     return [spill - 0.2 * z[0], 1 + xp.sin(2 * t) - spill]
@@ -203,6 +208,7 @@ KINKS = {
         [20, 0.5],
         5,
     ),
+    "chua": Model(chua, [0.7, 0, 0], [15.6, 28], 5),
     "overflow": Model(tanks, [0, 0], [8, 2], 10),
     "drag": Model(
         lambda xp, t, z, p: [z[1], -p[0] * z[0] - p[1] * abs(z[1]) * z[1]], [1, 0], [4, 0.5], 10

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -42,6 +43,12 @@ LEAST_SIZE = 1e-5  # of a state or slope, in units of the tolerance; less tells 
 LEAST_RATE = 1e-15  # likewise; below this the solution is at rest
 SHARE_AT_REST = 1e-3  # of the way to the first stop
 MOST_DEFECT = 30  # in units of the tolerance; a sound step's interpolant stays well below it
+LEAST_JUMP_ERROR = 1e-3  # a step with less has not been held back by a jump
+ROUGHER = 30  # the factor that makes a step rough; see `RoughSteps`
+BISECTIONS = 14  # of a rough step, in search of a jump
+LEFT_OF_JUMP = 1 / 3  # the share of a jump that is left after them, at least
+STEEPEST = 1e-4  # for these two, see `is_too_steep` in `_switches/hidden.py`
+LEAST_MOVED = 10
 MISSED_INPUT = 1.01  # an error that rejects a step, and hardly shortens the next attempt
 _TINY = 1e-300  # in place of a zero, by which a float cannot be divided
 
@@ -185,6 +192,45 @@ class InputGuard:
         # A step that is only a little too long needs none, nor one that could not be shortened.
         pieces = -floor(-h / span * samples / STRETCH)
         return where(h > 2 * limits.min_step, pieces, 0)
+
+
+class RoughSteps:
+    """Tells which accepted steps may hold a jump of the field, from the error control's own record.
+
+    Error control closes in on a jump with rejections. The step that finally passes it lies inside a
+    rejected attempt. Its error is far larger than the step before would predict for its length, or
+    it is far shorter than that attempt. This runs on the host, on arrays of samples or on floats.
+    """
+
+    def __init__(self, error_order: int, takes_all: bool = False) -> None:
+        self._error_order = error_order
+        self._takes_all = takes_all
+        self._rejected_until: Number = -math.inf
+        self._error_constant: Number = math.nan
+        """error / h^order of the latest accepted step, or at first of the first attempt."""
+        self._longest_rejected: Number = 0.0
+        """Among the rejected attempts that overlap each other up to `_rejected_until`."""
+
+    @np.errstate(all="ignore")
+    def judge(self, t: Number, end: Number, error: Number, is_accepted: Mask) -> Mask:
+        """Take note of an attempt from `t` to `end`. Returns whether it is accepted, and rough."""
+        constant = error / np.power(end - t, self._error_order)
+        is_inside = t < self._rejected_until
+        is_sudden = constant > ROUGHER * self._error_constant
+        has_collapsed = ROUGHER * (end - t) < self._longest_rejected
+        is_rough = is_inside & (error > LEAST_JUMP_ERROR) & (is_sudden | has_collapsed)
+
+        is_new = (is_accepted | np.isnan(self._error_constant)) & (end > t)
+        self._error_constant = np.where(is_new, constant, self._error_constant)
+        longest = np.maximum(is_inside * self._longest_rejected, end - t)
+        self._longest_rejected = np.where(is_accepted, self._longest_rejected, longest)
+        until = np.maximum(self._rejected_until, end)
+        self._rejected_until = np.where(is_accepted, self._rejected_until, until)
+        return is_accepted & (is_rough | self._takes_all)
+
+    def restart(self, is_new: Mask = True) -> None:
+        """After a known jump of the field or the state, the steps so far predict nothing."""
+        self._error_constant = np.where(is_new, math.nan, self._error_constant)
 
 
 def first_error(error_order: int) -> float:

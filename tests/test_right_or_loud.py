@@ -8,6 +8,7 @@ import queue
 import types
 import warnings
 import weakref
+from functools import partial
 
 import numpy as np
 import pytest
@@ -274,8 +275,13 @@ def test_learned_time_of_a_field_that_hides_its_time(options):
     warnings.filterwarnings("ignore", "Converting a tensor")  # which torch says once in a process
     t1, log = leaf(2.0), []
     for rate in (math.cos, lambda t: math.cos(t) if t > 1.2 else 1.0):
-        with pytest.raises(aca.OptionError, match=r"torch\.cos"):
-            aca.solve(lambda t, z, rate=rate: rate(t) * z, torch.ones(1), options, t1=t1)
+        solve = partial(aca.solve, lambda t, z, rate=rate: rate(t) * z, torch.ones(1), options)
+        if options is FIXED:
+            with pytest.raises(aca.OptionError, match=r"torch\.cos"):
+                solve(t1=t1)
+        else:
+            z = solve(t1=t1).z
+            assert torch.autograd.grad(z, t1)[0] == pytest.approx(math.cos(2) * z.item(), rel=1e-3)
     logging = lambda t, z: log.append(t.item()) or t.cos() * z  # noqa: E731
     aca.solve(logging, torch.ones(1), options, t1=t1).z.backward()
     assert t1.grad == pytest.approx(-1.0331, rel=0.01)

@@ -1,8 +1,8 @@
 """Small models with known first and second derivatives, crossed with the ways into a solve.
 
-A cell is a model and a set of ways. Every pair of ways meets every model in some cell, and a few
-cells are quick. A cell must be right. Only one that is listed in `REFUSED` may raise instead, and
-then one of our own errors.
+A cell is a model and a set of ways. Every pair of these is in a cell, and in the slow cells every
+pair of ways meets every model. A cell must be right. Only one that is listed in `REFUSED` may raise
+instead, and then one of our own errors.
 """
 
 import itertools
@@ -183,9 +183,7 @@ def as_case(cell, marks=()):
 
 def all_cases():
     rng = random.Random(0)
-    pairwise_cells = list(covering_cells(AXES, rng))
-    cases = [as_case(cell) for cell in pairwise_cells[::2]]
-    cases += [as_case(cell, pytest.mark.slow) for cell in pairwise_cells[1::2]]
+    cases = list(map(as_case, covering_cells(AXES, rng)))
     for ways in sorted(REFUSED, key=in_order):
         cases.append(as_case(ways | ({"smooth"} if ways.isdisjoint(MODELS) else set())))
     for name in MODELS:

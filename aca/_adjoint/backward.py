@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from aca._adjoint.drivers import ForwardPass
 from aca._adjoint.out_of_memory import advise_in_backward
 from aca._adjoint.refine.refiner import Refinement, Refiner, Splits
 from aca._adjoint.refine.strategies import sweep_with_large_gradients
+from aca._adjoint.refine.substeps import Substeps
 from aca._adjoint.stagewise import stage_by_stage
 from aca._adjoint.stores import Store
 from aca._adjoint.sweep import (
@@ -27,7 +28,7 @@ from aca._adjoint.sweep import (
     sweep,
     whole_step,
 )
-from aca._adjoint.tape import Checkpoints, OpenTape, TapeInputs
+from aca._adjoint.tape import Checkpoints, OpenTape, StepInput, Tape, TapeInputs
 from aca._errors import Interrupted, SolveError
 from aca._field.recorder import Recording
 from aca._field.replayer import Cotangents, Replayer
@@ -76,12 +77,25 @@ class Sweeper:
             )
         return Refiner(self.refinement, self.open_tape(inputs)).sweep(self.pullback)
 
-    @torch.no_grad()
     def find_splits(self, inputs: TapeInputs) -> Splits:
         """The steps that a higher-order pass must refine. It cannot judge them as it goes."""
         if self.refinement is None:
             return {}
-        return Refiner(self.refinement, self.open_tape(inputs.for_trial())).find_splits()
+        is_twice = torch.is_grad_enabled()
+        with torch.no_grad():
+            refiner = Refiner(self.refinement, self.open_tape(inputs.for_trial()))
+            splits = refiner.find_splits(refuses_kinks=is_twice)
+            stationary = refiner.stationary_tensors() if is_twice else []
+            if not stationary:
+                return splits
+            # A first derivative of zero says nothing of the second, but one nearby does.
+            nearby = replace(
+                self.refinement, open_step=partial(_nudged_step, self.refinement, stationary)
+            )
+            more = Refiner(nearby, self.open_tape(inputs.for_trial())).find_splits()
+        merged = {n: sorted({*splits.get(n, ()), *more.get(n, ())}) for n in splits | more}
+        self.refinement.stats.refined = len(merged)
+        return merged
 
     def sweep_higher_order(self, inputs: TapeInputs, splits: Splits) -> Cotangents:
         tape = self.open_tape(inputs)
@@ -90,6 +104,14 @@ class Sweeper:
         if torch.is_grad_enabled():
             return differentiable_sweep(tape, {})
         return sweep(tape, self.pullback)
+
+
+def _nudged_step(
+    refinement: Refinement, tensors: State, tape: Tape, step_input: StepInput
+) -> Substeps:
+    substeps = refinement.open_step(tape, step_input, by_stages=False)
+    substeps.nudge(tensors)
+    return substeps
 
 
 def is_higher_order(cotangents: Cotangents) -> bool:

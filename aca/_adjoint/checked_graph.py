@@ -24,7 +24,12 @@ from aca._adjoint.cotangents import any_batched
 from aca._adjoint.drivers import Driver, ForwardPass
 from aca._adjoint.kept import KeepingRecorder, KeptEvaluations
 from aca._adjoint.plain_autograd import with_kept_count
-from aca._adjoint.refine.estimators import Estimator, EstimatorFactory, NullRuleEstimator
+from aca._adjoint.refine.estimators import (
+    Estimator,
+    EstimatorFactory,
+    NullRuleEstimator,
+    worth_watching,
+)
 from aca._adjoint.refine.forward import limiting_steps
 from aca._adjoint.refine.refiner import Refinement, Refiner, Rejected
 from aca._adjoint.route import Parts, make_first_call, needs_gradient
@@ -32,10 +37,10 @@ from aca._adjoint.stores import StoreAll
 from aca._adjoint.sweep import Pullback
 from aca._adjoint.tape import Checkpoints, TapeInputs
 from aca._errors import ReplayError, SolveError
-from aca._field.field import OtherFunction
+from aca._field.field import OtherFunction, without_graph
 from aca._field.reach import Captured, tensors_in
 from aca._field.recorder import Mark, Recording, claim_field, uncached_casts
-from aca._field.replayer import Cotangents, left_as_they_are
+from aca._field.replayer import Cotangents, fresh_leaves, left_as_they_are
 from aca._field.side_effects import WATCHED_CALLS, foreign_generators
 from aca._field.trial import leaving_no_trace
 from aca._field.watchers import FunctionWatcher
@@ -75,7 +80,7 @@ def solve_by_checked_graph(problem: Problem, driver: Driver, parts: Parts) -> So
         recording = forward.finish_recording(recorder)
 
         sweeper = Sweeper.of(problem, forward, recording, is_stagewise=False)
-        graph = _own_graph(problem, forward.results, recording, recorder.kept, sweeper.refinement)
+        graph = _own_graph(problem, forward.results, recording, recorder, sweeper.refinement)
         check = GraphCheck(recording, store, sweeper, forward.sweep_wrappers, parts.stats, graph)
         return with_kept_count(check.attach(forward, parts.targets))
 
@@ -219,8 +224,11 @@ class GraphRecorder(KeepingRecorder[EvaluationNodes]):
         self._stashes_values = False
         self._draws_elsewhere = False
         # The evaluations are listed for as long as the graph could be differentiated on its own.
-        is_listed = isinstance(problem, ScalarProblem) and problem.timeline.shift is None
+        is_listed = isinstance(problem, ScalarProblem)
         self.kept = KeptEvaluations(lambda n: sys.maxsize) if is_listed else None
+        self.markers: State = []
+        """Leaves in place of the members of z0 that require no grad, in the first evaluation.
+        Without them its stage would show no cotangent, and only a replay could check its step."""
 
     def __call__(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
         if not self.serial:
@@ -235,6 +243,8 @@ class GraphRecorder(KeepingRecorder[EvaluationNodes]):
 
         # The aliases mark where the evaluation's own graph begins.
         first_node = next_node_number()
+        if self.serial == 1 and self.kept is not None and transform is None:
+            z = self._marked(z)
         inputs = [x.view_as(x) for x in z]
         aliases = [x.grad_fn for x in inputs]
         time = t.view_as(t) if isinstance(t, Tensor) else t
@@ -243,6 +253,8 @@ class GraphRecorder(KeepingRecorder[EvaluationNodes]):
         with FunctionWatcher(handler, sees_compiled=False) if is_early else nullcontext():
             slope = self._field(time, inputs, transform)
         nodes = self._find_tensors(slope, [*inputs, time], first_node, is_early)
+        if self.serial == 1 and self.markers and not self._is_learned(z, t):
+            slope = without_graph(slope)
         if is_early:
             if foreign_generators() != generators_before:
                 self._draws_elsewhere = True
@@ -256,6 +268,18 @@ class GraphRecorder(KeepingRecorder[EvaluationNodes]):
             nodes += [x.grad_fn for x in slope if x.grad_fn is not None]
             self.kept.add(self.serial, EvaluationNodes(aliases, nodes))
         return slope
+
+    def _marked(self, z: State) -> State:
+        if not (self.expects_gradients or any(x.requires_grad for x in z)):
+            return z
+        marked = [x if x.requires_grad else fresh_leaves([x])[0] for x in z]
+        self.markers = [new for new, old in zip(marked, z, strict=True) if new is not old]
+        return marked
+
+    def _is_learned(self, marked: State, t: Scalar) -> bool:
+        """Whether the first slope would have a graph without the markers."""
+        has_inputs = len(self.markers) < len(marked) or (isinstance(t, Tensor) and t.requires_grad)
+        return has_inputs or bool(self._used.all()) or self._used.uses_hidden_graph
 
     def may_not_replay(self) -> bool:
         """Whether the calls so far show that a replay may fail, where that is no error."""
@@ -334,11 +358,12 @@ def _own_graph(
     problem: Problem,
     results: State,
     recording: Recording,
-    evaluations: KeptEvaluations[EvaluationNodes] | None,
+    recorder: GraphRecorder,
     refinement: Refinement | None,
 ) -> OwnGraph | None:
     """None if only a replay of every step can check the gradient."""
     stepper = problem.stepper
+    evaluations = recorder.kept
     if refinement is None or refinement.control.consensus or stepper.null_rules is None:
         return None
     if evaluations is None or not evaluations.steps:
@@ -351,7 +376,9 @@ def _own_graph(
         return None
     # Edges hold the graph, but not the values, which the caller may write into.
     edges = [get_gradient_edge(x) if x.requires_grad else None for x in results]
-    return OwnGraph(edges, problem.z0, recording, evaluations, stepper, refinement.estimators)
+    return OwnGraph(
+        edges, problem.z0, recorder.markers, recording, evaluations, stepper, refinement.estimators
+    )
 
 
 class Measured(NamedTuple):
@@ -369,6 +396,7 @@ class OwnGraph:
 
     results: list[GradientEdge | None]
     z0: State
+    markers: State
     recording: Recording
     evaluations: KeptEvaluations[EvaluationNodes]
     stepper: Stepper
@@ -394,10 +422,11 @@ class OwnGraph:
             scope.enter_context(hooks_muted(self.recording.tensors))
             scope.enter_context(left_as_they_are(self.recording, self.recording.tensors))
             if not (create_graph or any_batched(cotangents)):
-                field_tensors = {i - members: tensors[i] for i in wanted if i >= members}
+                own = range(members, members + len(self.recording.field_tensors))
+                field_tensors = {i - members: tensors[i] for i in wanted if i in own}
                 measured = self._watch(checkpoints, field_tensors, scope)
             edges, of_results = zip(*given, strict=True)
-            inputs = [tensors[i] for i in wanted]
+            inputs = [*(tensors[i] for i in wanted), *self.markers]
             found = torch.autograd.grad(
                 edges,
                 inputs,
@@ -406,7 +435,7 @@ class OwnGraph:
                 create_graph=create_graph,
                 allow_unused=True,
             )
-        for i, gradient in zip(wanted, found, strict=True):
+        for i, gradient in zip(wanted, found, strict=False):
             gradients[i] = gradient
         return gradients, measured
 
@@ -414,8 +443,8 @@ class OwnGraph:
         self, checkpoints: Checkpoints, tensors: dict[int, Tensor], scope: ExitStack
     ) -> Measured:
         """Put hooks on the graph, until `scope` ends. The result is complete only then."""
-        watched = self.estimators.watched(tensors)
         steps = max(checkpoints)
+        watched = self.estimators.watched(worth_watching(tensors, self.recording, steps))
         measured = Measured(estimators={}, cotangents={})
         open_steps: list[tuple[int, NullRuleEstimator]] = []
 
@@ -423,7 +452,10 @@ class OwnGraph:
             """The pass has left the steps after n, so their stages' cotangents can go."""
             while open_steps and open_steps[-1][0] > n:
                 step, estimator = open_steps.pop()
-                estimator.measure(checkpoints[step].z, measured.cotangents[step])
+                # A member that requires no grad has no cotangent. That after the step stands in.
+                both = zip(measured.cotangents[step], measured.cotangents[step + 1], strict=True)
+                cotangent = [after if before is None else before for before, after in both]
+                estimator.measure(checkpoints[step].z, cotangent)
                 measured.estimators[step] = estimator
 
         def note(n: int, member: int, cotangent: Tensor | None) -> None:
@@ -442,7 +474,7 @@ class OwnGraph:
             for member, x in enumerate(z):
                 if x.requires_grad:
                     remove_later(x.register_hook(partial(note, n, member)))
-            # A stage whose input requires no grad shows no cotangent, as the first may not.
+            # A stage whose input requires no grad shows no cotangent.
             seen = [x for x in stages if x is not None]
             grad_flags = {tuple(node is not None for node in x.inputs) for x in seen}
             if len(seen) == len(stages) and len(grad_flags) == 1 and any(grad_flags.pop()):

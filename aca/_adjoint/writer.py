@@ -86,6 +86,7 @@ def _note_gap(snapshots: dict[int, Snapshot], n: int, replayed: Mark, actual: Ma
 class ScalarWriter(TapeWriter, Observer, Stepping):
     """Stands between the scalar loop and its stepper, and observes each attempt."""
 
+    may_change_field = False
     log: ScalarLog
     result: State
     """The state after the last accepted step."""

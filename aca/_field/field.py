@@ -11,6 +11,7 @@ from ctypes import c_int64
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import ref
 
 import torch
 from torch import Tensor
@@ -168,6 +169,8 @@ class Field:
             slope, self.traits = watch_call(self.invoke, t, z)
             return slope
         self.calls.value += 1
+        if self.traits.needs_plain_time:
+            t = t.detach()
         layout = self.layout
         call = self.call
         state = z[0] if layout.is_tensor else layout.nest(z)
@@ -277,12 +280,23 @@ class FieldTraits(NamedTuple):
     """Whether it calls a layer of a network."""
     may_jump: bool = False
     """Whether it compares or rounds anything, or reads a signal."""
+    reads_into_python: bool = False
+    """Whether it reads any tensor into Python. A later call may then take another branch."""
+    cuts_time: bool = False
+    """Whether a value of `t` loses its graph in another way, or passes through unwatched code."""
+    needs_plain_time: bool = False
+    """Whether it hands `t` to NumPy, which refuses a tensor that requires grad."""
     has_clock: bool | None = None
     """Whether an element of the state has a constant slope. None until that has been asked."""
 
+    @property
+    def hides_time(self) -> bool:
+        """Whether autograd's derivative of the field by `t` may be wrong."""
+        return self.reads_time and (self.reads_into_python or self.cuts_time)
+
 
 def watch_call(invoke: Invoke, t: Tensor, z: State) -> tuple[State, FieldTraits]:
-    watch = _FirstCall([t, *z])
+    watch = _FirstCall(t, z)
     with FunctionWatcher(watch, sees_compiled=False) as watcher:
         slope = invoke(t, z)
     # TorchScript and compiled code hide their operations. Assume the worst of those.
@@ -296,6 +310,9 @@ def watch_call(invoke: Invoke, t: Tensor, z: State) -> tuple[State, FieldTraits]
         max(eps, tf32_eps(watch.single_operations, z[0].device)),
         is_hidden or watch.has_layers,
         watch.may_jump,
+        reads_into_python=watch.reads_into_python or watcher.missed_calls,
+        cuts_time=watch.cuts_time or is_hidden,
+        needs_plain_time=watch.needs_plain_time,
     )
 
 
@@ -322,24 +339,60 @@ def tf32_eps(operations: Iterable[str], device: torch.device) -> float:
 
 
 class _FirstCall:
-    """Notes which `inputs` no operation has read, and the results' dtypes."""
+    """Notes which inputs no operation has read, the results' dtypes, and what becomes of `t`."""
 
-    def __init__(self, inputs: State) -> None:
-        self.unread = set(map(id, inputs))
+    def __init__(self, t: Tensor, z: State) -> None:
+        self.unread = set(map(id, [t, *z]))
         self.dtypes: set[torch.dtype] = set()
         self.has_layers = False
         self.may_jump = False
         self.single_operations: set[str] = set()
         """The names of those that gave float32."""
+        self.reads_into_python = False
+        self.cuts_time = False
+        self.needs_plain_time = False
+        self._had_grad = torch.is_grad_enabled()
+        self._from_time = {id(t)}
+        """The ids of the tensors that were computed from `t`, for as long as those live."""
+        self._references: list[ref[Tensor]] = []
 
     def __call__(self, call: TorchCall) -> object:
+        facts = call.facts
+        identities = list(map(id, call.operands))
+        is_from_time = not self._from_time.isdisjoint(identities)
+        if is_from_time:
+            self._before_use_of_time(call)
         result = call.run()
-        self.unread.difference_update(map(id, call.operands))
+        self.unread.difference_update(identities)
         self.may_jump |= call.may_jump
-        self.has_layers |= call.facts.is_layer
-        first = next(iter(flatten(result)), None)
-        if isinstance(first, Tensor):
-            self.dtypes.add(first.dtype)
-            if first.dtype == torch.float32:
-                self.single_operations.add(call.facts.name)
+        self.has_layers |= facts.is_layer
+        self.reads_into_python |= call.reads_into_python and not facts.prints
+        made = flatten(result)
+        if made and isinstance(made[0], Tensor):
+            self.dtypes.add(made[0].dtype)
+            if made[0].dtype == torch.float32:
+                self.single_operations.add(facts.name)
+        if is_from_time:
+            self._follow([*made, call.operands[0]] if facts.is_in_place else made)
         return result
+
+    def _before_use_of_time(self, call: TorchCall) -> None:
+        facts = call.facts
+        if not any(id(x) in self._from_time for x in call.value_operands):
+            return
+        self.may_jump |= facts.makes_index
+        is_ungraded = self._had_grad and not torch.is_grad_enabled()
+        self.cuts_time |= facts.detaches or facts.is_constructor or is_ungraded
+        if facts.reads_into_numpy:
+            self.needs_plain_time = True
+            call.args = (call.args[0].detach(), *call.args[1:])
+
+    def _follow(self, values: list[object]) -> None:
+        for x in values:
+            if isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex()):
+                self._from_time.add(id(x))
+                self._references.append(ref(x, partial(_forget, self._from_time, id(x))))
+
+
+def _forget(identities: set[int], identity: int, _: object) -> None:
+    identities.discard(identity)

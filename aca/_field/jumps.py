@@ -23,6 +23,8 @@ from aca.solvers.algebra import Number
 Result = Callable[[Tensor], object]
 """From the held values to the result of the operation: a tensor, or a tuple as from `topk`."""
 
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
 # By the way of rounding: the bounds between which a number is rounded to n.
 _BOUNDS: dict[str, Callable[[Tensor], tuple[Tensor, Tensor]]] = {
     "floor": lambda n: (n, n + 1),
@@ -237,6 +239,17 @@ def _as_index(dtype: torch.dtype, x: Tensor) -> Level:
     return level
 
 
+def _converted(x: Tensor, *args: object, **kwargs: object) -> Level | None:
+    """`to` and `type`, which round only on the way to an integer dtype."""
+    dtype = integer_dtype([*args, *kwargs.values()])
+    return None if dtype is None or not x.is_floating_point() else _as_index(dtype, x)
+
+
+def integer_dtype(arguments: Sequence[object]) -> torch.dtype | None:
+    """The first integer dtype among the arguments, if there is one."""
+    return next((x for x in arguments if isinstance(x, torch.dtype) and x in _INTEGERS), None)
+
+
 def _searched(
     knots: Tensor, x: object, right: bool = False, side: str | None = None
 ) -> Level | None:
@@ -366,6 +379,8 @@ _READERS_BY_FAMILY: dict[str, Callable[..., Operation | None]] = {
     "div divide": _divided,
     "long": partial(_as_index, torch.int64),
     "int": partial(_as_index, torch.int32),
+    "short": partial(_as_index, torch.int16),
+    "to type": _converted,
     "searchsorted": _searched,
     "bucketize": lambda x, boundaries, right=False: _searched(boundaries, x, right),
     "knots_until": _signal,

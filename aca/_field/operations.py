@@ -44,6 +44,9 @@ class Facts(NamedTuple):
     name: str
     reads_into_python: bool
     """It hands a tensor's values to Python or NumPy, where autograd and tracers cannot follow."""
+    reads_into_numpy: bool
+    makes_index: bool
+    """It reads a tensor into Python as a whole number, as `int(x)` does."""
     prints: bool
     """It reads them only to make text."""
     is_constructor: bool
@@ -74,6 +77,8 @@ class _Table(dict[str, Facts]):
         self[name] = Facts(
             name=name,
             reads_into_python=name in _READS_INTO_PYTHON,
+            reads_into_numpy=name in ("numpy", "__array__"),
+            makes_index=name == "__int__",
             prints=name == "__repr__",
             is_constructor=name in _CONSTRUCTORS,
             reads_only_shape=name in _READS_ONLY_SHAPE,
@@ -95,6 +100,9 @@ OPERATIONS = _Table()
 
 DIVISIONS = frozenset(name for name in READERS if name.strip("_") in ("div", "idiv", "divide"))
 """These jump only if they are given a rounding mode."""
+
+CONVERSIONS = frozenset({"to", "type"})
+"""These jump only if they are given an integer dtype."""
 
 
 def _is_in_place(name: str) -> bool:

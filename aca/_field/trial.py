@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from aca._field.buffers import differ
@@ -18,16 +19,20 @@ from aca._field.inference import saveable
 from aca._field.reach import MISSING, Captured, Slot
 from aca._field.recorder import Recording
 from aca._field.side_effects import Accessors, torch_accessors
+from aca._field.state import refill
 from aca._field.watchers import (
     Arguments,
     DispatchWatcher,
+    FunctionWatcher,
     Keywords,
+    TorchCall,
 )
 from aca._torch.autograd import Operator, saved_tensor_hooks_suspended
-from aca._torch.transforms import outside_transforms, transforms_active
-from aca.solvers.algebra import Scalar, State
+from aca._torch.transforms import has_derivative, outside_transforms, transforms_active
+from aca.solvers.algebra import Scalar, State, noise_like
 from aca.solvers.stepper import Invoke
 
+_NUDGE = 1e-3
 _LARGEST_CLONE = 2**20  # elements; a larger tensor that is no buffer may be a data set
 
 
@@ -83,6 +88,15 @@ class TrialEvaluator:
             yield
 
     @contextmanager
+    def nudging_learned(self) -> Iterator[None]:
+        """Meanwhile the field sees each tensor that is differentiated changed a little."""
+        learned = list(filter(has_derivative, self._captured.tensors.values()))
+        dense = {id(x) for x in learned if x.layout == torch.strided}
+        # TorchScript's operations reach only the dispatcher, and `torch.func`'s inputs never do.
+        with nudging(learned), DispatchWatcher(_OnClones(dense, nudged)):
+            yield
+
+    @contextmanager
     def bindings_preserved(self) -> Iterator[Callable[[], list[Slot]]]:
         """Put attributes and variables back. Yields a function that lists those that changed."""
         try:
@@ -128,6 +142,26 @@ def probing(field: Field) -> Iterator[Probe]:
         yield trial.evaluate_isolated
 
 
+def nudged(x: Tensor) -> Tensor:
+    """Each element grown by a thousandth or two of itself, or by as much if it is zero."""
+    size = torch.where(x == 0, 1, x.detach())
+    return x + _NUDGE * size * (1 + noise_like([x])[0].real.sin().abs())
+
+
+def nudging(tensors: list[Tensor]) -> FunctionWatcher:
+    """A context in which torch's functions get these tensors `nudged`, with their gradients."""
+    chosen = {id(x) for x in tensors if x.layout == torch.strided}
+
+    def run_nudged(call: TorchCall) -> object:
+        if call.facts.is_in_place or chosen.isdisjoint(map(id, call.operands)):
+            return call.run()
+        operands = [nudged(x) if id(x) in chosen else x for x in call.operands]
+        call.args, call.kwargs = refill((call.args, call.kwargs), operands)
+        return call.run()
+
+    return FunctionWatcher(run_nudged)
+
+
 @contextmanager
 def leaving_no_trace(recording: Recording) -> Iterator[None]:
     """Put back the counters, logs and generators that a replay would leave advanced."""
@@ -139,12 +173,14 @@ def leaving_no_trace(recording: Recording) -> Iterator[None]:
 class _OnClones:
     """Gives this thread's operations a clone in place of each tensor whose id is listed."""
 
-    def __init__(self, cloned: set[int]) -> None:
+    def __init__(self, cloned: set[int], copy: Callable[[Tensor], Tensor] = torch.clone) -> None:
         self._cloned = cloned
+        self._copy = copy
         self._clones: dict[int, torch.Tensor] = {}
 
     def __call__(self, op: Operator, args: Arguments, kwargs: Keywords) -> object:
-        if op is torch.ops.aten.index.Tensor and id(args[0]) not in self._clones:
+        is_exact = self._copy is torch.clone
+        if is_exact and op is torch.ops.aten.index.Tensor and id(args[0]) not in self._clones:
             return op(args[0], self._swapped(args[1]))  # reading a few rows needs no clone of all
         named = {name: self._swapped(x) for name, x in kwargs.items()}
         return op(*map(self._swapped, args), **named)
@@ -154,7 +190,7 @@ class _OnClones:
             return list(map(self._swapped, value))
         if id(value) in self._cloned and id(value) not in self._clones:
             with torch.inference_mode(value.is_inference()):  # or a view of it would fail
-                self._clones[id(value)] = value.clone()
+                self._clones[id(value)] = self._copy(value)
         return self._clones.get(id(value), value)
 
 

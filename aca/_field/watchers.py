@@ -17,7 +17,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from aca._field.operations import DIVISIONS, OPERATIONS
+from aca._field.jumps import integer_dtype
+from aca._field.operations import CONVERSIONS, DIVISIONS, OPERATIONS
 from aca._field.state import flatten
 from aca._torch.autograd import LightDispatchMode, Operator
 from aca._torch.transforms import untraced_for_free
@@ -60,6 +61,8 @@ class TorchCall:
 
     @property
     def may_jump(self) -> bool:
+        if self.facts.name in CONVERSIONS:
+            return integer_dtype(self.operands) is not None
         return self.facts.may_jump and (self.facts.name not in DIVISIONS or bool(self.kwargs))
 
 

@@ -10,6 +10,7 @@ tolerances   building the tolerance from the options
 defaults     the settings that depend on the start, and on the field's first call
 small_elements  the default atol of an element that is far smaller than the others
 generic_point   one more evaluation near the start, for those settings
+slivers      the steps of next to no length that give learned times their gradients
 distributed  one error norm for several processes
 tracing      which solves can be exported or traced
 """

@@ -12,6 +12,7 @@ from torch import Tensor
 from aca._problem.distributed import SharedNorm
 from aca._problem.generic_point import GenericPoint
 from aca._problem.problem import Problem
+from aca._problem.slivers import with_slivers
 from aca._problem.small_elements import ISOLATED, LEAST_UNIT, SWAMPED, with_own_atols
 from aca._problem.tolerances import ATOL_PER_RTOL, RTOL, tolerance_tensors
 from aca._torch.transforms import transforms_active
@@ -27,7 +28,6 @@ _IDLE_ERROR = 1e-13  # relative to z
 _IDLE_SHARE = 1e-5  # relative to the tolerance
 _POINTS = 50  # over the span, at which a field that has an input is evaluated at least
 _MOST_POINTS = 1024  # at rest, with many outputs
-_GUARDED_RTOL = 1e-5  # from here up, the user has asked for few calls, and only rest is guarded
 
 
 def fit_to_field(problem: P, slope: State) -> P:
@@ -51,6 +51,8 @@ def fit_to_field(problem: P, slope: State) -> P:
             problem = with_own_atols(problem, slope, bases, point)
         if may_have_clock:
             point.look_for_clock()
+    if problem.timeline.shift is not None and problem.needs_slivers:
+        problem = with_slivers(problem)
     return replace(problem, input_guard=_input_guard(problem), is_fitted=True)
 
 
@@ -92,7 +94,7 @@ def _open_questions(problem: Problem, slope: State, bases: State | None) -> tupl
     traits = problem.field.traits
     is_endless = math.isinf(problem.extent.end)
     may_have_clock = traits.has_clock is None and not (traits.reads_time or is_endless)
-    may_have_clock &= problem.rtol < _GUARDED_RTOL
+    may_have_clock &= problem.is_tight
     asks_of_network = may_have_clock and traits.has_layers
     if transforms_active() or (bases is None and not asks_of_network):  # `vmap` forbids asking
         return bases is not None, may_have_clock
@@ -158,17 +160,19 @@ def _input_guard(problem: Problem) -> InputGuard | None:
     # rtol is rounded to 1e-2, 1e-6 and so on, so that few values need their own compiled graph.
     typical = 10 ** (4 * math.ceil(math.log10(problem.rtol) / 4) - 2)
     guard = InputGuard(vanishing_error=min(_IDLE_ERROR / typical, _IDLE_SHARE))
-    is_tight = problem.rtol < _GUARDED_RTOL
+    is_tight = problem.is_tight
     points_in_motion = _POINTS if is_tight else 0
 
     # A stiff mode makes the defect of any interpolant large, and an exported loop cannot sample.
     if type(problem.stepper) is not RungeKutta or torch.compiler.is_exporting():
         return replace(guard, steps_at_rest=points_at_rest, steps_in_motion=points_in_motion)
-    # A forcing of weight zero shows in no sample, and only short steps give it its gradient.
+    # A forcing of weight zero shows in no sample, and only short steps give it its gradient. A
+    # network whose last layer starts at zero is at rest too, but its features are smooth.
+    needs_steps = is_tight or not traits.has_layers
     return replace(
         guard,
-        steps_at_rest=points_at_rest if is_tight else 0,
-        samples_at_rest=_POINTS if is_tight else points_at_rest,
+        steps_at_rest=points_at_rest if needs_steps else 0,
+        samples_at_rest=points_in_motion if needs_steps else points_at_rest,
         samples_in_motion=points_in_motion,
     )
 

@@ -55,9 +55,9 @@ class GenericPoint:
         pairs = zip(self._first_slope, self.slope or (), strict=False)
         has_clock = any(is_any((first == later) & (first != 0)) for first, later in pairs)
         field = self._problem.field
-        field.traits = field.traits._replace(
-            has_clock=self._problem.any_rank(has_clock), reads_time=self._reads_time
-        )
+        field.traits = field.traits._replace(has_clock=self._problem.any_rank(has_clock))
+        if self._reads_time:
+            field.traits = field.traits._replace(reads_time=True, cuts_time=True)
 
     def _invoke(self, t: Tensor, z: State) -> State:
         """TorchScript reads `t` where only the dispatcher sees it."""

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,14 +19,21 @@ from aca._field.state import Layout, flatten
 from aca._options import Gradient, Options
 from aca._problem.distributed import Consensus, SharedNorm
 from aca._problem.span import Extent, Knots
-from aca._problem.timelines import BatchedTimeline, ScalarTimeline
+from aca._problem.timelines import (
+    BatchedTimeline,
+    ScalarTimeline,
+    build_batched_timeline,
+    build_scalar_timeline,
+)
 from aca._problem.tolerances import RTOL
-from aca.solvers.algebra import Number, State, as_float, combine, maximum, minimum, where
+from aca._torch.transforms import derivative_levels, grad_mode, transforms_active
+from aca.solvers.algebra import Number, Scalar, State, as_float, combine, maximum, minimum, where
 from aca.solvers.control import (
     AdaptiveController,
     Controller,
     GridController,
     InputGuard,
+    RoughSteps,
     StepLimits,
     initial_step,
 )
@@ -35,6 +42,8 @@ from aca.solvers.stepper import Step, Stepper, VectorField
 from aca.solvers.tolerance import Tolerance
 
 FINE_ROUNDING = 0.01  # a rounding of time below this, or below this share of a step, is harmless
+_LOOSE_RTOL = 1e-5
+BLURRED_RTOL = 1e-3  # from here up, the gradient's budget is larger than the terms of most jumps
 _BRIEF_SOLVE = 1000  # evaluations; a shorter solve runs into its limit, and shows how far it got
 _MOST_STEPS = 999_000_000  # whatever `neval_max` is: `stats.step_times` alone would fill 32 GB
 
@@ -42,6 +51,27 @@ Retake = Callable[[State], tuple[VectorField, Step]]
 """Takes an attempt again from another tensor for z0. Returns the stepper's field, and the step."""
 DerivativeError = Callable[[VectorField, Step, Number, Retake], Number]
 """From (field, step, h, retake) to the error of the step's derivatives, in units of their limit."""
+
+
+class Chord(NamedTuple):
+    """The straight line between the two ends of a step. Its times are those that the field sees."""
+
+    t0: Scalar
+    z0: State
+    t1: Scalar
+    z1: State
+    first_slope: Sequence[Tensor] = ()
+    """The slope that the step began with, if an earlier step has evaluated it."""
+
+
+class StepExaminer(Protocol):
+    """Looks along a step for what would cost a derivative a term. It lies in `_switches`."""
+
+    def refuse_jump(self, problem: Problem, chord: Chord, is_recorded: bool) -> None:
+        """For a rough step of the forward pass. `is_recorded` says that a tape records it."""
+
+    def refuse_kink(self, problem: Problem, chord: Chord) -> None:
+        """For any step that is differentiated twice."""
 
 
 @dataclass(frozen=True)
@@ -76,11 +106,18 @@ class Problem(ABC):
     """Whether an end at infinity stands for the steady state."""
     derivative_error: DerivativeError | None = None
     """Only where no backward pass can refine a step."""
+    examiner: StepExaminer | None = None
+    """Only with adaptive steps, and unless the user has turned switches off."""
 
     @property
     def aimed_rtol(self) -> float:
         """The `rtol` that sets the gradient's budget. All defaults aim at the same accuracy."""
         return max(self.rtol, RTOL) if self.has_default_rtol else self.rtol
+
+    @property
+    def is_tight(self) -> bool:
+        """At a looser tolerance the user has asked for few calls, and gets fewer safeguards."""
+        return self.rtol < _LOOSE_RTOL
 
     def error_with_derivatives(
         self, error: Number, h: Number, field: VectorField, step: Step, retake: Retake
@@ -92,6 +129,17 @@ class Problem(ABC):
             return error
         accepted_h = where(error <= 1, h, 0.0)
         return maximum(error, self.derivative_error(field, step, accepted_h, retake))
+
+    @property
+    def examines_steps(self) -> bool:
+        return self.examiner is not None and self.rtol < BLURRED_RTOL
+
+    def rough_steps(self) -> RoughSteps | None:
+        """For one solve, if its steps are to be examined."""
+        if not self.examines_steps:
+            return None
+        # A kink need not disturb the error control at all.
+        return RoughSteps(self.stepper.error_order or 1, takes_all=derivative_levels() > 1)
 
     def guarded_first_step(self, h: Number) -> Number:
         if self.input_guard is None:
@@ -145,10 +193,17 @@ class Problem(ABC):
         """Whether a step may begin or end at a time that requires grad."""
         if self.timeline.shift is None:
             return False
+        if transforms_active():  # whose inputs need not say that they are differentiated
+            return True
         options = self.options
         end = options.t_eval if options.t1 is None else options.t1
         times = [options.t0, end, options.h, options.grid, options.step_t, options.jump_t]
         return torch.is_grad_enabled() and _any_requires_grad(times)
+
+    @property
+    def needs_slivers(self) -> bool:
+        """Whether a step at a learned time must have next to no length. See `slivers`."""
+        return self.tolerance is not None and self.field.traits.hides_time
 
     @property
     def time_rounding(self) -> float:
@@ -372,3 +427,15 @@ def build_gradient_control(options: Options, layout: Layout) -> GradientControl 
 
 def _any_requires_grad(times: object) -> bool:
     return any(isinstance(t, Tensor) and t.requires_grad for t in flatten(times))
+
+
+P = TypeVar("P", bound=Problem)
+
+
+def with_knots(problem: P, more: list[Knots]) -> P:
+    """The adaptive problem with more times that its steps must land on."""
+    knots = (*problem.knots, *more)
+    build = build_batched_timeline if isinstance(problem, BatchedProblem) else build_scalar_timeline
+    with grad_mode(problem.timeline.shift is not None):
+        timeline = build(problem.options, problem.field.layout, adaptive=True, knots=knots)
+    return replace(problem, timeline=timeline, knots=knots)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -97,6 +98,14 @@ class Interpolant:
         return members
 
 
+_TABLES: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+
+
+def is_interpolant_table(tensor: Tensor) -> bool:
+    """Whether the tensor is one of the `interpolants` of some dense output."""
+    return id(tensor) in _TABLES
+
+
 @dataclass(frozen=True)
 class DenseOutput:
     """The interpolants of consecutive steps. Its times are signed, as in `_problem.span`.
@@ -119,6 +128,9 @@ class DenseOutput:
     readings: Readings | None = None
     step_numbers: Tensor | None = None
     """(step, *batch): each step's number in the solve, unless they are all the steps."""
+
+    def __post_init__(self) -> None:
+        _TABLES.update({id(table): table for table in self.interpolants})
 
     @classmethod
     def of_steps(

@@ -26,7 +26,7 @@ from aca._field.state import describe
 from aca._options import Options
 from aca._stepping.dense import Interpolant
 from aca._torch.host import is_any, to_host
-from aca._torch.transforms import inner_grad, transforms_active
+from aca._torch.transforms import transforms_active
 from aca.solvers.algebra import (
     Number,
     Scalar,
@@ -524,19 +524,6 @@ def narrow(
     return bracket._replace(
         inside=inside, outside=outside, at_inside=at_inside, at_outside=at_outside
     )
-
-
-def derivative(function: Callable[[Tensor], Tensor], at: Tensor) -> Tensor:
-    """The derivative of each element of the result by the same element of `at`, without a graph."""
-    if transforms_active():
-        return inner_grad(lambda x: function(x).sum(), at.detach()).detach()
-    with torch.enable_grad():
-        at = at.detach().requires_grad_()
-        total = function(at).sum()
-    if not total.requires_grad:
-        return torch.zeros_like(at)
-    # The event's own tensors may hang on a graph that the caller has yet to use.
-    return torch.autograd.grad(total, at, retain_graph=True, materialize_grads=True)[0]
 
 
 def refuse_gradient(results: list[Tensor], reason: str) -> None:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,7 +19,8 @@ from aca._problem.problem import BatchedProblem, Problem, ScalarProblem
 from aca._stepping.dense import Interpolant
 from aca._torch.host import is_any, to_host
 from aca.solvers.algebra import Number, State, as_float, nonzero_terms, spread, weighted_sum, where
-from aca.solvers.control import MISSED_INPUT, MOST_DEFECT
+from aca.solvers.control import MISSED_INPUT, MOST_DEFECT, STRETCH
+from aca.solvers.order import Array
 from aca.solvers.stepper import Step
 
 
@@ -51,6 +53,15 @@ def guard_scalar_step(
     if missed == math.inf:
         return worst_error, longest
     return MISSED_INPUT, min(longest, missed * abs(h))
+
+
+def has_long_step(problem: BatchedProblem, h: Array, error: Array, spans: Array) -> bool:
+    """Whether any sample's step may need samples. The host can tell that without a wait."""
+    guard = problem.input_guard
+    assert guard is not None
+    may_rest = error < guard.vanishing_error
+    samples = np.where(may_rest, guard.samples_at_rest, guard.samples_in_motion)
+    return bool((h * samples > STRETCH * spans).any())
 
 
 def missed_in_batch(

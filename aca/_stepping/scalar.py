@@ -23,7 +23,7 @@ from torch import Tensor
 
 from aca._errors import OptionError
 from aca._field.state import Layout
-from aca._problem.problem import ScalarProblem
+from aca._problem.problem import Chord, ScalarProblem
 from aca._problem.time_reader import CONSTANT
 from aca._problem.timelines import GivenTime, ScalarTimeline, time_tensor
 from aca._solution import Solution, reported_dtype
@@ -60,6 +60,9 @@ class Attempt(NamedTuple):
 
 class Observer:
     """Is told of a solve's attempts. Subclasses replace the methods that they need."""
+
+    may_change_field = True
+    """Whether it runs code of the user's."""
 
     def before_solve(self, problem: ScalarProblem) -> None:
         """Called before the field's first evaluation, if the solve will take a step."""
@@ -125,6 +128,9 @@ class ScalarLoop:
         controller = problem.controller(field, carry.slope)
         self.controller = controller
 
+        rough_steps = problem.rough_steps()
+        direction = 0.0 if rough_steps is None else timeline.direction
+
         t = timeline.start
         end = timeline.end
         z = problem.z0
@@ -162,6 +168,9 @@ class ScalarLoop:
             attempt = Attempt(t, t1, step, carry, error, is_accepted)
             for observer in self._observers:
                 observer.after_attempt(attempt)
+            is_rough = rough_steps and rough_steps.judge(
+                direction * t, direction * t1, error, is_accepted
+            )
 
             # Move on, or try again from the same point.
             if is_accepted:
@@ -170,10 +179,24 @@ class ScalarLoop:
                 stats.accepted += 1
                 stats.step_times.append(t)
                 yield attempt
-                carry = None if timeline.jumps_at(t) else stepper.next_carry(step)
+                if is_rough:  # only now, since an event may have ended the solve before the jump
+                    self._examine(attempt)
+                jumps = timeline.jumps_at(t)
+                if jumps and rough_steps:
+                    rough_steps.restart()
+                carry = None if jumps else stepper.next_carry(step)
             else:
                 stats.rejected += 1
             del attempt, step  # or the stages would stay alive through the next attempt
+
+    def _examine(self, attempt: Attempt) -> None:
+        problem = self.problem
+        step = attempt.step
+        chord = Chord(step.interval.first, step.z0, step.interval.last, step.z1)
+        if not any(x.may_change_field for x in self._observers):
+            chord = chord._replace(first_slope=attempt.carry.slope)
+        assert problem.examiner is not None
+        problem.examiner.refuse_jump(problem, chord, self.field is not problem.field)
 
     def _retake(self, interval: Interval, choices: Choices, z: State) -> tuple[VectorField, Step]:
         """Take an attempt again from the input `z`, to find the error of its derivatives."""

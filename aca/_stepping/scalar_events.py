@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,12 +21,12 @@ from aca._stepping.events import (
     EventFunction,
     NearZero,
     Scan,
-    derivative,
     narrow,
     refuse_gradient,
 )
 from aca._stepping.failures import returned_nan
 from aca._stepping.leaps import look_beside_leaps, refuse_touch
+from aca._torch.graphs import derivative
 from aca._torch.host import to_host
 from aca._torch.transforms import transforms_active
 from aca.solvers.algebra import State
@@ -115,7 +116,7 @@ class Event:
 
         if self._ends_on_zero:
             # The function sees a rounded time, so prefer the time that it sees.
-            first = _first_float_at_zero(margin, time, reached)
+            first = _first_float_at_zero(margin, time, reached, self._field.layout.time_dtype)
             for candidate in (float(self._field.time(first)), first):
                 if margin(candidate) == 0:
                     time = candidate
@@ -154,16 +155,22 @@ class Event:
         return with_implicit_gradient(time, newton_step, EXACT_DERIVATIVES)
 
 
-def _first_float_at_zero(margin: Callable[[float], float], inside: float, outside: float) -> float:
-    """Bisect a narrow bracket until `margin` is exactly zero, or no float lies between its ends."""
+def _first_float_at_zero(
+    margin: Callable[[float], float], inside: float, outside: float, dtype: torch.dtype
+) -> float:
+    """Bisect a narrow bracket until `margin` is exactly zero, or no time of this dtype is left."""
+    rounded = np.float64 if dtype == torch.float64 else np.float32
+    at_outside = margin(outside)
     for _ in range(_MOST_BISECTIONS):
         middle = (inside + outside) / 2
-        if margin(outside) == 0 or middle in (inside, outside):
+        if at_outside == 0 or rounded(middle) in (rounded(inside), rounded(outside)):
             break
-        if margin(middle) > 0:
+        at_middle = margin(middle)
+        if at_middle > 0:
             inside = middle
         else:
             outside = middle
+            at_outside = at_middle
     return outside
 
 

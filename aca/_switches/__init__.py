@@ -6,8 +6,10 @@ Modelica. The held values are one more member of the state, and the event's rese
 
 holding    running the field with the operations of `aca._field.jumps` held
 tracing    what each value of one evaluation depends on
+timed      finding the times of the switches that depend on time alone, which become stops
 detection  which of those operations are jumps and not kinks, and which signals the field reads
 field      the rewritten field and its event function, with sliding, and the held values' layout
 resets     how the held values change at a switch
+hidden     jumps that none of this has shown, found from the steps
 rewriting  the problem that has all this, and its solution in the user's terms
 """

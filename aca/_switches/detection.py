@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from enum import IntEnum
-from itertools import pairwise
+from itertools import islice, product
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from aca._field.jumps import Comparison, Level
+from aca._options import changed
 from aca._problem.problem import Problem
-from aca._problem.timelines import ScalarTimeline
 from aca._signal import Signal
 from aca._switches.holding import Site
+from aca._switches.timed import Changes, Search
 from aca._switches.tracing import Seen, Trace, Tracing
 from aca._torch.host import is_any, to_host
 from aca.solvers.algebra import Number, State, to_vector
@@ -26,6 +27,10 @@ MOST_SWITCHES = 1000
 """For one sample. Each that changes costs a step, and every step looks at them all."""
 
 _MOST_SITES = 200
+_MOST_BRANCHES = 400  # each takes an evaluation, and two may belong to one site
+_MOST_TIMED = 5000  # elements, for one sample. Each round of the search looks at them all
+_CALLS_PER_STOP = 7
+_MOST_SEQUENCES = 16  # of two calls, in search of a memory
 _TESTED_SITES = 32  # later ones are taken to be like the last that was tested in their line of code
 _FINE = 4  # levels that are passed when the state changes by a tenth
 
@@ -57,6 +62,11 @@ class Findings:
     """As in `Tracer`."""
     obstacle: str | None = None
     """Why the switches cannot be held."""
+    is_obstacle_fatal: bool = False
+    """Whether even the value would be wrong without them."""
+    timed: list[Site] = field(default_factory=list)
+    """The switches in time alone that are not among `switches`, since `changes` has their times."""
+    changes: Changes | None = None
     located_knots: int = 0
     """How many samples a signal passes at least, if it is read at another time than `t`."""
 
@@ -73,6 +83,7 @@ class _Found(NamedTuple):
     path: dict[Site, Tensor]
     """The held values that make the field come to the site."""
     trace: Trace
+    others: list[_Branch]
 
 
 class _Branch(NamedTuple):
@@ -83,8 +94,18 @@ class _Branch(NamedTuple):
     trace: Trace
 
 
-def detect(problem: Problem, slope: State, differentiates: bool) -> Findings:
-    """Find the switches and signals by trial evaluations. `slope` is from func's first call."""
+def detect(
+    problem: Problem,
+    slope: State,
+    differentiates: bool,
+    jumping: Container[Site] = (),
+    locates_times: bool = True,
+) -> Findings:
+    """Find the switches and signals by trial evaluations. `slope` is from func's first call.
+
+    `jumping` has sites at which the field is known to jump, whatever a test would say. Without
+    `locates_times`, a switch in time alone is tested and listed as any other is.
+    """
     tracing = Tracing(problem, slope)
     findings = Findings()
     first = _first_trace(tracing, differentiates)
@@ -93,25 +114,98 @@ def detect(problem: Problem, slope: State, differentiates: bool) -> Findings:
     findings.signals.update(first.tracer.signals)
     if problem.options.switches is not None and not problem.options.switches:
         return findings
-    if first.is_detached:  # as a straight-through estimator is
-        return findings
 
-    batch_size = len(problem.z0[0]) if problem.options.per_sample else 1
-    known = {site: _Found(seen, {}, first) for site, seen in first.tracer.seen.items()}
+    candidates, traces = _explore(tracing, first, findings)
+    if locates_times:
+        _locate_in_time(problem, candidates, traces, differentiates, findings)
+    if not first.is_detached:  # as a straight-through estimator is
+        timed = set(findings.timed)
+        others = {site: found for site, found in candidates.items() if site not in timed}
+        _sort_out_kinks(problem, tracing, others, differentiates, jumping, findings)
+    findings.located_knots = _count_located_knots(problem, tracing, findings)
+    return findings
+
+
+def _explore(
+    tracing: Tracing, first: Trace, findings: Findings
+) -> tuple[dict[Site, _Found], list[Trace]]:
+    """The sites that have an effect, in every Python branch, and a trace of each branch."""
+    known = {site: _Found(seen, {}, first, []) for site, seen in first.tracer.seen.items()}
     sites = list(known)
-    shapes: dict[Site, Shape] = {}
-    for count, site in enumerate(sites):  # the loop appends to this list
+    traces = [first]
+    candidates = {}
+    for site in sites:  # the loop appends to this list
+        if len(traces) > _MOST_BRANCHES:
+            findings.obstacle = f"it has more than {_MOST_BRANCHES} Python branches"
+            findings.is_obstacle_fatal = known[site].seen.on_time  # steps could pass over a pulse
+            findings.switches[site] = known[site].seen
+            break
         found = known[site]
-        others = _other_branches(tracing, site, found)
-        for branch in others:
+        found.others.extend(_other_branches(tracing, site, found))
+        for branch in found.others:
+            traces.append(branch.trace)
             findings.signals.update(branch.trace.tracer.signals)
             for new, seen in branch.trace.tracer.seen.items():
                 if new not in known:
-                    known[new] = _Found(seen, branch.path, branch.trace)
+                    known[new] = _Found(seen, branch.path, branch.trace, [])
                     sites.append(new)
-        if not _has_effect(site, found, others):
-            continue
+        if _has_effect(site, found):
+            candidates[site] = found
+    return candidates, traces
 
+
+def _locate_in_time(
+    problem: Problem,
+    candidates: dict[Site, _Found],
+    traces: list[Trace],
+    differentiates: bool,
+    findings: Findings,
+) -> None:
+    """Find the times of the indices and the switches that depend on time alone."""
+    options = problem.options
+    if problem.tolerance is None or math.isinf(problem.extent.end):
+        return
+    batch = problem.z0[0].shape[: int(options.per_sample)]
+    most_elements = (_MOST_TIMED if problem.is_tight else MOST_SWITCHES) * batch.numel()
+    # A number from Python, or one that a reset or a callback sets, is no constant.
+    has_constants = not changed(options, "on_event", "on_jump", "callback")
+    has_constants &= not any(trace.tracer.exports_time for trace in traces)
+
+    def is_timed(site: Site, found: _Found) -> bool:
+        seen = found.seen
+        if seen.timed is None or seen.timed.size > most_elements or _sets_variable(found):
+            return False
+        return has_constants and not (differentiates and seen.is_learned)
+
+    sites = [site for site, found in candidates.items() if is_timed(site, found)]
+    # Another branch may come to the same site with other constants.
+    versions = (trace.tracer.seen.get(site) for trace in traces for site in sites)
+    switches = [seen.timed for seen in versions if seen is not None and seen.timed is not None]
+    if problem.is_tight:  # else the user has asked for fewer steps than a table has rows
+        indices = (x for trace in traces for x in trace.tracer.indices)
+        switches += [x for x in indices if x.size <= most_elements]
+    switches = list({x.formula: x for x in switches}.values())
+    if not switches:
+        return
+    with suppress(Exception):  # `vmap` may refuse a line, or the samples may share a switch
+        search = Search(problem, switches)
+        findings.changes = search.changes(int(options.neval_max) // _CALLS_PER_STOP, MOST_SWITCHES)
+    if findings.changes is not None:
+        findings.timed = sites
+
+
+def _sort_out_kinks(
+    problem: Problem,
+    tracing: Tracing,
+    candidates: dict[Site, _Found],
+    differentiates: bool,
+    jumping: Container[Site],
+    findings: Findings,
+) -> None:
+    """Add to the findings those candidates at which the field jumps."""
+    batch_size = len(problem.z0[0]) if problem.options.per_sample else 1
+    shapes: dict[Site, Shape] = {}
+    for count, (site, found) in enumerate(candidates.items()):
         # Testing takes some twenty evaluations, so one layer of a large network stands for all.
         is_large = site.shape.numel() > MOST_SWITCHES * batch_size
         line = site._replace(repeat=0)
@@ -120,13 +214,15 @@ def detect(problem: Problem, slope: State, differentiates: bool) -> Findings:
             shapes[line] = _shape(tracing, site, found, is_large)
         shape = shapes[line]
         counts_as_kink = shape is Shape.KINK or (shape is Shape.UNKNOWN and is_large)
-        if not counts_as_kink:
-            findings.switches[site] = found.seen
-            if findings.obstacle is None:
-                findings.obstacle = _why_not_held(site, shape, found, others)
-            if not differentiates and _is_fine(tracing, site, found):
-                findings.obstacle = "it is a fine quantisation, which the steps average out"
-        if len(findings.switches) > _MOST_SITES or len(sites) > 2 * MOST_SWITCHES:
+        if counts_as_kink and site not in jumping:
+            continue
+        findings.switches[site] = found.seen
+        if not findings.is_obstacle_fatal:
+            findings.obstacle = _why_not_held(site, shape, found) or findings.obstacle
+            findings.is_obstacle_fatal = _is_remembered(tracing, found, candidates.values())
+        if not differentiates and _is_fine(tracing, site, found):
+            findings.obstacle = "it is a fine quantisation, which the steps average out"
+        if len(findings.switches) > _MOST_SITES:
             findings.obstacle = f"it has more than {_MOST_SITES} of them"
             break
 
@@ -136,10 +232,6 @@ def detect(problem: Problem, slope: State, differentiates: bool) -> Findings:
             f"it has {size:,} of them, and at most {MOST_SWITCHES:,} can be followed (if they are "
             "those of a batch, pass per_sample=True)"
         )
-    if not findings.have_gradient_terms and _are_declared(problem, tracing, findings):
-        findings.switches = {}
-    findings.located_knots = _count_located_knots(problem, tracing, findings)
-    return findings
 
 
 def _count_located_knots(problem: Problem, tracing: Tracing, findings: Findings) -> int:
@@ -182,9 +274,10 @@ def _other_branches(tracing: Tracing, site: Site, found: _Found) -> list[_Branch
     return branches
 
 
-def _has_effect(site: Site, found: _Found, others: list[_Branch]) -> bool:
+def _has_effect(site: Site, found: _Found) -> bool:
     """False for a comparison that only guards an error, or decides what is logged."""
     trace = found.trace
+    others = found.others
     if site in trace.sites:
         return True
     if any(site in sites and len(sites) > 1 for sites in trace.tracer.branches):
@@ -206,14 +299,34 @@ def _shape(tracing: Tracing, site: Site, found: _Found, is_large: bool) -> Shape
     return Shape.UNKNOWN
 
 
-def _why_not_held(site: Site, shape: Shape, found: _Found, others: list[_Branch]) -> str | None:
+def _why_not_held(site: Site, shape: Shape, found: _Found) -> str | None:
+    if _sets_variable(found):
+        return f"a branch of {site} sets a variable (keep that in the state, and use on_event)"
     if shape is Shape.UNDEFINED:
         return f"a branch of {site} gives NaN past it (clamp its argument)"
     if found.seen.is_selected:
         return f"{site} works on elements that a mask has selected (use torch.where on all of them)"
-    if any(other.trace.flags != found.trace.flags for other in others):
-        return f"a branch of {site} sets a variable (keep that in the state, and use on_event)"
     return None
+
+
+def _sets_variable(found: _Found) -> bool:
+    """A trial stage would set it too, although the solution may never come there."""
+    return any(other.trace.flags != found.trace.flags for other in found.others)
+
+
+def _is_remembered(tracing: Tracing, found: _Found, candidates: Iterable[_Found]) -> bool:
+    """Whether a later call's slope depends on the branch taken here, as a relay's does.
+
+    A cache that is kept for each branch also sets a variable, but changes no slope.
+    """
+    setting = [other for other in found.others if other.trace.flags != found.trace.flags]
+    paths = [{}, *(other.path for x in candidates for other in x.others)]
+    with suppress(Exception):
+        for other, path in islice(product(setting, paths), _MOST_SEQUENCES):
+            slopes = (tracing.slope_after(earlier, path) for earlier in (found.path, other.path))
+            if is_any(torch.sub(*map(to_vector, slopes)).abs() > 0):
+                return True
+    return False
 
 
 def _is_fine(tracing: Tracing, site: Site, found: _Found) -> bool:
@@ -223,29 +336,6 @@ def _is_fine(tracing: Tracing, site: Site, found: _Found) -> bool:
             later = tracing.at(1.0, found.path).tracer.seen[site]
             return is_any((later.held - found.seen.held).abs() > _FINE)
     return False
-
-
-def _are_declared(problem: Problem, tracing: Tracing, findings: Findings) -> bool:
-    """Whether no switch changes between one time of `jump_t` and the next."""
-    timeline = problem.timeline
-    if not (findings.switches and isinstance(timeline, ScalarTimeline) and timeline.jumps):
-        return False
-    ends = sorted({timeline.start, timeline.end, *timeline.jumps})
-    with suppress(Exception):
-        return all(math.isfinite(b - a) and _is_steady(tracing, a, b) for a, b in pairwise(ends))
-    return False
-
-
-def _is_steady(tracing: Tracing, start: float, end: float) -> bool:
-    """Whether the held values are the same just after `start`, halfway, and just before `end`."""
-    times = [start + share * (end - start) for share in (1e-4, 0.5, 1 - 1e-4)]
-    first, *later = (tracing.at_time(t).tracer.seen for t in times)
-    for seen in later:
-        if seen.keys() != first.keys():
-            return False
-        if not all(torch.equal(seen[site].held, first[site].held) for site in seen):
-            return False
-    return True
 
 
 # Telling a jump from a kink.

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import fields, replace
+import math
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 import torch
@@ -15,13 +16,11 @@ from aca._field.state import Layout, Nest
 from aca._field.trial import TrialEvaluator
 from aca._options import refuse_for_batched_loop
 from aca._problem.build import other_functions
-from aca._problem.problem import BatchedProblem, Problem
+from aca._problem.problem import BatchedProblem, Problem, with_knots
 from aca._problem.span import Knots
 from aca._problem.timelines import (
-    BatchedTimeline,
     ScalarTimeline,
     build_batched_timeline,
-    build_scalar_timeline,
 )
 from aca._problem.tolerances import batched_norm
 from aca._signal import Signal, changing_knots
@@ -30,57 +29,128 @@ from aca._stepping.events import EventFunction
 from aca._stepping.stiff.fit import with_constant_member
 from aca._switches.detection import Findings, detect
 from aca._switches.field import HeldField, SwitchLayout
+from aca._switches.holding import Site
 from aca._switches.resets import ModeChanger
+from aca._switches.timed import true_ends
 from aca._torch.host import is_any, to_host
 from aca._torch.transforms import vmap_active
 from aca.solvers.algebra import State, select
+from aca.solvers.control import GRID_ROUNDINGS
+from aca.solvers.order import Array
 from aca.solvers.tolerance import Tolerance
+from aca.solvers.transfer import upload
+
+
+@dataclass(frozen=True)
+class Rewriting:
+    """The problem to solve in place of the user's."""
+
+    problem: Problem
+    """The user's problem, with stops for its signals and for its switches in time alone."""
+    switched: SwitchedProblem | None
+    times: Array | None
+    """The times of those switches, as in `Changes`."""
+
+    def with_switch_times(self, solution: Solution) -> Solution:
+        """Add those `times` that the solve has reached to its `switch_times`."""
+        if self.times is None:
+            return solution
+        problem = self.problem
+        direction = problem.timeline.direction
+        table = self.times if problem.options.per_sample else self.times[:, 0]
+        times = upload(table, solution.t.dtype, solution.t.device)
+        if solution.event_t is not None:
+            times = times.masked_fill(direction * (times - solution.event_t.detach()) > 0, math.nan)
+        if solution.switch_times is not None:
+            times = torch.cat([times, solution.switch_times])
+        times = times.gather(0, (direction * times.detach()).argsort(0))  # NaN comes last
+        rows = int(to_host([times.isfinite().sum(0)]).max())
+        return replace(solution, switch_times=times[:rows])
 
 
 class Rewritten(Exception):
-    """The field's first call has shown that another problem must be solved in place of this one."""
+    """The field's first call has shown that the solve must begin again."""
 
-    def __init__(self, problem: Problem, switched: SwitchedProblem | None) -> None:
-        self.problem = problem
-        """The user's problem, with the knots of its signals."""
-        self.switched = switched
+    def __init__(self, rewriting: Rewriting) -> None:
+        self.rewriting = rewriting
 
 
 def rewrite_if_needed(
-    problem: Problem, slope: State, differentiates: bool, has_observers: bool
+    problem: Problem,
+    slope: State,
+    differentiates: bool,
+    has_observers: bool,
+    jumping: Container[Site],
 ) -> None:
-    """Raise `Rewritten` if the field has switches or signals. `slope` is from its first call."""
-    options = problem.options
-    is_adaptive = problem.tolerance is not None
+    """Raise `Rewritten` if the field has switches or signals. `slope` is from its first call.
+
+    `jumping` is as in `detect`.
+    """
     if torch.compiler.is_exporting() or problem.is_empty_batch or problem.z0[0].is_meta:
         return
-    findings = detect(problem, slope, differentiates)
+    findings = detect(problem, slope, differentiates, jumping)
+    knots = []
+    times = None
+    if problem.tolerance is not None:
+        knots = _knots_of(problem, findings.signals, differentiates)
+    if findings.changes is not None:
+        stops = undeclared(problem, findings.changes.of_all)
+        if len(stops):
+            table = stops if problem.options.per_sample else stops[:, 0]
+            knots.append(Knots(torch.from_numpy(table), are_jumps=True))
+        if findings.timed and (len(stops) or problem.options.jump_t is None):
+            times = findings.changes.of_switches
+    if knots:
+        problem = with_knots(problem, knots)
+        problem.refuse_too_many_steps()
     switched = None
-    has_knots = bool(findings.signals) and is_adaptive
-    if has_knots:
-        problem = _with_knots(problem, findings.signals, differentiates)
     if findings.switches:
-        is_required = bool(options.switches) or (differentiates and findings.have_gradient_terms)
-        first_site = next(iter(findings.switches))
-        reason = findings.obstacle or _obstacle(problem, findings, has_observers)
-        if reason:
-            if is_required:
-                raise OptionError(
-                    f"func jumps, at {first_site}, and the gradient has a term "
-                    f"from the time of each such switch. They cannot be located, because {reason}. "
-                    "Pass switches=False for the gradient without those terms, or smooth the jump."
-                )
-        elif options.compile == "native":  # whose steps could pass over a pulse
-            raise OptionError(
-                f"func jumps, at {first_site}, and compile='native' has no "
-                "switches. Pass compile=True, which locates them. Or list the times of the jumps "
-                "in jump_t, and pass switches=False."
-            )
-        else:
-            problem.refuse_too_many_steps(findings.located_knots)
-            switched = SwitchedProblem(problem, findings, is_required)
-    if has_knots or switched is not None:
-        raise Rewritten(problem, switched)
+        switched = _switched(problem, findings, differentiates, has_observers)
+    if knots or times is not None or switched is not None:
+        raise Rewritten(Rewriting(problem, switched, times))
+
+
+def undeclared(problem: Problem, times: Array) -> Array:
+    """The rows of a table of true times that `jump_t` does not have already, but for rounding."""
+    timeline = problem.timeline
+    if not (isinstance(timeline, ScalarTimeline) and timeline.jumps):
+        return times
+    known = np.sort([*timeline.jumps, timeline.start, timeline.end])
+    eps = max(timeline.eps, torch.finfo(timeline.time_dtype).eps)
+    rounding = GRID_ROUNDINGS * eps * np.abs(times[:, 0])
+    first, last = (np.searchsorted(known, times[:, 0] + x) for x in (-rounding, rounding))
+    return times[(first == last) & ~np.isin(times[:, 0], known)]
+
+
+def _switched(
+    problem: Problem, findings: Findings, differentiates: bool, has_observers: bool
+) -> SwitchedProblem | None:
+    """None if the switches cannot be located, and need not be."""
+    options = problem.options
+    is_required = bool(options.switches) or (differentiates and findings.have_gradient_terms)
+    first_site = next(iter(findings.switches))
+    reason = findings.obstacle or _obstacle(problem, findings, has_observers)
+    if findings.is_obstacle_fatal:
+        raise OptionError(
+            f"func jumps, at {first_site}, and the result may be wrong unless each such switch is "
+            f"located. They cannot be, because {reason}. Pass switches=False to solve it anyway."
+        )
+    if reason and is_required:
+        raise OptionError(
+            f"func jumps, at {first_site}, and the gradient has a term "
+            f"from the time of each such switch. They cannot be located, because {reason}. "
+            "Pass switches=False for the gradient without those terms, or smooth the jump."
+        )
+    if reason:
+        return None
+    if options.compile == "native":  # whose steps could pass over a pulse
+        raise OptionError(
+            f"func jumps, at {first_site}, and compile='native' has no "
+            "switches. Pass compile=True, which locates them. Or list the times of the jumps "
+            "in jump_t, and pass switches=False."
+        )
+    problem.refuse_too_many_steps(findings.located_knots)
+    return SwitchedProblem(problem, findings, is_required)
 
 
 def _obstacle(problem: Problem, findings: Findings, has_observers: bool) -> str | None:
@@ -102,32 +172,20 @@ def _batch_shape(problem: Problem) -> torch.Size:
     return problem.z0[0].shape[:1] if problem.options.per_sample else torch.Size()
 
 
-def _with_knots(problem: Problem, signals: Mapping[Signal, bool], differentiates: bool) -> Problem:
-    """The problem with a stop at each knot of the signals. `signals` is as in `Tracer`."""
-    options = problem.options
-    layout = problem.field.layout
-    ends = _ends(problem.timeline)
-    of_signals = []
+def _knots_of(
+    problem: Problem, signals: Mapping[Signal, bool], differentiates: bool
+) -> list[Knots]:
+    """A stop for each knot of the signals. `signals` is as in `Tracer`."""
+    if not signals:
+        return []
+    of_samples = true_ends(problem)
+    ends = torch.from_numpy(np.array([of_samples.min(), of_samples.max()]))
+    knots = []
     for signal, jumps in signals.items():
-        times = changing_knots(signal, ends, bool(options.per_sample), differentiates)
+        times = changing_knots(signal, ends, bool(problem.options.per_sample), differentiates)
         if len(times):
-            of_signals.append(Knots(times, jumps))
-    knots = tuple(of_signals)
-    build = build_batched_timeline if isinstance(problem, BatchedProblem) else build_scalar_timeline
-    with torch.set_grad_enabled(problem.timeline.shift is not None):
-        timeline = build(options, layout, adaptive=True, knots=knots)
-    problem = replace(problem, timeline=timeline, knots=knots)
-    problem.refuse_too_many_steps()
-    return problem
-
-
-def _ends(timeline: ScalarTimeline | BatchedTimeline) -> Tensor:
-    """The earliest and the latest time of any sample, on the host."""
-    if isinstance(timeline, ScalarTimeline):
-        times = np.array([timeline.start, timeline.end])
-    else:
-        times = to_host([timeline.direction * timeline.start, timeline.direction * timeline.end])
-    return torch.from_numpy(np.array([times.min(), times.max()]))
+            knots.append(Knots(times, jumps))
+    return knots
 
 
 class SwitchedProblem:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
+from itertools import count
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -12,17 +13,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from aca._field.field import Field
 from aca._field.jumps import Operation
 from aca._field.reach import Slot
 from aca._field.state import flatten
 from aca._field.trial import TrialEvaluator
-from aca._field.watchers import FunctionWatcher, TorchCall
+from aca._field.watchers import Arguments, FunctionWatcher, Keywords, TorchCall
 from aca._problem.defaults import units
 from aca._problem.generic_point import LATER
 from aca._problem.problem import Problem
 from aca._signal import Signal
 from aca._switches.holding import Site, run_held
-from aca._torch.autograd import base_of
+from aca._switches.timed import Line, TimedSwitch, lines_for
+from aca._torch.autograd import base_of, inside_custom_function
 from aca._torch.host import is_vmapped
 from aca._torch.transforms import has_graph, transforms_active
 from aca.solvers.algebra import Number, State, noise_like
@@ -45,6 +48,10 @@ class Origin(NamedTuple):
     is_selected: bool = False
     """Whether its shape depends on a mask that may change."""
     sites: frozenset[Site] = frozenset()
+    has_time: bool = False
+    """Whether `t` has any say in it, also by way of a comparison."""
+    needs_field: bool = False
+    """Whether it takes more than `t`, constants and the tracer's lines to compute it."""
 
     def constant(self) -> Origin:
         """The origin of a value that stays the same between its jumps, as an index does."""
@@ -63,6 +70,8 @@ class Seen(NamedTuple):
     of_signal: bool
     is_clamped: bool
     is_selected: bool
+    timed: TimedSwitch | None
+    """Given if it depends on time alone."""
 
 
 class Trace(NamedTuple):
@@ -108,48 +117,65 @@ class Tracing:
     def at(self, s: Number, forced: Mapping[Site, Tensor]) -> Trace:
         """`s` is the position on the line. A step of 1 changes each input by about a tenth."""
         *z, t = (x + s * way for x, way in zip(self._point, self._way, strict=True))
-        return self.evaluate(t, z, forced)
+        return trace_call(self._trial, self._field, t, z, forced)
+
+    def slope_after(self, earlier: Mapping[Site, Tensor], forced: Mapping[Site, Tensor]) -> State:
+        """The slope at position 0, straight after a call that had the `earlier` held values."""
+
+        def twice(t: Tensor, z: State) -> State:
+            for held in (earlier, forced):
+                with FunctionWatcher(Tracer(t, z, held)):
+                    slope = self._field.invoke(t, z)
+            return slope
+
+        *z, t = self._point
+        with self._trial.generators_preserved(), torch.inference_mode(False), torch.enable_grad():
+            return self._trial.evaluate(t.clone(), [x.clone() for x in z], twice)
 
     def at_time(self, t: float) -> Trace:
-        return self.evaluate(torch.full_like(self._start[-1], t), self._start[:-1], {})
+        *z, start = self._start
+        return trace_call(self._trial, self._field, torch.full_like(start, t), z, {})
 
     def move_to_start(self) -> None:
         self._point = self._start
 
-    def evaluate(self, t: Tensor, z: State, forced: Mapping[Site, Tensor]) -> Trace:
-        """Trace one call of the field, with the `forced` sites held at the given values."""
-        # `invoke` fills these, before the trial undoes the call's effects.
-        tracers: list[Tracer] = []
-        origins: list[Origin] = []
-        flags: dict[Slot, bool | int | str] = {}
 
-        def invoke(t: Tensor, z: State) -> State:
-            tracers.append(Tracer(t, z, forced))
-            with FunctionWatcher(tracers[0]):
-                slope = self._field.invoke(t, z)
-            origins.extend(map(tracers[0].origin, slope))
-            for slot in self._trial.changed_slots():
-                value = slot.place.get(slot.key)
-                if isinstance(value, bool | int | str):
-                    flags[slot] = value
-            return slope
+def trace_call(
+    trial: TrialEvaluator, field: Field, t: Tensor, z: State, forced: Mapping[Site, Tensor]
+) -> Trace:
+    """Trace one call of the field, with the `forced` sites held at the given values."""
+    # `invoke` fills these, before the trial undoes the call's effects.
+    tracers: list[Tracer] = []
+    origins: list[Origin] = []
+    flags: dict[Slot, bool | int | str] = {}
 
-        with (
-            self._trial.generators_preserved(),
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            warnings.catch_warnings(),
-        ):
-            warnings.simplefilter("ignore")
-            slope = self._trial.evaluate(t.clone(), [x.clone() for x in z], invoke)
-        return Trace(
-            slope=slope,
-            formula=hash(tuple(x.formula for x in origins)),
-            is_detached=any(x.is_detached for x in origins),
-            sites=frozenset().union(*(x.sites for x in origins)),
-            flags=flags,
-            tracer=tracers[0],
-        )
+    def invoke(t: Tensor, z: State) -> State:
+        tracers.append(Tracer(t, z, forced))
+        with FunctionWatcher(tracers[0]):
+            slope = field.invoke(t, z)
+        origins.extend(map(tracers[0].origin, slope))
+        for slot in trial.changed_slots():
+            value = slot.place.get(slot.key)
+            if isinstance(value, bool | int | str):
+                flags[slot] = value
+        return slope
+
+    with (
+        trial.generators_preserved(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore")
+        slope = trial.evaluate(t.clone(), [x.clone() for x in z], invoke)
+    return Trace(
+        slope=slope,
+        formula=hash(tuple(x.formula for x in origins)),
+        is_detached=any(x.is_detached for x in origins),
+        sites=frozenset().union(*(x.sites for x in origins)),
+        flags=flags,
+        tracer=tracers[0],
+    )
 
 
 class Tracer:
@@ -159,12 +185,23 @@ class Tracer:
         self.seen: dict[Site, Seen] = {}
         self.signals: dict[Signal, bool] = {}
         """The signals that are read at `t`, and whether the value read jumps at their knots."""
+        self.ungraded: list[Tensor] = []
+        """Values of the state whose gradient the user supplies, or has dropped."""
+        self.indices: list[TimedSwitch] = []
+        """The indices that it computes from time alone."""
+        self.exports_time = False
+        """Whether it reads a number that depends on `t` into Python, where it may become one of
+        the constants of a later line."""
         self.branches: list[frozenset[Site]] = []
         """For each Python branch on a tensor, the sites that have a say in it."""
         self._forced = forced
         self._dtype = t.dtype
-        self._origins = {id(x): Origin(i, on_state=True) for i, x in enumerate(z)}
-        self._origins[id(t)] = Origin(-1, on_time=True, is_time=True)
+        self._origins = {id(x): Origin(i, on_state=True, needs_field=True) for i, x in enumerate(z)}
+        self._origins[id(t)] = Origin(-1, on_time=True, is_time=True, has_time=True)
+        self._t = t
+        self._makers: defaultdict[int, list[Line]] = defaultdict(list)
+        """By id, the lines that have made or written a tensor from `t` and constants."""
+        self._line_numbers = count()
         # Python reuses the id of a tensor that has died, so an origin counts only while it lives.
         self._alive = WeakValueDictionary({id(x): x for x in [t, *z]})
         self._counts: Counter[Site] = Counter()
@@ -192,7 +229,10 @@ class Tracer:
         origin = self._combined(call)
         if call.reads_into_python and not facts.prints:
             self.branches.append(origin.sites)
-        self._call = (facts.name, args, origin)  # for `_note`
+            self.exports_time |= origin.has_time and facts.name != "__bool__"
+        if facts.makes_index and origin.on_time and not args[0].requires_grad:
+            self.indices += filter(None, [self._timed("long", args, {}, origin, is_lookup=True)])
+        self._call = (call, origin)  # for `_note`
         self._latest = None
         result = run_held(self._counts, self._note, call)
         if (site := self._latest) is not None:
@@ -202,10 +242,17 @@ class Tracer:
         if facts.clamps:
             origin = origin._replace(is_clamped=True)
 
+        if not torch.is_grad_enabled() and origin.needs_field:
+            self._note_ungraded(call, origin, flatten(result))
+
         # The results get that origin, and so does a tensor that the call has written into.
         written = []
         if facts.is_in_place and args and isinstance(args[0], Tensor):
             written = [args[0], base_of(args[0])]
+        if origin.has_time and not origin.needs_field:
+            line = Line(next(self._line_numbers), call, flatten(result))
+            for x in filter(torch.is_tensor, line.results):
+                self._makers[id(x)].append(line)
         self._written.update({id(x): x for x in written if x is not None})
         for x in [*flatten(result), *written]:
             if isinstance(x, Tensor):
@@ -213,6 +260,12 @@ class Tracer:
                 self._origins[id(x)] = origin.constant() if is_discrete else origin
                 self._alive[id(x)] = x
         return result
+
+    def _note_ungraded(self, call: TorchCall, origin: Origin, results: list[object]) -> None:
+        """A mask that is made under `no_grad` has lost nothing, and so does not count."""
+        is_mask = call.may_jump or not origin.on_state
+        if inside_custom_function() or not is_mask:
+            self.ungraded += [x for x in results if isinstance(x, Tensor) and x.is_floating_point()]
 
     def _combined(self, call: TorchCall) -> Origin:
         """The origin of the call's result, from those of its operands."""
@@ -239,6 +292,10 @@ class Tracer:
         )
         is_selected = has_mask or (name != "__setitem__" and any(x.is_selected for x in origins))
         sites = frozenset().union(*(x.sites for x in origins))
+        # A line is run again on new tensors, and must not write into one that the field holds.
+        is_unrepeatable = facts.is_in_place and not (
+            origins[0].has_time and base_of(operands[0]) is None and name != "__setitem__"
+        )
         return Origin(
             formula=formula,
             on_time=on_time,
@@ -249,11 +306,27 @@ class Tracer:
             is_clamped=is_clamped,
             is_selected=is_selected,
             sites=sites,
+            has_time=any(x.has_time for x in origins),
+            needs_field=is_random or is_unrepeatable or any(x.needs_field for x in origins),
         )
+
+    def _timed(
+        self, name: str, args: Arguments, kwargs: Keywords, origin: Origin, is_lookup: bool
+    ) -> TimedSwitch | None:
+        if origin.needs_field or transforms_active():
+            return None
+        lines = lines_for([args, kwargs], self._makers)
+        return TimedSwitch(self._t, lines, name, args, kwargs, is_lookup, origin.formula)
 
     def _note(self, site: Site, operation: Operation) -> Tensor | None:
         """A `Choose`. It adds the operation to `seen` if its branch may change during the solve."""
-        name, args, origin = self._call
+        call, origin = self._call
+        name = call.facts.name
+        args = call.args
+        timed = None
+        if not call.facts.is_in_place:
+            is_index = operation.is_lookup and name != "knots_until"
+            timed = self._timed(name, args, call.kwargs, origin, is_index)
         is_learned = origin.on_state or transforms_active()
         is_learned |= any(x.requires_grad for x in operation.operands)
         of_signal = name == "knots_until"
@@ -265,6 +338,7 @@ class Tracer:
                 self.signals[signal] = self.signals.get(signal, False) or jumps
                 return None
         elif operation.is_lookup and not is_learned:
+            self.indices += [timed] if timed and origin.on_time else []
             return None
         # Inside a custom Function or `no_grad`, the user has taken the gradient over.
         if not ((origin.on_state or origin.on_time) and torch.is_grad_enabled()):
@@ -281,6 +355,7 @@ class Tracer:
             of_signal=of_signal,
             is_clamped=origin.is_clamped,
             is_selected=origin.is_selected,
+            timed=timed,
         )
         self._latest = site
         return self._forced.get(site)

@@ -386,6 +386,12 @@ def is_undifferentiable_node(node: Node) -> bool:
     )
 
 
+@needs("torch._C._is_fwd_grad_enabled", fallback=lambda: not torch.is_grad_enabled())
+def inside_custom_function() -> bool:
+    """Whether a Function's `forward` is running. Unlike `no_grad`, it turns forward mode off."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
 def is_reentrant_checkpoint(node: Node) -> bool:
     """Its backward runs a pass of its own, and refuses to do that under `autograd.grad`."""
     return type(node).__name__ == "CheckpointFunctionBackward"

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
 from aca._torch.autograd import AccumulateGrad, node_number
+from aca._torch.transforms import inner_grad, transforms_active
 
 Edge = tuple[Any, int]
 """A node and the index of one of its results: how a graph refers to a tensor that is no leaf."""
@@ -222,3 +223,21 @@ def leads_beyond(results: list[Tensor], copies: list[Tensor]) -> bool:
     """Whether the results depend on a tensor that requires grad, besides leaves among `copies`."""
     own = {id(x) for x in copies if x.is_leaf}
     return len(own) < len(copies) or not own.issuperset(map(id, leaves_of(results)))
+
+
+def derivative(function: Callable[[Tensor], Tensor], at: Tensor) -> Tensor:
+    """The derivative of each element of the result by the same element of `at`, without a graph."""
+    return gradients_at(lambda inputs: function(inputs[0]).sum(), [at])[0]
+
+
+def gradients_at(function: Callable[[list[Tensor]], Tensor], at: list[Tensor]) -> list[Tensor]:
+    """The gradients of a scalar function by its inputs, without a graph."""
+    if transforms_active():
+        return [x.detach() for x in inner_grad(function, [x.detach() for x in at])]
+    with torch.enable_grad():
+        inputs = [x.detach().requires_grad_() for x in at]
+        total = function(inputs)
+    if not total.requires_grad:
+        return list(map(torch.zeros_like, at))
+    # The function's own tensors may hang on a graph that the caller has yet to use.
+    return list(torch.autograd.grad(total, inputs, retain_graph=True, materialize_grads=True))

@@ -32,6 +32,13 @@ def forward_mode_active() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+@needs("torch._C._functorch.get_interpreter_stack", fallback=lambda: 0)
+def derivative_levels() -> int:
+    """How many transforms that differentiate enclose the caller: two under `hessian`."""
+    stack = torch._C._functorch.get_interpreter_stack() or ()
+    return sum(level.key().name in ("Grad", "Jvp") for level in stack)
+
+
 @needs("torch._C._functorch.get_interpreter_stack", fallback=transforms_active)
 def vmap_active() -> bool:
     """Whether `vmap` encloses the caller, as it does under `jacfwd` too."""
@@ -62,6 +69,14 @@ def has_graph(tensor: Tensor) -> bool:
 def is_batched(tensor: Tensor) -> bool:
     """Whether a cotangent stands for many, as under `is_grads_batched` or `vmap`."""
     return transforms_active() or torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
+def has_derivative(tensor: Tensor) -> bool:
+    """Whether it has a graph at any level, or a tangent at the innermost."""
+    if has_graph(tensor):
+        return True
+    is_dual = forward_mode_active() and tensor.is_floating_point()
+    return is_dual and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def is_differentiated(results: list[Tensor]) -> bool:

@@ -30,9 +30,12 @@ def field_that(read):
 
 
 @every_read
-def test_learned_time_that_passes_through_python_is_refused(read):
+def test_learned_time_that_passes_through_python_is_right_or_refused(read):
+    t1 = leaf(2.0)
+    aca.solve(field_that(read), torch.zeros(1), t1=t1).z.backward()
+    assert t1.grad.item() == pytest.approx(math.cos(2), rel=1e-4)
     with pytest.raises(aca.OptionError, match="as a Python number"):
-        aca.solve(field_that(read), torch.zeros(1), t1=leaf(2.0))
+        aca.solve(field_that(read), torch.zeros(1), t1=t1, method="rk4", h=0.3)
 
 
 @pytest.mark.parametrize("name", ["item", "tolist"])
@@ -40,8 +43,9 @@ def test_compiled_field_cannot_hide_a_learned_time(name):
     def func(t, z):
         return math.cos(getattr(t, name)()) + 0 * z
 
-    with pytest.raises(aca.OptionError, match="as a Python number"):
-        aca.solve(torch.compile(func, backend="eager"), torch.zeros(1), t1=leaf(2.0))
+    t1 = leaf(2.0)
+    aca.solve(torch.compile(func, backend="eager"), torch.zeros(1), t1=t1).z.backward()
+    assert t1.grad.item() == pytest.approx(math.cos(2), rel=1e-4)
 
 
 @every_read

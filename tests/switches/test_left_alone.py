@@ -133,10 +133,11 @@ def test_branch_that_is_undefined_past_its_jump_raises():
         aca.solve(lambda t, h: -k - h.sqrt() if h > 0 else -k / 2, torch.ones(()), t1=3)
 
 
-def test_hidden_time_would_spoil_the_gradient_of_a_switch():
+def test_hidden_time_would_spoil_the_gradient_of_a_switch_with_fixed_steps():
     c = leaf(0.5)
+    options = {"method": "rk4", "h": 0.1, "switches": True}
     with pytest.raises(aca.OptionError, match=r"torch\.cos"):
-        aca.solve(lambda t, z: math.cos(t.item()) + (z > c), torch.zeros(()))
+        aca.solve(lambda t, z: math.cos(t.item()) + (z > c), torch.zeros(()), options)
 
 
 def test_declared_jumps_stay_in_the_scalar_loop():

@@ -68,7 +68,7 @@ def test_pulse_moves_a_system_at_rest(options, graphs):
     solution = aca.solve(lambda t, z: (z[1], u(t) - z[1] - z[0]), z0, options, t1=5, rtol=1e-6)
     assert solution.z[0].item() == pytest.approx(0.04192, 1e-3)
     assert sum(abs(t - 3) < 1e-9 for t in solution.stats.step_times) == 1
-    assert not any(abs(t - 4.3) < 1e-9 for t in solution.stats.step_times)
+    assert not any(abs(t - 1.3) < 1e-9 for t in solution.stats.step_times)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -156,7 +156,9 @@ def test_turns_wait_once(device, options):
 
         def forward(times=times):
             field = lambda t, z: func(t[..., None], z)  # noqa: E731
-            return aca.solve(field, z0, options, t_eval=times)
+            # At a tighter tolerance, up to fifty long steps are sampled, and those wait more.
+            rtol = None if "h" in options else 1e-5
+            return aca.solve(field, z0, options, t_eval=times, rtol=rtol)
 
         solution, forwards = count_waits(forward, device)
         _, backwards = count_waits(solution.z.sin().sum().backward, device)

@@ -32,6 +32,8 @@ ROUGHNESS_IF_LARGE = 0.25
 """The weight of roughness in a large model, whose many kinks average out."""
 KINK = 0.01
 """The most of a step's relative error that a large model's kinks and outputs can explain."""
+LONE_KINK = 1e4
+"""Roughness that is this many times the error of the fast modes comes from a single kink."""
 MOST_EXCUSED = 3
 """The most by which kinks divide an error. Two stages cannot tell a kink from a fast mode."""
 MOST_WATCHED = 2048
@@ -136,6 +138,9 @@ class ErrorControl:
         As a share of the reserve, that costs
 
             fast / budget + (max(rough, of_shares) / budget)²
+
+        A lone kink's estimate depends on where in the step it lies, and may be several times too
+        small. So its `rough` is added to `fast` there.
         """
         nan_if_overflowed = 0 * found.cotangent
         size = np.maximum(found.cotangent, self.floor) + nan_if_overflowed
@@ -156,7 +161,8 @@ class ErrorControl:
         may_use_reserve = is_whole and not self._step_limit
         if error <= 1 or not may_use_reserve:
             return error
-        cost = fast / self._budget + (np.maximum(rough, of_shares) / self._budget) ** 2
+        of_kink = np.where(rough > LONE_KINK * fast, rough, 0)
+        cost = (fast + of_kink) / self._budget + (np.maximum(rough, of_shares) / self._budget) ** 2
         self._cost = np.where(errors > limit, cost, 0)
         of_half_reserve = 2 * self._cost / self._reserve
         return self._largest(np.minimum(errors / limit, of_half_reserve))
@@ -167,6 +173,10 @@ class ErrorControl:
         self.add_shares(found.shares)
         self._reserve = self._reserve - self._cost
         self.floor = np.fmax(self.floor, EXTINCT * found.cotangent)
+
+    def is_without_share(self, count: int) -> Array:
+        """For each of the `count` watched gradients, whether it is still exactly zero."""
+        return np.broadcast_to(self._share_sums, count) == 0
 
     def hardest_samples(self) -> list[int]:
         """The samples whose errors have set the length of the latest substep."""

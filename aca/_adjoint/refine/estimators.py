@@ -35,8 +35,10 @@ from aca._adjoint.refine.control import (
     Estimate,
 )
 from aca._adjoint.sweep import Pull
+from aca._field.recorder import Recording
 from aca._field.replayer import Cotangents, Receiver, filled, fresh_leaves
 from aca._problem.problem import Problem
+from aca._stepping.dense import is_interpolant_table
 from aca._torch.autograd import next_node_number, unrecorded
 from aca._torch.graphs import nodes_since, place_of
 from aca.solvers.algebra import Scalar, State, as_float, product, sample_norms, weighted_sum
@@ -46,6 +48,8 @@ from aca.solvers.rosenbrock import ROUNDINGS as ROSENBROCK_ROUNDINGS
 from aca.solvers.stepper import Carry, Interval, Step, Stepper, Stepping, Transform, VectorField
 from aca.solvers.tolerance import Tolerance
 from aca.solvers.transfer import upload
+
+_PIECES_PER_STEP = 4
 
 Shares = dict[int, Tensor]
 """For watched tensors, a matrix whose rows are sums of sampled shares of the gradient."""
@@ -96,9 +100,26 @@ class EstimatorFactory:
         matrices = [x for x in unique.values() if x.dim() > 1]
         is_network = self.has_layers or len(matrices) > 1
         most_if_small = FEW_PARAMETERS if is_network else MOST_WATCHED
-        is_small = count <= most_if_small and not self.is_loose
+        # Any one coefficient of a forcing may be the fast one, however many there are.
+        is_forced = self.watches_all and not is_network
+        is_small = (count <= most_if_small or is_forced) and not self.is_loose
         is_watched = is_small or self.watches_all or not is_network
         return Watchlist(unique if is_watched else {}, is_small)
+
+
+def worth_watching(
+    tensors: dict[int, Tensor], recording: Recording, steps: int
+) -> dict[int, Tensor]:
+    """Those of a recording's `tensors` whose gradients matter element by element.
+
+    Another solve's dense output is a smooth function cut into pieces. The errors of the pieces'
+    gradients cancel, unless this solve's `steps` are too few to follow that function.
+    """
+
+    def is_followed(table: Tensor) -> bool:
+        return is_interpolant_table(table) and len(table) <= _PIECES_PER_STEP * steps
+
+    return {i: x for i, x in tensors.items() if not is_followed(recording.tensors[i])}
 
 
 class Watchlist:
@@ -115,7 +136,8 @@ class Watchlist:
         for key, x in tensors.items():
             count = 1
             if is_small:
-                count = 2 * x.numel() if x.is_complex() else x.numel()
+                numbers = 2 * x.numel() if x.is_complex() else x.numel()
+                count = len(range(0, numbers, _stride(numbers)))
             self.columns[key] = range(self.size, self.size + count)
             self.size += count
         self._blank_samples: dict[int, Tensor] = {}
@@ -233,9 +255,12 @@ def sampled(x: Tensor) -> Tensor:
         x = torch.view_as_real(x.resolve_conj())
     flat = x.flatten()
     if len(flat) > MOST_WATCHED:
-        stride = (len(flat) // MOST_WATCHED) | 1  # odd, so as not to follow one column
-        flat = flat[::stride]
+        flat = flat[:: _stride(len(flat))]
     return flat if flat.itemsize >= 4 else flat.float()
+
+
+def _stride(numbers: int) -> int:
+    return (numbers // MOST_WATCHED) | 1  # odd, so as not to follow one column
 
 
 class NullRuleEstimator(Estimator):

@@ -8,6 +8,7 @@ The derivative of a step's error estimate estimates the error of its derivative.
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, partial
 from typing import TypeVar
@@ -30,7 +31,13 @@ from aca._problem.problem import Problem, Retake
 from aca._torch.autograd import hooks_muted
 from aca._torch.graphs import leaves_of
 from aca._torch.host import on_tangents, to_host
-from aca._torch.transforms import has_graph, inner_vjp, level_with_graph, transforms_active
+from aca._torch.transforms import (
+    derivative_levels,
+    has_graph,
+    inner_vjp,
+    level_with_graph,
+    transforms_active,
+)
 from aca.solvers.algebra import Scalar, State, sample_norms, split_states, spread
 from aca.solvers.order import Array
 from aca.solvers.stepper import Step, VectorField
@@ -68,6 +75,9 @@ class StepLimiter:
         self._peak = 0.0
         """The largest norm that a tangent has had."""
         self._has_failed = False
+        self._is_second_order = derivative_levels() > 1
+        self._is_stationary = False
+        """Whether a first derivative is zero. That at a point nearby then stands for the second."""
 
     @np.errstate(all="ignore")
     def __call__(self, field: VectorField, step: Step, h: Scalar, retake: Retake) -> Scalar:
@@ -78,6 +88,10 @@ class StepLimiter:
         """
         lengths = h if isinstance(h, Tensor) else step.z1[0].real.new_tensor(h)
         found = self._of_tangents(field, step, lengths)
+        if found and self._is_stationary:
+            trial = TrialEvaluator(self._field)
+            with trial.undoing_effects(), trial.nudging_learned():
+                found += self._of_tangents(*retake(step.z0), lengths)
         if not found and torch.is_grad_enabled() and any(map(has_graph, step.z1)):
             found = self._of_probe(field, step, lengths, retake)
         order = self._stepper.error_order or 1
@@ -111,6 +125,7 @@ class StepLimiter:
             error, before, after, least, h = to_host([x.to(rows[0]) for x in rows]).astype(float)
             size = np.fmax(np.fmax(before, after), EXTINCT * self._peak)
             self._peak = np.fmax.reduce(before, initial=self._peak)
+            self._is_stationary |= self._is_second_order and not (after + (h == 0)).all()
             found.append(np.array([(error - least) / size, h]))
 
         on_tangents(read, [*estimate, *step.z0, *step.z1], [noise, lengths])
@@ -138,6 +153,9 @@ class StepLimiter:
         if transforms_active():  # else the shares' pullbacks would run through all earlier steps
             change = [end - start.detach() for start, end in zip(step.z0, z1, strict=True)]
             shares, share_errors = self._shares(of_z1, change, estimate)
+            if self._is_second_order and not (self._is_stationary or shares.all()):
+                self._is_stationary = True
+                return self._of_probe(field, step, lengths, retake)
             worst = 0.0
             if len(shares):
                 worst = self._errors.of_shares(shares, share_errors, np.nansum(noise))
@@ -152,7 +170,11 @@ class StepLimiter:
         """The step's result and its error estimate, and the pullback of both to its input."""
 
         def take(z: State) -> tuple[State, State]:
-            with TrialEvaluator(self._field).on_clones():
+            trial = TrialEvaluator(self._field)
+            with (
+                trial.on_clones(),
+                trial.nudging_learned() if self._is_stationary else nullcontext(),
+            ):
                 field, again = retake(z)
                 return again.z1, self._stepper.errors(field, again)[0]
 

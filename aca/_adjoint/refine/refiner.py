@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import compress
+from itertools import compress, pairwise
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -22,13 +22,13 @@ from aca._adjoint.refine.control import (
     Estimate,
     RandomCotangent,
 )
-from aca._adjoint.refine.estimators import Estimator, EstimatorFactory
+from aca._adjoint.refine.estimators import Estimator, EstimatorFactory, worth_watching
 from aca._adjoint.refine.substeps import OpenSubsteps, Substeps
 from aca._adjoint.sweep import Measuring, Pullback, SplitStep, sweep
 from aca._adjoint.tape import StepInput, Tape
 from aca._errors import Interrupted, SolveError, StepLimitError, StepSizeError, warn
 from aca._field.replayer import Cotangents, Share, filled
-from aca._problem.problem import GradientControl, Problem
+from aca._problem.problem import Chord, GradientControl, Problem
 from aca._stats import Stats
 from aca.solvers.algebra import State, spread
 from aca.solvers.control import AdaptiveController, Stalled
@@ -58,6 +58,8 @@ class Refinement:
     always_refined: Container[int]
     """Steps of which an estimator can tell nothing. They are always refined."""
     stats: Stats
+    examined: Problem | None
+    """The problem without its start, if its steps are examined for kinks."""
 
     @classmethod
     def of(
@@ -72,7 +74,10 @@ class Refinement:
         estimators = EstimatorFactory.of(problem, reuses_graphs)
         if control is None or estimators is None:
             return None
-        return cls(control, problem.aimed_rtol, estimators, open_step, always_refined, stats)
+        # The start may hold the caller's graph, and a store may have offloaded it.
+        examined = replace(problem, z0=[]) if problem.examines_steps else None
+        rtol = problem.aimed_rtol
+        return cls(control, rtol, estimators, open_step, always_refined, stats, examined)
 
 
 class Accepted(NamedTuple):
@@ -125,7 +130,8 @@ class Refiner:
         self._control = refinement.control
         eps = tape.replayer.recording.precision.low_eps
         self._errors = ErrorControl(self._control.step_limit, refinement.rtol, tape.steps, eps)
-        self._watched = refinement.estimators.watched(tape.field_tensors)
+        tensors = worth_watching(tape.field_tensors, tape.replayer.recording, tape.steps)
+        self._watched = refinement.estimators.watched(tensors)
         self._resolved: Array | None = None
         """For each sample, the length that the substeps reached, if the last step was refined."""
         self._last_error = math.inf
@@ -147,11 +153,12 @@ class Refiner:
                 warn(_not_finite(self._singular_time))
         return of_z0
 
-    def find_splits(self) -> Splits:
+    def find_splits(self, refuses_kinks: bool = False) -> Splits:
         """For each step that some cotangent would need split, the fractions at which to split it.
 
         This is for a pass that cannot look at its own cotangents. A random one stands in for them.
         """
+        refuse_kink = self._kink_refusal() if refuses_kinks else None
         tape = self._tape
         splits: Splits = {}
         probe = RandomCotangent(self._refinement.estimators.batch_dims)
@@ -168,10 +175,26 @@ class Refiner:
                     # The last `pulled` is that of the earliest substep, and so of the whole step.
                     for s, pulled in self._substeps(n, substeps, cotangent, is_trial=True):  # noqa: B007
                         splits[n].insert(0, s)
+                if refuse_kink is not None:
+                    for s0, s1 in pairwise(splits.get(n, (0.0, 1.0))):
+                        refuse_kink(substeps.chord(s0, s1))
                 members = len(cotangent)
                 probe.carry(filled(pulled[:members], cotangent), held_back=n in splits)
         self._stats.refined = len(splits)
         return splits
+
+    def _kink_refusal(self) -> Callable[[Chord], None] | None:
+        problem = self._refinement.examined
+        if problem is None or problem.examiner is None:
+            return None
+        z0 = self._tape.checkpoints[0].z[: len(problem.field.layout.shapes)]
+        return partial(problem.examiner.refuse_kink, replace(problem, z0=z0))
+
+    def stationary_tensors(self) -> State:
+        """After a pass, the watched tensors in which some gradient is exactly zero."""
+        is_zero = self._errors.is_without_share(self._watched.size)
+        columns = self._watched.columns
+        return [x for key, x in self._watched.tensors.items() if is_zero[columns[key]].any()]
 
     def split_steps(self, fractions: Splits) -> dict[int, SplitStep]:
         """The means to take the steps that `find_splits` has found."""

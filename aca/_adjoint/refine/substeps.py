@@ -33,7 +33,8 @@ from aca._adjoint.stagewise import stagewise_field
 from aca._adjoint.tape import ScalarLog, StepInput, Tape
 from aca._field.replayer import Cotangents, filled, fresh_leaves
 from aca._field.side_effects import Snapshot
-from aca._problem.problem import ScalarProblem
+from aca._field.trial import nudging
+from aca._problem.problem import Chord, ScalarProblem
 from aca._problem.timelines import GivenTime
 from aca._stepping.batched.step import BatchedInterpolant, UnitStep, to_device
 from aca._stepping.dense import Reading
@@ -43,7 +44,7 @@ from aca._torch.host import to_host
 from aca.solvers.algebra import Scalar, State, sample_norms, select, split_states, spread
 from aca.solvers.interpolation import interpolate
 from aca.solvers.methods import named_stepper
-from aca.solvers.stepper import Step, Stepper, Stepping, Transform
+from aca.solvers.stepper import Interval, Step, Stepper, Stepping, Transform
 
 
 class Substeps(ABC):
@@ -97,6 +98,27 @@ class Substeps(ABC):
     @abstractmethod
     def _interpolate(self, s: float) -> State:
         """The recorded step's own value at the fraction s."""
+
+    @abstractmethod
+    def _interval(self, s0: float, s1: float) -> Interval:
+        """The part's true times."""
+
+    def chord(self, s0: float, s1: float) -> Chord:
+        """The part's ends. This leaves the field's side effects as at the step's start."""
+        _, _, first, last = self._interval(s0, s1)
+        chord = Chord(first, self._state_at(s0), last, self._state_at(s1))
+        self._replayer.effects.restore(self._effects)
+        return chord
+
+    def nudge(self, tensors: State) -> None:
+        """From now on, take the parts with these tensors of the field changed a little."""
+        field = self._field
+
+        def nudged_field(t: Scalar, z: State, transform: Transform | None = None) -> State:
+            with nudging(tensors):
+                return field(t, z, transform)
+
+        self._field = nudged_field
 
     def pull(
         self, s0: float, s1: float, cotangent: State, estimator: Estimator | None, reads: bool
@@ -224,7 +246,7 @@ class ScalarSubsteps(Substeps):
     ) -> Cotangents:
         if estimator is not None and not (reads and self._outputs.times[self._rows(s0, s1)]):
             # A compiled tape can pull back a part that holds no output.
-            interval = self._tape.timeline.interval(self._time(s0), self._time(s1))
+            interval = self._interval(s0, s1)
             compiled = self._tape.pull_substep(interval, partial(self._state_at, s0), cotangent)
             if compiled is not None:
                 pulled, estimator.norms = compiled
@@ -240,8 +262,11 @@ class ScalarSubsteps(Substeps):
     def _step(self, stepper: Stepping, s0: float, s1: float, state: State) -> Step:
         field = self._steady_field
         self._restore_effects(s0)
-        interval = self._tape.timeline.interval(self._time(s0), self._time(s1))
+        interval = self._interval(s0, s1)
         return stepper.step(field, interval, state, stepper.start(field, interval.first, state))
+
+    def _interval(self, s0: float, s1: float) -> Interval:
+        return self._tape.timeline.interval(self._time(s0), self._time(s1))
 
     def _read_outputs(self, step: Step, s0: float, s1: float) -> ResultsAndCotangents:
         rows = self._rows(s0, s1)
@@ -485,17 +510,24 @@ class BatchedSubsteps(Substeps):
     ) -> BatchedInterpolant:
         """Take the part from s0 to s1. Without `reads`, only the interpolant's ends are of use."""
         problem = self._tape.problem
-        decisions = self._decisions
-        active = decisions.active
+        active = self._decisions.active
         *z, t = state
         self._replayer.effects.restore(self._recorded.effects if s0 else self._effects)
-        start = problem.step_start(t)
-        end = problem.timeline.with_grad(decisions.end, decisions.stop)
-        t0 = torch.lerp(start, end, s0)
-        t1 = torch.lerp(start, end, s1)
+        t0, t1 = self._signed_times(t, s0, s1)
         unit = UnitStep(problem, self._steady_field, t0, t1, z, active, self._tape.log.fallback)
         unit.take(self.stepper.choose, stepper=stepper)
         return unit.interpolant(active, active if reads else None)
+
+    def _signed_times(self, t: Tensor, s0: float, s1: float) -> tuple[Tensor, Tensor]:
+        """The ends of a part, of the steps that begin at `t`."""
+        problem = self._tape.problem
+        start = problem.step_start(t)
+        end = problem.timeline.with_grad(self._decisions.end, self._decisions.stop)
+        return torch.lerp(start, end, s0), torch.lerp(start, end, s1)
+
+    def _interval(self, s0: float, s1: float) -> Interval:
+        t0, t1 = self._signed_times(self._t, s0, s1)
+        return self._tape.problem.timeline.interval(t0, torch.where(self._decisions.active, t1, t0))
 
     def _interpolate(self, s: float) -> State:
         return self._recorded.interpolant.at_one(torch.full_like(self._t, s))

@@ -39,6 +39,7 @@ from aca._stepping.batched.solution import output_table
 from aca._stepping.batched.step import UnitStep
 from aca._switches.detection import detect
 from aca._switches.holding import Site
+from aca._switches.rewriting import undeclared
 from aca._torch.compiler import example_tensor, outside_export
 from aca.solvers.algebra import Scalar, State, select, spread
 from aca.solvers.runge_kutta import RungeKutta
@@ -249,7 +250,12 @@ def _find_switches(transcript: Transcript, options: Options) -> list[Site]:
         z = problem.field.copy_inputs(problem.z0)
         slope, problem.field.traits = watch_call(problem.field.invoke, t, z)
     # An error must not pass for the absence of switches, as it does if nothing is differentiated.
-    return list(detect(problem, slope, differentiates=True).switches)
+    findings = detect(problem, slope, differentiates=True)
+    if findings.changes is not None:
+        is_missing = len(undeclared(problem, findings.changes.of_switches)) > 0
+        if is_missing or problem.options.jump_t is None:  # then only kinks in time may stay
+            findings = detect(problem, slope, differentiates=True, locates_times=False)
+    return list(findings.switches)
 
 
 def _example_problem(field: RealField, z0: State, options: Options) -> Problem:

@@ -16,7 +16,8 @@ from aca._compile.native.lowering import Lowered
 from aca._torch.interrupts import release_signal
 from aca.solvers.algebra import State
 
-_OUTCOME_NAMES = "failure t h error accepted rejected evaluations jacobians outputs refined probes"
+_OUTCOME_NAMES = "failure t h error accepted rejected evaluations jacobians outputs refined"
+_OUTCOME_NAMES += " probes chords"
 OUTCOME = np.dtype([(name, float) for name in _OUTCOME_NAMES.split()])
 """How one sample's pass went. Its "failure" is a `Failure` of the batched loop."""
 _MOST_CHUNKS = 32  # of a batch, whatever the number of threads, so that sums have one order
@@ -45,7 +46,7 @@ class EngineProblem(ctypes.Structure):
         *_fields(c_double, "samples_at_rest samples_in_motion"),
         *_fields(c_double, "time_eps rtol eps step_limit"),
         *_fields(c_int64, "samples neval_max is_adaptive minds_peaks stops_at_nan"),
-        *_fields(c_int64, "is_checked is_small"),
+        *_fields(c_int64, "is_checked is_small seeks_jumps"),
         ("groups", c_void_p),
         ("group_count", c_int64),
         ("own_slots", c_void_p),
@@ -81,8 +82,9 @@ class Engine:
         library.new_paths.argtypes = [c_int64]
         library.new_paths.restype = c_void_p
         library.free_paths.argtypes = [c_void_p]
-        library.step_times.argtypes = [c_void_p, c_int64]
-        library.step_times.restype = ctypes.POINTER(c_double)
+        for of_path in (library.step_times, library.chords):
+            of_path.argtypes = [c_void_p, c_int64]
+            of_path.restype = ctypes.POINTER(c_double)
         assert library.problem_size() == ctypes.sizeof(EngineProblem)
 
     def chunks(self, samples: int) -> list[tuple[int, int]]:
@@ -135,6 +137,11 @@ class Paths:
 
     def times(self, sample: int, steps: int) -> list[float]:
         return self._library.step_times(self.address, sample)[: steps + 1]
+
+    def chords(self, sample: int, count: int, states: int) -> np.ndarray:
+        """The steps that may hold a jump, of shape (count, two ends, the states and the time)."""
+        flat = self._library.chords(self.address, sample)[: count * 2 * (states + 1)]
+        return np.reshape(flat, (count, 2, states + 1))
 
 
 def with_inputs(settings: EngineProblem, field: Lowered, z0: State, roots: State) -> EngineProblem:

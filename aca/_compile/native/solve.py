@@ -29,7 +29,7 @@ from aca._compile.signature import evaluate_and_record
 from aca._field.inference import ordinary
 from aca._options import changed
 from aca._problem.defaults import fit_to_field, scales_atol
-from aca._problem.problem import BatchedProblem, Problem, ScalarProblem
+from aca._problem.problem import BatchedProblem, Chord, Problem, ScalarProblem
 from aca._solution import Solution, reported_dtype
 from aca._stats import Stats
 from aca._stepping.batched import failures
@@ -146,6 +146,8 @@ class NativeSolve:
         engine.run(given, lambda _, first, last: engine.library.solve(*head, first, last, *tail))
 
         self._count(stats, paths, outcomes, state_bytes=z0[0].nbytes if records else 0)
+        if outcomes["chords"].any():
+            self._examine(paths, outcomes["chords"].astype(int), z0)
         has_failed = outcomes["failure"] != Failure.NONE
         if has_failed.any():
             self._raise_if_due(outcomes, has_failed)
@@ -187,6 +189,27 @@ class NativeSolve:
             failed=failed,
         )
         return read_out_afterwards(problem, solution)  # the states are too small to matter
+
+    def _examine(self, paths: Paths, counts: np.ndarray, z0: np.ndarray) -> None:
+        """Look at the steps in which the engine has found a jump, one of each sample at a time."""
+        problem = fit_to_field(self._problem, self._slope)
+        assert problem.examiner is not None
+        directions, starts, *_ = self._times.spans.T
+        at_start = np.column_stack([z0, directions * starts])
+        found = {
+            i: paths.chords(i, counts[i], z0.shape[1]) for i in np.flatnonzero(counts).tolist()
+        }
+        batch = problem.z0[0].shape[: int(problem.options.per_sample)]
+        for n in range(counts.max()):
+            ends = np.stack([at_start, at_start])
+            for sample in np.flatnonzero(counts > n):
+                ends[:, sample] = found[sample][n]
+            first, last = (
+                split(x[:, :-1].astype(z0.dtype), problem.field.layout.shapes, leading=[])
+                for x in ends
+            )
+            t0, t1 = torch.from_numpy(ends[..., -1]).reshape(2, *batch)
+            problem.examiner.refuse_jump(problem, Chord(t0, first, t1, last), True)
 
     def _count(self, stats: Stats, paths: Paths, outcomes: np.ndarray, state_bytes: int) -> None:
         """Of a batch, the counts are those of the sample that made the most attempts."""

@@ -17,11 +17,11 @@ from aca._stepping.events import (
     EventFunction,
     NearZero,
     Scan,
-    derivative,
     longest_step,
     narrow,
 )
 from aca._stepping.leaps import look_beside_leaps, refuse_touch
+from aca._torch.graphs import derivative
 from aca._torch.host import is_any
 from aca.solvers.algebra import State, resolution, select
 
@@ -99,6 +99,10 @@ class EventWatch:
         self._was_at_start = self._is_at_start
         self._is_at_start = self._is_at_start & ~moved
         return moved & (self._scan.may_cross() | (self._near.band >= 0).any(-1))
+
+    def take_back_scan(self) -> None:
+        """Some of the steps just scanned are rejected after all, and the scan will be repeated."""
+        self._is_at_start = self._was_at_start
 
     def longest_step(self) -> Tensor:
         """For each sample, the longest next step that resolves the event function."""

@@ -6,10 +6,12 @@ from contextlib import nullcontext
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from aca._errors import Interrupted, StepLimitError
 from aca._field.side_effects import saved_draws
-from aca._problem.problem import BatchedProblem
+from aca._problem.problem import BatchedProblem, Chord
+from aca._problem.slivers import sliver_length
 from aca._stats import Stats
 from aca._stepping.batched import failures
 from aca._stepping.batched.attempt import Attempt, Attempter, Listener, Report, Steps, conclude
@@ -29,7 +31,7 @@ from aca._stepping.batched.step import (
 from aca._stepping.events import FLAT_EVENT, EventFunction
 from aca._stepping.progress import time_bar
 from aca._stepping.readout import Readout
-from aca._stepping.sampling import missed_in_batch
+from aca._stepping.sampling import has_long_step, missed_in_batch
 from aca._stepping.stiff.steady import SteadyWatch, never_settles
 from aca._torch.host import is_any, to_host
 from aca._torch.transforms import has_graph, is_differentiated, transforms_active
@@ -74,7 +76,15 @@ class BatchedLoop:
             self.events = EventWatch(problem, event, differentiates)
         exact_derivatives = EXACT_DERIVATIVES if self._has_graph else 1
         self.finisher = Finisher(problem, event, exact_derivatives)
-        self._samples_steps = bool(problem.input_guard and problem.input_guard.samples_at_rest)
+        self._spans: np.ndarray | None = None
+        """Each sample's span on the host, if long steps are sampled."""
+        if problem.input_guard is not None and problem.input_guard.samples_at_rest:
+            (self._spans,) = to_host([problem.span()])
+        self._interrupted_h: Tensor | None = None
+        """If resets need slivers: the step that each sample takes after its sliver, or else 0."""
+        if problem.options.on_event is not None and problem.needs_slivers:
+            self._interrupted_h = torch.zeros_like(problem.timeline.start)
+        self._rough_steps = problem.rough_steps()
         self._steady = SteadyWatch(problem, field) if problem.settles else None
         self.no_gradient: str | None = None
         """Why the results cannot be differentiated, if they cannot."""
@@ -132,12 +142,19 @@ class BatchedLoop:
         problem = self._problem
         take_back_draws = saved_draws(clock.t.device) if self._has_graph else None
         attempt, steps = self._attempter.attempt(clock, self.state, self.fallback)
-        if self._samples_steps:
-            attempt = self._look_for_inputs(clock, attempt, steps)
-        attempt, hits, report = self._look_for_events(clock, attempt, steps)
+        report = self._report(clock, attempt, steps)
+        if self._spans is not None and has_long_step(problem, report.h, report.error, self._spans):
+            attempt, report = self._look_for_inputs(clock, attempt, steps, report)
+        attempt, hits, report = self._look_for_events(clock, attempt, report)
         problem.field.check_results()
         if any_set(report.failure):
             self._fail(clock, attempt)
+        is_rough = (
+            self._rough_steps
+            and self._rough_steps.judge(
+                report.t, report.decisions.end, report.error, report.decisions.accepted
+            ).any()
+        )
         if not any_set(report.decisions.accepted):
             self._note(clock, attempt, report)
             return any_set(report.is_running)
@@ -156,12 +173,53 @@ class BatchedLoop:
         summary = Summary.of(report.decisions, report.t, lists_samples)
         interpolant = steps.interpolant_for(attempt.decisions, summary)
         del steps  # frees the stages that the interpolant does not need
+        if is_rough:
+            self._examine(clock, attempt.decisions, interpolant, hits)
+        if self._rough_steps:
+            is_cut_short = report.next_t != report.decisions.end
+            self._rough_steps.restart(
+                report.decisions.accepted & (is_cut_short | (report.decisions.jump >= 0))
+            )
         self._note(clock, attempt, report)
         before = self.state
         self._finish(interpolant, attempt.decisions, summary, hits, report)
+        if self._interrupted_h is not None:
+            self._take_slivers(self._interrupted_h, attempt.decisions, hits)
         if self._steady is not None:
             return self._look_for_rest(self._steady, clock, before, attempt.decisions, hits)
         return any_set(report.is_running)
+
+    def _examine(
+        self,
+        clock: Clock,
+        decisions: Decisions,
+        interpolant: BatchedInterpolant,
+        hits: EventHits | None,
+    ) -> None:
+        """A sample that has not taken its whole step gets a chord of no length."""
+        problem = self._problem
+        is_whole = decisions.active if hits is None else decisions.active & ~hits.fires
+        start = problem.timeline.start
+        t0, t1 = (torch.where(is_whole, t, start) for t in (clock.t, decisions.end))
+        z0, z1 = (select(is_whole, z, self.fallback) for z in (interpolant.z0, interpolant.z1))
+        interval = problem.timeline.interval(t0, t1)
+        last = torch.where(is_whole, interval.last, interval.first)
+        assert problem.examiner is not None
+        problem.examiner.refuse_jump(
+            problem, Chord(interval.first, z0, last, z1), self._listener.records
+        )
+
+    def _take_slivers(
+        self, interrupted_h: Tensor, decisions: Decisions, hits: EventHits | None
+    ) -> None:
+        """Make the step after a reset a sliver, and go on after that as if it had not come."""
+        clock = self.clock
+        h = clock.controller.h.maximum(interrupted_h * decisions.accepted)
+        self._interrupted_h = interrupted_h * ~decisions.accepted
+        if hits is not None:
+            self._interrupted_h = torch.where(hits.resets, h, self._interrupted_h)
+            h = torch.where(hits.resets, h.minimum(sliver_length(self._problem, clock.t)), h)
+        self.clock = clock._replace(controller=clock.controller._replace(h=h))
 
     def _look_for_rest(
         self,
@@ -195,7 +253,9 @@ class BatchedLoop:
         self.clock = after._replace(running=running, controller=controller)
         return is_any(running)
 
-    def _look_for_inputs(self, clock: Clock, attempt: Attempt, steps: Steps) -> Attempt:
+    def _look_for_inputs(
+        self, clock: Clock, attempt: Attempt, steps: Steps, report: Report
+    ) -> tuple[Attempt, Report]:
         """The attempt with those steps rejected that have passed over an input."""
         problem = self._problem
         decisions = attempt.decisions
@@ -204,24 +264,32 @@ class BatchedLoop:
         end = torch.where(decisions.accepted, decisions.end, clock.t)
         longest = missed_in_batch(problem, interpolant, clock.t, end, attempt.verdict.error)
         if longest is None:
-            return attempt
+            return attempt, report
         verdict = rejecting(problem, clock, attempt.proposal, attempt.verdict, longest)
-        return conclude(problem, clock, attempt.proposal, verdict)
+        attempt = conclude(problem, clock, attempt.proposal, verdict)
+        if self.events is not None:
+            self.events.take_back_scan()
+        return attempt, self._report(clock, attempt, steps)
+
+    def _report(self, clock: Clock, attempt: Attempt, steps: Steps) -> Report:
+        """Tell the host of the attempt, and whether its steps may hold an event."""
+        if self.events is None:
+            return Report.read(attempt.facts)
+        decisions = attempt.decisions
+        interpolant = steps.interpolant(decisions.active, decisions.active)
+        may_cross = self.events.scan(
+            clock.t, decisions.end, interpolant, decisions.accepted, self.fallback
+        )
+        return Report.read(attempt.facts, may_cross)
 
     def _look_for_events(
-        self, clock: Clock, attempt: Attempt, steps: Steps
+        self, clock: Clock, attempt: Attempt, report: Report
     ) -> tuple[Attempt, EventHits | None, Report]:
         """The attempt as any events have cut it short, those events, and the host's report."""
         problem = self._problem
         events = self.events
         if events is None:
-            return attempt, None, Report.read(attempt.facts)
-        decisions = attempt.decisions
-        interpolant = steps.interpolant(decisions.active, decisions.active)
-        may_cross = events.scan(
-            clock.t, decisions.end, interpolant, decisions.accepted, self.fallback
-        )
-        report = Report.read(attempt.facts, may_cross)
+            return attempt, None, report
         hits = None
         if np.any(report.may_cross):
             verdict, hits = events.locate(attempt.verdict)

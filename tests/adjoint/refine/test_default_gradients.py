@@ -288,3 +288,34 @@ def test_second_derivative_of_a_stiff_model_stage_by_stage():
         lambda t, z: torch.stack([-p * z[1], 300 * (z[0] - z[1])]), torch.tensor([1.0, 0]), options
     ).z
     assert second_derivative(z[0], p) == pytest.approx(0.2872, 1e-3)
+
+
+@pytest.mark.parametrize("start", [0.0, 1.0])
+def test_many_coefficients_of_a_forcing_are_as_accurate_as_few(start):
+    coefficients = torch.zeros(3000, dtype=torch.float64, requires_grad=True)
+    rates = torch.linspace(0.1, 100, 3000, dtype=torch.float64)
+    z0 = torch.tensor(start, dtype=torch.float64)
+    aca.solve(lambda t, z: coefficients @ (rates * t).cos() - z, z0).z.backward()
+    expected = (rates.cos() + rates * rates.sin() - math.exp(-1)) / (1 + rates**2)
+    assert (coefficients.grad - expected).norm() < 1e-4 * expected.norm()
+
+
+@pytest.mark.parametrize("entry", ["solve", "odeint"])
+def test_dense_output_as_an_input_is_not_refined(entry):
+    p = torch.tensor(1.3, dtype=torch.float64, requires_grad=True)
+    z0 = torch.tensor([1.0, 0.0], dtype=torch.float64)
+    x = aca.solve(lambda t, z: torch.stack([z[1], -p * z[0]]), z0, t1=5, dense_output=True)
+    calls = np.zeros(1)
+
+    def func(t, y):
+        calls[:] += 1
+        return x.evaluate(t)[0]
+
+    if entry == "solve":
+        y = aca.solve(func, z0[1], t1=5).z
+    else:
+        y = aca.odeint(func, z0[1], torch.tensor([0.0, 5.0]))[-1]
+    forward_calls = calls.item()
+    (expected,) = torch.autograd.grad((5 * p.sqrt()).sin() / p.sqrt(), p)
+    assert torch.autograd.grad(y, p)[0].item() == pytest.approx(expected.item(), rel=1e-4)
+    assert calls.item() <= 2 * forward_calls

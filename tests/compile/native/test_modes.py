@@ -112,8 +112,8 @@ AFTER_THE_PULSE = math.exp(-3) + 1000 * (math.exp(-0.3 * 3.98) - math.exp(-0.3 *
 
 
 @pytest.mark.parametrize("mode", [nullcontext, torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize(("func", "start"), [(pulse, [1.0]), (pulse_by_a_clock, [1.0, 0.0])])
-def test_pulse_is_refused_where_steps_could_miss_it(func, start, mode):
+def test_pulse_is_refused_where_steps_could_miss_it(mode):
+    func, start = pulse_by_a_clock, [1.0, 0.0]
     refusal = r"jumps, at .*test_modes.py.*compile=True.*jump_t"
     with mode():
         aca.solve(func, torch.tensor(start), STEPS, compile="native")  # which must not vouch for it
@@ -124,10 +124,10 @@ def test_pulse_is_refused_where_steps_could_miss_it(func, start, mode):
 
 @pytest.mark.parametrize("mode", [nullcontext, torch.no_grad, torch.inference_mode])
 @pytest.mark.mostly_slow(3)
-def test_pulse_is_right_by_either_remedy(mode, monkeypatch):
+def test_pulse_in_time_alone_is_right(mode, monkeypatch):
     monkeypatch.setattr("aca._compile.inductor.program.compile_graph", as_traced)
     listed = {"compile": "native", "jump_t": [6, 6.02]}
-    for options in (listed | {"switches": False}, listed, {"compile": True}):
+    for options in (listed | {"switches": False}, listed, {"compile": "native"}):
         with mode():
             z = aca.prepare(pulse, torch.ones(1), options, t1=10)(torch.ones(1)).z
         assert z.item() == pytest.approx(AFTER_THE_PULSE, 1e-4)
@@ -145,8 +145,9 @@ def test_pulse_is_found_in_a_field_of_inference_tensors(mode):
         assert aca.solve(func, torch.ones(1), t1=10).z.item() == pytest.approx(
             AFTER_THE_PULSE, 1e-4
         )
-    with torch.inference_mode(), pytest.raises(aca.OptionError, match="has no switches"):
-        aca.solve(func, torch.ones(1), t1=10, compile="native")
+    with torch.inference_mode():
+        native = aca.solve(func, torch.ones(1), t1=10, compile="native")
+    assert native.z.item() == pytest.approx(AFTER_THE_PULSE, 1e-4)
 
 
 def test_building_runs_no_backward_pass(monkeypatch):

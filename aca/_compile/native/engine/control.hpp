@@ -62,6 +62,30 @@ class Controller {
   int non_finite_trials_ = 0;
 };
 
+class RoughSteps {
+ public:
+  // Takes note of an attempt. Returns whether it is accepted, and rough.
+  bool judge(double t, double end, double error, bool is_accepted) {
+    double length = 1;
+    for (int power = 0; power < kErrorOrder; ++power) length *= end - t;
+    const double constant = error / length;
+    const bool is_inside = t<rejected_until_, is_sudden = constant> kRougher * error_constant_;
+    const bool has_collapsed = kRougher * (end - t) < longest_rejected_;
+    const bool is_rough = is_inside && error > kLeastJumpError && (is_sudden || has_collapsed);
+    if (is_accepted || std::isnan(error_constant_)) error_constant_ = constant;
+    if (is_accepted) return is_rough;
+    longest_rejected_ = at_least(is_inside * longest_rejected_, end - t);
+    rejected_until_ = at_least(rejected_until_, end);
+    return false;
+  }
+
+  void restart() { error_constant_ = std::numeric_limits<double>::quiet_NaN(); }
+
+ private:
+  double rejected_until_ = -kInfinity, longest_rejected_ = 0;
+  double error_constant_ = std::numeric_limits<double>::quiet_NaN();
+};
+
 inline Proposal propose_on_grid(double t, double stop, double t0, double h, double eps) {
   const auto slack = [=](double time) {
     return at_most(kGridRoundings * eps * (std::fabs(t0) + std::fabs(time)) / h, kMostGridSlack);
@@ -125,14 +149,18 @@ struct Tolerance {
   State rtol, atol;
   bool minds_peaks;
 
+  Lanes allowed(int i, const State& z0, const State& z1) const {
+    return atol[i] + rtol[i] * larger(magnitude(z0[i]), magnitude(z1[i]));
+  }
+
   // The size of x in units of the tolerance, on a step from z0 to z1. NaN wins.
   // Each element is allowed at least the share `rounding` of its change.
   Lanes size(const State& x, const State& z0, const State& z1, double rounding = 0) const {
     State scaled;
     for (int i = 0; i < kStates; ++i) {
-      Lanes allowed = atol[i] + rtol[i] * larger(magnitude(z0[i]), magnitude(z1[i]));
-      if (rounding > 0) allowed = larger(allowed, splat(rounding) * magnitude(z1[i] - z0[i]));
-      scaled[i] = x[i] / allowed;
+      Lanes unit = allowed(i, z0, z1);
+      if (rounding > 0) unit = larger(unit, splat(rounding) * magnitude(z1[i] - z0[i]));
+      scaled[i] = x[i] / unit;
     }
     Lanes worst{};
     int i = 0;

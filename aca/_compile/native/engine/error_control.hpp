@@ -56,7 +56,8 @@ class ErrorControl {
     if (errors != errors) return kInfinity;
     if (errors <= limit || !is_whole || given > 0) return errors / limit;
     const double random = worst(rough, shares) / budget_;
-    cost_ = fast / budget_ + random * random;
+    const double of_kink = rough > kLoneKink * fast ? rough : 0;
+    cost_ = (fast + of_kink) / budget_ + random * random;
     return at_most(errors / limit, 2 * cost_ / reserve_);
   }
 

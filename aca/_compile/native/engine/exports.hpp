@@ -33,6 +33,7 @@ Count problem_size() { return sizeof(Problem); }
 Path* new_paths(Count samples) { return new (std::nothrow) Path[samples]; }
 void free_paths(Path* paths) { delete[] paths; }
 const double* step_times(const Path* paths, Count sample) { return paths[sample].times.data(); }
+const double* chords(const Path* paths, Count sample) { return paths[sample].chords.data(); }
 
 int solve(const Problem* problem, Path* paths, Count first, Count last, Count records,
           Real* outputs, Outcome* outcomes) {

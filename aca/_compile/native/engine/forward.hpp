@@ -36,6 +36,7 @@ class Forward {
     Proposal proposal{};
     double longest = kInfinity;  // that the guard allows the next attempt
     Controller controller;
+    RoughSteps rough_steps;
   };
 
   void begin(Count first) {
@@ -114,7 +115,7 @@ class Forward {
   void attempt() {
     if (!has_started_) stepper_.start(p_, interval_.first);
     stepper_.step(p_, interval_);
-    Lanes errors{}, moves{};
+    Lanes errors{}, moves{}, rough{};
     if (problem_.is_adaptive) {
       errors = stepper_.error(p_, tolerance_);
     } else if (problem_.stops_at_nan) {
@@ -126,14 +127,23 @@ class Forward {
     for (int l = 0; l < kLanes; ++l) {
       Clock& clock = clocks_[l];
       if (!clock.is_running) continue;
-      if (judge(clock, lane(errors, l))) {
+      const bool is_accepted = judge(clock, lane(errors, l));
+      if (records_ && problem_.seeks_jumps) {
+        const double end = clock.proposal.end;
+        set_lane(rough, l, clock.rough_steps.judge(clock.t, end, lane(errors, l), is_accepted));
+      }
+      if (is_accepted) {
         finish_step(clock, l);
         set_lane(moves, l, 1);
-        jumps |= clock.proposal.lands && problem_.jumps.has(clock.sample, clock.t);
+        if (clock.proposal.lands && problem_.jumps.has(clock.sample, clock.t)) {
+          jumps = true;
+          clock.rough_steps.restart();
+        }
       }
       clock.outcome->evaluations = static_cast<double>(stepper_.evaluations);
       clock.outcome->jacobians = static_cast<double>(stepper_.jacobians);
     }
+    if (any(rough != 0)) note_jumps(rough);
     has_started_ = !any(moves != 0) || (stepper_.advance(moves != 0) && !jumps);
   }
 
@@ -169,6 +179,25 @@ class Forward {
       if (piece == count) continue;
       clock.longest = at_most(clock.longest, piece / count * (clock.proposal.end - clock.t));
       set_lane(errors, l, kMissedInput);
+    }
+  }
+
+  // Adds to their paths those of the rough steps that may hold a jump.
+  void note_jumps(Lanes rough) {
+    const State &z0 = stepper_.z0, &z1 = stepper_.z1;
+    Count probes = 0;
+    const Mask mask = may_jump(trial_, p_, tolerance_, interval_, z0, z1, rough != 0, probes);
+    const Lanes found = only(mask, rough);
+    for (int l = 0; l < kLanes; ++l) {
+      if (lane(rough, l) == 0) continue;
+      clocks_[l].outcome->probes += static_cast<double>(probes);
+      if (lane(found, l) == 0) continue;
+      ++clocks_[l].outcome->chords;
+      std::vector<double>& chords = paths_[clocks_[l].sample].chords;
+      for (const Lanes& x : z0.at) chords.push_back(lane(x, l));
+      chords.push_back(lane(interval_.first, l));
+      for (const Lanes& x : z1.at) chords.push_back(lane(x, l));
+      chords.push_back(lane(interval_.last, l));
     }
   }
 

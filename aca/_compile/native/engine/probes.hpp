@@ -31,3 +31,46 @@ inline Lanes first_missed(Evaluation& field, const Constants& p, const Tolerance
   }
   return missed;
 }
+
+// Which of the `rough` lanes may have a jump or a steep transition along their step's chord. Python
+// then looks at those steps itself. See `find_jump` in `_stepping/bisection.py`. Adds its
+// evaluations to `probes`.
+inline Mask may_jump(Evaluation& field, const Constants& p, const Tolerance& tolerance,
+                     const Interval& interval, const State& z0, const State& z1, Mask rough,
+                     Count& probes) {
+  State start = z0, end = z1, middle, at_start, at_end, at_middle;
+  Lanes first_time = interval.first, last_time = interval.last, first_bend{};
+  field.run(p, first_time, start, at_start);
+  field.run(p, last_time, end, at_end);
+  probes += 2;
+  Lanes moved{}, speed{};  // in units of the tolerance
+  for (int i = 0; i < kStates; ++i) {
+    const Lanes unit = tolerance.allowed(i, z0, z1);
+    moved = larger(moved, magnitude(z1[i] - z0[i]) / unit);
+    speed = larger(speed, larger(magnitude(at_start[i]), magnitude(at_end[i])) / unit);
+  }
+  const Mask may_be_steep =
+      both(rough, both(moved > splat(kLeastMoved), splat(kSteepest) * moved < 1));
+  for (int round = 0; round < kBisections && any(rough); ++round, ++probes) {
+    for (int i = 0; i < kStates; ++i) middle[i] = (start[i] + end[i]) / splat(2);
+    const Lanes time = (first_time + last_time) / splat(2);
+    field.run(p, time, middle, at_middle);
+    Lanes bend{}, lead{};  // `lead` is positive if the first half has the larger change
+    for (int i = 0; i < kStates; ++i) {
+      const Lanes first = at_middle[i] - at_start[i], second = at_end[i] - at_middle[i];
+      const Lanes own = magnitude(second - first) / tolerance.allowed(i, z0, z1);
+      lead = choose(own > bend, magnitude(first) - magnitude(second), lead);
+      bend = larger(own, bend);
+    }
+    if (round == 0) first_bend = bend;
+    lead = choose(bend == bend, lead, bend);  // at NaN, the ends stay as they are
+    rough = both(rough, either(bend != bend, bend > splat(kLeftOfJump) * first_bend));
+    end.take_where(lead > 0, middle);
+    at_end.take_where(lead > 0, at_middle);
+    last_time = choose(lead > 0, time, last_time);
+    start.take_where(lead <= 0, middle);
+    at_start.take_where(lead <= 0, at_middle);
+    first_time = choose(lead <= 0, time, first_time);
+  }
+  return either(rough, both(may_be_steep, first_bend > splat(kSteepest) * moved * speed));
+}

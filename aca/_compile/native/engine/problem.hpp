@@ -49,6 +49,7 @@ struct Problem {
   double time_eps;
   double rtol, eps, step_limit;  // see `ErrorControl`
   Count samples, neval_max, is_adaptive, minds_peaks, stops_at_nan, is_checked, is_small;
+  Count seeks_jumps;
   const Count* groups;  // for each parameter: the watched gradient that it is part of, or -1
   Count group_count;
   const Count* own_slots;  // the parameters that differ between samples
@@ -80,13 +81,15 @@ enum Failure { kNone, kStalled, kNotFinite, kTooManyEvaluations = 7 };
 
 // How one sample's pass went. `h` and `error` are those of its last attempt.
 struct Outcome {
-  double failure, t, h, error, accepted, rejected, evaluations, jacobians, outputs, refined, probes;
+  double failure, t, h, error, accepted, rejected, evaluations, jacobians, outputs, refined;
+  double probes, chords;
 };
 
 // The checkpoints of one sample: the time and the input of each step, and then the last time.
 struct Path {
   std::vector<double> times;
   std::vector<Real> states;
+  std::vector<double> chords;  // of steps that may hold a jump: the state and time at each end
 };
 
 struct Interrupted {};

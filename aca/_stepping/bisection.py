@@ -1,0 +1,85 @@
+"""Telling whether a function of time and state jumps along the chord of a step.
+
+Halving the chord quarters the second difference of a smooth function, and halves that of a kink. So
+both are cleared after two or three halvings, and only that of a jump stays as it is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from aca._problem.problem import Chord, Problem
+from aca._torch.host import is_any
+from aca.solvers.algebra import State, noise_like, select
+from aca.solvers.control import BISECTIONS, LEFT_OF_JUMP
+
+Point = State
+"""The members of a state, and then the time."""
+Function = Callable[[Point], Tensor]
+"""Gives a real vector for each sample, whose elements are in comparable units."""
+
+_LEAST_JUMP = 1e-3  # relative to the value; a smaller one adds no term that matters
+_ROUNDINGS = 1024  # a jump must stand out over this many on either side, or it is one of them
+_WIDEST = 0.25  # of the state, which those roundings may not exceed
+
+
+class Jump(NamedTuple):
+    """Two points that are very close, with a jump between them in the samples that have one."""
+
+    is_found: Tensor
+    before: Point
+    after: Point
+    value_before: Tensor
+    value_after: Tensor
+
+
+def ends_of(problem: Problem, chord: Chord) -> tuple[Point, Point]:
+    """The times are in the field's own precision, like the states."""
+    t0, t1 = (problem.field.time(t).detach() for t in (chord.t0, chord.t1))
+    return [*(x.detach() for x in chord.z0), t0], [*(x.detach() for x in chord.z1), t1]
+
+
+def find_jump(problem: Problem, function: Function, start: Point, end: Point) -> Jump | None:
+    """None if no sample has a jump between these points."""
+    at_start = function(start)
+    at_end = function(end)
+    is_found = torch.ones_like(start[-1], dtype=torch.bool)
+    first_bend = None
+    for _ in range(BISECTIONS):
+        middle = [(a + b) / 2 for a, b in zip(start, end, strict=True)]
+        at_middle = function(middle)
+        first_half = at_middle - at_start
+        second_half = at_end - at_middle
+        bend, element = (second_half - first_half).abs().max(-1, keepdim=True)
+        first_bend = bend if first_bend is None else first_bend
+        # A middle that is exactly on the jump may give 0 / 0, and then the ends stay as they are.
+        is_on_jump = (bend.isnan() & first_bend.isfinite())[..., 0]
+        is_found = is_found & (is_on_jump | (bend > LEFT_OF_JUMP * first_bend)[..., 0])
+        if not problem.any_rank(is_any(is_found)):
+            return None
+        is_first = (first_half.abs() > second_half.abs()).gather(-1, element)[..., 0]
+        at_end, *end = select(is_first & ~is_on_jump, [at_middle, *middle], [at_end, *end])
+        at_start, *start = select(is_first | is_on_jump, [at_start, *start], [at_middle, *middle])
+
+    jump = Jump(is_found, start, end, at_start, at_end)
+    is_found = is_found & _stands_out(problem, function, jump)
+    return jump._replace(is_found=is_found) if problem.any_rank(is_any(is_found)) else None
+
+
+def _stands_out(problem: Problem, function: Function, jump: Jump) -> Tensor:
+    """Whether the jump is no stair of the rounding, which makes any function a staircase."""
+    eps = problem.field.traits.eps
+    size, element = (jump.value_after - jump.value_before).abs().max(-1, keepdim=True)
+    level = jump.value_before.abs().maximum(jump.value_after.abs()).gather(-1, element)
+    width = min(_ROUNDINGS * eps, _WIDEST)
+    *z, t = jump.before
+    ways = [width * x * noise.real.sign() for x, noise in zip(z, noise_like(z), strict=True)]
+    above = function([*(x + way for x, way in zip(z, ways, strict=True)), t])
+    below = function([*(x - way for x, way in zip(z, ways, strict=True)), t])
+    nearby = (above - below).abs().nan_to_num(0).amax(-1, keepdim=True)
+    is_large = size > max(_LEAST_JUMP, 16 * eps) * level
+    return (is_large & (size > LEFT_OF_JUMP * nearby))[..., 0]

@@ -1,0 +1,262 @@
+"""Jumps that no operation of the catalogue has shown, found from the steps.
+
+A jump that moves with the state, or with anything learned, adds a term to the gradient. If it was
+not located then that term is lost, and so the solve raises. A kink is a jump of the field's
+derivative, and does the same to a second derivative. A transition that is only steep is solved
+again at a tighter tolerance.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from aca._errors import OptionError
+from aca._field.field import Field
+from aca._field.trial import TrialEvaluator
+from aca._options import changed
+from aca._problem.problem import Chord, Problem, StepExaminer
+from aca._stepping.bisection import Function, Jump, Point, ends_of, find_jump
+from aca._switches.holding import Site
+from aca._switches.tracing import Trace, trace_call
+from aca._torch.graphs import gradients_at
+from aca._torch.host import is_any, to_host
+from aca._torch.transforms import (
+    derivative_levels,
+    has_derivative,
+    is_differentiated,
+)
+from aca.solvers.algebra import State, noise_like, select, to_vector
+from aca.solvers.control import LEAST_MOVED, LEFT_OF_JUMP, STEEPEST
+
+_TIGHTER = 100
+_TIGHTEST = 1e-12
+_NUDGE = 1e-3
+_SAME = 1e-3  # relative; a value that differs by less is the same
+
+
+class HiddenJump(Exception):
+    """The field jumps at the true time `t`. `sites` has the operations that change there."""
+
+    def __init__(self, t: float, sites: set[Site]) -> None:
+        self.t = t
+        self.sites = sites
+
+    def error(self) -> OptionError:
+        return OptionError(
+            f"func jumps near t={self.t:.6g}, in a way that cannot be located, so the gradient "
+            "would lack the term from the time of that jump. Write it as a comparison of tensors, "
+            "as in torch.where(z > 1, a, b) or torch.sign(z), outside no_grad and TorchScript, and "
+            "not by way of item() or float(). The derivative of a ReLU jumps too. Or smooth the "
+            "jump, or pass switches=False for the gradient without that term."
+        )
+
+
+class TooSteep(Exception):
+    """The field is continuous, but the gradient needs a tighter tolerance than the state does."""
+
+
+def can_tighten(problem: Problem) -> bool:
+    return problem.has_default_rtol and problem.rtol > 2 * _tightest(problem)
+
+
+def tightened(problem: Problem) -> Problem:
+    assert problem.tolerance is not None
+    rtol = max(problem.rtol / _TIGHTER, _tightest(problem))
+    factor = rtol / problem.rtol
+    tolerance = replace(
+        problem.tolerance,
+        rtol=[factor * x for x in problem.tolerance.rtol],
+        atol=[factor * x for x in problem.tolerance.atol],
+    )
+    # A native solve keeps its settings for as long as the timeline is the same object.
+    return replace(problem, tolerance=tolerance, rtol=rtol, timeline=replace(problem.timeline))
+
+
+def _tightest(problem: Problem) -> float:
+    return max(problem.field.traits.eps, _TIGHTEST)
+
+
+class Examiner(StepExaminer):
+    """`users` is the field as the user wrote it. That of a problem may be a rewriting of it."""
+
+    def __init__(self, users: Field) -> None:
+        self._users = users
+
+    def refuse_jump(self, problem: Problem, chord: Chord, is_recorded: bool) -> None:
+        step = _Step(problem, chord)
+        if chord.first_slope and problem.field.traits.reads_into_python:
+            step.refuse_memory(list(chord.first_slope))
+        if problem.gradient_control is None or not (is_recorded or is_differentiated(chord.z1)):
+            return
+        jump = find_jump(problem, step.slope, step.start, step.end)
+        if jump is not None and (found := self._judge(step, step.slope, jump)) is not None:
+            raise found
+        if jump is None and can_tighten(problem) and step.is_too_steep():
+            raise TooSteep
+        if derivative_levels() > 1:
+            self.refuse_kink(problem, chord)
+
+    def refuse_kink(self, problem: Problem, chord: Chord) -> None:
+        step = _Step(problem, chord)
+        jump = find_jump(problem, step.derivative, step.start, step.end)
+        if jump is not None and (found := self._judge(step, step.derivative, jump)) is not None:
+            raise OptionError(
+                f"func has a kink near t={found.t:.6g}, as relu, abs, clamp and minimum have, and "
+                "a second derivative would lack the term from the time of that kink. Smooth it, as "
+                "softplus does for relu. Or pass switches=False for the derivative without that "
+                "term."
+            )
+
+    def _judge(self, step: _Step, function: Function, jump: Jump) -> HiddenJump | None:
+        """None if nothing learned can move the jump, or if the user has taken it over."""
+        problem = step.problem
+        moves = jump.is_found & ~step.is_fixed_in_time(function, jump)
+        if not problem.any_rank(is_any(moves)):
+            return None
+        trial = TrialEvaluator(self._users)
+        members = len(self._users.layout.shapes)
+
+        def trace(point: Point) -> Trace:
+            return trace_call(trial, self._users, point[-1], point[:members], {})
+
+        after = select(moves, jump.after, jump.before)
+        near = (trace(jump.before), trace(after))
+        if _is_taken_over(near, far=(trace(step.start), trace(step.end))):
+            return None
+        has_moved, times = to_host([moves.to(after[-1].dtype), after[-1]])
+        return HiddenJump(float(times[has_moved.argmax()]), _changed_sites(*near))
+
+
+class _Step:
+    """The field along one chord. Each call makes the same random draws, and leaves no trace."""
+
+    def __init__(self, problem: Problem, chord: Chord) -> None:
+        assert problem.tolerance is not None
+        self.problem = problem
+        self.start, self.end = ends_of(problem, chord)
+        self._trial = TrialEvaluator(problem.field)
+        self._scale = problem.tolerance.scale(self.start[:-1], self.end[:-1])
+        self._batch_dims = self.start[-1].dim()
+
+    def slope(self, point: Point) -> Tensor:
+        """In units of the tolerance."""
+        return self._scaled(self._evaluate(point))
+
+    def derivative(self, point: Point) -> Tensor:
+        """Each input's part in the change of a random sum of the slope, along the chord."""
+        field = self.problem.field
+        weights = noise_like(self._scale)
+
+        def total(inputs: Point) -> Tensor:
+            slope = field.invoke(inputs[-1].clone(), field.copy_inputs(inputs[:-1]))
+            parts = zip(slope, weights, self._scale, strict=True)
+            return torch.stack([(x * weight / unit).real.sum() for x, weight, unit in parts]).sum()
+
+        with self._trial.generators_preserved(), self._trial.isolated():
+            gradients = gradients_at(total, point)
+        parts = zip(gradients, self.start, self.end, strict=True)
+        return to_vector([x * (end - start) for x, start, end in parts], self._batch_dims)
+
+    def is_too_steep(self) -> bool:
+        """Whether an error of one tolerance in the state would spoil the step's gradient.
+
+        That is so in a steep sigmoid: the slope bends by a good share of itself, while the state
+        moves by only some hundreds of tolerances.
+        """
+        *z0, t = self.start
+        *z1, _ = self.end
+        moved = self._scaled([b - a for a, b in zip(z0, z1, strict=True)]).abs().amax(-1)
+        # Near rest the slope is all rounding, and the state's error does not move it along.
+        may_be_steep = (moved > LEAST_MOVED) & (STEEPEST * moved < 1)
+        if not self.problem.any_rank(is_any(may_be_steep)):
+            return False
+        middle = [(a + b) / 2 for a, b in zip(z0, z1, strict=True)]
+        first, second, third = (self.slope([*z, t]) for z in (z0, middle, z1))
+        bend = (first - 2 * second + third).abs().amax(-1)
+        speed = first.abs().maximum(third.abs()).amax(-1)
+        return self.problem.any_rank(is_any(may_be_steep & (bend > STEEPEST * moved * speed)))
+
+    def refuse_memory(self, earlier: State) -> None:
+        """Raise if the slope at the start is not as `earlier`, and no random number explains it."""
+        *z, t = self.start
+        with self._trial.generators_preserved() as has_drawn:
+            now = self._scaled(self._trial.evaluate(t, z))
+            is_random = has_drawn()
+        has_changed = not is_random and _differs(now, self._scaled(earlier).detach())
+        if self.problem.any_rank(has_changed) and not _differs(now, self.slope(self.start)):
+            raise OptionError(
+                f"Near t={float(to_host([t]).max()):.6g}, func gave two slopes for the same t and "
+                "z, so it remembers its earlier calls, as a relay that keeps a flag does. The "
+                "solver also calls func at points that the solution never reaches. Keep that "
+                "memory in the state, and set it in on_event. Or pass switches=False to solve it "
+                "anyway."
+            )
+
+    def is_fixed_in_time(self, function: Function, jump: Jump) -> Tensor:
+        """Whether the jump is still there, between the same times, when all else is nudged."""
+        *z, t = jump.before
+        ways = zip(z, self._scale, noise_like(z), strict=True)
+        moved = [x + (_NUDGE * x + unit) * way.real for x, unit, way in ways]
+        clocks = self._clocks(jump.before, [*moved, t])  # which tell the time too
+        values = []
+        for point in (jump.before, jump.after):
+            members = map(torch.where, clocks, point[:-1], moved)
+            with self._trial.nudging_learned():
+                values.append(function([*members, point[-1]]))
+        size, element = (jump.value_after - jump.value_before).abs().max(-1, keepdim=True)
+        left = (values[1] - values[0]).abs().gather(-1, element)
+        return (left > _SAME * size)[..., 0]
+
+    def _clocks(self, point: Point, moved: Point) -> State:
+        """For each member, which elements move at a constant rate that nothing learned changes."""
+        problem = self.problem
+        has_resets = bool(changed(problem.options, "on_jump", "on_event"))
+        is_learned = problem.timeline.shift is not None or any(map(has_derivative, problem.z0))
+        if has_resets or is_learned:
+            return [torch.zeros_like(x, dtype=torch.bool) for x in point[:-1]]
+        first = self._evaluate([*problem.z0, problem.field.time(problem.timeline.first_time())])
+        here = self._evaluate(point)
+        are_steady = list(map(torch.eq, first, here))
+        with self._trial.nudging_learned():
+            there = self._evaluate([*map(torch.where, are_steady, point, moved), point[-1]])
+        return [steady & (a == b) for steady, a, b in zip(are_steady, here, there, strict=True)]
+
+    def _evaluate(self, point: Point) -> State:
+        with self._trial.generators_preserved():
+            return self._trial.evaluate(point[-1], point[:-1])
+
+    def _scaled(self, slope: State) -> Tensor:
+        parts = [x / unit for x, unit in zip(slope, self._scale, strict=True)]
+        return to_vector(parts, self._batch_dims)
+
+
+def _is_taken_over(near: tuple[Trace, Trace], far: tuple[Trace, Trace]) -> bool:
+    """Whether the user gives the jump a gradient of their own, as a straight-through estimator.
+
+    The traces are from either side of the jump: just beside it, and at the ends of the step.
+    """
+    if any(trace.is_detached for trace in near):
+        return True
+    for values in zip(*(trace.tracer.ungraded for trace in (*near, *far)), strict=False):
+        before, after, first, last = values
+        if before.numel() and len({x.shape for x in values}) == 1:
+            change = (after - before).abs()
+            if is_any((change > 0) & (change > LEFT_OF_JUMP * (last - first).abs())):
+                return True
+    return False
+
+
+def _changed_sites(before: Trace, after: Trace) -> set[Site]:
+    both = before.tracer.seen.keys() & after.tracer.seen.keys()
+    return {x for x in both if is_any(before.tracer.seen[x].held != after.tracer.seen[x].held)}
+
+
+def _differs(a: Tensor, b: Tensor) -> bool:
+    """Whether an element differs by more than rounding, beside the largest."""
+    if not a.numel():
+        return False
+    least = max(_SAME, 16 * torch.finfo(a.dtype).eps)
+    return is_any((a - b).abs().max() > least * a.abs().max().maximum(b.abs().max()))

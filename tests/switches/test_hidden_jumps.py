@@ -1,0 +1,320 @@
+"""A jump that was not located is found from the steps. Nothing else is taken for one."""
+
+import math
+import re
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import aca
+from tests.helpers import leaf
+
+pytestmark = pytest.mark.usefixtures("float64")
+
+CANNOT_BE_LOCATED = "in a way that cannot be located"
+
+
+def mask_without_grad(z):
+    with torch.no_grad():
+        return z > 1
+
+
+def sign_without_grad(z):
+    with torch.no_grad():
+        sign = torch.sign(z - 1)
+    return (sign + 1) / 2
+
+
+def scripted(z):
+    return torch.jit.CompilationUnit("def above(z):\n    return z > 1\n").above(z)
+
+
+# Each says whether z is above 1.
+HIDDEN = {
+    "item": lambda z: z.item() > 1,
+    "float": lambda z: math.floor(float(z.sum())) > 0,
+    "tolist": lambda z: z.tolist()[0] > 1,
+    "no_grad": mask_without_grad,
+    "sign under no_grad": sign_without_grad,
+    "torchscript": scripted,
+    "equality": lambda z: torch.relu(z - 1) != 0,
+    "quotient": lambda z: (1 + (z - 1) / (z - 1).abs()) / 2,
+    "argsort": lambda z: torch.cat([z, torch.ones(1)]).argsort()[:1],
+    "nonzero": lambda z: len(torch.relu(z - 1).nonzero()),
+}
+
+
+def two_speeds(is_above, p):
+    return lambda t, z: p + (3 - p) * is_above(z) + 0 * z
+
+
+@pytest.mark.filterwarnings("ignore:Converting a tensor")
+@pytest.mark.parametrize("rtol", [None, 1e-4])
+@pytest.mark.parametrize("spelling", HIDDEN)
+def test_hidden_jump_raises_with_its_time(spelling, rtol):
+    with pytest.raises(aca.OptionError, match=CANNOT_BE_LOCATED) as raised:
+        aca.solve(two_speeds(HIDDEN[spelling], leaf(1.0)), torch.zeros(1), t1=2, rtol=rtol)
+    time = float(re.search(r"t=([\d.]+)", str(raised.value))[1])
+    assert time == pytest.approx(1, abs=0.02)
+
+
+def by_odeint(func, z0):
+    return aca.odeint(func, z0, torch.tensor([0, 2.0]))
+
+
+WAYS = {
+    "float32": lambda func, z0: aca.solve(func, z0.float(), t1=2),
+    "odeint": by_odeint,
+    "stagewise": lambda func, z0: aca.solve(func, z0, t1=2, gradient="stagewise"),
+    "per_sample": lambda func, z0: aca.solve(
+        func, torch.tensor([0, 3, -9.0]), t1=2, per_sample=True
+    ),
+    "batch": lambda func, z0: aca.solve(func, torch.linspace(0, 50, 50), t1=2),
+    "rodas5p": lambda func, z0: aca.solve(func, z0, t1=2, method="rodas5p"),
+    "bosh3": lambda func, z0: aca.solve(func, z0, t1=2, method="bosh3"),
+    "dopri8": lambda func, z0: aca.solve(func, z0, t1=2, method="dopri8"),
+    "backwards": lambda func, z0: aca.solve(func, (z0 + 3).requires_grad_(), t1=-2),
+    "reset": lambda func, z0: aca.solve(func, z0, t1=2, jump_t=[0.5], on_jump=lambda t, z, i: z),
+    "beside a switch": lambda func, z0: aca.solve(lambda t, z: func(t, z) + (z > 0.3), z0, t1=2),
+    "inductor": lambda func, z0: aca.solve(func, z0, t1=2, compile="inductor"),
+    "native": lambda func, z0: aca.solve(func, z0, t1=2, compile="native"),
+    "native batch": lambda func, z0: aca.solve(
+        func, torch.tensor([3, 0, -9.0]), t1=2, compile="native", per_sample=True
+    ),
+    "jvp": lambda func, z0: torch.func.jvp(lambda z: aca.solve(func, z, t1=2).z, (z0,), (z0 + 1,)),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_every_way_of_solving_finds_it(way, request):
+    if way == "inductor":
+        request.getfixturevalue("graphs")
+    with pytest.raises(aca.OptionError, match=CANNOT_BE_LOCATED):
+        WAYS[way](two_speeds(HIDDEN["quotient"], leaf(1.0)), torch.zeros(1))
+
+
+def wrapped_angle(p):
+    return lambda t, z: torch.stack([z[1], -p * torch.atan2(z[0].sin(), z[0].cos()) - 0.1 * z[1]])
+
+
+def force_of_a_relu(p):
+    def func(t, z):
+        with torch.enable_grad():
+            x = z[0].clone().requires_grad_()
+            (force,) = torch.autograd.grad(p * torch.relu(x) + x**2 / 2, x, create_graph=True)
+        return torch.stack([z[1], -force])
+
+    return func
+
+
+def constant_pull(p):
+    return lambda t, z: torch.stack([z[1], -p * z[0] / z[0].abs()])
+
+
+@pytest.mark.parametrize(
+    ("model", "z0"),
+    [(wrapped_angle, [0, 5.0]), (force_of_a_relu, [1.0, 0]), (constant_pull, [1.0, 0])],
+)
+def test_jump_in_a_force(model, z0):
+    with pytest.raises(aca.OptionError, match=CANNOT_BE_LOCATED):
+        aca.solve(model(leaf(1.0)), torch.tensor(z0), t1=5)
+
+
+class Flow(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(1, 16), nn.ReLU(), nn.Linear(16, 1))
+
+    def forward(self, t, state):
+        with torch.enable_grad():
+            x = state[0].requires_grad_()
+            velocity = 3 * self.net(x)
+            (divergence,) = torch.autograd.grad(velocity.sum(), x, create_graph=True)
+        return velocity, -divergence
+
+
+def test_flow_of_a_relu_network_raises_unless_the_tolerance_is_loose():
+    flow = Flow()
+    x = torch.linspace(-2, 2, 32)[:, None]
+    with pytest.raises(aca.OptionError, match=CANNOT_BE_LOCATED):
+        aca.solve(flow, (x, 0 * x))
+    aca.solve(flow, (x, 0 * x), rtol=1e-3).z[1].sum().backward()
+    assert flow.net[0].weight.grad.abs().sum() > 0
+
+
+def test_learned_time_of_a_hidden_jump():
+    start = leaf(1.0)
+    with pytest.raises(aca.OptionError, match=CANNOT_BE_LOCATED):
+        aca.solve(lambda t, z: (t - start) / (t - start).abs() - z, torch.ones(1), t1=2)
+
+
+@settings(max_examples=10)
+@given(start=st.floats(0.2, 1.8), is_in_state=st.booleans())
+def test_jump_at_a_fixed_time_costs_no_term(start, is_in_state):
+    p = leaf(2.0)
+
+    def func(t, z):
+        time = z[1].item() if is_in_state else t.item()
+        return torch.stack([p * (time > start) - z[0], torch.ones(())])
+
+    aca.solve(func, torch.tensor([1.0, 0.0]), t1=2).z[0].backward()
+    assert p.grad.item() == pytest.approx(1 - math.exp(start - 2), rel=1e-2)
+
+
+@pytest.mark.parametrize(
+    "options", [{"switches": False}, {"gradient": "backprop"}, {"gradient_rtol": math.inf}]
+)
+def test_user_may_ask_for_the_gradient_without_the_term(options):
+    p = leaf(1.0)
+    aca.solve(two_speeds(HIDDEN["item"], p), torch.zeros(1), t1=2, **options).z.backward()
+    assert p.grad.item() == pytest.approx(1, abs=1e-3)
+
+
+def test_value_alone_needs_no_term():
+    z = aca.solve(two_speeds(HIDDEN["item"], torch.tensor(1.0)), torch.zeros(1), t1=2).z
+    assert z.item() == pytest.approx(4, rel=1e-4)
+
+
+def test_jump_that_an_event_comes_before_is_not_reached():
+    p = leaf(1.0)
+    func = two_speeds(HIDDEN["item"], p)
+    aca.solve(func, torch.zeros(1), t1=2, event=lambda t, z: z - 0.9).event_t.backward()
+    assert p.grad.item() == pytest.approx(-0.9, rel=1e-3)
+
+
+@pytest.mark.parametrize("convert", [lambda z: z.to(torch.long), lambda z: z.type(torch.int32)])
+def test_index_by_conversion_is_located(convert):
+    speeds = leaf([1.0, 3.0, 3.0, 3.0, 3.0])
+    aca.solve(lambda t, z: speeds[convert(z)], torch.zeros(1), t1=2).z.backward()
+    assert speeds.grad[0].item() == pytest.approx(3, rel=1e-3)
+
+
+@pytest.mark.parametrize("channel", [3, 10])
+def test_one_channel_that_jumps_among_kinks_is_located(channel):
+    p = leaf(1.0)
+    step = 2 * torch.eye(16)[channel]
+    z0 = torch.linspace(0.5, 0.9, 16).index_fill(0, torch.tensor(channel), 0)
+
+    def func(t, z):
+        return torch.where(z > 1, p + step + 0.1 * (z - 1) * (step == 0), p + 0 * z)
+
+    aca.solve(func, z0, t1=2).z[channel].backward()
+    assert p.grad.item() == pytest.approx(4, rel=1e-3)  # z = 1 + (p + 2)·(2 - 1/p)
+
+
+class Relay:
+    def __init__(self, read):
+        self.on = True
+        self.read = read
+
+    def __call__(self, t, z):
+        if self.read(z) > 1:
+            self.on = False
+        elif self.read(z) < 0.5:
+            self.on = True
+        return 2 * self.on - z
+
+
+@pytest.mark.parametrize("read", [lambda z: z, lambda z: z.item()])
+def test_relay_with_a_flag_is_refused_even_without_a_gradient(read):
+    with pytest.raises(aca.OptionError, match="on_event"):
+        aca.solve(Relay(read), torch.zeros(1), t1=5)
+
+
+class Spike(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return (x > 0).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 0.1 * gradient
+
+
+def rounded_without_grad(z):
+    with torch.no_grad():
+        correction = z.round() - z
+    return z + correction
+
+
+THEIRS = {
+    "detach": lambda z: z + (z.round() - z).detach(),
+    "hard and soft": lambda z: (z > 1).double() - z.sigmoid().detach() + z.sigmoid(),
+    "no_grad": rounded_without_grad,
+    "Function": lambda z: Spike.apply(z - 1),
+}
+
+
+@pytest.mark.parametrize("name", THEIRS)
+def test_straight_through_estimator_stays_the_users(name):
+    def gradient(**options):
+        p = leaf(1.0)
+        aca.solve(lambda t, z: p + THEIRS[name](z), torch.zeros(1), t1=1.5, **options).z.backward()
+        return p.grad
+
+    assert gradient() == gradient(switches=False)
+
+
+class Smooth(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient
+
+
+def test_another_function_does_not_excuse_a_jump():
+    func = two_speeds(HIDDEN["item"], leaf(1.0))
+    with pytest.raises(aca.OptionError, match=CANNOT_BE_LOCATED):
+        aca.solve(lambda t, z: func(t, z) + 0.01 * Smooth.apply(z), torch.zeros(1), t1=2)
+
+
+def steep(steepness, level, p):
+    return two_speeds(lambda z: (1 + torch.tanh(steepness * (z - level))) / 2, p)
+
+
+@pytest.mark.parametrize("steepness", [1e3, 3e3, 1e4, 1e5, 1e6, 1e7])
+@pytest.mark.parametrize("level", [1, 1.013])
+@pytest.mark.parametrize("options", [{}, {"per_sample": True}, {"compile": "native"}])
+@pytest.mark.mostly_slow(5)
+def test_steep_tanh_is_no_jump_and_has_its_gradient(steepness, level, options):
+    p = leaf(1.0)
+    func = steep(torch.tensor(steepness), torch.tensor(level), p)
+    aca.solve(func, torch.zeros(1), options, t1=2).z.backward()
+    assert p.grad.item() == pytest.approx(3 * level, rel=1e-2)
+
+
+@pytest.mark.parametrize("steepness", [1e2, 1e3, 1e4])
+@pytest.mark.parametrize(("dtype", "rtol"), [(torch.float32, None), (torch.float64, 1e-4)])
+def test_steep_tanh_is_no_jump_at_a_coarser_tolerance(steepness, dtype, rtol):
+    p = torch.ones((), dtype=dtype, requires_grad=True)
+    z = aca.solve(steep(steepness, 1, p), torch.zeros(1, dtype=dtype), t1=2, rtol=rtol).z
+    assert z.item() == pytest.approx(4, rel=1e-2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("offset", [0, 273.15])
+def test_rounding_is_no_jump(dtype, offset):
+    rate = torch.tensor(40.0, dtype=dtype, requires_grad=True)
+    shift = offset if dtype == torch.float32 else 0
+
+    def func(t, z):
+        return rate * ((1.3 + shift) - (z + shift))
+
+    sol = aca.solve(func, torch.linspace(0, 2, 5).to(dtype), t1=5)
+    torch.testing.assert_close(sol.z, torch.full_like(sol.z, 1.3), rtol=0.02, atol=0)
+
+
+@pytest.mark.parametrize("dropout", [0, 0.1])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_relu_network_is_no_jump(dropout, dtype):
+    net = nn.Sequential(nn.Linear(2, 8), nn.ReLU(), nn.Dropout(dropout), nn.Linear(8, 2)).to(dtype)
+    z0 = torch.randn(2, 2, dtype=dtype)
+    rtol = 5e-4 if dropout else None
+    stats = aca.solve(lambda t, z: 10 * net(z) - z, z0, t1=0.3 if dropout else 3, rtol=rtol).stats
+    assert stats.nfe_probes < 0.2 * stats.nfe_forward
