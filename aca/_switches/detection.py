@@ -27,7 +27,6 @@ MOST_SWITCHES = 1000
 """For one sample. Each that changes costs a step, and every step looks at them all."""
 
 _MOST_SITES = 200
-_MOST_BRANCHES = 400  # each takes an evaluation, and two may belong to one site
 _MOST_TIMED = 5000  # elements, for one sample. Each round of the search looks at them all
 _CALLS_PER_STOP = 7
 _MOST_SEQUENCES = 16  # of two calls, in search of a memory
@@ -135,8 +134,8 @@ def _explore(
     traces = [first]
     candidates = {}
     for site in sites:  # the loop appends to this list
-        if len(traces) > _MOST_BRANCHES:
-            findings.obstacle = f"it has more than {_MOST_BRANCHES} Python branches"
+        if len(sites) > 2 * MOST_SWITCHES or _count_branches_in_time(traces[-1]) > _MOST_SITES:
+            findings.obstacle = f"it has more than {_MOST_SITES} of them"
             findings.is_obstacle_fatal = known[site].seen.on_time  # steps could pass over a pulse
             findings.switches[site] = known[site].seen
             break
@@ -152,6 +151,12 @@ def _explore(
         if _has_effect(site, found):
             candidates[site] = found
     return candidates, traces
+
+
+def _count_branches_in_time(trace: Trace) -> int:
+    """Each takes an evaluation to explore, which has them all, so the work would be quadratic."""
+    seen = trace.tracer.seen
+    return sum(seen[site].on_time for site in frozenset().union(*trace.tracer.branches))
 
 
 def _locate_in_time(

@@ -29,7 +29,7 @@ from aca._torch.transforms import (
     is_differentiated,
 )
 from aca.solvers.algebra import State, noise_like, select, to_vector
-from aca.solvers.control import LEAST_MOVED, LEFT_OF_JUMP, STEEPEST
+from aca.solvers.control import LEAST_MOVED, LEFT_OF_JUMP, MOST_BEND, STEEPEST
 
 _TIGHTER = 100
 _TIGHTEST = 1e-12
@@ -169,15 +169,14 @@ class _Step:
         *z0, t = self.start
         *z1, _ = self.end
         moved = self._scaled([b - a for a, b in zip(z0, z1, strict=True)]).abs().amax(-1)
-        # Near rest the slope is all rounding, and the state's error does not move it along.
-        may_be_steep = (moved > LEAST_MOVED) & (STEEPEST * moved < 1)
-        if not self.problem.any_rank(is_any(may_be_steep)):
-            return False
         middle = [(a + b) / 2 for a, b in zip(z0, z1, strict=True)]
         first, second, third = (self.slope([*z, t]) for z in (z0, middle, z1))
         bend = (first - 2 * second + third).abs().amax(-1)
         speed = first.abs().maximum(third.abs()).amax(-1)
-        return self.problem.any_rank(is_any(may_be_steep & (bend > STEEPEST * moved * speed)))
+        # A step that bends this much has passed the error control only by chance.
+        most = (STEEPEST * moved).clamp(max=MOST_BEND)
+        # Near rest the slope is all rounding, and the state's error does not move it along.
+        return self.problem.any_rank(is_any((moved > LEAST_MOVED) & (bend > most * speed)))
 
     def refuse_memory(self, earlier: State) -> None:
         """Raise if the slope at the start is not as `earlier`, and no random number explains it."""

@@ -23,13 +23,14 @@ def counted(name, library, function):
 @pytest.mark.parametrize("function", clients.LIMITS)
 @pytest.mark.parametrize("name", clients.CLIENTS)
 def test_gradient_is_torchdiffeqs_for_few_more_calls(name, function, monkeypatch):
-    ours, calls = counted(name, aca, function)
+    _, calls = counted(name, aca, function)
     _, their_calls = counted(name, torchdiffeq, function)
     assert calls <= their_calls + 60
     for tolerances in ("TOLERANCES", "_FLOW_TOLERANCES"):
         monkeypatch.setattr(clients, tolerances, {"rtol": 1e-6, "atol": 1e-6})
+    ours, _ = counted(name, aca, function)
     reference, _ = counted(name, torchdiffeq, "odeint_adjoint")
-    assert (ours - reference).norm() < 0.02 * reference.norm()
+    assert (ours - reference).norm() < 0.01 * reference.norm()
 
 
 @pytest.mark.parametrize("name", ["a network that reads t", "a flow with a learned end"])

@@ -132,7 +132,7 @@ def test_too_many_python_branches_are_refused():
     def func(t, z):
         return sum(1.0 for k in range(250) if k < t < k + 0.1) - z
 
-    with pytest.raises(aca.OptionError, match="Python branches"):
+    with pytest.raises(aca.OptionError, match="more than 200"):
         aca.solve(func, torch.zeros(()), t1=250)
 
 

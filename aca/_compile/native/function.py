@@ -105,7 +105,6 @@ class NativeTape:
             **self.copied_options,
             compile=False,
             args=(),
-            switches=False,
             readout=None,
             print_neval=False,
         )

@@ -49,8 +49,8 @@ inline Mask may_jump(Evaluation& field, const Constants& p, const Tolerance& tol
     moved = larger(moved, magnitude(z1[i] - z0[i]) / unit);
     speed = larger(speed, larger(magnitude(at_start[i]), magnitude(at_end[i])) / unit);
   }
-  const Mask may_be_steep =
-      both(rough, both(moved > splat(kLeastMoved), splat(kSteepest) * moved < 1));
+  const Mask is_moving = both(rough, moved > splat(kLeastMoved));
+  const Lanes most_bend = smaller(splat(kSteepest) * moved, splat(kMostBend)) * speed;
   for (int round = 0; round < kBisections && any(rough); ++round, ++probes) {
     for (int i = 0; i < kStates; ++i) middle[i] = (start[i] + end[i]) / splat(2);
     const Lanes time = (first_time + last_time) / splat(2);
@@ -72,5 +72,5 @@ inline Mask may_jump(Evaluation& field, const Constants& p, const Tolerance& tol
     at_start.take_where(lead <= 0, at_middle);
     first_time = choose(lead <= 0, time, first_time);
   }
-  return either(rough, both(may_be_steep, first_bend > splat(kSteepest) * moved * speed));
+  return either(rough, both(is_moving, first_bend > most_bend));
 }
