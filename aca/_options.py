@@ -111,7 +111,7 @@ class Options:
             float64 unless it solves for a steady state. If `func` computes in float16 it is
             about 1e-4, and in bfloat16 1e-3. Networks train well at 1e-3, in far fewer steps.
         atol: The absolute tolerance, in the same forms. Default: `rtol / 1000`, times the largest
-            entry of `z0` if that is below 1.
+            entry of `z0` if that is below 1. A far smaller element gets `rtol` times its own size.
         norm: A function from the scaled error, which is nested like the state, to a scalar. A step
             is accepted at 1 or less. Default: the largest root mean square of any member. With
             the default `rtol` it is at least a 32nd of the largest element.
@@ -174,7 +174,8 @@ class Options:
             start does not fire; with 0, both count. One value, or one per component.
         max_events: With `on_event`, the event of this number ends the solve, before its reset.
         switches: Whether to locate the jumps of `func` itself, such as that of `torch.where(z < 1,
-            a, b)`, so that the gradient has their terms. Default: only with adaptive steps.
+            a, b)`, so that the gradient has their terms. Default: only with adaptive steps. False
+            also accepts a jump that cannot be located, and a kink under a second derivative.
         readout: Called as `readout(t, z)` at each output time. It returns a nest of tensors, which
             `Solution.z` holds in place of the state, so the states at those times take no memory.
             Every tensor that it uses gets its gradient. With `per_sample`, `t` has shape (B,), and

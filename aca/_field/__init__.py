@@ -13,7 +13,7 @@ operations     the table of what is known about torch's operations
 jumps          the operations whose results jump, and how each is held fixed
 watchers       seeing the operations of one evaluation, as functions or as kernels
 reach          the walk that finds all that a field can reach
-time_watch     whether a field hides `t` from autograd
+time_watch     whether one call hides `t` from autograd, for the Jacobian of a stiff method
 
 side_effects   random draws and rebound attributes: snapshots, and putting them back
 buffers        the same for tensors and arrays that are written in place

@@ -28,8 +28,6 @@ class TimeFollower:
     def __init__(self, t: Tensor) -> None:
         self.is_hidden = False
         """Whether such a value has lost its graph, by `detach` or in any other way."""
-        self.is_exported = False
-        """Whether it has lost it by passing through Python or NumPy."""
         self._from_time = {id(t): t}
 
     def __call__(self, call: TorchCall) -> object:
@@ -43,7 +41,6 @@ class TimeFollower:
         self._from_time.update({id(x): x for x in made if isinstance(x, Tensor)})
         if any(map(_lacks_graph, made)):
             self.is_hidden |= any(x.requires_grad for x in operands)
-            self.is_exported |= call.facts.reads_into_python or call.facts.is_constructor
         return result
 
 

@@ -130,8 +130,8 @@ class TrialEvaluator:
         return _generators_preserved(self._captured, self._field.layout.device, also_global)
 
 
-Probe = Callable[[Scalar, State], State]
-"""Evaluates the field only to look at it. The result has no graph."""
+Probe = Callable[..., State]
+"""Evaluates the field at (t, z), only to look at it. The result has no graph."""
 
 
 @contextmanager

@@ -11,19 +11,23 @@ import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from aca._field.jumps import read_operation
 from aca._field.state import flatten, refill
 from aca._field.watchers import Arguments, Keywords, TorchCall
 from aca._problem.problem import Problem
+from aca._problem.timelines import ScalarTimeline
 from aca._torch.host import to_host
-from aca.solvers.order import Array
 from aca.solvers.transfer import upload
+
+Array = NDArray[Any]
+"""Of times, indices or flags."""
 
 _FIRST_PIECES = 1024  # of the span. A pulse is also found between their ends, from its margins
 _LEAST_PIECES = 4
@@ -236,10 +240,10 @@ class Search:
 def true_ends(problem: Problem) -> Array:
     """Two rows, with each sample's start and end."""
     timeline = problem.timeline
-    ends = [timeline.direction * timeline.start, timeline.direction * timeline.end]
-    if isinstance(timeline.start, Tensor):
-        return to_host(ends).astype(float)
-    return np.array([[timeline.start], [timeline.end]])
+    if isinstance(timeline, ScalarTimeline):
+        return np.array([[timeline.start], [timeline.end]])
+    signed = [timeline.start, timeline.end]
+    return to_host([timeline.direction * t for t in signed]).astype(float)
 
 
 @np.errstate(over="ignore")

@@ -251,8 +251,8 @@ class Tracer:
             written = [args[0], base_of(args[0])]
         if origin.has_time and not origin.needs_field:
             line = Line(next(self._line_numbers), call, flatten(result))
-            for x in filter(torch.is_tensor, line.results):
-                self._makers[id(x)].append(line)
+            for made in filter(torch.is_tensor, line.results):
+                self._makers[id(made)].append(line)
         self._written.update({id(x): x for x in written if x is not None})
         for x in [*flatten(result), *written]:
             if isinstance(x, Tensor):

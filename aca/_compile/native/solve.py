@@ -202,7 +202,7 @@ class NativeSolve:
         batch = problem.z0[0].shape[: int(problem.options.per_sample)]
         for n in range(counts.max()):
             ends = np.stack([at_start, at_start])
-            for sample in np.flatnonzero(counts > n):
+            for sample in np.flatnonzero(counts > n).tolist():
                 ends[:, sample] = found[sample][n]
             first, last = (
                 split(x[:, :-1].astype(z0.dtype), problem.field.layout.shapes, leading=[])
