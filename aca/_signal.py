@@ -62,7 +62,7 @@ class Signal(ConvertingModule):
         >>> u(0.25), u.derivative(0.25)
         (tensor(1.), tensor(4.))
         >>> aca.solve(lambda t, z: u(t), torch.tensor(0.0), t1=3).z
-        tensor(4.0000)
+        tensor(4.)
     """
 
     times: Tensor

@@ -84,7 +84,7 @@ class Sweeper:
         is_twice = torch.is_grad_enabled()
         with torch.no_grad():
             refiner = Refiner(self.refinement, self.open_tape(inputs.for_trial()))
-            splits = refiner.find_splits(refuses_kinks=is_twice)
+            splits = refiner.find_splits(seeks_kinks=is_twice)
             stationary = refiner.stationary_tensors() if is_twice else []
             if not stationary:
                 return splits

@@ -22,10 +22,12 @@ from aca.solvers.runge_kutta import RungeKutta
 
 P = TypeVar("P", bound=Problem)
 
-_RTOL_PER_EPS = 1 / 8  # the error estimate averages the rounding of several stages
+RTOL_PER_EPS = 1 / 8  # the error estimate averages the rounding of several stages
 # An error estimate counts as vanished if it is below both of these:
 _IDLE_ERROR = 1e-13  # relative to z
 _IDLE_SHARE = 1e-5  # relative to the tolerance
+# No sample follows a loose solve's rest, so the mere tail of an input must not end that rest.
+_IDLE_SHARE_IF_LOOSE = 1e-3
 _POINTS = 50  # over the span, at which a field that has an input is evaluated at least
 _MOST_POINTS = 1024  # at rest, with many outputs
 
@@ -62,7 +64,7 @@ def _with_bearable_rtol(problem: P) -> tuple[P, float | None]:
     suited_size = 1.0 if problem.options.atol is None else problem.small_state
     # A tighter tolerance would spend the steps on following the rounding. On the way to a steady
     # state, the rounding of the fast modes adds up, over steps as long as the slowest mode.
-    rtol = max(_RTOL_PER_EPS * problem.field.traits.eps, RTOL if problem.settles else 0.0)
+    rtol = max(RTOL_PER_EPS * problem.field.traits.eps, RTOL if problem.settles else 0.0)
     if not (problem.has_default_rtol and rtol > problem.rtol):
         return problem, suited_size
     layout = problem.field.layout
@@ -159,8 +161,9 @@ def _input_guard(problem: Problem) -> InputGuard | None:
         points_at_rest = min(power_of_four(problem.output_count), _MOST_POINTS)
     # rtol is rounded to 1e-2, 1e-6 and so on, so that few values need their own compiled graph.
     typical = 10 ** (4 * math.ceil(math.log10(problem.rtol) / 4) - 2)
-    guard = InputGuard(vanishing_error=min(_IDLE_ERROR / typical, _IDLE_SHARE))
     is_tight = problem.is_tight
+    vanishing = min(_IDLE_ERROR / typical, _IDLE_SHARE) if is_tight else _IDLE_SHARE_IF_LOOSE
+    guard = InputGuard(vanishing_error=vanishing)
     points_in_motion = _POINTS if is_tight else 0
 
     # A stiff mode makes the defect of any interpolant large, and an exported loop cannot sample.

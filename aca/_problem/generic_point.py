@@ -33,18 +33,27 @@ class GenericPoint:
         self._reads_time = False
 
     @cached_property
-    def slope(self) -> State | None:
-        """None if the field refuses the point, which the solve itself may never come near."""
+    def z(self) -> State:
         problem = self._problem
-        timeline = problem.timeline
-        span = timeline.direction * problem.finite_span()
-        t = problem.field.time(timeline.first_time()).detach() + LATER * span
+        span = problem.timeline.direction * problem.finite_span()
         z = []
         for x, rate, noise in zip(
             problem.z0, self._first_slope, noise_like(problem.z0), strict=True
         ):
             started = spread(_STARTED * span, x).to(x.dtype.to_real()) * rate
             z.append(x.detach() * (1 + _MOVED * noise.real.sin()) + started)
+        return z
+
+    @cached_property
+    def slope(self) -> State | None:
+        return self.slope_at(self.z)
+
+    def slope_at(self, z: State, share: float = LATER) -> State | None:
+        """At that share of the span. None if the field refuses a point that it may never reach."""
+        problem = self._problem
+        timeline = problem.timeline
+        span = timeline.direction * problem.finite_span()
+        t = problem.field.time(timeline.first_time()).detach() + share * span
         trial = TrialEvaluator(problem.field)
         with trial.generators_preserved(), suppress(Exception):
             return trial.evaluate(t, z, self._invoke)

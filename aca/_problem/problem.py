@@ -70,8 +70,8 @@ class StepExaminer(Protocol):
     def refuse_jump(self, problem: Problem, chord: Chord, is_recorded: bool) -> None:
         """For a rough step of the forward pass. `is_recorded` says that a tape records it."""
 
-    def refuse_kink(self, problem: Problem, chord: Chord) -> None:
-        """For any step that is differentiated twice."""
+    def find_kink(self, problem: Problem, chord: Chord) -> str | None:
+        """Why the step must not be differentiated twice, if it must not."""
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from torch import Tensor
 from aca._problem.generic_point import GenericPoint
 from aca._problem.problem import Problem
 from aca._torch.host import is_any
-from aca.solvers.algebra import State, spread
+from aca.solvers.algebra import State, noise_like, spread
 
 P = TypeVar("P", bound=Problem)
 
@@ -37,6 +37,12 @@ SWAMPED = 1e-4
 LEAST_UNIT = 1e-15
 """A drift below this is the tail of a later input, and no float32 step could follow such a size."""
 
+_CLOSE = 1000  # roundings between the close points
+_CLOSE_POINTS = 5  # with fewer, rounding too often gives them all the same slope
+_STEPS_IN_NOISE = 10  # steps of a tenth of the span may still pass where the slope is all noise
+_FAR_POINTS = ((0.618, 0.1), (0.973, 3.0))  # shares of the span, and factors on the large elements
+_ROUNDINGS = 100
+
 
 def with_own_atols(problem: P, slope: State, bases: State, point: GenericPoint) -> P:
     """`bases` are the sizes that each member's `atol` suits, and `slope` is the first one."""
@@ -44,17 +50,59 @@ def with_own_atols(problem: P, slope: State, bases: State, point: GenericPoint) 
     assert tolerance is not None
     rates = [x.abs() for x in slope]
     sizes = _own_sizes(problem, rates, bases)
+    floors = [x.new_zeros(()) for x in rates]
     if not torch.compiler.is_exporting():
-        if not problem.any_rank(any(is_any(size.isfinite()) for size in sizes)):
+        if not _has_any(problem, sizes):
             return problem
         if point.slope is not None:
             rates = [x.fmax(y.abs()) for x, y in zip(rates, point.slope, strict=True)]
             sizes = _own_sizes(problem, rates, bases)
+        if not _has_any(problem, sizes):
+            return problem
+        floors = _least_atols(problem, sizes, slope, point)
     atols = []
-    for rtol, atol, size in zip(tolerance.rtol, tolerance.atol, sizes, strict=True):
-        own = rtol.clamp(min=problem.aimed_rtol) * size.to(atol.dtype)
+    for rtol, atol, size, floor in zip(tolerance.rtol, tolerance.atol, sizes, floors, strict=True):
+        own = (rtol.clamp(min=problem.aimed_rtol) * size).fmax(floor).to(atol.dtype)
         atols.append(torch.minimum(atol, own.clamp(min=torch.finfo(atol.dtype).tiny)))
     return replace(problem, tolerance=replace(tolerance, atol=atols))
+
+
+def _has_any(problem: Problem, sizes: State) -> bool:
+    return problem.any_rank(any(is_any(size.isfinite()) for size in sizes))
+
+
+def _least_atols(problem: Problem, sizes: State, first: State, point: GenericPoint) -> State:
+    """For each element, the error below which the steps would only follow the rounding.
+
+    Rounding shows in the second differences of slopes at points that are very close. And a slope
+    that comes later, or when the large elements have moved, brings rounding of its own size.
+    """
+    eps = problem.field.traits.eps
+    spans = [spread(problem.finite_span(), x) for x in sizes]
+
+    # A trace of a slope that is there at the start, and exactly zero nearby, was rounding too.
+    noise = []
+    for x, later in zip(map(torch.abs, first), point.slope or first, strict=True):
+        noise.append(x * (later == 0) * (x < _ROUNDINGS * eps * x.sum()))
+
+    ways = [_CLOSE * eps * x * way for x, way in zip(point.z, noise_like(sizes), strict=True)]
+    line = [point.slope]
+    for k in range(1, _CLOSE_POINTS):
+        line.append(point.slope_at([x + k * way for x, way in zip(point.z, ways, strict=True)]))
+    slopes = list(filter(None, line))
+    for three in zip(slopes, slopes[1:], slopes[2:], strict=False):
+        for m, (a, b, c) in enumerate(zip(*three, strict=True)):
+            noise[m] = noise[m].fmax((a - 2 * b + c).abs())
+    floors = [x * span / _STEPS_IN_NOISE for x, span in zip(noise, spans, strict=True)]
+
+    for share, factor in _FAR_POINTS:
+        pairs = zip(point.z, sizes, strict=True)
+        far = [torch.where(size.isfinite(), x, factor * x) for x, size in pairs]
+        for m, slope in enumerate(point.slope_at(far, share) or ()):
+            drift = slope.abs() * spans[m]
+            is_swamped = sizes[m] < SWAMPED * drift
+            floors[m] = floors[m].fmax(torch.where(is_swamped, _ROUNDINGS * eps * drift, 0.0))
+    return floors
 
 
 def _own_sizes(problem: Problem, rates: State, bases: State) -> State:

@@ -23,6 +23,7 @@ Function = Callable[[Point], Tensor]
 """Gives a real vector for each sample, whose elements are in comparable units."""
 
 _LEAST_JUMP = 1e-3  # relative to the value; a smaller one adds no term that matters
+_LEFT_OUTSIDE = 0.1  # relative to the change inside a transition
 _ROUNDINGS = 1024  # a jump must stand out over this many on either side, or it is one of them
 _WIDEST = 0.25  # of the state, which those roundings may not exceed
 
@@ -68,6 +69,24 @@ def find_jump(problem: Problem, function: Function, start: Point, end: Point) ->
     jump = Jump(is_found, start, end, at_start, at_end)
     is_found = is_found & _stands_out(problem, function, jump)
     return jump._replace(is_found=is_found) if problem.any_rank(is_any(is_found)) else None
+
+
+def holds_transition(problem: Problem, function: Function, start: Point, end: Point) -> Tensor:
+    """For each sample, whether all of a steep transition lies between these points.
+
+    Then the function changes far less over the same distance on either side.
+    """
+    at_start = function(start)
+    at_end = function(end)
+    before = function([2 * a - b for a, b in zip(start, end, strict=True)])
+    after = function([2 * b - a for a, b in zip(start, end, strict=True)])
+    outside = (at_start - before).abs().maximum((after - at_end).abs())
+    is_inside = outside < _LEFT_OUTSIDE * (at_end - at_start).abs()
+    is_found = is_inside.any(-1)
+    if not problem.any_rank(is_any(is_found)):
+        return is_found
+    jump = Jump(is_found, start, end, at_start, torch.where(is_inside, at_end, at_start))
+    return is_found & _stands_out(problem, function, jump)
 
 
 def _stands_out(problem: Problem, function: Function, jump: Jump) -> Tensor:

@@ -17,8 +17,9 @@ from aca._errors import OptionError
 from aca._field.field import Field
 from aca._field.trial import TrialEvaluator
 from aca._options import changed
+from aca._problem.defaults import RTOL_PER_EPS
 from aca._problem.problem import Chord, Problem, StepExaminer
-from aca._stepping.bisection import Function, Jump, Point, ends_of, find_jump
+from aca._stepping.bisection import Function, Jump, Point, ends_of, find_jump, holds_transition
 from aca._switches.holding import Site
 from aca._switches.tracing import Trace, trace_call
 from aca._torch.graphs import gradients_at
@@ -28,12 +29,14 @@ from aca._torch.transforms import (
     has_derivative,
     is_differentiated,
 )
-from aca.solvers.algebra import State, noise_like, select, to_vector
+from aca.solvers.algebra import State, noise_like, select, spread, to_vector
 from aca.solvers.control import LEAST_MOVED, LEFT_OF_JUMP, MOST_BEND, STEEPEST
 
 _TIGHTER = 100
 _TIGHTEST = 1e-12
 _NUDGE = 1e-3
+_SIDE = 1e-3  # the share of the span over which the two sides of a jump are followed
+_EXCESS = 0.01  # relative; autograd and a difference quotient agree to this
 _SAME = 1e-3  # relative; a value that differs by less is the same
 
 
@@ -58,10 +61,6 @@ class TooSteep(Exception):
     """The field is continuous, but the gradient needs a tighter tolerance than the state does."""
 
 
-def can_tighten(problem: Problem) -> bool:
-    return problem.has_default_rtol and problem.rtol > 2 * _tightest(problem)
-
-
 def tightened(problem: Problem) -> Problem:
     assert problem.tolerance is not None
     rtol = max(problem.rtol / _TIGHTER, _tightest(problem))
@@ -76,7 +75,7 @@ def tightened(problem: Problem) -> Problem:
 
 
 def _tightest(problem: Problem) -> float:
-    return max(problem.field.traits.eps, _TIGHTEST)
+    return max(RTOL_PER_EPS * problem.field.traits.eps, _TIGHTEST)
 
 
 class Examiner(StepExaminer):
@@ -92,23 +91,45 @@ class Examiner(StepExaminer):
         if problem.gradient_control is None or not (is_recorded or is_differentiated(chord.z1)):
             return
         jump = find_jump(problem, step.slope, step.start, step.end)
-        if jump is not None and (found := self._judge(step, step.slope, jump)) is not None:
+        if jump is None:
+            self._refuse_steep(step)
+        elif (found := self._judge(step, step.slope, jump)) and not step.has_surrogate(jump):
             raise found
-        if jump is None and can_tighten(problem) and step.is_too_steep():
-            raise TooSteep
-        if derivative_levels() > 1:
-            self.refuse_kink(problem, chord)
+        if derivative_levels() > 1 and (kink := self.find_kink(problem, chord)):
+            raise OptionError(kink)
 
-    def refuse_kink(self, problem: Problem, chord: Chord) -> None:
+    def find_kink(self, problem: Problem, chord: Chord) -> str | None:
         step = _Step(problem, chord)
         jump = find_jump(problem, step.derivative, step.start, step.end)
-        if jump is not None and (found := self._judge(step, step.derivative, jump)) is not None:
-            raise OptionError(
-                f"func has a kink near t={found.t:.6g}, as relu, abs, clamp and minimum have, and "
-                "a second derivative would lack the term from the time of that kink. Smooth it, as "
-                "softplus does for relu. Or pass switches=False for the derivative without that "
-                "term."
-            )
+        if jump is None or (found := self._judge(step, step.derivative, jump)) is None:
+            return None
+        return (
+            f"func has a kink near t={found.t:.6g}, as relu, abs, clamp and minimum have, and a "
+            "second derivative would lack the term from the time of that kink. Smooth it, as "
+            "softplus does for relu. Or pass switches=False for the derivative without that term."
+        )
+
+    def _refuse_steep(self, step: _Step) -> None:
+        """Raise if the default tolerance is too loose for a continuous transition in the step."""
+        problem = step.problem
+        if not problem.has_default_rtol:
+            return
+        can_tighten = problem.rtol > 2 * _tightest(problem)
+        if can_tighten and step.is_too_steep():
+            raise TooSteep
+        *z1, t1 = step.end
+        *_, t0 = step.start
+        is_found = holds_transition(problem, step.slope, step.start, [*z1, t0])
+        if not problem.any_rank(is_any(is_found)):
+            return
+        if can_tighten:
+            raise TooSteep
+        raise OptionError(
+            f"func changes so steeply near t={_time_of(is_found, t1):.6g} that no step can resolve "
+            "it in this precision, so the gradient would be wrong. Write it as a true jump, as in "
+            "torch.sign(z) or torch.where(z > 1, a, b), which is located exactly. Or make it less "
+            "steep, or solve in float64."
+        )
 
     def _judge(self, step: _Step, function: Function, jump: Jump) -> HiddenJump | None:
         """None if nothing learned can move the jump, or if the user has taken it over."""
@@ -126,8 +147,13 @@ class Examiner(StepExaminer):
         near = (trace(jump.before), trace(after))
         if _is_taken_over(near, far=(trace(step.start), trace(step.end))):
             return None
-        has_moved, times = to_host([moves.to(after[-1].dtype), after[-1]])
-        return HiddenJump(float(times[has_moved.argmax()]), _changed_sites(*near))
+        return HiddenJump(_time_of(moves, after[-1]), _changed_sites(*near))
+
+
+def _time_of(is_chosen: Tensor, t: Tensor) -> float:
+    """The time of the first chosen sample."""
+    chosen, times = to_host([is_chosen.to(t.dtype), t])
+    return float(times[chosen.argmax()])
 
 
 class _Step:
@@ -147,18 +173,47 @@ class _Step:
 
     def derivative(self, point: Point) -> Tensor:
         """Each input's part in the change of a random sum of the slope, along the chord."""
+        weights = to_vector(noise_like(self._scale), self._batch_dims)
+        way = [end - start for start, end in zip(self.start, self.end, strict=True)]
+        return self._changes(point, weights, way)
+
+    def _changes(self, point: Point, weights: Tensor, way: Point) -> Tensor:
+        """By autograd, each input's part in the change of a weighted sum of `slope` along `way`."""
         field = self.problem.field
-        weights = noise_like(self._scale)
 
         def total(inputs: Point) -> Tensor:
             slope = field.invoke(inputs[-1].clone(), field.copy_inputs(inputs[:-1]))
-            parts = zip(slope, weights, self._scale, strict=True)
-            return torch.stack([(x * weight / unit).real.sum() for x, weight, unit in parts]).sum()
+            return (weights * self._scaled(slope)).sum()
 
         with self._trial.generators_preserved(), self._trial.isolated():
             gradients = gradients_at(total, point)
-        parts = zip(gradients, self.start, self.end, strict=True)
-        return to_vector([x * (end - start) for x, start, end in parts], self._batch_dims)
+        parts = [x.conj() * dx for x, dx in zip(gradients, way, strict=True)]
+        return to_vector([x.real for x in parts], self._batch_dims)
+
+    def has_surrogate(self, jump: Jump) -> bool:
+        """Whether autograd spreads the jump over both sides, as a straight-through estimator does.
+
+        There it then promises more change, in the jump's direction, than the values show.
+        """
+        problem = self.problem
+        change = jump.value_after - jump.value_before
+        weights = change / change.abs().amax(-1, keepdim=True)
+        h = (_SIDE * problem.timeline.direction * problem.finite_span()).to(self.start[-1])
+        h = h.expand_as(self.start[-1])
+        has_surrogate = jump.is_found
+        for sign, near, value in (
+            (-1, jump.before, jump.value_before),
+            (1, jump.after, jump.value_after),
+        ):
+            way = [spread(h, x).to(x.dtype.to_real()) * x for x in self._evaluate(near)]
+            way.append(0 * h if problem.field.traits.hides_time else h)
+            middle = [x + sign * dx / 2 for x, dx in zip(near, way, strict=True)]
+            far = [x + sign * dx for x, dx in zip(near, way, strict=True)]
+            promised = self._changes(middle, weights, way).sum(-1)
+            shown = sign * (weights * (self.slope(far) - value)).sum(-1)
+            rounding = 16 * problem.field.traits.eps * (weights * value).abs().sum(-1)
+            has_surrogate = has_surrogate & (promised - shown > _EXCESS * shown.abs() + rounding)
+        return not problem.any_rank(is_any(jump.is_found & ~has_surrogate))
 
     def is_too_steep(self) -> bool:
         """Whether an error of one tolerance in the state would spoil the step's gradient.
@@ -199,7 +254,7 @@ class _Step:
         *z, t = jump.before
         ways = zip(z, self._scale, noise_like(z), strict=True)
         moved = [x + (_NUDGE * x + unit) * way.real for x, unit, way in ways]
-        clocks = self._clocks(jump.before, [*moved, t])  # which tell the time too
+        clocks = self._clocks(jump, [*moved, t])  # which tell the time too
         values = []
         for point in (jump.before, jump.after):
             members = map(torch.where, clocks, point[:-1], moved)
@@ -209,16 +264,19 @@ class _Step:
         left = (values[1] - values[0]).abs().gather(-1, element)
         return (left > _SAME * size)[..., 0]
 
-    def _clocks(self, point: Point, moved: Point) -> State:
+    def _clocks(self, jump: Jump, moved: Point) -> State:
         """For each member, which elements move at a constant rate that nothing learned changes."""
         problem = self.problem
+        point = jump.before
         has_resets = bool(changed(problem.options, "on_jump", "on_event"))
-        is_learned = problem.timeline.shift is not None or any(map(has_derivative, problem.z0))
+        starts = [*problem.z0, problem.timeline.shift]
+        is_learned = any(has_derivative(x) for x in starts if x is not None)
         if has_resets or is_learned:
             return [torch.zeros_like(x, dtype=torch.bool) for x in point[:-1]]
         first = self._evaluate([*problem.z0, problem.field.time(problem.timeline.first_time())])
         here = self._evaluate(point)
-        are_steady = list(map(torch.eq, first, here))
+        three = zip(first, here, self._evaluate(jump.after), strict=True)
+        are_steady = [(a == b) & (a == c) for a, b, c in three]
         with self._trial.nudging_learned():
             there = self._evaluate([*map(torch.where, are_steady, point, moved), point[-1]])
         return [steady & (a == b) for steady, a, b in zip(are_steady, here, there, strict=True)]
@@ -233,13 +291,11 @@ class _Step:
 
 
 def _is_taken_over(near: tuple[Trace, Trace], far: tuple[Trace, Trace]) -> bool:
-    """Whether the user gives the jump a gradient of their own, as a straight-through estimator.
+    """Whether the jump lies in a value whose gradient the user supplies, or has cut.
 
     The traces are from either side of the jump: just beside it, and at the ends of the step.
     """
-    if any(trace.is_detached for trace in near):
-        return True
-    for values in zip(*(trace.tracer.ungraded for trace in (*near, *far)), strict=False):
+    for values in zip(*(trace.ungraded for trace in (*near, *far)), strict=False):
         before, after, first, last = values
         if before.numel() and len({x.shape for x in values}) == 1:
             change = (after - before).abs()

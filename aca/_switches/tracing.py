@@ -87,6 +87,11 @@ class Trace(NamedTuple):
     """The bools, integers and strings that the call has put into the field's variables."""
     tracer: Tracer
 
+    @property
+    def ungraded(self) -> list[Tensor]:
+        """Values of the state whose gradient the user supplies, or has cut."""
+        return self.tracer.ungraded + (self.tracer.detached if self.is_detached else [])
+
 
 class Tracing:
     """Evaluates the field on a line through a generic point, and leaves no trace of that.
@@ -186,7 +191,9 @@ class Tracer:
         self.signals: dict[Signal, bool] = {}
         """The signals that are read at `t`, and whether the value read jumps at their knots."""
         self.ungraded: list[Tensor] = []
-        """Values of the state whose gradient the user supplies, or has dropped."""
+        """Values that are computed from the state without grad."""
+        self.detached: list[Tensor] = []
+        """Values that depend on the state only by way of a `detach`."""
         self.indices: list[TimedSwitch] = []
         """The indices that it computes from time alone."""
         self.exports_time = False
@@ -244,6 +251,8 @@ class Tracer:
 
         if not torch.is_grad_enabled() and origin.needs_field:
             self._note_ungraded(call, origin, flatten(result))
+        if origin.is_detached and not origin.on_state:
+            self.detached += [x.float() for x in flatten(result) if _is_real(x)]
 
         # The results get that origin, and so does a tensor that the call has written into.
         written = []
@@ -359,6 +368,10 @@ class Tracer:
         )
         self._latest = site
         return self._forced.get(site)
+
+
+def _is_real(x: object) -> bool:
+    return isinstance(x, Tensor) and not x.is_complex() and x.layout == torch.strided
 
 
 def _draws(call: TorchCall) -> bool:

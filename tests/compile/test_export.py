@@ -338,7 +338,7 @@ def with_kinks(self, x):
         leaky = torch.where(hidden > 0, hidden, 0.1 * hidden)
         return leaky * mask - z.relu() * torch.where(t < 0.5, t, 0.5) - z.max(1, True).values
 
-    return aca.solve(field, x, CHEAP).z
+    return aca.solve(field, x, CHEAP, jump_t=[0.5]).z  # an eager solve stops there in any case
 
 
 def with_listed_times(self, x):

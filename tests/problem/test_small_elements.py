@@ -139,3 +139,43 @@ def test_given_atol_is_kept():
     z0 = torch.tensor([1, 1.25e-10, 0])
     given, default = (aca.solve(epidemic, z0, t1=30, atol=atol).stats for atol in (1e-9, None))
     assert given.accepted < default.accepted / 2
+
+
+def centre_of_mass(t, z):
+    """Three masses on springs. The last slope is the sum of their forces, and so only rounding."""
+    a, b, c = z[:3]
+    pulls = [
+        1.3 * (b - a) + 0.7 * (c - a),
+        1.3 * (a - b) + 0.9 * (c - b),
+        0.7 * (a - c) + 0.9 * (b - c),
+    ]
+    forces = torch.stack(pulls)
+    return torch.cat([z[3:6], forces, forces.mean()[None]])
+
+
+def cancelling(t, z):
+    return torch.stack([z[1], -z[0], (z[0] + z[1]) - z[0] - z[1]])
+
+
+def driven_by(drive):
+    return lambda t, z: torch.stack([-0.1 * z[0], drive(t, z[0]) - z[1]])
+
+
+ROUNDED = {
+    "a sum of forces": (centre_of_mass, [0.1, 0.5, -0.3, 0, 0, 0, 0]),
+    "terms that cancel": (cancelling, [0.6, 0.8, 0]),
+    "terms that cancel, from noise": (cancelling, [0.6, 0.8, 1e-17]),
+    "a threshold": (driven_by(lambda t, x: torch.relu(0.6 - x)), [1, 1e-12]),
+    "a later ramp": (driven_by(lambda t, x: torch.relu(t - 5)), [1, 1e-12]),
+    "a later step": (driven_by(lambda t, x: float(t.item() > 5)), [1, 1e-12]),
+}
+
+
+@pytest.mark.parametrize("name", ROUNDED)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_steps_do_not_follow_the_rounding_of_a_slope(name, dtype):
+    func, start = ROUNDED[name]
+    z0 = torch.tensor(start, dtype=dtype)
+    shared = aca.solve(func, z0, t1=10, atol=1e-9)
+    own = aca.solve(func, z0, t1=10, neval_max=2 * shared.stats.nfe_forward)
+    torch.testing.assert_close(own.z, shared.z, rtol=1e-4, atol=1e-4)

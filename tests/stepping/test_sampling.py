@@ -145,8 +145,9 @@ def test_pulse_has_its_gradient(gradient):
 
 
 @pytest.mark.parametrize("rtol", [1e-3, 1e-6])
-def test_state_at_rest_is_guarded_at_any_tolerance(rtol):
-    sol = aca.solve(lambda t, z: pulse(t, 13.3) + 0 * z, torch.zeros(1), t1=END, rtol=rtol)
+@pytest.mark.parametrize("centre", [5.1, 13.3, 20.0])
+def test_state_at_rest_is_guarded_at_any_tolerance(rtol, centre):
+    sol = aca.solve(lambda t, z: pulse(t, centre) + 0 * z, torch.zeros(1), t1=END, rtol=rtol)
     assert sol.z.item() == pytest.approx(10 * WIDTH * math.sqrt(math.pi), rel=1e-2)
 
 

@@ -240,7 +240,28 @@ def rounded_without_grad(z):
     return z + correction
 
 
+def rounded_in_place(z):
+    rounded = z.clone()
+    with torch.no_grad():
+        rounded.round_()
+    return rounded
+
+
+class RoundedByNumpy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return torch.from_numpy(x.detach().numpy().round())
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
 THEIRS = {
+    "in place": rounded_in_place,
+    "NumPy": RoundedByNumpy.apply,
+    "quantisation": lambda z: torch.fake_quantize_per_tensor_affine(z.float(), 0.25, 0, -128, 127),
+    "a detached mask": lambda z: z.detach() > 1,
     "detach": lambda z: z + (z.round() - z).detach(),
     "hard and soft": lambda z: (z > 1).double() - z.sigmoid().detach() + z.sigmoid(),
     "no_grad": rounded_without_grad,
@@ -272,6 +293,40 @@ def test_another_function_does_not_excuse_a_jump():
     func = two_speeds(HIDDEN["item"], leaf(1.0))
     with pytest.raises(aca.OptionError, match=CANNOT_BE_LOCATED):
         aca.solve(lambda t, z: func(t, z) + 0.01 * Smooth.apply(z), torch.zeros(1), t1=2)
+
+
+def test_another_detach_does_not_excuse_a_jump():
+    func = two_speeds(HIDDEN["item"], leaf(1.0))
+    with pytest.raises(aca.OptionError, match=CANNOT_BE_LOCATED):
+        aca.solve(lambda t, z: func(t, z) + 0.01 * z.detach(), torch.zeros(1), t1=2)
+
+
+REGULARISED_SIGNS = {
+    "root": lambda x: x / (x * x + 1e-12).sqrt(),
+    "clamp": lambda x: (1e6 * x).clamp(-1, 1),
+    "tanh": lambda x: (1e5 * x).tanh(),
+}
+
+
+def pulled_by(sign, p):
+    def func(t, z):
+        return torch.stack([z[1], -p * sign(z[0])])
+
+    return aca.solve(func, torch.tensor([1, 0], dtype=p.dtype), t1=5).z[0]
+
+
+@pytest.mark.parametrize("name", REGULARISED_SIGNS)
+def test_regularised_sign_has_the_gradient_of_the_sign(name):
+    p = leaf(1.0)
+    pulled_by(REGULARISED_SIGNS[name], p).backward()
+    # In its last quarter period, x = 1 - (5·√p - 4·√2)² / 2.
+    assert p.grad.item() == pytest.approx(2.5 * (4 * math.sqrt(2) - 5), rel=2e-2)
+
+
+def test_sign_that_is_too_steep_for_float32_raises():
+    p = torch.ones((), dtype=torch.float32, requires_grad=True)
+    with pytest.raises(aca.OptionError, match="or solve in float64"):
+        pulled_by(lambda x: (1e6 * x).tanh(), p)
 
 
 def steep(steepness, level, p):

@@ -183,6 +183,36 @@ def test_which_transforms_are_active(transform, expected):
     assert seen_inside(transform, look) == expected
 
 
+@pytest.mark.parametrize(
+    ("transform", "expected"),
+    [(torch.func.vmap, 0), (torch.func.grad, 1), (torch.func.jacfwd, 1), (torch.func.hessian, 2)],
+)
+def test_derivative_levels(transform, expected):
+    seen = []
+
+    def function(x):
+        seen.append(transforms.derivative_levels())
+        return x.square().sum()
+
+    transform(function)(torch.ones(2))
+    assert seen == [expected]
+
+
+def test_a_custom_function_is_told_from_no_grad():
+    seen = []
+
+    class Noting(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            seen.append(_torch.inside_custom_function())
+            return x.clone()
+
+    Noting.apply(torch.ones(1))
+    with torch.no_grad():
+        seen.append(_torch.inside_custom_function())
+    assert seen == [True, False]
+
+
 def test_outside_transforms_vmap_allows_random_numbers():
     def draw(_):
         with transforms.outside_transforms():

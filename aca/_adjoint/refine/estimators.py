@@ -117,7 +117,8 @@ def worth_watching(
     """
 
     def is_followed(table: Tensor) -> bool:
-        return is_interpolant_table(table) and len(table) <= _PIECES_PER_STEP * steps
+        is_table = not table.is_leaf and is_interpolant_table(table)
+        return is_table and len(table) <= _PIECES_PER_STEP * steps
 
     return {i: x for i, x in tensors.items() if not is_followed(recording.tensors[i])}
 

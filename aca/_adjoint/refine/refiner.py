@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import compress, pairwise
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from aca._adjoint.cotangents import ResultsAndCotangents, add
 from aca._adjoint.refine.control import (
@@ -26,7 +27,7 @@ from aca._adjoint.refine.estimators import Estimator, EstimatorFactory, worth_wa
 from aca._adjoint.refine.substeps import OpenSubsteps, Substeps
 from aca._adjoint.sweep import Measuring, Pullback, SplitStep, sweep
 from aca._adjoint.tape import StepInput, Tape
-from aca._errors import Interrupted, SolveError, StepLimitError, StepSizeError, warn
+from aca._errors import Interrupted, OptionError, SolveError, StepLimitError, StepSizeError, warn
 from aca._field.replayer import Cotangents, Share, filled
 from aca._problem.problem import Chord, GradientControl, Problem
 from aca._stats import Stats
@@ -60,6 +61,8 @@ class Refinement:
     stats: Stats
     examined: Problem | None
     """The problem without its start, if its steps are examined for kinks."""
+    kinks: dict[int, str] = field(default_factory=dict)
+    """By step, the message for each kink that has been found. No second derivative may pass one."""
 
     @classmethod
     def of(
@@ -153,12 +156,13 @@ class Refiner:
                 warn(_not_finite(self._singular_time))
         return of_z0
 
-    def find_splits(self, refuses_kinks: bool = False) -> Splits:
+    def find_splits(self, seeks_kinks: bool = False) -> Splits:
         """For each step that some cotangent would need split, the fractions at which to split it.
 
         This is for a pass that cannot look at its own cotangents. A random one stands in for them.
         """
-        refuse_kink = self._kink_refusal() if refuses_kinks else None
+        kinks = self._refinement.kinks
+        find_kink = self._kink_finder() if seeks_kinks else None
         tape = self._tape
         splits: Splits = {}
         probe = RandomCotangent(self._refinement.estimators.batch_dims)
@@ -175,20 +179,23 @@ class Refiner:
                     # The last `pulled` is that of the earliest substep, and so of the whole step.
                     for s, pulled in self._substeps(n, substeps, cotangent, is_trial=True):  # noqa: B007
                         splits[n].insert(0, s)
-                if refuse_kink is not None:
-                    for s0, s1 in pairwise(splits.get(n, (0.0, 1.0))):
-                        refuse_kink(substeps.chord(s0, s1))
+                fractions = splits.get(n, [0.0, 1.0])
+                for s0, s1 in pairwise(fractions):
+                    if find_kink and n not in kinks and (kink := find_kink(substeps.chord(s0, s1))):
+                        kinks[n] = kink
+                if n in kinks:  # `split_steps` guards it
+                    splits[n] = fractions
                 members = len(cotangent)
                 probe.carry(filled(pulled[:members], cotangent), held_back=n in splits)
         self._stats.refined = len(splits)
         return splits
 
-    def _kink_refusal(self) -> Callable[[Chord], None] | None:
+    def _kink_finder(self) -> Callable[[Chord], str | None] | None:
         problem = self._refinement.examined
         if problem is None or problem.examiner is None:
             return None
         z0 = self._tape.checkpoints[0].z[: len(problem.field.layout.shapes)]
-        return partial(problem.examiner.refuse_kink, replace(problem, z0=z0))
+        return partial(problem.examiner.find_kink, replace(problem, z0=z0))
 
     def stationary_tensors(self) -> State:
         """After a pass, the watched tensors in which some gradient is exactly zero."""
@@ -204,7 +211,11 @@ class Refiner:
             substeps = self._refinement.open_step(self._tape, step_input, by_stages=False)
             with self._reporting():
                 self._require_known_outputs(substeps)
-            return substeps.as_graph(fractions[step_input.n], state)
+            result, outputs = substeps.as_graph(fractions[step_input.n], state)
+            if (kink := self._refinement.kinks.get(step_input.n)) is None:
+                return result, outputs
+            guarded = [_differentiable_once(x, kink) for x in [*result, *outputs[0]]]
+            return guarded[: len(result)], (guarded[len(result) :], outputs[1])
 
         return dict.fromkeys(fractions, take)
 
@@ -481,3 +492,21 @@ def _over_limit(neval_max: int) -> Interrupted:
         "Raise neval_max, loosen gradient_rtol, or use a method of higher order, or 'rodas5p' if "
         f"the problem is stiff. {_UNREFINED}",
     )
+
+
+def _differentiable_once(x: Tensor, message: str) -> Tensor:
+    """An alias of x whose gradient raises when it is differentiated by anything behind x.
+
+    `create_graph` alone must not raise: `functional.jvp` differentiates only by the cotangent.
+    """
+
+    def refuse(_: Tensor) -> None:
+        raise OptionError(message)
+
+    if not x.requires_grad:
+        return x
+    zero = x - x.detach()
+    zero.register_hook(refuse)
+    alias = x.view_as(x)
+    alias.register_hook(lambda gradient: None if gradient is None else gradient + zero)
+    return alias

@@ -83,6 +83,26 @@ def test_kink_raises_with_other_options(options):
         second("create_graph", end, 1.25)
 
 
+SOLVERS = {
+    "solve": lambda func, z0: aca.solve(func, z0, t1=2).z,
+    "odeint": lambda func, z0: aca.odeint(func, z0, torch.tensor([0, 2.0]))[-1],
+}
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_kink_raises_only_when_the_second_derivative_is_taken(solver):
+    def end(p):
+        return SOLVERS[solver](lambda t, z: KINKS["minimum"](t, z, p), torch.tensor(2.0))
+
+    p = torch.tensor(1.25, requires_grad=True)
+    (first,) = torch.autograd.grad(end(p), p, create_graph=True)
+    _, tangent = torch.autograd.functional.jvp(end, p, torch.ones(()))
+    expected = -math.exp(-1) / 1.25**2  # z(2) = exp(-1) / p
+    assert [first.item(), tangent.item()] == pytest.approx([expected] * 2, rel=1e-2)
+    with pytest.raises(aca.OptionError, match="has a kink near t="):
+        first.backward()
+
+
 @every_way
 def test_kink_at_a_fixed_time_loses_no_term(way):
     def end(p):
@@ -100,6 +120,6 @@ def test_penalty_on_a_relu_network_needs_a_loose_tolerance():
         return torch.autograd.grad(z.sum(), z0, create_graph=True)[0].square().sum()
 
     with pytest.raises(aca.OptionError, match="has a kink"):
-        penalty()
+        penalty().backward()
     for options in ({"rtol": 1e-3}, {"rtol": 1e-4, "switches": False}):
         assert torch.autograd.grad(penalty(**options), net[0].weight)[0].abs().sum() > 0
