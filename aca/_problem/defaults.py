@@ -154,7 +154,8 @@ def _largest(member: Tensor, batch_dims: int) -> Tensor:
 
 def _input_guard(problem: Problem) -> InputGuard | None:
     traits = problem.field.traits
-    if not (traits.reads_time or traits.has_clock):
+    # A branch in Python may lead to code that reads the time only later.
+    if not (traits.reads_time or traits.has_clock or traits.reads_into_python):
         return None
     points_at_rest = _POINTS
     if problem.output_count > _POINTS:

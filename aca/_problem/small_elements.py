@@ -6,11 +6,13 @@ small element must not, or they would cost many steps:
 - One that its slope *swamps*, such as the rounding that stands for a zero. Its size is how far that
   slope would carry it. A slope that cancels at the start is taken at a generic point.
 - One on a *ladder* of ever smaller elements, such as the tail of a Gaussian. Each rung will be
-  overrun by the one above it, and the steps that suit the large ones suit them all.
+  overrun by the one above it, and the steps that suit the large ones suit them all. An element
+  that grows by itself is no rung, whatever sizes the others have.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -20,7 +22,7 @@ from torch import Tensor
 from aca._problem.generic_point import GenericPoint
 from aca._problem.problem import Problem
 from aca._torch.host import is_any
-from aca.solvers.algebra import State, noise_like, spread
+from aca.solvers.algebra import Mask, State, noise_like, spread
 
 P = TypeVar("P", bound=Problem)
 
@@ -37,6 +39,8 @@ SWAMPED = 1e-4
 LEAST_UNIT = 1e-15
 """A drift below this is the tail of a later input, and no float32 step could follow such a size."""
 
+_SPREADING = 0.25  # a small size is multiplied by itself to this power
+_SAME_RATE = 0.01
 _CLOSE = 1000  # roundings between the close points
 _CLOSE_POINTS = 5  # with fewer, rounding too often gives them all the same slope
 _STEPS_IN_NOISE = 10  # steps of a tenth of the span may still pass where the slope is all noise
@@ -49,17 +53,19 @@ def with_own_atols(problem: P, slope: State, bases: State, point: GenericPoint) 
     tolerance = problem.tolerance
     assert tolerance is not None
     rates = [x.abs() for x in slope]
-    sizes = _own_sizes(problem, rates, bases)
-    floors = [x.new_zeros(()) for x in rates]
-    if not torch.compiler.is_exporting():
-        if not _has_any(problem, sizes):
-            return problem
-        if point.slope is not None:
+    if torch.compiler.is_exporting():  # which cannot call the field only if need be
+        sizes = _own_sizes(problem, rates, bases, seeds=[False] * len(slope))
+        floors = list(map(torch.zeros_like, sizes))
+    else:
+        seeds = _seeds(problem, slope, bases, point)
+        sizes = _own_sizes(problem, rates, bases, seeds)
+        if _has_any(problem, sizes) and point.slope is not None:
             rates = [x.fmax(y.abs()) for x, y in zip(rates, point.slope, strict=True)]
-            sizes = _own_sizes(problem, rates, bases)
+            sizes = _own_sizes(problem, rates, bases, seeds)
         if not _has_any(problem, sizes):
             return problem
         floors = _least_atols(problem, sizes, slope, point)
+
     atols = []
     for rtol, atol, size, floor in zip(tolerance.rtol, tolerance.atol, sizes, floors, strict=True):
         own = (rtol.clamp(min=problem.aimed_rtol) * size).fmax(floor).to(atol.dtype)
@@ -105,17 +111,36 @@ def _least_atols(problem: Problem, sizes: State, first: State, point: GenericPoi
     return floors
 
 
-def _own_sizes(problem: Problem, rates: State, bases: State) -> State:
+def _seeds(problem: Problem, slope: State, bases: State, point: GenericPoint) -> State:
+    """Which small elements grow by themselves, as do the seeds in a batch of epidemics.
+
+    Their relative rates stay the same when the small elements are spread further apart in size.
+    """
+    start = [x.detach() for x in problem.z0]
+    sizes = [x.abs() / base for x, base in zip(start, bases, strict=True)]
+    rates = [x / z for x, z in zip(slope, start, strict=True)]
+    pairs = zip(sizes, rates, strict=True)
+    grow = [(size > 0) & (size < ISOLATED) & (rate.real > 0) for size, rate in pairs]
+    if not problem.any_rank(any(map(is_any, grow))):
+        return grow
+    factors = [(size / SMALL).clamp(max=1) ** _SPREADING for size in sizes]
+    apart = [x * factor.to(x.dtype.to_real()) for x, factor in zip(start, factors, strict=True)]
+    slope_apart = point.slope_at(apart, share=0.0) or list(map(torch.zeros_like, slope))
+    changes = [x / z / rate - 1 for x, z, rate in zip(slope_apart, apart, rates, strict=True)]
+    return [x & (change.abs() < _SAME_RATE) for x, change in zip(grow, changes, strict=True)]
+
+
+def _own_sizes(problem: Problem, rates: State, bases: State, seeds: Sequence[Mask]) -> State:
     """The size of each element that needs an `atol` of its own, and inf for the others."""
     batch_dims = int(problem.options.per_sample)
     sizes = []
-    for z, rate, base in zip(problem.z0, rates, bases, strict=True):
+    for z, rate, base, is_seed in zip(problem.z0, rates, bases, seeds, strict=True):
         start = z.detach().abs() / base
         drift = rate * spread(problem.finite_span(), rate).to(rate.dtype) / base
         size = torch.where(start > SWAMPED * drift, start, drift)
         size = torch.where((start > 0) | (drift > LEAST_UNIT), size, SMALL).clamp(max=SMALL)
         lowest = torch.where(start > 0, start.minimum(size), size)
-        is_own = lowest < _lowest_rung(lowest, size**_RUNG, batch_dims)
+        is_own = (lowest < _lowest_rung(lowest, size**_RUNG, batch_dims)) | is_seed
         sizes.append(torch.where(is_own, size.clamp(min=LEAST_UNIT) * base, torch.inf))
     return sizes
 

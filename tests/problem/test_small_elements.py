@@ -46,6 +46,22 @@ def test_seed_of_an_epidemic(way, seed, dtype):
     assert z[1].item() == pytest.approx(infected(seed), rel=1e-3)
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_seeds_of_every_size_in_one_batch(dtype):
+    seeds = torch.logspace(-14, -2, 13)
+    z = aca.solve(lambda t, z: z * (1 - z), seeds.to(dtype), t1=30).z
+    expected = 1 / (1 + (1 / seeds - 1) * math.exp(-30))
+    torch.testing.assert_close(z.double(), expected, rtol=1e-3, atol=0)
+
+
+def test_seed_beside_unrelated_elements_of_every_size():
+    def func(t, z):
+        return torch.cat([epidemic(t, z[:3]), -0.01 * z[3:]])
+
+    z0 = torch.cat([torch.tensor([1, 1.25e-10, 0]), torch.logspace(-9, -4, 6)])
+    assert aca.solve(func, z0, t1=60).z[1].item() == pytest.approx(infected(1.25e-10), rel=1e-3)
+
+
 def test_gradient_through_a_seed():
     rate = leaf(0.5)
     aca.solve(epidemic, torch.tensor([1, 1.25e-10, 0]), t1=60, args=(rate,)).z[1].backward()

@@ -136,6 +136,14 @@ def test_native_solve_samples_as_the_eager_one(per_sample):
     assert native.stats.nfe_probes >= 30
 
 
+def test_pulse_in_a_branch_that_the_first_call_does_not_take():
+    def gated(t, z):
+        return -DECAY * z + (0 if z.item() == 1 else pulse(t, 13.3))
+
+    z = aca.solve(gated, torch.ones(1), t1=END).z
+    assert z.item() == pytest.approx(after_pulse(13.3), rel=1e-3)
+
+
 @pytest.mark.parametrize("gradient", ["aca", "stagewise", "backprop"])
 def test_pulse_has_its_gradient(gradient):
     centre = leaf(CENTRES[12])
