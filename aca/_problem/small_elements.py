@@ -68,7 +68,7 @@ def with_own_atols(problem: P, slope: State, bases: State, point: GenericPoint) 
 
     atols = []
     for rtol, atol, size, floor in zip(tolerance.rtol, tolerance.atol, sizes, floors, strict=True):
-        own = (rtol.clamp(min=problem.aimed_rtol) * size).fmax(floor).to(atol.dtype)
+        own = (rtol.clamp(min=problem.aimed_rtol) * size).maximum(floor).to(atol.dtype)
         atols.append(torch.minimum(atol, own.clamp(min=torch.finfo(atol.dtype).tiny)))
     return replace(problem, tolerance=replace(tolerance, atol=atols))
 
@@ -108,7 +108,7 @@ def _least_atols(problem: Problem, sizes: State, first: State, point: GenericPoi
             drift = slope.abs() * spans[m]
             is_swamped = sizes[m] < SWAMPED * drift
             floors[m] = floors[m].fmax(torch.where(is_swamped, _ROUNDINGS * eps * drift, 0.0))
-    return floors
+    return [x.nan_to_num(0) for x in floors]
 
 
 def _seeds(problem: Problem, slope: State, bases: State, point: GenericPoint) -> State:
