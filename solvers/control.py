@@ -164,12 +164,13 @@ class InputGuard:
     """Keeps the steps from passing over an input of the field, which no stage has seen.
 
     It asks for a number of steps over the whole span, or for a number of samples inside longer
-    steps. Each number is 0 if it does not apply. A state is at rest while its error estimate
-    vanishes, and it moves by less than the tolerance.
+    steps. Each number is 0 if it does not apply. A state is at rest while its error estimate and
+    its change both vanish.
     """
 
     vanishing_error: float
-    """In units of the tolerance."""
+    vanishing_change: float = 1.0
+    """Both are in units of the tolerance."""
     steps_at_rest: int = 0
     steps_in_motion: int = 0
     samples_at_rest: int = 0
@@ -180,7 +181,7 @@ class InputGuard:
         if is_exact is False:  # spares the scalar loop a norm
             return False
         change = [end.detach() - start.detach() for start, end in zip(z0, z1, strict=True)]
-        return is_exact & (tolerance.error_norm([change], z0, z1) < 1)
+        return is_exact & (tolerance.error_norm([change], z0, z1) < self.vanishing_change)
 
     def longest_step(self, is_at_rest: Mask, span: Number) -> Number:
         in_motion = span / self.steps_in_motion if self.steps_in_motion else math.inf

@@ -31,7 +31,7 @@ _NOT_IN_PLACE = {"__index__", "__int__", "__invert__", "__iter__"}
 
 # These are the beginnings of names.
 _CLAMPS = ("relu", "clamp", "clip", "hardtanh", "maximum", "minimum", "max", "min")
-_LAYERS = ("linear", "conv")
+_LAYERS = ("linear", "conv", "addmm.", "mm.")  # the last two as TorchScript calls a linear layer
 _PRODUCTS = ("matmul", "__matmul__", "mm", "addmm")
 
 # Only a shortcut. A draw that it misses is found later, at the cost of one evaluation.

@@ -27,7 +27,7 @@ RTOL_PER_EPS = 1 / 8  # the error estimate averages the rounding of several stag
 _IDLE_ERROR = 1e-13  # relative to z
 _IDLE_SHARE = 1e-5  # relative to the tolerance
 # No sample follows a loose solve's rest, so the mere tail of an input must not end that rest.
-_IDLE_SHARE_IF_LOOSE = 1e-3
+_LOOSE_REST = InputGuard(vanishing_error=1e-3, vanishing_change=1e-2)
 _POINTS = 50  # over the span, at which a field that has an input is evaluated at least
 _MOST_POINTS = 1024  # at rest, with many outputs
 
@@ -163,8 +163,7 @@ def _input_guard(problem: Problem) -> InputGuard | None:
     # rtol is rounded to 1e-2, 1e-6 and so on, so that few values need their own compiled graph.
     typical = 10 ** (4 * math.ceil(math.log10(problem.rtol) / 4) - 2)
     is_tight = problem.is_tight
-    vanishing = min(_IDLE_ERROR / typical, _IDLE_SHARE) if is_tight else _IDLE_SHARE_IF_LOOSE
-    guard = InputGuard(vanishing_error=vanishing)
+    guard = InputGuard(min(_IDLE_ERROR / typical, _IDLE_SHARE)) if is_tight else _LOOSE_REST
     points_in_motion = _POINTS if is_tight else 0
 
     # A stiff mode makes the defect of any interpolant large, and an exported loop cannot sample.

@@ -82,7 +82,7 @@ def test_nan_of_a_rejected_attempt_stays_there(gradient, method):
     z0, k, saw_nan = leaf([1.0, 400]), leaf(1.0), []
 
     def func(t, z):
-        saw_nan.append(bool((z[0] < 0) | z[0].isnan()))
+        saw_nan.append(z[0].detach().sqrt().isnan())
         return -k * z.sqrt() ** 2 * torch.tensor([3, 0.1])
 
     options = {"method": method, "h": 2 if method == "dopri5" else 5, "t1": 2}

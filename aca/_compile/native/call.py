@@ -42,7 +42,7 @@ class EngineProblem(ctypes.Structure):
         ("outputs", c_void_p),
         ("outputs_width", c_int64),
         ("spans", c_void_p),
-        *_fields(c_double, "vanishing_error steps_at_rest steps_in_motion"),
+        *_fields(c_double, "vanishing_error vanishing_change steps_at_rest steps_in_motion"),
         *_fields(c_double, "samples_at_rest samples_in_motion"),
         *_fields(c_double, "time_eps rtol eps step_limit"),
         *_fields(c_int64, "samples neval_max is_adaptive minds_peaks stops_at_nan"),

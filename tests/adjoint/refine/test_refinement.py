@@ -47,7 +47,7 @@ def test_full_size_with_every_method(name, method):
     case = hard.CASES[name]()
     assert case.error(solve(case, method=method).z) < 0.02
     # Each substep may add gradient_rtol, and a method of order 2 takes some hundreds of them.
-    each = 1e-7 if method == "heun_euler" and name == "decay" else 1e-6
+    each = 1e-7 if method == "heun_euler" and name in ("decay", "forcing") else 1e-6
     tight = solve(case, method=method, rtol=1e-7, atol=1e-10, gradient_rtol=each)
     assert case.error(tight.z) < 1e-4
 

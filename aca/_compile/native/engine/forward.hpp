@@ -157,7 +157,8 @@ class Forward {
     for (int l = 0; l < kLanes; ++l) {
       Clock& clock = clocks_[l];
       const double error = lane(errors, l), h = clock.proposal.end - clock.t;
-      const bool is_at_rest = error < problem_.guard.vanishing_error && lane(moved, l) < 1;
+      const bool is_at_rest = error < problem_.guard.vanishing_error &&
+                              lane(moved, l) < problem_.guard.vanishing_change;
       clock.longest = longest_step(problem_.guard, is_at_rest, span(clock));
       if (!(clock.is_running && error <= 1)) continue;
       set_lane(counts, l, at_least(pieces(problem_, is_at_rest, h, span(clock)), 1));

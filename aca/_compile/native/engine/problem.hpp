@@ -38,7 +38,8 @@ struct TimeTable {
 
 // All zero if the field has no input.
 struct InputGuard {
-  double vanishing_error, steps_at_rest, steps_in_motion, samples_at_rest, samples_in_motion;
+  double vanishing_error, vanishing_change;
+  double steps_at_rest, steps_in_motion, samples_at_rest, samples_in_motion;
 };
 
 struct Problem {
