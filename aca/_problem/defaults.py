@@ -155,11 +155,14 @@ def _largest(member: Tensor, batch_dims: int) -> Tensor:
 def _input_guard(problem: Problem) -> InputGuard | None:
     traits = problem.field.traits
     # A branch in Python may lead to code that reads the time only later.
-    if not (traits.reads_time or traits.has_clock or traits.reads_into_python):
+    may_read_time = traits.reads_time or traits.reads_into_python
+    if not (may_read_time or traits.has_clock):
         return None
     points_at_rest = _POINTS
     if problem.output_count > _POINTS:
         points_at_rest = min(power_of_four(problem.output_count), _MOST_POINTS)
+    if not may_read_time:  # a state that rests has no clock running
+        points_at_rest = 0
     # rtol is rounded to 1e-2, 1e-6 and so on, so that few values need their own compiled graph.
     typical = 10 ** (4 * math.ceil(math.log10(problem.rtol) / 4) - 2)
     is_tight = problem.is_tight
@@ -175,7 +178,7 @@ def _input_guard(problem: Problem) -> InputGuard | None:
     return replace(
         guard,
         steps_at_rest=points_at_rest if needs_steps else 0,
-        samples_at_rest=points_in_motion if needs_steps else points_at_rest,
+        samples_at_rest=min(points_in_motion, points_at_rest) if needs_steps else points_at_rest,
         samples_in_motion=points_in_motion,
     )
 

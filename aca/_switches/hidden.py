@@ -141,7 +141,8 @@ class Examiner(StepExaminer):
         members = len(self._users.layout.shapes)
 
         def trace(point: Point) -> Trace:
-            return trace_call(trial, self._users, point[-1], point[:members], {})
+            z = point[:members]
+            return trace_call(trial, self._users, point[-1], z, {}, keeps_ungraded=True)
 
         after = select(moves, jump.after, jump.before)
         near = (trace(jump.before), trace(after))

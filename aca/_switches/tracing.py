@@ -6,7 +6,7 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from itertools import count
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -146,16 +146,24 @@ class Tracing:
 
 
 def trace_call(
-    trial: TrialEvaluator, field: Field, t: Tensor, z: State, forced: Mapping[Site, Tensor]
+    trial: TrialEvaluator,
+    field: Field,
+    t: Tensor,
+    z: State,
+    forced: Mapping[Site, Tensor],
+    keeps_ungraded: bool = False,
 ) -> Trace:
-    """Trace one call of the field, with the `forced` sites held at the given values."""
+    """Trace one call of the field, with the `forced` sites held at the given values.
+
+    `Trace.ungraded` is empty without `keeps_ungraded`, since those values may be large.
+    """
     # `invoke` fills these, before the trial undoes the call's effects.
     tracers: list[Tracer] = []
     origins: list[Origin] = []
     flags: dict[Slot, bool | int | str] = {}
 
     def invoke(t: Tensor, z: State) -> State:
-        tracers.append(Tracer(t, z, forced))
+        tracers.append(Tracer(t, z, forced, keeps_ungraded))
         with FunctionWatcher(tracers[0]):
             slope = field.invoke(t, z)
         origins.extend(map(tracers[0].origin, slope))
@@ -186,7 +194,9 @@ def trace_call(
 class Tracer:
     """Follows one evaluation, which must run with grad. It holds only the `forced` sites."""
 
-    def __init__(self, t: Tensor, z: State, forced: Mapping[Site, Tensor]) -> None:
+    def __init__(
+        self, t: Tensor, z: State, forced: Mapping[Site, Tensor], keeps_ungraded: bool = False
+    ) -> None:
         self.seen: dict[Site, Seen] = {}
         self.signals: dict[Signal, bool] = {}
         """The signals that are read at `t`, and whether the value read jumps at their knots."""
@@ -202,6 +212,7 @@ class Tracer:
         self.branches: list[frozenset[Site]] = []
         """For each Python branch on a tensor, the sites that have a say in it."""
         self._forced = forced
+        self._keeps_ungraded = keeps_ungraded
         self._dtype = t.dtype
         self._origins = {id(x): Origin(i, on_state=True, needs_field=True) for i, x in enumerate(z)}
         self._origins[id(t)] = Origin(-1, on_time=True, is_time=True, has_time=True)
@@ -249,10 +260,8 @@ class Tracer:
         if facts.clamps:
             origin = origin._replace(is_clamped=True)
 
-        if not torch.is_grad_enabled() and origin.needs_field:
+        if self._keeps_ungraded:
             self._note_ungraded(call, origin, flatten(result))
-        if origin.is_detached and not origin.on_state:
-            self.detached += [x.float() for x in flatten(result) if _is_real(x)]
 
         # The results get that origin, and so does a tensor that the call has written into.
         written = []
@@ -271,7 +280,11 @@ class Tracer:
         return result
 
     def _note_ungraded(self, call: TorchCall, origin: Origin, results: list[object]) -> None:
-        """A mask that is made under `no_grad` has lost nothing, and so does not count."""
+        if origin.is_detached and not origin.on_state:
+            self.detached += [x.float() for x in results if _is_real(x)]
+        if torch.is_grad_enabled() or not origin.needs_field:
+            return
+        # A mask that is made under `no_grad` has lost nothing, and so does not count.
         is_mask = call.may_jump or not origin.on_state
         if inside_custom_function() or not is_mask:
             self.ungraded += [x for x in results if isinstance(x, Tensor) and x.is_floating_point()]
@@ -370,7 +383,7 @@ class Tracer:
         return self._forced.get(site)
 
 
-def _is_real(x: object) -> bool:
+def _is_real(x: object) -> TypeGuard[Tensor]:
     return isinstance(x, Tensor) and not x.is_complex() and x.layout == torch.strided
 
 
