@@ -79,7 +79,8 @@ class TrialEvaluator:
         cloned = {
             identity
             for identity, x in captured.tensors.items()
-            if not x.requires_grad and (identity in captured.buffers or x.numel() <= _LARGEST_CLONE)
+            if not (x.requires_grad and x.is_leaf)  # a running sum may have gained a graph
+            and (identity in captured.buffers or x.numel() <= _LARGEST_CLONE)
         }
         with (
             self.bindings_preserved(),
