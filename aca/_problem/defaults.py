@@ -27,7 +27,7 @@ RTOL_PER_EPS = 1 / 8  # the error estimate averages the rounding of several stag
 _IDLE_ERROR = 1e-13  # relative to z
 _IDLE_SHARE = 1e-5  # relative to the tolerance
 # No sample follows a loose solve's rest, so the mere tail of an input must not end that rest.
-_LOOSE_REST = InputGuard(vanishing_error=1e-3, vanishing_change=1e-2)
+_LOOSE_REST = InputGuard(vanishing_error=_IDLE_SHARE, vanishing_change=1e-2)
 _POINTS = 50  # over the span, at which a field that has an input is evaluated at least
 _MOST_POINTS = 1024  # at rest, with many outputs
 

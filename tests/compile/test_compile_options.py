@@ -243,7 +243,7 @@ def test_rodas5p(size, per_sample):
 @pytest.mark.parametrize(
     ("times", "size"), [("ends", 1), ("t_eval", 2), ("jump_t", 2), ("dense", 2), ("event", 2)]
 )
-@pytest.mark.slow
+@first_is_quick
 def test_rodas5p_with_times_that_require_grad(times, size):
     assert_matches(with_times(TIMES[times], size), RODAS | {"per_sample": times == "event"})
 
@@ -266,7 +266,6 @@ def test_rodas5p_with_mass(masses, per_sample, graphs):
     assert graphs.compilations == 3  # with constraints, the backward pass needs a step's values too
 
 
-@pytest.mark.slow
 def test_rodas5p_with_a_time_that_autograd_cannot_follow():
     for hide in (torch.clone, torch.Tensor.detach):
 

@@ -144,7 +144,6 @@ def test_parameters_buffers_and_a_learned_end_can_be_replaced(steps):
     assert_same(module(x), other(x), 1e-5)
 
 
-@pytest.mark.slow
 def test_samples_have_their_own_times_and_failures():
     def solve(_, z0, t1):
         return aca.solve(square, z0, method="bosh3", rtol=1e-4, t1=t1, per_sample=True).z
@@ -263,7 +262,7 @@ def test_steps_land_on_the_times_of_a_signal(kind, options):
 
 
 @pytest.mark.parametrize("per_sample", [False, True])
-@pytest.mark.slow
+@first_is_quick
 def test_signal_with_gaps_whose_samples_are_inputs(per_sample):
     def solve(_, times, values):
         signal = aca.Signal(times, values, "hold")
@@ -464,7 +463,7 @@ def test_onnx(name):
 
 @pytest.mark.parametrize("per_sample", [False, True])
 @pytest.mark.parametrize("method", ["heun_euler", "bosh3"])
-@pytest.mark.slow
+@first_is_quick
 def test_onnx_adapts_its_steps(method, per_sample):
     options = {"method": method, "rtol": 1e-5, "t_eval": [0, 0.1, 1], "per_sample": per_sample}
     run = in_onnxruntime(aca.ODEBlock(square, options), torch.zeros(4, 3))

@@ -112,7 +112,6 @@ def test_bounce_times_and_gradient_match_the_closed_form_without_drag(monkeypatc
     torch.testing.assert_close(*slopes, rtol=1e-6, atol=0)
 
 
-@pytest.mark.slow
 def test_the_flow_beats_a_gaussian_with_a_density_that_sums_to_one():
     flow, unseen = normalising_flow.fit(iterations=80), normalising_flow.arcs(1000)
     ticks = torch.linspace(-4, 4, 61)
@@ -137,7 +136,6 @@ def test_each_series_is_decoded_at_its_own_times():
     torch.testing.assert_close(model.decode(z0, times), alone, rtol=0, atol=1e-4)
 
 
-@pytest.mark.slow
 def test_the_drugs_kinetics_are_recovered_and_plotted(tmp_path, capsys):
     dosing.main(["--iterations", "9", "--out", str(tmp_path)])
     found = [float(value) for value in re.findall(r"recovered (\S+),", capsys.readouterr().out)]
@@ -158,8 +156,7 @@ def test_each_subjects_concentrations_and_their_gradient_match_the_closed_form()
     torch.testing.assert_close(*slopes, rtol=0.01, atol=0)
 
 
-@pytest.mark.parametrize(("iterations", "percent"), [(1, 35), (15, 3)])
-@pytest.mark.slow
+@pytest.mark.parametrize(("iterations", "percent"), quick([(1, 35), (15, 3)], (1, 35)))
 def test_stiction_is_identified(iterations, percent, tmp_path, capsys):
     stiction.main(["--iterations", str(iterations), "--out", str(tmp_path)])
     errors = re.findall(r"error ([\d.]+)%", capsys.readouterr().out)

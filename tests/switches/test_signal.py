@@ -107,7 +107,6 @@ def test_held_values_are_integrated_exactly(dtype, ends):
     assert solution.stats.rejected == 0
 
 
-@pytest.mark.slow
 def test_held_set_point_moves_a_sliding_thermostat():
     levels = leaf([1.0, 1.05, 0.5])
     goal = aca.Signal([0, 2, 3], levels, "hold")

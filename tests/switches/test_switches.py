@@ -273,8 +273,7 @@ def train_square_wave(switches):
     return len(calls), solution.stats
 
 
-@pytest.mark.parametrize("count", [4, 100])
-@pytest.mark.slow
+@pytest.mark.parametrize("count", quick([4, 100], 4))
 def test_ten_times_the_switches_take_ten_times_the_work(count):
     (few, small), (many, large) = train_square_wave(count), train_square_wave(10 * count)
     assert large.nfe_forward + large.nfe_probes < 12 * (small.nfe_forward + small.nfe_probes)

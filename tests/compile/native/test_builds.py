@@ -190,7 +190,7 @@ def test_windows_is_told_that_it_has_no_native_solves(monkeypatch):
         aca.solve(func, torch.ones(()), compile="native")
 
 
-@pytest.mark.slow
+@pytest.mark.spawns
 def test_clone_without_symbolic_links(tmp_path):
     for name in ("aca", "solvers"):
         shutil.copytree(ROOT / name, tmp_path / name, ignore=lambda *_: ["solvers"])

@@ -83,7 +83,7 @@ def test_parameters_may_change_before_the_backward_pass():
     assert [1 / math.e] * 2 == value_and_gradient(solution, func.a)
 
 
-@pytest.mark.slow
+@pytest.mark.spawns
 def test_pickled_to_another_process():
     script = "import pickle, sys, torch; s = pickle.load(sys.stdin.buffer)(torch.ones(()).double())"
     script += "; print(s.stats.backend, round(s.z.item(), 4))"
