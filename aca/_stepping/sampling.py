@@ -38,6 +38,8 @@ def guard_scalar_step(
     longest = guard.longest_step(is_at_rest, problem.span())
     h = as_float(step.interval.h)
     pieces = guard.pieces(is_at_rest, abs(h), problem.span(), problem.limits)
+    if problem.options.process_group is not None:  # each sample takes a shared norm
+        pieces = -problem.least_among_ranks(-int(pieces))
     if pieces < 2 or not worst_error <= 1:
         return worst_error, longest
 
