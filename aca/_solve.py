@@ -26,6 +26,7 @@ from aca._field.sharding import watching_for_shards
 from aca._options import Options
 from aca._problem.build import build_problem, for_batched_loop
 from aca._problem.distributed import SharedNorm
+from aca._problem.generic_point import GenericPoint
 from aca._problem.problem import BLURRED_RTOL, BatchedProblem, Problem, ScalarProblem
 from aca._problem.time_checks import refuse_coarse_time, refuse_hidden_time
 from aca._solution import Solution
@@ -247,7 +248,11 @@ def _locating_switches(solve: Solve, problem: Problem, parts: Parts) -> Solution
 
 def _solve_rewriting(solve: Solve, problem: Problem, parts: Parts, jumping: set[Site]) -> Solution:
     def look_for_switches(problem: Problem, slope: State, differentiates: bool) -> None:
-        if problem.field.traits.may_jump or jumping:
+        field = problem.field
+        has_compiled_code = field.traits.runs_compiled or field.reaches_script
+        if has_compiled_code and differentiates and problem.examines_steps:
+            GenericPoint(problem, slope).look_into_compiled_code()
+        if field.traits.may_jump or jumping:
             rewrite_if_needed(problem, slope, differentiates, bool(parts.observers), jumping)
 
     try:

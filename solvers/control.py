@@ -47,6 +47,7 @@ LEAST_JUMP_ERROR = 1e-3  # a step with less has not been held back by a jump
 ROUGHER = 30  # the factor that makes a step rough; see `RoughSteps`
 BISECTIONS = 14  # of a rough step, in search of a jump
 LEFT_OF_JUMP = 1 / 3  # the share of a jump that is left after them, at least
+LEAST_JUMP = 1e-3  # relative to the slope; a smaller one adds no term that matters
 STEEPEST = 1e-4  # for these three, see `is_too_steep` in `_switches/hidden.py`
 MOST_BEND = 0.3
 LEAST_MOVED = 10
@@ -204,9 +205,8 @@ class RoughSteps:
     it is far shorter than that attempt. This runs on the host, on arrays of samples or on floats.
     """
 
-    def __init__(self, error_order: int, takes_all: bool = False) -> None:
+    def __init__(self, error_order: int) -> None:
         self._error_order = error_order
-        self._takes_all = takes_all
         self._rejected_until: Number = -math.inf
         self._error_constant: Number = math.nan
         """error / h^order of the latest accepted step, or at first of the first attempt."""
@@ -228,7 +228,7 @@ class RoughSteps:
         self._longest_rejected = np.where(is_accepted, self._longest_rejected, longest)
         until = np.maximum(self._rejected_until, end)
         self._rejected_until = np.where(is_accepted, self._rejected_until, until)
-        return is_accepted & (is_rough | self._takes_all)
+        return is_accepted & is_rough
 
     def restart(self, is_new: Mask = True) -> None:
         """After a known jump of the field or the state, the steps so far predict nothing."""

@@ -13,7 +13,7 @@ from aca._field.jumps import READERS
 
 _READS_INTO_PYTHON = {
     *("item", "tolist", "numpy", "__array__", "__dlpack__", "__repr__"),
-    *("__bool__", "__int__", "__index__", "__float__", "__complex__"),
+    *("__bool__", "__int__", "__index__", "__float__", "__complex__", "_local_scalar_dense"),
 }
 _CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 _READS_ONLY_SHAPE = {
@@ -27,10 +27,15 @@ _SAME_VALUES = {
     *("view", "reshape", "expand", "expand_as", "repeat", "unsqueeze", "squeeze", "flatten"),
 }
 _SELECTS = {"__getitem__", "masked_select"}
+_MAGNITUDES = {"abs", "absolute", "sqrt", "hypot", "norm", "linalg_norm", "linalg_vector_norm"}
+_DIVIDES = {"div", "divide", "true_divide", "truediv"}
+_WRAPS = {"atan2", "arctan2", "angle"}
+_TESTS_FINITENESS = {"isnan", "isinf", "isfinite"}
 _NOT_IN_PLACE = {"__index__", "__int__", "__invert__", "__iter__"}
 
 # These are the beginnings of names.
 _CLAMPS = ("relu", "clamp", "clip", "hardtanh", "maximum", "minimum", "max", "min")
+_BENDS = (*_CLAMPS, "abs", "leaky_relu", "prelu", "selu")
 _LAYERS = ("linear", "conv", "addmm.", "mm.")  # the last two as TorchScript calls a linear layer
 _PRODUCTS = ("matmul", "__matmul__", "mm", "addmm")
 
@@ -65,6 +70,15 @@ class Facts(NamedTuple):
     may_jump: bool
     clamps: bool
     """Its result may stay exactly at a bound, as a ReLU's does at zero."""
+    bends: bool
+    """It has a kink."""
+    is_magnitude: bool
+    """Its result may come down to zero and rise again, as that of `abs` does."""
+    divides: bool
+    wraps: bool
+    """It gives an angle, which jumps from π to -π."""
+    differentiates: bool
+    tests_finiteness: bool
     is_layer: bool
     """It is a layer of a network."""
     mixes: bool
@@ -90,6 +104,12 @@ class _Table(dict[str, Facts]):
             may_draw=bool(_MAY_DRAW.search(name)),
             may_jump=name in READERS,
             clamps=name.startswith(_CLAMPS),
+            bends=name.startswith(_BENDS),
+            is_magnitude=name.strip("_") in _MAGNITUDES,
+            divides=name.strip("_") in _DIVIDES,
+            wraps=name.strip("_") in _WRAPS,
+            differentiates=name == "grad" or name.endswith("_backward"),
+            tests_finiteness=name in _TESTS_FINITENESS,
             is_layer=name.startswith(_LAYERS),
             mixes=name.startswith(_LAYERS + _PRODUCTS),
         )

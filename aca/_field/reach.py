@@ -65,6 +65,7 @@ _MOST_OTHER_PLACES = 128
 # Objects from these packages hold the state of the process, not of a field, and are not restored.
 _LIBRARIES = sys.stdlib_module_names | {"aca", "torch", "numpy", "tqdm", "_pytest", "hypothesis"}
 _LRU_CACHE = type(lru_cache(len))
+_SCRIPTS = (torch.jit.ScriptFunction, torch.jit.ScriptModule, torch.jit.CompilationUnit)
 _MODULE_BOOKKEEPING = frozenset(vars(nn.Module()))
 
 
@@ -335,6 +336,8 @@ class Captured:
         self.generators: list[torch.Generator] = []
         self.has_hidden_caches = parametrizations_cached()
         """Whether the field may fill a cache that the walk cannot see into, such as `lru_cache`."""
+        self.has_script = False
+        """Whether the field reaches a function or a module of TorchScript."""
         self.sharded_modules: list[nn.Module] = []
         """Those that FSDP shards on their own. Their weights and their hooks are FSDP's affair."""
         self._managed: set[int] = set()
@@ -389,6 +392,7 @@ class Captured:
     def _walk(self) -> None:
         while self._queue:
             value = self._queue.popleft()
+            self.has_script |= isinstance(value, _SCRIPTS)
             if isinstance(value, nn.Module):
                 self._enter_module(value)
             elif isinstance(value, torch.Generator):

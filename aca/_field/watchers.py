@@ -9,16 +9,17 @@ Each takes a *handler*, which is given every operation, runs it or not, and retu
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from aca._field.jumps import integer_dtype
-from aca._field.operations import CONVERSIONS, DIVISIONS, OPERATIONS
+from aca._field.operations import CONVERSIONS, DIVISIONS, OPERATIONS, Facts
 from aca._field.state import flatten
 from aca._torch.autograd import LightDispatchMode, Operator
 from aca._torch.transforms import untraced_for_free
@@ -64,6 +65,31 @@ class TorchCall:
         if self.facts.name in CONVERSIONS:
             return integer_dtype(self.operands) is not None
         return self.facts.may_jump and (self.facts.name not in DIVISIONS or bool(self.kwargs))
+
+
+class Descendants:
+    """A set of tensors, by which a handler follows what is computed from some inputs.
+
+    It keeps none alive. Python reuses the id of a tensor that has died, so that one is forgotten.
+    """
+
+    def __init__(self, inputs: Iterable[object] = ()) -> None:
+        self._identities: set[int] = set()
+        self._references: list[ref[Tensor]] = []
+        self.add(inputs)
+
+    def add(self, values: Iterable[object]) -> None:
+        for x in values:
+            if isinstance(x, Tensor):
+                self._identities.add(id(x))
+                self._references.append(ref(x, partial(_forget, self._identities, id(x))))
+
+    def has_any(self, values: Iterable[object]) -> bool:
+        return not self._identities.isdisjoint(map(id, values))
+
+
+def _forget(identities: set[int], identity: int, _: object) -> None:
+    identities.discard(identity)
 
 
 class FunctionWatcher(TorchFunctionMode):
@@ -126,5 +152,9 @@ def watching_draws(around: Callable[[Draw], object]) -> DispatchWatcher:
 
 def writes_in_place(op: Operator) -> bool:
     """Whether an operator writes into the values of its first operand."""
-    is_in_place = OPERATIONS[op.__name__.partition(".")[0]].is_in_place
-    return is_in_place and torch.Tag.inplace_view not in op.tags
+    return facts_of(op).is_in_place and torch.Tag.inplace_view not in op.tags
+
+
+def facts_of(op: Operator) -> Facts:
+    """An operator's name ends in that of its overload, as "div.Tensor" does."""
+    return OPERATIONS[op.__name__.partition(".")[0]]

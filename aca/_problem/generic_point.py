@@ -10,13 +10,16 @@ from functools import cached_property
 
 from torch import Tensor
 
+from aca._field.jump_signs import JumpSigns
 from aca._field.state import flatten
 from aca._field.trial import TrialEvaluator
 from aca._field.watchers import Arguments, DispatchWatcher, Keywords
 from aca._problem.problem import Problem
 from aca._torch.autograd import Operator
 from aca._torch.host import is_any
+from aca._torch.transforms import running_eagerly
 from aca.solvers.algebra import State, noise_like, spread
+from aca.solvers.stepper import Invoke
 
 LATER = 0.382
 """The share of the span at which the point lies. No round time or period falls there."""
@@ -48,7 +51,9 @@ class GenericPoint:
     def slope(self) -> State | None:
         return self.slope_at(self.z)
 
-    def slope_at(self, z: State, share: float = LATER) -> State | None:
+    def slope_at(
+        self, z: State, share: float = LATER, invoke: Invoke | None = None
+    ) -> State | None:
         """At that share of the span. None if the field refuses a point that it may never reach."""
         problem = self._problem
         timeline = problem.timeline
@@ -56,7 +61,7 @@ class GenericPoint:
         t = problem.field.time(timeline.first_time()).detach() + share * span
         trial = TrialEvaluator(problem.field)
         with trial.generators_preserved(), suppress(Exception):
-            return trial.evaluate(t, z, self._invoke)
+            return trial.evaluate(t, z, invoke or self._invoke)
         return None
 
     def look_for_clock(self) -> None:
@@ -67,6 +72,20 @@ class GenericPoint:
         field.traits = field.traits._replace(has_clock=self._problem.any_rank(has_clock))
         if self._reads_time:
             field.traits = field.traits._replace(reads_time=True, cuts_time=True)
+
+    def look_into_compiled_code(self) -> None:
+        """Add to the field's traits any `JumpSigns` in code that the first call could not watch."""
+        field = self._problem.field
+
+        def invoke(t: Tensor, z: State) -> State:
+            signs = JumpSigns(z)
+            with running_eagerly(), DispatchWatcher(signs.dispatch):
+                slope = field.invoke(t, z)
+            if signs.are_shown:
+                field.traits = field.traits._replace(may_hide_jump=True)
+            return slope
+
+        self.slope_at(self.z, invoke=invoke)
 
     def _invoke(self, t: Tensor, z: State) -> State:
         """TorchScript reads `t` where only the dispatcher sees it."""

@@ -67,8 +67,10 @@ class Chord(NamedTuple):
 class StepExaminer(Protocol):
     """Looks along a step for what would cost a derivative a term. It lies in `_switches`."""
 
-    def refuse_jump(self, problem: Problem, chord: Chord, is_recorded: bool) -> None:
-        """For a rough step of the forward pass. `is_recorded` says that a tape records it."""
+    def refuse_jump(
+        self, problem: Problem, chord: Chord, *, is_rough: bool, is_recorded: bool
+    ) -> None:
+        """For a step of the forward pass. `is_recorded` says that a tape records it."""
 
     def find_kink(self, problem: Problem, chord: Chord) -> str | None:
         """Why the step must not be differentiated twice, if it must not."""
@@ -136,10 +138,13 @@ class Problem(ABC):
 
     def rough_steps(self) -> RoughSteps | None:
         """For one solve, if its steps are to be examined."""
-        if not self.examines_steps:
-            return None
-        # A kink need not disturb the error control at all.
-        return RoughSteps(self.stepper.error_order or 1, takes_all=derivative_levels() > 1)
+        return RoughSteps(self.stepper.error_order or 1) if self.examines_steps else None
+
+    def examines_every_step(self) -> bool:
+        """A weak jump need not disturb the error control, and nor need a kink."""
+        if not self.examines_steps or self.gradient_control is None:
+            return False
+        return derivative_levels() > 1 or self.any_rank(self.field.traits.may_hide_jump)
 
     def guarded_first_step(self, h: Number) -> Number:
         if self.input_guard is None:

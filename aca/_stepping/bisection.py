@@ -1,7 +1,8 @@
 """Telling whether a function of time and state jumps along the chord of a step.
 
-Halving the chord quarters the second difference of a smooth function, and halves that of a kink. So
-both are cleared after two or three halvings, and only that of a jump stays as it is.
+An element's *bend* is its second difference over the chord. Halving the chord quarters the bend of
+a smooth function, and halves that of a kink. So both are cleared after a few halvings, and only the
+bend of a jump stays as it is. Each element is judged alone, or a large one would hide the others.
 """
 
 from __future__ import annotations
@@ -15,14 +16,13 @@ from torch import Tensor
 from aca._problem.problem import Chord, Problem
 from aca._torch.host import is_any
 from aca.solvers.algebra import State, noise_like, select
-from aca.solvers.control import BISECTIONS, LEFT_OF_JUMP
+from aca.solvers.control import BISECTIONS, LEAST_JUMP, LEFT_OF_JUMP
 
 Point = State
 """The members of a state, and then the time."""
 Function = Callable[[Point], Tensor]
 """Gives a real vector for each sample, whose elements are in comparable units."""
 
-_LEAST_JUMP = 1e-3  # relative to the value; a smaller one adds no term that matters
 _LEFT_OUTSIDE = 0.1  # relative to the change inside a transition
 _ROUNDINGS = 1024  # a jump must stand out over this many on either side, or it is one of them
 _WIDEST = 0.25  # of the state, which those roundings may not exceed
@@ -46,27 +46,48 @@ def ends_of(problem: Problem, chord: Chord) -> tuple[Point, Point]:
 
 def find_jump(problem: Problem, function: Function, start: Point, end: Point) -> Jump | None:
     """None if no sample has a jump between these points."""
-    at_start = function(start)
-    at_end = function(end)
-    is_found = torch.ones_like(start[-1], dtype=torch.bool)
-    first_bend = None
-    for _ in range(BISECTIONS):
-        middle = [(a + b) / 2 for a, b in zip(start, end, strict=True)]
-        at_middle = function(middle)
-        first_half = at_middle - at_start
-        second_half = at_end - at_middle
-        bend, element = (second_half - first_half).abs().max(-1, keepdim=True)
-        first_bend = bend if first_bend is None else first_bend
-        # A middle that is exactly on the jump may give 0 / 0, and then the ends stay as they are.
-        is_on_jump = (bend.isnan() & first_bend.isfinite())[..., 0]
-        is_found = is_found & (is_on_jump | (bend > LEFT_OF_JUMP * first_bend)[..., 0])
-        if not problem.any_rank(is_any(is_found)):
-            return None
-        is_first = (first_half.abs() > second_half.abs()).gather(-1, element)[..., 0]
-        at_end, *end = select(is_first & ~is_on_jump, [at_middle, *middle], [at_end, *end])
-        at_start, *start = select(is_first | is_on_jump, [at_start, *start], [at_middle, *middle])
 
-    jump = Jump(is_found, start, end, at_start, at_end)
+    def with_value(point: Point) -> Point:
+        return [function(point), *point]
+
+    def between(a: Point, b: Point) -> Point:
+        return with_value([(x + y) / 2 for x, y in zip(a[1:], b[1:], strict=True)])
+
+    def bend(a: Point, b: Point, c: Point) -> Tensor:
+        return ((c[0] - b[0]) - (b[0] - a[0])).abs()
+
+    # From here on, each point has the function's value in front.
+    start = with_value(start)
+    end = with_value(end)
+    middle = between(start, end)
+    first_bend = bend(start, middle, end)
+    level = start[0].abs().minimum(end[0].abs())
+    least_bend = (LEFT_OF_JUMP * first_bend).maximum(LEAST_JUMP * level)
+    may_jump = first_bend > least_bend
+    for _ in range(BISECTIONS):
+        if not problem.any_rank(is_any(may_jump)):
+            return None
+        early = between(start, middle)
+        late = between(middle, end)
+        early_bend = bend(start, early, middle)
+        late_bend = bend(middle, late, end)
+
+        # Keep the half that has the largest bend among the elements that may still jump.
+        larger = early_bend.maximum(late_bend)
+        element = torch.where(may_jump & (larger > least_bend), larger, 0).argmax(-1, keepdim=True)
+        is_early = (early_bend > late_bend).gather(-1, element)
+        is_left = torch.where(is_early, early_bend, late_bend) > least_bend
+        # A point that is exactly on the jump may give 0 / 0, and then the ends stay as they are.
+        is_on_jump = (may_jump & larger.isnan()).any(-1, keepdim=True)
+        may_jump = may_jump & (is_left | is_on_jump)
+        takes_early = (is_early & ~is_on_jump)[..., 0]
+        takes_late = ~(is_early | is_on_jump)[..., 0]
+        start = select(takes_late, middle, start)
+        end = select(takes_early, middle, end)
+        middle = select(takes_early, early, select(takes_late, late, middle))
+
+    is_found = may_jump.any(-1)
+    jump = Jump(is_found, start[1:], end[1:], start[0], end[0])
     is_found = is_found & _stands_out(problem, function, jump)
     return jump._replace(is_found=is_found) if problem.any_rank(is_any(is_found)) else None
 
@@ -100,5 +121,5 @@ def _stands_out(problem: Problem, function: Function, jump: Jump) -> Tensor:
     above = function([*(x + way for x, way in zip(z, ways, strict=True)), t])
     below = function([*(x - way for x, way in zip(z, ways, strict=True)), t])
     nearby = (above - below).abs().nan_to_num(0).amax(-1, keepdim=True)
-    is_large = size > max(_LEAST_JUMP, 16 * eps) * level
+    is_large = size > max(LEAST_JUMP, 16 * eps) * level
     return (is_large & (size > LEFT_OF_JUMP * nearby))[..., 0]

@@ -129,6 +129,7 @@ class ScalarLoop:
         self.controller = controller
 
         rough_steps = problem.rough_steps()
+        examines_all = problem.examines_every_step()
         direction = 0.0 if rough_steps is None else timeline.direction
 
         t = timeline.start
@@ -179,8 +180,9 @@ class ScalarLoop:
                 stats.accepted += 1
                 stats.step_times.append(t)
                 yield attempt
-                if is_rough:  # only now, since an event may have ended the solve before the jump
-                    self._examine(attempt)
+                # Only now, since an event may have ended the solve before the jump.
+                if is_rough or examines_all:
+                    self._examine(attempt, bool(is_rough))
                 jumps = timeline.jumps_at(t)
                 if jumps and rough_steps:
                     rough_steps.restart()
@@ -189,14 +191,15 @@ class ScalarLoop:
                 stats.rejected += 1
             del attempt, step  # or the stages would stay alive through the next attempt
 
-    def _examine(self, attempt: Attempt) -> None:
+    def _examine(self, attempt: Attempt, is_rough: bool) -> None:
         problem = self.problem
         step = attempt.step
         chord = Chord(step.interval.first, step.z0, step.interval.last, step.z1)
         if not any(x.may_change_field for x in self._observers):
             chord = chord._replace(first_slope=attempt.carry.slope)
         assert problem.examiner is not None
-        problem.examiner.refuse_jump(problem, chord, self.field is not problem.field)
+        is_recorded = self.field is not problem.field
+        problem.examiner.refuse_jump(problem, chord, is_rough=is_rough, is_recorded=is_recorded)
 
     def _retake(self, interval: Interval, choices: Choices, z: State) -> tuple[VectorField, Step]:
         """Take an attempt again from the input `z`, to find the error of its derivatives."""

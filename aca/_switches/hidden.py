@@ -84,15 +84,18 @@ class Examiner(StepExaminer):
     def __init__(self, users: Field) -> None:
         self._users = users
 
-    def refuse_jump(self, problem: Problem, chord: Chord, is_recorded: bool) -> None:
-        step = _Step(problem, chord)
-        if chord.first_slope and problem.field.traits.reads_into_python:
-            step.refuse_memory(list(chord.first_slope))
+    def refuse_jump(
+        self, problem: Problem, chord: Chord, *, is_rough: bool, is_recorded: bool
+    ) -> None:
+        if is_rough and chord.first_slope and problem.field.traits.reads_into_python:
+            _Step(problem, chord).refuse_memory(list(chord.first_slope))
         if problem.gradient_control is None or not (is_recorded or is_differentiated(chord.z1)):
             return
+        step = _Step(problem, chord)
         jump = find_jump(problem, step.slope, step.start, step.end)
         if jump is None:
-            self._refuse_steep(step)
+            if is_rough:
+                self._refuse_steep(step)
         elif (found := self._judge(step, step.slope, jump)) and not step.has_surrogate(jump):
             raise found
         if derivative_levels() > 1 and (kink := self.find_kink(problem, chord)):

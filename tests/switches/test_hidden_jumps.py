@@ -28,8 +28,7 @@ def sign_without_grad(z):
     return (sign + 1) / 2
 
 
-def scripted(z):
-    return torch.jit.CompilationUnit("def above(z):\n    return z > 1\n").above(z)
+scripted = torch.jit.CompilationUnit("def above(z):\n    return z > 1\n").above
 
 
 # Each says whether z is above 1.
@@ -59,6 +58,67 @@ def test_hidden_jump_raises_with_its_time(spelling, rtol):
         aca.solve(two_speeds(HIDDEN[spelling], leaf(1.0)), torch.zeros(1), t1=2, rtol=rtol)
     time = float(re.search(r"t=([\d.]+)", str(raised.value))[1])
     assert time == pytest.approx(1, abs=0.02)
+
+
+def beside_a_fast_oscillator(is_above, p):
+    def func(t, z):
+        slow = p + 0.2 * is_above(z[:1]) + 0 * z[:1]
+        return torch.cat([slow, z[2:], -2500 * z[1:2].sin()])
+
+    return func, torch.tensor([0, 1, 0.0])
+
+
+def with_a_large_offset(is_above, p):
+    return lambda t, z: p + 0.2 * is_above(z - 1e4) - 0.3 * (z - 1e4), torch.tensor([1e4])
+
+
+WEAK = HIDDEN | {"angle": lambda z: torch.atan2(z - 1, -torch.ones(1)) / 6}
+
+
+@pytest.mark.filterwarnings("ignore:Converting a tensor")
+@pytest.mark.parametrize("model", [beside_a_fast_oscillator, with_a_large_offset])
+@pytest.mark.parametrize("spelling", WEAK)
+@pytest.mark.mostly_slow(3)
+def test_jump_that_hardly_disturbs_the_error_control_raises(spelling, model):
+    with pytest.raises(aca.OptionError, match=CANNOT_BE_LOCATED):
+        aca.solve(*model(WEAK[spelling], leaf(1.0)), t1=2)
+
+
+@pytest.mark.parametrize("options", [{"per_sample": True}, {"compile": "native"}])
+def test_weak_jump_raises_in_the_other_loops(options):
+    func, z0 = with_a_large_offset(HIDDEN["quotient"], leaf(1.0))
+    with pytest.raises(aca.OptionError, match=CANNOT_BE_LOCATED):
+        aca.solve(func, z0, options, t1=2)
+
+
+@pytest.mark.compiles
+def test_weak_jump_in_compiled_code_raises():
+    is_above = torch.compile(HIDDEN["equality"], backend="eager")
+    with pytest.raises(aca.OptionError, match=CANNOT_BE_LOCATED):
+        aca.solve(*with_a_large_offset(is_above, leaf(1.0)), t1=2)
+
+
+def guarded(z):
+    assert z.isfinite().all()
+    return z
+
+
+SMOOTH = {
+    "a guard": guarded,
+    "a norm": lambda z: z / z.square().mean().add(1e-6).sqrt(),
+    "softsign": lambda z: z / (1 + z.abs()),
+    "a root": lambda z: z.square().add(1).sqrt() / 2,
+    "unused indices": lambda z: z.sort().values,
+    "a script": torch.jit.CompilationUnit("def wave(z):\n    return z.sin()\n").wave,
+}
+
+
+@pytest.mark.parametrize("name", SMOOTH)
+def test_smooth_steps_are_not_examined(name):
+    p = leaf(1.0)
+    smooth = SMOOTH[name]
+    stats = aca.solve(lambda t, z: p * smooth(z), torch.tensor([1, 2.0]), t1=3, rtol=2e-5).stats
+    assert stats.nfe_probes <= 1 < stats.accepted
 
 
 def by_odeint(func, z0):

@@ -61,6 +61,7 @@ def engine_settings(
         given.group_count = int(groups.max()) + 1 if watched.size else 0
         given.is_checked = True
         given.seeks_jumps = problem.examines_steps
+        given.examines_all = problem.examines_every_step()
         given.is_small = watched.is_small
         given.rtol = problem.aimed_rtol
         given.eps = problem.field.traits.eps

@@ -209,7 +209,8 @@ class NativeSolve:
                 for x in ends
             )
             t0, t1 = torch.from_numpy(ends[..., -1]).reshape(2, *batch)
-            problem.examiner.refuse_jump(problem, Chord(t0, first, t1, last), True)
+            chord = Chord(t0, first, t1, last)
+            problem.examiner.refuse_jump(problem, chord, is_rough=True, is_recorded=True)
 
     def _count(self, stats: Stats, paths: Paths, outcomes: np.ndarray, state_bytes: int) -> None:
         """Of a batch, the counts are those of the sample that made the most attempts."""

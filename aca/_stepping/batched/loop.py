@@ -85,6 +85,7 @@ class BatchedLoop:
         if problem.options.on_event is not None and problem.needs_slivers:
             self._interrupted_h = torch.zeros_like(problem.timeline.start)
         self._rough_steps = problem.rough_steps()
+        self._examines_all = problem.examines_every_step()
         self._steady = SteadyWatch(problem, field) if problem.settles else None
         self.no_gradient: str | None = None
         """Why the results cannot be differentiated, if they cannot."""
@@ -173,8 +174,8 @@ class BatchedLoop:
         summary = Summary.of(report.decisions, report.t, lists_samples)
         interpolant = steps.interpolant_for(attempt.decisions, summary)
         del steps  # frees the stages that the interpolant does not need
-        if is_rough:
-            self._examine(clock, attempt.decisions, interpolant, hits)
+        if is_rough or self._examines_all:
+            self._examine(clock, attempt.decisions, interpolant, hits, bool(is_rough))
         if self._rough_steps:
             is_cut_short = report.next_t != report.decisions.end
             self._rough_steps.restart(
@@ -195,6 +196,7 @@ class BatchedLoop:
         decisions: Decisions,
         interpolant: BatchedInterpolant,
         hits: EventHits | None,
+        is_rough: bool,
     ) -> None:
         """A sample that has not taken its whole step gets a chord of no length."""
         problem = self._problem
@@ -205,9 +207,9 @@ class BatchedLoop:
         interval = problem.timeline.interval(t0, t1)
         last = torch.where(is_whole, interval.last, interval.first)
         assert problem.examiner is not None
-        problem.examiner.refuse_jump(
-            problem, Chord(interval.first, z0, last, z1), self._listener.records
-        )
+        chord = Chord(interval.first, z0, last, z1)
+        is_recorded = self._listener.records
+        problem.examiner.refuse_jump(problem, chord, is_rough=is_rough, is_recorded=is_recorded)
 
     def _take_slivers(
         self, interrupted_h: Tensor, decisions: Decisions, hits: EventHits | None

@@ -69,7 +69,8 @@ class RoughSteps {
     double length = 1;
     for (int power = 0; power < kErrorOrder; ++power) length *= end - t;
     const double constant = error / length;
-    const bool is_inside = t<rejected_until_, is_sudden = constant> kRougher * error_constant_;
+    const bool is_inside = t < rejected_until_;
+    const bool is_sudden = constant > kRougher * error_constant_;
     const bool has_collapsed = kRougher * (end - t) < longest_rejected_;
     const bool is_rough = is_inside && error > kLeastJumpError && (is_sudden || has_collapsed);
     if (is_accepted || std::isnan(error_constant_)) error_constant_ = constant;

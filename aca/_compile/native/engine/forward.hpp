@@ -143,7 +143,8 @@ class Forward {
       clock.outcome->evaluations = static_cast<double>(stepper_.evaluations);
       clock.outcome->jacobians = static_cast<double>(stepper_.jacobians);
     }
-    if (any(rough != 0)) note_jumps(rough);
+    const Lanes examined = records_ && problem_.examines_all ? moves : rough;
+    if (any(examined != 0)) note_jumps(examined, rough);
     has_started_ = !any(moves != 0) || (stepper_.advance(moves != 0) && !jumps);
   }
 
@@ -183,14 +184,15 @@ class Forward {
     }
   }
 
-  // Adds to their paths those of the rough steps that may hold a jump.
-  void note_jumps(Lanes rough) {
+  // Adds to their paths those of the examined steps that may hold a jump.
+  void note_jumps(Lanes examined, Lanes rough) {
     const State &z0 = stepper_.z0, &z1 = stepper_.z1;
     Count probes = 0;
-    const Mask mask = may_jump(trial_, p_, tolerance_, interval_, z0, z1, rough != 0, probes);
-    const Lanes found = only(mask, rough);
+    const Mask mask =
+        may_jump(trial_, p_, tolerance_, interval_, z0, z1, examined != 0, rough != 0, probes);
+    const Lanes found = only(mask, examined);
     for (int l = 0; l < kLanes; ++l) {
-      if (lane(rough, l) == 0) continue;
+      if (lane(examined, l) == 0) continue;
       clocks_[l].outcome->probes += static_cast<double>(probes);
       if (lane(found, l) == 0) continue;
       ++clocks_[l].outcome->chords;

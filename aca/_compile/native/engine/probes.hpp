@@ -32,45 +32,84 @@ inline Lanes first_missed(Evaluation& field, const Constants& p, const Tolerance
   return missed;
 }
 
-// Which of the `rough` lanes may have a jump or a steep transition along their step's chord. Python
-// then looks at those steps itself. See `find_jump` in `_stepping/bisection.py`. Adds its
-// evaluations to `probes`.
+// A point on a step's chord, and the field's slope there.
+struct ChordPoint {
+  Lanes t;
+  State z, slope;
+
+  void take_where(Mask mask, const ChordPoint& other) {
+    t = choose(mask, other.t, t);
+    z.take_where(mask, other.z);
+    slope.take_where(mask, other.slope);
+  }
+};
+
+// Which of the `examined` lanes may have a jump along their step's chord, and which of the `rough`
+// ones a steep transition. Python then looks at those steps itself. See `find_jump` in
+// `_stepping/bisection.py`. Adds its evaluations to `probes`.
 inline Mask may_jump(Evaluation& field, const Constants& p, const Tolerance& tolerance,
-                     const Interval& interval, const State& z0, const State& z1, Mask rough,
-                     Count& probes) {
-  State start = z0, end = z1, middle, at_start, at_end, at_middle;
-  Lanes first_time = interval.first, last_time = interval.last, first_bend{};
-  field.run(p, first_time, start, at_start);
-  field.run(p, last_time, end, at_end);
-  probes += 2;
-  Lanes moved{}, speed{};  // in units of the tolerance
+                     const Interval& interval, const State& z0, const State& z1, Mask examined,
+                     Mask rough, Count& probes) {
+  const auto evaluate = [&](ChordPoint& point) {
+    field.run(p, point.t, point.z, point.slope);
+    ++probes;
+  };
+  const auto set_between = [&](ChordPoint& point, const ChordPoint& a, const ChordPoint& b) {
+    point.t = (a.t + b.t) / splat(2);
+    for (int i = 0; i < kStates; ++i) point.z[i] = (a.z[i] + b.z[i]) / splat(2);
+    evaluate(point);
+  };
+  // In units of the tolerance.
+  const auto bend = [&](int i, const ChordPoint& a, const ChordPoint& b, const ChordPoint& c) {
+    const Lanes difference = (c.slope[i] - b.slope[i]) - (b.slope[i] - a.slope[i]);
+    return magnitude(difference) / tolerance.allowed(i, z0, z1);
+  };
+
+  ChordPoint start{interval.first, z0, {}}, end{interval.last, z1, {}}, middle, early, late;
+  evaluate(start);
+  evaluate(end);
+  set_between(middle, start, end);
+  State least_bend;  // infinite once an element has been cleared
+  Lanes moved{}, speed{}, first_bend{}, is_open{};
   for (int i = 0; i < kStates; ++i) {
     const Lanes unit = tolerance.allowed(i, z0, z1);
+    const Lanes first = magnitude(start.slope[i]) / unit, last = magnitude(end.slope[i]) / unit;
+    const Lanes own = bend(i, start, middle, end);
+    const Lanes least = larger(splat(kLeftOfJump) * own, splat(kLeastJump) * smaller(first, last));
+    const Mask is_suspect = both(examined, own > least);
+    least_bend[i] = choose(is_suspect, least, splat(kInfinity));
+    is_open = choose(is_suspect, splat(1), is_open);
     moved = larger(moved, magnitude(z1[i] - z0[i]) / unit);
-    speed = larger(speed, larger(magnitude(at_start[i]), magnitude(at_end[i])) / unit);
+    speed = larger(speed, larger(first, last));
+    first_bend = larger(own, first_bend);
   }
-  const Mask is_moving = both(rough, moved > splat(kLeastMoved));
   const Lanes most_bend = smaller(splat(kSteepest) * moved, splat(kMostBend)) * speed;
-  for (int round = 0; round < kBisections && any(rough); ++round, ++probes) {
-    for (int i = 0; i < kStates; ++i) middle[i] = (start[i] + end[i]) / splat(2);
-    const Lanes time = (first_time + last_time) / splat(2);
-    field.run(p, time, middle, at_middle);
-    Lanes bend{}, lead{};  // `lead` is positive if the first half has the larger change
+  const Mask is_steep = both(both(rough, moved > splat(kLeastMoved)), first_bend > most_bend);
+
+  Lanes is_on_jump{};  // a point that is exactly on the jump may give 0 / 0
+  for (int round = 0; round < kBisections && any(is_open != 0); ++round) {
+    set_between(early, start, middle);
+    set_between(late, middle, end);
+    Lanes largest{}, lead{};  // `lead` is positive if the early half has the largest bend
     for (int i = 0; i < kStates; ++i) {
-      const Lanes first = at_middle[i] - at_start[i], second = at_end[i] - at_middle[i];
-      const Lanes own = magnitude(second - first) / tolerance.allowed(i, z0, z1);
-      lead = choose(own > bend, magnitude(first) - magnitude(second), lead);
-      bend = larger(own, bend);
+      const Lanes first = bend(i, start, early, middle), second = bend(i, middle, late, end);
+      const Lanes own = larger(first, second), both_halves = first + second;
+      const Mask leads = own > larger(largest, least_bend[i]);
+      lead = choose(leads, first - second, lead);
+      largest = choose(leads, own, largest);
+      const Mask is_undefined = both(least_bend[i] < splat(kInfinity), both_halves != both_halves);
+      is_on_jump = choose(is_undefined, splat(1), is_on_jump);
     }
-    if (round == 0) first_bend = bend;
-    lead = choose(bend == bend, lead, bend);  // at NaN, the ends stay as they are
-    rough = both(rough, either(bend != bend, bend > splat(kLeftOfJump) * first_bend));
-    end.take_where(lead > 0, middle);
-    at_end.take_where(lead > 0, at_middle);
-    last_time = choose(lead > 0, time, last_time);
     start.take_where(lead <= 0, middle);
-    at_start.take_where(lead <= 0, at_middle);
-    first_time = choose(lead <= 0, time, first_time);
+    end.take_where(lead > 0, middle);
+    middle = late;
+    middle.take_where(lead > 0, early);
+    is_open = Lanes{};
+    for (int i = 0; i < kStates; ++i) {
+      const Mask is_suspect = bend(i, start, middle, end) > least_bend[i];
+      least_bend[i] = choose(is_suspect, least_bend[i], splat(kInfinity));
+      is_open = choose(is_suspect, splat(1), is_open);
+    }
   }
-  return either(rough, both(is_moving, first_bend > most_bend));
+  return either(is_steep, is_open + is_on_jump != 0);
 }
