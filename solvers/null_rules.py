@@ -35,7 +35,9 @@ class NullRules:
 
     def __init__(self, a: Array, b: Array, order: int, by_degree: list[Array]) -> None:
         degree = len(by_degree)
-        jumps = _jumps(a.sum(1), b)
+        self.nodes: Array = a.sum(1)
+        """The fraction of the step at which each stage lies."""
+        jumps = _jumps(self.nodes, b)
         rules = list(by_degree[-1])
         degrees = [degree, degree]
         examples: list[tuple[NDArray[np.inexact], Array]] = [_linear_mode(a, b), jumps]

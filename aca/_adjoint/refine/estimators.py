@@ -15,6 +15,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -64,6 +65,8 @@ class EstimatorFactory:
     """Whether to watch the gradients of a network's tensors too."""
     has_layers: bool
     is_loose: bool
+    has_small_graphs: bool
+    """Whether it costs little memory to keep a step's graph through its pullback."""
     reuses_graphs: bool = False
     """Whether the stages may share a value's graph, so that their shares cannot be told apart."""
 
@@ -72,22 +75,27 @@ class EstimatorFactory:
         if problem.gradient_control is None:
             return None
         traits = problem.field.traits
+        elements = sum(shape.numel() for shape in problem.field.layout.shapes)
         return cls(
             batch_dims=1 if problem.options.per_sample else 0,
             # A network's features change no faster than the state does, unless it reads t.
             watches_all=traits.reads_time or problem.gradient_control.step_limit is not None,
             has_layers=traits.has_layers,
             is_loose=problem.rtol >= LOOSE,
+            has_small_graphs=elements <= STACKED and not traits.has_layers,
             reuses_graphs=reuses_graphs,
         )
 
-    def estimator(self, stepper: Stepper, watched: Watchlist) -> Estimator:
+    def estimator(self, stepper: Stepper, watched: Watchlist, is_read: bool = False) -> Estimator:
+        """`is_read` says that outputs inside the step may blur the estimate."""
         if stepper.carried_states:
             return LeapfrogEstimator(stepper, self.batch_dims, Watchlist({}, watched.is_small))
         if stepper.has_many_stages:
             return TrapezoidEstimator(stepper, self.batch_dims, watched)
         if stepper.null_rules is None or (watched.size and self.reuses_graphs):
             return EmbeddedEstimator(stepper, self.batch_dims, watched)
+        if is_read and self.has_small_graphs:
+            return RepeatingEstimator(stepper, self.batch_dims, watched)
         return NullRuleEstimator(stepper, self.batch_dims, watched)
 
     def watched(self, tensors: dict[int, Tensor]) -> Watchlist:
@@ -177,6 +185,10 @@ class Estimator(Stepping, ABC):
     @abstractmethod
     def pull(self, pull: Pull, results: State, of_results: Cotangents, inputs: State) -> Cotangents:
         """Pull back through the step just taken. `inputs` begin with the members of its z0."""
+
+    def without_outputs(self) -> Estimate | None:
+        """The estimate with the outputs' cotangents moved to the step's end, if that is cheap."""
+        return None
 
     @abstractmethod
     def _errors(self, rows: Array) -> Sequence[Array]:
@@ -291,10 +303,17 @@ class NullRuleEstimator(Estimator):
     ) -> Step:
         return self._stepper.step(partial(self._evaluate, field), interval, z, carry, choices)
 
-    def pull(self, pull: Pull, results: State, of_results: Cotangents, inputs: State) -> Cotangents:
+    def pull(
+        self,
+        pull: Pull,
+        results: State,
+        of_results: Cotangents,
+        inputs: State,
+        retain: bool = False,
+    ) -> Cotangents:
         for stage in self._stages:  # a field that calls autograd may have set off the hooks
             stage[:] = [None] * len(stage)
-        pulled = pull(results, of_results, inputs, False)
+        pulled = pull(results, of_results, inputs, retain)
         self.measure(inputs[: len(self._stages[0])], pulled)
         return pulled
 
@@ -379,6 +398,70 @@ class NullRuleEstimator(Estimator):
         if kind not in self._weights:
             self._weights[kind] = upload(self._rules.weights.T, *kind).unbind()
         return sums, self._weights[kind][stage]
+
+
+class _Pulled(NamedTuple):
+    """A pullback whose graph has been kept."""
+
+    pull: Pull
+    z: State
+    of_z: Cotangents
+    of_slopes: list[Cotangents]
+    of_stages: list[Cotangents]
+    """Of the stages' inputs. The hooks on the graph write into these lists."""
+
+
+class RepeatingEstimator(NullRuleEstimator):
+    """Keeps the step's graph, so that `without_outputs` takes no evaluation."""
+
+    _pulled: _Pulled | None = None
+
+    def step(
+        self, field: VectorField, interval: Interval, z: State, carry: Carry, choices: object = None
+    ) -> Step:
+        self._step = super().step(field, interval, z, carry, choices)
+        return self._step
+
+    def pull(
+        self,
+        pull: Pull,
+        results: State,
+        of_results: Cotangents,
+        inputs: State,
+        retain: bool = True,
+    ) -> Cotangents:
+        of_stages = self._stages
+        slopes = self._step.stages[: len(of_stages)]
+        pullable = [x for slope in slopes for x in slope if x.requires_grad]
+        found = super().pull(pull, results, of_results, [*inputs, *pullable], retain)
+        by_id = dict(zip(map(id, pullable), found[len(inputs) :], strict=True))
+        of_slopes = [[by_id.get(id(x)) for x in slope] for slope in slopes]
+        members = len(self._step.z1)
+        self._pulled = _Pulled(pull, inputs[:members], found[:members], of_slopes, of_stages)
+        return found[: len(inputs)]
+
+    def without_outputs(self) -> Estimate | None:
+        """With λ the cotangent of the step's result, and c those of its outputs at the fractions θ,
+        this pulls back λ + Σ (1 + θ)/2·c, as `Substeps.of_outputs` weights them.
+
+        The first pullback has the parts of that sum. With g_i the cotangent of stage i's input, at
+        the fraction s_i, and k_i that of its slope:
+
+            λ + Σ c   = (the cotangent of z) - Σ g_i
+            λ + Σ θ·c = Σ k_i / h - Σ s_i·g_i
+        """
+        if self._pulled is None:  # the step was pulled back in another way
+            return None
+        pull, z, of_z, of_slopes, of_stages = self._pulled
+        h = as_float(self._step.interval.h) or 1
+        weights = [1, *[1 / h] * len(of_slopes), *(-1 - self._rules.nodes).tolist()]
+        parts = [filled(x, z) for x in (of_z, *of_slopes, *of_stages)]
+        moved = weighted_sum(0.5, tuple(enumerate(weights)), parts)
+        self._stages = of_stages
+        for sums in self._shares.values():
+            sums.zero_()
+        super().pull(pull, self._step.z1, [*moved], z)
+        return self.estimate(has_outputs=False)
 
 
 @lru_cache(maxsize=64)

@@ -254,7 +254,7 @@ class Refiner:
             return self._recheck(substeps, 0.0, 1.0, of_end, reads=True, is_finite=is_finite)
 
         if not self._is_sure_to_fail(n):
-            estimator = self._estimator(tape.stepper)
+            estimator = self._estimator(tape.stepper, tape.is_read(n))
             with share:
                 pulled = pullback(tape, step_input, cotangent, estimator)
             # Substeps of another method could not vouch for a leapfrog step.
@@ -314,12 +314,12 @@ class Refiner:
             earlier = controller.propose(s)
             count_before = tape.replayer.field.count
             self._position = (tape.times[n], (s - earlier) * float(lengths.max()))
-            estimator = self._estimator(substeps.stepper)
+            has_outputs = reads and bool(substeps.of_outputs(earlier, s))
+            estimator = self._estimator(substeps.stepper, has_outputs)
             pull = partial(substeps.pull, earlier, s, cotangent, reads=reads)
             with self._totals.ignoring() if is_trial else self._totals.apart() as share:
                 pulled = pull(estimator)
             recheck = partial(self._recheck, substeps, earlier, s, cotangent, reads)
-            has_outputs = reads and bool(substeps.of_outputs(earlier, s))
             found, error = self._estimate_error(estimator, has_outputs, recheck)
             self._spend(tape.replayer.field.count - count_before)
             if math.isfinite(error):
@@ -347,7 +347,7 @@ class Refiner:
                 longest = max(longest, s - earlier)
                 s = earlier
                 cotangent = self._unless_extinct(pulled, cotangent, found)
-            del pulled, share, pull
+            del pulled, share, pull, estimator
         is_far_off = longest * SUBSTEP_LIMITS.most_growth < 1
         if is_far_off:
             self._resolved = longest * np.where(lengths > 0, lengths, math.inf)
@@ -385,7 +385,9 @@ class Refiner:
         error, is_blurred = agree(self._errors.error(found, is_whole), has_outputs or is_noisy)
         if error > 1 and recheck is not None and (is_blurred or error == math.inf):
             is_finite = error < math.inf
-            (error,) = agree(self._errors.error(recheck(is_finite), is_whole))
+            with self._totals.ignoring():
+                again = estimator.without_outputs() if is_finite and not is_noisy else None
+            (error,) = agree(self._errors.error(again or recheck(is_finite), is_whole))
         return found, error
 
     def _recheck(
@@ -403,8 +405,8 @@ class Refiner:
         found = estimator.estimate(has_outputs=False)
         return found if is_finite else found._replace(shares=found.shares[:0])
 
-    def _estimator(self, stepper: Stepper) -> Estimator:
-        estimator = self._refinement.estimators.estimator(stepper, self._watched)
+    def _estimator(self, stepper: Stepper, is_read: bool = False) -> Estimator:
+        estimator = self._refinement.estimators.estimator(stepper, self._watched, is_read)
         estimator.skips_unused = True  # a field may have a tensor for each step
         return estimator
 
