@@ -60,6 +60,7 @@ from aca.solvers.control import StepLimits
 from aca.solvers.stepper import Stepper, Transform
 
 _HISTORY_PER_STEP = 200  # nodes; the inner pass walks all that lie behind its inputs
+_SHALLOW = 1000  # nodes; so many in a row can be freed without the help of `safe_to_walk`
 
 
 def solve_by_checked_graph(problem: Problem, driver: Driver, parts: Parts) -> Solution:
@@ -114,8 +115,25 @@ class GraphCheck(BackwardPass):
         if self.graph is None:
             return self._through_callers_pass(checkpoints, needs_grad, cotangents)
         unrefined, measured = self.graph.pull(checkpoints, needs_grad, cotangents)
+        if measured is not None and self._passes_as_measured(measured, steps=max(checkpoints)):
+            return unrefined
         refined = self._refined(measured, checkpoints, needs_grad, cotangents)
         return unrefined if refined is None else refined
+
+    def _passes_as_measured(self, measured: Measured, steps: int) -> bool:
+        """Whether no step is in doubt. Merely setting up a replay would slow a short solve."""
+        assert self.sweep.refinement is not None
+        if self.sweep_wrappers or len(measured.estimators) < steps:
+            return False
+        errors = self.sweep.refinement.error_control(self.recording, steps)
+        for n in reversed(range(steps)):
+            found = measured.estimators[n].estimate(has_outputs=False)
+            if not errors.error(found, is_whole=True) <= 1:
+                return False
+            errors.accept(found)
+        self.stats.refined = 0
+        self.stats.nfe_backward = 0
+        return True
 
     def _through_callers_pass(
         self, checkpoints: Checkpoints, needs_grad: Sequence[bool], cotangents: Cotangents
@@ -222,7 +240,9 @@ class GraphRecorder(KeepingRecorder[EvaluationNodes]):
         self.probe.caches.exist = captured.has_hidden_caches  # nothing here looks for stashes
         self._watched_calls = 0
         self._stashes_values = False
+        self._first_generators = foreign_generators()
         self._draws_elsewhere = False
+        self._first_node = next_node_number()
         # The evaluations are listed for as long as the graph could be differentiated on its own.
         is_listed = isinstance(problem, ScalarProblem)
         self.kept = KeptEvaluations(lambda n: sys.maxsize) if is_listed else None
@@ -248,7 +268,6 @@ class GraphRecorder(KeepingRecorder[EvaluationNodes]):
         inputs = [x.view_as(x) for x in z]
         aliases = [x.grad_fn for x in inputs]
         time = t.view_as(t) if isinstance(t, Tensor) else t
-        generators_before = foreign_generators() if is_early else None
         handler = partial(self.effects.run_watched, is_first_call=True)
         with FunctionWatcher(handler, sees_compiled=False) if is_early else nullcontext():
             slope = self._field(time, inputs, transform)
@@ -256,14 +275,15 @@ class GraphRecorder(KeepingRecorder[EvaluationNodes]):
         if self.serial == 1 and self.markers and not self._is_learned(z, t):
             slope = without_graph(slope)
         if is_early:
-            if foreign_generators() != generators_before:
-                self._draws_elsewhere = True
             if self.captured.uses_up_values():
                 self.is_replayable = False
             self._watched_calls += 1
+            if self._watched_calls == WATCHED_CALLS:
+                self._draws_elsewhere = foreign_generators() != self._first_generators
             self.effects.buffers.after_first_call()
             self._scan()
-        slope = safe_to_walk(slope)
+        is_deep = first_node - self._first_node > _SHALLOW
+        slope = safe_to_walk(slope) if is_deep else [x.view_as(x) for x in slope]
         if self.kept is not None:
             nodes += [x.grad_fn for x in slope if x.grad_fn is not None]
             self.kept.add(self.serial, EvaluationNodes(aliases, nodes))
@@ -462,18 +482,20 @@ class OwnGraph:
             measured.cotangents[n][member] = cotangent
             measure_after(n)
 
-        def remove_later(*handles: RemovableHandle) -> None:
+        def remove_hooks() -> None:
             for handle in handles:
-                scope.callback(handle.remove)
+                handle.remove()
 
+        handles: list[RemovableHandle] = []
         scope.callback(measure_after, -1)
+        scope.callback(remove_hooks)
         for n in range(steps + 1):
             z = checkpoints[n].z
             stages = self.evaluations.of_step(n)
             measured.cotangents[n] = [None] * len(z)
             for member, x in enumerate(z):
                 if x.requires_grad:
-                    remove_later(x.register_hook(partial(note, n, member)))
+                    handles.append(x.register_hook(partial(note, n, member)))
             # A stage whose input requires no grad shows no cotangent.
             seen = [x for x in stages if x is not None]
             grad_flags = {tuple(node is not None for node in x.inputs) for x in seen}
@@ -481,7 +503,7 @@ class OwnGraph:
                 estimator = NullRuleEstimator(self.stepper, batch_dims=0, watched=watched)
                 estimator.skips_unused = True
                 for stage in seen:
-                    remove_later(*estimator.watch_stage(stage.inputs))
-                    remove_later(*estimator.watch_shares(stage.own))
+                    handles += estimator.watch_stage(stage.inputs)
+                    handles += estimator.watch_shares(stage.own)
                 open_steps.append((n, estimator))
         return measured

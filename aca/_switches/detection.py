@@ -172,20 +172,20 @@ def _locate_in_time(
         return
     batch = problem.z0[0].shape[: int(options.per_sample)]
     most_elements = (_MOST_TIMED if problem.is_tight else MOST_SWITCHES) * batch.numel()
-    # A number from Python, or one that a reset or a callback sets, is no constant.
+    # A number that a reset or a callback sets is no constant.
     has_constants = not changed(options, "on_event", "on_jump", "callback")
-    has_constants &= not any(trace.tracer.exports_time for trace in traces)
 
-    def is_timed(site: Site, found: _Found) -> bool:
-        seen = found.seen
-        if seen.timed is None or seen.timed.size > most_elements or _sets_variable(found):
-            return False
-        return has_constants and not (differentiates and seen.is_learned)
-
-    sites = [site for site, found in candidates.items() if is_timed(site, found)]
-    # Another branch may come to the same site with other constants.
-    versions = (trace.tracer.seen.get(site) for trace in traces for site in sites)
-    switches = [seen.timed for seen in versions if seen is not None and seen.timed is not None]
+    sites = []
+    switches = []
+    for site, found in candidates.items():
+        if not has_constants or _sets_variable(found) or (differentiates and found.seen.is_learned):
+            continue
+        # Another branch may come to the same site with other constants.
+        versions = [x.tracer.seen[site].timed for x in traces if site in x.tracer.seen]
+        usable = [x for x in versions if x is not None and x.size <= most_elements]
+        if len(usable) == len(versions):
+            sites.append(site)
+            switches += usable
     if problem.is_tight:  # else the user has asked for fewer steps than a table has rows
         indices = (x for trace in traces for x in trace.tracer.indices)
         switches += [x for x in indices if x.size <= most_elements]

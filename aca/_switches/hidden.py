@@ -74,6 +74,10 @@ def tightened(problem: Problem) -> Problem:
     return replace(problem, tolerance=tolerance, rtol=rtol, timeline=replace(problem.timeline))
 
 
+def _can_tighten(problem: Problem) -> bool:
+    return problem.has_default_rtol and problem.rtol > 2 * _tightest(problem)
+
+
 def _tightest(problem: Problem) -> float:
     return max(RTOL_PER_EPS * problem.field.traits.eps, _TIGHTEST)
 
@@ -97,6 +101,10 @@ class Examiner(StepExaminer):
             if is_rough:
                 self._refuse_steep(step)
         elif (found := self._judge(step, step.slope, jump)) and not step.has_surrogate(jump):
+            # A very steep transition looks like a jump until the search goes on between its sides.
+            sides = (jump.before, jump.after)
+            if _can_tighten(problem) and find_jump(problem, step.slope, *sides) is None:
+                raise TooSteep
             raise found
         if derivative_levels() > 1 and (kink := self.find_kink(problem, chord)):
             raise OptionError(kink)
@@ -117,7 +125,7 @@ class Examiner(StepExaminer):
         problem = step.problem
         if not problem.has_default_rtol:
             return
-        can_tighten = problem.rtol > 2 * _tightest(problem)
+        can_tighten = _can_tighten(problem)
         if can_tighten and step.is_too_steep():
             raise TooSteep
         *z1, t1 = step.end

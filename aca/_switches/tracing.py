@@ -206,9 +206,9 @@ class Tracer:
         """Values that depend on the state only by way of a `detach`."""
         self.indices: list[TimedSwitch] = []
         """The indices that it computes from time alone."""
-        self.exports_time = False
-        """Whether it reads a number that depends on `t` into Python, where it may become one of
-        the constants of a later line."""
+        self._has_exported_time = False
+        """Whether it has read a number that depends on `t` into Python, where that may become one
+        of the constants of a later line."""
         self.branches: list[frozenset[Site]] = []
         """For each Python branch on a tensor, the sites that have a say in it."""
         self._forced = forced
@@ -247,7 +247,7 @@ class Tracer:
         origin = self._combined(call)
         if call.reads_into_python and not facts.prints:
             self.branches.append(origin.sites)
-            self.exports_time |= origin.has_time and facts.name != "__bool__"
+            self._has_exported_time |= origin.has_time and facts.name != "__bool__"
         if facts.makes_index and origin.on_time and not args[0].requires_grad:
             self.indices += filter(None, [self._timed("long", args, {}, origin, is_lookup=True)])
         self._call = (call, origin)  # for `_note`
@@ -377,7 +377,7 @@ class Tracer:
             of_signal=of_signal,
             is_clamped=origin.is_clamped,
             is_selected=origin.is_selected,
-            timed=timed,
+            timed=None if self._has_exported_time else timed,
         )
         self._latest = site
         return self._forced.get(site)

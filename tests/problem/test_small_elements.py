@@ -40,7 +40,7 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("seed", [1.25e-10, 1e-7, 1e-16])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
-@pytest.mark.mostly_slow(5)
+@pytest.mark.mostly_slow(11)
 def test_seed_of_an_epidemic(way, seed, dtype):
     z = WAYS[way](torch.tensor([1, seed, 0], dtype=dtype))
     assert z[1].item() == pytest.approx(infected(seed), rel=1e-3)
@@ -52,6 +52,18 @@ def test_seeds_of_every_size_in_one_batch(dtype):
     z = aca.solve(lambda t, z: z * (1 - z), seeds.to(dtype), t1=30).z
     expected = 1 / (1 + (1 / seeds - 1) * math.exp(-30))
     torch.testing.assert_close(z.double(), expected, rtol=1e-3, atol=0)
+
+
+def test_seeds_of_every_size_that_grow_by_way_of_another_element():
+    def seir(t, z):
+        s, e, i = z
+        return [-0.9 * s * i, 0.9 * s * i - 0.4 * e, 0.4 * e - 0.2 * i]
+
+    seeds = torch.logspace(-14, -2, 25)
+    z0 = torch.stack([1 + 0 * seeds, seeds, 0 * seeds])
+    z = aca.solve(lambda t, z: torch.stack(seir(t, z)), z0, t1=70).z
+    expected = solve_ivp(seir, (0, 70), z0[:, 0].numpy(), "DOP853", rtol=1e-9, atol=1e-25).y[:, -1]
+    assert z[:, 0].tolist() == pytest.approx(expected, rel=1e-3, abs=0)
 
 
 def test_seed_beside_unrelated_elements_of_every_size():

@@ -149,6 +149,7 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.mostly_slow(5)
 def test_every_way_of_solving_finds_it(way, request):
     if way == "inductor":
         request.getfixturevalue("graphs")
@@ -253,6 +254,7 @@ def test_index_by_conversion_is_located(convert):
 
 
 @pytest.mark.parametrize("channel", [3, 10])
+@pytest.mark.mostly_slow(2)
 def test_one_channel_that_jumps_among_kinks_is_located(channel):
     p = leaf(1.0)
     step = 2 * torch.eye(16)[channel]
@@ -330,6 +332,7 @@ THEIRS = {
 
 
 @pytest.mark.parametrize("name", THEIRS)
+@pytest.mark.mostly_slow(3)
 def test_straight_through_estimator_stays_the_users(name):
     def gradient(**options):
         p = leaf(1.0)
@@ -363,22 +366,29 @@ def test_another_detach_does_not_excuse_a_jump():
 
 REGULARISED_SIGNS = {
     "root": lambda x: x / (x * x + 1e-12).sqrt(),
+    "softsign": lambda x: x / (x.abs() + 1e-8),
     "clamp": lambda x: (1e6 * x).clamp(-1, 1),
     "tanh": lambda x: (1e5 * x).tanh(),
 }
 
 
-def pulled_by(sign, p):
+def by_solve(func, z0, t):
+    return aca.solve(func, z0, t_eval=t).z
+
+
+def pulled_by(sign, p, solve=by_solve):
     def func(t, z):
         return torch.stack([z[1], -p * sign(z[0])])
 
-    return aca.solve(func, torch.tensor([1, 0], dtype=p.dtype), t1=5).z[0]
+    return solve(func, torch.tensor([1, 0], dtype=p.dtype), torch.tensor([0, 5.0]))[-1, 0]
 
 
 @pytest.mark.parametrize("name", REGULARISED_SIGNS)
-def test_regularised_sign_has_the_gradient_of_the_sign(name):
+@pytest.mark.parametrize("solve", [by_solve, aca.odeint, aca.odeint_adjoint])
+@pytest.mark.mostly_slow(5)
+def test_regularised_sign_has_the_gradient_of_the_sign(name, solve):
     p = leaf(1.0)
-    pulled_by(REGULARISED_SIGNS[name], p).backward()
+    pulled_by(REGULARISED_SIGNS[name], p, solve).backward()
     # In its last quarter period, x = 1 - (5·√p - 4·√2)² / 2.
     assert p.grad.item() == pytest.approx(2.5 * (4 * math.sqrt(2) - 5), rel=2e-2)
 
@@ -396,7 +406,7 @@ def steep(steepness, level, p):
 @pytest.mark.parametrize("steepness", [1e3, 3e3, 1e4, 1e5, 1e6, 1e7])
 @pytest.mark.parametrize("level", [1, 1.013])
 @pytest.mark.parametrize("options", [{}, {"per_sample": True}, {"compile": "native"}])
-@pytest.mark.mostly_slow(5)
+@pytest.mark.mostly_slow(11)
 def test_steep_tanh_is_no_jump_and_has_its_gradient(steepness, level, options):
     p = leaf(1.0)
     func = steep(torch.tensor(steepness), torch.tensor(level), p)

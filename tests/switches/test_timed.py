@@ -65,6 +65,7 @@ WINDOWS = {
 @pytest.mark.parametrize("name", WINDOWS)
 @settings(max_examples=4)
 @given(start=st.floats(0.1, 9), exponent=st.floats(-4, -0.1))
+@pytest.mark.mostly_slow(5)
 def test_narrow_pulse_is_found(name, start, exponent):
     width = 10**exponent
     height = leaf(1 / width)
@@ -108,6 +109,13 @@ def test_table_of_zeros_has_its_gradient(index):
     ends = (starts + 0.24).clamp(max=23.9)
     expected = ((0.1 * (ends - 23.9)).exp() - (0.1 * (starts - 23.9)).exp()) / 0.1
     torch.testing.assert_close(u.grad, expected, rtol=1e-4, atol=0)
+
+
+def test_table_that_a_branch_ends_is_not_read_past_its_end():
+    u = torch.zeros(20, requires_grad=True)
+    aca.solve(lambda t, z: (u[int(20 * t)] if t < 1 else 0) - z, torch.ones(()), t1=2).z.backward()
+    edges = (torch.linspace(0, 1, 21) - 2).exp()
+    torch.testing.assert_close(u.grad, edges.diff(), rtol=1e-4, atol=0)
 
 
 def test_long_table_is_left_to_the_error_control():

@@ -28,6 +28,7 @@ from aca._adjoint.refine.substeps import OpenSubsteps, Substeps
 from aca._adjoint.sweep import Measuring, Pullback, SplitStep, sweep
 from aca._adjoint.tape import StepInput, Tape
 from aca._errors import Interrupted, OptionError, SolveError, StepLimitError, StepSizeError, warn
+from aca._field.recorder import Recording
 from aca._field.replayer import Cotangents, Share, filled
 from aca._problem.problem import Chord, GradientControl, Problem
 from aca._stats import Stats
@@ -82,6 +83,10 @@ class Refinement:
         rtol = problem.aimed_rtol
         return cls(control, rtol, estimators, open_step, always_refined, stats, examined)
 
+    def error_control(self, recording: Recording, steps: int) -> ErrorControl:
+        """For one pass."""
+        return ErrorControl(self.control.step_limit, self.rtol, steps, recording.precision.low_eps)
+
 
 class Accepted(NamedTuple):
     """The verdict on a step whose pullback is good enough."""
@@ -131,8 +136,7 @@ class Refiner:
         self._totals = tape.replayer.totals
         self._stats = refinement.stats
         self._control = refinement.control
-        eps = tape.replayer.recording.precision.low_eps
-        self._errors = ErrorControl(self._control.step_limit, refinement.rtol, tape.steps, eps)
+        self._errors = refinement.error_control(tape.replayer.recording, tape.steps)
         tensors = worth_watching(tape.field_tensors, tape.replayer.recording, tape.steps)
         self._watched = refinement.estimators.watched(tensors)
         self._resolved: Array | None = None

@@ -271,7 +271,7 @@ def test_workloads_are_healthy(name, tighter):
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU])
-@pytest.mark.mostly_slow(3)
+@pytest.mark.mostly_slow(7)
 def test_small_networks_are_healthy(method, activation):
     options = {"method": method} | (LOOSE if method == "heun_euler" else {})
     for size, batch, t1 in [(1, 1, 1), (2, 16, 1), (2, 1, 3), (3, 4, 2), (8, 16, 5)]:
@@ -295,6 +295,34 @@ def test_network_whose_last_layer_starts_at_zero_is_healthy(method, options):
 def test_checks_take_no_evaluation():
     ours, unchecked = assert_healthy(Net(), torch.randn(4, 3), max_step=0.005)
     assert ours.nfe_backward == unchecked.nfe_backward
+
+
+@pytest.mark.parametrize(("name", "most"), [("predators", 1), ("dosing", 1.2)])
+@pytest.mark.mostly_slow(2)
+def test_outputs_inside_the_steps_cost_few_calls(name, most):
+    def calls(gradient_rtol):
+        w = workloads.make(name)
+        options = {**w.options, "rtol": w.rtol, "atol": w.atol, "gradient_rtol": gradient_rtol}
+        sol = aca.solve(w.func, w.z0, options, t_eval=w.times)
+        workloads.loss(sol.z).backward()
+        return sol.stats.nfe_forward + sol.stats.nfe_probes + sol.stats.nfe_backward
+
+    assert calls(None) <= most * calls(math.inf)
+
+
+@pytest.mark.parametrize("per_sample", [False, True])
+def test_outputs_whose_cotangents_cancel_do_not_hide_a_forcing(per_sample):
+    """Both outputs lie in one step, whose recheck must not sum their cotangents to zero."""
+    k = leaf(0.0)
+    times = torch.tensor([0, 5.01, 5.09, 10])
+
+    def func(t, z):
+        return k * torch.cos(200 * t) + 0 * z
+
+    z = aca.solve(func, torch.ones(1), t_eval=times, per_sample=per_sample).z
+    (z[2] - z[1]).backward()
+    expected = (math.sin(200 * 5.09) - math.sin(200 * 5.01)) / 200
+    assert k.grad.item() == pytest.approx(expected, rel=1e-2)
 
 
 def test_polynomial_motion():

@@ -44,6 +44,7 @@ def test_forcing_whose_first_derivative_vanishes(way, centre):
 
 
 @every_way
+@pytest.mark.mostly_slow(2)
 def test_pendulum_at_rest_with_a_squared_torque(way):
     def end(k):
         def func(t, z):
@@ -63,10 +64,8 @@ KINKS = {
 
 @every_way
 @pytest.mark.parametrize("kink", KINKS)
+@pytest.mark.mostly_slow(4)
 def test_kink_that_moves_raises(way, kink):
-    if (kink, way) == ("abs", "forward twice"):
-        pytest.skip("torch refuses to add in place to the second tangent of abs")
-
     def end(p):
         return aca.solve(KINKS[kink], torch.tensor(2.0), t1=2, args=(p,)).z
 
@@ -77,6 +76,7 @@ def test_kink_that_moves_raises(way, kink):
 @pytest.mark.parametrize(
     "options", [{"per_sample": True}, {"method": "rodas5p"}, {"compile": "native"}]
 )
+@pytest.mark.mostly_slow(3)
 def test_kink_raises_with_other_options(options):
     def end(p):
         func = KINKS["minimum"]
