@@ -129,8 +129,10 @@ def weighted_sum(h: Scalar, terms: Terms, stages: Sequence[State]) -> State:
     result = []
     for m, member in enumerate(stages[first]):
         total = member * (h * leading)
+        # In nested forward mode, its tangent may be a zero that cannot be written into.
+        add = Tensor.add_ if torch.func.debug_unwrap(total, recurse=False) is total else Tensor.add
         for stage, weight in terms[1:]:
-            total.add_(stages[stage][m], alpha=h * weight)
+            total = add(total, stages[stage][m], alpha=h * weight)
         result.append(total)
     return result
 

@@ -12,6 +12,7 @@ PINNED = json.loads((Path(__file__).parent / "saved" / "baseline.json").read_tex
 
 @pytest.mark.usefixtures("float64")
 @pytest.mark.parametrize("name", PINNED)
+@pytest.mark.mostly_slow(3)
 def test_solve_is_as_pinned(name):
     found, pinned = CASES[name](), PINNED[name]
     assert found["counts"] == pinned["counts"]

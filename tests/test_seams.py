@@ -183,7 +183,8 @@ def as_case(cell, marks=()):
 
 def all_cases():
     rng = random.Random(0)
-    cases = list(map(as_case, covering_cells(AXES, rng)))
+    cells = covering_cells(AXES, rng)
+    cases = [as_case(cell, () if i % 3 == 2 else pytest.mark.slow) for i, cell in enumerate(cells)]
     for ways in sorted(REFUSED, key=in_order):
         cases.append(as_case(ways | ({"smooth"} if ways.isdisjoint(MODELS) else set())))
     for name in MODELS:
@@ -326,8 +327,11 @@ def test_cell_is_right_or_refused(ways, monkeypatch):
             raise
 
 
-def test_every_pair_of_ways_is_in_a_quick_cell():
-    cells = [case.values[0] for case in all_cases() if not case.marks]
+def test_every_pair_of_ways_is_in_a_cell_and_every_way_in_a_quick_one():
+    cases = all_cases()
+    cells = [case.values[0] for case in cases]
+    in_quick = frozenset().union(*(case.values[0] for case in cases if not case.marks))
+    assert in_quick >= {way for axis in AXES for way in axis if way}
     for a, b in itertools.combinations(AXES, 2):
         for pair in map(frozenset, itertools.product(a, b)):
             if None not in pair and pair not in REFUSED_BY_TORCH:

@@ -22,6 +22,7 @@ def counted(name, library, function):
 
 @pytest.mark.parametrize("function", clients.LIMITS)
 @pytest.mark.parametrize("name", clients.CLIENTS)
+@pytest.mark.mostly_slow(5)
 def test_gradient_is_torchdiffeqs_for_few_more_calls(name, function, monkeypatch):
     _, calls = counted(name, aca, function)
     _, their_calls = counted(name, torchdiffeq, function)

@@ -239,6 +239,7 @@ def test_adjoint_params_limit_the_gradients():
 
 @both
 @pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.mostly_slow(3)
 def test_callbacks(odeint, sign):
     def calls_by(solve, **arguments):
         func, calls = Decay(-sign * 30.0), []

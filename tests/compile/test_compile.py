@@ -141,7 +141,7 @@ def test_every_method(method):
 @pytest.mark.parametrize(
     "more", [{}, {"checkpoints": 1}, {"norm": lambda error: error.abs().max()}]
 )
-@pytest.mark.mostly_slow(2)
+@pytest.mark.mostly_slow(5)
 def test_takes_the_steps_that_eager_does(t_eval, more):
     func, z0 = Net(), torch.randn(3, 4).t()
     options = {"method": "bosh3", "h": 1, "t1": 1, "t_eval": t_eval} | more
@@ -277,7 +277,7 @@ RUNS_EAGERLY = {
 
 @with_and_without_inductor
 @pytest.mark.parametrize("name", SCENARIOS)
-@pytest.mark.mostly_slow(3)
+@pytest.mark.mostly_slow(7)
 def test_replay_scenarios(name, graphs):
     with warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", "func runs eagerly")
@@ -332,7 +332,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.mostly_slow(2)
+@pytest.mark.mostly_slow(5)
 def test_no_graph_goes_stale(change, monkeypatch):
     func = Changeable()
     before = assert_matches_backprop(training(func), EULER)

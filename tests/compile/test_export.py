@@ -63,6 +63,7 @@ def test_steps_adapt_to_new_inputs(program, batch):
 
 
 @pytest.mark.parametrize("start", [2, math.nan, -1e9], ids=["blows-up", "nan", "too-many-steps"])
+@pytest.mark.mostly_slow(3)
 def test_failure_gives_nan(program, start):
     assert program.module()(torch.full((2, 3), start, dtype=torch.float64)).isnan().all()
 
@@ -301,6 +302,7 @@ JUMPS = {
 
 
 @pytest.mark.parametrize("name", JUMPS)
+@pytest.mark.mostly_slow(5)
 def test_switch_is_refused(name):
     function, options = JUMPS[name]
     func = Calls(function)
@@ -463,7 +465,7 @@ def test_onnx(name):
 
 @pytest.mark.parametrize("per_sample", [False, True])
 @pytest.mark.parametrize("method", ["heun_euler", "bosh3"])
-@first_is_quick
+@pytest.mark.compiles
 def test_onnx_adapts_its_steps(method, per_sample):
     options = {"method": method, "rtol": 1e-5, "t_eval": [0, 0.1, 1], "per_sample": per_sample}
     run = in_onnxruntime(aca.ODEBlock(square, options), torch.zeros(4, 3))

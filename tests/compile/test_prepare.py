@@ -14,6 +14,7 @@ pytestmark = COMPILED
 
 @pytest.mark.parametrize("middle", [2.0, math.nan], ids=["complete", "missing"])
 @pytest.mark.parametrize("backend", [False, True, "inductor"])
+@pytest.mark.mostly_slow(4)
 def test_field_that_reads_a_signal(backend, middle):
     source = leaf([0.0, 0.0, middle, 4.0, 0.0])
     # `relu` saves its result, so the backward pass would notice a write into the values.

@@ -45,7 +45,12 @@ def _apart(tmp_path, monkeypatch):
     monkeypatch.setattr(program, "CACHE", cache.GraphCache())
 
 
-@pytest.mark.parametrize("page", list(filter(code_blocks, PAGES)), ids=lambda page: page.name)
+def as_case(page):
+    marks = [pytest.mark.slow] if page.name == "stiff.md" else []
+    return pytest.param(page, id=page.name, marks=marks)
+
+
+@pytest.mark.parametrize("page", [as_case(page) for page in PAGES if code_blocks(page)])
 def test_code_runs(page, monkeypatch):
     """Inductor is slow to start, so `compile=True` runs the traced graphs as they are."""
     monkeypatch.setattr(

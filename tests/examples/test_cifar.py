@@ -185,6 +185,7 @@ def test_a_run_learns_and_reports(finished):
 @pytest.mark.parametrize(
     "extra", ["--seed 1", "--amp", "--amp --gradient adjoint", "--norm group", "--model resnet"]
 )
+@pytest.mark.mostly_slow(3)
 def test_a_flag_changes_the_run_which_still_learns(npz, finished, tmp_path, extra):
     train.main(flags(npz, tmp_path, extra))
     first, _, last = (line["train_loss"] for line in metrics(tmp_path))

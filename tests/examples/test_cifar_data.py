@@ -129,6 +129,7 @@ def write_cifar_layout(root, reader, classes, monkeypatch):
 
 
 @pytest.mark.parametrize(("reader", "classes"), [(cifar.CIFAR10, 10), (cifar.CIFAR100, 100)])
+@pytest.mark.mostly_slow(2)
 def test_training_from_torchvisions_files(tmp_path, monkeypatch, reader, classes):
     write_cifar_layout(tmp_path, reader, classes, monkeypatch)
     dataset = data.load(f"cifar{classes}", tmp_path)

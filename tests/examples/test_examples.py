@@ -39,6 +39,7 @@ def is_png(path):
 
 
 @pytest.mark.parametrize("example", [demo, three_body, normalising_flow, latent_ode, hamiltonian])
+@pytest.mark.mostly_slow(3)
 def test_the_command_saves_a_plot(example, tmp_path):
     example.main(["--iterations", "1", "--out", str(tmp_path / "new")])
     assert is_png(tmp_path / "new" / f"{example.__name__.removeprefix('examples.')}.png")

@@ -40,7 +40,7 @@ JUMPING = ("branch_on_time", "cache_per_interval", "many_knots")
     [(1e9, "backprop"), pytest.param(1e-3, "aca", marks=pytest.mark.slow)],
 )
 @pytest.mark.parametrize("name", SCENARIOS)
-@pytest.mark.mostly_slow(2)
+@pytest.mark.mostly_slow(5)
 def test_odesolve_takes_every_field(name, gradient_rtol, peer):
     """It keeps backpropagation's gradient, or else refines as the adjoint does."""
 
@@ -63,7 +63,7 @@ def test_odesolve_takes_every_field(name, gradient_rtol, peer):
 
 @every_mode
 @pytest.mark.parametrize("name", SCENARIOS)
-@pytest.mark.mostly_slow(4)
+@pytest.mark.mostly_slow(9)
 def test_matches_backprop(name, mode):
     if name in JUMPING and "rtol" in mode:
         mode = mode | {"gradient_rtol": 1e9}

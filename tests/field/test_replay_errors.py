@@ -67,6 +67,7 @@ def test_state_beyond_reach(monkeypatch):
 
 
 @every_mode
+@pytest.mark.mostly_slow(5)
 def test_tensor_that_is_both_beyond_reach_and_used_late(mode):
     weights = [leaf(1.0) for _ in range(5000)]
     z = aca.solve(lambda t, z: -z * weights[int(t > 0.5)], torch.tensor(1.0), mode).z
@@ -256,6 +257,7 @@ def energy(rate):
 @pytest.mark.parametrize("options", [{}, {"per_sample": True}])
 @pytest.mark.parametrize("make", [numpy_noise, iterator, memory, cached, energy])
 @pytest.mark.parametrize("start", [1.0, 0.0])
+@pytest.mark.mostly_slow(3)
 def test_odeint_takes_what_the_adjoint_refuses(make, start, options):
     def run(**more):
         rate, z0 = leaf(2.0), leaf([start])
@@ -290,6 +292,7 @@ def two_solves_of_one_buffer(data, read, mode):
 @pytest.mark.parametrize("mode", [{}, {"gradient": "stagewise"}, {"compile": "inductor"}], ids=str)
 @pytest.mark.parametrize("read", READS.values(), ids=READS)
 @pytest.mark.filterwarnings("ignore:func runs eagerly")
+@pytest.mark.mostly_slow(5)
 def test_array_that_is_refilled_in_front_of_a_gain_of_zero(read, mode, graphs):
     data = np.zeros(5)
     assert two_solves_of_one_buffer(data, read, mode) == pytest.approx(4 * (1 - INV_E), 1e-4)

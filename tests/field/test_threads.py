@@ -56,7 +56,7 @@ def with_non_leaf(func, solve, z0):
 
 @pytest.mark.parametrize("loss", [penalty, with_non_leaf])
 @pytest.mark.parametrize("layer", [nn.Identity, nn.BatchNorm1d])
-@pytest.mark.mostly_slow(3)
+@pytest.mark.mostly_slow(7)
 def test_eight_threads_share_a_module(loss, layer):
     func, starts = Net(layer(8)), [torch.randn(4, 3, requires_grad=True) for _ in range(24)]
     func.scale = func.layers[-1].bias.exp()

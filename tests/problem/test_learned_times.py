@@ -64,6 +64,7 @@ def test_start_outputs_and_end(spelling, entry):
     ],
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.mostly_slow(5)
 def test_with_other_options(options, dtype, graphs):
     ends = torch.tensor([2.0, 0.3], dtype=dtype, requires_grad=True)
     func = forced(COSINES["detach"])

@@ -85,7 +85,7 @@ def test_any_length_and_store(steps, checkpoints, kind):
 
 @pytest.mark.parametrize("name", SCENARIOS)
 @every_store
-@pytest.mark.mostly_slow(10)
+@pytest.mark.mostly_slow(21)
 def test_scenarios_of_a_solve(name, store):
     def observe(scan):
         def solve(func, z0, t0=0.0, t1=1.0, t_eval=None, args=(), **_):

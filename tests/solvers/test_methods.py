@@ -51,6 +51,7 @@ def test_interpolant_meets_the_order_conditions(name, theta):
 
 @pytest.mark.parametrize("name", ORDERS)
 @pytest.mark.parametrize("between_steps", [False, True])
+@pytest.mark.mostly_slow(3)
 def test_order_of_convergence(name, between_steps):
     def error(steps):
         grid = torch.linspace(0, 2, steps + 1)

@@ -225,7 +225,7 @@ def test_shapes_and_limits_of_evaluate():
     [{}, {"jump_t": [0.1], "on_jump": lambda t, z, i: z}, {"method": "rodas5p", "compile": True}],
 )
 @pytest.mark.parametrize("gradient", ["aca", "backprop"])
-@pytest.mark.mostly_slow(2)
+@pytest.mark.mostly_slow(5)
 def test_either_loop_evaluates_in_the_step_of_its_event(options, gradient, graphs):
     rate = leaf(1.0)
     solution = aca.solve(

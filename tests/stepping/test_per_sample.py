@@ -366,6 +366,7 @@ def beside_healthy_samples(case, **options):
 @pytest.mark.parametrize(
     "name", [name for name in HIDDEN if name != "ring"]
 )  # the slow test has it
+@pytest.mark.mostly_slow(3)
 def test_gradient_that_the_steps_do_not_resolve(name):
     case = HIDDEN[name]()
     solution, _ = beside_healthy_samples(case)
@@ -375,6 +376,7 @@ def test_gradient_that_the_steps_do_not_resolve(name):
 @pytest.mark.parametrize(
     "options", [{}, {"checkpoints": 2}, {"gradient": "stagewise"}, {"method": "rodas5p"}]
 )
+@pytest.mark.mostly_slow(3)
 def test_refining_one_sample_leaves_the_others_right(options):
     case = hard.pendulum()
     solution, rate = beside_healthy_samples(case, **options)

@@ -39,6 +39,7 @@ def test_failure_of_shared_steps_points_to_per_sample():
 
 
 @pytest.mark.parametrize("gradient", ["aca", "backprop"])
+@pytest.mark.mostly_slow(2)
 def test_other_samples_finish_when_one_blows_up(gradient):
     z0, k = leaf([0.2, 2, 0.6]), leaf(1.0)
     solution = solve(lambda t, z: k * z * z, z0, on_failure="stop", gradient=gradient)
@@ -77,7 +78,7 @@ def test_sample_that_finishes_where_the_field_has_no_derivative(gradient):
 
 @every_gradient
 @pytest.mark.parametrize("method", ["dopri5", "rodas5p"])
-@pytest.mark.mostly_slow(3)
+@pytest.mark.mostly_slow(7)
 def test_nan_of_a_rejected_attempt_stays_there(gradient, method):
     z0, k, saw_nan = leaf([1.0, 400]), leaf(1.0), []
 

@@ -152,6 +152,7 @@ def test_each_sample_has_its_own_doses(gradient):
 
 
 @pytest.mark.parametrize("method", ["dopri5", "rk4", "rodas5p", "rkc"])
+@pytest.mark.mostly_slow(3)
 def test_gru_cell_as_a_reset_equals_restarts_by_hand(method):
     func, cell, seen = Net(), nn.GRUCell(2, 3), torch.randn(2, 4, 2, requires_grad=True)
     z0, times = torch.randn(4, 3, requires_grad=True), leaf([0.25, 0.5])
@@ -239,6 +240,7 @@ def test_reset_sees_the_dtype_of_the_state(dtype):
     ],
     ids=str,
 )
+@pytest.mark.mostly_slow(4)
 def test_bouncing_ball(options):
     inputs = leaf([3.0]), leaf(0.8), leaf(9.8)
     solution = drop(*inputs, t1=5, **options)
@@ -321,6 +323,7 @@ def test_against_finite_differences(check, per_sample):
 
 @every_batched_mode
 @every_clock
+@pytest.mark.mostly_slow(3)
 def test_dropout_in_the_field_and_in_the_resets(mode, per_sample):
     def scenario(solve):
         func, z0 = Net(nn.Dropout(0.05)), torch.randn(2, 3, requires_grad=True)
@@ -474,7 +477,7 @@ TIES = {
 @every_gradient
 @pytest.mark.parametrize("event", TIES.values(), ids=TIES)
 @pytest.mark.parametrize("way", ["plain", "checkpoint", "learned start"])
-@pytest.mark.mostly_slow(4)
+@pytest.mark.mostly_slow(9)
 def test_tie_that_nothing_learned_moves_has_a_gradient(event, way, gradient):
     k, dose, late = leaf(0.7), leaf(2.0), leaf(5.0)
     t0 = leaf(0.0) if way == "learned start" and event is TIES["times"] else 0.0

@@ -105,6 +105,7 @@ def test_backwards_in_time():
 
 
 @pytest.mark.parametrize("compile", [False, "inductor"])
+@pytest.mark.mostly_slow(2)
 def test_each_sample_takes_the_steps_that_it_would_alone(compile, graphs):
     centres = torch.tensor(CENTRES[9:14])
     sol = aca.solve(
@@ -119,6 +120,7 @@ def test_each_sample_takes_the_steps_that_it_would_alone(compile, graphs):
 
 
 @pytest.mark.parametrize("per_sample", [False, True])
+@pytest.mark.mostly_slow(2)
 def test_native_solve_samples_as_the_eager_one(per_sample):
     centres = torch.tensor(CENTRES[9:14] if per_sample else CENTRES[12:13])
 

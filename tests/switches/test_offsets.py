@@ -95,6 +95,7 @@ def test_operand_that_has_passed_through_float32_keeps_its_term():
     ],
     ids=["room", "kelvin", "large", "taken away again"],
 )
+@pytest.mark.mostly_slow(3)
 def test_offset_that_the_field_adds_itself(is_below, dtype):
     speed = torch.ones((), dtype=dtype, requires_grad=True)
     z0 = torch.zeros(2, dtype=dtype)

@@ -73,7 +73,7 @@ def test_pulse_moves_a_system_at_rest(options, graphs):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("use", ["value", "derivative", "delayed", "batch"])
-@pytest.mark.mostly_slow(5)
+@pytest.mark.mostly_slow(11)
 def test_gradients_match_finite_differences(kind, use):
     shape = (4, 2) if use == "batch" else (4,)
     times = torch.tensor([0.2, 0.7, 1.1, 1.9]).reshape(4, *[1] * (len(shape) - 1)).expand(shape)
@@ -148,6 +148,7 @@ class CountingElements(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("options", [{"method": "rk4", "h": 0.02}, {}, {"gradient": "stagewise"}])
+@pytest.mark.mostly_slow(3)
 def test_gradient_of_a_long_signal_costs_the_same_per_step(options):
     values = torch.randn(40_000, requires_grad=True)
     u = aca.Signal(torch.arange(40_000) / 10, values)
@@ -271,6 +272,7 @@ def test_assigned_integers_are_interpolated():
 @pytest.mark.parametrize(("length", "change"), [(4, "load"), (40_000, "write through NumPy")])
 @pytest.mark.parametrize("options", [{}, {"per_sample": True}, {"compile": True}])
 @pytest.mark.filterwarnings("error:func runs eagerly")
+@pytest.mark.mostly_slow(4)
 def test_solve_follows_the_missing_values(length, change, options, graphs):
     u, k = aca.Signal(torch.arange(length), torch.zeros(length)), leaf(1.0)
     for first_values, area in zip(PATTERNS, (0, 4, 4.5, 9), strict=True):
@@ -380,6 +382,7 @@ def test_dates_are_refused_with_a_conversion_that_works(x):
 
 @pytest.mark.parametrize("options", [{}, {"per_sample": True}])
 @pytest.mark.parametrize("delay", [0, 0.001])
+@pytest.mark.mostly_slow(3)
 def test_too_many_samples_within_the_span_are_refused_at_once(options, delay):
     u = aca.Signal(torch.linspace(0, 1, 10**5), torch.randn(10**5))
     with pytest.raises(aca.StepLimitError, match=r"1e\+05 steps set by .* a Signal") as caught:

@@ -36,7 +36,7 @@ def assert_gradient(value, inputs, expected, tolerance=1e-3):
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 @pytest.mark.parametrize("name", JUMPS)
-@pytest.mark.mostly_slow(3)
+@pytest.mark.mostly_slow(7)
 def test_textbook_model(name, dtype):
     model = JUMPS[name]
     p = torch.tensor(model.p, dtype=dtype, requires_grad=True)
@@ -164,6 +164,7 @@ def test_integral_of_an_operation(function, value, slope):
 @pytest.mark.parametrize("per_sample", [False, True])
 @pytest.mark.parametrize("levels", [[0.5, 1, 9], [1.0, 1, 1]], ids=["apart", "together"])
 @pytest.mark.parametrize("backwards", [False, True])
+@pytest.mark.mostly_slow(3)
 def test_each_sample_of_a_batch_has_its_own_gradient(levels, per_sample, backwards):
     c, sign = leaf(levels), -1 if backwards else 1
     solution = aca.solve(
@@ -317,7 +318,7 @@ FORMS = {
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 @pytest.mark.parametrize(("func", "value", "slope"), FORMS.values(), ids=FORMS)
-@pytest.mark.mostly_slow(3)
+@pytest.mark.mostly_slow(7)
 def test_ways_to_write_a_switch(func, value, slope, dtype):
     p = torch.ones((), dtype=dtype, requires_grad=True)
     z = aca.solve(func, torch.zeros(1, dtype=dtype), t1=2, args=(p,)).z
@@ -332,6 +333,7 @@ def test_small_jump_far_from_zero_and_beside_a_kink():
 
 
 @pytest.mark.parametrize("per_sample", [False, True])
+@pytest.mark.mostly_slow(2)
 def test_least_budget_that_the_error_names_is_accepted(per_sample):
     p, z0, options = leaf(1.0), torch.zeros(3), {"t1": 2, "per_sample": per_sample}
 

@@ -507,6 +507,7 @@ def names_the_versions(name):
         "torch._C._functions.AccumulateGrad",
     ],
 )
+@pytest.mark.mostly_slow(3)
 def test_a_missing_name_with_a_fallback_changes_no_gradient(import_aca, name):
     package = import_aca(lambda patch: hide(patch, name))
     torch.testing.assert_close(gradients(package), gradients(aca), rtol=0, atol=0)
@@ -532,6 +533,7 @@ def test_the_fallback_sees_saved_tensor_hooks(import_aca):
         ("3.0.0", True, True),
     ],
 )
+@pytest.mark.mostly_slow(3)
 def test_the_engine_is_called_on_tested_versions_only(
     import_aca, monkeypatch, version, has_engine, is_public
 ):
@@ -558,6 +560,7 @@ def test_the_engine_is_called_on_tested_versions_only(
         ("torch.multiprocessing.reductions.StorageWeakRef", {"memory_budget": 2**20}),
     ],
 )
+@pytest.mark.mostly_slow(4)
 def test_a_name_that_only_the_adjoint_needs(import_aca, name, options):
     package = import_aca(lambda patch: hide(patch, name))
     with pytest.raises(RuntimeError, match=names_the_versions(name)):

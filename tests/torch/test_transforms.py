@@ -84,12 +84,14 @@ SECOND = {
 
 @pytest.mark.parametrize("entry", ENTRIES)
 @pytest.mark.parametrize("transform", [*FIRST, "hessian"])
+@pytest.mark.mostly_slow(3)
 def test_derivative_with_default_options(transform, entry):
     derivative = (FIRST | SECOND)[transform](ENTRIES[entry])
     assert derivative(torch.tensor(-1.0)).item() == pytest.approx(INV_E, rel=1e-5)
 
 
 @pytest.mark.parametrize("transform", SECOND)
+@pytest.mark.mostly_slow(3)
 def test_second_derivative(transform):
     def solve(a):  # 1 / (1 + a)
         return aca.solve(lambda t, z: -a * z * z, torch.tensor(1.0), CLOSE).z
@@ -196,7 +198,7 @@ QUICK_IN_FORWARD_MODE = ("t_eval", "per_sample", "on_jump", "dense")
 
 
 @pytest.mark.parametrize("use", USES)
-@pytest.mark.mostly_slow(2)
+@pytest.mark.mostly_slow(5)
 def test_vmap_equals_a_loop(use):
     """To rounding at a loose tolerance, so each call has taken its own steps."""
     xs, function = torch.tensor([0.5, 1.5]), USES[use]
@@ -340,6 +342,7 @@ def peaks(transform, counts=(20, 60)):
 
 
 @pytest.mark.parametrize("transform", MEMORY)
+@pytest.mark.mostly_slow(3)
 def test_forward_modes_memory_is_flat_in_the_steps(transform):
     few, many = peaks(MEMORY[transform])
     assert many <= few  # long steps are sampled, which takes a little more

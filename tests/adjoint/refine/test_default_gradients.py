@@ -77,7 +77,7 @@ HARDEST = ("saturation",)
         if name in SMOOTH or path not in ONLY_SMOOTH
     ],
 )
-@pytest.mark.mostly_slow(5)
+@pytest.mark.mostly_slow(11)
 def test_textbook_model(name, path):
     assert MODELS[name].error(gradient(MODELS[name], **PATHS[path])) < 0.01
 
@@ -134,6 +134,7 @@ def fed_ring(source, solver=aca.odesolve_adjoint):
         torch.func.grad(fed_ring),
     ],
 )
+@pytest.mark.mostly_slow(3)
 def test_uniform_ring(derivative):
     assert_right([derivative(torch.tensor(0.0))], [0.18698])
 

@@ -73,6 +73,7 @@ def test_under_saved_tensor_hooks(way, within):
 
 @pytest.mark.parametrize("way", ["solve", "prepare"])
 @pytest.mark.parametrize("inside", ["the call", "the first call", "the model too"])
+@pytest.mark.mostly_slow(4)
 def test_under_inference_mode(way, inside):
     with torch.inference_mode(inside == "the model too"):
         func = Layer()

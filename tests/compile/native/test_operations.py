@@ -96,6 +96,7 @@ def check(functions, x, y, **options):
 
 
 @pytest.mark.parametrize("per_sample", [False, True])
+@pytest.mark.mostly_slow(2)
 def test_values_and_pullbacks(per_sample):
     x, y = torch.randn(5, 4), torch.randn(5, 4, requires_grad=True)
     check(POINTWISE + STRUCTURED, x, y, method="euler", per_sample=per_sample)

@@ -174,7 +174,7 @@ def differences(dtype, lanes):
     ("real", "width", "optimisation"),
     [
         ("float32", "vectors", "-O0"),
-        ("float64", "one lane", "-O0"),
+        pytest.param("float64", "one lane", "-O0", marks=pytest.mark.slow),
         # Each of these takes the compiler a minute or more.
         pytest.param("float32", "vectors", "-O3", marks=pytest.mark.slow),
         pytest.param("float64", "vectors", "-O3", marks=pytest.mark.slow),

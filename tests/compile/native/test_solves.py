@@ -63,6 +63,7 @@ def test_fixed_steps_with_a_users_tableau(steps):
 
 
 @pytest.mark.parametrize("method", ["dopri5", "rodas5p"])
+@pytest.mark.mostly_slow(2)
 def test_samples_with_times_and_parameters_of_their_own(method):
     z0, k = torch.randn(11, 2, requires_grad=True), (1 + torch.rand(11, 2)).requires_grad_()
     t_eval = torch.rand(3, 11).sort(0).values * torch.randn(11).sign() / 5
@@ -91,6 +92,7 @@ def test_result_does_not_depend_on_the_threads():
 
 
 @pytest.mark.parametrize("more", [{}, {"method": "rodas5p"}, {"per_sample": True}])
+@pytest.mark.mostly_slow(3)
 def test_gradient_at_rest_is_refined(more):
     z0, k = torch.zeros(2, 2, requires_grad=True), leaf([9.0, 0.0])
     func = lambda t, z: torch.stack([z[:, 1], -k[0] * z[:, 0]], 1)  # noqa: E731
@@ -144,6 +146,7 @@ def test_second_derivatives_and_batched_cotangents():
         ([0.1, math.nan], {"per_sample": True, "on_failure": "stop"}),
     ],
 )
+@pytest.mark.mostly_slow(3)
 def test_errors_are_the_eager_ones(z0, more):
     def error(**backend):
         with pytest.raises(aca.SolveError) as caught:
@@ -154,6 +157,7 @@ def test_errors_are_the_eager_ones(z0, more):
 
 
 @pytest.mark.parametrize("times", [{}, {"t_eval": [0.25, 1]}])
+@pytest.mark.mostly_slow(2)
 def test_sample_that_fails_is_given_up(times):
     z0, k = leaf([0.1, 2.0]), leaf([0.0, 0.0])
     options = {"per_sample": True, "on_failure": "stop", "gradient_rtol": 1e9} | times

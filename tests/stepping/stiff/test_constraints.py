@@ -39,7 +39,7 @@ def test_start_is_only_a_guess(power, guess):
     [{}, {"checkpoints": 2}, {"gradient": "backprop"}, {"per_sample": True}, {"compile": True}],
 )
 @pytest.mark.parametrize("by", ["on_jump", "on_event"])
-@pytest.mark.mostly_slow(3)
+@pytest.mark.mostly_slow(7)
 def test_reset_moves_a_differential_variable(by, more, graphs):
     c, dose = leaf(0.5), leaf(2.0)
     reset = {by: lambda t, z, _: z + dose * torch.tensor([1.0, 0])}

@@ -33,7 +33,7 @@ def test_slow_mode_is_waited_for():
 @pytest.mark.parametrize(
     "more", [{}, {"checkpoints": 2}, {"gradient": "backprop"}, {"compile": True}]
 )
-@pytest.mark.mostly_slow(3)
+@pytest.mark.mostly_slow(7)
 def test_gradient_settles_under_a_conservation_law_although_the_state_has(more, dtype, graphs):
     k, z0 = (torch.tensor(x, dtype=dtype, requires_grad=True) for x in (1.0, [1.0, 2.0]))
     flux = lambda z: k * z[1] - 2 * z[0]  # noqa: E731
@@ -192,6 +192,7 @@ def test_fast_exchange_in_a_slow_cycle(constants, as_matrix):
 
 
 @pytest.mark.parametrize(("damping", "rtol"), [(0.1, None), (1.0, 1e-7), (1.0, 1e-8)])
+@pytest.mark.mostly_slow(3)
 def test_oscillation_dies_out_in_float32_without_chasing_the_rounding(damping, rtol):
     def func(t, z):
         return torch.stack([z[1], -z[0] - damping * z[1]])

@@ -43,6 +43,7 @@ def log_rates():
 
 
 @pytest.mark.parametrize("mass", [None, [1, 1, 0], torch.diag(torch.tensor([1.0, 1, 0]))])
+@pytest.mark.mostly_slow(3)
 def test_robertson(mass):
     k, z0 = log_rates(), torch.tensor([1.0, 0, 0])
     solution = aca.solve(robertson, z0, RODAS, t1=200, mass=mass, args=(k.exp(), mass is not None))
@@ -108,7 +109,7 @@ def test_van_der_pol():
         torch.detach,
     ],
 )
-@pytest.mark.mostly_slow(3)
+@pytest.mark.mostly_slow(7)
 def test_stiff_mode_follows_its_forcing_between_the_steps_too(read):
     w, times = leaf(3.0), torch.linspace(0.05, 2, 40)
     func = lambda t, z: -1e6 * (z - torch.cos(w * read(t)))  # noqa: E731
@@ -448,6 +449,7 @@ def test_derivatives_that_are_infinite_at_the_start_or_zero_throughout():
 
 @pytest.mark.parametrize("options", [{}, {"jump_t": [0.1], "on_jump": lambda t, z, index: z}])
 @pytest.mark.parametrize("method", ["rkc", "rodas5p"])
+@pytest.mark.mostly_slow(3)
 def test_steady_state_forgets_its_start(method, options):
     z0 = leaf([1.5])
     aca.solve(lambda t, z: 3 * (1 - z), z0, options, t1=4, method=method).z.backward()
