@@ -233,6 +233,7 @@ def _locating_switches(solve: Solve, problem: Problem, parts: Parts) -> Solution
     is_sharp = problem.tolerance is not None and problem.rtol < BLURRED_RTOL
     if is_sharp and problem.options.switches is not False:
         problem = replace(problem, examiner=Examiner(problem.field))
+        problem.field.seeks_jumps = True
     jumping: set[Site] = set()
     while True:
         try:

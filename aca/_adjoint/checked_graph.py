@@ -121,7 +121,10 @@ class GraphCheck(BackwardPass):
         return unrefined if refined is None else refined
 
     def _passes_as_measured(self, measured: Measured, steps: int) -> bool:
-        """Whether no step is in doubt. Merely setting up a replay would slow a short solve."""
+        """Whether no step is in doubt. Merely setting up a replay would slow a short solve.
+
+        This lacks the tape, and so excuses no step for its outputs, as `_Checker` may.
+        """
         assert self.sweep.refinement is not None
         if self.sweep_wrappers or len(measured.estimators) < steps:
             return False

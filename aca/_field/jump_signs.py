@@ -2,16 +2,17 @@
 
 A jump in any spelling is found from the steps, if it disturbs their error control. A weak one does
 not, as beside a far faster element. So every step of a field that shows a sign is examined. A sign
-decides nothing else, and one that is false costs only a few calls for each step.
+decides nothing else, so one that is false costs only those calls.
 """
 
 from __future__ import annotations
 
 from torch import Tensor
 
-from aca._field.state import flatten
+from aca._field.state import flatten, is_inexact
 from aca._field.watchers import Arguments, Descendants, Keywords, TorchCall, facts_of
 from aca._torch.autograd import Operator
+from aca._torch.transforms import derivative_levels
 from aca.solvers.algebra import State
 
 
@@ -22,7 +23,10 @@ class JumpSigns:
         self.are_shown = False
         self._has_kink = False
         self._from_state = Descendants(z)
+        self._levels = derivative_levels()
+        self._squares = Descendants()
         self._magnitudes = Descendants()
+        """Values like |x| or √(x² + c), and those that only constants have changed since."""
         self._discrete = Descendants()
         """The masks and indices that the state decides, and that no switch can hold."""
 
@@ -31,23 +35,20 @@ class JumpSigns:
         facts = call.facts
         operands = call.value_operands
         self.are_shown |= self._discrete.has_any(operands) and not facts.prints
+        # `torch.func` wraps the tensors that it differentiates, so those cannot be followed.
+        self.are_shown |= facts.bends and derivative_levels() > self._levels
         if not self._from_state.has_any(operands):
             return
+        self.are_shown |= self._may_be_sign(call)
+        self._follow_magnitudes(call, results)
         self._from_state.add(filter(is_inexact, results))
         self._has_kink |= facts.bends
-        if facts.is_magnitude:
-            self._magnitudes.add(results)
         if call.may_jump and can_be_located:
             return
         if not facts.tests_finiteness:
             self._discrete.add(x for x in results if not is_inexact(x))
-        self.are_shown |= (
-            call.may_jump
-            or (call.reads_into_python and not facts.prints)
-            or facts.wraps
-            or (facts.differentiates and self._has_kink)
-            or (facts.divides and self._may_be_sign(operands))
-        )
+        self.are_shown |= call.may_jump or call.exports_values or facts.is_angle
+        self.are_shown |= facts.differentiates and self._has_kink
 
     def dispatch(self, op: Operator, args: Arguments, kwargs: Keywords) -> object:
         """The handler of a `DispatchWatcher`, for code that no `FunctionWatcher` sees."""
@@ -55,15 +56,39 @@ class JumpSigns:
         call.facts = facts_of(op)
         result = call.run()
         self.note(call, flatten(result), can_be_located=False)
+        is_number = isinstance(result, float | complex)  # as that of `item` is
+        self.are_shown |= is_number and self._from_state.has_any(call.operands)
         return result
 
-    def _may_be_sign(self, operands: list[object]) -> bool:
-        """Whether a quotient is like x / |x|. One norm for many elements seldom passes zero."""
-        of_state = [x for x in operands if isinstance(x, Tensor) and self._from_state.has_any([x])]
-        is_elementwise = len(of_state) == 2 and of_state[0].numel() == of_state[1].numel()
-        return is_elementwise and self._magnitudes.has_any(of_state)
+    def _follow_magnitudes(self, call: TorchCall, results: list[object]) -> None:
+        """Only through calls that work element by element, on one value of the state."""
+        sources = {id(x): x for x in call.value_operands if self._from_state.has_any([x])}
+        source, *others = sources.values()
+        if others or not all(_have_same_size(source, x) for x in results):
+            return
+        facts = call.facts
+        is_square = self._squares.has_any([source])
+        if facts.bends or self._magnitudes.has_any([source]) or (is_square and facts.is_power):
+            self._magnitudes.add(results)
+        elif is_square or _squares(call):
+            self._squares.add(results)
+
+    def _may_be_sign(self, call: TorchCall) -> bool:
+        """Whether the call may be the division in x / |x|, or in relu(x) / x."""
+        operands = call.value_operands
+        if call.facts.divides:
+            return self._from_state.has_any(operands[1:2]) and self._magnitudes.has_any(operands)
+        is_root = call.facts.is_power and self._squares.has_any(operands)
+        return call.facts.inverts and (is_root or self._magnitudes.has_any(operands))
 
 
-def is_inexact(x: object) -> bool:
-    """Whether x is a tensor of real or complex numbers."""
-    return isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex())
+def _squares(call: TorchCall) -> bool:
+    """Whether the call is `x.square()`, `x**2` or `x * x`."""
+    first, *others = call.operands
+    if call.facts.is_power:
+        return call.facts.name == "square" or 2 in (x for x in others if type(x) in (int, float))
+    return any(x is first for x in others)
+
+
+def _have_same_size(a: object, b: object) -> bool:
+    return isinstance(a, Tensor) and isinstance(b, Tensor) and a.numel() == b.numel()

@@ -13,7 +13,7 @@ from aca._field.jumps import READERS
 
 _READS_INTO_PYTHON = {
     *("item", "tolist", "numpy", "__array__", "__dlpack__", "__repr__"),
-    *("__bool__", "__int__", "__index__", "__float__", "__complex__", "_local_scalar_dense"),
+    *("__bool__", "__int__", "__index__", "__float__", "__complex__"),
 }
 _CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 _READS_ONLY_SHAPE = {
@@ -27,9 +27,10 @@ _SAME_VALUES = {
     *("view", "reshape", "expand", "expand_as", "repeat", "unsqueeze", "squeeze", "flatten"),
 }
 _SELECTS = {"__getitem__", "masked_select"}
-_MAGNITUDES = {"abs", "absolute", "sqrt", "hypot", "norm", "linalg_norm", "linalg_vector_norm"}
+_POWERS = {"pow", "square", "sqrt", "rsqrt"}
 _DIVIDES = {"div", "divide", "true_divide", "truediv"}
-_WRAPS = {"atan2", "arctan2", "angle"}
+_INVERTS = {"reciprocal", "rsqrt", "rdiv", "rtruediv"}
+_ANGLES = {"atan", "arctan", "atan2", "arctan2", "angle"}
 _TESTS_FINITENESS = {"isnan", "isinf", "isfinite"}
 _NOT_IN_PLACE = {"__index__", "__int__", "__invert__", "__iter__"}
 
@@ -72,11 +73,13 @@ class Facts(NamedTuple):
     """Its result may stay exactly at a bound, as a ReLU's does at zero."""
     bends: bool
     """It has a kink."""
-    is_magnitude: bool
-    """Its result may come down to zero and rise again, as that of `abs` does."""
+    is_power: bool
     divides: bool
-    wraps: bool
-    """It gives an angle, which jumps from π to -π."""
+    """It divides its first operand by its second."""
+    inverts: bool
+    """It divides by its first operand."""
+    is_angle: bool
+    """Its result may jump by π or 2π, as `atan(y / x)` does."""
     differentiates: bool
     tests_finiteness: bool
     is_layer: bool
@@ -105,10 +108,11 @@ class _Table(dict[str, Facts]):
             may_jump=name in READERS,
             clamps=name.startswith(_CLAMPS),
             bends=name.startswith(_BENDS),
-            is_magnitude=name.strip("_") in _MAGNITUDES,
+            is_power=name.strip("_") in _POWERS,
             divides=name.strip("_") in _DIVIDES,
-            wraps=name.strip("_") in _WRAPS,
-            differentiates=name == "grad" or name.endswith("_backward"),
+            inverts=name.strip("_") in _INVERTS,
+            is_angle=name.strip("_") in _ANGLES,
+            differentiates=name == "grad" or name.endswith("backward"),
             tests_finiteness=name in _TESTS_FINITENESS,
             is_layer=name.startswith(_LAYERS),
             mixes=name.startswith(_LAYERS + _PRODUCTS),

@@ -16,12 +16,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from aca._errors import ReplayError
-from aca._field.field import Field, OtherFunction, without_graph
+from aca._field.field import Field, OtherFunction, coarsest_eps, tf32_eps, without_graph
 from aca._field.probe import LateValues, Probe
 from aca._field.reach import Captured
 from aca._field.side_effects import SideEffects, Snapshot, claim
 from aca._field.state import Layout
-from aca._field.traits import coarsest_eps, tf32_eps
 from aca._torch.autograd import (
     parametrization_cache,
     result_types,

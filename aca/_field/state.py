@@ -111,6 +111,11 @@ def flatten(value: Nest) -> list[Any]:
     return leaves
 
 
+def is_inexact(x: object) -> bool:
+    """Whether x is a tensor of real or complex numbers."""
+    return isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex())
+
+
 def is_too_deep(value: object) -> bool:
     """Whether a nest has more than `MOST_LEVELS` levels, as one that contains itself does."""
     if not isinstance(value, _NESTS):

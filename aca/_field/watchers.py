@@ -61,6 +61,11 @@ class TorchCall:
         return any(isinstance(x, Tensor) for x in flatten(lists))
 
     @property
+    def exports_values(self) -> bool:
+        """Whether it reads values into Python for more than to print them."""
+        return self.reads_into_python and not self.facts.prints
+
+    @property
     def may_jump(self) -> bool:
         if self.facts.name in CONVERSIONS:
             return integer_dtype(self.operands) is not None

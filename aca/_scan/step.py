@@ -13,7 +13,16 @@ from torch import Tensor
 
 from aca._errors import OptionError, bad_value
 from aca._field.field import Call, Field, call_user
-from aca._field.state import Layout, Nest, Nesting, describe, flatten, nesting_of, refill
+from aca._field.state import (
+    Layout,
+    Nest,
+    Nesting,
+    describe,
+    flatten,
+    is_inexact,
+    nesting_of,
+    refill,
+)
 from aca._torch.autograd import next_node_number, versions
 from aca._torch.graphs import edges_leaving, nodes_since
 from aca._torch.transforms import transforms_active
@@ -48,13 +57,13 @@ class StepField(Field):
     def __init__(self, step: Callable[..., Any], z0: Nest, xs: object) -> None:
         self._state = nesting_of(z0, "z0 must be")
         members = flatten(z0)
-        self._is_inexact = list(map(_is_inexact, members))
-        self.z0 = list(filter(_is_inexact, members))
+        self.is_inexact = list(map(is_inexact, members))
+        self.z0 = list(filter(is_inexact, members))
         if not self.z0:
             raise OptionError("z0 must have a floating or complex member, but has only others.")
         super().__init__(StepCall(step, ()), Layout(self.z0), limit=math.inf)
         self.layout.working_dtypes = self.layout.dtypes  # the state stays in the user's dtypes
-        self.call.discrete = Discrete([x for x in members if not _is_inexact(x)])
+        self.call.discrete = Discrete([x for x in members if not is_inexact(x)])
         self.learned: State = []
         """The tensors in `xs` that require grad, each once."""
         self._learned_in: dict[int, dict[int, int]] = {}
@@ -83,7 +92,7 @@ class StepField(Field):
         """The state that has these members, and copies of the present discrete ones."""
         self._discrete_copies = list(map(torch.clone, self.call.discrete.members))
         kinds = {True: iter(inexact), False: iter(self._discrete_copies)}
-        return self._state.nest([next(kinds[is_inexact]) for is_inexact in self._is_inexact])
+        return self._state.nest([next(kinds[is_inexact]) for is_inexact in self.is_inexact])
 
     def nest_ys(self, tables: State) -> Nest:
         return None if self._ys is None else self._ys.nest(tables)
@@ -116,13 +125,13 @@ class StepField(Field):
                 f"step must return (z, y), and z must keep the nesting and shapes of z0, which is "
                 f"{self._state}. Step {n} returned the z {describe(z)}."
             )
-        if list(map(_is_inexact, members)) != self._is_inexact:
+        if list(map(is_inexact, members)) != self.is_inexact:
             raise OptionError(
                 f"Step {n} turned an integer member of z into a floating one, or back."
             )
-        if not all(self._is_inexact):
-            self._keep_discrete([x for x in members if not _is_inexact(x)])
-        return list(filter(_is_inexact, members))
+        if not all(self.is_inexact):
+            self._keep_discrete([x for x in members if not is_inexact(x)])
+        return list(filter(is_inexact, members))
 
     def _keep_discrete(self, members: State) -> None:
         """A member that the step has only passed on is stored once, and not for each step."""
@@ -204,10 +213,6 @@ def _exact_copy(x: Tensor) -> Tensor:
         return copy
     span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
     return x.as_strided([span], [1]).clone().as_strided(x.shape, x.stride())
-
-
-def _is_inexact(x: Tensor) -> bool:
-    return x.is_floating_point() or x.is_complex()
 
 
 def _is_learned(x: object) -> bool:

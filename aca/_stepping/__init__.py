@@ -11,7 +11,7 @@ readout         the option `readout`, and stacking its results
 events          calling the event function, and finding where in a step it crosses zero
 leaps           looking beside the jumps of an event function
 sampling        looking inside a long step, for an input that its stages have missed
-bisection       looking along a rough step, for a jump
+bisection       looking along a step, for a jump
 failures        why a solve cannot go on
 progress        a progress bar over time
 stiff/          what the stiff methods need to know of a problem

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from aca._problem.problem import Chord, Problem
+from aca._problem.tolerances import ATOL_PER_RTOL
 from aca._torch.host import is_any
-from aca.solvers.algebra import State, noise_like, select
+from aca.solvers.algebra import Number, State, noise_like, select
 from aca.solvers.control import BISECTIONS, LEAST_JUMP, LEFT_OF_JUMP
 
 Point = State
@@ -44,8 +45,28 @@ def ends_of(problem: Problem, chord: Chord) -> tuple[Point, Point]:
     return [*(x.detach() for x in chord.z0), t0], [*(x.detach() for x in chord.z1), t1]
 
 
-def find_jump(problem: Problem, function: Function, start: Point, end: Point) -> Jump | None:
-    """None if no sample has a jump between these points."""
+def rounding_reach(problem: Problem) -> State:
+    """For each element, a distance that spans many stairs of the field's rounding, even near zero.
+
+    In 1 + z or exp(z), the stairs do not shrink with z. They are set by the size that z is solved
+    to, which `atol` tells, and which is at most that of the start.
+    """
+    assert problem.tolerance is not None
+    sizes = [x.detach().abs().amax() for x in problem.z0 if x.numel()]
+    start = torch.stack(sizes).amax()
+    most = torch.where(start > 0, start.clamp(max=1), 1)
+    suited = (atol / (ATOL_PER_RTOL * problem.rtol) for atol in problem.tolerance.atol)
+    return [_width(problem) * x.minimum(most.to(x.dtype)) for x in suited]
+
+
+def _width(problem: Problem) -> float:
+    return min(_ROUNDINGS * problem.field.traits.eps, _WIDEST)
+
+
+def find_jump(
+    problem: Problem, function: Function, start: Point, end: Point, least: Number = 0.0
+) -> Jump | None:
+    """None if no sample has a jump between these points that is larger than `least`."""
 
     def with_value(point: Point) -> Point:
         return [function(point), *point]
@@ -62,7 +83,7 @@ def find_jump(problem: Problem, function: Function, start: Point, end: Point) ->
     middle = between(start, end)
     first_bend = bend(start, middle, end)
     level = start[0].abs().minimum(end[0].abs())
-    least_bend = (LEFT_OF_JUMP * first_bend).maximum(LEAST_JUMP * level)
+    least_bend = (LEFT_OF_JUMP * first_bend).maximum(LEAST_JUMP * level + least)
     may_jump = first_bend > least_bend
     for _ in range(BISECTIONS):
         if not problem.any_rank(is_any(may_jump)):
@@ -92,8 +113,10 @@ def find_jump(problem: Problem, function: Function, start: Point, end: Point) ->
     return jump._replace(is_found=is_found) if problem.any_rank(is_any(is_found)) else None
 
 
-def holds_transition(problem: Problem, function: Function, start: Point, end: Point) -> Tensor:
-    """For each sample, whether all of a steep transition lies between these points.
+def holds_transition(
+    problem: Problem, function: Function, start: Point, end: Point, least: Tensor
+) -> Tensor:
+    """For each sample, whether all of a transition larger than `least` lies between these points.
 
     Then the function changes far less over the same distance on either side.
     """
@@ -102,7 +125,7 @@ def holds_transition(problem: Problem, function: Function, start: Point, end: Po
     before = function([2 * a - b for a, b in zip(start, end, strict=True)])
     after = function([2 * b - a for a, b in zip(start, end, strict=True)])
     outside = (at_start - before).abs().maximum((after - at_end).abs())
-    is_inside = outside < _LEFT_OUTSIDE * (at_end - at_start).abs()
+    is_inside = outside < _LEFT_OUTSIDE * ((at_end - at_start).abs() - least)
     is_found = is_inside.any(-1)
     if not problem.any_rank(is_any(is_found)):
         return is_found
@@ -115,9 +138,11 @@ def _stands_out(problem: Problem, function: Function, jump: Jump) -> Tensor:
     eps = problem.field.traits.eps
     size, element = (jump.value_after - jump.value_before).abs().max(-1, keepdim=True)
     level = jump.value_before.abs().maximum(jump.value_after.abs()).gather(-1, element)
-    width = min(_ROUNDINGS * eps, _WIDEST)
     *z, t = jump.before
-    ways = [width * x * noise.real.sign() for x, noise in zip(z, noise_like(z), strict=True)]
+    ways = [
+        (_width(problem) * x.abs()).maximum(reach) * noise.real.sign()
+        for x, reach, noise in zip(z, rounding_reach(problem), noise_like(z), strict=True)
+    ]
     above = function([*(x + way for x, way in zip(z, ways, strict=True)), t])
     below = function([*(x - way for x, way in zip(z, ways, strict=True)), t])
     nearby = (above - below).abs().nan_to_num(0).amax(-1, keepdim=True)

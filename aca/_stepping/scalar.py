@@ -129,7 +129,7 @@ class ScalarLoop:
         self.controller = controller
 
         rough_steps = problem.rough_steps()
-        examines_all = problem.examines_every_step()
+        examines_all = rough_steps is not None and problem.examines_every_step()
         direction = 0.0 if rough_steps is None else timeline.direction
 
         t = timeline.start

@@ -9,6 +9,7 @@ again at a tighter tolerance.
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -19,7 +20,15 @@ from aca._field.trial import TrialEvaluator
 from aca._options import changed
 from aca._problem.defaults import RTOL_PER_EPS
 from aca._problem.problem import Chord, Problem, StepExaminer
-from aca._stepping.bisection import Function, Jump, Point, ends_of, find_jump, holds_transition
+from aca._stepping.bisection import (
+    Function,
+    Jump,
+    Point,
+    ends_of,
+    find_jump,
+    holds_transition,
+    rounding_reach,
+)
 from aca._switches.holding import Site
 from aca._switches.tracing import Trace, trace_call
 from aca._torch.graphs import gradients_at
@@ -37,6 +46,7 @@ _TIGHTEST = 1e-12
 _NUDGE = 1e-3
 _SIDE = 1e-3  # the share of the span over which the two sides of a jump are followed
 _EXCESS = 0.01  # relative; autograd and a difference quotient agree to this
+_LEAST_SPREAD = 0.1  # the share of a jump that a surrogate would make up for over the span
 _SAME = 1e-3  # relative; a value that differs by less is the same
 
 
@@ -87,6 +97,9 @@ class Examiner(StepExaminer):
 
     def __init__(self, users: Field) -> None:
         self._users = users
+        self._has_users_jumps = False
+        """Whether the user has taken over the gradient of a jump. The solve's gradient is then not
+        the ODE's own anyway, and a quantiser would take dozens of calls to excuse in every step."""
 
     def refuse_jump(
         self, problem: Problem, chord: Chord, *, is_rough: bool, is_recorded: bool
@@ -95,19 +108,27 @@ class Examiner(StepExaminer):
             _Step(problem, chord).refuse_memory(list(chord.first_slope))
         if problem.gradient_control is None or not (is_recorded or is_differentiated(chord.z1)):
             return
-        step = _Step(problem, chord)
-        jump = find_jump(problem, step.slope, step.start, step.end)
+        if not self._has_users_jumps:
+            self._refuse_in_slope(_Step(problem, chord), is_rough)
+        if derivative_levels() > 1 and (kink := self.find_kink(problem, chord)):
+            raise OptionError(kink)
+
+    def _refuse_in_slope(self, step: _Step, is_rough: bool) -> None:
+        jump = step.find_jump(step.start, step.end)
         if jump is None:
             if is_rough:
                 self._refuse_steep(step)
-        elif (found := self._judge(step, step.slope, jump)) and not step.has_surrogate(jump):
-            # A very steep transition looks like a jump until the search goes on between its sides.
-            sides = (jump.before, jump.after)
-            if _can_tighten(problem) and find_jump(problem, step.slope, *sides) is None:
-                raise TooSteep
-            raise found
-        if derivative_levels() > 1 and (kink := self.find_kink(problem, chord)):
-            raise OptionError(kink)
+            return
+        found = self._judge(step, step.slope, jump)
+        if found is None:
+            return
+        if step.has_surrogate(jump):
+            self._has_users_jumps = True
+            return
+        # A very steep transition looks like a jump until the search goes on between its sides.
+        if _can_tighten(step.problem) and step.find_jump(jump.before, jump.after) is None:
+            raise TooSteep
+        raise found
 
     def find_kink(self, problem: Problem, chord: Chord) -> str | None:
         step = _Step(problem, chord)
@@ -125,15 +146,18 @@ class Examiner(StepExaminer):
         problem = step.problem
         if not problem.has_default_rtol:
             return
-        can_tighten = _can_tighten(problem)
-        if can_tighten and step.is_too_steep():
-            raise TooSteep
         *z1, t1 = step.end
         *_, t0 = step.start
-        is_found = holds_transition(problem, step.slope, step.start, [*z1, t0])
+        is_found = step.is_too_steep() if _can_tighten(problem) else None
+        if is_found is None or not problem.any_rank(is_any(is_found)):
+            is_found = holds_transition(problem, step.slope, step.start, [*z1, t0], step.noise)
         if not problem.any_rank(is_any(is_found)):
             return
-        if can_tighten:
+        values = map(step.slope, (step.start, step.end))
+        if step.has_surrogate(Jump(is_found, step.start, step.end, *values)):
+            self._has_users_jumps = True
+            return
+        if _can_tighten(problem):
             raise TooSteep
         raise OptionError(
             f"func changes so steeply near t={_time_of(is_found, t1):.6g} that no step can resolve "
@@ -158,6 +182,7 @@ class Examiner(StepExaminer):
         after = select(moves, jump.after, jump.before)
         near = (trace(jump.before), trace(after))
         if _is_taken_over(near, far=(trace(step.start), trace(step.end))):
+            self._has_users_jumps = True
             return None
         return HiddenJump(_time_of(moves, after[-1]), _changed_sites(*near))
 
@@ -183,6 +208,20 @@ class _Step:
         """In units of the tolerance."""
         return self._scaled(self._evaluate(point))
 
+    def find_jump(self, start: Point, end: Point) -> Jump | None:
+        """Of the slope."""
+        return find_jump(self.problem, self.slope, start, end, self.noise)
+
+    @cached_property
+    def noise(self) -> Tensor:
+        """A change of `slope` that would move the state by no more than rounding does."""
+        span = self.problem.finite_span()
+        rates = []
+        for reach, z in zip(rounding_reach(self.problem), self.start, strict=False):
+            rate = (reach / spread(span, z)).to(z.dtype)
+            rates.append(rate * (1 + 1j) if z.is_complex() else rate)
+        return self._scaled(rates)
+
     def derivative(self, point: Point) -> Tensor:
         """Each input's part in the change of a random sum of the slope, along the chord."""
         weights = to_vector(noise_like(self._scale), self._batch_dims)
@@ -205,11 +244,14 @@ class _Step:
     def has_surrogate(self, jump: Jump) -> bool:
         """Whether autograd spreads the jump over both sides, as a straight-through estimator does.
 
-        There it then promises more change, in the jump's direction, than the values show.
+        There it then promises more change, in the jump's direction, than the values show. Among
+        many quantised values it may promise less too. But any `detach` may have that effect, so
+        such a difference must be large enough to stand for the jump.
         """
         problem = self.problem
         change = jump.value_after - jump.value_before
         weights = change / change.abs().amax(-1, keepdim=True)
+        least_spread = _LEAST_SPREAD * _SIDE * (weights * change).sum(-1)
         h = (_SIDE * problem.timeline.direction * problem.finite_span()).to(self.start[-1])
         h = h.expand_as(self.start[-1])
         has_surrogate = jump.is_found
@@ -219,16 +261,21 @@ class _Step:
         ):
             way = [spread(h, x).to(x.dtype.to_real()) * x for x in self._evaluate(near)]
             way.append(0 * h if problem.field.traits.hides_time else h)
-            middle = [x + sign * dx / 2 for x, dx in zip(near, way, strict=True)]
             far = [x + sign * dx for x, dx in zip(near, way, strict=True)]
-            promised = self._changes(middle, weights, way).sum(-1)
+            way = [sign * (b - a) for a, b in zip(near, far, strict=True)]  # as it was rounded
+            middle = [(a + b) / 2 for a, b in zip(near, far, strict=True)]
+            # However a continuous function bends, its change lies among those that it promises.
+            promises = [self._changes(x, weights, way).sum(-1) for x in (near, middle, far)]
+            least, most = torch.stack(promises).aminmax(dim=0)
             shown = sign * (weights * (self.slope(far) - value)).sum(-1)
             rounding = 16 * problem.field.traits.eps * (weights * value).abs().sum(-1)
-            has_surrogate = has_surrogate & (promised - shown > _EXCESS * shown.abs() + rounding)
+            promises_more = least - shown > _EXCESS * shown.abs() + rounding
+            promises_less = shown - most > least_spread + rounding
+            has_surrogate = has_surrogate & (promises_more | promises_less)
         return not problem.any_rank(is_any(jump.is_found & ~has_surrogate))
 
-    def is_too_steep(self) -> bool:
-        """Whether an error of one tolerance in the state would spoil the step's gradient.
+    def is_too_steep(self) -> Tensor:
+        """For each sample, whether an error of one tolerance would spoil the step's gradient.
 
         That is so in a steep sigmoid: the slope bends by a good share of itself, while the state
         moves by only some hundreds of tolerances.
@@ -238,12 +285,12 @@ class _Step:
         moved = self._scaled([b - a for a, b in zip(z0, z1, strict=True)]).abs().amax(-1)
         middle = [(a + b) / 2 for a, b in zip(z0, z1, strict=True)]
         first, second, third = (self.slope([*z, t]) for z in (z0, middle, z1))
-        bend = (first - 2 * second + third).abs().amax(-1)
+        bend = ((first - 2 * second + third).abs() - self.noise).amax(-1)
         speed = first.abs().maximum(third.abs()).amax(-1)
         # A step that bends this much has passed the error control only by chance.
         most = (STEEPEST * moved).clamp(max=MOST_BEND)
         # Near rest the slope is all rounding, and the state's error does not move it along.
-        return self.problem.any_rank(is_any((moved > LEAST_MOVED) & (bend > most * speed)))
+        return (moved > LEAST_MOVED) & (bend > most * speed)
 
     def refuse_memory(self, earlier: State) -> None:
         """Raise if the slope at the start is not as `earlier`, and no random number explains it."""

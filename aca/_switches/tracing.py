@@ -245,7 +245,7 @@ class Tracer:
         facts = call.facts
         args = call.args
         origin = self._combined(call)
-        if call.reads_into_python and not facts.prints:
+        if call.exports_values:
             self.branches.append(origin.sites)
             self._has_exported_time |= origin.has_time and facts.name != "__bool__"
         if facts.makes_index and origin.on_time and not args[0].requires_grad:

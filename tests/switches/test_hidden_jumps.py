@@ -72,7 +72,17 @@ def with_a_large_offset(is_above, p):
     return lambda t, z: p + 0.2 * is_above(z - 1e4) - 0.3 * (z - 1e4), torch.tensor([1e4])
 
 
-WEAK = HIDDEN | {"angle": lambda z: torch.atan2(z - 1, -torch.ones(1)) / 6}
+WEAK = HIDDEN | {
+    "angle": lambda z: torch.atan2(z - 1, -torch.ones(1)) / 6,
+    "arctan": lambda z: (1 / (z - 1)).atan() / 3,
+    "guarded quotient": lambda z: (z - 1) / (z - 1).abs().clamp(min=1e-30) / 2,
+    "reciprocal": lambda z: (z - 1) * (1 / (z - 1).abs()) / 2,
+    "root of a square": lambda z: (z - 1) * (z - 1).square().rsqrt() / 2,
+    "torch.func": lambda z: torch.func.grad(lambda x: (x - 1).relu().sum())(z),
+    "item in a script": torch.jit.CompilationUnit(
+        "def above(z):\n    return float(z.sum().item() > 1)\n"
+    ).above,
+}
 
 
 @pytest.mark.filterwarnings("ignore:Converting a tensor")
@@ -106,7 +116,8 @@ def guarded(z):
 SMOOTH = {
     "a guard": guarded,
     "a norm": lambda z: z / z.square().mean().add(1e-6).sqrt(),
-    "softsign": lambda z: z / (1 + z.abs()),
+    "saturation": lambda z: z**2 / (1 + z**2),
+    "gravity": lambda z: z / (z[0] ** 2 + z[1] ** 2).sqrt() ** 3,
     "a root": lambda z: z.square().add(1).sqrt() / 2,
     "unused indices": lambda z: z.sort().values,
     "a script": torch.jit.CompilationUnit("def wave(z):\n    return z.sin()\n").wave,
@@ -443,3 +454,74 @@ def test_relu_network_is_no_jump(dropout, dtype):
     rtol = 5e-4 if dropout else None
     stats = aca.solve(lambda t, z: 10 * net(z) - z, z0, t1=0.3 if dropout else 3, rtol=rtol).stats
     assert stats.nfe_probes < 0.2 * stats.nfe_forward
+
+
+def logged(func):
+    """Reading the state into Python has every step examined."""
+    return lambda t, z: func(t, z) if z.abs().max().item() < 1e9 else None
+
+
+NEAR_ZERO = {
+    "sigmoid": (lambda t, z: 2 - 4 * z.sigmoid(), [1, -0.5], [0, 0]),
+    "exp": (lambda t, z: (-z).exp() - 1, [1], [0]),
+    "log": (lambda t, z: torch.stack([-z[0], (1 + z[0]).log()]), [1, 0], [0, math.pi**2 / 12]),
+    "an identity": (
+        lambda t, z: torch.stack([-z[0], z[0].sin() ** 2 + z[0].cos() ** 2 - 1]),
+        [1, 0],
+        [0, 0],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NEAR_ZERO)
+@pytest.mark.parametrize("is_logged", [False, True])
+@pytest.mark.mostly_slow(3)
+def test_rounding_of_a_term_that_is_larger_than_the_state_is_no_jump(name, is_logged):
+    func, start, expected = NEAR_ZERO[name]
+    z0 = torch.tensor(start, dtype=torch.float32, requires_grad=True)
+    func = logged(func) if is_logged else func
+    sol = aca.solve(func, z0, t1=25)
+    assert sol.z.tolist() == pytest.approx(expected, abs=1e-5)
+    assert sol.stats.nfe_forward <= aca.solve(func, z0, t1=25, switches=False).stats.nfe_forward
+
+
+class Rounded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return (64 * x).round() / 64
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+QUANTISERS = {
+    "Function": Rounded.apply,
+    "quantisation": lambda z: torch.fake_quantize_per_tensor_affine(z, 0.03, 0, -128, 127),
+    "script": torch.jit.CompilationUnit(
+        "def rounded(z):\n    return z + ((32 * z).round() / 32 - z).detach()\n"
+    ).rounded,
+}
+
+
+@pytest.mark.parametrize("name", QUANTISERS)
+@pytest.mark.parametrize("rtol", [1e-4, None])
+@pytest.mark.mostly_slow(5)
+def test_network_on_a_quantised_state_stays_the_users(name, rtol):
+    net = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 4)).float()
+    z0 = torch.randn(4, 4, dtype=torch.float32, requires_grad=True)
+    quantise = QUANTISERS[name]
+
+    def gradient(**options):
+        z = aca.solve(logged(lambda t, z: net(quantise(z))), z0, options, rtol=rtol).z
+        return torch.autograd.grad(z.sum(), z0)[0]
+
+    assert torch.equal(gradient(), gradient(switches=False))
+
+
+def test_complex_state_is_examined():
+    z0 = torch.tensor([1 + 1j, 2j], requires_grad=True)
+    z = aca.solve(logged(lambda t, z: 1j * z), z0).z
+    torch.testing.assert_close(z, z0 * complex(math.cos(1), math.sin(1)), rtol=1e-5, atol=0)
+    with pytest.raises(aca.OptionError, match=CANNOT_BE_LOCATED):
+        aca.solve(lambda t, z: 1j + 0.2j * (z[0].imag.item() > 1.5) + 0 * z, z0)

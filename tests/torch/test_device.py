@@ -16,7 +16,7 @@ from torch import nn
 import aca
 from aca._compile.inductor import program
 from aca._field import recorder
-from aca._field.traits import tf32_eps
+from aca._field.field import tf32_eps
 from aca._torch.autograd import next_node_number
 from aca.solvers import transfer
 from aca.solvers.transfer import take_rows, upload

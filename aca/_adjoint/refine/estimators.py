@@ -41,7 +41,7 @@ from aca._field.replayer import Cotangents, Receiver, filled, fresh_leaves
 from aca._problem.problem import Problem
 from aca._stepping.dense import is_interpolant_table
 from aca._torch.autograd import next_node_number, unrecorded
-from aca._torch.graphs import nodes_since, place_of
+from aca._torch.graphs import CustomNode, nodes_since, place_of
 from aca.solvers.algebra import Scalar, State, as_float, product, sample_norms, weighted_sum
 from aca.solvers.null_rules import NullRules
 from aca.solvers.order import Array
@@ -51,6 +51,7 @@ from aca.solvers.tolerance import Tolerance
 from aca.solvers.transfer import upload
 
 _PIECES_PER_STEP = 4
+_MOST_RETAINED = 2**13  # elements of a state
 
 Shares = dict[int, Tensor]
 """For watched tensors, a matrix whose rows are sums of sampled shares of the gradient."""
@@ -65,8 +66,8 @@ class EstimatorFactory:
     """Whether to watch the gradients of a network's tensors too."""
     has_layers: bool
     is_loose: bool
-    has_small_graphs: bool
-    """Whether it costs little memory to keep a step's graph through its pullback."""
+    may_retain: bool
+    """Whether a step's graph may stay until its pullback is judged. Not if it is likely large."""
     reuses_graphs: bool = False
     """Whether the stages may share a value's graph, so that their shares cannot be told apart."""
 
@@ -82,7 +83,7 @@ class EstimatorFactory:
             watches_all=traits.reads_time or problem.gradient_control.step_limit is not None,
             has_layers=traits.has_layers,
             is_loose=problem.rtol >= LOOSE,
-            has_small_graphs=elements <= STACKED and not traits.has_layers,
+            may_retain=elements <= _MOST_RETAINED and not traits.has_layers,
             reuses_graphs=reuses_graphs,
         )
 
@@ -94,7 +95,7 @@ class EstimatorFactory:
             return TrapezoidEstimator(stepper, self.batch_dims, watched)
         if stepper.null_rules is None or (watched.size and self.reuses_graphs):
             return EmbeddedEstimator(stepper, self.batch_dims, watched)
-        if is_read and self.has_small_graphs:
+        if is_read and self.may_retain:
             return RepeatingEstimator(stepper, self.batch_dims, watched)
         return NullRuleEstimator(stepper, self.batch_dims, watched)
 
@@ -290,6 +291,7 @@ class NullRuleEstimator(Estimator):
         Asking autograd for them would mean holding the inputs' nodes. That would keep alive graphs
         that the step's result does not need, such as a flow's divergence at a stage of weight 0.
         """
+        self._retains = False
         self._shares: Shares = {}
         self._weights: dict[tuple[torch.dtype, torch.device], Sequence[Tensor]] = {}
         """The rules' weights for each stage, by dtype and device."""
@@ -303,17 +305,10 @@ class NullRuleEstimator(Estimator):
     ) -> Step:
         return self._stepper.step(partial(self._evaluate, field), interval, z, carry, choices)
 
-    def pull(
-        self,
-        pull: Pull,
-        results: State,
-        of_results: Cotangents,
-        inputs: State,
-        retain: bool = False,
-    ) -> Cotangents:
+    def pull(self, pull: Pull, results: State, of_results: Cotangents, inputs: State) -> Cotangents:
         for stage in self._stages:  # a field that calls autograd may have set off the hooks
             stage[:] = [None] * len(stage)
-        pulled = pull(results, of_results, inputs, retain)
+        pulled = pull(results, of_results, inputs, self._retains)
         self.measure(inputs[: len(self._stages[0])], pulled)
         return pulled
 
@@ -414,26 +409,32 @@ class _Pulled(NamedTuple):
 class RepeatingEstimator(NullRuleEstimator):
     """Keeps the step's graph, so that `without_outputs` takes no evaluation."""
 
+    _step: Step
+    _first_node: int
     _pulled: _Pulled | None = None
+
+    def start(self, field: VectorField, t: Scalar, z: State) -> Carry:
+        self._first_node = next_node_number()
+        return super().start(field, t, z)
 
     def step(
         self, field: VectorField, interval: Interval, z: State, carry: Carry, choices: object = None
     ) -> Step:
-        self._step = super().step(field, interval, z, carry, choices)
-        return self._step
+        step = super().step(field, interval, z, carry, choices)
+        # The backward of a custom Function, or of compiled code, may use up what it has saved.
+        nodes = nodes_since(self._first_node, step.z1)
+        self._retains = not any(isinstance(node, CustomNode) for node in nodes)
+        if self._retains:
+            self._step = step
+        return step
 
-    def pull(
-        self,
-        pull: Pull,
-        results: State,
-        of_results: Cotangents,
-        inputs: State,
-        retain: bool = True,
-    ) -> Cotangents:
+    def pull(self, pull: Pull, results: State, of_results: Cotangents, inputs: State) -> Cotangents:
+        if not self._retains:
+            return super().pull(pull, results, of_results, inputs)
         of_stages = self._stages
         slopes = self._step.stages[: len(of_stages)]
         pullable = [x for slope in slopes for x in slope if x.requires_grad]
-        found = super().pull(pull, results, of_results, [*inputs, *pullable], retain)
+        found = super().pull(pull, results, of_results, [*inputs, *pullable])
         by_id = dict(zip(map(id, pullable), found[len(inputs) :], strict=True))
         of_slopes = [[by_id.get(id(x)) for x in slope] for slope in slopes]
         members = len(self._step.z1)

@@ -21,9 +21,9 @@ from torch import Tensor
 from aca._compile.export.graph_loop import graph_loop
 from aca._compile.export.transcript import RealField, Transcript, map_operands, transcribe
 from aca._errors import OptionError
+from aca._field.field import watch_call
 from aca._field.samples import is_observed
 from aca._field.state import flatten
-from aca._field.traits import watch_call
 from aca._field.trial import TrialEvaluator
 from aca._options import TIME_OPTIONS, Options
 from aca._problem.build import build_problem

@@ -210,6 +210,7 @@ class NativeSolve:
             )
             t0, t1 = torch.from_numpy(ends[..., -1]).reshape(2, *batch)
             chord = Chord(t0, first, t1, last)
+            # The engine has seen a jump or a steep transition in it, so it counts as rough.
             problem.examiner.refuse_jump(problem, chord, is_rough=True, is_recorded=True)
 
     def _count(self, stats: Stats, paths: Paths, outcomes: np.ndarray, state_bytes: int) -> None:

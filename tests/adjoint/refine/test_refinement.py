@@ -325,6 +325,28 @@ def test_outputs_whose_cotangents_cancel_do_not_hide_a_forcing(per_sample):
     assert k.grad.item() == pytest.approx(expected, rel=1e-2)
 
 
+class SineThatIsPulledOnce(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.slopes = [x.detach().cos()]
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.slopes.pop()
+
+
+def test_recheck_does_not_run_a_custom_backward_twice():
+    def gradient(sine):
+        p = leaf(4.0)
+        times = torch.linspace(0, 3, 61)
+        z0 = torch.tensor([1.0, 0])
+        z = aca.solve(lambda t, z: torch.stack([z[1], -p * sine(z[0])]), z0, t_eval=times).z
+        return torch.autograd.grad((z[:, 0] * (7 * times).cos()).sum(), p)[0].item()
+
+    assert gradient(SineThatIsPulledOnce.apply) == pytest.approx(gradient(torch.sin), rel=1e-4)
+
+
 def test_polynomial_motion():
     speed = leaf(3.0)
     z = aca.odesolve(

@@ -86,7 +86,7 @@ inline Mask may_jump(Evaluation& field, const Constants& p, const Tolerance& tol
   const Lanes most_bend = smaller(splat(kSteepest) * moved, splat(kMostBend)) * speed;
   const Mask is_steep = both(both(rough, moved > splat(kLeastMoved)), first_bend > most_bend);
 
-  Lanes is_on_jump{};  // a point that is exactly on the jump may give 0 / 0
+  Lanes is_on_jump{};  // a point exactly on the jump may give 0 / 0, which Python must judge
   for (int round = 0; round < kBisections && any(is_open != 0); ++round) {
     set_between(early, start, middle);
     set_between(late, middle, end);
