@@ -11,5 +11,6 @@ detection  which of those operations are jumps and not kinks, and which signals 
 field      the rewritten field and its event function, with sliding, and the held values' layout
 resets     how the held values change at a switch
 hidden     jumps that none of this has shown, found from the steps
+chord      the field along one step, for that search
 rewriting  the problem that has all this, and its solution in the user's terms
 """
