@@ -98,7 +98,6 @@ class Prepared:
             return replace(known, field=field, z0=members)
         problem = self._new_problem(z0, args, times)
         problem.field.admitted = known.field.admitted
-        problem.field.traits = known.field.traits
         return problem
 
     def _field_like(self, earlier: Field, args: tuple[object, ...]) -> Field:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -148,6 +149,8 @@ class Signal(ConvertingModule):
                 delattr(self, name)
 
     def _read(self, t: Tensor | float, is_derivative: bool) -> Tensor:
+        if substitute.read is not None and isinstance(t, Tensor):
+            return substitute.read(self, t, is_derivative)
         times = self.times
         values = self.values
         doubted = None
@@ -161,17 +164,8 @@ class Signal(ConvertingModule):
         gaps = gaps_of(self, times, values, doubted)
         if not isinstance(t, Tensor) or not t.is_floating_point():
             t = upload(t, times.dtype, times.device)
-        # With "hold" the values jump at the samples. With the other kinds the derivative may.
-        jumps = not is_derivative if self.kind == "hold" else is_derivative
-        count = knots_until(times, t, self, jumps)
-        trailing = [1] * (values.dim() - times.dim())
-        t = t.expand(count.shape).reshape((*count.shape, *trailing))
-        if gaps is None:
-            rows = torch.stack(_rows_around(count, len(times), self.kind))
-            at_rows = read_rows(times, (rows,)).reshape((*rows.shape, *trailing))
-            found = read_rows(values, (rows,))
-        else:
-            at_rows, found = self._observed_around(count.reshape(t.shape), gaps)
+        count = knots_until(times, t, self, _jumps(self.kind, is_derivative))
+        t, at_rows, found = _samples_around(self, t, count, gaps)
         return interpolate_samples(t, at_rows.unbind(), found.unbind(), is_derivative)
 
     def _read_in_python(
@@ -191,15 +185,52 @@ class Signal(ConvertingModule):
             found = torch.from_numpy(np.asarray(found, table.dtype))
         return found if torch.equal(found, found) else None  # the fastest test for NaN
 
-    def _observed_around(self, count: Tensor, gaps: Gaps) -> tuple[Tensor, Tensor]:
-        """The times and the values of each channel's observations around the row `count`."""
-        rows = [gaps.before(count)]
-        if self.kind != "hold":
-            rows.append(gaps.onward(count))
-        if self.kind == "cubic":
-            rows = [gaps.before(rows[0]), *rows, gaps.onward(rows[1] + 1)]
-        index = (torch.stack(rows), *gaps.channels)
-        return read_rows(self.times, index[: self.times.dim()]), read_rows(self.values, index)
+
+class _Substitute(threading.local):
+    read: Callable[[Signal, Tensor, bool], Tensor] | None = None
+    """Takes the place of `Signal._read` while a field is recorded for native code."""
+
+
+substitute = _Substitute()
+
+
+def samples_around(signal: Signal, t: Tensor, is_derivative: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """What `interpolate_samples` needs: `t` in a shape to match, and the times and values near it.
+
+    Those two have a first axis for the samples of the signal, and then the axes of `t`.
+    """
+    count = knots_until(signal.times, t, signal, _jumps(signal.kind, is_derivative))
+    return _samples_around(signal, t, count, gaps_of(signal, signal.times, signal.values))
+
+
+def _jumps(kind: str, is_derivative: bool) -> bool:
+    """With "hold" the values jump at the samples. With the other kinds the derivative may."""
+    return not is_derivative if kind == "hold" else is_derivative
+
+
+def _samples_around(
+    signal: Signal, t: Tensor, count: Tensor, gaps: Gaps | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    times = signal.times
+    values = signal.values
+    trailing = [1] * (values.dim() - times.dim())
+    t = t.expand(count.shape).reshape((*count.shape, *trailing))
+    if gaps is None:
+        rows = torch.stack(_rows_around(count, len(times), signal.kind))
+        at_rows = read_rows(times, (rows,)).reshape((*rows.shape, *trailing))
+        return t, at_rows, read_rows(values, (rows,))
+    index = (_observed_around(count.reshape(t.shape), gaps, signal.kind), *gaps.channels)
+    return t, read_rows(times, index[: times.dim()]), read_rows(values, index)
+
+
+def _observed_around(count: Tensor, gaps: Gaps, kind: str) -> Tensor:
+    """The rows of each channel's observations around the row `count`."""
+    rows = [gaps.before(count)]
+    if kind != "hold":
+        rows.append(gaps.onward(count))
+    if kind == "cubic":
+        rows = [gaps.before(rows[0]), *rows, gaps.onward(rows[1] + 1)]
+    return torch.stack(rows)
 
 
 def _device_for(times: object, values: object) -> torch.device:

@@ -21,13 +21,15 @@ from aca._adjoint.plain_autograd import solve_by_autograd
 from aca._adjoint.route import Parts, solve_by_checkpoints
 from aca._compile.export.solve import solve_for_export
 from aca._compile.route import solve_compiled
+from aca._compile.transformed import solve_transformed
 from aca._errors import Interrupted, OptionError, StepLimitError
 from aca._field.sharding import watching_for_shards
 from aca._options import Options
 from aca._problem.build import build_problem, for_batched_loop
 from aca._problem.distributed import SharedNorm
 from aca._problem.generic_point import GenericPoint
-from aca._problem.problem import BLURRED_RTOL, BatchedProblem, Problem, ScalarProblem
+from aca._problem.problem import BLURRED_RTOL, BatchedProblem, Problem, ScalarProblem, with_knots
+from aca._problem.span import Knots
 from aca._problem.time_checks import refuse_coarse_time, refuse_hidden_time
 from aca._solution import Solution
 from aca._stats import Stats
@@ -37,7 +39,7 @@ from aca._stepping.scalar import Observer, stay_at_start
 from aca._stepping.stiff.fit import fit_stepper, with_consistent_start
 from aca._switches.hidden import Examiner, HiddenJump, TooSteep, tightened
 from aca._switches.holding import Site
-from aca._switches.rewriting import Rewritten, SwitchedProblem, rewrite_if_needed
+from aca._switches.rewriting import Rewritten, SwitchedProblem, rewrite_if_needed, with_switch_times
 from aca._torch.interrupts import holding_signals
 from aca._torch.messages import is_vmap_error
 from aca._torch.transforms import fsdp_may_be_active, transforms_active
@@ -56,6 +58,13 @@ def run(
 ) -> Solution:
     """Solve the problem. `observers` and `targets` serve torchdiffeq's conventions."""
     options = problem.options
+    if options.compile and transforms_active():
+        if observers or targets:
+            raise OptionError(
+                "Under torch.func, compile cannot be combined with adjoint_params, max_num_steps "
+                "or func's callback methods."
+            )
+        return solve_transformed(partial(_solve_again, problem), problem)
     stats = Stats(step_times=[problem.extent.start], gradient=problem.gradient)
     if options.checkpoints is not None:
         stats.checkpoints = int(options.checkpoints)
@@ -112,8 +121,20 @@ def choose_route(problem: Problem) -> Route:
     return solve_by_autograd
 
 
-def _solve_call(func: Callable[..., Any], z0: Any, options: Options) -> Solution:
-    return run(build_problem(func, z0, options))
+def _solve_call(
+    func: Callable[..., Any], z0: Any, options: Options, knots: Sequence[Knots]
+) -> Solution:
+    problem = build_problem(func, z0, options)
+    return run(with_knots(problem, list(knots)) if knots else problem)
+
+
+def _solve_again(problem: Problem, func: Callable[..., Any], z0: Any, options: Options) -> Solution:
+    """The same call with other tensors. torchdiffeq's names have changed some parts of its own."""
+    again = build_problem(func, z0, options)
+    field = type(problem.field)(again.field.call, again.field.layout, again.field.limit)
+    field.watches_next_call = again.field.watches_next_call
+    names = ("stepper", "limits", "has_default_rtol", "small_state")
+    return run(replace(again, field=field, **{name: getattr(problem, name) for name in names}))
 
 
 def _wrappers_for(problem: Problem) -> list[Wrapper]:
@@ -264,7 +285,7 @@ def _solve_rewriting(solve: Solve, problem: Problem, parts: Parts, jumping: set[
         solution = solve(rewriting.problem, parts)
     else:
         solution = _solve_switched(solve, rewriting.problem, rewriting.switched, parts)
-    return rewriting.with_switch_times(solution)
+    return with_switch_times(rewriting.problem, solution)
 
 
 def _forget_steps(stats: Stats) -> None:

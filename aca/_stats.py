@@ -32,6 +32,8 @@ class Stats:
         jacobians: The number of Jacobians that the forward pass formed.
         backend: What took the steps: "eager", "inductor" or "native". In a native solve with
             `per_sample`, the counts and times are those of the sample with the most attempts.
+        why_not_native: With `compile=True`, why the solve did not run in native code. None if it
+            did, or if that was not asked for.
 
     Example:
         >>> import aca, torch
@@ -53,6 +55,7 @@ class Stats:
     kept: int = 0
     backend: str = "eager"
     nfe_probes: int = 0
+    why_not_native: str | None = None
 
     def __setstate__(self, state: dict[str, object]) -> None:
         # An older file lacks the counts that were added since.

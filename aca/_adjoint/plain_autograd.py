@@ -21,10 +21,6 @@ from aca.solvers.algebra import State
 
 def solve_by_autograd(problem: Problem, driver: Driver, parts: Parts) -> Solution:
     is_transformed = transforms_active()
-    if is_transformed and problem.options.compile:
-        raise OptionError(
-            "compile cannot be combined with torch.func transforms or forward-mode AD."
-        )
     problem = replace(problem, z0=list(map(_alias_for_first_call, problem.z0)))
     carry = driver.start(problem, problem.field)
     if is_transformed and problem.gradient != "backprop":

@@ -24,6 +24,7 @@ from aca._field.reach import Slot
 from aca._field.recorder import Inspector, Recorder
 from aca._field.trial import TrialEvaluator
 from aca._problem.problem import Problem
+from aca._stats import Stats
 from aca.solvers.algebra import Scalar, State
 from aca.solvers.stepper import Carry, Invoke, Transform
 
@@ -54,6 +55,7 @@ def compile_or_warn(
     first: Signature,
     carry: Carry,
     build: Callable[[Program], T],
+    stats: Stats,
 ) -> T | None:
     """The result of `build`, or None if the field must run eagerly.
 
@@ -72,6 +74,7 @@ def compile_or_warn(
                 f"func cannot be solved with compile={name!r}, because {because}. "
                 "With compile=True it takes the fastest path that applies."
             ) from None
+        stats.why_not_native = stats.why_not_native or str(reason)
         _warn_once(problem.field.call.func, reason)
         return None
     recorder.keep_first_effects()

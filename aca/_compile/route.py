@@ -34,6 +34,7 @@ from aca._compile.inductor.program import Program
 from aca._compile.inductor.scalar import compile_steps
 from aca._compile.native.library import BuildFailed
 from aca._compile.native.recheck import recall, remember
+from aca._compile.native.resets import has_pure_resets
 from aca._compile.native.solve import NativeSolve
 from aca._errors import warn
 from aca._field.recorder import Recording, claim_field
@@ -41,6 +42,7 @@ from aca._field.replayer import Cotangents
 from aca._problem.problem import BatchedProblem, Problem, ScalarProblem
 from aca._solution import Solution
 from aca._stats import Stats
+from aca._switches.rewriting import with_switch_times
 from aca.solvers.stepper import Carry
 
 SolveEagerly = Callable[..., Solution]
@@ -81,7 +83,9 @@ def solve_compiled(
 ) -> Solution:
     """Evaluate the field once, compile it if it allows that, and solve by what came of it."""
     if (known := _known_native_solve(problem, parts)) is not None:
-        return known.run(parts.stats, solve_eagerly)
+        return with_switch_times(known.problem, known.run(parts.stats, solve_eagerly))
+    if problem.options.compile != "inductor" and has_pure_resets(problem):
+        problem = replace(problem, has_pure_resets=True)
 
     with claim_field(problem.field) as captured:
         inspector = SignatureInspector()
@@ -93,10 +97,16 @@ def solve_compiled(
 
         compiled = None
         plan = eager_plan.for_whole_steps(problem, _MEMORY_FACTOR) if differentiates else eager_plan
-        if plan is not None and not problem.is_empty_batch:
+        if plan is None:
+            parts.stats.why_not_native = "memory_budget has no room for a compiled step"
+        elif problem.is_empty_batch:
+            parts.stats.why_not_native = "the batch is empty"
+        else:
             build = partial(_choose_backend, problem, parts, carry, differentiates)
             with recorder.active():
-                compiled = compile_or_warn(problem, recorder, inspector.signature, carry, build)
+                compiled = compile_or_warn(
+                    problem, recorder, inspector.signature, carry, build, parts.stats
+                )
 
         if isinstance(compiled, Native):
             return compiled.run(problem, parts.stats, solve_eagerly)
@@ -157,13 +167,15 @@ def _known_native_solve(problem: Problem, parts: Parts) -> NativeSolve | None:
     field = problem.field
     if problem.options.compile == "inductor" or not _allow_native(parts):
         return None
+    if problem.located is not None:  # the long way has begun, and has given it stops
+        return None
     if problem.has_coarse_time:  # only the long way checks what the field does with it
         return None
     field.admitted = field.admitted or recall(field)
     if field.admitted is None:
         return None
     try:
-        return NativeSolve(problem)
+        return NativeSolve(problem, torch.is_grad_enabled())
     except NotCompilable:
         field.admitted = None
         field.watches_next_call = True
@@ -179,10 +191,11 @@ def _choose_backend(
     if problem.options.compile == "inductor":
         return by_inductor()
     try:
-        return _native(problem, parts, program.tensors.counters)
+        return _native(problem, parts, differentiates, program.tensors.counters)
     except NotCompilable as reason:
         if problem.options.compile == "native":
             raise
+        parts.stats.why_not_native = str(reason)
         failure = str(reason) if isinstance(reason, BuildFailed) else None
     if failure is None:
         return by_inductor()
@@ -198,14 +211,15 @@ def _compile_steps(
     return compile_steps(problem, differentiates, program)
 
 
-def _native(problem: Problem, parts: Parts, counters: Counters) -> Native:
+def _native(problem: Problem, parts: Parts, differentiates: bool, counters: Counters) -> Native:
     if not _allow_native(parts):
         raise NotCompilable("it has adjoint_params, max_num_steps or callback methods")
-    with counters.paused():
-        solve = NativeSolve(problem)
     field = problem.field
-    if counters.slots or counters.tensors or field.traits.may_jump:
-        field.admitted = None  # the short way neither counts nor looks for switches
+    field.admitted = None
+    with counters.paused():
+        solve = NativeSolve(problem, differentiates)
+    if counters.slots or counters.tensors:
+        field.admitted = None  # the short way does not count
     remember(field)
     return Native(solve, counters)
 

@@ -43,7 +43,7 @@ from aca._torch.autograd import (
 )
 from aca._torch.graphs import Edge, edge_of, survey
 from aca.solvers.algebra import Scalar, State
-from aca.solvers.stepper import Invoke
+from aca.solvers.stepper import Invoke, Transform
 
 WRITES = "it writes into a tensor that it keeps"
 UNSTEADY = "it does not do the same thing each time that it is called"
@@ -87,6 +87,11 @@ class Signature:
         family = (*map(id, self.operations), *self.layouts)  # the part that ignores constants
         return family, repr(self.arguments)  # repr tells 1 from 1.0, and NaN equals NaN
 
+    def exact_key(self) -> Hashable:
+        """For a native build. A tensor of integers may be an index, so its values count too."""
+        indices = [x.numpy().tobytes() for x in self.tensors if not x.is_floating_point()]
+        return self.key(), self.has_custom_backward, *indices
+
 
 def record(
     invoke: Invoke, t: Tensor, z: State, is_trial: bool = False, with_lines: bool = False
@@ -116,13 +121,13 @@ def record(
 
 
 def evaluate_and_record(
-    field: Field, t: Scalar, z: State, with_lines: bool = False
+    field: Field, t: Scalar, z: State, with_lines: bool = False, transform: Transform | None = None
 ) -> tuple[State, Signature]:
     """An evaluation that the solve does not count, and its signature."""
 
     def invoke(t: Tensor, z: State) -> State:
         mass = field.call.mass  # which the graphs must take as an input too
-        slope = field.invoke(t, z)
+        slope = transform(field.invoke, t, z) if transform else field.invoke(t, z)
         return slope if mass is None else [*slope, mass.clone()]
 
     # The operations of saved-tensor hooks would look like the field's own.

@@ -118,6 +118,21 @@ class TrialEvaluator:
                 if differ(buffer, value):
                     buffer.detach().copy_(value)
 
+    @contextmanager
+    def arrays_preserved(self) -> Iterator[Callable[[], bool]]:
+        """Put back the values of NumPy arrays. Yields a test of whether any has changed."""
+        arrays = self._captured.arrays.values()
+        saved = [(x, x.copy()) for x in arrays if x.flags.writeable and x.size <= _LARGEST_CLONE]
+
+        def changed() -> list[tuple[np.ndarray, np.ndarray]]:
+            return [(x, old) for x, old in saved if x.tobytes() != old.tobytes()]
+
+        try:
+            yield lambda: bool(changed())
+        finally:
+            for x, old in changed():
+                x[...] = old
+
     def changed_slots(self) -> list[Slot]:
         places = self._captured.places()
         if self._written is not None:

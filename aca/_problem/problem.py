@@ -37,6 +37,7 @@ from aca.solvers.control import (
     StepLimits,
     initial_step,
 )
+from aca.solvers.order import Array
 from aca.solvers.runge_kutta import RungeKutta
 from aca.solvers.stepper import Step, Stepper, VectorField
 from aca.solvers.tolerance import Tolerance
@@ -62,6 +63,15 @@ class Chord(NamedTuple):
     z1: State
     first_slope: Sequence[Tensor] = ()
     """The slope that the step began with, if an earlier step has evaluated it."""
+
+
+class Located(NamedTuple):
+    """What a search for signals and switches in time has left on a problem."""
+
+    plain_timeline: ScalarTimeline | BatchedTimeline
+    """That of the problem before it was given their stops."""
+    switch_times: Array | None
+    """Those of the switches in time alone, with a column for each sample, and NaN for padding."""
 
 
 class StepExaminer(Protocol):
@@ -102,6 +112,9 @@ class Problem(ABC):
     is_fitted: bool = False
     """Whether `fit_to_field` has settled the defaults."""
     knots: tuple[Knots, ...] = ()
+    located: Located | None = None
+    has_pure_resets: bool = False
+    """Whether `on_jump` is known to change nothing but the state."""
     constraints: Any = None
     """The `Constraints` of a singular mass. That class lies in `_stepping`, a higher layer."""
     settles: bool = False

@@ -173,7 +173,8 @@ def _locate_in_time(
     batch = problem.z0[0].shape[: int(options.per_sample)]
     most_elements = (_MOST_TIMED if problem.is_tight else MOST_SWITCHES) * batch.numel()
     # A number that a reset or a callback sets is no constant.
-    has_constants = not changed(options, "on_event", "on_jump", "callback")
+    has_constants = not changed(options, "on_event", "callback")
+    has_constants &= options.on_jump is None or problem.has_pure_resets
 
     sites = []
     switches = []

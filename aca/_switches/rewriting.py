@@ -16,7 +16,7 @@ from aca._field.state import Layout, Nest
 from aca._field.trial import TrialEvaluator
 from aca._options import refuse_for_batched_loop
 from aca._problem.build import other_functions
-from aca._problem.problem import BatchedProblem, Problem, with_knots
+from aca._problem.problem import BatchedProblem, Located, Problem, with_knots
 from aca._problem.span import Knots
 from aca._problem.timelines import (
     ScalarTimeline,
@@ -48,24 +48,22 @@ class Rewriting:
     problem: Problem
     """The user's problem, with stops for its signals and for its switches in time alone."""
     switched: SwitchedProblem | None
-    times: Array | None
-    """The times of those switches, as in `Changes`."""
 
-    def with_switch_times(self, solution: Solution) -> Solution:
-        """Add those `times` that the solve has reached to its `switch_times`."""
-        if self.times is None:
-            return solution
-        problem = self.problem
-        direction = problem.timeline.direction
-        table = self.times if problem.options.per_sample else self.times[:, 0]
-        times = upload(table, solution.t.dtype, solution.t.device)
-        if solution.event_t is not None:
-            times = times.masked_fill(direction * (times - solution.event_t.detach()) > 0, math.nan)
-        if solution.switch_times is not None:
-            times = torch.cat([times, solution.switch_times])
-        times = times.gather(0, (direction * times.detach()).argsort(0))  # NaN comes last
-        rows = int(to_host([times.isfinite().sum(0)]).max())
-        return replace(solution, switch_times=times[:rows])
+
+def with_switch_times(problem: Problem, solution: Solution) -> Solution:
+    """Add to its `switch_times` those in time alone that the solve has reached."""
+    if problem.located is None or (table := problem.located.switch_times) is None:
+        return solution
+    direction = problem.timeline.direction
+    table = table if problem.options.per_sample else table[:, 0]
+    times = upload(table, solution.t.dtype, solution.t.device)
+    if solution.event_t is not None:
+        times = times.masked_fill(direction * (times - solution.event_t.detach()) > 0, math.nan)
+    if solution.switch_times is not None:
+        times = torch.cat([times, solution.switch_times])
+    times = times.gather(0, (direction * times.detach()).argsort(0))  # NaN comes last
+    rows = int(to_host([times.isfinite().sum(0)]).max())
+    return replace(solution, switch_times=times[:rows])
 
 
 class Rewritten(Exception):
@@ -100,6 +98,7 @@ def rewrite_if_needed(
             knots.append(Knots(torch.from_numpy(table), are_jumps=True))
         if findings.timed and (len(stops) or problem.options.jump_t is None):
             times = findings.changes.of_switches
+    problem = replace(problem, located=Located(problem.timeline, times))
     if knots:
         problem = with_knots(problem, knots)
         problem.refuse_too_many_steps()
@@ -107,7 +106,7 @@ def rewrite_if_needed(
     if findings.switches:
         switched = _switched(problem, findings, differentiates, has_observers)
     if knots or times is not None or switched is not None:
-        raise Rewritten(Rewriting(problem, switched, times))
+        raise Rewritten(Rewriting(problem, switched))
 
 
 def undeclared(problem: Problem, times: Array) -> Array:

@@ -14,6 +14,8 @@ From a field to a build, in order:
 
 plan      a field that has been translated, built and compared with torch, and the cache of those
 lowering  from the operations of one evaluation to instructions on the values of one sample
+resets    the same for `on_jump`, whose constants differ from index to index
+signals   the samples of signals, as parameters that change at each stop
 rules     what each of torch's operations is, in the engine's terms
 elements  following each element of a tensor through the operations
 source    the instructions and the method as C++

@@ -11,23 +11,26 @@ from ctypes import c_double, c_int64, c_void_p
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 
 from aca._compile.native.lowering import Lowered
 from aca._torch.interrupts import release_signal
 from aca.solvers.algebra import State
 
-_OUTCOME_NAMES = "failure t h error accepted rejected evaluations jacobians outputs refined"
-_OUTCOME_NAMES += " probes chords"
-OUTCOME = np.dtype([(name, float) for name in _OUTCOME_NAMES.split()])
-"""How one sample's pass went. Its "failure" is a `Failure` of the batched loop."""
+
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+_COUNTS = "failure accepted rejected jacobians outputs probes chords unused"
+OUTCOME = np.dtype(
+    [*_fields(float, "t h error"), ("evaluations", np.int64), *_fields(np.uint32, _COUNTS)]
+)
+"""How one sample's forward pass went. Its "failure" is a `Failure` of the batched loop."""
 _MOST_CHUNKS = 32  # of a batch, whatever the number of threads, so that sums have one order
 _OUT_OF_MEMORY = 2
 _NO_MEMORY = "The native solve ran out of memory."
 _ShouldStop = ctypes.CFUNCTYPE(ctypes.c_int)
-
-
-def _fields(kind: type, names: str) -> list[tuple[str, type]]:
-    return [(name, kind) for name in names.split()]
 
 
 class EngineProblem(ctypes.Structure):
@@ -41,6 +44,16 @@ class EngineProblem(ctypes.Structure):
         ("jumps_width", c_int64),
         ("outputs", c_void_p),
         ("outputs_width", c_int64),
+        ("reset_times", c_void_p),
+        ("resets_width", c_int64),
+        *_fields(c_void_p, "reset_variants reset_places reset_own_slots"),
+        ("reset_own_count", c_int64),
+        *_fields(c_void_p, "reset_shared reset_own"),
+        ("input_table", c_void_p),
+        ("input_width", c_int64),
+        ("input_slots", c_void_p),
+        ("input_count", c_int64),
+        ("input_columns", c_void_p),
         ("spans", c_void_p),
         *_fields(c_double, "vanishing_error vanishing_change steps_at_rest steps_in_motion"),
         *_fields(c_double, "samples_at_rest samples_in_motion"),
@@ -77,7 +90,7 @@ class Engine:
         # The functions are in `engine/exports.hpp`.
         of_both_passes = (c_void_p, c_void_p, c_int64, c_int64)  # problem, paths, first, last
         library.solve.argtypes = [*of_both_passes, c_int64, c_void_p, c_void_p]
-        library.pull_back.argtypes = [*of_both_passes, *[c_void_p] * 5]
+        library.pull_back.argtypes = [*of_both_passes, *[c_void_p] * 4]
         library.evaluate.argtypes = [c_void_p] * 5
         library.new_paths.argtypes = [c_int64]
         library.new_paths.restype = c_void_p
@@ -148,13 +161,18 @@ def with_inputs(settings: EngineProblem, field: Lowered, z0: State, roots: State
     """A copy of `settings`, with copies of the state and of the parameters."""
     problem = settings.copy()
     states = rows(z0, len(field.own))
-    values = [field.fixed, *(x.detach().numpy().ravel() for x in roots)]
-    constants = np.concatenate(values, dtype=states.dtype, casting="unsafe")
+    values = constants(field.fixed, roots, states.dtype)
     problem.samples, problem.own_count = field.own.shape
-    shared = constants[field.shared]
-    own = np.ascontiguousarray(constants[field.own])
+    shared = values[field.shared]
+    own = np.ascontiguousarray(values[field.own])
     problem.point_to(z0=states, shared=shared, own=own, own_slots=field.own_slots)
     return problem
+
+
+def constants(fixed: np.ndarray, roots: State, dtype: DTypeLike) -> np.ndarray:
+    """A copy of a function's constants, in the order that its places refer to."""
+    values = [fixed, *(x.detach().numpy().ravel() for x in roots)]
+    return np.concatenate(values, dtype=dtype, casting="unsafe")
 
 
 def rows(members: State, samples: int) -> np.ndarray:

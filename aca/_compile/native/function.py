@@ -7,26 +7,44 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from aca._adjoint.cotangents import any_batched
+from aca._compile.batches import flattened, for_each_row, unflattened
 from aca._compile.native.call import EngineProblem, Paths
 from aca._compile.native.plan import Plan
+from aca._compile.native.signals import Snapshot
 from aca._compile.native.tables import Rows
 from aca._field.inference import ordinary
 from aca._field.replayer import Cotangents, with_cotangents
 from aca._field.state import Layout, Nest, flatten
 from aca._options import Options
+from aca._problem.span import Knots
+from aca._signal import Signal
 from aca._solution import Solution
 from aca._stats import Stats
 from aca._torch.autograd import graph_is_retained
 from aca._torch.interrupts import holding_signals
 from aca.solvers.algebra import State
+
+
+class Parts(NamedTuple):
+    """The inputs of a native solve's Function, in their order."""
+
+    z0: State
+    roots: State
+    reset_roots: State
+    samples: State
+    """The times and the values of each signal that is read."""
+    table: State
+    """The one that is made from those, if there are any."""
 
 
 @dataclass(frozen=True)
@@ -36,20 +54,31 @@ class NativeTape:
     plan: Plan
     problem: EngineProblem
     paths: Paths
-    outcomes: np.ndarray
+    reached: np.ndarray
+    """For each sample, how many of the engine's outputs it has come to."""
     rows: Rows | None
     """None if the last output is every sample's last state, which then is no result of its own."""
     stats: Stats
     layout: Layout
     options: Options
     copied_options: dict[str, Any]
+    knots: tuple[Knots, ...]
+    snapshots: list[Snapshot]
     failed: Tensor | None
     solve: Callable[..., Solution]
-    """`aca.solve`, for what the engine cannot do."""
+    """`aca.solve` with given `knots`, for what the engine cannot do."""
 
-    def pull(self, cotangents: State, roots: State) -> State | None:
-        """The gradients of z0 and of the roots, or None if a step could not be refined."""
+    def parts_of(self, inputs: State) -> Parts:
+        counts = [len(self.layout.shapes), len(self.plan.field.roots)]
+        counts.append(0 if self.plan.resets is None else len(self.plan.resets.sources))
+        counts.append(2 * len(self.snapshots))
+        edges = [0, *accumulate(counts), len(inputs)]
+        return Parts(*(list(inputs[first:last]) for first, last in pairwise(edges)))
+
+    def pull(self, cotangents: State, parts: Parts) -> Cotangents | None:
+        """The gradients of the inputs, or None if a step could not be refined."""
         field = self.plan.field
+        resets = self.plan.resets
         engine = self.plan.engine
         problem = self.problem
         members = len(self.layout.shapes)
@@ -57,33 +86,68 @@ class NativeTape:
         if self.rows is not None:
             of_last = self._joined(cotangents[members:])
             of_outputs = self.rows.cotangent(of_outputs, of_last, problem.outputs_width)
+
+        # Each chunk has sums of its own for what the samples share.
+        dtype = of_outputs.dtype
+        chunks = len(engine.chunks(problem.samples))
         of_z0 = np.empty_like(of_outputs[0])
-        of_own = np.empty(field.own.shape, of_outputs.dtype)
-        of_shared = np.zeros((len(engine.chunks(problem.samples)), len(field.shared)))
-        outcomes = np.zeros_like(self.outcomes)
-        outcomes["outputs"] = self.outcomes["outputs"]
+        of_own = np.empty(field.own.shape, dtype)
+        of_shared = np.zeros((chunks, len(field.shared)))
+        of_resets_own = np.zeros(0 if resets is None else resets.own.shape, dtype)
+        of_resets_shared = np.zeros((chunks, 0 if resets is None else len(resets.shared)))
+        of_table = np.zeros(parts.table[0].shape if parts.table else 0, dtype)
+        efforts = np.zeros((chunks, 3), np.int64)
         head = ctypes.byref(problem), self.paths.address
-        arrays = [x.ctypes.data for x in (of_outputs, outcomes, of_z0, of_own)]
+        tail = of_outputs.ctypes.data, self.reached.ctypes.data
 
         def call(chunk: int, first: int, last: int) -> int:
-            return engine.library.pull_back(
-                *head, first, last, *arrays, of_shared[chunk].ctypes.data
-            )
+            effort = efforts[chunk].ctypes.data
+            # In the order of the engine's `Gradients`.
+            of_field = of_z0, of_own, of_shared[chunk]
+            arrays = *of_field, of_resets_own, of_resets_shared[chunk], of_table
+            gradients = (ctypes.c_void_p * len(arrays))(*(x.ctypes.data for x in arrays))
+            return engine.library.pull_back(*head, first, last, *tail, effort, gradients)
 
         engine.run(problem, call)
-        if outcomes["failure"].any():
+        has_stalled, evaluations, refined = efforts.max(0).tolist()
+        if has_stalled:
             return None
-        self.stats.nfe_backward = int(outcomes["evaluations"].max())
-        self.stats.refined = int(outcomes["refined"].max())
+        self.stats.nfe_backward = evaluations
+        self.stats.refined = refined
 
         # From the engine's parameters to the constants that they were read from.
         of_shared[:, field.own_slots] = 0
-        count = len(field.fixed) + sum(x.numel() for x in roots)
+        count = len(field.fixed) + sum(x.numel() for x in parts.roots)
         totals = np.bincount(field.shared, of_shared.sum(0), count)
         if of_own.size:
             totals += np.bincount(field.own.ravel(), of_own.ravel(), count)
-        of_roots = split(totals[None, len(field.fixed) :], [x.shape for x in roots], leading=[])
-        return [*split(of_z0, self.layout.shapes, leading=[]), *of_roots]
+        totals = totals[len(field.fixed) :]
+        if resets is not None:
+            of_resets = resets.of_roots(of_resets_shared.sum(0), of_resets_own, parts.reset_roots)
+            totals = np.concatenate([totals, of_resets])
+        shapes = [x.shape for x in [*parts.roots, *parts.reset_roots]]
+        return [
+            *split(of_z0, self.layout.shapes, leading=[]),
+            *split(totals[None], shapes, leading=[]),
+            *[None] * len(parts.samples),  # whose gradients come by way of the table
+            *[torch.from_numpy(of_table)] * len(parts.table),
+        ]
+
+    def pull_batched(self, cotangents: State, parts: Parts) -> Cotangents | None:
+        """`pull`, for each of a batch of cotangents."""
+
+        def pull_one(flat: Tensor) -> Tensor:
+            gradients = self.pull(unflattened(flat, like=cotangents), parts)
+            if gradients is None:
+                raise _Stalled
+            return flattened([x for x in gradients if x is not None])
+
+        like = [*parts.z0, *parts.roots, *parts.reset_roots]
+        with suppress(_Stalled):
+            flat = for_each_row(pull_one, flattened(cotangents))
+            found = unflattened(flat, like=[*like, *parts.table])
+            return [*found[: len(like)], *[None] * len(parts.samples), *found[len(like) :]]
+        return None
 
     def _joined(self, members: State) -> np.ndarray:
         """The inverse of `split`."""
@@ -95,20 +159,33 @@ class NativeTape:
     def pull_eagerly(self, cotangents: State, inputs: State, create_graph: bool) -> Cotangents:
         """Solve again, with the recorded operations as the field, and differentiate that."""
         layout = self.layout
-        members = len(layout.shapes)
+        parts = self.parts_of(inputs)
+        resets = self.plan.resets
+        samples = zip(parts.samples[::2], parts.samples[1::2], self.snapshots, strict=True)
+        signals = [Signal(times, values, snapshot.kind) for times, values, snapshot in samples]
 
         def func(t: Tensor, z: Nest) -> Nest:
-            return layout.nest(self.plan.field.evaluate(t, flatten(z), inputs[members:]))
+            pairs = zip(self.snapshots, signals, strict=True)
+            read = [x for snapshot, signal in pairs for x in snapshot.placeholders(signal, t)]
+            roots = list(parts.roots)
+            for root, placeholder in self.plan.inputs.roots.items():
+                roots[root] = read[placeholder]
+            return layout.nest(self.plan.field.evaluate(t, flatten(z), roots))
+
+        def on_jump(t: Tensor, z: Nest, index: Tensor | int) -> Nest:
+            assert resets is not None
+            return layout.nest(resets.evaluate(t, flatten(z), index, parts.reset_roots))
 
         options = replace(
             self.options,
             **self.copied_options,
             compile=False,
             args=(),
+            on_jump=None if self.options.on_jump is None else on_jump,
             readout=None,
             print_neval=False,
         )
-        again = self.solve(func, layout.nest(inputs[:members]), options)
+        again = self.solve(func, layout.nest(parts.z0), options, self.knots)
         results = flatten(again.z if self.rows is None else [again.z, again.z1])
         results, weights = with_cotangents(results, [*cotangents])
         wanted = [x for x in inputs if x.requires_grad]
@@ -123,6 +200,10 @@ class NativeTape:
             assert again.failed is not None
             self.failed.logical_or_(again.failed)
         return [next(found) if x.requires_grad else None for x in inputs]
+
+
+class _Stalled(Exception):
+    pass
 
 
 def split(table: np.ndarray, shapes: list[torch.Size], leading: list[int]) -> State:
@@ -162,10 +243,11 @@ class Attach(torch.autograd.Function):
             ctx.tape = None
             ctx.inputs = None
         create_graph = torch.is_grad_enabled()
-        gradients: State | Cotangents | None = None
-        if not (create_graph or any_batched([*cotangents])):
-            roots = values[len(tape.layout.shapes) :]
-            gradients = tape.pull([x.detach() for x in cotangents], roots)
+        gradients: Cotangents | None = None
+        if not create_graph and any_batched([*cotangents]):
+            gradients = tape.pull_batched([*cotangents], tape.parts_of(values))
+        elif not create_graph:
+            gradients = tape.pull([x.detach() for x in cotangents], tape.parts_of(values))
         if gradients is None:
             # Under inference mode the eager solve would get no graph. Leaving it turns grad on.
             with torch.inference_mode(False):

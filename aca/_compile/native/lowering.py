@@ -16,16 +16,17 @@ import torch
 from torch import Tensor
 
 from aca._compile.cache import NotCompilable
-from aca._compile.native.elements import ROOT, Builder, Elements, Instruction
+from aca._compile.native.elements import PARAMETER, ROOT, Builder, Elements, Instruction
 from aca._compile.native.rules import ELEMENTWISE, INDICES, MOVES, NUMBERS, OF_MASKS, RULES
 from aca._compile.signature import LITERAL, Signature
-from aca._field.operations import OPERATIONS
+from aca._field.operations import DIVISIONS, OPERATIONS
 from aca._field.state import flatten
 from aca._field.watchers import Keywords, writes_in_place
 from aca._torch.autograd import Operator, storage_id, versions
 from aca.solvers.algebra import State
 
 _REALS = (torch.float32, torch.float64)
+_FORGOTTEN = torch.empty(0, device="cpu")
 
 
 def lower(signature: Signature, members: int, batch_dims: int) -> Lowered:
@@ -37,11 +38,11 @@ def lower(signature: Signature, members: int, batch_dims: int) -> Lowered:
         raise NotCompilable("it has a custom autograd Function or a hook")
     with torch.no_grad(), torch.device("cpu"):
         lowering = _Lowering(signature, members, batch_dims)
-        for op, arguments, line in zip(
-            signature.operations, signature.arguments, signature.lines, strict=False
-        ):
+        calls = zip(signature.operations, signature.arguments, signature.lines, strict=False)
+        for position, (op, arguments, line) in enumerate(calls):
             try:
                 lowering.add(op, arguments)
+                lowering.forget_operands(arguments, position)
             except TypeError:  # its rule does not take these arguments
                 raise NotCompilable(f"this form of {op} is not native, at {line}") from None
             except NotCompilable as reason:
@@ -86,6 +87,15 @@ class Lowered:
     """By number: the fixed constants, and zeros in place of the others."""
     returned: list[object]
     """The slope, as in `Signature.arguments`."""
+    deciding: np.ndarray | None
+    """The parameters that decide when its comparisons and roundings change. None if z has a say."""
+
+    def places_of(self, parameters: np.ndarray) -> np.ndarray:
+        """For each sample, the places of these parameters among the constants."""
+        places = np.tile(self.shared[parameters], (len(self.own), 1))
+        is_own = np.isin(parameters, self.own_slots)
+        places[:, is_own] = self.own[:, np.searchsorted(self.own_slots, parameters[is_own])]
+        return places
 
     def evaluate(self, t: Tensor, z: State, roots: State) -> State:
         """The slope, by running the recorded operations in torch."""
@@ -156,7 +166,12 @@ class _Lowering:
         """The results that should require grad."""
         self._detached: set[int] = set()
         """The storages that a tensor shares with a detached alias, which has codes of its own."""
-        self._read = {number for number, _ in described(signature.arguments)}
+        self._read = {
+            number: position
+            for position, arguments in enumerate(signature.arguments)
+            for number, _ in described(arguments)
+        }
+        """For each tensor that is read, the position of the last operation that does so."""
         for number, x in enumerate(self._values[: 1 + members]):
             self._set(number, x.detach().clone(), self._builder.new_slots(x.numel() // samples))
         captured = set(map(id, signature.tensors))
@@ -164,6 +179,9 @@ class _Lowering:
             if id(x) in captured:
                 self._add_constant(number, x.detach().clone(), is_fixed=not x.is_floating_point())
         self._next = 0
+        self._input_slots = self._builder.slots
+        self._jumping: list[Instruction] = []
+        """Those of the operations that may jump."""
 
     def add(self, op: Operator, arguments: Any) -> None:
         """Lower the next operation. `arguments` is its entry in `Signature.arguments`."""
@@ -201,6 +219,14 @@ class _Lowering:
         else:
             self._add_variable(name, call, real, codes, is_move)
 
+    def forget_operands(self, arguments: object, position: int) -> None:
+        """Free those that no later operation reads. In a large batch they take much memory."""
+        for number, _ in described(arguments):
+            is_last_read = self._read[number] == position
+            # The storage of a detached alias is known by its address, which must not be reused.
+            if is_last_read and number not in self._roots and not self._detached:
+                self._real[number] = self._codes[number] = _FORGOTTEN
+
     def _refuse_hidden_changes(self, name: str, call: Call, real: State) -> None:
         """Refuse changes to a value or to its gradient that the codes would not follow."""
         operands = described([call.args, call.kwargs])
@@ -228,7 +254,10 @@ class _Lowering:
         if writes_in_place(op) and not call.has_grad:
             raise NotCompilable("it writes into a tensor under no_grad")
         builder.context = codes
+        first_instruction = len(builder.instructions)
         found = self._move(name, call) if is_move else self._compute(name, call, real[0])
+        if OPERATIONS[name].may_jump and (name not in DIVISIONS or call.kwargs):
+            self._jumping += builder.instructions[first_instruction:]
         if not call.has_grad:
             found = [builder.map("Detach", x) for x in found]
         for i, (number, x) in enumerate(zip(call.results, real, strict=True)):
@@ -346,7 +375,21 @@ class _Lowering:
             calls=self._calls,
             stand_ins=self._stand_ins,
             returned=returned,
+            deciding=self._deciding_parameters(),
         )
+
+    def _deciding_parameters(self) -> np.ndarray | None:
+        is_needed = np.zeros(self._builder.slots, bool)
+        for instruction in self._jumping:
+            is_needed[instruction.results] = True
+        parameters = [np.zeros(0, np.int64)]
+        for instruction in reversed(self._builder.instructions):
+            if is_needed[instruction.results].any():
+                operands = np.concatenate(instruction.operands)
+                is_needed[operands[operands < PARAMETER]] = True
+                parameters.append(operands[operands >= PARAMETER] - PARAMETER)
+        has_state = is_needed[1 : self._input_slots].any()  # the time comes first
+        return None if has_state else np.unique(np.concatenate(parameters))
 
     def _used_roots(
         self, negated_codes: np.ndarray, fixed_count: int

@@ -7,6 +7,7 @@ import math
 import threading
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,13 +17,15 @@ from aca._compile.native import library
 from aca._compile.native.call import Engine, EngineProblem, rows, with_inputs
 from aca._compile.native.lowering import Lowered, lower
 from aca._compile.native.pullback import nodes_between, pull_by_nodes
-from aca._compile.native.recheck import plan_key
-from aca._compile.native.source import source
+from aca._compile.native.recheck import CallLog, plan_key
+from aca._compile.native.resets import Records, Resets, lower_resets, record_resets
+from aca._compile.native.signals import Inputs, Read, reading_placeholders, refuse_unserved
+from aca._compile.native.source import Function, source
 from aca._compile.signature import UNSTEADY, Signature, evaluate_and_record
 from aca._field.replayer import fresh_leaves
 from aca._problem.problem import Problem
 from aca._torch.autograd import has_node_hooks
-from aca.solvers.algebra import Scalar, State, noise_like
+from aca.solvers.algebra import Scalar, State, is_autocast, noise_like
 from aca.solvers.runge_kutta import RungeKutta
 
 _MOST_PLANS = 64
@@ -45,16 +48,48 @@ class Plan:
     """About how many operations one sample's step takes."""
     root_of: np.ndarray
     """For each parameter, the index of the root that it gets a gradient for, or -1."""
+    inputs: Inputs
+    deciding_places: np.ndarray | None
+    """As from `Inputs.deciding_places`."""
+    resets: Resets | None
+    resets_key: Hashable
 
 
-def find_plan(problem: Problem, key: Hashable, t: Scalar) -> Plan:
-    """The plan with this `plan_key`. If it must be built, the field is recorded at time `t`."""
+class Look(NamedTuple):
+    """What one evaluation of the field, and the trial calls of `on_jump`, have shown."""
+
+    slope: State
+    signature: Signature
+    log: CallLog
+    reads: list[Read]
+    records: Records
+
+    def key(self, problem: Problem) -> Hashable:
+        return plan_key(problem, self.signature), self.records.key()
+
+
+def look_at(
+    problem: Problem, t: Scalar, reset_indices: list[int], with_lines: bool = False
+) -> Look:
+    """Record the field at the time `t`, and the resets."""
+    log = CallLog()
+    with reading_placeholders() as reads:
+        slope, signature = evaluate_and_record(problem.field, t, problem.z0, with_lines, log.run)
+    if signature.obstacle or is_autocast(problem.z0[0]):
+        raise NotCompilable(signature.obstacle or "autocast is on")
+    refuse_unserved(reads, signature, problem)
+    return Look(slope, signature, log, reads, record_resets(problem, reset_indices, with_lines))
+
+
+def find_plan(problem: Problem, look: Look, t: Scalar) -> Plan:
+    """The plan for what the `look` has shown. If it must be built, it is recorded again at `t`."""
+    key = look.key(problem)
     with _lock:
         if (plan := _plans.pop(key, None)) is None:
-            _, signature = evaluate_and_record(problem.field, t, problem.z0, with_lines=True)
-            if plan_key(problem, signature) != key:
+            look = look_at(problem, t, look.records.indices, with_lines=True)
+            if look.key(problem) != key:
                 raise NotCompilable(UNSTEADY)
-            plan = _plan_or_reason(problem, signature, t)
+            plan = _plan_or_reason(problem, look, t)
         _plans[key] = plan
         if len(_plans) > _MOST_PLANS:
             del _plans[next(iter(_plans))]
@@ -63,8 +98,9 @@ def find_plan(problem: Problem, key: Hashable, t: Scalar) -> Plan:
     return plan
 
 
-def _plan_or_reason(problem: Problem, signature: Signature, t: Scalar) -> Plan | str:
+def _plan_or_reason(problem: Problem, look: Look, t: Scalar) -> Plan | str:
     """A compiler that is missing or fails raises instead, since that may be mended."""
+    _, signature, _, reads, records = look
     stepper = problem.stepper
     dtype = problem.z0[0].dtype
     batch_dims = int(problem.options.per_sample)
@@ -84,13 +120,18 @@ def _plan_or_reason(problem: Problem, signature: Signature, t: Scalar) -> Plan |
             return "it is too large to gain from that"
         root_of = _roots_with_gradients(field, [signature.values[n] for n in field.roots])
         real = "double" if dtype == torch.float64 else "float"
-        text = source(field, root_of >= 0, members, stepper, real, lanes)
+        resets = lower_resets(records, len(members), batch_dims) if records.indices else None
+        reset = None if resets is None else resets.function(resets.roots(records))
+        text = source(Function(field, root_of >= 0), reset, members, stepper, real, lanes)
     except NotCompilable as reason:
         return str(reason)
     engine = Engine(library.load(text), lanes)
-    if not _agrees(field, engine, problem, signature, t):
+    if not _agrees(field, engine, problem, look, t):
         return "its translation gives another result, or would skip a hook on a graph node"
-    return Plan(field, engine, work * stepper.stages_held(False), root_of)
+    inputs = Inputs.of(field, signature, reads)
+    work *= stepper.stages_held(False)
+    deciding = inputs.deciding_places(field, signature)
+    return Plan(field, engine, work, root_of, inputs, deciding, resets, records.key())
 
 
 def _roots_with_gradients(field: Lowered, roots: State) -> np.ndarray:
@@ -103,9 +144,7 @@ def _roots_with_gradients(field: Lowered, roots: State) -> np.ndarray:
 
 
 @torch.enable_grad()
-def _agrees(
-    lowered: Lowered, engine: Engine, problem: Problem, signature: Signature, t: Scalar
-) -> bool:
+def _agrees(lowered: Lowered, engine: Engine, problem: Problem, look: Look, t: Scalar) -> bool:
     """Compare a new build with the user's function, at a point that the record has not seen.
 
     This finds what acts on a value or a gradient without being an operation, such as a hook on a
@@ -118,10 +157,15 @@ def _agrees(
         [x * (1 + 0.01 * y) + 0.001 * y.abs() for x, y in zip(problem.z0, noise, strict=True)]
     )
     time = field.time(t + 0.382 * problem.timeline.direction * problem.span()).detach()
-    roots = [signature.values[number] for number in lowered.roots]
-    wanted = [*z, *(x for x in signature.tensors if x.requires_grad and not x.is_inference())]
+    with reading_placeholders() as reads:
+        slope = field.invoke(time.clone(), field.copy_inputs(z))
 
-    slope = field.invoke(time.clone(), field.copy_inputs(z))
+    # The signals' placeholders are those of this time.
+    old, new = ([x for read in some for x in read.placeholders] for some in (look.reads, reads))
+    now = dict(zip(map(id, old), new, strict=False))
+    roots = [now.get(id(x), x) for x in map(look.signature.values.__getitem__, lowered.roots)]
+    tensors = [now.get(id(x), x) for x in look.signature.tensors]
+    wanted = [*z, *(x for x in tensors if x.requires_grad and not x.is_inference())]
     if any(map(has_node_hooks, nodes_between(slope, wanted))):
         return False
     gradients = pull_by_nodes(slope, [*noise], wanted)

@@ -1,93 +1,187 @@
 """Whether a field that has been solved natively before is still the same.
 
-Each later solve evaluates it once. That gives the solve's constants, and records a `Signature`, so
-no change of an operation or a Python number escapes. The operations are only compared with the
-earlier ones, in which there was no obstacle.
+Each later solve evaluates it once, which gives that solve's constants. Whatever Python state the
+field reads can act only through the calls of torch that it makes. So a `Guard` compares those with
+the calls of the first solve, which is several times faster than a new `Signature`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from aca._compile.cache import NotCompilable
-from aca._compile.signature import OperationLog, Signature
+from aca._compile.signature import Signature
 from aca._field.field import Field, without_graph
 from aca._field.inference import copying_inference_tensors
 from aca._field.side_effects import foreign_generators
-from aca._field.watchers import Arguments, Keywords
+from aca._field.watchers import FunctionWatcher, TorchCall
 from aca._problem.problem import Problem
-from aca._torch.autograd import Operator, saved_tensor_hooks_suspended
-from aca.solvers.algebra import Scalar, State
+from aca._torch.autograd import (
+    next_node_number,
+    node_number,
+    saved_tensor_hooks_suspended,
+    unrecorded,
+)
+from aca.solvers.algebra import Scalar, State, is_autocast
 from aca.solvers.runge_kutta import RungeKutta
+from aca.solvers.stepper import Invoke
 
 CHANGED = "it has changed"
 _ADMITTED: WeakKeyDictionary[object, object] = WeakKeyDictionary()
 """`Field.admitted`, by the `_identity` of the user's function."""
 
 
-class Outline(NamedTuple):
-    """What must be equal for a plan to serve again. It is quicker to compare than a key."""
+class CallLog:
+    """Writes down one evaluation's calls of torch, with numbers in place of tensors.
 
-    operations: list[Operator]
-    arguments: list[object]
-    layouts: list[Hashable]
-    others: Hashable
+    Given the `expected` entries, it stops before the first call that differs, since that may draw
+    or update a buffer.
+    """
 
+    def __init__(self, expected: list[object] | None = None) -> None:
+        self.entries: list[object] = []
+        self.values: State = []
+        """The tensors by their numbers. Holding them keeps Python from reusing their ids."""
+        self.numbers: dict[int, int] = {}
+        self.captured: list[int] = []
+        """The numbers of those that no call has made."""
+        self._expected = None if expected is None else iter(expected)
 
-class _BareLog(OperationLog):
-    """Stops before the first operation that differs, which may draw or update a buffer."""
+    def run(self, invoke: Invoke, t: Tensor, z: State) -> State:
+        self._write(self._describe([t, *z]))
+        self.captured = []
+        with FunctionWatcher(self._on_call):
+            slope = invoke(t, z)
+        self._write(self._describe(slope))
+        return slope
 
-    def __init__(self, inputs: State, expected: Outline) -> None:
-        super().__init__(inputs, is_trial=True, with_lines=False)
-        self._expected = zip(expected.operations, expected.arguments, strict=False)
+    def _on_call(self, call: TorchCall) -> object:
+        named = {name: self._describe(x) for name, x in call.kwargs.items()}
+        self._write((call.function, self._describe(call.args), named, torch.is_grad_enabled()))
+        result = call.run()
+        for made in result if isinstance(result, tuple | list) else (result,):
+            if isinstance(made, Tensor) and id(made) not in self.numbers:
+                self._number(made)
+        return result
 
-    def _on_operator(self, op: Operator, args: Arguments, kwargs: Keywords) -> object:
-        self._note(op, args, kwargs)
-        if next(self._expected, None) != (op, self.signature.arguments[-1]):
+    def _write(self, entry: object) -> None:
+        if self._expected is None:
+            self.entries.append(entry)
+        elif next(self._expected, None) != entry:
             raise NotCompilable(CHANGED)
-        return self._run(op, args, kwargs)
+
+    def _describe(self, value: object) -> object:
+        if isinstance(value, Tensor):
+            if id(value) in self.numbers:
+                return (self.numbers[id(value)],)
+            self.captured.append(len(self.values))
+            self._number(value)
+            return _layout(value)
+        if isinstance(value, tuple | list):
+            return [type(value), *map(self._describe, value)]
+        if isinstance(value, slice):
+            return self._describe((value.start, value.stop, value.step, slice))
+        if isinstance(value, np.ndarray):
+            return value.dtype, value.shape, value.tobytes()
+        return type(value), value
+
+    def _number(self, tensor: Tensor) -> None:
+        self.numbers[id(tensor)] = len(self.values)
+        self.values.append(tensor)
 
 
-def record_again(expected: Outline, field: Field, t: Scalar, z: State) -> tuple[State, Signature]:
-    """The slope and the signature. Raises `NotCompilable` if the field is not as `expected`."""
-    with torch.enable_grad():
-        time = field.time(t)
-        inputs = [x.detach().requires_grad_().clone() for x in z]
+def _layout(x: Tensor) -> Hashable:
+    with unrecorded():
+        strides = x.stride() if x.layout == torch.strided else None
+        kind = Tensor if type(x) is torch.nn.Parameter else type(x)
+        return kind, x.shape, strides, x.dtype, x.device, x.is_conj(), x.requires_grad
+
+
+class Seen(NamedTuple):
+    """What a solve takes from its evaluation of the field."""
+
+    slope: State
+    roots: State
+    tensors: State
+    """As in `Signature`."""
+
+
+@dataclass(frozen=True)
+class Guard:
+    """It holds no tensor of the user's. Its numbers are those of a `CallLog`."""
+
+    entries: list[object]
+    options: Hashable
+    roots: list[int]
+    tensors: list[int]
+    fixed: dict[int, bytes]
+    """The contents of the tensors whose values are part of the plan."""
+
+    @classmethod
+    def of(cls, problem: Problem, log: CallLog, seen: Seen) -> Guard | None:
+        """None if the log does not show all that the field does, as with TorchScript."""
+        field = problem.field
+        if field.reaches_script or field.traits.runs_compiled:
+            return None
+        if not all(id(x) in log.numbers for x in [*seen.roots, *seen.tensors]):
+            return None
+        roots = [log.numbers[id(x)] for x in seen.roots]
+        tensors = [log.numbers[id(x)] for x in seen.tensors]
+        # An integer may be an index. A tensor that was made from an array is a literal.
+        is_read_afresh = {n for n in tensors if log.values[n].is_floating_point()}
+        fixed = {n: _contents(log.values[n]) for n in log.captured if n not in is_read_afresh}
+        return cls(log.entries, _watched_options(problem), roots, tensors, fixed)
+
+    def look_again(self, problem: Problem, t: Scalar) -> Seen:
+        """Evaluate the field, and raise `NotCompilable` unless it does what it did before."""
+        field = problem.field
+        if _watched_options(problem) != self.options or is_autocast(problem.z0[0]):
+            raise NotCompilable(CHANGED)
+        log = CallLog(self.entries)
         generators = foreign_generators()
-        log = _BareLog([time, *inputs], expected)
-        with log.watching():
-            slope = field.invoke(time, inputs)
-    if log.reads_into_python or foreign_generators() != generators:
-        raise NotCompilable(CHANGED)
-    log.signature.has_custom_backward = log.made_hooked_tensor()
-    log.signature.arguments.append(log.describe(slope))
-    return without_graph(slope), log.signature
+        with torch.enable_grad():
+            z = [x.detach().requires_grad_().clone() for x in problem.z0]
+            first_node = next_node_number()
+            slope = log.run(field.invoke, field.time(t), z)
+        values = log.values
+        roots = [values[n] for n in self.roots]
+        tensors = [values[n] for n in self.tensors]
+        # Code that the log cannot see may have begun to compute one of those.
+        is_computed = any(x.grad_fn and node_number(x.grad_fn) >= first_node for x in tensors)
+        is_same = all(_contents(values[n]) == then for n, then in self.fixed.items())
+        if is_computed or not is_same or foreign_generators() != generators:
+            raise NotCompilable(CHANGED)
+        return Seen(without_graph(slope), roots, tensors)
 
 
-def outline(problem: Problem, signature: Signature) -> Outline:
-    return Outline(
-        signature.operations, signature.arguments, signature.layouts, _others(problem, signature)
-    )
+def _contents(x: Tensor) -> bytes:
+    return x.detach().reshape(-1).contiguous().view(torch.uint8).numpy().tobytes()
 
 
 def plan_key(problem: Problem, signature: Signature) -> Hashable:
-    return signature.key(), _others(problem, signature)
+    return signature.exact_key(), _options_key(problem)
 
 
-def _others(problem: Problem, signature: Signature) -> Hashable:
-    """All that a plan depends on, besides the signature's own key."""
+def _watched_options(problem: Problem) -> Hashable:
+    """Those of the plan, and those that decide what the field's first call is watched for."""
+    is_adaptive = problem.tolerance is not None
+    return _options_key(problem), is_adaptive, problem.options.switches, problem.field.seeks_jumps
+
+
+def _options_key(problem: Problem) -> Hashable:
+    """All that a plan depends on, besides the field."""
     stepper = problem.stepper
     options = problem.options
     method = stepper.tableau if isinstance(stepper, RungeKutta) else type(stepper)
-    # A tensor of integers may be an index, so its values are part of the plan.
-    indices = [x.numpy().tobytes() for x in signature.tensors if not x.is_floating_point()]
-    flags = signature.has_custom_backward, bool(options.per_sample), options.compile == "native"
-    return method, *flags, *indices
+    return method, bool(options.per_sample), options.compile == "native", torch.get_default_dtype()
 
 
 def remember(field: Field) -> None:

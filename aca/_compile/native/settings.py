@@ -16,6 +16,7 @@ from aca._compile.native.plan import Plan
 from aca._field.state import flatten
 from aca._options import TIME_OPTIONS, Options
 from aca._problem.problem import Problem
+from aca._problem.span import NO_RESET
 from aca._problem.timelines import BatchedTimeline, ScalarTimeline
 from aca._problem.tolerances import minds_peaks
 from aca.solvers.algebra import as_float
@@ -30,7 +31,8 @@ def engine_settings(
     """All but the state and the parameters. `problem` is fitted, and `tensors` are the field's."""
     options = problem.options
     given = EngineProblem(**vars(problem.limits))
-    given.point_to(**times._asdict())
+    given.point_to(**{k: v for k, v in times._asdict().items() if isinstance(v, np.ndarray)})
+    given.resets_width = times.reset_times.shape[1]
     given.stops_width = times.stops.shape[1]
     given.jumps_width = times.jumps.shape[1]
     given.outputs_width = times.outputs.shape[1]
@@ -80,6 +82,17 @@ class Times(NamedTuple):
     """Those of the engine. Each sample's last is its end, which may need a further column."""
     given_outputs: np.ndarray
     """Those of the user. Without `t_eval`, the end is the one output."""
+    reset_times: np.ndarray
+    reset_variants: np.ndarray
+    """For each of `reset_times`, a position in `reset_indices`."""
+    reset_indices: list[int]
+    """The indices of `jump_t` that `on_jump` is called with, in any sample."""
+
+    def middles(self) -> np.ndarray:
+        """The true time in the middle of each interval that ends at a stop, for each sample."""
+        direction, start, end = self.spans.T[:3]
+        edges = np.vstack([start, np.minimum(self.stops.T, end)])
+        return direction * (edges[:-1] + edges[1:]) / 2
 
     @classmethod
     def of(cls, problem: Problem) -> Times:
@@ -92,10 +105,24 @@ class Times(NamedTuple):
             columns, tables = _of_batch(timeline)
         spans = np.stack(np.broadcast_arrays(*columns), -1).reshape(-1, len(columns))
         samples = len(spans)
-        stops, jumps, given = (x.reshape(samples, x.size // samples) for x in tables)
-        outputs = _with_ends(given, ends=spans[:, 2:3])
-        arrays = (spans, stops, jumps, outputs, given)
-        return cls._make(np.ascontiguousarray(x, float) for x in arrays)
+        stops, jumps, keys, given, resets = (x.reshape(samples, x.size // samples) for x in tables)
+        outputs = _with_ends(keys, ends=spans[:, 2:3])
+        reset_times, reset_variants, reset_indices = _resets_among(stops, resets.astype(int))
+        arrays = (spans, stops, jumps, outputs, given, reset_times)
+        spans, stops, jumps, outputs, given, reset_times = (x.astype(float, "C") for x in arrays)
+        return cls(spans, stops, jumps, outputs, given, reset_times, reset_variants, reset_indices)
+
+
+def _resets_among(
+    stops: np.ndarray, resets: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, list[int]]:
+    """The last three fields of `Times`. `resets` has the index at each stop, or no columns."""
+    is_reset = resets != NO_RESET
+    order = np.argsort(~is_reset, axis=1, kind="stable")[:, : is_reset.sum(1).max()]
+    times = np.where(is_reset, stops[:, : resets.shape[1]], np.inf)
+    indices = np.unique(resets[is_reset])
+    variants = np.searchsorted(indices, np.take_along_axis(resets, order, 1))
+    return np.take_along_axis(times, order, 1), variants.astype(np.int64, "C"), indices.tolist()
 
 
 def _with_ends(outputs: np.ndarray, ends: np.ndarray) -> np.ndarray:
@@ -108,20 +135,23 @@ def _with_ends(outputs: np.ndarray, ends: np.ndarray) -> np.ndarray:
 def _of_one(
     timeline: ScalarTimeline, first_step: float
 ) -> tuple[list[ArrayLike], list[np.ndarray]]:
-    """The columns of `Times.spans`, and the other three tables."""
+    """The columns of `Times.spans`, and the tables that `Times.of` names."""
     sign = timeline.direction
     spacing = timeline.spacing.value if timeline.spacing else 0.0
     outputs = [timeline.end] if timeline.outputs is None else [x.value for x in timeline.outputs]
     tables = [np.sort(sign * np.array([*x])) for x in (timeline.stops, timeline.jumps, outputs)]
+    tables += [tables[-1], np.empty(0)]
     return [sign, sign * timeline.start, sign * timeline.end, first_step, spacing], tables
 
 
 def _of_batch(timeline: BatchedTimeline) -> tuple[list[ArrayLike], list[np.ndarray]]:
-    """The columns of `Times.spans`, and the other three tables."""
+    """Likewise. An output that reads the state after a reset has a key just after its time."""
     end = timeline.end
     columns = timeline.direction, timeline.start, end, timeline.first_step, timeline.spacing
-    outputs = end[..., None] if timeline.output_keys is None else timeline.output_keys
-    tables = timeline.stops.movedim(0, -1), timeline.jumps, outputs
+    keys = end[..., None] if timeline.output_keys is None else timeline.output_keys
+    outputs = keys if timeline.outputs is None else timeline.outputs.movedim(0, -1)
+    resets = None if timeline.resets is None else timeline.resets.movedim(0, -1)
+    tables = timeline.stops.movedim(0, -1), timeline.jumps, keys, outputs, resets
     return (
         [0.0 if x is None else x.detach().numpy() for x in columns],
         [np.empty(0) if x is None else x.numpy() for x in tables],

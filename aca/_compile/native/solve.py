@@ -12,24 +12,32 @@ import numpy as np
 import torch
 
 from aca._compile.cache import NotCompilable
-from aca._compile.native.call import OUTCOME, EngineProblem, Paths, with_inputs
+from aca._compile.native.call import (
+    OUTCOME,
+    EngineProblem,
+    Paths,
+    constants,
+    with_inputs,
+)
 from aca._compile.native.function import Attach, NativeTape, split
-from aca._compile.native.plan import Plan, find_plan
+from aca._compile.native.plan import Plan, find_plan, look_at
 from aca._compile.native.recheck import (
     CHANGED,
-    Outline,
-    outline,
+    Guard,
+    Seen,
     plain_autograd,
-    plan_key,
-    record_again,
 )
+from aca._compile.native.resets import Records, record_resets
 from aca._compile.native.settings import Times, copied_options, engine_settings
+from aca._compile.native.signals import Read, knots_of, reading_placeholders, table_of
 from aca._compile.native.tables import Rows
-from aca._compile.signature import evaluate_and_record
+from aca._field.field import FieldTraits
 from aca._field.inference import ordinary
 from aca._options import changed
 from aca._problem.defaults import fit_to_field, scales_atol
-from aca._problem.problem import BatchedProblem, Chord, Problem, ScalarProblem
+from aca._problem.problem import BatchedProblem, Chord, Located, Problem, ScalarProblem
+from aca._problem.span import Knots
+from aca._problem.timelines import BatchedTimeline, ScalarTimeline
 from aca._solution import Solution, reported_dtype
 from aca._stats import Stats
 from aca._stepping.batched import failures
@@ -37,13 +45,12 @@ from aca._stepping.batched.clock import is_finite
 from aca._stepping.batched.failures import Failure
 from aca._stepping.failures import why_stalled
 from aca._stepping.readout import read_out_afterwards
-from aca.solvers.algebra import Scalar, is_autocast
+from aca.solvers.algebra import Scalar, State
 from aca.solvers.rosenbrock import Rosenbrock
 from aca.solvers.runge_kutta import RungeKutta
 
 _UNSERVED = (
     "event",
-    "on_jump",
     "mass",
     "norm",
     "callback",
@@ -61,83 +68,154 @@ _MOST_STIFF_STATES = 256  # a stiff step inverts a dense matrix
 class Admitted:
     """What a native solve leaves on its field, so that the next one can skip the checks."""
 
-    outline: Outline
+    guard: Guard
+    traits: FieldTraits
     plan: Plan
-    timeline: object
+    timeline: ScalarTimeline | BatchedTimeline
+    knots: tuple[Knots, ...]
+    located: Located | None
+    """These three are the problem's, once its signals and switches have been given stops."""
+    witness: list[object] | None
+    """All that decided those stops. None if the field has no comparison and reads no signal."""
     times: Times
     first_time: Scalar
     copied_options: dict[str, object]
     settings: EngineProblem | None
     """None if they depend on the start, as a default `atol` does."""
 
+    def with_stops(self, problem: Problem) -> Problem:
+        """The problem with the stops that were located, if it has the times that they were for."""
+        plain = self.timeline if self.located is None else self.located.plain_timeline
+        if problem.timeline is not plain:
+            raise NotCompilable(CHANGED)
+        return replace(problem, timeline=self.timeline, knots=self.knots, located=self.located)
+
 
 class NativeSolve:
     """Making it evaluates the field once, which gives this solve's constants."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, may_differentiate: bool) -> None:
+        self._may_differentiate = may_differentiate
+        self.problem = problem
         with plain_autograd():
             if any(x.is_inference() for x in problem.z0):
-                problem = replace(problem, z0=ordinary(problem.z0))
-            self._admit(problem)
+                self.problem = replace(problem, z0=ordinary(problem.z0))
+            earlier: Admitted | None = problem.field.admitted
+            if earlier is None:
+                self._learn()
+            else:
+                self._recheck(earlier)
 
-    def _admit(self, problem: Problem) -> None:
-        """Find the plan and the settings, taking from an earlier solve all that still holds."""
+    def _learn(self) -> None:
+        """Find the plan and the settings, and note what a later solve must check."""
+        problem = self.problem
         field = problem.field
-        earlier: Admitted | None = field.admitted
-        if earlier is not None and earlier.timeline is problem.timeline:
-            times = earlier.times
-            t = earlier.first_time
-            settings = earlier.settings
+        self._read_options()
+        look = look_at(problem, self._first_time, self._times.reset_indices)
+        self._plan = find_plan(problem, look, self._first_time)
+        roots = [look.signature.values[number] for number in self._plan.field.roots]
+        self._take(Seen(look.slope, roots, look.signature.tensors), look.reads, look.records)
+        self._settings = self._fitted_settings()
+
+        guard = Guard.of(problem, look.log, self._seen)
+        may_jump = field.traits.may_jump
+        # Whether a comparison of the state is a switch depends on all values, so no guard can tell.
+        if guard is not None and not (may_jump and self._plan.deciding_places is None):
+            self._admit(guard, self._witness() if may_jump else None)
+
+    def _recheck(self, earlier: Admitted) -> None:
+        """Take from an earlier solve all that still holds. Raise if its plan does not."""
+        if earlier.witness is not None:
+            self.problem = earlier.with_stops(self.problem)
+        problem = self.problem
+        has_same_options = earlier.timeline is problem.timeline
+        if has_same_options:
+            self._times = earlier.times
+            self._first_time = earlier.first_time
             self._copied = earlier.copied_options
         else:
-            _refuse_options(problem)
-            times = Times.of(problem)
-            t = problem.timeline.first_time()
-            settings = None
-            self._copied = copied_options(problem.options)
-
-        if earlier is None:
-            self._slope, signature = evaluate_and_record(field, t, problem.z0)
-        else:
-            self._slope, signature = record_again(earlier.outline, field, t, problem.z0)
-        if signature.obstacle or is_autocast(problem.z0[0]):
-            raise NotCompilable(signature.obstacle or "autocast is on")
-
-        if earlier is None:
-            plan = find_plan(problem, plan_key(problem, signature), t)
-        elif field.traits.may_jump or earlier.outline != outline(problem, signature):
-            # Whether a comparison is a switch depends on the values, so that is always looked into.
+            self._read_options()
+            # The same calls show the same traits. Only a clock shows in the values.
+            problem.field.traits = earlier.traits._replace(has_clock=None)
+            problem.field.watches_next_call = False
+        self._plan = earlier.plan
+        with reading_placeholders() as reads:
+            seen = earlier.guard.look_again(problem, self._first_time)
+        records = record_resets(problem, self._times.reset_indices)
+        if records.key() != self._plan.resets_key:
             raise NotCompilable(CHANGED)
-        else:
-            plan = earlier.plan
+        self._take(seen, reads, records)
+        if earlier.witness is not None and self._witness() != earlier.witness:
+            raise NotCompilable(CHANGED)
 
-        if settings is None:
-            fitted = fit_to_field(problem, self._slope)
-            settings = engine_settings(fitted, plan, times, signature.tensors)
-            is_lasting = problem.tolerance is None or not scales_atol(problem)
-            field.admitted = Admitted(
-                outline=outline(problem, signature),
-                plan=plan,
-                timeline=problem.timeline,
-                times=times,
-                first_time=t,
-                copied_options=self._copied,
-                settings=settings if is_lasting else None,
-            )
-        self._problem = problem
-        self._plan = plan
-        self._times = times
-        self._settings = settings
-        self._roots = [signature.values[number] for number in plan.field.roots]
+        if has_same_options and earlier.settings is not None:
+            self._settings = earlier.settings
+        else:
+            self._settings = self._fitted_settings()
+            self._admit(earlier.guard, earlier.witness)
+
+    def _read_options(self) -> None:
+        problem = self.problem
+        _refuse_options(problem)
+        self._times = Times.of(problem)
+        self._first_time = problem.timeline.first_time()
+        self._copied = copied_options(problem.options)
+
+    def _take(self, seen: Seen, reads: list[Read], records: Records) -> None:
+        resets = self._plan.resets
+        self._seen = seen
+        self._reads = reads
+        self._reset_roots = [] if resets is None else resets.roots(records)
+
+    def _fitted_settings(self) -> EngineProblem:
+        fitted = fit_to_field(self.problem, self._seen.slope)
+        return engine_settings(fitted, self._plan, self._times, self._seen.tensors)
+
+    def _admit(self, guard: Guard, witness: list[object] | None) -> None:
+        problem = self.problem
+        is_lasting = problem.tolerance is None or not scales_atol(problem)
+        problem.field.admitted = Admitted(
+            guard=guard,
+            traits=problem.field.traits,
+            plan=self._plan,
+            timeline=problem.timeline,
+            knots=problem.knots,
+            located=problem.located,
+            witness=witness,
+            times=self._times,
+            first_time=self._first_time,
+            copied_options=self._copied,
+            settings=self._settings if is_lasting else None,
+        )
+
+    def _inputs(self) -> State:
+        """All that the results depend on, in the order that `NativeTape` knows."""
+        reads = self._reads
+        samples = [x for read in reads for x in (read.signal.times, read.signal.values)]
+        return [*self.problem.z0, *self._seen.roots, *self._reset_roots, *samples]
+
+    def _witness(self) -> list[object]:
+        field = self._plan.field
+        records = self._may_differentiate and any(x.requires_grad for x in self._inputs())
+        per_sample = bool(self.problem.options.per_sample)
+        knots = knots_of(self._reads, self._times.spans, per_sample, records)
+        values = constants(field.fixed, self._seen.roots, np.float64)[self._plan.deciding_places]
+        return [records, values.tobytes(), *knots]
 
     def run(self, stats: Stats, solve_eagerly: Callable[..., Solution]) -> Solution:
-        problem = self._problem
+        problem = self.problem
         engine = self._plan.engine
         layout = problem.field.layout
-        inputs = [*problem.z0, *self._roots]
+        reads = self._reads
+        inputs = self._inputs()
         records = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-        given = with_inputs(self._settings, self._plan.field, problem.z0, self._roots)
+        given = with_inputs(self._settings, self._plan.field, problem.z0, self._seen.roots)
         z0 = given.arrays["z0"]
+        if self._plan.resets is not None:
+            self._plan.resets.give_to(given, self._reset_roots, z0.dtype)
+        if reads:
+            inputs.append(table_of(reads, self._times.middles(), layout.dtypes[0]))
+            self._plan.inputs.give_to(given, inputs[-1])
         paths = Paths(engine, given.samples)
         table = np.empty((given.outputs_width, *z0.shape), z0.dtype)
         outcomes = np.zeros(given.samples, OUTCOME)
@@ -168,12 +246,14 @@ class NativeSolve:
                 plan=self._plan,
                 problem=given,
                 paths=paths,
-                outcomes=outcomes,
+                reached=outcomes["outputs"].astype(np.int64),
                 rows=rows,
                 stats=stats,
                 layout=layout,
                 options=problem.options,
                 copied_options=self._copied,
+                knots=problem.knots,
+                snapshots=[read.snapshot(given.samples) for read in reads],
                 failed=failed,
                 solve=solve_eagerly,
             )
@@ -192,7 +272,7 @@ class NativeSolve:
 
     def _examine(self, paths: Paths, counts: np.ndarray, z0: np.ndarray) -> None:
         """Look at the steps in which the engine has found a jump, one of each sample at a time."""
-        problem = fit_to_field(self._problem, self._slope)
+        problem = fit_to_field(self.problem, self._seen.slope)
         assert problem.examiner is not None
         directions, starts, *_ = self._times.spans.T
         at_start = np.column_stack([z0, directions * starts])
@@ -218,7 +298,7 @@ class NativeSolve:
         sample = int((outcomes["accepted"] + outcomes["rejected"]).argmax())
         outcome = outcomes[sample]
         direction = float(self._times.spans[sample, 0])
-        field = self._problem.field
+        field = self.problem.field
         field.count = int(outcome["evaluations"])
         field.evaluated = 0  # the engine has made the first evaluation again
         field.calls.value += int(outcome["probes"])
@@ -231,9 +311,9 @@ class NativeSolve:
 
     def _raise_if_due(self, outcomes: np.ndarray, has_failed: np.ndarray) -> None:
         """Raise for the first sample that has failed, unless `on_failure` lets it stop."""
-        problem = self._problem
+        problem = self.problem
         batch_dims = int(problem.options.per_sample)
-        starts_badly = ~is_finite([*problem.z0, *self._slope], batch_dims).numpy().reshape(-1)
+        starts_badly = ~is_finite([*problem.z0, *self._seen.slope], batch_dims).numpy().reshape(-1)
         first = outcomes[has_failed.argmax()]
         h = float(first["h"])
         if starts_badly.any() and isinstance(problem, BatchedProblem):
@@ -257,7 +337,7 @@ class NativeSolve:
 
     def _reached_times(self, outcomes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`Solution.t` and `Solution.reached`."""
-        problem = self._problem
+        problem = self.problem
         times = self._times
         is_time = (times.given_outputs < math.inf).T
         reached = is_time & (np.arange(len(is_time))[:, None] < outcomes["outputs"])

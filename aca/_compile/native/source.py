@@ -50,12 +50,33 @@ template <class T>
 }}
 
 #include "exports.hpp"
+
+using T = Lanes;
+
+void evaluate_reset(ACA_UNUSED const Lanes* __restrict p, ACA_UNUSED const Real* s,
+                    ACA_UNUSED T* __restrict v) {{
+{reset_values}
+}}
+
+void pull_reset(ACA_UNUSED const Lanes* __restrict p, ACA_UNUSED const Real* s,
+                ACA_UNUSED const T* __restrict v, ACA_UNUSED T* __restrict g,
+                ACA_UNUSED T* __restrict q) {{
+{reset_pullbacks}
+}}
 """
 
 
+class Function(NamedTuple):
+    """A function to generate."""
+
+    lowered: Lowered
+    is_wanted: np.ndarray
+    """For each parameter, whether it needs a gradient."""
+
+
 def source(
-    field: Lowered,
-    is_wanted: np.ndarray,
+    function: Function,
+    reset: Function | None,
     members: list[int],
     stepper: Stepper,
     real: str,
@@ -64,29 +85,25 @@ def source(
     """The text to compile.
 
     Args:
-        field: The instructions.
-        is_wanted: For each parameter, whether it needs a gradient.
+        function: The field.
+        reset: `on_jump`, if the solve calls it.
         members: For each member of the state, the number of elements in one sample.
         stepper: A Runge-Kutta method, or Rodas5P.
         real: "float" or "double".
         lanes: How many samples are computed at once.
     """
-    values: list[str] = []
-    pullbacks: list[str] = []
-    # As in torch, no pullback runs behind a detached value, where 0 * inf could make NaN.
-    pulled = set(map(id, _behind_slope(field, _differentiable)))
-    for instruction in _behind_slope(field, lambda x: range(len(x.operands))):
-        for value, pullback in _statements(instruction, is_wanted):
-            values.append(value)
-            pullbacks.append(pullback if id(instruction) in pulled else "")
-    if len(values) > _MOST_LOOPS:
-        raise NotCompilable(f"it has more than {_MOST_LOOPS} separate operations")
+    field = function.lowered
+    values, pullbacks = _bodies(function)
+    reset_values, reset_pullbacks = ("", "") if reset is None else _bodies(reset)
     sizes: dict[str, ArrayLike] = {
         "states": sum(members),
         "member_sizes": members,
         "parameters": len(field.shared),
         "slots": field.slots,
         "slope": field.slope,
+        "reset_parameters": 1 if reset is None else len(reset.lowered.shared),
+        "reset_slots": 1 + sum(members) if reset is None else reset.lowered.slots,
+        "reset_result": 1 if reset is None else reset.lowered.slope,
     }
     if isinstance(stepper, RungeKutta):
         header = "runge_kutta"
@@ -101,12 +118,30 @@ def source(
         constants="\n".join(_constant(name, value) for name, value in constants.items()),
         substep_limits=_literal(astuple(refinement.SUBSTEP_LIMITS)),
         stepper=header,
-        values="\n".join(values),
-        pullbacks="\n".join(filter(None, reversed(pullbacks))),
+        values=values,
+        pullbacks=pullbacks,
+        reset_values=reset_values,
+        reset_pullbacks=reset_pullbacks,
     )
 
 
-# The field
+# The field, or a reset
+
+
+def _bodies(function: Function) -> tuple[str, str]:
+    """The statements that compute the values, and those that pull back through them."""
+    field, is_wanted = function
+    values: list[str] = []
+    pullbacks: list[str] = []
+    # As in torch, no pullback runs behind a detached value, where 0 * inf could make NaN.
+    pulled = set(map(id, _behind_slope(field, _differentiable)))
+    for instruction in _behind_slope(field, lambda x: range(len(x.operands))):
+        for value, pullback in _statements(instruction, is_wanted):
+            values.append(value)
+            pullbacks.append(pullback if id(instruction) in pulled else "")
+    if len(values) > _MOST_LOOPS:
+        raise NotCompilable(f"it has more than {_MOST_LOOPS} separate operations")
+    return "\n".join(values), "\n".join(filter(None, reversed(pullbacks)))
 
 
 def _behind_slope(

@@ -209,6 +209,7 @@ def test_engine_under_the_sanitizers():
     script = (
         f"import pytest, sys; from aca._compile.native import library; library.FLAGS += {flags}; "
     )
-    script += "sys.exit(pytest.main(['-q', '-x', '-s', 'tests/compile/native/test_solves.py']))"
+    files = [f"tests/compile/native/test_{name}.py" for name in ("solves", "resets")]
+    script += f"sys.exit(pytest.main(['-q', '-x', '-s', *{files}]))"
     environment = os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)

@@ -10,7 +10,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import aca
+from aca._compile import cache
+from aca._compile.inductor import program
 from aca._compile.native import plan
+from aca._compile.native.function import NativeTape
 from aca._compile.native.pullback import pull_by_nodes
 from tests.helpers import as_traced, assert_same, gradients_of, leaf
 
@@ -92,7 +95,10 @@ def test_under_inference_mode(way, inside):
         assert_same(*(gradients_of(z.sum(), [z0, *func.parameters()]) for z in ends))
 
 
-def test_eager_backward_pass_under_inference_mode():
+@pytest.mark.parametrize("stalls", [False, True])
+def test_batched_backward_pass_under_inference_mode(stalls, monkeypatch):
+    if stalls:  # and so solves again eagerly
+        monkeypatch.setattr(NativeTape, "pull", lambda *_: None)
     func, z0 = Layer(), leaf([0.3, -1.0, 2.0])
     z = solver("solve", func, z0)(z0).z
     with torch.inference_mode():
@@ -176,3 +182,30 @@ def test_pulling_by_nodes_is_autograds_gradient():
         sum((a * b).sum() for a, b in zip(results, weights, strict=True)), inputs
     )
     assert_same(pull_by_nodes(results, weights, inputs), expected)
+
+
+NOT_NATIVE = {
+    "dense_output is set": (lambda t, z: -z, {"dense_output": True}),
+    "it has switches": (lambda t, z: torch.where(z > 0.5, -1.0, -2.0), {}),
+    "it draws random numbers": (lambda t, z: -z * torch.rand(()), {"method": "euler", "h": 0.5}),
+    "on_jump has no native form": (
+        lambda t, z: -z,
+        {"jump_t": [0.5], "on_jump": lambda t, z, index: z + z.item()},
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:func runs eagerly")
+@pytest.mark.parametrize("reason", NOT_NATIVE)
+def test_stats_tell_why_a_solve_is_not_native(reason, monkeypatch):
+    monkeypatch.setattr(program, "CACHE", cache.GraphCache())
+    monkeypatch.setattr(program, "compile_graph", as_traced)
+    func, options = NOT_NATIVE[reason]
+    stats = aca.solve(func, torch.ones((), requires_grad=True), options, compile=True).stats
+    assert stats.backend != "native"
+    assert reason in stats.why_not_native
+
+
+@pytest.mark.parametrize("compile", [True, False])
+def test_there_is_no_reason_if_it_is_native_or_was_not_asked_to_be(compile):
+    assert aca.solve(lambda t, z: -z, torch.ones(()), compile=compile).stats.why_not_native is None

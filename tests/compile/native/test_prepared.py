@@ -11,10 +11,12 @@ import threading
 import time
 import weakref
 
+import numpy as np
 import pytest
 import torch
 
 import aca
+from aca._compile import signature
 from tests.helpers import Decay, Net, gradients_of, leaf
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -52,6 +54,56 @@ def test_every_change_of_the_closure_is_seen():
     assert [math.exp(-2), 2 * math.exp(-2)] == value_and_gradient(
         prepared(torch.ones(())), held["k"]
     )
+
+
+class Sneaky:
+    """z' = -rate·t·z, whose slope at the start is zero whatever the rate is."""
+
+    def __init__(self):
+        self.array = np.array([1.0, 3.0])
+        self.table = [0.0] * 5000 + [1.0]
+        self.index = torch.tensor([0])
+        self.rates = torch.tensor([1.0, 3.0])
+        self.first = 0
+
+    def __call__(self, t, z):
+        return -self.read() * t * z
+
+
+# How the rate is read, and how it is changed from 1 to 3.
+CHANGES = {
+    "from_numpy": (lambda x: torch.from_numpy(x.array)[0], lambda x: x.array.fill(3)),
+    "an array": (lambda x: torch.tensor(x.array)[0], lambda x: x.array.fill(3)),
+    "a long list": (lambda x: x.table[-1], lambda x: x.table.__setitem__(-1, 3.0)),
+    "an index": (lambda x: x.rates[x.index][0], lambda x: x.index.numpy().fill(1)),
+    "a slice": (lambda x: x.rates[x.first :][0], lambda x: setattr(x, "first", 1)),
+    "through NumPy": (lambda x: x.rates[0], lambda x: x.rates.numpy().fill(3)),
+    "the strides": (lambda x: x.rates[0], lambda x: setattr(x, "rates", x.rates[1].expand(2))),
+    "the environment": (
+        lambda x: float(os.environ.get("RATE", 1)),
+        lambda x: os.environ.update(RATE="3"),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_change_that_the_first_slope_does_not_show_is_seen(name, monkeypatch):
+    monkeypatch.setenv("RATE", "1")
+    read, change = CHANGES[name]
+    func = Sneaky()
+    func.read = lambda: read(func)
+    prepared = aca.prepare(func, torch.ones(()), compile="native")
+    assert prepared(torch.ones(())).z.item() == pytest.approx(math.exp(-0.5), 1e-4)
+    change(func)
+    assert prepared(torch.ones(())).z.item() == pytest.approx(math.exp(-1.5), 1e-4)
+
+
+def test_later_calls_do_not_record_the_field_again(monkeypatch):
+    prepared = aca.prepare(Net(), torch.ones(3))
+    monkeypatch.delattr(signature.OperationLog, "watching")
+    assert prepared(torch.randn(3)).stats.backend == "native"
+    assert prepared(torch.randn(3), t1=2).stats.backend == "native"
+    assert aca.solve(prepared.func, torch.randn(3), compile=True).stats.backend == "native"
 
 
 def test_times_that_change_or_become_learned_are_read_again():

@@ -20,7 +20,7 @@ import torch.nn.functional as F
 from aca._compile.native import library, rules
 from aca._compile.native.call import EngineProblem, with_inputs
 from aca._compile.native.lowering import lower, rule_name
-from aca._compile.native.source import source
+from aca._compile.native.source import Function, source
 from aca._compile.signature import record
 from aca.solvers.methods import named_stepper
 from tests.compile.native.operations import BATCHED, ELEMENTWISE, OPERATIONS
@@ -106,9 +106,8 @@ def by_the_engine(dtype, lanes):
     field, z = lowered(dtype)
     sizes = list(map(len, z))
     real = "double" if dtype == torch.float64 else "float"
-    text = source(
-        field, np.zeros(len(field.shared), bool), sizes, named_stepper("euler"), real, lanes
-    )
+    function = Function(field, np.zeros(len(field.shared), bool))
+    text = source(function, None, sizes, named_stepper("euler"), real, lanes)
     exports = Path(__file__).with_name("derivatives.hpp").read_text().replace("#pragma once", "")
     built = library.load(text.replace('#include "exports.hpp"', exports))
     constants = with_inputs(EngineProblem(), field, z, []).arrays["shared"]

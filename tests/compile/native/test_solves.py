@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import aca
+from aca._compile.native.function import NativeTape
 from tests.helpers import assert_same, gradients_of, leaf, quick
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -125,6 +126,37 @@ def test_nested_float32_state_in_a_block_and_through_odeint():
 
 def growth(t, z, k):
     return k.exp() * z * z
+
+
+def by_is_grads_batched(solve, inputs):
+    z = solve(*inputs)
+    rows = torch.eye(z.numel()).view(-1, *z.shape)
+    return torch.autograd.grad(z, inputs, rows, is_grads_batched=True)
+
+
+def by_vmap(solve, inputs):
+    z = solve(*inputs)
+    rows = torch.eye(z.numel()).view(-1, *z.shape)
+    return torch.vmap(lambda row: torch.autograd.grad(z, inputs, row, retain_graph=True))(rows)
+
+
+def by_jacobian(solve, inputs):
+    found = torch.autograd.functional.jacobian(solve, inputs, vectorize=True)
+    return [x.flatten(0, 1) for x in found]
+
+
+def by_jacrev(solve, inputs):
+    return [x.flatten(0, 1) for x in torch.func.jacrev(solve, (0, 1))(*inputs)]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("way", [by_is_grads_batched, by_vmap, by_jacobian, by_jacrev])
+def test_jacobian_takes_one_forward_pass_and_stays_native(way, monkeypatch):
+    monkeypatch.delattr(NativeTape, "pull_eagerly")
+    z0, k, times = leaf([1.0, 2.0]), leaf([0.5, 3.0]), torch.tensor([0.5, 1])
+    prepared = aca.prepare(lambda t, z, k: -k * z, z0, NATIVE, args=(k,), t_eval=times)
+    expected = way(lambda z0, k: z0 * (-k * times[:, None]).exp(), (z0, k))
+    assert_same(list(way(lambda z0, k: prepared(z0, k).z, (z0, k))), list(expected), 1e-4)
 
 
 def test_second_derivatives_and_batched_cotangents():

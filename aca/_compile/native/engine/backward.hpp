@@ -5,24 +5,44 @@
 // and others a substep.
 #pragma once
 
+#include <algorithm>
+
 #include "error_control.hpp"
+#include "resets.hpp"
 
 // Where the gradients go. `of_shared` is summed over the samples; the others have a row for each.
 struct Gradients {
   Real *of_z0, *of_own;
   double* of_shared;
+  Real* of_resets_own;  // laid out as `Resets.own` is
+  double* of_resets_shared;
+  Real* of_inputs;  // likewise as `Inputs.table`
+};
+
+// The most that any of some samples has needed.
+struct Effort {
+  Count has_stalled, evaluations, refined;
 };
 
 class Backward {
  public:
-  Backward(const Problem& problem, const Path* paths, const Real* of_outputs, Outcome* outcomes)
-      : problem_(problem), paths_(paths), of_outputs_(of_outputs), outcomes_(outcomes) {}
+  // `reached` has for each sample how many outputs its forward pass came to.
+  Backward(const Problem& problem, const Path* paths, const Real* of_outputs, const Count* reached,
+           Effort* effort)
+      : problem_(problem),
+        paths_(paths),
+        of_outputs_(of_outputs),
+        reached_(reached),
+        effort_(*effort),
+        resetter_(problem) {}
 
   void run(Count first, const Gradients& gradients) {
     begin(first);
     while (propose()) {
       poll_(problem_);
       attempt();
+      move_input_gradients(gradients.of_inputs);
+      pull_resets(first, gradients);
     }
     for (int l = 0; l < kLanes && first + l < problem_.samples; ++l) finish(l, gradients);
   }
@@ -30,6 +50,8 @@ class Backward {
  private:
   struct Rewind {
     Count sample = 0, n = -1;  // the step that is being pulled back
+    Count stop = 0;            // the one that ends the attempt's interval
+    Count resets = 0;          // how many are still to come
     Count outputs = 0;         // how many are still to come
     Count outputs_before = 0;  // of those, how many precede the attempt
     double t0 = 0, t1 = 0;     // the attempt's ends
@@ -40,6 +62,7 @@ class Backward {
     Controller controller;
     double longest = 0;   // of the substeps, as a fraction
     double resolved = 0;  // the length that the last step's substeps reached, if that was short
+    Count refined = 0;    // steps
     Count spent = 0;      // evaluations in substeps
   };
 
@@ -55,14 +78,51 @@ class Backward {
       rewind.t0 = problem_.spans[rewind.sample].start;
       if (first + l >= problem_.samples) continue;
       // The steps after the last output that matters are skipped. They may have blown up.
-      rewind.outputs = static_cast<Count>(outcomes_[rewind.sample].outputs);
+      rewind.outputs = reached_[rewind.sample];
       while (rewind.outputs && is_zero(of_output(rewind, rewind.outputs - 1))) --rewind.outputs;
-      const std::vector<double>& times = paths_[rewind.sample].times;
-      const Count steps = static_cast<Count>(times.size()) - 1;
+      const double* times = paths_[rewind.sample].times();
+      const Count steps = paths_[rewind.sample].steps();
       rewind.n = rewind.outputs ? steps - 1 : -1;
       while (rewind.n >= 0 && times[rewind.n] >= output_time(rewind, rewind.outputs - 1))
         --rewind.n;
+      while (rewind.n >= 0 && reset_time(rewind, rewind.resets) <= times[rewind.n]) ++rewind.resets;
       controls_[l].begin(problem_, steps);
+    }
+  }
+
+  // The next attempt may lie in another interval. An idle lane has no gradient to move.
+  void move_input_gradients(Real* of_inputs) {
+    const Inputs& inputs = problem_.inputs;
+    for (Count j = 0; j < inputs.count; ++j) {
+      Lanes& gradient = gradient_.at[inputs.slots[j]];
+      for (int l = 0; l < kLanes; ++l) {
+        const Real share = lane(gradient, l);
+        if (share != 0) of_inputs[inputs.place(rewinds_[l].sample, rewinds_[l].stop, j)] += share;
+      }
+      gradient = Lanes{};
+    }
+  }
+
+  // Pulls back through the resets that lie between the step just pulled back and the one before.
+  void pull_resets(Count first, const Gradients& gradients) {
+    while (problem_.resets.times.width) {
+      Count due[kLanes];
+      for (int l = 0; l < kLanes; ++l) {
+        const Rewind& rewind = rewinds_[l];
+        const Count last = rewind.resets - 1;
+        const bool is_due =
+            last >= 0 && reset_time(rewind, last) >= paths_[rewind.sample].times()[rewind.n + 1];
+        due[l] = is_due ? last : Resetter::kNotDue;
+      }
+      if (!resetter_.choose_lanes(first, due)) return;
+      State input{};
+      for (int l = 0; l < kLanes; ++l) {
+        if (!resetter_.is_chosen(l)) continue;
+        Rewind& rewind = rewinds_[l];
+        input.load_lane(l, paths_[rewind.sample].before_reset(--rewind.resets));
+      }
+      resetter_.apply(input);
+      resetter_.pull(cotangent_, gradients.of_resets_own, gradients.of_resets_shared);
     }
   }
 
@@ -78,8 +138,12 @@ class Backward {
         const double earlier = -rewind.proposal.end;
         rewind.t0 = time_at(rewind, earlier), rewind.t1 = time_at(rewind, rewind.s);
         if (earlier > 0) whole_step_.read(l, earlier, row_);
-        const Real* checkpoint = &paths_[rewind.sample].states[rewind.n * kStates];
+        const Real* checkpoint = paths_[rewind.sample].state(rewind.n);
         stepper_.z0.load_lane(l, earlier > 0 ? row_ : checkpoint);
+        if (problem_.inputs.count) {
+          rewind.stop = problem_.stops.count_before(rewind.sample, time_at(rewind, 1));
+          problem_.inputs.load(p_, l, rewind.sample, rewind.stop);
+        }
       }
       interval_.set(problem_, rewind.sample, l, rewind.t0, rewind.t1);
     }
@@ -108,8 +172,8 @@ class Backward {
         move_on(rewind);
       }
       set_lane(splits, l, rewind.is_split && !was_split);
-      outcomes_[rewind.sample].evaluations = static_cast<double>(stepper_.evaluations);
     }
+    effort_.evaluations = std::max(effort_.evaluations, stepper_.evaluations);
     if (any(splits != 0)) keep_interpolant(splits != 0);
     cotangent_.take_where(accepts != 0, pulled_.cotangent);
     if (any(dies != 0)) cotangent_.take_where(dies != 0, State{});
@@ -178,7 +242,7 @@ class Backward {
     if (rewind.resolved > 0) first = rewind.resolved / length;
     rewind.controller = Controller(kDamps ? 0.5 : at_most(first, 0.5), kSubstepLimits);
     rewind.is_split = true, rewind.longest = 0;
-    ++outcomes_[rewind.sample].refined;
+    effort_.refined = std::max(effort_.refined, ++rewind.refined);
     return false;
   }
 
@@ -186,7 +250,7 @@ class Backward {
     Rewind& rewind = rewinds_[found.l];
     const Verdict verdict = rewind.controller.judge(-rewind.s, rewind.proposal, error_of(found));
     if (verdict == Verdict::kStalled || rewind.spent > problem_.neval_max) {
-      outcomes_[rewind.sample].failure = kStalled;
+      effort_.has_stalled = true;
       rewind.n = -1;
       return false;
     }
@@ -226,13 +290,16 @@ class Backward {
   }
 
   double time_at(const Rewind& rewind, double s) const {
-    const double* ends = &paths_[rewind.sample].times[rewind.n];
+    const double* ends = paths_[rewind.sample].times() + rewind.n;
     return s == 1 ? ends[1] : ends[0] + s * (ends[1] - ends[0]);
   }
   static double fraction(const Rewind& rewind, double t) {
     return (t - rewind.t0) / (rewind.t1 - rewind.t0);
   }
   static bool has_outputs(const Rewind& rewind) { return rewind.outputs_before < rewind.outputs; }
+  double reset_time(const Rewind& rewind, Count number) const {
+    return problem_.resets.times.at(rewind.sample, number);
+  }
   double output_time(const Rewind& rewind, Count row) const {
     return problem_.outputs.at(rewind.sample, row);
   }
@@ -249,8 +316,10 @@ class Backward {
   const Problem& problem_;
   const Path* paths_;
   const Real* of_outputs_;
-  Outcome* outcomes_;
+  const Count* reached_;
+  Effort& effort_;
 
+  Resetter resetter_;
   Poll poll_;
   Rewind rewinds_[kLanes];
   ErrorControl controls_[kLanes];

@@ -32,8 +32,8 @@ Count problem_size() { return sizeof(Problem); }
 
 Path* new_paths(Count samples) { return new (std::nothrow) Path[samples]; }
 void free_paths(Path* paths) { delete[] paths; }
-const double* step_times(const Path* paths, Count sample) { return paths[sample].times.data(); }
-const double* chords(const Path* paths, Count sample) { return paths[sample].chords.data(); }
+const double* step_times(const Path* paths, Count sample) { return paths[sample].times(); }
+const double* chords(const Path* paths, Count sample) { return paths[sample].chords(); }
 
 int solve(const Problem* problem, Path* paths, Count first, Count last, Count records,
           Real* outputs, Outcome* outcomes) {
@@ -44,14 +44,12 @@ int solve(const Problem* problem, Path* paths, Count first, Count last, Count re
 }
 
 int pull_back(const Problem* problem, const Path* paths, Count first, Count last,
-              const Real* of_outputs, Outcome* outcomes, Real* of_z0, Real* of_own,
-              double* of_shared) {
+              const Real* of_outputs, const Count* reached, Effort* effort,
+              const Gradients* gradients) {
   const auto body = [=](Backward& backward) {
-    for (Count block = first; block < last; block += kLanes) {
-      backward.run(block, {of_z0, of_own, of_shared});
-    }
+    for (Count block = first; block < last; block += kLanes) backward.run(block, *gradients);
   };
-  return with_worker<Backward>(body, *problem, paths, of_outputs, outcomes);
+  return with_worker<Backward>(body, *problem, paths, of_outputs, reached, effort);
 }
 
 // One evaluation at `z0`, and the pullback of `weights`, to compare with torch's.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "probes.hpp"
+#include "resets.hpp"
 
 class Forward {
  public:
@@ -11,26 +12,30 @@ class Forward {
         paths_(paths),
         records_(records),
         outputs_(outputs),
-        outcomes_(outcomes) {}
+        outcomes_(outcomes),
+        resetter_(problem) {}
 
   void run(Count first) {
     begin(first);
     if (problem_.is_adaptive) choose_first_steps();
+    apply_resets(first);
     while (propose()) {
       poll_(problem_);
       attempt();
+      apply_resets(first);
     }
     for (Clock& clock : clocks_) {
-      if (clock.outcome) pad_outputs(clock);
+      if (!clock.outcome) continue;
+      pad_outputs(clock);
+      paths_[clock.sample].keep(notes_[&clock - clocks_]);
     }
   }
 
  private:
-  static constexpr int kUsualSteps = 64;
-
   struct Clock {
-    Count sample = 0, stop = 0, output = 0;  // the last two are the next ones
-    Outcome* outcome = nullptr;              // none in a spare lane
+    Count sample = 0;
+    Count stop = 0, reset = 0, output = 0;  // the next of each
+    Outcome* outcome = nullptr;             // none in a spare lane
     double t = 0;
     bool is_running = false;
     Proposal proposal{};
@@ -52,13 +57,13 @@ class Forward {
       const Span& span = problem_.spans[clock.sample = problem_.sample_in(first, l)];
       clock.t = span.start;
       interval_.set(problem_, clock.sample, l, clock.t, clock.t);
+      if (span.start < span.end) load_inputs(clock, l);
       if (first + l >= problem_.samples) continue;
       clock.outcome = &outcomes_[clock.sample];
       clock.outcome->t = clock.t;
       clock.is_running = span.start < span.end;
-      paths_[clock.sample].times.reserve(kUsualSteps);
-      paths_[clock.sample].states.reserve(records_ * kUsualSteps * kStates);
-      paths_[clock.sample].times.push_back(clock.t);
+      notes_[l].clear();
+      notes_[l].times.push_back(clock.t);
       while (next_output(clock) <= clock.t)
         stepper_.z0.store_lane(l, output(clock, clock.output++));
     }
@@ -92,6 +97,31 @@ class Forward {
     }
   }
 
+  // Applies the resets that the lanes have come to. Several may share a time.
+  void apply_resets(Count first) {
+    while (problem_.resets.times.width) {
+      Count due[kLanes];
+      for (int l = 0; l < kLanes; ++l) {
+        const Clock& clock = clocks_[l];
+        const double time = problem_.resets.times.at(clock.sample, clock.reset);
+        due[l] = clock.is_running && time <= clock.t ? clock.reset : Resetter::kNotDue;
+      }
+      if (!resetter_.choose_lanes(first, due)) return;
+      for (int l = 0; l < kLanes; ++l) {
+        if (!resetter_.is_chosen(l)) continue;
+        ++clocks_[l].reset;
+        if (records_) append_input(notes_[l].before_resets, l);
+      }
+      resetter_.apply(stepper_.z0);
+      has_started_ = false;
+    }
+  }
+
+  void append_input(std::vector<Real>& states, int l) const {
+    states.resize(states.size() + kStates);
+    stepper_.z0.store_lane(l, &*(states.end() - kStates));
+  }
+
   // Returns whether any lane is running. The others take steps of length zero.
   bool propose() {
     bool is_any_running = false;
@@ -99,6 +129,7 @@ class Forward {
       Clock& clock = clocks_[l];
       clock.proposal = clock.is_running ? proposal(clock) : Proposal{clock.t, false};
       interval_.set(problem_, clock.sample, l, clock.t, clock.proposal.end);
+      if (clock.is_running) load_inputs(clock, l);
       is_any_running |= clock.is_running;
     }
     return is_any_running;
@@ -140,8 +171,8 @@ class Forward {
           clock.rough_steps.restart();
         }
       }
-      clock.outcome->evaluations = static_cast<double>(stepper_.evaluations);
-      clock.outcome->jacobians = static_cast<double>(stepper_.jacobians);
+      clock.outcome->evaluations = stepper_.evaluations;
+      clock.outcome->jacobians = static_cast<std::uint32_t>(stepper_.jacobians);
     }
     const Lanes examined = records_ && problem_.examines_all ? moves : rough;
     if (any(examined != 0)) note_jumps(examined, rough);
@@ -177,7 +208,7 @@ class Forward {
       Clock& clock = clocks_[l];
       if (lane(counts, l) < 2) continue;
       const double piece = lane(missed, l), count = lane(counts, l);
-      clock.outcome->probes += static_cast<double>(stages) + at_most(piece, count - 1);
+      clock.outcome->probes += static_cast<std::uint32_t>(stages + at_most(piece, count - 1));
       if (piece == count) continue;
       clock.longest = at_most(clock.longest, piece / count * (clock.proposal.end - clock.t));
       set_lane(errors, l, kMissedInput);
@@ -193,10 +224,10 @@ class Forward {
     const Lanes found = only(mask, examined);
     for (int l = 0; l < kLanes; ++l) {
       if (lane(examined, l) == 0) continue;
-      clocks_[l].outcome->probes += static_cast<double>(probes);
+      clocks_[l].outcome->probes += static_cast<std::uint32_t>(probes);
       if (lane(found, l) == 0) continue;
       ++clocks_[l].outcome->chords;
-      std::vector<double>& chords = paths_[clocks_[l].sample].chords;
+      std::vector<double>& chords = notes_[l].chords;
       for (const Lanes& x : z0.at) chords.push_back(lane(x, l));
       chords.push_back(lane(interval_.first, l));
       for (const Lanes& x : z1.at) chords.push_back(lane(x, l));
@@ -234,12 +265,8 @@ class Forward {
       has_interpolant_ = true;
       interpolant_.read(l, (t - clock.t) / (end - clock.t), output(clock, clock.output));
     }
-    Path& path = paths_[clock.sample];
-    path.times.push_back(end);
-    if (records_) {
-      path.states.resize(path.states.size() + kStates);
-      stepper_.z0.store_lane(l, &*(path.states.end() - kStates));
-    }
+    notes_[l].times.push_back(end);
+    if (records_) append_input(notes_[l].states, l);
     clock.outcome->t = clock.t = end;
     ++clock.outcome->accepted;
     clock.is_running = end < problem_.spans[clock.sample].end;
@@ -247,7 +274,7 @@ class Forward {
 
   // The outputs that were not reached repeat the last one that was, or else the start.
   void pad_outputs(const Clock& clock) {
-    clock.outcome->outputs = static_cast<double>(clock.output);
+    clock.outcome->outputs = static_cast<std::uint32_t>(clock.output);
     const Real* start = problem_.z0 + clock.sample * kStates;
     const Real* last = clock.output ? output(clock, clock.output - 1) : start;
     for (Count row = clock.output; row < problem_.outputs.width; ++row) {
@@ -258,6 +285,11 @@ class Forward {
   double next_stop(Clock& clock) const {
     while (problem_.stops.at(clock.sample, clock.stop) <= clock.t) ++clock.stop;
     return at_most(problem_.stops.at(clock.sample, clock.stop), problem_.spans[clock.sample].end);
+  }
+  void load_inputs(Clock& clock, int l) {
+    if (!problem_.inputs.count) return;
+    next_stop(clock);
+    problem_.inputs.load(p_, l, clock.sample, clock.stop);
   }
   double span(const Clock& clock) const {
     return problem_.spans[clock.sample].end - problem_.spans[clock.sample].start;
@@ -275,8 +307,10 @@ class Forward {
   Real* outputs_;
   Outcome* outcomes_;
 
+  Resetter resetter_;
   Poll poll_;
   Clock clocks_[kLanes];
+  Notes notes_[kLanes];
   Constants p_;
   Tolerance tolerance_;
   Interval interval_;

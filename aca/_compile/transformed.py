@@ -1,0 +1,178 @@
+"""A compiled solve under `torch.func.grad`, `vjp` or `jacrev`.
+
+Compiled code cannot read the tensors that those wrap. But a Function's `forward` is given them
+unwrapped, so the solve runs in there, on leaves of plain autograd. Its backward pass then runs once
+for each row of the Jacobian.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aca._compile.batches import flattened, for_each_row, unflattened
+from aca._errors import OptionError
+from aca._field.field import Call
+from aca._field.reach import Captured
+from aca._field.replayer import filled, with_cotangents
+from aca._field.side_effects import Bindings
+from aca._field.state import flatten, is_inexact, refill
+from aca._field.watchers import FunctionWatcher, TorchCall
+from aca._options import TIME_OPTIONS, Options, changed
+from aca._problem.problem import Problem
+from aca._solution import Solution
+from aca._torch.transforms import (
+    derivative_levels,
+    forward_mode_active,
+    has_graph,
+    transforms_active,
+    vmap_active,
+)
+from aca.solvers.algebra import State
+
+SolveCall = Callable[[Callable[..., Any], Any, Options], Solution]
+
+_ONCE = (
+    "compile cannot be combined with forward mode, vmap or second derivatives under torch.func. "
+    "It serves grad, vjp and jacrev. Pass compile=False for the others."
+)
+
+
+def solve_transformed(solve: SolveCall, problem: Problem) -> Solution:
+    """`solve(func, z0, options)` is the solve as it runs outside any transform."""
+    if derivative_levels() != 1 or vmap_active() or forward_mode_active():
+        raise OptionError(_ONCE)
+    if problem.options.dense_output:
+        raise OptionError("compile and dense_output cannot be combined under torch.func.")
+    inner = _InnerSolve(solve, problem)
+    results = _Solve.apply(inner, *inner.given)
+    return inner.with_results(list(results))
+
+
+class _InnerSolve:
+    def __init__(self, solve: SolveCall, problem: Problem) -> None:
+        self._solve = solve
+        self._problem = problem
+        call = problem.field.call
+        self._call = Call(call.func, call.args)
+        self._call.others = {
+            name: getattr(problem.options, name)
+            for name in changed(problem.options, "event", "on_jump", "on_event", "readout")
+        }
+        self._captured = Captured(self._call)
+        names = (*TIME_OPTIONS, "rtol", "atol", "mass")
+        self._values = {name: getattr(problem.options, name) for name in names}
+        found = [*problem.z0, *self._captured.tensors.values(), *flatten(self._values)]
+        self.given = list({id(x): x for x in found if _must_be_passed(x)}.values())
+        """The tensors that are wrapped, or that have a graph outside the transform."""
+        self._needs_grad = list(map(has_graph, self.given))
+
+    def run(self, unwrapped: State) -> State:
+        """The tensors of the solution, without their graph."""
+        pairs = zip(unwrapped, self._needs_grad, strict=True)
+        self._leaves = [x.detach().requires_grad_(needs_grad) for x, needs_grad in pairs]
+        swaps = dict(zip(map(id, self.given), self._leaves, strict=True))
+
+        def swapped(nest: Any) -> Any:
+            return refill(nest, [swaps.get(id(x), x) for x in flatten(nest)])
+
+        problem = self._problem
+        layout = problem.field.layout
+        with torch.enable_grad(), Bindings(self._captured).swapped(swaps):
+            others: dict[str, Any] = {name: _Checked(x) for name, x in self._call.others.items()}
+            options = replace(
+                problem.options, **swapped(self._values), **others, args=self._call.args
+            )
+            z0 = layout.nest(layout.demote(swapped(problem.z0)))
+            self._solution = self._solve(_Checked(self._call.func), z0, options)
+        self._results = list(filter(is_inexact, flatten(self._fields())))
+        return [x.detach() for x in self._results]
+
+    def with_results(self, results: State) -> Solution:
+        fields = self._fields()
+        new = iter(results)
+        leaves = [next(new) if is_inexact(x) else x for x in flatten(fields)]
+        return replace(self._solution, **refill(fields, leaves), _evaluate=None)
+
+    def pull(self, flat: Tensor) -> Tensor:
+        """From the results' cotangents to the gradients of the leaves, each flattened."""
+        results, weights = with_cotangents(self._results, [*unflattened(flat, self._results)])
+        wanted = [x for x in self._leaves if x.requires_grad]
+        found = torch.autograd.grad(results, wanted, weights, retain_graph=True, allow_unused=True)
+        return flattened(filled(list(found), wanted))
+
+    def gradients(self, flat: Tensor) -> list[Tensor | None]:
+        found = iter(unflattened(flat, [x for x in self._leaves if x.requires_grad]))
+        return [next(found) if x.requires_grad else None for x in self._leaves]
+
+    def _fields(self) -> dict[str, Any]:
+        names = ("t", "z", "z1", "event_t", "event_times", "switch_times")
+        return {name: getattr(self._solution, name) for name in names}
+
+
+class _Checked:
+    """A function of the user's. It raises at a wrapped tensor, which would count as a constant."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.__self__ = getattr(function, "__self__", function)  # by which a native solve knows it
+
+    def __call__(self, *args: object) -> Any:
+        with FunctionWatcher(_refuse_wrapped):
+            return self.function(*args)
+
+
+def _refuse_wrapped(call: TorchCall) -> object:
+    # The function may run transforms of its own.
+    if not transforms_active() and any(map(_is_wrapped, call.operands)):
+        raise OptionError(
+            "func uses a tensor of torch.func's that is out of reach, as it is deep in a large "
+            "container. Pass it in args, or pass compile=False."
+        )
+    return call.run()
+
+
+def _is_wrapped(x: object) -> bool:
+    return isinstance(x, Tensor) and torch.func.debug_unwrap(x) is not x
+
+
+def _must_be_passed(x: object) -> bool:
+    return _is_wrapped(x) or (isinstance(x, Tensor) and x.requires_grad)
+
+
+class _Solve(torch.autograd.Function):
+    @staticmethod
+    def forward(inner: _InnerSolve, *unwrapped: Tensor) -> tuple[Tensor, ...]:
+        return tuple(inner.run(list(unwrapped)))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: object) -> None:
+        ctx.inner, *given = inputs
+        ctx.save_for_backward(*given)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
+        flat = _Pull.apply(ctx.inner, flattened(list(cotangents)), *ctx.saved_tensors)
+        return None, *ctx.inner.gradients(flat)
+
+
+class _Pull(torch.autograd.Function):
+    """It is given the solve's inputs too, so that a second derivative by any of them raises."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(inner: _InnerSolve, flat: Tensor, *_: Tensor) -> Tensor:
+        return for_each_row(inner.pull, flat)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: object) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> None:
+        raise OptionError(_ONCE)
