@@ -14,7 +14,7 @@ gpu_check     the device tests and the eager speed in a time limit; it has a com
 
 What they share:
 
-workloads, models, hidden          the problems
+workloads, inputs, models, hidden  the problems
 contenders, cvodes, diffrax_race   the solvers; `jax_solver` runs in diffrax's process
 loops                              the loops that a user would write in place of a solver
 gradients, memory, contest         the measuring
@@ -24,7 +24,10 @@ report, plotting, targets          the results
 EXPLICIT_WORKLOADS = ("tiny", "series", "flow", "conv", "pde")
 """The workloads that dopri5 solves with no further options, so that every peer can run them."""
 
-SMALL_WORKLOADS = ("predators", "tiny", "hires", "kinetics", "irregular", "ensemble")
+SMALL_WORKLOADS = (
+    *("dosing", "driven", "predators", "tiny"),
+    *("hires", "kinetics", "irregular", "ensemble"),
+)
 """Those that the native back end solves."""
 
 LARGE_WORKLOADS = ("series", "flow", "conv", "pde", "diffusion")

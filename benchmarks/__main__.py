@@ -14,8 +14,8 @@ import torch
 
 from benchmarks.contenders import CONTENDERS
 from benchmarks.contest import Settings
+from benchmarks.inputs import WORKLOADS
 from benchmarks.report import environment
-from benchmarks.workloads import WORKLOADS
 
 STUDIES = {
     "speed": "speed",

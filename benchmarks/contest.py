@@ -29,8 +29,9 @@ from benchmarks.gradients import (
     gradient_error,
     reference_gradient,
 )
+from benchmarks.inputs import make
 from benchmarks.memory import measure
-from benchmarks.workloads import State, Workload, make
+from benchmarks.workloads import State, Workload
 
 Stopwatch = Callable[[], float]
 """Runs something once and returns the seconds that it took."""

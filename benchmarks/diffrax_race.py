@@ -31,6 +31,7 @@ class Problem(NamedTuple):
     parameters: list[np.ndarray]
     buffers: list[np.ndarray]
     times: np.ndarray  # (T,), or (T, B) if they differ by sample
+    jump_times: np.ndarray | None  # (doses, B)
     per_sample: bool
     solver: str
     rtol: float
@@ -83,12 +84,14 @@ class DiffraxProcess:
 
 def _as_problem(name: str, workload: Workload, solver: str) -> Problem:
     device = workload.times.device
+    jump_times = workload.options.get("jump_t")
     return Problem(
         name,
         _arrays(workload.z0 if isinstance(workload.z0, tuple) else [workload.z0]),
         _arrays(workload.func.parameters()),
         _arrays(workload.func.buffers()),
         workload.times.cpu().numpy(),
+        jump_times.cpu().numpy() if isinstance(jump_times, Tensor) else None,
         bool(workload.options.get("per_sample")),
         solver,
         workload.rtol,

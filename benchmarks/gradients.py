@@ -1,4 +1,4 @@
-"""One forward and backward pass, and its error against a float64 reference that uses no `aca`."""
+"""One forward and backward pass, and its error against a float64 reference by another solver."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 
+from benchmarks.inputs import Shaker
 from benchmarks.workloads import State, Workload, loss
 
 Solver = Callable[[Workload], State]
@@ -51,8 +52,10 @@ def converted(workload: Workload, **to: Any) -> Workload:
     z0 = nest_like(workload.z0, [part.to(**to) for part in members(workload.z0)])
     # A deep copy of a buffer copies its storage, which the stand-in device cannot do.
     clones = {id(buffer): buffer.clone() for buffer in workload.func.buffers()}
-    func = copy.deepcopy(workload.func, clones).to(**to)
-    return replace(workload, func=func, z0=z0, times=workload.times.to(**to))
+    func, options = copy.deepcopy((workload.func, workload.options), clones)  # with any methods
+    options = {name: x.to(**to) if isinstance(x, Tensor) else x for name, x in options.items()}
+    times = workload.times.to(**to)
+    return replace(workload, func=func.to(**to), z0=z0, times=times, options=options)
 
 
 def differentiate(solver: Solver, workload: Workload) -> Gradient:
@@ -109,7 +112,8 @@ def reference_gradient(
     exact = converted(workload, dtype=torch.float64)
     exact = replace(exact, rtol=exact.rtol * TIGHTENING, atol=exact.atol * TIGHTENING)
     fixed_steps: dict[str, object] = {"method": "rk4", "options": {"step_size": h}}
-    exact = replace(exact, options={} if h is None else fixed_steps)
+    doses = {name: x for name, x in exact.options.items() if name in ("jump_t", "on_jump")}
+    exact = replace(exact, options=doses if h is None else fixed_steps)
     if cache is None:
         return compute(exact)
     path = cache / f"{_fingerprint(exact)}.pt"
@@ -150,16 +154,28 @@ def _solve_on_one_clock(workload: Workload) -> Tensor:
             options={"norm": lambda error: error.square().mean(1).max().sqrt()},
         )[-1]
 
+    # Each sample's outputs and doses, in the order of their times.
+    outputs = len(workload.times)
+    jump_t = cast(Tensor, workload.options.get("jump_t", workload.times[:0]))
+    times, rows = torch.cat([workload.times, jump_t]).sort(dim=0, stable=True)
     path = list(members(workload.z0))
-    for start, end in pairwise(workload.times):
-        path.append(checkpoint(partial(advance, start, end), path[-1], use_reentrant=True))
-    return torch.stack(path[1:])
+    for (start, end), row in zip(pairwise(times), rows[1:], strict=True):
+        z = checkpoint(partial(advance, start, end), path[-1], use_reentrant=True)
+        if len(jump_t):
+            on_jump = cast(Callable[..., Tensor], workload.options["on_jump"])
+            dosed = on_jump(end, z, (row - outputs).clamp(min=0))
+            z = torch.where((row >= outputs)[:, None], dosed, z)
+        path.append(z)
+    return torch.stack(path).take_along_dim(rows.argsort(0)[1:outputs, :, None], 0)
 
 
 def _advance(workload: Workload, span: Tensor, *parts: Tensor) -> tuple[Tensor, ...]:
     z = nest_like(workload.z0, parts)
+    options = workload.options
+    if isinstance(workload.func, Shaker):  # its steps must land on the samples
+        options = {"options": {"step_t": workload.func.force.times}}
     paths = torchdiffeq.odeint(
-        workload.func, z, span, rtol=workload.rtol, atol=workload.atol, **workload.options
+        workload.func, z, span, rtol=workload.rtol, atol=workload.atol, **options
     )
     return tuple(path[-1] for path in members(paths))
 

@@ -19,7 +19,7 @@ Array = Any
 Weights = list[Array]  # in the order of the PyTorch module's parameters()
 
 _ROOMY_MAX_STEPS = 256
-_STIFF_MAX_STEPS = {"kinetics": 4096, "hires": 4096, "diffusion": 4096}
+_MORE_MAX_STEPS = dict.fromkeys(["kinetics", "hires", "diffusion", "driven"], 4096)
 _TUNING_ROUNDS = 4
 
 
@@ -64,7 +64,21 @@ def _robertson(t: Array, state: list[Array], args: tuple[Weights, list[Array]]) 
     return [jnp.stack([r3 - r1, r1 - r2 - r3, r2])]
 
 
+def _drug(t: Array, state: list[Array], args: tuple[Weights, list[Array]]) -> list[Array]:
+    """For one sample."""
+    (gut, blood), (uptake, capacity, half) = state[0], jnp.exp(args[0][0])
+    return [jnp.stack([-uptake * gut, uptake * gut - capacity * blood / (half + blood)])]
+
+
+def _shaker(t: Array, state: list[Array], args: tuple[Weights, list[Array]]) -> list[Array]:
+    (x, v), (stiffness, damping, hardening) = state[0], args[0][0]
+    force = diffrax.LinearInterpolation(*args[1]).evaluate(t)
+    return [jnp.stack([v, force - stiffness * x - damping * v - hardening * x**3])]
+
+
 FIELDS: dict[str, Callable[..., list[Array]]] = {
+    "dosing": _drug,
+    "driven": _shaker,
     "tiny": _autonomous,
     "series": _autonomous,
     "flow": _flow,
@@ -92,6 +106,9 @@ def _solve(
     buffers: list[Array],
 ) -> tuple[list[Array], Array, Array, Array]:
     """The outputs, whether it succeeded, and the accepted and rejected steps."""
+    controller: Any = diffrax.PIDController(problem.rtol, problem.atol, norm=_largest_rms)
+    if problem.name == "driven":  # its steps land on the samples, as ours do
+        controller = diffrax.ClipStepSizeController(controller, step_ts=buffers[0])
     solution = diffrax.diffeqsolve(
         diffrax.ODETerm(FIELDS[problem.name]),
         getattr(diffrax, problem.solver)(scan_kind=tuning.scan_kind),
@@ -101,7 +118,7 @@ def _solve(
         y0=z0,
         args=(weights, buffers),
         saveat=diffrax.SaveAt(ts=times[1:]) if len(times) > 2 else diffrax.SaveAt(t1=True),
-        stepsize_controller=diffrax.PIDController(problem.rtol, problem.atol, norm=_largest_rms),
+        stepsize_controller=controller,
         adjoint=diffrax.RecursiveCheckpointAdjoint(checkpoints=tuning.max_steps),
         max_steps=tuning.max_steps,
         throw=False,  # raising from compiled code costs time; the status is read afterwards
@@ -111,11 +128,39 @@ def _solve(
     return (solution.ys, succeeded, *steps)
 
 
+def _solve_with_doses(
+    problem: Problem,
+    tuning: Tuning,
+    times: Array,
+    z0: list[Array],
+    weights: Weights,
+    schedule: list[Array],
+) -> tuple[list[Array], Array, Array, Array]:
+    """For one sample, by one solve from each dose to the next. The steps are the longest one's."""
+    doses, dose_times = schedule
+    edges = jnp.concatenate([times[:1], jnp.minimum(dose_times, times[-1]), times[-1:]])
+
+    def until_next_dose(z: Array, given: tuple[Array, ...]) -> tuple[Array, tuple[Array, ...]]:
+        start, end, dose = given
+        within = jnp.concatenate([start[None], jnp.clip(times[1:], start, end), end[None]])
+        (path,), *facts = _solve(problem, tuning, within, [z], weights, [])
+        is_read = (times[1:] > start) & (times[1:] <= end)
+        return path[-1].at[0].add(dose), (jnp.where(is_read[:, None], path[:-1], 0), *facts)
+
+    intervals = edges[:-1], edges[1:], jnp.append(doses, 0)
+    _, (outputs, succeeded, accepted, rejected) = jax.lax.scan(until_next_dose, z0[0], intervals)
+    longest = jnp.argmax(accepted + rejected)
+    return [outputs.sum(0)], succeeded.all(), accepted[longest], rejected[longest]
+
+
 def _loss(
     problem: Problem, tuning: Tuning, z0: list[Array], weights: Weights, buffers: list[Array]
 ) -> tuple[Array, tuple[Array, Array, Array]]:
     solve: Any = partial(_solve, problem, tuning)
-    if problem.per_sample:
+    if problem.jump_times is not None:
+        solve = jax.vmap(partial(_solve_with_doses, problem, tuning), (1, 0, 0, 1))
+        buffers = [*buffers, jnp.array(problem.jump_times)]
+    elif problem.per_sample:
         times_axis = 1 if problem.times.ndim == 2 else None
         weights_axis = 0 if problem.name in ("kinetics", "ensemble") else None  # own parameters
         solve = jax.vmap(solve, (times_axis, 0, weights_axis, None))
@@ -153,7 +198,7 @@ class JittedPass:
 
 def fastest_pass(problem: Problem, tune: bool) -> JittedPass:
     """Tuning tells diffrax its own step count, which sizes its buffers and which no user knows."""
-    roomy = JittedPass(problem, Tuning(_STIFF_MAX_STEPS.get(problem.name, _ROOMY_MAX_STEPS)))
+    roomy = JittedPass(problem, Tuning(_MORE_MAX_STEPS.get(problem.name, _ROOMY_MAX_STEPS)))
     if not tune:
         return roomy
     snug = roomy.outcome.accepted + roomy.outcome.rejected + 1

@@ -17,9 +17,9 @@ from benchmarks.contenders import CONTENDERS, entered
 from benchmarks.contest import Result, Settings, compete, pass_stopwatch
 from benchmarks.diffrax_race import METHOD, Peer, race
 from benchmarks.gradients import converted
+from benchmarks.inputs import make
 from benchmarks.report import legend, notes, results_table, table, three_digits
 from benchmarks.targets import targets_table
-from benchmarks.workloads import make
 
 # Inductor keeps its precompiled headers under the temporary folder, wherever its cache is.
 _CACHE_VARIABLES = (

@@ -8,8 +8,8 @@ from typing import Literal
 
 from benchmarks import EXPLICIT_WORKLOADS
 from benchmarks.contest import Result
+from benchmarks.inputs import WORKLOADS
 from benchmarks.report import MIB, table
-from benchmarks.workloads import WORKLOADS
 
 
 @dataclass(frozen=True)
@@ -81,6 +81,8 @@ TARGETS = (
         "time",
         "diffrax",
         {
+            "dosing": 0.3,
+            "driven": 0.3,
             "predators": 0.8,
             "tiny": 0.3,
             "hires": 0.06,
