@@ -1,4 +1,7 @@
-"""Fit a drug's kinetics to subjects who each have their own doses and sampling times."""
+"""Fit a drug's kinetics to subjects who each have their own doses and sampling times.
+
+The solve runs in native code, and its Jacobian gives the standard errors of the fit.
+"""
 
 import math
 import sys
@@ -67,7 +70,7 @@ def concentrations(parameters: Tensor, trial: Trial) -> Tensor:
         t_eval=trial.sample_times,
         jump_t=trial.dose_times,
         on_jump=swallow,
-        rtol=1e-3,  # far below the noise of the measurements
+        compile=True,
     )
     return solution.z[1] / (volume * trial.weights / 70) * solution.reached
 
@@ -79,6 +82,18 @@ def observe(trial: Trial) -> Tensor:
 
 def fit(trial: Trial, observed: Tensor, iterations: int) -> Tensor:
     return cli.least_squares(lambda p: concentrations(p, trial) - observed, FIRST_GUESS, iterations)
+
+
+def standard_errors(trial: Trial, observed: Tensor, parameters: Tensor) -> Tensor:
+    """From the covariance s²·(JᵀJ)⁻¹, where s² is the variance of the residuals."""
+    is_sampled = trial.sample_times.isfinite()
+
+    def residuals(parameters: Tensor) -> Tensor:
+        return (concentrations(parameters, trial) - observed)[is_sampled]
+
+    jacobian = torch.func.jacrev(residuals)(parameters)
+    variance = residuals(parameters).square().sum() / (len(jacobian) - len(parameters))
+    return (variance * (jacobian.T @ jacobian).inverse().diag()).sqrt()
 
 
 def plot(trial: Trial, observed: Tensor, parameters: Tensor) -> Figure:
@@ -102,6 +117,8 @@ def main(argv: list[str] | None = None) -> None:
     observed = observe(trial)
     parameters = fit(trial, observed, iterations)
     cli.print_recovered(NAMES, TRUTH, parameters)
+    for name, error in zip(NAMES, standard_errors(trial, observed, parameters), strict=True):
+        print(f"The standard error of {name} is {error:.2g}.")
     plot(trial, observed, parameters).savefig(plot_file)
     print(f"Saved {plot_file}")
 

@@ -138,9 +138,12 @@ def test_each_series_is_decoded_at_its_own_times():
 
 
 def test_the_drugs_kinetics_are_recovered_and_plotted(tmp_path, capsys):
-    dosing.main(["--iterations", "9", "--out", str(tmp_path)])
-    found = [float(value) for value in re.findall(r"recovered (\S+),", capsys.readouterr().out)]
-    assert found == pytest.approx(dosing.TRUTH.tolist(), rel=0.05)
+    dosing.main(["--out", str(tmp_path)])
+    printed = capsys.readouterr().out
+    found = torch.tensor([float(x) for x in re.findall(r"recovered (\S+),", printed)])
+    errors = torch.tensor([float(x) for x in re.findall(r"error of \w+ is (\S+)\.", printed)])
+    assert ((found - dosing.TRUTH).abs() < 4 * errors).all()
+    assert (errors < 0.02 * dosing.TRUTH).all()
     assert is_png(tmp_path / "dosing.png")
 
 
