@@ -22,9 +22,9 @@ class Stepper {
   Lanes error(const Constants& p, const Tolerance& tolerance) {
     extend(p, kErrorStages);
     const auto size = [&](const double* weights) {
-      point_.clear();
-      point_.add_sum(interval_.h, weights, stages_, kErrorStages);
-      return tolerance.size(point_, z0, z1);
+      State difference{};
+      difference.add_sum(interval_.h, weights, stages_, kErrorStages);
+      return tolerance.size(difference, z0, z1);
     };
     const Lanes fine = size(kError);
     if (!kHasCoarseError) return fine;
@@ -71,9 +71,9 @@ class Stepper {
     }
     for (int i = kSolutionStages - 1; i >= 0; --i) {
       if (watches) share_.clear();
-      pull_stage(p, i, watches ? share_ : pulled.gradient, pulled.cotangent);
+      const State of_point = pull_stage(p, i, watches ? share_ : pulled.gradient, pulled.cotangent);
       for (int r = 0; problem.is_checked && r < kRules; ++r) {
-        sums_[r].add(splat(kRuleWeights[r][i]), point_);
+        sums_[r].add(splat(kRuleWeights[r][i]), of_point);
         if (watches) share_sums_[r].add(splat(kRuleWeights[r][i]), share_);
       }
     }
@@ -90,20 +90,22 @@ class Stepper {
   void extend(const Constants& p, int count) {
     for (; known_ < count; ++known_) {
       const bool is_end = kHasEndStage && known_ == kEndStage;
-      point_ = is_end ? z1 : z0;
-      if (!is_end) point_.add_sum(interval_.h, kA[known_], stages_, known_);
-      evaluate(p, known_, interval_.time(kC[known_]), point_);
+      State point = is_end ? z1 : z0;  // a local one can stay in registers
+      if (!is_end) point.add_sum(interval_.h, kA[known_], stages_, known_);
+      evaluate(p, known_, interval_.time(kC[known_]), point);
     }
   }
 
-  // Leaves the cotangent of the stage's input in `point_`, and passes it on.
-  void pull_stage(const Constants& p, int i, Parameters& of_p, State& of_z0) {
-    calls_[i].pull(p, of_stages_[i], point_, of_p, scratch_);
-    if (kHasEndStage && i == kEndStage) return of_end_.add(point_);
-    of_z0.add(point_);
-    for (int j = 0; j < i; ++j) {
-      if (kA[i][j] != 0) of_stages_[j].add(interval_.h * splat(kA[i][j]), point_);
+  // Returns the cotangent of the stage's input, and passes it on.
+  State pull_stage(const Constants& p, int i, Parameters& of_p, State& of_z0) {
+    State of_point;
+    calls_[i].pull(p, of_stages_[i], of_point, of_p, scratch_);
+    const bool is_end = kHasEndStage && i == kEndStage;
+    (is_end ? of_end_ : of_z0).add(of_point);
+    for (int j = 0; j < i && !is_end; ++j) {
+      if (kA[i][j] != 0) of_stages_[j].add(interval_.h * splat(kA[i][j]), of_point);
     }
+    return of_point;
   }
 
   void pull_reading(const Constants& p, const Interpolant& reading, Pulled& pulled) {
@@ -144,7 +146,7 @@ class Stepper {
   Interval interval_;
   int known_ = 0;  // stages
   Evaluation calls_[kStages];
-  State stages_[kStages], of_stages_[kStages], point_, of_end_, sums_[kRules];
+  State stages_[kStages], of_stages_[kStages], of_end_, sums_[kRules];
   Parameters share_, share_sums_[kRules], share_norms_[kRules];
   Vector<kSlots> scratch_;
 };
