@@ -35,7 +35,7 @@ from aca._compile.inductor.scalar import compile_steps
 from aca._compile.native.library import BuildFailed
 from aca._compile.native.recheck import recall, remember
 from aca._compile.native.resets import has_pure_resets
-from aca._compile.native.solve import NativeSolve
+from aca._compile.native.solve import NativeSolve, is_small
 from aca._errors import warn
 from aca._field.recorder import Recording, claim_field
 from aca._field.replayer import Cotangents
@@ -205,10 +205,24 @@ def _choose_backend(
 def _compile_steps(
     problem: Problem, carry: Carry, differentiates: bool, program: Program
 ) -> Inductor:
+    if problem.options.compile is True and _gains_little(problem):
+        raise NotCompilable(
+            "it is small, and most of its time goes to locating events or switches, which no "
+            'graph holds. compile="inductor" compiles its steps all the same'
+        )
     if isinstance(problem, BatchedProblem):
         return compile_batched(problem, carry, differentiates, program)
     assert isinstance(problem, ScalarProblem)
     return compile_steps(problem, differentiates, program)
+
+
+def _gains_little(problem: Problem) -> bool:
+    """Whether a minute in Inductor would fail to make the solve twice as fast.
+
+    A pendulum gains 1.4 times with dry friction and 1.7 with bounces, and else 2.3 to 7.
+    """
+    locates_often = problem.has_switches or problem.options.on_event is not None
+    return locates_often and is_small(problem)
 
 
 def _native(problem: Problem, parts: Parts, differentiates: bool, counters: Counters) -> Native:

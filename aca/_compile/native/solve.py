@@ -353,6 +353,11 @@ class NativeSolve:
         return t, reached
 
 
+def is_small(problem: Problem) -> bool:
+    """Whether the whole state, with all its samples, would fit one system of the engine."""
+    return sum(x.numel() for x in problem.z0) <= _MOST_STATES
+
+
 def _refuse_options(problem: Problem) -> None:
     layout = problem.field.layout
     stepper = problem.stepper

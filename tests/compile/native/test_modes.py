@@ -209,3 +209,25 @@ def test_stats_tell_why_a_solve_is_not_native(reason, monkeypatch):
 @pytest.mark.parametrize("compile", [True, False])
 def test_there_is_no_reason_if_it_is_native_or_was_not_asked_to_be(compile):
     assert aca.solve(lambda t, z: -z, torch.ones(()), compile=compile).stats.why_not_native is None
+
+
+LOCATING = {
+    "a switch": (lambda t, z: -z - z.sign(), {}),
+    "a bounce": (
+        lambda t, z: -z,
+        {"event": lambda t, z: z - 0.5, "on_event": lambda t, z, _: 2 * z},
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", LOCATING)
+def test_a_small_solve_that_would_gain_little_goes_to_inductor_only_by_name(kind, monkeypatch):
+    monkeypatch.setattr(program, "CACHE", cache.GraphCache())
+    monkeypatch.setattr(program, "compile_graph", as_traced)
+    func, options = LOCATING[kind]
+    z0 = torch.ones((), requires_grad=True)
+    with pytest.warns(UserWarning, match="most of its time goes to locating"):
+        chosen = aca.solve(func, z0, options, compile=True)
+    named = aca.solve(func, z0, options, compile="inductor")
+    assert (chosen.stats.backend, named.stats.backend) == ("eager", "inductor")
+    torch.testing.assert_close(chosen.z, named.z)
