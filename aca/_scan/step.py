@@ -57,7 +57,7 @@ class StepField(Field):
     def __init__(self, step: Callable[..., Any], z0: Nest, xs: object) -> None:
         self._state = nesting_of(z0, "z0 must be")
         members = flatten(z0)
-        self.is_inexact = list(map(is_inexact, members))
+        self._is_inexact = list(map(is_inexact, members))
         self.z0 = list(filter(is_inexact, members))
         if not self.z0:
             raise OptionError("z0 must have a floating or complex member, but has only others.")
@@ -92,7 +92,7 @@ class StepField(Field):
         """The state that has these members, and copies of the present discrete ones."""
         self._discrete_copies = list(map(torch.clone, self.call.discrete.members))
         kinds = {True: iter(inexact), False: iter(self._discrete_copies)}
-        return self._state.nest([next(kinds[is_inexact]) for is_inexact in self.is_inexact])
+        return self._state.nest([next(kinds[kind]) for kind in self._is_inexact])
 
     def nest_ys(self, tables: State) -> Nest:
         return None if self._ys is None else self._ys.nest(tables)
@@ -125,11 +125,11 @@ class StepField(Field):
                 f"step must return (z, y), and z must keep the nesting and shapes of z0, which is "
                 f"{self._state}. Step {n} returned the z {describe(z)}."
             )
-        if list(map(is_inexact, members)) != self.is_inexact:
+        if list(map(is_inexact, members)) != self._is_inexact:
             raise OptionError(
                 f"Step {n} turned an integer member of z into a floating one, or back."
             )
-        if not all(self.is_inexact):
+        if not all(self._is_inexact):
             self._keep_discrete([x for x in members if not is_inexact(x)])
         return list(filter(is_inexact, members))
 

@@ -11,19 +11,10 @@ from aca._errors import OptionError
 from aca._field.trial import TrialEvaluator
 from aca._options import changed
 from aca._problem.problem import Chord, Problem
-from aca._stepping.bisection import (
-    Function,
-    Jump,
-    Point,
-    ends_of,
-    find_jump,
-    rounding_reach,
-)
+from aca._stepping.bisection import Function, Jump, Point, ends_of, find_jump, rounding_reach
 from aca._torch.graphs import gradients_at
 from aca._torch.host import is_any, to_host
-from aca._torch.transforms import (
-    has_derivative,
-)
+from aca._torch.transforms import has_derivative
 from aca.solvers.algebra import State, noise_like, spread, to_vector
 from aca.solvers.control import LEAST_MOVED, MOST_BEND, STEEPEST
 

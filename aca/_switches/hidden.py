@@ -17,21 +17,12 @@ from aca._field.field import Field
 from aca._field.trial import TrialEvaluator
 from aca._problem.defaults import RTOL_PER_EPS
 from aca._problem.problem import Chord, Problem, StepExaminer
-from aca._stepping.bisection import (
-    Function,
-    Jump,
-    Point,
-    find_jump,
-    holds_transition,
-)
+from aca._stepping.bisection import Function, Jump, Point, find_jump, holds_transition
 from aca._switches.chord import FieldOnChord
 from aca._switches.holding import Site
 from aca._switches.tracing import Trace, trace_call
 from aca._torch.host import is_any, to_host
-from aca._torch.transforms import (
-    derivative_levels,
-    is_differentiated,
-)
+from aca._torch.transforms import derivative_levels, is_differentiated
 from aca.solvers.algebra import select
 from aca.solvers.control import LEFT_OF_JUMP
 
