@@ -84,8 +84,8 @@ def solve_compiled(
     """Evaluate the field once, compile it if it allows that, and solve by what came of it."""
     if (known := _known_native_solve(problem, parts)) is not None:
         return with_switch_times(known.problem, known.run(parts.stats, solve_eagerly))
-    if problem.options.compile != "inductor" and has_pure_resets(problem):
-        problem = replace(problem, has_pure_resets=True)
+    if problem.options.compile != "inductor":
+        problem = replace(problem, has_pure_resets=has_pure_resets)
 
     with claim_field(problem.field) as captured:
         inspector = SignatureInspector()

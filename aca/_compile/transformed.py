@@ -17,7 +17,7 @@ from torch import Tensor
 from aca._compile.batches import flattened, for_each_row, unflattened
 from aca._errors import OptionError
 from aca._field.field import Call
-from aca._field.reach import Captured
+from aca._field.reach import MISSING, Captured
 from aca._field.replayer import filled, with_cotangents
 from aca._field.side_effects import Bindings
 from aca._field.state import flatten, is_inexact, refill
@@ -25,6 +25,7 @@ from aca._field.watchers import FunctionWatcher, TorchCall
 from aca._options import TIME_OPTIONS, Options, changed
 from aca._problem.problem import Problem
 from aca._solution import Solution
+from aca._torch.graphs import leads_beyond
 from aca._torch.transforms import (
     derivative_levels,
     forward_mode_active,
@@ -39,6 +40,11 @@ SolveCall = Callable[[Callable[..., Any], Any, Options], Solution]
 _ONCE = (
     "compile cannot be combined with forward mode, vmap or second derivatives under torch.func. "
     "It serves grad, vjp and jacrev. Pass compile=False for the others."
+)
+_OUT_OF_REACH = (
+    "Under torch.func, a compiled solve must reach each tensor that func differentiates. One is "
+    "out of reach, deep in a large container or behind a method of its own. Pass it in args, "
+    "or pass compile=False."
 )
 
 
@@ -89,8 +95,24 @@ class _InnerSolve:
             )
             z0 = layout.nest(layout.demote(swapped(problem.z0)))
             self._solution = self._solve(_Checked(self._call.func), z0, options)
+        self._refuse_kept_values()
         self._results = list(filter(is_inexact, flatten(self._fields())))
+        if leads_beyond(self._results, self._leaves):
+            raise OptionError(_OUT_OF_REACH)
         return [x.detach() for x in self._results]
+
+    def _refuse_kept_values(self) -> None:
+        """A value that the field has kept leads to the leaves, which the transform cannot see."""
+        now = Captured(self._call).tensors
+        if not any(x.grad_fn for key, x in now.items() if key not in self._captured.tensors):
+            return
+        for place in self._captured.places():
+            for key in place.changed_keys(place.initial):
+                place.write(key, place.initial.get(key, MISSING))
+        raise OptionError(
+            "func keeps a value that it has computed, which would lose its gradient in a compiled "
+            "solve under torch.func. Compute it before the solve, or pass compile=False."
+        )
 
     def with_results(self, results: State) -> Solution:
         fields = self._fields()
@@ -129,10 +151,7 @@ class _Checked:
 def _refuse_wrapped(call: TorchCall) -> object:
     # The function may run transforms of its own.
     if not transforms_active() and any(map(_is_wrapped, call.operands)):
-        raise OptionError(
-            "func uses a tensor of torch.func's that is out of reach, as it is deep in a large "
-            "container. Pass it in args, or pass compile=False."
-        )
+        raise OptionError(_OUT_OF_REACH)
     return call.run()
 
 

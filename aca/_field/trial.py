@@ -133,6 +133,10 @@ class TrialEvaluator:
             for x, old in changed():
                 x[...] = old
 
+    def uses_up_values(self) -> bool:
+        """Whether a trial might take values from an iterator, which cannot be undone."""
+        return self._captured.uses_up_values()
+
     def changed_slots(self) -> list[Slot]:
         places = self._captured.places()
         if self._written is not None:

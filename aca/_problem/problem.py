@@ -113,8 +113,8 @@ class Problem(ABC):
     """Whether `fit_to_field` has settled the defaults."""
     knots: tuple[Knots, ...] = ()
     located: Located | None = None
-    has_pure_resets: bool = False
-    """Whether `on_jump` is known to change nothing but the state."""
+    has_pure_resets: Callable[[Problem], bool] | None = None
+    """Tells whether `on_jump` changes nothing but the state, where it may be tried for that."""
     constraints: Any = None
     """The `Constraints` of a singular mass. That class lies in `_stepping`, a higher layer."""
     settles: bool = False

@@ -174,7 +174,8 @@ def _locate_in_time(
     most_elements = (_MOST_TIMED if problem.is_tight else MOST_SWITCHES) * batch.numel()
     # A number that a reset or a callback sets is no constant.
     has_constants = not changed(options, "on_event", "callback")
-    has_constants &= options.on_jump is None or problem.has_pure_resets
+    if has_constants and candidates and options.on_jump is not None:
+        has_constants = problem.has_pure_resets is not None and problem.has_pure_resets(problem)
 
     sites = []
     switches = []

@@ -78,7 +78,8 @@ def look_at(
     if signature.obstacle or is_autocast(problem.z0[0]):
         raise NotCompilable(signature.obstacle or "autocast is on")
     refuse_unserved(reads, signature, problem)
-    return Look(slope, signature, log, reads, record_resets(problem, reset_indices, with_lines))
+    records = record_resets(problem, reset_indices, is_new=not with_lines, with_lines=with_lines)
+    return Look(slope, signature, log, reads, records)
 
 
 def find_plan(problem: Problem, look: Look, t: Scalar) -> Plan:

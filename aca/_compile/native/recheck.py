@@ -137,7 +137,7 @@ class Guard:
         tensors = [log.numbers[id(x)] for x in seen.tensors]
         # An integer may be an index. A tensor that was made from an array is a literal.
         is_read_afresh = {n for n in tensors if log.values[n].is_floating_point()}
-        fixed = {n: _contents(log.values[n]) for n in log.captured if n not in is_read_afresh}
+        fixed = {n: contents(log.values[n]) for n in log.captured if n not in is_read_afresh}
         return cls(log.entries, _watched_options(problem), roots, tensors, fixed)
 
     def look_again(self, problem: Problem, t: Scalar) -> Seen:
@@ -156,14 +156,15 @@ class Guard:
         tensors = [values[n] for n in self.tensors]
         # Code that the log cannot see may have begun to compute one of those.
         is_computed = any(x.grad_fn and node_number(x.grad_fn) >= first_node for x in tensors)
-        is_same = all(_contents(values[n]) == then for n, then in self.fixed.items())
+        is_same = all(contents(values[n]) == then for n, then in self.fixed.items())
         if is_computed or not is_same or foreign_generators() != generators:
             raise NotCompilable(CHANGED)
         return Seen(without_graph(slope), roots, tensors)
 
 
-def _contents(x: Tensor) -> bytes:
-    return x.detach().reshape(-1).contiguous().view(torch.uint8).numpy().tobytes()
+def contents(x: Tensor) -> bytes:
+    dense = x.detach().to_dense().resolve_conj().resolve_neg()
+    return dense.reshape(-1).contiguous().view(torch.uint8).numpy().tobytes()
 
 
 def plan_key(problem: Problem, signature: Signature) -> Hashable:
@@ -171,9 +172,11 @@ def plan_key(problem: Problem, signature: Signature) -> Hashable:
 
 
 def _watched_options(problem: Problem) -> Hashable:
-    """Those of the plan, and those that decide what the field's first call is watched for."""
+    """Those of the plan, and those that decide what the first calls are watched for."""
+    options = problem.options
     is_adaptive = problem.tolerance is not None
-    return _options_key(problem), is_adaptive, problem.options.switches, problem.field.seeks_jumps
+    reset = getattr(options.on_jump, "__code__", None)
+    return _options_key(problem), is_adaptive, options.switches, problem.field.seeks_jumps, reset
 
 
 def _options_key(problem: Problem) -> Hashable:

@@ -7,9 +7,10 @@ which constants their parameters are read from, such as the row of a table of do
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from contextlib import suppress
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,9 +21,10 @@ from aca._compile.cache import NotCompilable
 from aca._compile.native.call import EngineProblem, constants
 from aca._compile.native.lowering import Lowered, fill_in, lower, tensors_of
 from aca._compile.native.pullback import nodes_between
-from aca._compile.native.recheck import plain_autograd
+from aca._compile.native.recheck import CallLog, contents, plain_autograd
 from aca._compile.native.source import Function
-from aca._compile.signature import LITERAL, Signature, record
+from aca._compile.signature import LITERAL, UNSTEADY, Signature, record
+from aca._errors import ReplayError
 from aca._field.replayer import fresh_leaves
 from aca._field.trial import TrialEvaluator
 from aca._problem.problem import BatchedProblem, Problem
@@ -30,6 +32,12 @@ from aca._problem.span import NO_RESET
 from aca._stepping.batched.finish import reset_call
 from aca._torch.autograd import has_node_hooks
 from aca.solvers.algebra import State, select
+
+_CHANGES_FIELD = (
+    "on_jump changes a value that func reads, which a compiled solve cannot follow. A trial call "
+    "has changed it already, and that could not be undone. Set it back, and pass compile=False. Or "
+    "keep the value in the state."
+)
 
 
 class Records(NamedTuple):
@@ -59,22 +67,32 @@ def has_pure_resets(problem: Problem) -> bool:
         return False
     indices = [i for i in problem.timeline.resets.unique().tolist() if i != NO_RESET]
     with suppress(NotCompilable), plain_autograd():
-        record_resets(problem, indices)
+        record_resets(problem, indices, is_new=True)
         return True
     return False
 
 
-def record_resets(problem: Problem, indices: list[int], with_lines: bool = False) -> Records:
-    """Call `on_jump` on the start, once for each index, and undo whatever that changes."""
+def record_resets(
+    problem: Problem, indices: list[int], *, is_new: bool = False, with_lines: bool = False
+) -> Records:
+    """Call `on_jump` on the start, once for each index, and undo whatever that changes.
+
+    One that `is_new` may write where no trial can see. That would show in what the field does.
+    """
     if not indices:
         return Records([], [], calls=0)
     assert isinstance(problem, BatchedProblem)
+    whiches = _as_passed(problem, indices)
     # An index that is a tensor cannot change which operations run, unless Python reads it.
-    timeline = problem.timeline
-    is_tensor = bool(timeline.batch_dims)
-    whiches = [torch.full_like(timeline.last_stop, i) if is_tensor else i for i in indices]
-    called = whiches[:1] if is_tensor else whiches
+    called = whiches[:1] if problem.timeline.batch_dims else whiches
     trial = TrialEvaluator(problem.field)
+    if trial.uses_up_values():
+        raise _not_native("a trial could use up the values of an iterator")
+    conduct = _conduct(problem, trial) if is_new else None
+    if is_new and _conduct(problem, trial) != conduct:
+        raise NotCompilable(UNSTEADY)
+
+    signatures = []
     with (
         torch.enable_grad(),
         trial.generators_preserved() as has_drawn,
@@ -82,14 +100,40 @@ def record_resets(problem: Problem, indices: list[int], with_lines: bool = False
         trial.arrays_preserved() as has_written_array,
         trial.buffers_preserved(),
     ):
-        signatures = [_record(problem, which, with_lines) for which in called]
+        for which in called:
+            signatures.append(_record(problem, which, with_lines))
+            # At once, since the next index may put the old value back.
+            if written() or has_written_array() or signatures[-1].counters:
+                raise _not_native("it sets an attribute, a variable or an array")
+            if is_new and _conduct(problem, trial) != conduct:
+                raise ReplayError(_CHANGES_FIELD)
         if has_drawn():
             raise _not_native("it draws random numbers")
-        if written() or has_written_array() or any(x.counters for x in signatures):
-            raise _not_native("it sets an attribute, a variable or an array")
     with torch.enable_grad():
         signatures += [_replayed(signatures[0], whiches[0], x) for x in whiches[len(called) :]]
     return Records(indices, signatures, len(called))
+
+
+def _as_passed(problem: BatchedProblem, indices: list[int]) -> list[Tensor | int]:
+    """With `per_sample`, a sample that lacks an index gets 0, as one that is not due does."""
+    resets = problem.timeline.resets
+    assert resets is not None
+    if not problem.timeline.batch_dims:
+        return [*indices]
+    table = resets.new_zeros((max(indices) + 1, resets.shape[1]))
+    own = resets.clamp(min=0)
+    table.scatter_(0, own, own)
+    return [table[i].clone() for i in indices]
+
+
+def _conduct(problem: Problem, trial: TrialEvaluator) -> object:
+    """The field's calls of torch at the start, and the values of the tensors that it reads."""
+    log = CallLog()
+    with torch.enable_grad(), trial.generators_preserved():
+        trial.evaluate(
+            problem.timeline.first_time(), problem.z0, partial(log.run, problem.field.invoke)
+        )
+    return log.entries, [contents(log.values[n]) for n in log.captured]
 
 
 def _replayed(first: Signature, old: object, new: Any) -> Signature:
@@ -105,7 +149,7 @@ def _replayed(first: Signature, old: object, new: Any) -> Signature:
             made = torch.tensor(contents, dtype=dtype, device="cpu").view(shape)
         else:
             args, kwargs = fill_in(list(arguments[:2]), values.__getitem__)
-            with torch.set_grad_enabled(arguments[2]):
+            with torch.set_grad_enabled(arguments[2]), _trying():
                 made = op(*args, **kwargs)
         for result in tensors_of(made):
             values[next(numbers)] = result
@@ -116,18 +160,24 @@ def _record(problem: BatchedProblem, which: Tensor | int, with_lines: bool) -> S
     timeline = problem.timeline
     t = problem.field.time(timeline.direction * timeline.start)
     z = problem.field.copy_inputs(fresh_leaves(problem.z0))
-    try:
+    with _trying():
         results, signature = record(
             reset_call(problem, "on_jump", which), t, z, is_trial=True, with_lines=with_lines
         )
-    except Exception as error:  # it may be meant only for states that the solve comes to
-        raise _not_native(f"it raises {type(error).__name__} when it is tried") from None
     if signature.obstacle:
         raise _not_native(signature.obstacle)
     inputs = [x for x in [*z, *signature.tensors] if x.requires_grad]
     if any(map(has_node_hooks, nodes_between(results, inputs))):
         raise _not_native("it puts a hook on a graph node")
     return signature
+
+
+@contextmanager
+def _trying() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # it may be meant only for states that the solve comes to
+        raise _not_native(f"it raises {type(error).__name__} when it is tried") from None
 
 
 def _not_native(reason: object) -> NotCompilable:

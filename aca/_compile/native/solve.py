@@ -192,7 +192,10 @@ class NativeSolve:
         """All that the results depend on, in the order that `NativeTape` knows."""
         reads = self._reads
         samples = [x for read in reads for x in (read.signal.times, read.signal.values)]
-        return [*self.problem.z0, *self._seen.roots, *self._reset_roots, *samples]
+        roots = list(self._seen.roots)
+        for i in self._plan.inputs.roots if reads else ():
+            roots[i] = roots[i].detach()  # a placeholder's gradient goes to the table
+        return [*self.problem.z0, *roots, *self._reset_roots, *samples]
 
     def _witness(self) -> list[object]:
         field = self._plan.field

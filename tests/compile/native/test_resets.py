@@ -190,3 +190,58 @@ def test_reset_that_writes_into_an_array_is_not_native():
     with pytest.raises(aca.OptionError, match="or an array"):
         aca.solve(lambda t, z: -rate[0] * z, torch.ones(()), NATIVE, jump_t=[0.5], on_jump=speed_up)
     assert rate[0] == 1
+
+
+def test_reset_that_a_later_one_undoes_is_not_native():
+    pump = {"rate": 0.0}
+
+    def switch(t, z, index):
+        pump["rate"] = (2.0, 0.0)[index]
+        return z
+
+    options = {"jump_t": [0.2, 0.4], "on_jump": switch}
+    with pytest.raises(aca.OptionError, match="sets an attribute"):
+        aca.solve(lambda t, z: pump["rate"] - z, torch.ones(()), options | NATIVE)
+    assert pump == {"rate": 0.0}
+
+
+@pytest.mark.parametrize("starts_at", [None, 0.1])
+@pytest.mark.parametrize("place", ["a set", "a long list", "a storage"])
+def test_reset_that_changes_the_field_unseen_is_loud(place, starts_at):
+    seen = set()
+    rates = [0.0] * 1000
+    rate = torch.zeros(())
+    write = {
+        "a set": lambda: seen.add(0),
+        "a long list": lambda: rates.__setitem__(500, 2.0),
+        "a storage": lambda: setattr(rate, "data", torch.ones(())),
+    }[place]
+
+    def func(t, z):
+        infusion = 0 if starts_at is None else t > starts_at
+        return z * (len(seen) + rates[500] + rate) + infusion
+
+    options = {"jump_t": [0.5], "on_jump": lambda t, z, index: write() or z}
+    with pytest.raises(aca.ReplayError, match="on_jump changes a value that func reads"):
+        aca.solve(func, torch.zeros(()), options | NATIVE)
+
+
+@pytest.mark.filterwarnings("ignore:func runs eagerly")
+def test_doses_from_an_iterator_are_not_used_up_by_a_trial():
+    doses = iter([1.0, 2.0, 4.0, 8.0])
+    options = {"jump_t": [0.2, 0.4], "on_jump": lambda t, z, index: z + next(doses)}
+    sol = aca.solve(lambda t, z: 0 * z + (t > 0.5), torch.zeros(()), options, compile=True)
+    assert sol.z.item() == pytest.approx(3.5)
+
+
+def test_ragged_table_of_doses():
+    amounts = torch.tensor([1.0, 2.0, 3.0, 4.0], requires_grad=True)
+    first = torch.tensor([0, 3])
+    options = {
+        "per_sample": True,
+        "jump_t": torch.tensor([[0.1, 0.1], [0.2, torch.nan], [0.3, torch.nan]]),
+        "on_jump": lambda t, z, index: z + amounts[first + index],
+    }
+    z1 = aca.solve(lambda t, z: 0 * z, torch.zeros(2), options | NATIVE).z
+    assert z1.tolist() == [6, 4]
+    assert torch.autograd.grad(z1[0] + 2 * z1[1], amounts)[0].tolist() == [1, 1, 1, 2]

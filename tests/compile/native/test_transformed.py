@@ -88,3 +88,29 @@ def test_wrapped_tensor_that_is_out_of_reach_is_loud():
 
     with pytest.raises(aca.OptionError, match="Pass it in args"):
         grad(end)(torch.tensor(2.0))
+
+
+def test_parameter_that_is_out_of_reach_is_loud():
+    times_k = leaf(2.0).mul
+
+    def end(z0):
+        return aca.solve(lambda t, z: -times_k(z), z0, compile=True).z
+
+    with pytest.raises(aca.OptionError, match="Pass it in args"):
+        torch.func.vjp(end, torch.ones(()))
+
+
+def test_value_that_the_field_keeps_is_loud_and_is_dropped():
+    cache = {}
+
+    def end(k):
+        def func(t, z):
+            if not cache:
+                cache["rate"] = 2 * k
+            return -cache["rate"] * z
+
+        return aca.solve(func, torch.ones(()), compile=True).z + cache["rate"]
+
+    with pytest.raises(aca.OptionError, match="func keeps a value"):
+        grad(end)(torch.tensor(2.0))
+    assert not cache
