@@ -47,7 +47,7 @@ class JumpSigns:
             return
         if not facts.tests_finiteness:
             self._discrete.add(x for x in results if not is_inexact(x))
-        self.are_shown |= call.may_jump or call.exports_values or facts.is_angle
+        self.are_shown |= call.may_jump or call.exports_values or _may_cross_cut(call)
         self.are_shown |= facts.differentiates and self._has_kink
 
     def dispatch(self, op: Operator, args: Arguments, kwargs: Keywords) -> object:
@@ -76,10 +76,21 @@ class JumpSigns:
     def _may_be_sign(self, call: TorchCall) -> bool:
         """Whether the call may be the division in x / |x|, or in relu(x) / x."""
         operands = call.value_operands
+        if call.facts.name == "normalize":  # along an axis of one element
+            return any(1 in x.shape for x in operands if isinstance(x, Tensor))
         if call.facts.divides:
             return self._from_state.has_any(operands[1:2]) and self._magnitudes.has_any(operands)
         is_root = call.facts.is_power and self._squares.has_any(operands)
         return call.facts.inverts and (is_root or self._magnitudes.has_any(operands))
+
+
+def _may_cross_cut(call: TorchCall) -> bool:
+    """Whether the call gives an angle, or takes the root or the logarithm of a complex number."""
+    if not call.facts.has_branch_cut:
+        return call.facts.is_angle
+    first, *others = call.operands
+    has_whole_exponent = any(type(x) is int for x in others)
+    return isinstance(first, Tensor) and first.is_complex() and not has_whole_exponent
 
 
 def _squares(call: TorchCall) -> bool:

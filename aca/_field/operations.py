@@ -31,12 +31,25 @@ _POWERS = {"pow", "square", "sqrt", "rsqrt"}
 _DIVIDES = {"div", "divide", "true_divide", "truediv"}
 _INVERTS = {"reciprocal", "rsqrt", "rdiv", "rtruediv"}
 _ANGLES = {"atan", "arctan", "atan2", "arctan2", "angle"}
+_BRANCH_CUTS = {
+    *("log", "log2", "log10", "log1p", "sqrt", "rsqrt", "pow"),
+    *(arc + name for arc in ("a", "arc") for name in ("sin", "cos", "sinh", "cosh", "tanh")),
+}
 _TESTS_FINITENESS = {"isnan", "isinf", "isfinite"}
 _NOT_IN_PLACE = {"__index__", "__int__", "__invert__", "__iter__"}
 
 # These are the beginnings of names.
 _CLAMPS = ("relu", "clamp", "clip", "hardtanh", "maximum", "minimum", "max", "min")
-_BENDS = (*_CLAMPS, "abs", "leaky_relu", "prelu", "selu")
+_BENDS = (
+    *_CLAMPS,
+    "abs",
+    "leaky_relu",
+    "prelu",
+    "selu",
+    "norm",
+    "linalg_norm",
+    "linalg_vector_norm",
+)
 _LAYERS = ("linear", "conv", "addmm.", "mm.")  # the last two as TorchScript calls a linear layer
 _PRODUCTS = ("matmul", "__matmul__", "mm", "addmm")
 
@@ -80,6 +93,8 @@ class Facts(NamedTuple):
     """It divides by its first operand."""
     is_angle: bool
     """Its result may jump by π or 2π, as `atan(y / x)` does."""
+    has_branch_cut: bool
+    """It may jump where its operand is complex."""
     differentiates: bool
     tests_finiteness: bool
     is_layer: bool
@@ -112,6 +127,7 @@ class _Table(dict[str, Facts]):
             divides=name.strip("_") in _DIVIDES,
             inverts=name.strip("_") in _INVERTS,
             is_angle=name.strip("_") in _ANGLES,
+            has_branch_cut=name.strip("_") in _BRANCH_CUTS,
             differentiates=name == "grad" or name.endswith("backward"),
             tests_finiteness=name in _TESTS_FINITENESS,
             is_layer=name.startswith(_LAYERS),

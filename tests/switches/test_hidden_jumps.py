@@ -78,6 +78,11 @@ WEAK = HIDDEN | {
     "guarded quotient": lambda z: (z - 1) / (z - 1).abs().clamp(min=1e-30) / 2,
     "reciprocal": lambda z: (z - 1) * (1 / (z - 1).abs()) / 2,
     "root of a square": lambda z: (z - 1) * (z - 1).square().rsqrt() / 2,
+    "normalize": lambda z: torch.nn.functional.normalize(z - 1, dim=0) / 2,
+    "quotient by a norm": lambda z: (z - 1) / (z - 1).norm() / 2,
+    "gradient of a norm": lambda z: torch.func.grad(lambda x: (x - 1).norm(1))(z) / 2,
+    "complex log": lambda z: (1j * (z - 1) - 1e9).log().imag / 6,
+    "complex root": lambda z: ((1j * (z - 1) / 1e9 - 1) ** 0.5).imag / 2,
     "torch.func": lambda z: torch.func.grad(lambda x: (x - 1).relu().sum())(z),
     "item in a script": torch.jit.CompilationUnit(
         "def above(z):\n    return float(z.sum().item() > 1)\n"
@@ -118,6 +123,8 @@ SMOOTH = {
     "a norm": lambda z: z / z.square().mean().add(1e-6).sqrt(),
     "saturation": lambda z: z**2 / (1 + z**2),
     "gravity": lambda z: z / (z[0] ** 2 + z[1] ** 2).sqrt() ** 3,
+    "a direction": lambda z: torch.nn.functional.normalize(z, dim=0) + z / z.norm(),
+    "a complex square": lambda z: ((1j * z) ** 2).real,
     "a root": lambda z: z.square().add(1).sqrt() / 2,
     "unused indices": lambda z: z.sort().values,
     "a script": torch.jit.CompilationUnit("def wave(z):\n    return z.sin()\n").wave,
