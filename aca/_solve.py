@@ -23,6 +23,8 @@ from aca._compile.export.solve import solve_for_export
 from aca._compile.route import solve_compiled
 from aca._compile.transformed import solve_transformed
 from aca._errors import Interrupted, OptionError, StepLimitError
+from aca._field.field import Field
+from aca._field.reach import Captured
 from aca._field.sharding import watching_for_shards
 from aca._options import Options
 from aca._problem.build import build_problem, for_batched_loop
@@ -101,6 +103,8 @@ def _solve(problem: Problem, parts: Parts) -> Solution:
     timeline = problem.timeline
     fires = driver.event is not None and driver.event.fires_at_start(timeline.start, problem.z0)
     if fires or timeline.start == timeline.end:
+        if problem.options.compile in (True, "native"):
+            parts.stats.why_not_native = "the solve takes no step"
         return stay_at_start(problem, parts.stats, fires)
     return choose_route(problem)(problem, driver, parts)
 
@@ -253,7 +257,7 @@ def _locating_switches(solve: Solve, problem: Problem, parts: Parts) -> Solution
     """
     is_sharp = problem.tolerance is not None and problem.rtol < BLURRED_RTOL
     if is_sharp and problem.options.switches is not False:
-        problem = replace(problem, examiner=Examiner(problem.field))
+        problem = replace(problem, examiner=Examiner(problem))
         problem.field.seeks_jumps = True
     jumping: set[Site] = set()
     while True:
@@ -271,9 +275,8 @@ def _locating_switches(solve: Solve, problem: Problem, parts: Parts) -> Solution
 def _solve_rewriting(solve: Solve, problem: Problem, parts: Parts, jumping: set[Site]) -> Solution:
     def look_for_switches(problem: Problem, slope: State, differentiates: bool) -> None:
         field = problem.field
-        has_compiled_code = field.traits.runs_compiled or field.reaches_script
-        if has_compiled_code and differentiates and problem.examines_steps:
-            GenericPoint(problem, slope).look_into_compiled_code()
+        if differentiates and problem.examines_steps and _runs_unwatched_code(field):
+            GenericPoint(problem, slope).look_into_unwatched_code()
         if field.traits.may_jump or jumping:
             rewrite_if_needed(problem, slope, differentiates, bool(parts.observers), jumping)
 
@@ -286,6 +289,16 @@ def _solve_rewriting(solve: Solve, problem: Problem, parts: Parts, jumping: set[
     else:
         solution = _solve_switched(solve, rewriting.problem, rewriting.switched, parts)
     return with_switch_times(rewriting.problem, solution)
+
+
+def _runs_unwatched_code(field: Field) -> bool:
+    """Such as TorchScript, `torch.compile` or an extension in C++."""
+    traits = field.traits
+    if traits.may_hide_jump:  # so that there is nothing left to learn from it
+        return False
+    if traits.runs_compiled or field.reaches_script:
+        return True
+    return bool(traits.strangers) and not traits.strangers <= Captured(field.call).tensors.keys()
 
 
 def _forget_steps(stats: Stats) -> None:

@@ -84,6 +84,7 @@ class Field:
         self.watches_next_call = False
         self.seeks_jumps = False
         """Whether that call is also watched for signs of a hidden jump."""
+        self._looks_again = False
         self.reaches_script = False
         """Whether a search of the function's objects has come upon TorchScript."""
         self.admitted: Any = None
@@ -156,6 +157,7 @@ class Field:
         self._borrowed = None
         self._guarded_calls = 0
         self._first_results = []
+        self.watches_next_call &= not self._looks_again
 
     def time(self, t: Scalar) -> Tensor:
         layout = self.layout
@@ -166,9 +168,7 @@ class Field:
     def invoke(self, t: Tensor, z: State) -> State:
         """The bare call: nested, checked, and not counted."""
         if self.watches_next_call:
-            self.watches_next_call = False
-            slope, self.traits = watch_call(self.invoke, t, z, self.seeks_jumps)
-            return slope
+            return self._invoke_watched(t, z)
         self.calls.value += 1
         if self.traits.needs_plain_time:
             t = t.detach()
@@ -184,6 +184,24 @@ class Field:
         ):
             return [result]
         return conform(self.split(result), result, layout)
+
+    def look_again(self) -> None:
+        """Watch the next call for signs of a jump, since it may take another branch."""
+        self.watches_next_call = True
+        self._looks_again = True
+
+    def _invoke_watched(self, t: Tensor, z: State) -> State:
+        self.watches_next_call = False
+        if not self._looks_again:
+            slope, self.traits = watch_call(self.invoke, t, z, self.seeks_jumps)
+            return slope
+        self._looks_again = False
+        signs = JumpSigns(t, z)
+        with FunctionWatcher(signs.watch, sees_compiled=False):
+            slope = self.invoke(t, z)
+        if signs.are_shown:
+            self.traits = self.traits._replace(may_hide_jump=True)
+        return slope
 
     def split(self, result: Nest) -> list[Any] | None:
         """The members of the function's result, or None if it is not nested like the state."""
@@ -283,6 +301,9 @@ class FieldTraits(NamedTuple):
     """Whether it compares or rounds anything, or reads a signal."""
     may_hide_jump: bool = False
     """Whether it shows any of the `JumpSigns`, if those were sought."""
+    may_steepen: bool = False
+    strangers: frozenset[int] = frozenset()
+    """These two are as in `JumpSigns`."""
     runs_compiled: bool = False
     """Whether it calls code under `torch.compile`, whose operations went unwatched."""
     reads_into_python: bool = False
@@ -303,10 +324,12 @@ class FieldTraits(NamedTuple):
 def watch_call(
     invoke: Invoke, t: Tensor, z: State, seeks_jumps: bool = False
 ) -> tuple[State, FieldTraits]:
-    signs = JumpSigns(z) if seeks_jumps else None
+    signs = JumpSigns(t, z) if seeks_jumps else None
     watch = _FirstCall(t, z, signs)
     with FunctionWatcher(watch, sees_compiled=False) as watcher:
         slope = invoke(t, z)
+    if signs is not None:
+        signs.note_uses(slope)
     # TorchScript and compiled code hide their operations. Assume the worst of those.
     watch.unread.difference_update(map(id, slope))  # a member may be another's slope, as it is
     is_hidden = watch.unread.issuperset(map(id, z))
@@ -320,6 +343,8 @@ def watch_call(
         is_hidden or watch.has_layers,
         watch.may_jump,
         may_hide_jump=signs is not None and signs.are_shown,
+        may_steepen=signs is not None and signs.may_steepen,
+        strangers=frozenset(() if signs is None else signs.strangers),
         runs_compiled=watcher.missed_calls,
         reads_into_python=watch.reads_into_python or watcher.missed_calls,
         cuts_time=watch.cuts_time or is_hidden,
@@ -372,7 +397,7 @@ class _FirstCall:
         is_ungraded = self._had_grad and not torch.is_grad_enabled()
         if is_from_time:
             self._before_use_of_time(call, is_ungraded)
-        result = call.run()
+        result = call.run() if self._signs is None else self._signs.watch(call, not is_ungraded)
         self.unread.difference_update(map(id, call.operands))
         self.may_jump |= call.may_jump
         self.has_layers |= facts.is_layer
@@ -386,8 +411,6 @@ class _FirstCall:
             made = [*made, *call.operands[:1]]
         if is_from_time:
             self._from_time.add(filter(is_inexact, made))
-        if self._signs is not None:
-            self._signs.note(call, made, can_be_located=not is_ungraded)
         return result
 
     def _before_use_of_time(self, call: TorchCall, is_ungraded: bool) -> None:

@@ -7,6 +7,7 @@ needs its own way to be held fixed.
 from __future__ import annotations
 
 import re
+from collections.abc import Sized
 from typing import NamedTuple
 
 from aca._field.jumps import READERS
@@ -28,12 +29,22 @@ _SAME_VALUES = {
 }
 _SELECTS = {"__getitem__", "masked_select"}
 _POWERS = {"pow", "square", "sqrt", "rsqrt"}
-_DIVIDES = {"div", "divide", "true_divide", "truediv"}
+_MULTIPLIES = {"mul", "rmul", "imul", "multiply"}
+_DIVIDES = {"div", "divide", "true_divide", "truediv", "itruediv"}
 _INVERTS = {"reciprocal", "rsqrt", "rdiv", "rtruediv"}
 _ANGLES = {"atan", "arctan", "atan2", "arctan2", "angle"}
 _BRANCH_CUTS = {
     *("log", "log2", "log10", "log1p", "sqrt", "rsqrt", "pow"),
     *(arc + name for arc in ("a", "arc") for name in ("sin", "cos", "sinh", "cosh", "tanh")),
+}
+_SATURATES = {
+    *("tanh", "sigmoid", "expit", "hardsigmoid", "softsign", "erf", "erfc", "ndtr"),
+    *("softmax", "softmin", "exp", "exp2", "expm1", "softplus", "logsigmoid", "logaddexp"),
+}
+_NORMALISES = {"normalize", "cosine_similarity"}
+_CHOOSES = {
+    *("histc", "histogram", "histogramdd", "mode", "unique", "frexp", "grid_sample", "data_ptr"),
+    *("slogdet", "eig", "eigh", "svd", "qr", "lu", "lu_factor", "pinv", "pinverse", "lstsq"),
 }
 _TESTS_FINITENESS = {"isnan", "isinf", "isfinite"}
 _NOT_IN_PLACE = {"__index__", "__int__", "__invert__", "__iter__"}
@@ -86,7 +97,14 @@ class Facts(NamedTuple):
     """Its result may stay exactly at a bound, as a ReLU's does at zero."""
     bends: bool
     """It has a kink."""
+    saturates: bool
+    """It is nearly flat on one side, or on both."""
+    normalises: bool
+    """It divides a vector by its norm."""
+    chooses: bool
+    """It makes a discrete choice that no switch can hold, such as a bin, a pivot or a sign."""
     is_power: bool
+    multiplies: bool
     divides: bool
     """It divides its first operand by its second."""
     inverts: bool
@@ -102,10 +120,15 @@ class Facts(NamedTuple):
     mixes: bool
     """Each element of its result is a weighted sum of many."""
 
+    def jumps_with(self, keywords: Sized) -> bool:
+        """A division jumps only if it is given a rounding mode."""
+        return self.may_jump and (self.name not in _ROUNDING_DIVISIONS or len(keywords) > 0)
+
 
 class _Table(dict[str, Facts]):
     def __missing__(self, name: str) -> Facts:
         is_in_place = _is_in_place(name)
+        stem = name.strip("_").removeprefix("special_").removeprefix("linalg_")
         self[name] = Facts(
             name=name,
             reads_into_python=name in _READS_INTO_PYTHON,
@@ -123,11 +146,15 @@ class _Table(dict[str, Facts]):
             may_jump=name in READERS,
             clamps=name.startswith(_CLAMPS),
             bends=name.startswith(_BENDS),
-            is_power=name.strip("_") in _POWERS,
-            divides=name.strip("_") in _DIVIDES,
-            inverts=name.strip("_") in _INVERTS,
-            is_angle=name.strip("_") in _ANGLES,
-            has_branch_cut=name.strip("_") in _BRANCH_CUTS,
+            saturates=stem in _SATURATES,
+            normalises=stem in _NORMALISES,
+            chooses=stem in _CHOOSES,
+            multiplies=stem in _MULTIPLIES,
+            is_power=stem in _POWERS,
+            divides=stem in _DIVIDES,
+            inverts=stem in _INVERTS,
+            is_angle=stem in _ANGLES,
+            has_branch_cut=stem in _BRANCH_CUTS,
             differentiates=name == "grad" or name.endswith("backward"),
             tests_finiteness=name in _TESTS_FINITENESS,
             is_layer=name.startswith(_LAYERS),
@@ -138,8 +165,7 @@ class _Table(dict[str, Facts]):
 
 OPERATIONS = _Table()
 
-DIVISIONS = frozenset(name for name in READERS if name.strip("_") in ("div", "idiv", "divide"))
-"""These jump only if they are given a rounding mode."""
+_ROUNDING_DIVISIONS = {name for name in READERS if name.strip("_") in ("div", "idiv", "divide")}
 
 CONVERSIONS = frozenset({"to", "type"})
 """These jump only if they are given an integer dtype."""

@@ -19,9 +19,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from aca._field.jumps import integer_dtype
-from aca._field.operations import CONVERSIONS, DIVISIONS, OPERATIONS, Facts
+from aca._field.operations import CONVERSIONS, OPERATIONS, Facts
 from aca._field.state import flatten
-from aca._torch.autograd import LightDispatchMode, Operator
+from aca._torch.autograd import LightDispatchMode, Operator, is_torchs_own
 from aca._torch.transforms import untraced_for_free
 
 Arguments = tuple[Any, ...]
@@ -69,7 +69,7 @@ class TorchCall:
     def may_jump(self) -> bool:
         if self.facts.name in CONVERSIONS:
             return integer_dtype(self.operands) is not None
-        return self.facts.may_jump and (self.facts.name not in DIVISIONS or bool(self.kwargs))
+        return self.facts.jumps_with(self.kwargs)
 
 
 class Descendants:
@@ -147,7 +147,7 @@ def watching_draws(around: Callable[[Draw], object]) -> DispatchWatcher:
 
     def handle(op: Operator, args: Arguments, kwargs: Keywords) -> object:
         # Only torch's own operators say whether they draw.
-        if op.namespace in ("aten", "prim") and torch.Tag.nondeterministic_seeded not in op.tags:
+        if is_torchs_own(op) and torch.Tag.nondeterministic_seeded not in op.tags:
             return op(*args, **kwargs)
         return around(partial(op, *args, **kwargs))
 

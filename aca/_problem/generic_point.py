@@ -73,12 +73,12 @@ class GenericPoint:
         if self._reads_time:
             field.traits = field.traits._replace(reads_time=True, cuts_time=True)
 
-    def look_into_compiled_code(self) -> None:
+    def look_into_unwatched_code(self) -> None:
         """Add to the field's traits any `JumpSigns` in code that the first call could not watch."""
         field = self._problem.field
 
         def invoke(t: Tensor, z: State) -> State:
-            signs = JumpSigns(z)
+            signs = JumpSigns(t, z)
             with running_eagerly(), DispatchWatcher(signs.dispatch):
                 slope = field.invoke(t, z)
             if signs.are_shown:

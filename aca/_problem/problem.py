@@ -82,6 +82,9 @@ class StepExaminer(Protocol):
     ) -> None:
         """For a step of the forward pass. `is_recorded` says that a tape records it."""
 
+    def step_chooser(self, problem: Problem) -> Callable[[], bool]:
+        """For one solve: is called after each step, and says whether even a smooth one is due."""
+
     def find_kink(self, problem: Problem, chord: Chord) -> str | None:
         """Why the step must not be differentiated twice, if it must not."""
 
@@ -158,6 +161,9 @@ class Problem(ABC):
         if not self.examines_steps or self.gradient_control is None:
             return False
         return derivative_levels() > 1 or self.any_rank(self.field.traits.may_hide_jump)
+
+    def step_chooser(self) -> Callable[[], bool]:
+        return (lambda: False) if self.examiner is None else self.examiner.step_chooser(self)
 
     def guarded_first_step(self, h: Number) -> Number:
         if self.input_guard is None:

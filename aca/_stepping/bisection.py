@@ -8,6 +8,7 @@ bend of a jump stays as it is. Each element is judged alone, or a large one woul
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -17,14 +18,13 @@ from aca._problem.problem import Chord, Problem
 from aca._problem.tolerances import ATOL_PER_RTOL
 from aca._torch.host import is_any
 from aca.solvers.algebra import Number, State, noise_like, select
-from aca.solvers.control import BISECTIONS, LEAST_JUMP, LEFT_OF_JUMP
+from aca.solvers.control import BISECTIONS, LEAST_JUMP, LEFT_OF_JUMP, LEFT_OUTSIDE, NARROW_HALVINGS
 
 Point = State
 """The members of a state, and then the time."""
 Function = Callable[[Point], Tensor]
 """Gives a real vector for each sample, whose elements are in comparable units."""
 
-_LEFT_OUTSIDE = 0.1  # relative to the change inside a transition
 _ROUNDINGS = 1024  # a jump must stand out over this many on either side, or it is one of them
 _WIDEST = 0.25  # of the state, which those roundings may not exceed
 
@@ -37,6 +37,15 @@ class Jump(NamedTuple):
     after: Point
     value_before: Tensor
     value_after: Tensor
+
+
+class Search(NamedTuple):
+    """What the halving of a chord has found."""
+
+    jump: Jump | None
+    narrow: list[tuple[Point, Point]]
+    """The ends of ever shorter parts that have kept the chord's bend, and are too short for the
+    stages. A sample that has no such part has the ends of the chord."""
 
 
 def ends_of(problem: Problem, chord: Chord) -> tuple[Point, Point]:
@@ -63,10 +72,10 @@ def _width(problem: Problem) -> float:
     return min(_ROUNDINGS * problem.field.traits.eps, _WIDEST)
 
 
-def find_jump(
+def search_chord(
     problem: Problem, function: Function, start: Point, end: Point, least: Number = 0.0
-) -> Jump | None:
-    """None if no sample has a jump between these points that is larger than `least`."""
+) -> Search:
+    """Look between these points for a jump that is larger than `least`."""
 
     def with_value(point: Point) -> Point:
         return [function(point), *point]
@@ -77,6 +86,8 @@ def find_jump(
     def bend(a: Point, b: Point, c: Point) -> Tensor:
         return ((c[0] - b[0]) - (b[0] - a[0])).abs()
 
+    whole = (start, end)
+    narrow: list[tuple[Point, Point]] = []
     # From here on, each point has the function's value in front.
     start = with_value(start)
     end = with_value(end)
@@ -85,9 +96,13 @@ def find_jump(
     level = start[0].abs().minimum(end[0].abs())
     least_bend = (LEFT_OF_JUMP * first_bend).maximum(LEAST_JUMP * level + least)
     may_jump = first_bend > least_bend
-    for _ in range(BISECTIONS):
+    for halvings in range(BISECTIONS):
         if not problem.any_rank(is_any(may_jump)):
-            return None
+            return Search(None, narrow)
+        if halvings and halvings % NARROW_HALVINGS == 0:
+            wider = _widened(start[1:], end[1:], 1 / 2)  # a transition may straddle an end
+            before, after = map(partial(select, may_jump.any(-1)), wider, whole)
+            narrow.append((before, after))
         early = between(start, middle)
         late = between(middle, end)
         early_bend = bend(start, early, middle)
@@ -110,7 +125,16 @@ def find_jump(
     is_found = may_jump.any(-1)
     jump = Jump(is_found, start[1:], end[1:], start[0], end[0])
     is_found = is_found & _stands_out(problem, function, jump)
-    return jump._replace(is_found=is_found) if problem.any_rank(is_any(is_found)) else None
+    has_jump = problem.any_rank(is_any(is_found))
+    return Search(jump._replace(is_found=is_found) if has_jump else None, narrow)
+
+
+def _widened(start: Point, end: Point, share: float) -> tuple[Point, Point]:
+    """Each end moved outwards by this share of their distance."""
+    ways = [share * (b - a) for a, b in zip(start, end, strict=True)]
+    before = [x - way for x, way in zip(start, ways, strict=True)]
+    after = [x + way for x, way in zip(end, ways, strict=True)]
+    return before, after
 
 
 def holds_transition(
@@ -122,10 +146,9 @@ def holds_transition(
     """
     at_start = function(start)
     at_end = function(end)
-    before = function([2 * a - b for a, b in zip(start, end, strict=True)])
-    after = function([2 * b - a for a, b in zip(start, end, strict=True)])
+    before, after = map(function, _widened(start, end, 1))
     outside = (at_start - before).abs().maximum((after - at_end).abs())
-    is_inside = outside < _LEFT_OUTSIDE * ((at_end - at_start).abs() - least)
+    is_inside = outside < LEFT_OUTSIDE * ((at_end - at_start).abs() - least)
     is_found = is_inside.any(-1)
     if not problem.any_rank(is_any(is_found)):
         return is_found

@@ -129,7 +129,7 @@ class ScalarLoop:
         self.controller = controller
 
         rough_steps = problem.rough_steps()
-        examines_all = rough_steps is not None and problem.examines_every_step()
+        is_step_due = problem.step_chooser()
         direction = 0.0 if rough_steps is None else timeline.direction
 
         t = timeline.start
@@ -181,7 +181,7 @@ class ScalarLoop:
                 stats.step_times.append(t)
                 yield attempt
                 # Only now, since an event may have ended the solve before the jump.
-                if is_rough or examines_all:
+                if is_step_due() or is_rough:
                     self._examine(attempt, bool(is_rough))
                 jumps = timeline.jumps_at(t)
                 if jumps and rough_steps:

@@ -11,7 +11,15 @@ from aca._errors import OptionError
 from aca._field.trial import TrialEvaluator
 from aca._options import changed
 from aca._problem.problem import Chord, Problem
-from aca._stepping.bisection import Function, Jump, Point, ends_of, find_jump, rounding_reach
+from aca._stepping.bisection import (
+    Function,
+    Jump,
+    Point,
+    Search,
+    ends_of,
+    rounding_reach,
+    search_chord,
+)
 from aca._torch.graphs import gradients_at
 from aca._torch.host import is_any, to_host
 from aca._torch.transforms import has_derivative
@@ -40,9 +48,9 @@ class FieldOnChord:
         """In units of the tolerance."""
         return self._scaled(self._evaluate(point))
 
-    def find_jump(self, start: Point, end: Point) -> Jump | None:
-        """Of the slope."""
-        return find_jump(self.problem, self.slope, start, end, self.noise)
+    def search(self, start: Point, end: Point) -> Search:
+        """For a jump of the slope."""
+        return search_chord(self.problem, self.slope, start, end, self.noise)
 
     @cached_property
     def noise(self) -> Tensor:

@@ -8,16 +8,17 @@ again at a tighter tolerance.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from torch import Tensor
 
 from aca._errors import OptionError
-from aca._field.field import Field
 from aca._field.trial import TrialEvaluator
+from aca._options import changed
 from aca._problem.defaults import RTOL_PER_EPS
 from aca._problem.problem import Chord, Problem, StepExaminer
-from aca._stepping.bisection import Function, Jump, Point, find_jump, holds_transition
+from aca._stepping.bisection import Function, Jump, Point, holds_transition, search_chord
 from aca._switches.chord import FieldOnChord
 from aca._switches.holding import Site
 from aca._switches.tracing import Trace, trace_call
@@ -73,13 +74,37 @@ def _tightest(problem: Problem) -> float:
 
 
 class Examiner(StepExaminer):
-    """`users` is the field as the user wrote it. That of a problem may be a rewriting of it."""
+    """`users` is the problem as the user gave it. Those of the methods may be rewritings of it."""
 
-    def __init__(self, users: Field) -> None:
-        self._users = users
+    def __init__(self, users: Problem) -> None:
+        self._users = users.field
+        has_hooks = bool(changed(users.options, "on_jump", "on_event", "callback"))
+        self._may_be_changed = has_hooks and not users.options.compile
+        """Whether those may send the field into another branch. A compiled solve refuses that."""
         self._has_users_jumps = False
         """Whether the user has taken over the gradient of a jump. The solve's gradient is then not
         the ODE's own anyway, and a quantiser would take dozens of calls to excuse in every step."""
+
+    def step_chooser(self, problem: Problem) -> Callable[[], bool]:
+        """A later call may take a branch that shows a sign of a jump, where the first did not."""
+        users = self._users
+        if problem.examines_every_step():
+            return lambda: True
+        may_branch = users.traits.reads_into_python and not users.traits.runs_compiled
+        if problem.gradient_control is None or not problem.examines_steps:
+            return lambda: False
+        if not problem.any_rank(may_branch or self._may_be_changed):
+            return lambda: False
+        if problem.has_switches:  # whose calls are made on another `Field`, which is not watched
+            return lambda: True
+
+        def has_shown_sign() -> bool:
+            if problem.any_rank(users.traits.may_hide_jump):
+                return True
+            users.look_again()
+            return False
+
+        return has_shown_sign
 
     def refuse_jump(
         self, problem: Problem, chord: Chord, *, is_rough: bool, is_recorded: bool
@@ -94,10 +119,10 @@ class Examiner(StepExaminer):
             raise OptionError(kink)
 
     def _refuse_in_slope(self, step: FieldOnChord, is_rough: bool) -> None:
-        jump = step.find_jump(step.start, step.end)
+        jump, narrow = step.search(step.start, step.end)
         if jump is None:
-            if is_rough:
-                self._refuse_steep(step)
+            if (is_rough or narrow) and step.problem.has_default_rtol:
+                self._refuse_steep(step, is_rough, narrow)
             return
         found = self._judge(step, step.slope, jump)
         if found is None:
@@ -106,13 +131,13 @@ class Examiner(StepExaminer):
             self._has_users_jumps = True
             return
         # A very steep transition looks like a jump until the search goes on between its sides.
-        if _can_tighten(step.problem) and step.find_jump(jump.before, jump.after) is None:
+        if _can_tighten(step.problem) and step.search(jump.before, jump.after).jump is None:
             raise TooSteep
         raise found
 
     def find_kink(self, problem: Problem, chord: Chord) -> str | None:
         step = FieldOnChord(problem, chord)
-        jump = find_jump(problem, step.derivative, step.start, step.end)
+        jump = search_chord(problem, step.derivative, step.start, step.end).jump
         if jump is None or (found := self._judge(step, step.derivative, jump)) is None:
             return None
         return (
@@ -121,20 +146,25 @@ class Examiner(StepExaminer):
             "softplus does for relu. Or pass switches=False for the derivative without that term."
         )
 
-    def _refuse_steep(self, step: FieldOnChord) -> None:
+    def _refuse_steep(
+        self, step: FieldOnChord, is_rough: bool, narrow: list[tuple[Point, Point]]
+    ) -> None:
         """Raise if the default tolerance is too loose for a continuous transition in the step."""
-        problem = step.problem
-        if not problem.has_default_rtol:
-            return
-        if _can_tighten(problem) and step.is_too_steep():
+        if is_rough and _can_tighten(step.problem) and step.is_too_steep():
             raise TooSteep
-        *z1, t1 = step.end
-        *_, t0 = step.start
-        is_found = holds_transition(problem, step.slope, step.start, [*z1, t0], step.noise)
+        for start, end in [(step.start, step.end), *narrow]:
+            if not self._has_users_jumps:
+                self._refuse_transition(step, start, end)
+
+    def _refuse_transition(self, step: FieldOnChord, start: Point, end: Point) -> None:
+        """Raise if all of a transition lies between these points."""
+        problem = step.problem
+        *z1, t1 = end
+        *_, t0 = start
+        is_found = holds_transition(problem, step.slope, start, [*z1, t0], step.noise)
         if not problem.any_rank(is_any(is_found)):
             return
-        values = map(step.slope, (step.start, step.end))
-        if step.has_surrogate(Jump(is_found, step.start, step.end, *values)):
+        if step.has_surrogate(Jump(is_found, start, end, step.slope(start), step.slope(end))):
             self._has_users_jumps = True
             return
         if _can_tighten(problem):

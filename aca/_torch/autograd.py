@@ -27,6 +27,17 @@ TorchDispatchMode: Any = private_class("torch.utils._python_dispatch.TorchDispat
 Operator = torch._ops.OpOverload
 """What a dispatch mode is given, unless that is a higher-order operator, which has no `tags`."""
 
+
+def is_operator(function: object) -> bool:
+    """Whether it is from `torch.ops`. Torch has no public type for those."""
+    return isinstance(function, Operator | torch._ops.OpOverloadPacket)
+
+
+def is_torchs_own(op: Operator) -> bool:
+    """False for an extension's. An operator without its overload has no `namespace` to ask."""
+    return op.__module__ in ("torch._ops.aten", "torch._ops.prim")
+
+
 StorageWeakRef: Any = private_class("torch.multiprocessing.reductions.StorageWeakRef")
 """Tells when a tensor's memory is freed, without keeping that memory alive. Undocumented."""
 

@@ -3,6 +3,7 @@
 import math
 import re
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -72,7 +73,37 @@ def with_a_large_offset(is_above, p):
     return lambda t, z: p + 0.2 * is_above(z - 1e4) - 0.3 * (z - 1e4), torch.tensor([1e4])
 
 
+@torch.library.custom_op("aca_tests::above", mutates_args=())
+def above_by_extension(z: torch.Tensor) -> torch.Tensor:
+    return (z > 1).to(z.dtype)
+
+
+above_by_extension.register_autograd(lambda ctx, gradient: 0 * gradient)
+
+
+def unwatched(is_above):
+    """As a function in C++ is, whose operations reach only the dispatcher."""
+
+    def call(z):
+        with torch._C.DisableTorchFunction():
+            return is_above(z)
+
+    return call
+
+
+def nearest_pixel(z):
+    grid = torch.stack([z - 1, 0 * z], -1).view(1, 1, 1, 2)
+    image = torch.tensor([0, 1.0]).view(1, 1, 1, 2)
+    return nn.functional.grid_sample(image, grid, "nearest", "border", False).view(1)
+
+
 WEAK = HIDDEN | {
+    "an extension's operator": above_by_extension,
+    "an unwatched mask": unwatched(lambda z: z > 1),
+    "an unwatched sign": unwatched(lambda z: (z - 1).sign() / 2),
+    "an exported sign": lambda z: torch.ops.aten.sign.default(z - 1) / 2,
+    "nearest pixel": nearest_pixel,
+    "slogdet": lambda z: torch.linalg.slogdet((z - 1).view(1, 1)).sign / 2,
     "angle": lambda z: torch.atan2(z - 1, -torch.ones(1)) / 6,
     "arctan": lambda z: (1 / (z - 1)).atan() / 3,
     "guarded quotient": lambda z: (z - 1) / (z - 1).abs().clamp(min=1e-30) / 2,
@@ -113,6 +144,82 @@ def test_weak_jump_in_compiled_code_raises():
         aca.solve(*with_a_large_offset(is_above, leaf(1.0)), t1=2)
 
 
+def from_then_on(is_later, is_above):
+    func, z0 = beside_a_fast_oscillator(is_above, leaf(1.0))
+    plain, _ = beside_a_fast_oscillator(torch.zeros_like, leaf(1.0))
+    return lambda t, z: (func if is_later(t) else plain)(t, z), z0
+
+
+@pytest.mark.parametrize("is_later", [lambda t: t > 0.3, lambda t: t.item() > 0.3])
+@pytest.mark.parametrize("options", [{}, {"event": lambda t, z: z[0] - 9, "on_event": print}])
+@pytest.mark.mostly_slow(3)
+def test_weak_jump_in_a_later_branch_raises(is_later, options):
+    with pytest.raises(aca.OptionError, match=CANNOT_BE_LOCATED):
+        aca.solve(*from_then_on(is_later, HIDDEN["quotient"]), options, t1=2)
+
+
+def test_weak_jump_in_a_branch_that_a_reset_turns_on_raises():
+    flags = {"is_on": False}
+
+    def turn_on(t, z, index):
+        flags["is_on"] = True
+        return z
+
+    model = from_then_on(lambda t: flags["is_on"], HIDDEN["quotient"])
+    with pytest.raises(aca.OptionError, match=CANNOT_BE_LOCATED):
+        aca.solve(*model, t1=2, jump_t=[0.3], on_jump=turn_on)
+
+
+def among_many_oscillators(is_above, p):
+    def func(t, z):
+        return torch.cat([p + 0.2 * is_above(z[:1]), z[101:], -25 * z[1:101].sin()])
+
+    return func, torch.cat([torch.zeros(1), torch.ones(200)])
+
+
+TRANSITIONS = {
+    "sigmoid": lambda x, k: (k * x).sigmoid(),
+    "learned width": lambda x, k: (1 + (x / leaf(1 / k)).tanh()) / 2,
+    "ramp": lambda x, k: (k * x + 0.5).clamp(0, 1),
+    "two ReLUs": lambda x, k: (k * x + 0.5).relu() - (k * x - 0.5).relu(),
+    "softmax": lambda x, k: (k * torch.cat([x, 0 * x])).softmax(0)[:1],
+}
+
+
+@pytest.mark.parametrize("name", TRANSITIONS)
+@pytest.mark.parametrize("steepness", [1e3, 3e2, 1e4])
+@pytest.mark.parametrize("model", [among_many_oscillators, beside_a_fast_oscillator])
+@pytest.mark.mostly_slow(30)
+def test_weak_steep_transition_has_its_gradient(name, steepness, model):
+    p = leaf(1.03)
+    aca.solve(*model(lambda z: TRANSITIONS[name](z - 1, steepness), p), t1=2).z[0].backward()
+    assert p.grad.item() == pytest.approx(2 + 0.2 / 1.03**2, rel=5e-3)
+
+
+@pytest.mark.parametrize("options", [{}, {"per_sample": True}, {"compile": "native"}])
+@pytest.mark.parametrize("steepness", [1e2, 1e3])
+@pytest.mark.mostly_slow(2)
+def test_steep_transition_at_a_large_offset_has_its_gradient(steepness, options):
+    p = leaf(1.03)
+
+    def func(t, z):
+        return p + 0.2 * (steepness * (z - 1e4 - 1)).sigmoid()
+
+    aca.solve(func, torch.tensor([1e4]), options, t1=2).z.backward()
+    assert p.grad.item() == pytest.approx(2 + 0.2 / 1.03**2, rel=5e-3)
+
+
+def test_prepared_sigmoid_that_has_become_steep_has_its_gradient():
+    def func(t, z, p, steepness):
+        return p + 0.2 * (steepness * (z - 1e4 - 1)).sigmoid()
+
+    p = leaf(1.03)
+    z0 = torch.tensor([1e4])
+    prepared = aca.prepare(func, z0, t1=2, args=(p, torch.tensor(1.0)), compile="native")
+    prepared(z0, p, torch.tensor(1e3)).z.backward()
+    assert p.grad.item() == pytest.approx(2 + 0.2 / 1.03**2, rel=5e-3)
+
+
 def guarded(z):
     assert z.isfinite().all()
     return z
@@ -126,6 +233,9 @@ SMOOTH = {
     "a direction": lambda z: torch.nn.functional.normalize(z, dim=0) + z / z.norm(),
     "a complex square": lambda z: ((1j * z) ** 2).real,
     "a root": lambda z: z.square().add(1).sqrt() / 2,
+    "a gentle sigmoid": lambda z: (3 * z).tanh(),
+    "a large rate": lambda z: 100 * z.tanh() / 100,
+    "a table from NumPy": lambda z: z * torch.from_numpy(np.ones(2)),
     "unused indices": lambda z: z.sort().values,
     "a script": torch.jit.CompilationUnit("def wave(z):\n    return z.sin()\n").wave,
 }

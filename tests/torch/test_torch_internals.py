@@ -117,6 +117,18 @@ def test_the_search_finds(source):
     assert private_uses(ast.parse(source))
 
 
+def test_operators_and_their_owners():
+    @torch.library.custom_op("aca_tests::same", mutates_args=())
+    def same(x: torch.Tensor) -> torch.Tensor:
+        return x.clone()
+
+    own = [torch.ops.aten.sign, torch.ops.aten.sign.default]
+    foreign = [torch.ops.aca_tests.same, torch.ops.aca_tests.same.default]
+    assert all(map(_torch.is_operator, own + foreign))
+    assert not _torch.is_operator(torch.sign)
+    assert [_torch.is_torchs_own(op) for op in own + foreign] == [True, True, False, False]
+
+
 def test_versions():
     with torch.inference_mode():
         uncounted = torch.ones(1)

@@ -35,7 +35,7 @@ from aca._torch.interrupts import holding_signals
 from aca.solvers.algebra import State
 
 
-class Parts(NamedTuple):
+class Operands(NamedTuple):
     """The inputs of a native solve's Function, in their order."""
 
     z0: State
@@ -68,14 +68,14 @@ class NativeTape:
     solve: Callable[..., Solution]
     """`aca.solve` with given `knots`, for what the engine cannot do."""
 
-    def parts_of(self, inputs: State) -> Parts:
+    def operands_of(self, inputs: State) -> Operands:
         counts = [len(self.layout.shapes), len(self.plan.field.roots)]
         counts.append(0 if self.plan.resets is None else len(self.plan.resets.sources))
         counts.append(2 * len(self.snapshots))
         edges = [0, *accumulate(counts), len(inputs)]
-        return Parts(*(list(inputs[first:last]) for first, last in pairwise(edges)))
+        return Operands(*(list(inputs[first:last]) for first, last in pairwise(edges)))
 
-    def pull(self, cotangents: State, parts: Parts) -> Cotangents | None:
+    def pull(self, cotangents: State, operands: Operands) -> Cotangents | None:
         """The gradients of the inputs, or None if a step could not be refined."""
         field = self.plan.field
         resets = self.plan.resets
@@ -95,7 +95,7 @@ class NativeTape:
         of_shared = np.zeros((chunks, len(field.shared)))
         of_resets_own = np.zeros(0 if resets is None else resets.own.shape, dtype)
         of_resets_shared = np.zeros((chunks, 0 if resets is None else len(resets.shared)))
-        of_table = np.zeros(parts.table[0].shape if parts.table else 0, dtype)
+        of_table = np.zeros(operands.table[0].shape if operands.table else 0, dtype)
         efforts = np.zeros((chunks, 3), np.int64)
         head = ctypes.byref(problem), self.paths.address
         tail = of_outputs.ctypes.data, self.reached.ctypes.data
@@ -117,36 +117,38 @@ class NativeTape:
 
         # From the engine's parameters to the constants that they were read from.
         of_shared[:, field.own_slots] = 0
-        count = len(field.fixed) + sum(x.numel() for x in parts.roots)
+        count = len(field.fixed) + sum(x.numel() for x in operands.roots)
         totals = np.bincount(field.shared, of_shared.sum(0), count)
         if of_own.size:
             totals += np.bincount(field.own.ravel(), of_own.ravel(), count)
         totals = totals[len(field.fixed) :]
         if resets is not None:
-            of_resets = resets.of_roots(of_resets_shared.sum(0), of_resets_own, parts.reset_roots)
+            of_resets = resets.of_roots(
+                of_resets_shared.sum(0), of_resets_own, operands.reset_roots
+            )
             totals = np.concatenate([totals, of_resets])
-        shapes = [x.shape for x in [*parts.roots, *parts.reset_roots]]
+        shapes = [x.shape for x in [*operands.roots, *operands.reset_roots]]
         return [
             *split(of_z0, self.layout.shapes, leading=[]),
             *split(totals[None], shapes, leading=[]),
-            *[None] * len(parts.samples),  # whose gradients come by way of the table
-            *[torch.from_numpy(of_table)] * len(parts.table),
+            *[None] * len(operands.samples),  # whose gradients come by way of the table
+            *[torch.from_numpy(of_table)] * len(operands.table),
         ]
 
-    def pull_batched(self, cotangents: State, parts: Parts) -> Cotangents | None:
+    def pull_batched(self, cotangents: State, operands: Operands) -> Cotangents | None:
         """`pull`, for each of a batch of cotangents."""
 
         def pull_one(flat: Tensor) -> Tensor:
-            gradients = self.pull(unflattened(flat, like=cotangents), parts)
+            gradients = self.pull(unflattened(flat, like=cotangents), operands)
             if gradients is None:
                 raise _Stalled
             return flattened([x for x in gradients if x is not None])
 
-        like = [*parts.z0, *parts.roots, *parts.reset_roots]
+        like = [*operands.z0, *operands.roots, *operands.reset_roots]
         with suppress(_Stalled):
             flat = for_each_row(pull_one, flattened(cotangents))
-            found = unflattened(flat, like=[*like, *parts.table])
-            return [*found[: len(like)], *[None] * len(parts.samples), *found[len(like) :]]
+            found = unflattened(flat, like=[*like, *operands.table])
+            return [*found[: len(like)], *[None] * len(operands.samples), *found[len(like) :]]
         return None
 
     def _joined(self, members: State) -> np.ndarray:
@@ -159,22 +161,22 @@ class NativeTape:
     def pull_eagerly(self, cotangents: State, inputs: State, create_graph: bool) -> Cotangents:
         """Solve again, with the recorded operations as the field, and differentiate that."""
         layout = self.layout
-        parts = self.parts_of(inputs)
+        operands = self.operands_of(inputs)
         resets = self.plan.resets
-        samples = zip(parts.samples[::2], parts.samples[1::2], self.snapshots, strict=True)
+        samples = zip(operands.samples[::2], operands.samples[1::2], self.snapshots, strict=True)
         signals = [Signal(times, values, snapshot.kind) for times, values, snapshot in samples]
 
         def func(t: Tensor, z: Nest) -> Nest:
             pairs = zip(self.snapshots, signals, strict=True)
             read = [x for snapshot, signal in pairs for x in snapshot.placeholders(signal, t)]
-            roots = list(parts.roots)
+            roots = list(operands.roots)
             for root, placeholder in self.plan.inputs.roots.items():
                 roots[root] = read[placeholder]
             return layout.nest(self.plan.field.evaluate(t, flatten(z), roots))
 
         def on_jump(t: Tensor, z: Nest, index: Tensor | int) -> Nest:
             assert resets is not None
-            return layout.nest(resets.evaluate(t, flatten(z), index, parts.reset_roots))
+            return layout.nest(resets.evaluate(t, flatten(z), index, operands.reset_roots))
 
         options = replace(
             self.options,
@@ -185,7 +187,7 @@ class NativeTape:
             readout=None,
             print_neval=False,
         )
-        again = self.solve(func, layout.nest(parts.z0), options, self.knots)
+        again = self.solve(func, layout.nest(operands.z0), options, self.knots)
         results = flatten(again.z if self.rows is None else [again.z, again.z1])
         results, weights = with_cotangents(results, [*cotangents])
         wanted = [x for x in inputs if x.requires_grad]
@@ -245,9 +247,9 @@ class Attach(torch.autograd.Function):
         create_graph = torch.is_grad_enabled()
         gradients: Cotangents | None = None
         if not create_graph and any_batched([*cotangents]):
-            gradients = tape.pull_batched([*cotangents], tape.parts_of(values))
+            gradients = tape.pull_batched([*cotangents], tape.operands_of(values))
         elif not create_graph:
-            gradients = tape.pull([x.detach() for x in cotangents], tape.parts_of(values))
+            gradients = tape.pull([x.detach() for x in cotangents], tape.operands_of(values))
         if gradients is None:
             # Under inference mode the eager solve would get no graph. Leaving it turns grad on.
             with torch.inference_mode(False):

@@ -19,7 +19,7 @@ from aca._compile.cache import NotCompilable
 from aca._compile.native.elements import PARAMETER, ROOT, Builder, Elements, Instruction
 from aca._compile.native.rules import ELEMENTWISE, INDICES, MOVES, NUMBERS, OF_MASKS, RULES
 from aca._compile.signature import LITERAL, Signature
-from aca._field.operations import DIVISIONS, OPERATIONS
+from aca._field.operations import OPERATIONS
 from aca._field.state import flatten
 from aca._field.watchers import Keywords, writes_in_place
 from aca._torch.autograd import Operator, storage_id, versions
@@ -256,7 +256,7 @@ class _Lowering:
         builder.context = codes
         first_instruction = len(builder.instructions)
         found = self._move(name, call) if is_move else self._compute(name, call, real[0])
-        if OPERATIONS[name].may_jump and (name not in DIVISIONS or call.kwargs):
+        if OPERATIONS[name].jumps_with(call.kwargs):
             self._jumping += builder.instructions[first_instruction:]
         if not call.has_grad:
             found = [builder.map("Detach", x) for x in found]

@@ -69,16 +69,16 @@ class Look(NamedTuple):
 
 
 def look_at(
-    problem: Problem, t: Scalar, reset_indices: list[int], with_lines: bool = False
+    problem: Problem, t: Scalar, reset_indices: list[int], *, is_new: bool, with_lines: bool = False
 ) -> Look:
-    """Record the field at the time `t`, and the resets."""
+    """Record the field at the time `t`, and the resets. `is_new` is as in `record_resets`."""
     log = CallLog()
     with reading_placeholders() as reads:
         slope, signature = evaluate_and_record(problem.field, t, problem.z0, with_lines, log.run)
     if signature.obstacle or is_autocast(problem.z0[0]):
         raise NotCompilable(signature.obstacle or "autocast is on")
     refuse_unserved(reads, signature, problem)
-    records = record_resets(problem, reset_indices, is_new=not with_lines, with_lines=with_lines)
+    records = record_resets(problem, reset_indices, is_new=is_new, with_lines=with_lines)
     return Look(slope, signature, log, reads, records)
 
 
@@ -87,7 +87,7 @@ def find_plan(problem: Problem, look: Look, t: Scalar) -> Plan:
     key = look.key(problem)
     with _lock:
         if (plan := _plans.pop(key, None)) is None:
-            look = look_at(problem, t, look.records.indices, with_lines=True)
+            look = look_at(problem, t, look.records.indices, is_new=False, with_lines=True)
             if look.key(problem) != key:
                 raise NotCompilable(UNSTEADY)
             plan = _plan_or_reason(problem, look, t)

@@ -63,7 +63,9 @@ def engine_settings(
         given.group_count = int(groups.max()) + 1 if watched.size else 0
         given.is_checked = True
         given.seeks_jumps = problem.examines_steps
-        given.examines_all = problem.examines_every_step()
+        # Later solves keep the first one's signs, although their values may be steeper.
+        may_steepen = problem.examines_steps and problem.field.traits.may_steepen
+        given.examines_all = problem.examines_every_step() or may_steepen
         given.is_small = watched.is_small
         given.rtol = problem.aimed_rtol
         given.eps = problem.field.traits.eps

@@ -111,7 +111,7 @@ class NativeSolve:
         problem = self.problem
         field = problem.field
         self._read_options()
-        look = look_at(problem, self._first_time, self._times.reset_indices)
+        look = look_at(problem, self._first_time, self._times.reset_indices, is_new=True)
         self._plan = find_plan(problem, look, self._first_time)
         roots = [look.signature.values[number] for number in self._plan.field.roots]
         self._take(Seen(look.slope, roots, look.signature.tensors), look.reads, look.records)

@@ -85,7 +85,7 @@ class BatchedLoop:
         if problem.options.on_event is not None and problem.needs_slivers:
             self._interrupted_h = torch.zeros_like(problem.timeline.start)
         self._rough_steps = problem.rough_steps()
-        self._examines_all = problem.examines_every_step()
+        self._is_step_due = problem.step_chooser()
         self._steady = SteadyWatch(problem, field) if problem.settles else None
         self.no_gradient: str | None = None
         """Why the results cannot be differentiated, if they cannot."""
@@ -174,7 +174,7 @@ class BatchedLoop:
         summary = Summary.of(report.decisions, report.t, lists_samples)
         interpolant = steps.interpolant_for(attempt.decisions, summary)
         del steps  # frees the stages that the interpolant does not need
-        if is_rough or self._examines_all:
+        if self._is_step_due() or is_rough:
             self._examine(clock, attempt.decisions, interpolant, hits, bool(is_rough))
         if self._rough_steps:
             is_cut_short = report.next_t != report.decisions.end

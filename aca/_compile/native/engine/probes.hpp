@@ -44,8 +44,29 @@ struct ChordPoint {
   }
 };
 
-// Which of the `examined` lanes may have a jump along their step's chord, and which of the `rough`
-// ones a steep transition. Python then looks at those steps itself. See `find_jump` in
+// Whether all of a transition lies between two points, once each is moved outwards by the share
+// `margin` of their distance. See `holds_transition` in `_stepping/bisection.py`.
+inline Mask holds_transition(Evaluation& field, const Constants& p, const ChordPoint& start,
+                             const ChordPoint& end, double margin, Count& probes) {
+  State z, slopes[4];
+  for (int k = 0; k < 4; ++k) {
+    const Lanes share = splat((k - 1) * (1 + 2 * margin) - margin);
+    for (int i = 0; i < kStates; ++i) z[i] = start.z[i] + share * (end.z[i] - start.z[i]);
+    field.run(p, start.t, z, slopes[k]);
+    ++probes;
+  }
+  Lanes is_found{};
+  for (int i = 0; i < kStates; ++i) {
+    const auto change = [&](int k) { return magnitude(slopes[k + 1][i] - slopes[k][i]); };
+    const Mask is_inside = larger(change(0), change(2)) < splat(kLeftOutside) * change(1);
+    is_found = choose(is_inside, splat(1), is_found);
+  }
+  return is_found != 0;
+}
+
+// Which of the `examined` lanes may have a jump or a narrow transition along their step's chord,
+// and which of the `rough` ones a steep one. Python then looks at those steps itself. See
+// `search_chord` in
 // `_stepping/bisection.py`. Adds its evaluations to `probes`.
 inline Mask may_jump(Evaluation& field, const Constants& p, const Tolerance& tolerance,
                      const Interval& interval, const State& z0, const State& z1, Mask examined,
@@ -87,7 +108,14 @@ inline Mask may_jump(Evaluation& field, const Constants& p, const Tolerance& tol
   const Mask is_steep = both(both(rough, moved > splat(kLeastMoved)), first_bend > most_bend);
 
   Lanes is_on_jump{};  // a point exactly on the jump may give 0 / 0, which Python must judge
+  const ChordPoint first_start = start, first_end = end;
+  Lanes is_narrow{}, has_transition{};
   for (int round = 0; round < kBisections && any(is_open != 0); ++round) {
+    if (round > 0 && round % static_cast<int>(kNarrowHalvings) == 0) {
+      const Mask is_found = holds_transition(field, p, start, end, 0.5, probes);
+      is_narrow = larger(is_narrow, is_open);
+      has_transition = larger(has_transition, only(is_found, is_open));
+    }
     set_between(early, start, middle);
     set_between(late, middle, end);
     Lanes largest{}, lead{};  // `lead` is positive if the early half has the largest bend
@@ -111,5 +139,9 @@ inline Mask may_jump(Evaluation& field, const Constants& p, const Tolerance& tol
       is_open = choose(is_suspect, splat(1), is_open);
     }
   }
-  return either(is_steep, is_open + is_on_jump != 0);
+  if (const Mask is_due = either(rough, is_narrow != 0); any(is_due)) {
+    const Mask is_found = holds_transition(field, p, first_start, first_end, 0, probes);
+    has_transition = choose(both(is_due, is_found), splat(1), has_transition);
+  }
+  return either(is_steep, is_open + is_on_jump + has_transition != 0);
 }
