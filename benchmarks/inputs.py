@@ -24,9 +24,9 @@ class Shaker(nn.Module):
         return torch.stack([v, self.force(t) - stiffness * x - damping * v - hardening * x**3])
 
 
-def driven() -> Workload:
+def driven(samples: int = 1000) -> Workload:
     """Two states, and a signal of 1,000 samples, read at 20 times."""
-    sample_times = torch.linspace(0, 20, 1000, dtype=torch.float64)
+    sample_times = torch.linspace(0, 20, samples, dtype=torch.float64)
     force = (1.7 * sample_times).sin() + 0.3 * torch.randn_like(sample_times)
     z0 = torch.tensor([0.5, 0.0], dtype=torch.float64)
     times = torch.linspace(0, 20, 21, dtype=torch.float64)

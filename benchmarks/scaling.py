@@ -1,4 +1,4 @@
-"""How time and memory grow with the steps, the batch, the outputs and the resets."""
+"""How time and memory grow with the steps, the batch, the outputs, the resets and the inputs."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torchdiffeq
@@ -22,12 +22,14 @@ from benchmarks.contenders import (
     aca_solution,
     aca_solver,
     odeint_solver,
+    prepared_solver,
 )
 from benchmarks.contest import Settings, pass_stopwatch, peak_bytes, typical_times
 from benchmarks.gradients import differentiate, members
+from benchmarks.inputs import driven
 from benchmarks.memory import peak_of_results
 from benchmarks.report import MIB, mebibytes, milliseconds, table
-from benchmarks.workloads import Workload
+from benchmarks.workloads import Drug, Workload
 
 STEP_COUNTS = (4, 16, 64, 256, 1024)
 
@@ -86,6 +88,7 @@ def steps(settings: Settings) -> list[str]:
 FACTOR = 10
 RESETS = (10, 100)
 CHECKPOINTS = 8
+SAMPLES = 1000
 PERIOD = 0.01  # between two resets
 
 
@@ -121,6 +124,47 @@ def with_resets(workload: Workload, kind: str, count: int) -> Workload:
     }
     times = workload.times.new_tensor([0.0, count * PERIOD])
     return replace(workload, times=times, options=options[kind] | {"checkpoints": CHECKPOINTS})
+
+
+def more_patients(workload: Workload) -> Workload:
+    """Copies of the patients of `dosing`."""
+    drug = cast(Drug, workload.func)
+    copies = Drug(drug.log_rates.detach().repeat(FACTOR, 1), drug.doses.repeat(1, FACTOR))
+    dose_times = cast(Tensor, workload.options["jump_t"]).repeat(1, FACTOR)
+    options = workload.options | {"jump_t": dose_times, "on_jump": copies.swallow}
+    return replace(larger_batch(workload), func=copies, options=options)
+
+
+def more_doses(workload: Workload) -> Workload:
+    """The course of `dosing`, taken again and again."""
+    drug = cast(Drug, workload.func)
+    longer = Drug(drug.log_rates.detach(), drug.doses.repeat(FACTOR, 1))
+    course = workload.times.max().ceil()
+    first_times = cast(Tensor, workload.options["jump_t"])
+    dose_times = torch.cat([first_times + k * course for k in range(FACTOR)])
+    options = workload.options | {"jump_t": dose_times, "on_jump": longer.swallow}
+    times = torch.cat([workload.times[:1], workload.times[1:] + (FACTOR - 1) * course])
+    return replace(workload, func=longer, times=times, options=options)
+
+
+def _native_table(settings: Settings) -> str:
+    """A row for each larger workload, beside the one that it was made from."""
+    dosing = settings.workload("dosing")
+    pairs = {
+        "doses of `dosing`": (dosing, more_doses(dosing)),
+        "patients of `dosing`": (dosing, more_patients(dosing)),
+        "samples of `driven`": (driven(SAMPLES), driven(FACTOR * SAMPLES)),
+    }
+    rows = []
+    for label, pair in pairs.items():
+        stopwatches = {}
+        for size, workload in zip(("plain", "larger"), pair, strict=True):
+            contender = replace(CONTENDERS["prepared"], solver=prepared_solver())
+            differentiate(contender.solver, workload)  # which prepares it
+            stopwatches[size] = pass_stopwatch(contender, workload)
+        plain, larger = typical_times(stopwatches, settings.repeats).values()
+        rows.append([label, milliseconds(plain), milliseconds(larger), f"{larger / plain:.1f}"])
+    return table([f"{FACTOR} times the", "ms before", "ms", "ratio"], rows)
 
 
 def _long_peak(contender: Contender, workload: Workload) -> int:
@@ -178,3 +222,7 @@ def sizes(settings: Settings) -> Iterator[str]:
     for kind in ("no reset", "on_jump", "on_event"):
         counts = {f"{count:,}": with_resets(workload, kind, count) for count in RESETS}
         yield _growth_table(kind, counts, settings.repeats, _long_peak)
+    if settings.device.type == "cpu":
+        yield "## Native solves"
+        yield "A solve and its gradient by `aca.prepare`."
+        yield _native_table(settings)

@@ -17,11 +17,11 @@ from torch import Tensor
 from aca._compile.batches import flattened, for_each_row, unflattened
 from aca._errors import OptionError
 from aca._field.field import Call
-from aca._field.reach import MISSING, Captured
+from aca._field.reach import Captured
 from aca._field.replayer import filled, with_cotangents
 from aca._field.side_effects import Bindings
 from aca._field.state import flatten, is_inexact, refill
-from aca._field.watchers import FunctionWatcher, TorchCall
+from aca._field.watchers import Descendants, FunctionWatcher, TorchCall
 from aca._options import TIME_OPTIONS, Options, changed
 from aca._problem.problem import Problem
 from aca._solution import Solution
@@ -88,27 +88,28 @@ class _InnerSolve:
 
         problem = self._problem
         layout = problem.field.layout
+        func = _Checked(self._call.func)
+        others: dict[str, Any] = {name: _Checked(x) for name, x in self._call.others.items()}
         with torch.enable_grad(), Bindings(self._captured).swapped(swaps):
-            others: dict[str, Any] = {name: _Checked(x) for name, x in self._call.others.items()}
             options = replace(
                 problem.options, **swapped(self._values), **others, args=self._call.args
             )
             z0 = layout.nest(layout.demote(swapped(problem.z0)))
-            self._solution = self._solve(_Checked(self._call.func), z0, options)
-        self._refuse_kept_values()
+            self._solution = self._solve(func, z0, options)
+        self._refuse_kept_values(any(x.reuses_value for x in [func, *others.values()]))
         self._results = list(filter(is_inexact, flatten(self._fields())))
         if leads_beyond(self._results, self._leaves):
             raise OptionError(_OUT_OF_REACH)
         return [x.detach() for x in self._results]
 
-    def _refuse_kept_values(self) -> None:
+    def _refuse_kept_values(self, is_one_reused: bool) -> None:
         """A value that the field has kept leads to the leaves, which the transform cannot see."""
         now = Captured(self._call).tensors
-        if not any(x.grad_fn for key, x in now.items() if key not in self._captured.tensors):
+        is_one_held = any(x.grad_fn for key, x in now.items() if key not in self._captured.tensors)
+        if not (is_one_held or is_one_reused):
             return
-        for place in self._captured.places():
-            for key in place.changed_keys(place.initial):
-                place.write(key, place.initial.get(key, MISSING))
+        for slot in self._captured.changed_slots():
+            slot.restore()
         raise OptionError(
             "func keeps a value that it has computed, which would lose its gradient in a compiled "
             "solve under torch.func. Compute it before the solve, or pass compile=False."
@@ -142,17 +143,29 @@ class _Checked:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self.__self__ = getattr(function, "__self__", function)  # by which a native solve knows it
+        self.reuses_value = False
+        """Whether a call has read a differentiable value of an earlier one, as from a cache."""
+        self._made_earlier = Descendants()
 
     def __call__(self, *args: object) -> Any:
-        with FunctionWatcher(_refuse_wrapped):
-            return self.function(*args)
+        made: list[object] = []
+        given = set(map(id, flatten(args)))
 
+        def check(call: TorchCall) -> object:
+            # The function may run transforms of its own.
+            if not transforms_active() and any(map(_is_wrapped, call.operands)):
+                raise OptionError(_OUT_OF_REACH)
+            read = [x for x in call.operands if id(x) not in given]
+            self.reuses_value |= self._made_earlier.has_any(read)
+            result = call.run()
+            fresh = [x for x in flatten(result) if not any(x is y for y in call.operands)]
+            made.extend(x for x in fresh if isinstance(x, Tensor) and x.grad_fn)
+            return result
 
-def _refuse_wrapped(call: TorchCall) -> object:
-    # The function may run transforms of its own.
-    if not transforms_active() and any(map(_is_wrapped, call.operands)):
-        raise OptionError(_OUT_OF_REACH)
-    return call.run()
+        with FunctionWatcher(check):
+            result = self.function(*args)
+        self._made_earlier.add(made)
+        return result
 
 
 def _is_wrapped(x: object) -> bool:

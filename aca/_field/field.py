@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from ctypes import c_int64
 from dataclasses import dataclass
@@ -84,6 +84,8 @@ class Field:
         self.watches_next_call = False
         self.seeks_jumps = False
         """Whether that call is also watched for signs of a hidden jump."""
+        self.looks_again_after: Container[str] = ()
+        """The names of the `OtherFunction`s that may send the function into another branch."""
         self._looks_again = False
         self.reaches_script = False
         """Whether a search of the function's objects has come upon TorchScript."""
@@ -109,7 +111,10 @@ class Field:
     def evaluate(self, t: Scalar, z: State, transform: Transform | None = None) -> State:
         """Call the function on `z` itself. The function may call `requires_grad_` on it."""
         if type(transform) is OtherFunction:
-            return transform(self.invoke, self.time(t), self.copy_inputs(z))
+            result = transform(self.invoke, self.time(t), self.copy_inputs(z))
+            if transform.name in self.looks_again_after:
+                self.look_again()
+            return result
         self.add_evaluations(1)
         self.evaluated += 1
         invoke = self.invoke if transform is None else partial(transform, self.invoke)
@@ -158,6 +163,7 @@ class Field:
         self._guarded_calls = 0
         self._first_results = []
         self.watches_next_call &= not self._looks_again
+        self.looks_again_after = ()
 
     def time(self, t: Scalar) -> Tensor:
         layout = self.layout

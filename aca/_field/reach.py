@@ -129,6 +129,10 @@ class Slot(NamedTuple):
     place: Place
     key: Key
 
+    def restore(self) -> None:
+        """Put back what the walk found here."""
+        self.place.write(self.key, self.place.initial.get(self.key, MISSING))
+
     def address(self) -> tuple[int, Key]:
         """The same for all slots of one variable, whichever function or walk led to them."""
         owner = self.place.owner
@@ -361,6 +365,13 @@ class Captured:
                 self._places[-1].initial = {}
             self._empty_hook_tables = [table for table in self._empty_hook_tables if not table]
         return self._places
+
+    def changed_slots(self, owners: set[int] | None = None) -> list[Slot]:
+        """Those that differ from what the walk found, if need be only in these containers."""
+        places = self.places()
+        if owners is not None:
+            places = [place for place in places if not owners.isdisjoint(place.identities)]
+        return [Slot(place, key) for place in places for key in place.changed_keys(place.initial)]
 
     def extend(self, value: object, slot: Slot) -> None:
         """Continue the walk from a new value that the field has put in a slot."""

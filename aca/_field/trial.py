@@ -16,7 +16,7 @@ from torch.nn.parameter import is_lazy
 from aca._field.buffers import differ
 from aca._field.field import Field, without_graph
 from aca._field.inference import saveable
-from aca._field.reach import MISSING, Captured, Slot
+from aca._field.reach import Captured, Slot
 from aca._field.recorder import Recording
 from aca._field.side_effects import Accessors, torch_accessors
 from aca._field.state import refill
@@ -103,8 +103,8 @@ class TrialEvaluator:
         try:
             yield self.changed_slots
         finally:
-            for place, key in self.changed_slots():
-                place.write(key, place.initial.get(key, MISSING))
+            for slot in self.changed_slots():
+                slot.restore()
 
     @contextmanager
     def buffers_preserved(self) -> Iterator[None]:
@@ -138,10 +138,7 @@ class TrialEvaluator:
         return self._captured.uses_up_values()
 
     def changed_slots(self) -> list[Slot]:
-        places = self._captured.places()
-        if self._written is not None:
-            places = [place for place in places if not self._written.isdisjoint(place.identities)]
-        return [Slot(place, key) for place in places for key in place.changed_keys(place.initial)]
+        return self._captured.changed_slots(self._written)
 
     def generators_preserved(
         self, also_global: bool = True

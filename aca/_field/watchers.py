@@ -69,7 +69,7 @@ class TorchCall:
     def may_jump(self) -> bool:
         if self.facts.name in CONVERSIONS:
             return integer_dtype(self.operands) is not None
-        return self.facts.jumps_with(self.kwargs)
+        return self.facts.may_jump and self.facts.jumps_with(self.kwargs)
 
 
 class Descendants:

@@ -78,9 +78,8 @@ class Examiner(StepExaminer):
 
     def __init__(self, users: Problem) -> None:
         self._users = users.field
-        has_hooks = bool(changed(users.options, "on_jump", "on_event", "callback"))
-        self._may_be_changed = has_hooks and not users.options.compile
-        """Whether those may send the field into another branch. A compiled solve refuses that."""
+        self._hooks = changed(users.options, "on_jump", "on_event", "callback")
+        """Each may send the field into another branch, unless the solve is compiled."""
         self._has_users_jumps = False
         """Whether the user has taken over the gradient of a jump. The solve's gradient is then not
         the ODE's own anyway, and a quantiser would take dozens of calls to excuse in every step."""
@@ -90,19 +89,22 @@ class Examiner(StepExaminer):
         users = self._users
         if problem.examines_every_step():
             return lambda: True
-        may_branch = users.traits.reads_into_python and not users.traits.runs_compiled
         if problem.gradient_control is None or not problem.examines_steps:
             return lambda: False
-        if not problem.any_rank(may_branch or self._may_be_changed):
+        hooks = [] if problem.options.compile else self._hooks
+        reads_values = users.traits.reads_into_python and not users.traits.runs_compiled
+        if not problem.any_rank(reads_values or bool(hooks)):
             return lambda: False
         if problem.has_switches:  # whose calls are made on another `Field`, which is not watched
             return lambda: True
 
+        users.looks_again_after = hooks
+
         def has_shown_sign() -> bool:
-            if problem.any_rank(users.traits.may_hide_jump):
-                return True
-            users.look_again()
-            return False
+            has_sign = problem.any_rank(users.traits.may_hide_jump)
+            if not has_sign and (reads_values or "callback" in hooks):
+                users.look_again()
+            return has_sign
 
         return has_shown_sign
 

@@ -65,6 +65,8 @@ def shrunk(name):
         return replace(workload, z0=workload.z0[:16, :16].clone(), times=workload.times / 200)
     if name == "irregular":
         return replace(workload, z0=workload.z0[:3], times=workload.times[:3, :3])
+    if name == "dosing":
+        return workload
     if name == "kinetics":
         return replace(workload, func=Robertson(2), z0=workload.z0[:2], times=workload.times / 1e8)
     z0 = nest_like(workload.z0, [part[:4] for part in members(workload.z0)])

@@ -24,9 +24,11 @@ def test_solvers_agree_with_the_reference(name, contender, error):
 
 def test_larger_sizes_take_the_same_steps(tmp_path, monkeypatch):
     monkeypatch.setattr(scaling, "RESETS", (1, 2))
+    monkeypatch.setattr(scaling, "SAMPLES", 10)
     text = run_study(tmp_path, "sizes")
     assert len({row(text, size)[5] for size in ("3 × 2", "30 × 2", "3 × 20")}) == 1
     assert row(text, "on_event")[1] == "ms"
+    assert float(row(text, "patients of `dosing`")[3]) > 0
 
 
 def test_the_resets_happen_as_often_as_the_tables_say():

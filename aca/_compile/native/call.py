@@ -65,7 +65,7 @@ class EngineProblem(ctypes.Structure):
         ("own_slots", c_void_p),
         ("own_count", c_int64),
         ("attempts_per_poll", c_int64),
-        *_fields(c_void_p, "z0 rtols atols shared own"),
+        *_fields(c_void_p, "z0 rtols atols shared own order"),
         ("should_stop", _ShouldStop),
     )
 
@@ -106,8 +106,15 @@ class Engine:
         size = self._lanes * vectors
         return [(first, min(first + size, samples)) for first in range(0, samples, size)]
 
-    def run(self, problem: EngineProblem, call: Callable[[int, int, int], int]) -> None:
-        """`call(i, first, last)` runs a pass on chunk i. Ctrl-C ends it within a poll."""
+    def run(
+        self, problem: EngineProblem, costs: np.ndarray, call: Callable[[int, int, int], int]
+    ) -> None:
+        """`call(i, first, last)` runs a pass on chunk i. Ctrl-C ends it within a poll.
+
+        A vector's lanes wait for the slowest, so samples of like `costs` are put side by side.
+        """
+        if problem.samples > self._lanes and costs.min() < costs.max():
+            problem.point_to(order=np.argsort(costs, kind="stable")[::-1].astype(np.int64))
         chunks = self.chunks(problem.samples)
         errors: list[BaseException] = []
         waiting = iter(enumerate(chunks))

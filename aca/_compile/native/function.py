@@ -56,6 +56,8 @@ class NativeTape:
     paths: Paths
     reached: np.ndarray
     """For each sample, how many of the engine's outputs it has come to."""
+    steps: np.ndarray
+    """For each sample, how many it has taken."""
     rows: Rows | None
     """None if the last output is every sample's last state, which then is no result of its own."""
     stats: Stats
@@ -108,7 +110,7 @@ class NativeTape:
             gradients = (ctypes.c_void_p * len(arrays))(*(x.ctypes.data for x in arrays))
             return engine.library.pull_back(*head, first, last, *tail, effort, gradients)
 
-        engine.run(problem, call)
+        engine.run(problem, self.steps, call)
         has_stalled, evaluations, refined = efforts.max(0).tolist()
         if has_stalled:
             return None
@@ -123,9 +125,8 @@ class NativeTape:
             totals += np.bincount(field.own.ravel(), of_own.ravel(), count)
         totals = totals[len(field.fixed) :]
         if resets is not None:
-            of_resets = resets.of_roots(
-                of_resets_shared.sum(0), of_resets_own, operands.reset_roots
-            )
+            sums = of_resets_shared.sum(0)
+            of_resets = resets.of_roots(sums, of_resets_own, operands.reset_roots)
             totals = np.concatenate([totals, of_resets])
         shapes = [x.shape for x in [*operands.roots, *operands.reset_roots]]
         return [

@@ -224,7 +224,9 @@ class NativeSolve:
         outcomes = np.zeros(given.samples, OUTCOME)
         head = ctypes.byref(given), paths.address
         tail = records, table.ctypes.data, outcomes.ctypes.data
-        engine.run(given, lambda _, first, last: engine.library.solve(*head, first, last, *tail))
+        _, starts, ends, *_ = self._times.spans.T
+        solve = engine.library.solve
+        engine.run(given, ends - starts, lambda _, first, last: solve(*head, first, last, *tail))
 
         self._count(stats, paths, outcomes, state_bytes=z0[0].nbytes if records else 0)
         if outcomes["chords"].any():
@@ -250,6 +252,7 @@ class NativeSolve:
                 problem=given,
                 paths=paths,
                 reached=outcomes["outputs"].astype(np.int64),
+                steps=outcomes["accepted"].copy(),
                 rows=rows,
                 stats=stats,
                 layout=layout,

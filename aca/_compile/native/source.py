@@ -49,6 +49,12 @@ template <class T>
 {pullbacks}
 }}
 
+template <int kCalls, class T>
+[[gnu::noinline]] void pull_weights(ACA_UNUSED const T* const* v, ACA_UNUSED const T* const* g,
+                                    ACA_UNUSED T* __restrict q) {{
+{weights}
+}}
+
 #include "exports.hpp"
 
 using T = Lanes;
@@ -93,8 +99,8 @@ def source(
         lanes: How many samples are computed at once.
     """
     field = function.lowered
-    values, pullbacks = _bodies(function)
-    reset_values, reset_pullbacks = ("", "") if reset is None else _bodies(reset)
+    body = _body(function, sets_weights_apart=True)
+    reset_body = _Body() if reset is None else _body(reset, sets_weights_apart=False)
     sizes: dict[str, ArrayLike] = {
         "states": sum(members),
         "member_sizes": members,
@@ -118,30 +124,41 @@ def source(
         constants="\n".join(_constant(name, value) for name, value in constants.items()),
         substep_limits=_literal(astuple(refinement.SUBSTEP_LIMITS)),
         stepper=header,
-        values=values,
-        pullbacks=pullbacks,
-        reset_values=reset_values,
-        reset_pullbacks=reset_pullbacks,
+        values=body.values,
+        pullbacks=body.pullbacks,
+        weights=body.weights,
+        reset_values=reset_body.values,
+        reset_pullbacks=reset_body.pullbacks,
     )
 
 
 # The field, or a reset
 
 
-def _bodies(function: Function) -> tuple[str, str]:
-    """The statements that compute the values, and those that pull back through them."""
+class _Body(NamedTuple):
+    """The statements of a function, or of one of its operations."""
+
+    values: str = ""
+    pullbacks: str = ""
+    weights: str = ""
+    """The part of the pullback that gives the gradients of the layers' weights, if it is apart."""
+
+
+def _body(function: Function, sets_weights_apart: bool) -> _Body:
     field, is_wanted = function
-    values: list[str] = []
-    pullbacks: list[str] = []
+    parts: list[_Body] = []
     # As in torch, no pullback runs behind a detached value, where 0 * inf could make NaN.
     pulled = set(map(id, _behind_slope(field, _differentiable)))
     for instruction in _behind_slope(field, lambda x: range(len(x.operands))):
-        for value, pullback in _statements(instruction, is_wanted):
-            values.append(value)
-            pullbacks.append(pullback if id(instruction) in pulled else "")
-    if len(values) > _MOST_LOOPS:
+        for part in _statements(instruction, is_wanted, sets_weights_apart):
+            parts.append(part if id(instruction) in pulled else _Body(part.values))
+    if len(parts) > _MOST_LOOPS:
         raise NotCompilable(f"it has more than {_MOST_LOOPS} separate operations")
-    return "\n".join(values), "\n".join(filter(None, reversed(pullbacks)))
+    return _Body(
+        values="\n".join(x.values for x in parts),
+        pullbacks="\n".join(x.pullbacks for x in reversed(parts) if x.pullbacks),
+        weights="\n".join(x.weights for x in parts if x.weights),
+    )
 
 
 def _behind_slope(
@@ -206,8 +223,9 @@ def _joined(loops: _Loops, run: _Loops) -> _Loops | None:
     return loops._replace(outer=outer, repeats=loops.repeats + 1) if fits else None
 
 
-def _statements(instruction: Instruction, is_wanted: np.ndarray) -> Iterator[tuple[str, str]]:
-    """Pairs of a statement and its pullback."""
+def _statements(
+    instruction: Instruction, is_wanted: np.ndarray, sets_weights_apart: bool
+) -> Iterator[_Body]:
     name, results, operands, sizes = instruction
     wanted = [
         k
@@ -219,8 +237,13 @@ def _statements(instruction: Instruction, is_wanted: np.ndarray) -> Iterator[tup
         y = _element(int(results[0]))
         xs = [_element(int(x[0])) for x in operands]
         xs[1] = xs[1].replace("p", "s")  # all samples share it
+        weights = ""
+        if sets_weights_apart and 1 in wanted and operands[0][0] < PARAMETER <= operands[1][0]:
+            wanted.remove(1)
+            arguments = f"&{_of(xs[1])}, v, {operands[0][0]}, g, {results[0]}"
+            weights = f"{name}::pull_weights<kCalls>({arguments});"
         pulls = (f"{name}::pull_{k}(&{_of(xs[k])}, &{xs[1 - k]}, &{_of(y)});" for k in wanted)
-        yield f"{name}::value(&{xs[0]}, &{xs[1]}, &{y});", " ".join(pulls)
+        yield _Body(f"{name}::value(&{xs[0]}, &{xs[1]}, &{y});", " ".join(pulls), weights)
         return
     for first, inner, length, outer, count in _loops(np.stack([results, *operands], 1)):
         head = f"for (int i = 0; i < {count}; ++i) for (int j = 0; j < {length}; ++j)"
@@ -228,7 +251,7 @@ def _statements(instruction: Instruction, is_wanted: np.ndarray) -> Iterator[tup
         y, *xs = (_element(int(x), f" + {i} * i + {j} * j") for x, i, j in strides)
         given = ", ".join(f"T({x})" for x in xs)
         pulls = (f"{_of(xs[k])} += {name}::pull_{k}({given}, {y}, {_of(y)});" for k in wanted)
-        yield f"{head} {y} = apply<{name}>({given});", f"{head} {{ {' '.join(pulls)} }}"
+        yield _Body(f"{head} {y} = apply<{name}>({given});", f"{head} {{ {' '.join(pulls)} }}")
 
 
 def _element(slot: int, offset: str = "") -> str:

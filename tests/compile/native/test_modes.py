@@ -231,3 +231,8 @@ def test_a_small_solve_that_would_gain_little_goes_to_inductor_only_by_name(kind
     named = aca.solve(func, z0, options, compile="inductor")
     assert (chosen.stats.backend, named.stats.backend) == ("eager", "inductor")
     torch.testing.assert_close(chosen.z, named.z)
+
+
+def test_empty_span_says_why_it_is_not_native():
+    stats = aca.solve(lambda t, z: -z, torch.ones(()), t1=0, compile=True).stats
+    assert stats.why_not_native == "the solve takes no step"

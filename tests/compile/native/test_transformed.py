@@ -1,5 +1,7 @@
 """Compiled solves under `torch.func`."""
 
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -98,6 +100,16 @@ def test_parameter_that_is_out_of_reach_is_loud():
 
     with pytest.raises(aca.OptionError, match="Pass it in args"):
         torch.func.vjp(end, torch.ones(()))
+
+
+def test_value_in_a_hidden_cache_is_loud():
+    def end(k):
+        holder = {"k": k}
+        rate = functools.cache(lambda: 2 * holder["k"])
+        return aca.solve(lambda t, z: -rate() * z, torch.ones(()), compile=True).z + rate()
+
+    with pytest.raises(aca.OptionError, match="func keeps a value"):
+        grad(end)(torch.tensor(2.0))
 
 
 def test_value_that_the_field_keeps_is_loud_and_is_dropped():

@@ -248,7 +248,8 @@ class Backward {
 
   bool judge_substep(const Estimate& found) {
     Rewind& rewind = rewinds_[found.l];
-    const Verdict verdict = rewind.controller.judge(-rewind.s, rewind.proposal, error_of(found));
+    const double error = error_of(found), growth = lane(ideal_growth(splat(error)), 0);
+    const Verdict verdict = rewind.controller.judge(-rewind.s, rewind.proposal, error, growth);
     if (verdict == Verdict::kStalled || rewind.spent > problem_.neval_max) {
       effort_.has_stalled = true;
       rewind.n = -1;

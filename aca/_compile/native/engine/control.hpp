@@ -19,6 +19,11 @@ struct Proposal {
 
 enum class Verdict { kAccepted, kRejected, kStalled };
 
+// The factor on a step's length that would make its error 1. `pow` has no fast vector form.
+inline Lanes ideal_growth(Lanes error) {
+  return ACA_EACH(exp, splat(-1.0 / kErrorOrder) * ACA_EACH(log, error));
+}
+
 class Controller {
  public:
   Controller() = default;
@@ -32,8 +37,8 @@ class Controller {
     return {lands ? stop : t + h, lands};
   }
 
-  // `error` is in units of the tolerance.
-  Verdict judge(double t, Proposal proposal, double error) {
+  // `error` is in units of the tolerance, and `growth` is its `ideal_growth`.
+  Verdict judge(double t, Proposal proposal, double error, double growth) {
     const StepLimits& limits = *limits_;
     const double h = proposal.end - t;
     const bool is_accepted = error <= 1, is_finite = error < kInfinity;
@@ -42,7 +47,7 @@ class Controller {
                                h <= 3 * resolution(t) ||
                                (limits.min_step > 0 && h <= limits.min_step + 2 * resolution(t));
 
-    const double ideal = is_finite ? limits.safety * std::pow(error, -1.0 / kErrorOrder) : 0;
+    const double ideal = is_finite ? limits.safety * growth : 0;
     const double factor = clamp(ideal, limits.most_shrinkage, limits.most_growth);
     double grown = h * (was_rejected_ ? at_most(factor, 1) : factor);
     if (proposal.lands) grown = at_least(grown, h_);

@@ -11,6 +11,9 @@ void evaluate_slots(const Lanes* __restrict p, const Real* s, T* __restrict v);
 template <class T>
 void pull_slots(const Lanes* __restrict p, const Real* s, const T* __restrict v, T* __restrict g,
                 T* __restrict q);
+// Afterwards, adds what that leaves out: the gradients of the weights, for so many evaluations.
+template <int kCalls, class T>
+void pull_weights(const T* const* v, const T* const* g, T* __restrict q);
 
 class Evaluation {
  public:
@@ -24,10 +27,28 @@ class Evaluation {
   // Sets the cotangent of z, and adds to that of the parameters.
   void pull(const Constants& p, const State& of_slope, State& of_z, Parameters& of_p,
             Vector<kSlots>& scratch) const {
+    pull_but_weights(p, of_slope, of_z, of_p, scratch);
+    add_weight_gradients<1>(this, &scratch, of_p);
+  }
+
+  // Leaves in `scratch` what `add_weight_gradients` needs.
+  void pull_but_weights(const Constants& p, const State& of_slope, State& of_z, Parameters& of_p,
+                        Vector<kSlots>& scratch) const {
     scratch.clear();
     for (int i = 0; i < kStates; ++i) scratch[kSlope + i] = of_slope[i];
     pull_slots(p.at, p.shared, values_.at, scratch.at, of_p.at);
     for (int i = 0; i < kStates; ++i) of_z[i] = scratch[1 + i];
+  }
+
+  template <int kCalls>
+  static void add_weight_gradients(const Evaluation* calls, const Vector<kSlots>* scratches,
+                                   Parameters& of_p) {
+    const Lanes *values[kCalls], *cotangents[kCalls];
+    for (int c = 0; c < kCalls; ++c) {
+      values[c] = calls[c].values_.at;
+      cotangents[c] = scratches[c].at;
+    }
+    pull_weights<kCalls>(values, cotangents, of_p.at);
   }
 
  private:
@@ -53,6 +74,8 @@ class Derivative {
     for (D& x : of_parameters_) x = {};
     for (int i = 0; i < kStates; ++i) cotangents_[kSlope + i].value = of_result[i];
     pull_slots(p.at, p.shared, values_, cotangents_, of_parameters_);
+    const D *values = values_, *cotangents = cotangents_;
+    pull_weights<1>(&values, &cotangents, of_parameters_);
     for (int i = 0; i < kStates; ++i) of_z[i] += cotangents_[1 + i].tangent;
     for (int i = 0; i < kParameters; ++i) of_p[i] += of_parameters_[i].tangent;
   }

@@ -118,8 +118,7 @@ class Forward {
   }
 
   void append_input(std::vector<Real>& states, int l) const {
-    states.resize(states.size() + kStates);
-    stepper_.z0.store_lane(l, &*(states.end() - kStates));
+    for (const Lanes& x : stepper_.z0.at) states.push_back(lane(x, l));
   }
 
   // Returns whether any lane is running. The others take steps of length zero.
@@ -154,11 +153,12 @@ class Forward {
     }
     has_interpolant_ = false;
     if (problem_.guard.vanishing_error) guard_steps(errors);
+    const Lanes growths = ideal_growth(errors);
     bool jumps = false;
     for (int l = 0; l < kLanes; ++l) {
       Clock& clock = clocks_[l];
       if (!clock.is_running) continue;
-      const bool is_accepted = judge(clock, lane(errors, l));
+      const bool is_accepted = judge(clock, lane(errors, l), lane(growths, l));
       if (records_ && problem_.seeks_jumps) {
         const double end = clock.proposal.end;
         set_lane(rough, l, clock.rough_steps.judge(clock.t, end, lane(errors, l), is_accepted));
@@ -236,13 +236,13 @@ class Forward {
   }
 
   // Returns whether the attempt is accepted.
-  bool judge(Clock& clock, double error) {
+  bool judge(Clock& clock, double error, double growth) {
     Outcome& outcome = *clock.outcome;
     outcome.h = clock.proposal.end - clock.t;
     outcome.error = error;
     if (stepper_.evaluations > problem_.neval_max) return fail(clock, kTooManyEvaluations);
     if (!problem_.is_adaptive) return error == 0 || fail(clock, kNotFinite);
-    const Verdict verdict = clock.controller.judge(clock.t, clock.proposal, error);
+    const Verdict verdict = clock.controller.judge(clock.t, clock.proposal, error, growth);
     clock.controller.limit_next(clock.longest);
     if (verdict == Verdict::kStalled) return fail(clock, kStalled);
     outcome.rejected += verdict == Verdict::kRejected;

@@ -270,4 +270,27 @@ struct Product {
       }
     }
   }
+
+  // `pull_1` for several evaluations, whose a and g begin at these slots of their `values` and
+  // `cotangents`. A layer's gradient may not fit the cache, so it is gone through only once.
+  template <int kCalls, class T>
+  static void pull_weights(T* __restrict of_b, const T* const* values, int a,
+                           const T* const* cotangents, int g) {
+    constexpr int kOuter = kTransposed ? kColumns : kInner, kRun = kTransposed ? kInner : kColumns;
+    for (int i = 0; i < kRows; ++i, a += kInner, g += kColumns) {
+      for (int m = 0; m < kOuter; ++m) {
+        T factors[kCalls];
+        const T* runs[kCalls];
+        for (int c = 0; c < kCalls; ++c) {
+          factors[c] = kTransposed ? cotangents[c][g + m] : values[c][a + m];
+          runs[c] = kTransposed ? values[c] + a : cotangents[c] + g;
+        }
+        for (int n = 0; n < kRun; ++n) {
+          T sum = of_b[m * kRun + n];
+          for (int c = 0; c < kCalls; ++c) sum += factors[c] * runs[c][n];
+          of_b[m * kRun + n] = sum;
+        }
+      }
+    }
+  }
 };

@@ -93,6 +93,7 @@ struct Problem {
 
   const Real *z0, *rtols, *atols;  // a row for each sample
   const Real *shared, *own;
+  const Count* order;  // of the samples in the blocks of lanes; null for their own order
   int (*should_stop)();
 
   void load_parameters(Constants& p, Count first) const {
@@ -108,7 +109,8 @@ struct Problem {
   }
   // Spare lanes idle on a copy of the last sample.
   Count sample_in(Count first, int l) const {
-    return first + l < samples ? first + l : samples - 1;
+    const Count position = first + l < samples ? first + l : samples - 1;
+    return order ? order[position] : position;
   }
 };
 

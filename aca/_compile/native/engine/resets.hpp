@@ -25,7 +25,7 @@ class Resetter {
     chosen_ = times_ = Lanes{};
     for (int l = 0; l < kLanes; ++l) {
       if (due[l] == kNotDue) continue;
-      const Count sample = first + l;
+      const Count sample = problem_.sample_in(first, l);
       const Count variant = resets_.variants[sample * resets_.times.width + due[l]];
       if (variant_ == kNotDue) variant_ = variant;
       if (variant != variant_) continue;

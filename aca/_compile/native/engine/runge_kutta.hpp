@@ -72,12 +72,14 @@ class Stepper {
     for (int i = kSolutionStages - 1; i >= 0; --i) {
       if (watches) share_.clear();
       const State of_point = pull_stage(p, i, watches ? share_ : pulled.gradient, pulled.cotangent);
+      if (watches) add_weight_gradients<1>(i, share_);
       for (int r = 0; problem.is_checked && r < kRules; ++r) {
         sums_[r].add(splat(kRuleWeights[r][i]), of_point);
         if (watches) share_sums_[r].add(splat(kRuleWeights[r][i]), share_);
       }
     }
     if (watches) pulled.gradient.add(share_sums_[0]);  // the first rule is the plain sum
+    if (!watches) add_weight_gradients<kSolutionStages>(0, pulled.gradient);
     if (problem.is_checked) estimate(problem, pulled);
   }
 
@@ -99,7 +101,7 @@ class Stepper {
   // Returns the cotangent of the stage's input, and passes it on.
   State pull_stage(const Constants& p, int i, Parameters& of_p, State& of_z0) {
     State of_point;
-    calls_[i].pull(p, of_stages_[i], of_point, of_p, scratch_);
+    calls_[i].pull_but_weights(p, of_stages_[i], of_point, of_p, scratches_[i]);
     const bool is_end = kHasEndStage && i == kEndStage;
     (is_end ? of_end_ : of_z0).add(of_point);
     for (int j = 0; j < i && !is_end; ++j) {
@@ -108,12 +110,18 @@ class Stepper {
     return of_point;
   }
 
+  template <int kCount>
+  void add_weight_gradients(int first_stage, Parameters& of_p) const {
+    Evaluation::add_weight_gradients<kCount>(calls_ + first_stage, scratches_ + first_stage, of_p);
+  }
+
   void pull_reading(const Constants& p, const Interpolant& reading, Pulled& pulled) {
     extend(p, kInterpolantStages);
     pulled.cotangent.add(reading.z0);
     for (int i = 0; i < kTerms; ++i) of_stages_[kTermStages[i]].add(interval_.h, reading.terms[i]);
     for (int i = kInterpolantStages - 1; i >= kSolutionStages; --i) {
       pull_stage(p, i, pulled.gradient, pulled.cotangent);
+      add_weight_gradients<1>(i, pulled.gradient);
     }
   }
 
@@ -148,5 +156,5 @@ class Stepper {
   Evaluation calls_[kStages];
   State stages_[kStages], of_stages_[kStages], of_end_, sums_[kRules];
   Parameters share_, share_sums_[kRules], share_norms_[kRules];
-  Vector<kSlots> scratch_;
+  Vector<kSlots> scratches_[kStages];
 };
