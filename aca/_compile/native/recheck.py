@@ -22,7 +22,7 @@ from aca._compile.signature import Signature
 from aca._field.field import Field, without_graph
 from aca._field.inference import copying_inference_tensors
 from aca._field.side_effects import foreign_generators
-from aca._field.watchers import FunctionWatcher, TorchCall
+from aca._field.watchers import Arguments, BareFunctionWatcher, Keywords
 from aca._problem.problem import Problem
 from aca._torch.autograd import (
     next_node_number,
@@ -58,17 +58,20 @@ class CallLog:
     def run(self, invoke: Invoke, t: Tensor, z: State) -> State:
         self._write(self._describe([t, *z]))
         self.captured = []
-        with FunctionWatcher(self._on_call):
+        with BareFunctionWatcher(self._on_call):
             slope = invoke(t, z)
         self._write(self._describe(slope))
         return slope
 
-    def _on_call(self, call: TorchCall) -> object:
-        named = {name: self._describe(x) for name, x in call.kwargs.items()}
-        self._write((call.function, self._describe(call.args), named, torch.is_grad_enabled()))
-        result = call.run()
-        for made in result if isinstance(result, tuple | list) else (result,):
-            if isinstance(made, Tensor) and id(made) not in self.numbers:
+    def _on_call(self, function: Any, args: Arguments, kwargs: Keywords) -> object:
+        numbers = self.numbers
+        # Most operands are known tensors, and this runs at every call of a prepared solve.
+        operands = [numbers[id(x)] if id(x) in numbers else self._describe(x) for x in args]
+        named = {name: self._describe(x) for name, x in kwargs.items()} if kwargs else None
+        self._write((function, operands, named, torch.is_grad_enabled()))
+        result = function(*args, **kwargs)
+        for made in result if isinstance(result, (tuple, list)) else (result,):
+            if isinstance(made, Tensor) and id(made) not in numbers:
                 self._number(made)
         return result
 
@@ -79,9 +82,11 @@ class CallLog:
             raise NotCompilable(CHANGED)
 
     def _describe(self, value: object) -> object:
+        if id(value) in self.numbers:
+            return self.numbers[id(value)]
+        if type(value) in (int, float):
+            return type(value), value
         if isinstance(value, Tensor):
-            if id(value) in self.numbers:
-                return (self.numbers[id(value)],)
             self.captured.append(len(self.values))
             self._number(value)
             return _layout(value)
