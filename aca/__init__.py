@@ -23,7 +23,7 @@ from aca._signal import Signal
 from aca._solution import Solution
 from aca.solvers.tableau import ButcherTableau
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ButcherTableau",

@@ -23,8 +23,6 @@ from aca._compile.export.solve import solve_for_export
 from aca._compile.route import solve_compiled
 from aca._compile.transformed import solve_transformed
 from aca._errors import Interrupted, OptionError, StepLimitError
-from aca._field.field import Field
-from aca._field.reach import Captured
 from aca._field.sharding import watching_for_shards
 from aca._options import Options
 from aca._problem.build import build_problem, for_batched_loop
@@ -274,10 +272,9 @@ def _locating_switches(solve: Solve, problem: Problem, parts: Parts) -> Solution
 
 def _solve_rewriting(solve: Solve, problem: Problem, parts: Parts, jumping: set[Site]) -> Solution:
     def look_for_switches(problem: Problem, slope: State, differentiates: bool) -> None:
-        field = problem.field
-        if differentiates and problem.examines_steps and _runs_unwatched_code(field):
+        if differentiates and problem.examines_steps:
             GenericPoint(problem, slope).look_into_unwatched_code()
-        if field.traits.may_jump or jumping:
+        if problem.field.traits.may_jump or jumping:
             rewrite_if_needed(problem, slope, differentiates, bool(parts.observers), jumping)
 
     try:
@@ -289,16 +286,6 @@ def _solve_rewriting(solve: Solve, problem: Problem, parts: Parts, jumping: set[
     else:
         solution = _solve_switched(solve, rewriting.problem, rewriting.switched, parts)
     return with_switch_times(rewriting.problem, solution)
-
-
-def _runs_unwatched_code(field: Field) -> bool:
-    """Such as TorchScript, `torch.compile` or an extension in C++."""
-    traits = field.traits
-    if traits.may_hide_jump:  # so that there is nothing left to learn from it
-        return False
-    if traits.runs_compiled or field.reaches_script:
-        return True
-    return bool(traits.strangers) and not traits.strangers <= Captured(field.call).tensors.keys()
 
 
 def _forget_steps(stats: Stats) -> None:

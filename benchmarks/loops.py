@@ -22,6 +22,10 @@ def _euler(func: Field, t: Tensor, z: Tensor, h: float) -> Tensor:
     return z + h * func(t, z)
 
 
+def _midpoint(func: Field, t: Tensor, z: Tensor, h: float) -> Tensor:
+    return z + h * func(t + h / 2, z + h / 2 * func(t, z))
+
+
 def _heun2(func: Field, t: Tensor, z: Tensor, h: float) -> Tensor:
     k1 = func(t, z)
     k2 = func(t + h, z + h * k1)
@@ -36,7 +40,7 @@ def _rk4(func: Field, t: Tensor, z: Tensor, h: float) -> Tensor:
     return z + h / 6 * (k1 + 2 * k2 + 2 * k3 + k4)
 
 
-METHODS: dict[str, Step] = {"euler": _euler, "heun2": _heun2, "rk4": _rk4}
+METHODS: dict[str, Step] = {"euler": _euler, "midpoint": _midpoint, "heun2": _heun2, "rk4": _rk4}
 
 
 def plain(func: Field, z0: Tensor, method: str, steps: int) -> Tensor:

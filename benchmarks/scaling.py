@@ -12,7 +12,7 @@ import torch
 import torchdiffeq
 from torch import Tensor
 
-from benchmarks import plotting
+from benchmarks import loops, plotting
 from benchmarks.contenders import (
     ACA,
     ADJOINT,
@@ -21,6 +21,7 @@ from benchmarks.contenders import (
     Contender,
     aca_solution,
     aca_solver,
+    loop_solver,
     odeint_solver,
     prepared_solver,
 )
@@ -34,16 +35,19 @@ from benchmarks.workloads import Drug, Workload
 STEP_COUNTS = (4, 16, 64, 256, 1024)
 
 CHECKPOINTED = "aca, checkpoints=8"
+LOOP = "a loop with torch.utils.checkpoint"
 _STYLES = plotting.STYLES | {
-    CHECKPOINTED: {"color": plotting.GREEN, "marker": "D", "markersize": 4}
+    CHECKPOINTED: {"color": plotting.GREEN, "marker": "D", "markersize": 4},
+    LOOP: {"color": "0.4", "marker": "x", "markersize": 8, "linestyle": ":"},
 }
 
 
 def _contenders(h: float) -> list[Contender]:
     theirs = {"method": "midpoint", "options": {"step_size": h}}
     solvers = {
-        ACA: aca_solver(method="midpoint", h=h),
-        CHECKPOINTED: aca_solver(method="midpoint", h=h, checkpoints=8),
+        ACA: aca_solver(),
+        CHECKPOINTED: aca_solver(checkpoints=8),
+        LOOP: loop_solver(loops.checkpoint_each_step),
         BACKPROP: odeint_solver(torchdiffeq.odeint, **theirs),
         ADJOINT: odeint_solver(torchdiffeq.odeint_adjoint, **theirs),
     }
@@ -53,13 +57,17 @@ def _contenders(h: float) -> list[Contender]:
 def run_steps(counts: Sequence[int], settings: Settings) -> dict[str, list[int]]:
     """For each solver, the peak bytes at each count."""
     series = settings.workload("series")
-    workload = replace(series, times=series.times.new_tensor([0.0, 1.0]))
+
+    def with_steps(count: int) -> Workload:
+        options = {"method": "midpoint", "h": 1 / count}
+        return replace(series, times=series.times.new_tensor([0.0, 1.0]), options=options)
+
     for contender in _contenders(1.0):  # CUDA's libraries allocate their workspaces on first use
-        peak_bytes(contender, workload)
+        peak_bytes(contender, with_steps(1))
     peaks: dict[str, list[int]] = {}
     for count in counts:
         for contender in _contenders(1 / count):
-            peaks.setdefault(contender.name, []).append(peak_bytes(contender, workload))
+            peaks.setdefault(contender.name, []).append(peak_bytes(contender, with_steps(count)))
     return peaks
 
 

@@ -10,7 +10,9 @@ from functools import cached_property
 
 from torch import Tensor
 
+from aca._field.field import Field
 from aca._field.jump_signs import JumpSigns
+from aca._field.reach import Captured
 from aca._field.state import flatten
 from aca._field.trial import TrialEvaluator
 from aca._field.watchers import Arguments, DispatchWatcher, Keywords
@@ -76,6 +78,8 @@ class GenericPoint:
     def look_into_unwatched_code(self) -> None:
         """Add to the field's traits any `JumpSigns` in code that the first call could not watch."""
         field = self._problem.field
+        if field.traits.may_hide_jump or not _runs_unwatched_code(field):
+            return
 
         def invoke(t: Tensor, z: State) -> State:
             signs = JumpSigns(t, z)
@@ -96,3 +100,11 @@ class GenericPoint:
 
         with DispatchWatcher(note, sees_compiled=False):
             return self._problem.field.invoke(t, z)
+
+
+def _runs_unwatched_code(field: Field) -> bool:
+    """Such as TorchScript, `torch.compile` or an extension in C++."""
+    traits = field.traits
+    if traits.runs_compiled or field.reaches_script:
+        return True
+    return bool(traits.strangers) and not traits.strangers <= Captured(field.call).tensors.keys()

@@ -65,8 +65,13 @@ def tightened(problem: Problem) -> Problem:
     return replace(problem, tolerance=tolerance, rtol=rtol, timeline=replace(problem.timeline))
 
 
+def _asks_for_accuracy(problem: Problem) -> bool:
+    """A loose tolerance that the user has given is their own choice, and stays."""
+    return problem.has_default_rtol or problem.is_tight
+
+
 def _can_tighten(problem: Problem) -> bool:
-    return problem.has_default_rtol and problem.rtol > 2 * _tightest(problem)
+    return _asks_for_accuracy(problem) and problem.rtol > 2 * _tightest(problem)
 
 
 def _tightest(problem: Problem) -> float:
@@ -123,7 +128,7 @@ class Examiner(StepExaminer):
     def _refuse_in_slope(self, step: FieldOnChord, is_rough: bool) -> None:
         jump, narrow = step.search(step.start, step.end)
         if jump is None:
-            if (is_rough or narrow) and step.problem.has_default_rtol:
+            if (is_rough or narrow) and _asks_for_accuracy(step.problem):
                 self._refuse_steep(step, is_rough, narrow)
             return
         found = self._judge(step, step.slope, jump)
@@ -151,8 +156,10 @@ class Examiner(StepExaminer):
     def _refuse_steep(
         self, step: FieldOnChord, is_rough: bool, narrow: list[tuple[Point, Point]]
     ) -> None:
-        """Raise if the default tolerance is too loose for a continuous transition in the step."""
-        if is_rough and _can_tighten(step.problem) and step.is_too_steep():
+        """Raise if the tolerance is too loose for a continuous transition in the step."""
+        # A tolerance that the user has given is tightened only if a whole transition is lost.
+        is_doubtful = is_rough and step.problem.has_default_rtol
+        if is_doubtful and _can_tighten(step.problem) and step.is_too_steep():
             raise TooSteep
         for start, end in [(step.start, step.end), *narrow]:
             if not self._has_users_jumps:

@@ -209,6 +209,15 @@ def test_steep_transition_at_a_large_offset_has_its_gradient(steepness, options)
     assert p.grad.item() == pytest.approx(2 + 0.2 / 1.03**2, rel=5e-3)
 
 
+@pytest.mark.parametrize("rtol", [1e-6, 1e-7])
+@pytest.mark.mostly_slow(2)
+def test_steep_transition_has_its_gradient_at_a_tight_tolerance_that_is_given(rtol):
+    p = leaf(1.03)
+    model = among_many_oscillators(lambda z: (1e4 * (z - 1)).sigmoid(), p)
+    aca.solve(*model, t1=2, rtol=rtol).z[0].backward()
+    assert p.grad.item() == pytest.approx(2 + 0.2 / 1.03**2, rel=5e-3)
+
+
 def test_prepared_sigmoid_that_has_become_steep_has_its_gradient():
     def func(t, z, p, steepness):
         return p + 0.2 * (steepness * (z - 1e4 - 1)).sigmoid()
