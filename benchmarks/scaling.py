@@ -137,7 +137,9 @@ def with_resets(workload: Workload, kind: str, count: int) -> Workload:
 def more_patients(workload: Workload) -> Workload:
     """Copies of the patients of `dosing`."""
     drug = cast(Drug, workload.func)
-    copies = Drug(drug.log_rates.detach().repeat(FACTOR, 1), drug.doses.repeat(1, FACTOR))
+    copies = Drug(
+        drug.log_rates.detach().repeat(FACTOR, 1), cast(Tensor, drug.doses).repeat(1, FACTOR)
+    )
     dose_times = cast(Tensor, workload.options["jump_t"]).repeat(1, FACTOR)
     options = workload.options | {"jump_t": dose_times, "on_jump": copies.swallow}
     return replace(larger_batch(workload), func=copies, options=options)
@@ -146,7 +148,7 @@ def more_patients(workload: Workload) -> Workload:
 def more_doses(workload: Workload) -> Workload:
     """The course of `dosing`, taken again and again."""
     drug = cast(Drug, workload.func)
-    longer = Drug(drug.log_rates.detach(), drug.doses.repeat(FACTOR, 1))
+    longer = Drug(drug.log_rates.detach(), cast(Tensor, drug.doses).repeat(FACTOR, 1))
     course = workload.times.max().ceil()
     first_times = cast(Tensor, workload.options["jump_t"])
     dose_times = torch.cat([first_times + k * course for k in range(FACTOR)])

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -21,7 +22,7 @@ from aca._field.reach import Captured
 from aca._field.replayer import filled, with_cotangents
 from aca._field.side_effects import Bindings
 from aca._field.state import flatten, is_inexact, refill
-from aca._field.watchers import Descendants, FunctionWatcher, TorchCall
+from aca._field.watchers import FunctionWatcher, TorchCall
 from aca._options import TIME_OPTIONS, Options, changed
 from aca._problem.problem import Problem
 from aca._solution import Solution
@@ -96,7 +97,7 @@ class _InnerSolve:
             )
             z0 = layout.nest(layout.demote(swapped(problem.z0)))
             self._solution = self._solve(func, z0, options)
-        self._refuse_kept_values(any(x.reuses_value for x in [func, *others.values()]))
+        self._refuse_kept_values(any(x.reused for x in [func, *others.values()]))
         self._results = list(filter(is_inexact, flatten(self._fields())))
         if leads_beyond(self._results, self._leaves):
             raise OptionError(_OUT_OF_REACH)
@@ -143,20 +144,21 @@ class _Checked:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self.__self__ = getattr(function, "__self__", function)  # by which a native solve knows it
-        self.reuses_value = False
-        """Whether a call has read a differentiable value of an earlier one, as from a cache."""
-        self._made_earlier = Descendants()
+        # The walk over a field does not enter these two, so it takes neither for the user's state.
+        self._made_earlier: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        self.reused: set[int] = set()
+        """The ids of the differentiable values that one call has made, and a later one has read."""
 
     def __call__(self, *args: object) -> Any:
-        made: list[object] = []
+        made: State = []
         given = set(map(id, flatten(args)))
 
         def check(call: TorchCall) -> object:
             # The function may run transforms of its own.
             if not transforms_active() and any(map(_is_wrapped, call.operands)):
                 raise OptionError(_OUT_OF_REACH)
-            read = [x for x in call.operands if id(x) not in given]
-            self.reuses_value |= self._made_earlier.has_any(read)
+            read = set(map(id, call.operands)) - given
+            self.reused.update(x for x in read if x in self._made_earlier)
             result = call.run()
             fresh = [x for x in flatten(result) if not any(x is y for y in call.operands)]
             made.extend(x for x in fresh if isinstance(x, Tensor) and x.grad_fn)
@@ -164,7 +166,7 @@ class _Checked:
 
         with FunctionWatcher(check):
             result = self.function(*args)
-        self._made_earlier.add(made)
+        self._made_earlier.update({id(x): x for x in made})
         return result
 
 
