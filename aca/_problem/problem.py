@@ -137,6 +137,11 @@ class Problem(ABC):
         """At a looser tolerance the user has asked for few calls, and gets fewer safeguards."""
         return self.rtol < _LOOSE_RTOL
 
+    @property
+    def asks_for_accuracy(self) -> bool:
+        """A loose tolerance that the user has given is their own choice, and is never tightened."""
+        return self.has_default_rtol or self.is_tight
+
     def error_with_derivatives(
         self, error: Number, h: Number, field: VectorField, step: Step, retake: Retake
     ) -> Number:

@@ -65,13 +65,8 @@ def tightened(problem: Problem) -> Problem:
     return replace(problem, tolerance=tolerance, rtol=rtol, timeline=replace(problem.timeline))
 
 
-def _asks_for_accuracy(problem: Problem) -> bool:
-    """A loose tolerance that the user has given is their own choice, and stays."""
-    return problem.has_default_rtol or problem.is_tight
-
-
 def _can_tighten(problem: Problem) -> bool:
-    return _asks_for_accuracy(problem) and problem.rtol > 2 * _tightest(problem)
+    return problem.asks_for_accuracy and problem.rtol > 2 * _tightest(problem)
 
 
 def _tightest(problem: Problem) -> float:
@@ -128,7 +123,7 @@ class Examiner(StepExaminer):
     def _refuse_in_slope(self, step: FieldOnChord, is_rough: bool) -> None:
         jump, narrow = step.search(step.start, step.end)
         if jump is None:
-            if (is_rough or narrow) and _asks_for_accuracy(step.problem):
+            if (is_rough or narrow) and step.problem.asks_for_accuracy:
                 self._refuse_steep(step, is_rough, narrow)
             return
         found = self._judge(step, step.slope, jump)

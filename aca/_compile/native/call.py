@@ -60,6 +60,7 @@ class EngineProblem(ctypes.Structure):
         *_fields(c_double, "time_eps rtol eps step_limit"),
         *_fields(c_int64, "samples neval_max is_adaptive minds_peaks stops_at_nan"),
         *_fields(c_int64, "is_checked is_small seeks_jumps examines_all"),
+        *_fields(c_int64, "has_default_rtol asks_for_accuracy"),
         ("groups", c_void_p),
         ("group_count", c_int64),
         ("own_slots", c_void_p),

@@ -66,6 +66,8 @@ def engine_settings(
         # Later solves keep the first one's signs, although their values may be steeper.
         may_steepen = problem.examines_steps and problem.field.traits.may_steepen
         given.examines_all = problem.examines_every_step() or may_steepen
+        given.has_default_rtol = problem.has_default_rtol
+        given.asks_for_accuracy = problem.asks_for_accuracy
         given.is_small = watched.is_small
         given.rtol = problem.aimed_rtol
         given.eps = problem.field.traits.eps

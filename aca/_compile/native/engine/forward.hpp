@@ -219,8 +219,8 @@ class Forward {
   void note_jumps(Lanes examined, Lanes rough) {
     const State &z0 = stepper_.z0, &z1 = stepper_.z1;
     Count probes = 0;
-    const Mask mask =
-        may_jump(trial_, p_, tolerance_, interval_, z0, z1, examined != 0, rough != 0, probes);
+    const Mask mask = may_jump(problem_, trial_, p_, tolerance_, interval_, z0, z1, examined != 0,
+                               rough != 0, probes);
     const Lanes found = only(mask, examined);
     for (int l = 0; l < kLanes; ++l) {
       if (lane(examined, l) == 0) continue;

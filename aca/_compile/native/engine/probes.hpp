@@ -68,9 +68,9 @@ inline Mask holds_transition(Evaluation& field, const Constants& p, const ChordP
 // and which of the `rough` ones a steep one. Python then looks at those steps itself. See
 // `search_chord` in
 // `_stepping/bisection.py`. Adds its evaluations to `probes`.
-inline Mask may_jump(Evaluation& field, const Constants& p, const Tolerance& tolerance,
-                     const Interval& interval, const State& z0, const State& z1, Mask examined,
-                     Mask rough, Count& probes) {
+inline Mask may_jump(const Problem& problem, Evaluation& field, const Constants& p,
+                     const Tolerance& tolerance, const Interval& interval, const State& z0,
+                     const State& z1, Mask examined, Mask rough, Count& probes) {
   const auto evaluate = [&](ChordPoint& point) {
     field.run(p, point.t, point.z, point.slope);
     ++probes;
@@ -111,7 +111,7 @@ inline Mask may_jump(Evaluation& field, const Constants& p, const Tolerance& tol
   const ChordPoint first_start = start, first_end = end;
   Lanes is_narrow{}, has_transition{};
   for (int round = 0; round < kBisections && any(is_open != 0); ++round) {
-    if (round > 0 && round % static_cast<int>(kNarrowHalvings) == 0) {
+    if (problem.asks_for_accuracy && round > 0 && round % static_cast<int>(kNarrowHalvings) == 0) {
       const Mask is_found = holds_transition(field, p, start, end, 0.5, probes);
       is_narrow = larger(is_narrow, is_open);
       has_transition = larger(has_transition, only(is_found, is_open));
@@ -139,9 +139,10 @@ inline Mask may_jump(Evaluation& field, const Constants& p, const Tolerance& tol
       is_open = choose(is_suspect, splat(1), is_open);
     }
   }
-  if (const Mask is_due = either(rough, is_narrow != 0); any(is_due)) {
+  if (const Mask is_due = either(rough, is_narrow != 0); problem.asks_for_accuracy && any(is_due)) {
     const Mask is_found = holds_transition(field, p, first_start, first_end, 0, probes);
     has_transition = choose(both(is_due, is_found), splat(1), has_transition);
   }
-  return either(is_steep, is_open + is_on_jump + has_transition != 0);
+  const Mask is_reported = is_open + is_on_jump + has_transition != 0;
+  return problem.has_default_rtol ? either(is_steep, is_reported) : is_reported;
 }

@@ -84,7 +84,7 @@ struct Problem {
   double time_eps;
   double rtol, eps, step_limit;  // see `ErrorControl`
   Count samples, neval_max, is_adaptive, minds_peaks, stops_at_nan, is_checked, is_small;
-  Count seeks_jumps, examines_all;
+  Count seeks_jumps, examines_all, has_default_rtol, asks_for_accuracy;
   const Count* groups;  // for each parameter: the watched gradient that it is part of, or -1
   Count group_count;
   const Count* own_slots;  // the parameters that differ between samples
