@@ -66,7 +66,10 @@ def save(figure: Figure, path: Path, description: str) -> str:
         handles, labels = axes.get_legend_handles_labels()
         entries.update(zip(labels, handles, strict=True))
     if entries:
-        figure.legend(entries.values(), entries, loc="outside upper center", ncols=4, frameon=False)
+        columns = 3 if len(entries) > 4 else 4
+        figure.legend(
+            entries.values(), entries, loc="outside upper center", ncols=columns, frameon=False
+        )
     figure.savefig(path)
     return f"![{description}]({path.name})"
 

@@ -153,8 +153,7 @@ def more_doses(workload: Workload) -> Workload:
     first_times = cast(Tensor, workload.options["jump_t"])
     dose_times = torch.cat([first_times + k * course for k in range(FACTOR)])
     options = workload.options | {"jump_t": dose_times, "on_jump": longer.swallow}
-    times = torch.cat([workload.times[:1], workload.times[1:] + (FACTOR - 1) * course])
-    return replace(workload, func=longer, times=times, options=options)
+    return replace(workload, func=longer, times=FACTOR * workload.times, options=options)
 
 
 def _native_table(settings: Settings) -> str:

@@ -27,7 +27,7 @@ def calls_by_file(options):
         return net(z)
 
     def train():
-        aca.odesolve_adjoint(func, z0, options).square().mean().backward()
+        aca.solve(func, z0, options).z.square().mean().backward()
 
     def count(frame, event, argument):
         if event == "call" and frame.f_globals.get("__name__", "").startswith("aca."):

@@ -12,6 +12,7 @@ trial          evaluating for a diagnosis, with the side effects undone
 operations     the table of what is known about torch's operations
 jumps          the operations whose results jump, and how each is held fixed
 jump_signs     what shows that a field may jump in some other way
+steepness      the same for a transition that is only steep
 watchers       seeing the operations of one evaluation, as functions or as kernels
 reach          the walk that finds all that a field can reach
 time_watch     whether one call hides `t` from autograd, for the Jacobian of a stiff method

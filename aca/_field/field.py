@@ -308,8 +308,9 @@ class FieldTraits(NamedTuple):
     may_hide_jump: bool = False
     """Whether it shows any of the `JumpSigns`, if those were sought."""
     may_steepen: bool = False
+    """Whether other values could make it show a steep transition."""
     strangers: frozenset[int] = frozenset()
-    """These two are as in `JumpSigns`."""
+    """As in `JumpSigns`."""
     runs_compiled: bool = False
     """Whether it calls code under `torch.compile`, whose operations went unwatched."""
     reads_into_python: bool = False
@@ -349,7 +350,7 @@ def watch_call(
         is_hidden or watch.has_layers,
         watch.may_jump,
         may_hide_jump=signs is not None and signs.are_shown,
-        may_steepen=signs is not None and signs.may_steepen,
+        may_steepen=signs is not None and signs.steepness.may_show,
         strangers=frozenset(() if signs is None else signs.strangers),
         runs_compiled=watcher.missed_calls,
         reads_into_python=watch.reads_into_python or watcher.missed_calls,

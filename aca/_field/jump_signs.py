@@ -3,27 +3,22 @@
 A jump in any spelling is found from the steps, if it disturbs their error control. A weak one does
 not, as beside a far faster element. So every step of a field that shows a sign is examined. A sign
 decides nothing else, so one that is false costs only those calls.
-
-A transition that is too steep for the stages to see, as that of `tanh(1e4 * z)`, counts as a jump.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
 from aca._field.state import flatten, is_inexact
+from aca._field.steepness import Steepness
 from aca._field.watchers import Arguments, Descendants, Keywords, TorchCall, facts_of
-from aca._torch.autograd import Operator, is_operator, is_torchs_own, unrecorded
-from aca._torch.host import is_any
+from aca._torch.autograd import Operator, is_operator, is_torchs_own
 from aca._torch.transforms import derivative_levels
 from aca.solvers.algebra import State
-
-_STEEP = 16  # a sigmoid whose argument changes by this much in a step may fall between the stages
 
 
 class JumpSigns:
@@ -31,23 +26,18 @@ class JumpSigns:
 
     def __init__(self, t: Tensor, z: State) -> None:
         self.are_shown = False
-        self.may_steepen = False
-        """Whether other values of the state or of the field's tensors could show one."""
         self.strangers: set[int] = set()
         """The ids of the tensors that it used, and that no operation here has made. Each is either
         the field's own, or comes from code that went unwatched."""
         self._has_kink = False
-        self._has_mixed = False
         self._made = Descendants([t, *z])
         self._from_state = Descendants(z)
+        self.steepness = Steepness(self._from_state)
+        """A transition that is too steep for the stages counts as a jump."""
         self._levels = derivative_levels()
         self._squares = Descendants()
         self._magnitudes = Descendants()
         """Values like |x| or √(x² + c), and those that only constants have changed since."""
-        self._amplified = Descendants()
-        """Values of the state that a large factor has multiplied."""
-        self._scaled = Descendants()
-        """Values of the state that any of the field's tensors has multiplied or divided."""
         self._discrete = Descendants()
         """The masks and indices that the state decides, and that no switch can hold."""
 
@@ -62,12 +52,11 @@ class JumpSigns:
         self.are_shown |= facts.bends and derivative_levels() > self._levels
         if self.are_shown or not self._from_state.has_any(operands):
             return
-        self.are_shown |= self._may_be_sign(call) or self._may_be_steep(call)
+        self.steepness.note(call, results)
+        self.are_shown |= self._may_be_sign(call) or self.steepness.is_shown
         self._follow_magnitudes(call, results)
-        self._follow_factors(call, results)
         self._from_state.add(filter(is_inexact, results))
         self._has_kink |= facts.bends
-        self._has_mixed |= facts.mixes
         if call.may_jump and can_be_located:
             return
         if not facts.tests_finiteness:
@@ -100,33 +89,8 @@ class JumpSigns:
         is_opaque = is_number or not is_torchs_own(op)
         self.are_shown |= is_opaque and self._from_state.has_any(call.operands)
         # A kernel fills this by its address, and so shows nothing else.
-        self.are_shown |= "empty" in call.facts.name and results[0].dtype == torch.bool
+        self.are_shown |= call.facts.allocates and results[0].dtype == torch.bool
         return result
-
-    def _follow_factors(self, call: TorchCall, results: list[object]) -> None:
-        facts = call.facts
-        operands = call.value_operands
-        factors = operands if facts.multiplies else operands[1:2] if facts.divides else []
-        constants = [x for x in factors if not self._from_state.has_any([x])]
-        amplifies = _is_small if facts.divides else _is_large
-        if self._amplified.has_any(operands) or any(map(amplifies, constants)):
-            self._amplified.add(results)
-        if self._scaled.has_any(operands) or any(map(torch.is_tensor, constants)):
-            self._scaled.add(results)
-
-    def _may_be_steep(self, call: TorchCall) -> bool:
-        facts = call.facts
-        first, *others = call.value_operands
-        if facts.is_power:
-            return any(map(_is_large, others))
-        if not (facts.saturates or facts.bends):
-            return False
-        if self._amplified.has_any([first, *others]):
-            return True
-        # A network has large arguments that move slowly, and reading them would make it wait.
-        size_counts = facts.saturates and not self._has_mixed
-        self.may_steepen |= size_counts or self._scaled.has_any([first, *others])
-        return size_counts and _is_large(first)
 
     def _follow_magnitudes(self, call: TorchCall, results: list[object]) -> None:
         """Only through calls that work element by element, on one value of the state."""
@@ -150,25 +114,6 @@ class JumpSigns:
             return self._from_state.has_any(operands[1:2]) and self._magnitudes.has_any(operands)
         is_root = call.facts.is_power and self._squares.has_any(operands)
         return call.facts.inverts and (is_root or self._magnitudes.has_any(operands))
-
-
-def _is_large(x: object) -> bool:
-    return _has_size(x, lambda size: size > _STEEP)
-
-
-def _is_small(x: object) -> bool:
-    return _has_size(x, lambda size: size < 1 / _STEEP)
-
-
-def _has_size(x: object, test: Callable[[Any], Any]) -> bool:
-    """Whether the magnitude of a number, or of any element of a plain tensor, passes the test."""
-    if isinstance(x, int | float):
-        return bool(test(abs(x)))
-    if not isinstance(x, Tensor) or type(x) not in (Tensor, Parameter):
-        return False
-    with unrecorded():  # these operations are not the field's
-        has_values = x.layout == torch.strided and x.dtype != torch.bool and not x.is_meta
-        return has_values and is_any(test(x.detach().abs()))
 
 
 def _may_cross_cut(call: TorchCall) -> bool:

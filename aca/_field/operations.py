@@ -37,10 +37,10 @@ _BRANCH_CUTS = {
     *("log", "log2", "log10", "log1p", "sqrt", "rsqrt", "pow"),
     *(arc + name for arc in ("a", "arc") for name in ("sin", "cos", "sinh", "cosh", "tanh")),
 }
-_SATURATES = {
-    *("tanh", "sigmoid", "expit", "hardsigmoid", "softsign", "erf", "erfc", "ndtr"),
-    *("softmax", "softmin", "exp", "exp2", "expm1", "softplus", "logsigmoid", "logaddexp"),
-}
+_SIGMOIDS = {"tanh", "sigmoid", "expit", "softsign", "erf", "erfc", "ndtr"}
+_EXPONENTIALS = {"exp", "exp2", "expm1"}
+_SOFT_KINKS = {"softplus", "logsigmoid", "log_sigmoid", "logaddexp"}
+_TWO_KINKS = {"hardtanh", "relu6", "hardsigmoid"}
 _NORMALISES = {"normalize", "cosine_similarity"}
 _CHOOSES = {
     *("histc", "histogram", "histogramdd", "mode", "unique", "frexp", "grid_sample", "data_ptr"),
@@ -97,8 +97,14 @@ class Facts(NamedTuple):
     """Its result may stay exactly at a bound, as a ReLU's does at zero."""
     bends: bool
     """It has a kink."""
-    saturates: bool
-    """It is nearly flat on one side, or on both."""
+    is_sigmoid: bool
+    """It goes smoothly from one level to another."""
+    is_softmax: bool
+    is_exponential: bool
+    kinks: int
+    """How many it has, sharp or soft. A clamp has one more if it is given both bounds."""
+    allocates: bool
+    """It makes a tensor, and leaves the filling to other code."""
     normalises: bool
     """It divides a vector by its norm."""
     chooses: bool
@@ -146,7 +152,11 @@ class _Table(dict[str, Facts]):
             may_jump=name in READERS,
             clamps=name.startswith(_CLAMPS),
             bends=name.startswith(_BENDS),
-            saturates=stem in _SATURATES,
+            is_sigmoid=stem in _SIGMOIDS,
+            is_softmax=stem in ("softmax", "softmin"),
+            is_exponential=stem in _EXPONENTIALS,
+            kinks=2 if stem in _TWO_KINKS else int(name.startswith(_BENDS) or stem in _SOFT_KINKS),
+            allocates="empty" in name,
             normalises=stem in _NORMALISES,
             chooses=stem in _CHOOSES,
             multiplies=stem in _MULTIPLIES,

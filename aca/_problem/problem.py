@@ -74,6 +74,10 @@ class Located(NamedTuple):
     """Those of the switches in time alone, with a column for each sample, and NaN for padding."""
 
 
+StepChooser = Callable[[], bool]
+"""Is called after each step that is not rough, and says whether to examine it all the same."""
+
+
 class StepExaminer(Protocol):
     """Looks along a step for what would cost a derivative a term. It lies in `_switches`."""
 
@@ -82,8 +86,8 @@ class StepExaminer(Protocol):
     ) -> None:
         """For a step of the forward pass. `is_recorded` says that a tape records it."""
 
-    def step_chooser(self, problem: Problem) -> Callable[[], bool]:
-        """For one solve: is called after each step, and says whether even a smooth one is due."""
+    def step_chooser(self, problem: Problem) -> StepChooser | None:
+        """For one solve. None if only its rough steps are to be examined."""
 
     def find_kink(self, problem: Problem, chord: Chord) -> str | None:
         """Why the step must not be differentiated twice, if it must not."""
@@ -167,8 +171,8 @@ class Problem(ABC):
             return False
         return derivative_levels() > 1 or self.any_rank(self.field.traits.may_hide_jump)
 
-    def step_chooser(self) -> Callable[[], bool]:
-        return (lambda: False) if self.examiner is None else self.examiner.step_chooser(self)
+    def step_chooser(self) -> StepChooser | None:
+        return None if self.examiner is None else self.examiner.step_chooser(self)
 
     def guarded_first_step(self, h: Number) -> Number:
         if self.input_guard is None:

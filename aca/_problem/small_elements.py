@@ -7,7 +7,7 @@ small element must not, or they would cost many steps:
   slope would carry it. A slope that cancels at the start is taken at a generic point.
 - One on a *ladder* of ever smaller elements, such as the tail of a Gaussian. Each rung will be
   overrun by the one above it, and the steps that suit the large ones suit them all. An element
-  that grows or decays by itself is no rung, whatever sizes the others have.
+  that grows by itself is no rung, whatever sizes the others have.
 """
 
 from __future__ import annotations
@@ -112,34 +112,22 @@ def _least_atols(problem: Problem, sizes: State, first: State, point: GenericPoi
 
 
 def _seeds(problem: Problem, slope: State, bases: State, point: GenericPoint) -> State:
-    """Which small elements move by themselves, as do the seeds in a batch of epidemics.
+    """Which small elements grow by themselves, as do the seeds in a batch of epidemics.
 
     Their relative rates stay the same when the small elements are spread further apart in size.
-    Noise on a grid may decay like that by chance, so a decay must also bear any other change.
     """
     start = [x.detach() for x in problem.z0]
     sizes = [x.abs() / base for x, base in zip(start, bases, strict=True)]
     rates = [x / z for x, z in zip(slope, start, strict=True)]
-
-    def keeping_rates(chosen: State, factors: State, tolerance: float) -> State:
-        if not problem.any_rank(any(map(is_any, chosen))):
-            return chosen
-        moved = [x * factor.to(x.dtype.to_real()) for x, factor in zip(start, factors, strict=True)]
-        slope_there = point.slope_at(moved, share=0.0) or list(map(torch.zeros_like, slope))
-        changes = [x / z / rate - 1 for x, z, rate in zip(slope_there, moved, rates, strict=True)]
-        return [x & (change.abs() < tolerance) for x, change in zip(chosen, changes, strict=True)]
-
     pairs = zip(sizes, rates, strict=True)
-    move = [(size > 0) & (size < ISOLATED) & (rate != 0) for size, rate in pairs]
-    spreading = [(size / SMALL).clamp(max=1) ** _SPREADING for size in sizes]
-    move = keeping_rates(move, spreading, _SAME_RATE)
-
-    grow = [x & (rate.real > 0) for x, rate in zip(move, rates, strict=True)]
-    decay = [x & ~grows for x, grows in zip(move, grow, strict=True)]
-    pairs = zip(sizes, noise_like(sizes), strict=True)
-    shuffling = [torch.where(size < SMALL, noise.exp(), 1) for size, noise in pairs]
-    decay = keeping_rates(decay, shuffling, _SAME_RATE**2)
-    return [grows | decays for grows, decays in zip(grow, decay, strict=True)]
+    grow = [(size > 0) & (size < ISOLATED) & (rate.real > 0) for size, rate in pairs]
+    if not problem.any_rank(any(map(is_any, grow))):
+        return grow
+    factors = [(size / SMALL).clamp(max=1) ** _SPREADING for size in sizes]
+    apart = [x * factor.to(x.dtype.to_real()) for x, factor in zip(start, factors, strict=True)]
+    slope_apart = point.slope_at(apart, share=0.0) or list(map(torch.zeros_like, slope))
+    changes = [x / z / rate - 1 for x, z, rate in zip(slope_apart, apart, rates, strict=True)]
+    return [x & (change.abs() < _SAME_RATE) for x, change in zip(grow, changes, strict=True)]
 
 
 def _own_sizes(problem: Problem, rates: State, bases: State, seeds: Sequence[Mask]) -> State:

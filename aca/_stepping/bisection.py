@@ -44,8 +44,8 @@ class Search(NamedTuple):
 
     jump: Jump | None
     narrow: list[tuple[Point, Point]]
-    """The ends of ever shorter parts that have kept the chord's bend, and are too short for the
-    stages. A sample that has no such part has the ends of the chord."""
+    """If the bend may come from a transition that is too short for the stages: the ends of the
+    chord, and of ever shorter parts round it. A sample without such a part has the whole chord."""
 
 
 def ends_of(problem: Problem, chord: Chord) -> tuple[Point, Point]:
@@ -102,11 +102,16 @@ def search_chord(
         if halvings and halvings % NARROW_HALVINGS == 0:
             wider = _widened(start[1:], end[1:], 1 / 2)  # a transition may straddle an end
             before, after = map(partial(select, may_jump.any(-1)), wider, whole)
-            narrow.append((before, after))
+            narrow = [*(narrow or [whole]), (before, after)]
         early = between(start, middle)
         late = between(middle, end)
         early_bend = bend(start, early, middle)
         late_bend = bend(middle, late, end)
+
+        # A transition round the very middle of a half gives that half no bend.
+        if halvings < NARROW_HALVINGS:
+            is_across = may_jump & (bend(early, middle, late) > least_bend)
+            narrow = [whole] if problem.any_rank(is_any(is_across)) else narrow
 
         # Keep the half that has the largest bend among the elements that may still jump.
         larger = early_bend.maximum(late_bend)

@@ -181,7 +181,7 @@ class ScalarLoop:
                 stats.step_times.append(t)
                 yield attempt
                 # Only now, since an event may have ended the solve before the jump.
-                if is_step_due() or is_rough:
+                if is_rough or (is_step_due and is_step_due()):
                     self._examine(attempt, bool(is_rough))
                 jumps = timeline.jumps_at(t)
                 if jumps and rough_steps:

@@ -68,6 +68,15 @@ class FieldOnChord:
         way = [end - start for start, end in zip(self.start, self.end, strict=True)]
         return self._changes(point, weights, way)
 
+    def is_lost_in_rounding(self, jump: Jump) -> bool:
+        """Whether a jump of `derivative` changes the slope by less than that is rounded.
+
+        The derivative of a saturated tanh, 1 - y², is a staircase of such jumps.
+        """
+        size = (jump.value_after - jump.value_before).abs().amax(-1)
+        rounding = self.problem.field.traits.eps * self.slope(jump.before).abs().amax(-1)
+        return not self.problem.any_rank(is_any(jump.is_found & (size > 16 * rounding)))
+
     def _changes(self, point: Point, weights: Tensor, way: Point) -> Tensor:
         """By autograd, each input's part in the change of a weighted sum of `slope` along `way`."""
         pairs = zip(self._gradients(point, weights), way, strict=True)

@@ -8,7 +8,6 @@ again at a tighter tolerance.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from torch import Tensor
@@ -17,7 +16,7 @@ from aca._errors import OptionError
 from aca._field.trial import TrialEvaluator
 from aca._options import changed
 from aca._problem.defaults import RTOL_PER_EPS
-from aca._problem.problem import Chord, Problem, StepExaminer
+from aca._problem.problem import Chord, Problem, StepChooser, StepExaminer
 from aca._stepping.bisection import Function, Jump, Point, holds_transition, search_chord
 from aca._switches.chord import FieldOnChord
 from aca._switches.holding import Site
@@ -84,17 +83,17 @@ class Examiner(StepExaminer):
         """Whether the user has taken over the gradient of a jump. The solve's gradient is then not
         the ODE's own anyway, and a quantiser would take dozens of calls to excuse in every step."""
 
-    def step_chooser(self, problem: Problem) -> Callable[[], bool]:
-        """A later call may take a branch that shows a sign of a jump, where the first did not."""
+    def step_chooser(self, problem: Problem) -> StepChooser | None:
+        """A later call may take a branch with a sign of a jump, so this has some calls watched."""
         users = self._users
         if problem.examines_every_step():
             return lambda: True
         if problem.gradient_control is None or not problem.examines_steps:
-            return lambda: False
+            return None
         hooks = [] if problem.options.compile else self._hooks
         reads_values = users.traits.reads_into_python and not users.traits.runs_compiled
         if not problem.any_rank(reads_values or bool(hooks)):
-            return lambda: False
+            return None
         if problem.has_switches:  # whose calls are made on another `Field`, which is not watched
             return lambda: True
 
@@ -140,7 +139,9 @@ class Examiner(StepExaminer):
     def find_kink(self, problem: Problem, chord: Chord) -> str | None:
         step = FieldOnChord(problem, chord)
         jump = search_chord(problem, step.derivative, step.start, step.end).jump
-        if jump is None or (found := self._judge(step, step.derivative, jump)) is None:
+        if jump is None or step.is_lost_in_rounding(jump):
+            return None
+        if (found := self._judge(step, step.derivative, jump)) is None:
             return None
         return (
             f"func has a kink near t={found.t:.6g}, as relu, abs, clamp and minimum have, and a "
@@ -156,7 +157,7 @@ class Examiner(StepExaminer):
         is_doubtful = is_rough and step.problem.has_default_rtol
         if is_doubtful and _can_tighten(step.problem) and step.is_too_steep():
             raise TooSteep
-        for start, end in [(step.start, step.end), *narrow]:
+        for start, end in narrow or [(step.start, step.end)]:
             if not self._has_users_jumps:
                 self._refuse_transition(step, start, end)
 

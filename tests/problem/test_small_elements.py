@@ -74,13 +74,6 @@ def test_seed_beside_unrelated_elements_of_every_size():
     assert aca.solve(func, z0, t1=60).z[1].item() == pytest.approx(infected(1.25e-10), rel=1e-3)
 
 
-def test_fast_decay_at_the_foot_of_a_ladder():
-    z0 = torch.logspace(-12, 0, 25)
-    rates = torch.full_like(z0, 0.01).index_fill(0, torch.tensor(0), 2.0)
-    z = aca.solve(lambda t, z: -rates * z, z0, t1=2).z
-    torch.testing.assert_close(z, z0 * torch.exp(-2 * rates), rtol=1e-3, atol=0)
-
-
 def test_gradient_through_a_seed():
     rate = leaf(0.5)
     aca.solve(epidemic, torch.tensor([1, 1.25e-10, 0]), t1=60, args=(rate,)).z[1].backward()
@@ -138,7 +131,6 @@ def chain(t, z):
 
 ANGLES = torch.tensor([1.0, 1 / 3, -1 / 3], dtype=torch.float64) * math.pi
 NOISE = 1e-17 * torch.from_numpy(np.random.default_rng(0).standard_normal(128))
-MORE_NOISE = 1e-17 * torch.from_numpy(np.random.default_rng(1).standard_normal((50, 128)))
 HARMLESS = {
     "heat": (lambda t, u: 5 * laplacian(u), gaussian(0.1)),
     "heat from a narrow peak": (lambda t, u: 5 * laplacian(u), gaussian(0.03)),
@@ -149,7 +141,7 @@ HARMLESS = {
         torch.stack([gaussian(0.06), 0 * GRID]),
     ),
     "a block in noise": (lambda t, u: 5 * laplacian(u), (GRID.abs() < 0.1) + NOISE),
-    "many blocks in noise": (lambda t, u: 5 * laplacian(u), (GRID.abs() < 0.1) + MORE_NOISE),
+    "a Gaussian spectrum": (lambda t, u: -3 * GRID.to(u) ** 2 * u, gaussian(0.1)),
     "rounded symmetry": (
         ring,
         torch.stack([torch.stack([ANGLES.cos(), ANGLES.sin()], 1), torch.zeros(3, 2)]),

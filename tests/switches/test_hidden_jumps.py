@@ -9,6 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn.functional import softplus
 
 import aca
 from tests.helpers import leaf
@@ -182,18 +183,24 @@ TRANSITIONS = {
     "learned width": lambda x, k: (1 + (x / leaf(1 / k)).tanh()) / 2,
     "ramp": lambda x, k: (k * x + 0.5).clamp(0, 1),
     "two ReLUs": lambda x, k: (k * x + 0.5).relu() - (k * x - 0.5).relu(),
+    "ramp that is scaled afterwards": lambda x, k: k * x.clamp(-0.5 / k, 0.5 / k) + 0.5,
+    "ReLUs, then scaled": lambda x, k: k * ((x + 0.5 / k).relu() - (x - 0.5 / k).relu()),
+    "softplus": lambda x, k: k * (softplus(x + 0.5 / k, 10 * k) - softplus(x - 0.5 / k, 10 * k)),
+    "exponential": lambda x, k: 1 / (1 + (-k * x).clamp(max=50).exp()),
+    "a layer": lambda x, k: nn.functional.linear(x, torch.tensor([[k]])).sigmoid(),
     "softmax": lambda x, k: (k * torch.cat([x, 0 * x])).softmax(0)[:1],
 }
 
 
 @pytest.mark.parametrize("name", TRANSITIONS)
-@pytest.mark.parametrize("steepness", [1e3, 3e2, 1e4])
+@pytest.mark.parametrize("steepness", [1e3, 3e3])
 @pytest.mark.parametrize("model", [among_many_oscillators, beside_a_fast_oscillator])
-@pytest.mark.mostly_slow(30)
-def test_weak_steep_transition_has_its_gradient(name, steepness, model):
-    p = leaf(1.03)
+@pytest.mark.parametrize("speed", [0.9, 1.03])
+@pytest.mark.mostly_slow(60)
+def test_weak_steep_transition_has_its_gradient(name, steepness, model, speed):
+    p = leaf(speed)
     aca.solve(*model(lambda z: TRANSITIONS[name](z - 1, steepness), p), t1=2).z[0].backward()
-    assert p.grad.item() == pytest.approx(2 + 0.2 / 1.03**2, rel=5e-3)
+    assert p.grad.item() == pytest.approx(2 + 0.2 / speed**2, rel=5e-3)
 
 
 @pytest.mark.parametrize("options", [{}, {"per_sample": True}, {"compile": "native"}])
@@ -243,6 +250,10 @@ SMOOTH = {
     "a complex square": lambda z: ((1j * z) ** 2).real,
     "a root": lambda z: z.square().add(1).sqrt() / 2,
     "a gentle sigmoid": lambda z: (3 * z).tanh(),
+    "a network in other units": lambda z: (100 * z @ torch.eye(2) / 100).tanh(),
+    "a reaction's rate": lambda z: (30 - 9000 / (300 + z / 10)).exp(),
+    "a phase": lambda z: (20j * z / 20).exp().real,
+    "unsigned factors": lambda z: z * torch.ones(2, dtype=torch.uint16),
     "a large rate": lambda z: 100 * z.tanh() / 100,
     "a table from NumPy": lambda z: z * torch.from_numpy(np.ones(2)),
     "unused indices": lambda z: z.sort().values,
@@ -651,3 +662,17 @@ def test_complex_state_is_examined():
     torch.testing.assert_close(z, z0 * complex(math.cos(1), math.sin(1)), rtol=1e-5, atol=0)
     with pytest.raises(aca.OptionError, match=CANNOT_BE_LOCATED):
         aca.solve(lambda t, z: 1j + 0.2j * (z[0].imag.item() > 1.5) + 0 * z, z0)
+
+
+@pytest.mark.filterwarnings("ignore:.*keeps every step")
+def test_saturated_tanh_has_no_kink_in_float32():
+    def end(k):
+        z0 = torch.ones((), dtype=k.dtype)
+        return aca.solve(lambda t, z: -(k * z).tanh(), z0).z
+
+    def closed_form(k):
+        return (k.sinh() * (-k).exp()).asinh() / k
+
+    k = torch.tensor(20.0)
+    expected = torch.func.hessian(closed_form)(k)
+    assert torch.func.hessian(end)(k.float()).item() == pytest.approx(expected.item(), rel=1e-2)

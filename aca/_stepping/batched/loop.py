@@ -174,7 +174,7 @@ class BatchedLoop:
         summary = Summary.of(report.decisions, report.t, lists_samples)
         interpolant = steps.interpolant_for(attempt.decisions, summary)
         del steps  # frees the stages that the interpolant does not need
-        if self._is_step_due() or is_rough:
+        if is_rough or (self._is_step_due and self._is_step_due()):
             self._examine(clock, attempt.decisions, interpolant, hits, bool(is_rough))
         if self._rough_steps:
             is_cut_short = report.next_t != report.decisions.end

@@ -65,9 +65,8 @@ inline Mask holds_transition(Evaluation& field, const Constants& p, const ChordP
 }
 
 // Which of the `examined` lanes may have a jump or a narrow transition along their step's chord,
-// and which of the `rough` ones a steep one. Python then looks at those steps itself. See
-// `search_chord` in
-// `_stepping/bisection.py`. Adds its evaluations to `probes`.
+// and which of the `rough` ones a steep transition. Python then looks at those steps itself. See
+// `search_chord` in `_stepping/bisection.py`. Adds its evaluations to `probes`.
 inline Mask may_jump(const Problem& problem, Evaluation& field, const Constants& p,
                      const Tolerance& tolerance, const Interval& interval, const State& z0,
                      const State& z1, Mask examined, Mask rough, Count& probes) {
@@ -122,6 +121,8 @@ inline Mask may_jump(const Problem& problem, Evaluation& field, const Constants&
     for (int i = 0; i < kStates; ++i) {
       const Lanes first = bend(i, start, early, middle), second = bend(i, middle, late, end);
       const Lanes own = larger(first, second), both_halves = first + second;
+      const Mask is_across = bend(i, early, middle, late) > least_bend[i];
+      if (round < kNarrowHalvings) is_narrow = choose(is_across, splat(1), is_narrow);
       const Mask leads = own > larger(largest, least_bend[i]);
       lead = choose(leads, first - second, lead);
       largest = choose(leads, own, largest);
