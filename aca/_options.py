@@ -114,7 +114,7 @@ class Options:
             entry of `z0` if that is below 1. A far smaller element gets `rtol` times its own size.
         norm: A function from the scaled error, which is nested like the state, to a scalar. A step
             is accepted at 1 or less. Default: the largest root mean square of any member. With
-            the default `rtol` it is at least a 32nd of the largest element.
+            the default `rtol` it is at least the largest scaled error, over 32.
         safety: The fraction of the predicted best step size to take, above 0 and at most 1.
         min_step: The smallest step size. Missing the tolerance at it raises `StepSizeError`.
         max_step: The largest step size.
@@ -131,7 +131,8 @@ class Options:
             identity.
         gradient: How to differentiate. The modes agree to rounding, unless steps are refined.
             "aca" stores the input of each step, and rebuilds one step's graph at a time.
-            "stagewise" rebuilds the graph of one evaluation at a time: less memory, more time.
+            "stagewise" rebuilds the graph of one evaluation at a time: less memory, and more
+            calls unless the state is small.
             "reversible" inverts the steps instead of storing them, and needs "alf" or "alf_fixed".
             "backprop" keeps every step's graph, as all do in `torch.func`'s reverse mode.
             Default: "aca", unless the function that you call names another.

@@ -278,8 +278,9 @@ def call_user(name: str, function: Callable[..., object], *args: object) -> Any:
             "`with torch.enable_grad():`, and call z.requires_grad_() there first."
         ) from error
     except TypeError as error:
-        if name == "func" and not _accepts(function, args):
-            error.args = (f"{error}. {_HOW_FUNC_IS_CALLED}",)
+        if not _accepts(function, args):
+            of_others = f"The solver gives {name} {len(args)} arguments, and never the option args."
+            error.args = (f"{error}. {_HOW_FUNC_IS_CALLED if name == 'func' else of_others}",)
         raise
 
 

@@ -144,9 +144,9 @@ def _switched(
         return None
     if options.compile == "native":  # whose steps could pass over a pulse
         raise OptionError(
-            f"func jumps, at {first_site}, and compile='native' has no "
-            "switches. Pass compile=True, which locates them. Or list the times of the jumps "
-            "in jump_t, and pass switches=False."
+            f"func jumps, at {first_site}, and compile='native' has no switches but those at "
+            "fixed times. Pass compile=True, which locates the others. Or list the times of the "
+            "jumps in jump_t, and pass switches=False."
         )
     problem.refuse_too_many_steps(findings.located_knots)
     return SwitchedProblem(problem, findings, is_required)

@@ -521,3 +521,14 @@ def test_moved_tie_raises_in_any_unit_of_time(rate):
     z = aca.solve(lambda t, z: speeds, torch.zeros(2).float(), reset, t1=1.5 / rate).z
     with pytest.raises(aca.OptionError, match="fire at the same time"):
         z[0].backward()
+
+
+def test_reset_that_expects_args_is_told_that_it_gets_none():
+    with pytest.raises(TypeError, match="gives on_jump 3 arguments, and never the option args"):
+        aca.solve(
+            lambda t, z, k: -k * z,
+            torch.ones(()),
+            args=(2.0,),
+            jump_t=[0.5],
+            on_jump=lambda t, z, index, k: z + k,
+        )
