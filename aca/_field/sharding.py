@@ -33,6 +33,7 @@ class _Next(IntEnum):
     CALL = 1
     PULLBACK = 2
     END = 3
+    QUESTION = 4
 
 
 @contextmanager
@@ -101,6 +102,11 @@ class Sharding:
                 "and they do not. Give them the same number of steps, the same outputs and the "
                 "same options. With adaptive steps, pass process_group."
             )
+
+    def least(self, count: int) -> int:
+        """Among the ranks. One that does something else meanwhile raises, where it would hang."""
+        self.announce(_Next.QUESTION)
+        return -self.largest([-count])[0]
 
     def largest(self, values: list[int]) -> list[int]:
         """The largest of each value among the ranks."""

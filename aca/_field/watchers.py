@@ -119,19 +119,6 @@ class FunctionWatcher(TorchFunctionMode):
         return self._handler(TorchCall(func, args, kwargs))
 
 
-class BareFunctionWatcher(TorchFunctionMode):
-    """Likewise, but spares the making of a `TorchCall`, for a handler that needs no facts."""
-
-    def __init__(self, handler: Callable[[Any, Arguments, Keywords], object]) -> None:
-        super().__init__()
-        self._handler = handler
-
-    def __torch_function__(
-        self, func: Any, types: object, args: Arguments = (), kwargs: Keywords | None = None
-    ) -> object:
-        return self._handler(func, args, kwargs or {})
-
-
 class DispatchWatcher(LightDispatchMode):
     """Gives each operator that this thread dispatches to `handler`, with its arguments.
 

@@ -78,7 +78,8 @@ class GenericPoint:
     def look_into_unwatched_code(self) -> None:
         """Add to the field's traits any `JumpSigns` in code that the first call could not watch."""
         field = self._problem.field
-        if field.traits.may_hide_jump or not _runs_unwatched_code(field):
+        is_due = not field.traits.may_hide_jump and _runs_unwatched_code(field)
+        if not self._problem.any_rank(is_due):
             return
 
         def invoke(t: Tensor, z: State) -> State:

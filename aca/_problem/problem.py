@@ -171,8 +171,12 @@ class Problem(ABC):
             return False
         return derivative_levels() > 1 or self.any_rank(self.field.traits.may_hide_jump)
 
-    def step_chooser(self) -> StepChooser | None:
-        return None if self.examiner is None else self.examiner.step_chooser(self)
+    def step_chooser(self, is_recorded: bool) -> StepChooser | None:
+        """`is_recorded` says that a tape records the steps."""
+        if self.examiner is None:
+            return None
+        may_differentiate = is_recorded or torch.is_grad_enabled() or transforms_active()
+        return self.examiner.step_chooser(self) if may_differentiate else None
 
     def guarded_first_step(self, h: Number) -> Number:
         if self.input_guard is None:
@@ -191,7 +195,7 @@ class Problem(ABC):
         if group is not None:
             return -int(Consensus(group, self.field.layout.device).largest([-count])[0])
         if self.field.sharding is not None:
-            return -self.field.sharding.largest([-count])[0]
+            return self.field.sharding.least(count)
         return count
 
     @abstractmethod

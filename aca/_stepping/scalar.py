@@ -111,6 +111,7 @@ class ScalarLoop:
         self._stepper = stepper
         self._carry: Carry | None = carry
         self._observers = observers
+        self._is_recorded = field is not problem.field
 
     def steps(self, stats: Stats) -> Iterator[Attempt]:
         """The accepted attempts, from the start to the end of the timeline."""
@@ -129,7 +130,7 @@ class ScalarLoop:
         self.controller = controller
 
         rough_steps = problem.rough_steps()
-        is_step_due = problem.step_chooser()
+        is_step_due = problem.step_chooser(self._is_recorded)
         direction = 0.0 if rough_steps is None else timeline.direction
 
         t = timeline.start
@@ -198,7 +199,7 @@ class ScalarLoop:
         if not any(x.may_change_field for x in self._observers):
             chord = chord._replace(first_slope=attempt.carry.slope)
         assert problem.examiner is not None
-        is_recorded = self.field is not problem.field
+        is_recorded = self._is_recorded
         problem.examiner.refuse_jump(problem, chord, is_rough=is_rough, is_recorded=is_recorded)
 
     def _retake(self, interval: Interval, choices: Choices, z: State) -> tuple[VectorField, Step]:

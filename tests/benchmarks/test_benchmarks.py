@@ -329,7 +329,7 @@ def test_only_backpropagation_keeps_the_activations_of_every_step(tmp_path):
         name: (late - early) / make("series").z0.nbytes for name, (early, late) in peaks.items()
     }
     assert states[ACA] == pytest.approx(16, abs=1)
-    assert states[scaling.LOOP] == pytest.approx(16, abs=1)
+    assert 16 <= states[scaling.LOOP] < 20  # it also stores the generator's state for each step
     assert states[BACKPROP] > 16 * 10
     assert abs(states[ADJOINT]) < 1
     assert abs(states[scaling.CHECKPOINTED]) < 2

@@ -22,7 +22,7 @@ from aca._compile.signature import Signature
 from aca._field.field import Field, without_graph
 from aca._field.inference import copying_inference_tensors
 from aca._field.side_effects import foreign_generators
-from aca._field.watchers import Arguments, BareFunctionWatcher, Keywords
+from aca._field.watchers import FunctionWatcher, TorchCall
 from aca._problem.problem import Problem
 from aca._torch.autograd import (
     next_node_number,
@@ -58,18 +58,18 @@ class CallLog:
     def run(self, invoke: Invoke, t: Tensor, z: State) -> State:
         self._write(self._describe([t, *z]))
         self.captured = []
-        with BareFunctionWatcher(self._on_call):
+        with FunctionWatcher(self._on_call):
             slope = invoke(t, z)
         self._write(self._describe(slope))
         return slope
 
-    def _on_call(self, function: Any, args: Arguments, kwargs: Keywords) -> object:
+    def _on_call(self, call: TorchCall) -> object:
         numbers = self.numbers
         # Most operands are known tensors, and this runs at every call of a prepared solve.
-        operands = [numbers[id(x)] if id(x) in numbers else self._describe(x) for x in args]
-        named = {name: self._describe(x) for name, x in kwargs.items()} if kwargs else None
-        self._write((function, operands, named, torch.is_grad_enabled()))
-        result = function(*args, **kwargs)
+        operands = [numbers[id(x)] if id(x) in numbers else self._describe(x) for x in call.args]
+        named = {name: self._describe(x) for name, x in call.kwargs.items()}
+        self._write((call.function, operands, named, torch.is_grad_enabled()))
+        result = call.run()
         for made in result if isinstance(result, (tuple, list)) else (result,):
             if isinstance(made, Tensor) and id(made) not in numbers:
                 self._number(made)

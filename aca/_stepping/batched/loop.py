@@ -85,7 +85,7 @@ class BatchedLoop:
         if problem.options.on_event is not None and problem.needs_slivers:
             self._interrupted_h = torch.zeros_like(problem.timeline.start)
         self._rough_steps = problem.rough_steps()
-        self._is_step_due = problem.step_chooser()
+        self._is_step_due = problem.step_chooser(self._listener.records)
         self._steady = SteadyWatch(problem, field) if problem.settles else None
         self.no_gradient: str | None = None
         """Why the results cannot be differentiated, if they cannot."""
