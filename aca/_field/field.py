@@ -89,6 +89,8 @@ class Field:
         self._looks_again = False
         self.reaches_script = False
         """Whether a search of the function's objects has come upon TorchScript."""
+        self.reached_tensors: frozenset[int] = frozenset()
+        """The ids of the tensors that it has come upon."""
         self.admitted: Any = None
         """What a native solve has found of the function. With it, the next one skips its checks."""
         self.sharding: Any = None
@@ -205,9 +207,13 @@ class Field:
         signs = JumpSigns(t, z)
         with FunctionWatcher(signs.watch, sees_compiled=False):
             slope = self.invoke(t, z)
+        self.note_signs(signs)
+        return slope
+
+    def note_signs(self, signs: JumpSigns) -> None:
+        """Add to the traits what a call after the first has shown."""
         if signs.are_shown:
             self.traits = self.traits._replace(may_hide_jump=True)
-        return slope
 
     def split(self, result: Nest) -> list[Any] | None:
         """The members of the function's result, or None if it is not nested like the state."""
@@ -415,10 +421,8 @@ class _FirstCall:
             self.dtypes.add(made[0].dtype)
             if made[0].dtype == torch.float32:
                 self.single_operations.add(facts.name)
-        if facts.is_in_place:
-            made = [*made, *call.operands[:1]]
         if is_from_time:
-            self._from_time.add(filter(is_inexact, made))
+            self._from_time.add(filter(is_inexact, call.outputs(result)))
         return result
 
     def _before_use_of_time(self, call: TorchCall, is_ungraded: bool) -> None:

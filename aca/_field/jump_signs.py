@@ -74,8 +74,7 @@ class JumpSigns:
         if is_operator(call.function):  # as an extension or an exported module calls
             return self.dispatch(call.function, call.args, call.kwargs)
         result = call.run()
-        written = call.operands[:1] if call.facts.is_in_place else []
-        self._note(call, [*flatten(result), *written], can_be_located)
+        self._note(call, call.outputs(result), can_be_located)
         return result
 
     def dispatch(self, op: Operator, args: Arguments, kwargs: Keywords) -> object:

@@ -65,6 +65,7 @@ def claim_field(field: Field) -> Iterator[Captured]:
 
     with claim(walk):
         field.reaches_script = walks[-1].has_script
+        field.reached_tensors = frozenset(walks[-1].tensors)
         yield walks[-1]
 
 

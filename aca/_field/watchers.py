@@ -47,6 +47,11 @@ class TorchCall:
     def run(self) -> Any:
         return self.function(*self.args, **self.kwargs)
 
+    def outputs(self, result: object) -> list[object]:
+        """What the call has made, and the operand that it has written into, if any."""
+        written = self.operands[:1] if self.facts.is_in_place else []
+        return [*flatten(result), *written]
+
     @property
     def value_operands(self) -> list[object]:
         """The operands whose values the call reads."""

@@ -86,8 +86,7 @@ class GenericPoint:
             signs = JumpSigns(t, z)
             with running_eagerly(), DispatchWatcher(signs.dispatch):
                 slope = field.invoke(t, z)
-            if signs.are_shown:
-                field.traits = field.traits._replace(may_hide_jump=True)
+            field.note_signs(signs)
             return slope
 
         self.slope_at(self.z, invoke=invoke)
@@ -108,4 +107,6 @@ def _runs_unwatched_code(field: Field) -> bool:
     traits = field.traits
     if traits.runs_compiled or field.reaches_script:
         return True
-    return bool(traits.strangers) and not traits.strangers <= Captured(field.call).tensors.keys()
+    strangers = traits.strangers - field.reached_tensors
+    # The route without a tape makes no search of its own.
+    return bool(strangers) and not strangers <= Captured(field.call).tensors.keys()

@@ -76,6 +76,24 @@ def test_samples_with_times_and_parameters_of_their_own(method):
     torch.testing.assert_close(found, expected, rtol=1e-7, atol=1e-7, equal_nan=True)
 
 
+def test_samples_that_are_sorted_by_cost_keep_their_own_results():
+    """The engine orders them by span in the forward pass, and by steps in the backward pass."""
+    samples = 70
+    z0 = torch.randn(samples, 1, requires_grad=True)
+    own = (0.5 + 3 * torch.rand(samples, 1)).requires_grad_()
+    shared = leaf(0.7)
+    t1 = 0.1 + 2 * torch.rand(samples)
+    weights = torch.randn(samples, 1)
+    solution = aca.solve(
+        lambda t, z: -shared * own * z, z0, NATIVE, t1=t1, per_sample=True, rtol=1e-8
+    )
+    exact = z0 * torch.exp(-shared * own * t1[:, None])
+    found, expected = (
+        [z, *gradients_of((weights * z).sum(), [z0, own, shared])] for z in (solution.z, exact)
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-7)
+
+
 def test_result_does_not_depend_on_the_threads():
     z0, k, threads = (
         torch.randn(300, 2, requires_grad=True),
