@@ -16,7 +16,7 @@ import torch
 import aca
 from aca._compile import route
 from aca._compile.native import library, plan
-from tests.helpers import Decay, as_traced, assert_same, gradients_of
+from tests.helpers import Decay, as_traced, assert_same, gradients_of, quick
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -180,6 +180,20 @@ def test_default_integer_of_32_bits(monkeypatch):
     for name in ("elements", "lowering", "plan", "settings", "source"):
         monkeypatch.setattr(f"aca._compile.native.{name}.np", NumPyOnWindows())
     assert_same(results(), expected, 0)
+
+
+@pytest.mark.parametrize("method", quick(["dopri5", "rodas5p"], "dopri5"))
+@pytest.mark.parametrize("dtype", quick([torch.float64, torch.float32], torch.float64), ids=str)
+def test_optimised_build_for_a_cpu_without_avx(dtype, method, no_builds, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
+    monkeypatch.setattr(library, "FLAGS", [flag for flag in library.FLAGS if flag != "-O0"])
+    rate = (1 + torch.rand(9, 1, dtype=dtype)).requires_grad_()
+    z0 = torch.rand(9, 2, dtype=dtype)
+    options = {"compile": "native", "per_sample": True, "method": method, "rtol": 1e-5}
+    z = aca.solve(lambda t, z: -rate * z * z, z0, options).z
+    exact = z0 / (1 + rate * z0)
+    found, expected = ([x, *gradients_of(x.sum(), [rate])] for x in (z, exact))
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=0)
 
 
 def test_windows_is_told_that_it_has_no_native_solves(monkeypatch):

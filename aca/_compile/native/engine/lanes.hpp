@@ -46,7 +46,14 @@ inline bool any(decltype(Lanes{} < Lanes{}) mask) {
 using Mask = decltype(Lanes{} < Lanes{});
 
 inline Lanes splat(double x) { return static_cast<Real>(x) - Lanes{}; }
-inline Lanes choose(Mask mask, Lanes a, Lanes b) { return mask ? a : b; }
+inline Lanes choose(Mask mask, Lanes a, Lanes b) {
+#if ACA_LANES > 1 && defined(__SSE2__) && !defined(__AVX2__)
+  // SSE2 cannot compare integers of 64 bits, and GCC 12 crashes when it optimises `?:` on those.
+  return Lanes((mask & Mask(a)) | (~mask & Mask(b)));
+#else
+  return mask ? a : b;
+#endif
+}
 inline Mask either(Mask a, Mask b) { return a | b; }
 inline Mask both(Mask a, Mask b) { return a & b; }
 inline Lanes magnitude(Lanes x) { return choose(x <= 0, 0 - x, x); }  // which makes 0 of -0
