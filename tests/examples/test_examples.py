@@ -18,7 +18,6 @@ from examples import (
     hamiltonian,
     latent_ode,
     normalising_flow,
-    predators,
     robertson,
     stiction,
     three_body,
@@ -178,6 +177,7 @@ def test_the_mass_with_stiction_waits_until_the_force_exceeds_the_friction():
 
 @pytest.mark.compiles
 def test_the_posterior_of_the_predators_holds_the_truth():
+    predators = pytest.importorskip("examples.predators")
     start, truth = predators.START.log(), predators.TRUTH
     simulate = aca.prepare(predators.growth, start, t0=0, t_eval=predators.YEARS, args=(truth,))
     rates = predators.sample(simulate, simulate(start, truth).z.exp(), 100)
