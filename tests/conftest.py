@@ -26,6 +26,12 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _nothing_compiled():
+    """Dynamo compiles a function only eight times, and many tests share a field's `forward`."""
+    torch.compiler.reset()
+
+
 @pytest.fixture
 def no_garbage_collection():
     """Memory that only a cycle holds then counts as leaked."""
